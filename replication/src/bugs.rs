@@ -1,0 +1,68 @@
+//! Bugs that can be switched on, to prove that the simulator catches them.
+//!
+//! Without the feature `planted-bugs`, [`Bug::is_planted`] is a constant and the bugs compile away.
+
+/// One broken rule of the protocol.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the names are the descriptions")]
+pub enum Bug {
+    NoDeduplication,
+    AcknowledgeOnReceipt,
+    ReleaseBeforeCommit,
+    AcceptOldEpoch,
+    UnsealedJournal,
+    ListBeforeWaiting,
+    DropCommittedTail,
+    MissDeletedKey,
+    OmitStoredElements,
+    NoWithheldAcknowledgement,
+    CheckpointDuringReplay,
+    NameCheckpointBeforeSync,
+    CommitSinkEarly,
+    NeverRepeatCredit,
+}
+
+#[cfg(not(feature = "planted-bugs"))]
+impl Bug {
+    /// Never, in this build.
+    #[inline(always)]
+    pub const fn is_planted(self) -> bool {
+        false
+    }
+}
+
+#[cfg(feature = "planted-bugs")]
+thread_local! {
+    static PLANTED: std::cell::Cell<Option<Bug>> = const { std::cell::Cell::new(None) };
+}
+
+#[cfg(feature = "planted-bugs")]
+impl Bug {
+    /// Every bug, with its name on the command line.
+    pub const ALL: [(Self, &'static str); 14] = [
+        (Self::NoDeduplication, "no-deduplication"),
+        (Self::AcknowledgeOnReceipt, "acknowledge-on-receipt"),
+        (Self::ReleaseBeforeCommit, "release-before-commit"),
+        (Self::AcceptOldEpoch, "accept-old-epoch"),
+        (Self::UnsealedJournal, "unsealed-journal"),
+        (Self::ListBeforeWaiting, "list-before-waiting"),
+        (Self::DropCommittedTail, "drop-committed-tail"),
+        (Self::MissDeletedKey, "miss-deleted-key"),
+        (Self::OmitStoredElements, "omit-stored-elements"),
+        (Self::NoWithheldAcknowledgement, "no-withheld-acknowledgement"),
+        (Self::CheckpointDuringReplay, "checkpoint-during-replay"),
+        (Self::NameCheckpointBeforeSync, "name-checkpoint-before-sync"),
+        (Self::CommitSinkEarly, "commit-sink-early"),
+        (Self::NeverRepeatCredit, "never-repeat-credit"),
+    ];
+
+    /// Switches one bug on for this thread, or all of them off.
+    pub fn plant(bug: Option<Self>) {
+        PLANTED.set(bug);
+    }
+
+    /// Whether this bug is on for this thread.
+    pub fn is_planted(self) -> bool {
+        PLANTED.get() == Some(self)
+    }
+}

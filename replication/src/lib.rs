@@ -1,0 +1,37 @@
+//! Standfast's protocol, as pure state machines.
+//!
+//! **This crate is internal.** Any release may change any of it; depend on `standfast` instead.
+//!
+//! Nothing here reads a clock, a disk or a random number, and payloads are opaque. Every message
+//! is absolute ("forget up to p", never "forget n more"), so repeating one is harmless.
+
+mod backoff;
+mod bugs;
+mod cut;
+mod follower;
+mod ids;
+mod inbox;
+mod log;
+mod outbox;
+mod probes;
+mod queue;
+mod record;
+mod supervisor;
+
+pub use backoff::Backoff;
+pub use bugs::Bug;
+pub use cut::{Barrier, Cut, Stored};
+pub use follower::Follower;
+pub use ids::{
+    CheckpointId, EntryIndex, Epoch, Fence, Generation, HostId, Position, ReplicaId, TaskId, Term,
+    Time,
+};
+pub use inbox::{Inbox, Receipt};
+pub use log::{Append, Entries, Log};
+pub use outbox::Outbox;
+pub use probes::Probe;
+pub use queue::{Queue, Run, Weigh};
+pub use record::{
+    Alignment, Chain, Completed, JobRecord, Joiner, Mode, Pending, Seat, TaskRecord, TaskSpec,
+};
+pub use supervisor::{Action, Cause, Halt, Notice, Policy, Snapshot, Status, Supervisor};

@@ -1,0 +1,82 @@
+//! Counters on rare paths, so that a soak can prove that it reached them.
+
+use std::cell::Cell;
+
+macro_rules! probes {
+    ($($(#[$doc:meta])* $name:ident,)*) => {
+        /// A rare path.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+        pub enum Probe {
+            $($(#[$doc])* $name,)*
+        }
+
+        impl Probe {
+            /// Every probe.
+            pub const ALL: &[Self] = &[$(Self::$name,)*];
+        }
+    };
+}
+
+probes! {
+    /// A receiver dropped elements that it already had.
+    DuplicateDropped,
+    /// A message from a deposed primary was turned away.
+    OldEpochRejected,
+    /// A follower gave up entries that the new primary does not have.
+    TailReplaced,
+    /// A new primary began with entries that were not known to be committed.
+    EntriesInherited,
+    /// A follower finished joining.
+    FollowerListed,
+    /// A primary was lost while a follower was joining it.
+    JoinInterrupted,
+    /// A standby began from a checkpoint instead of a full copy.
+    JoinedFromCheckpoint,
+    /// A keeper replayed decisions over resent input.
+    DecisionsReplayed,
+    /// A new primary applied entries from a journal.
+    JournalReplayed,
+    /// A deposed primary found its journal sealed.
+    JournalFenced,
+    /// An acknowledgement waited for a barrier.
+    AcknowledgementWithheld,
+    /// A checkpoint held elements of a channel.
+    ElementsStored,
+    /// Alignment ran out of time, and the cut was unaligned.
+    AlignmentTimedOut,
+    /// A failover ended a checkpoint under way.
+    CheckpointAbortedByFailover,
+    /// A replica was lost while a checkpoint was being named.
+    LossWhileNaming,
+    /// A task asked for a checkpoint to free its budget.
+    CheckpointAskedFor,
+    /// A row was copied because it changed before its capture.
+    CopiedOnWrite,
+    /// Stored elements were routed to new owners.
+    ElementsRerouted,
+    /// A token from an earlier generation was committed.
+    RestoredTokenCommitted,
+    /// A `flat_map` carried on in the middle of a record, on another replica.
+    ExpansionResumed,
+    /// A guarded panic was undone.
+    PoisonUndone,
+    /// A new supervisor took over a running job.
+    SupervisorTookOver,
+}
+
+thread_local! {
+    static HITS: [Cell<u64>; Probe::ALL.len()] = const { [const { Cell::new(0) }; _] };
+}
+
+impl Probe {
+    /// Counts one pass along this path, on this thread.
+    #[cold]
+    pub fn hit(self) {
+        HITS.with(|hits| hits[self as usize].update(|count| count + 1));
+    }
+
+    /// This thread's count since the last call.
+    pub fn take(self) -> u64 {
+        HITS.with(|hits| hits[self as usize].take())
+    }
+}

@@ -1,0 +1,220 @@
+//! The job record: the one account of who may do what.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{CheckpointId, Epoch, Fence, Generation, HostId, ReplicaId, TaskId, Term};
+
+/// How a task is protected.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Mode {
+    /// A standby applies state deltas.
+    #[default]
+    Passive,
+    /// A standby computes from mirrored inputs.
+    Active,
+    /// A journal in the store holds state deltas.
+    Changelog,
+    /// A keeper holds decisions, and upstream holds the inputs.
+    UpstreamBackup,
+    /// A failure rolls the job back.
+    None,
+}
+
+impl Mode {
+    /// Whether other replicas follow the primary.
+    pub fn has_followers(self) -> bool {
+        matches!(self, Self::Passive | Self::Active | Self::UpstreamBackup)
+    }
+}
+
+/// When a task cuts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Alignment {
+    /// Once it has consumed every channel up to its barrier.
+    Aligned,
+    /// At its first barrier.
+    Unaligned,
+    /// Aligned until a timeout, then unaligned.
+    Auto,
+    /// Aligned, and with no record half done.
+    Drained,
+}
+
+/// A replica, and where it runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Seat {
+    /// Who.
+    pub replica: ReplicaId,
+    /// Where.
+    pub host: HostId,
+}
+
+/// A follower that cannot be promoted yet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Joiner {
+    /// The follower.
+    pub seat: Seat,
+    /// The checkpoint that it loads, so as to be sent only what changed since.
+    pub from: Option<CheckpointId>,
+}
+
+/// The files that make up a task's state in the latest checkpoint: one base, and increments.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Chain {
+    /// The size of the base.
+    pub base_bytes: u64,
+    /// The size of the increments.
+    pub added_bytes: u64,
+    /// How many increments there are.
+    pub increments: u32,
+}
+
+impl Chain {
+    const LONGEST: u32 = 64;
+
+    /// Whether the next checkpoint should write a new base.
+    pub fn is_worn(&self) -> bool {
+        self.added_bytes > self.base_bytes || self.increments >= Self::LONGEST
+    }
+}
+
+/// What a task asks of the supervisor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TaskSpec {
+    /// How it is protected.
+    pub mode: Mode,
+    /// How many replicas should follow its primary.
+    pub followers: usize,
+}
+
+/// One task's part of the record.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TaskRecord {
+    /// What it asks for.
+    pub spec: TaskSpec,
+    /// The epoch of its primary.
+    pub epoch: Epoch,
+    /// Its primary.
+    pub primary: Seat,
+    /// Followers that hold every committed entry.
+    pub in_sync: Vec<Seat>,
+    /// Followers on their way to being in sync.
+    pub joining: Vec<Joiner>,
+    /// Whether it runs one undoable record at a time, because it panicked.
+    pub guarded: bool,
+    /// Its files in the latest checkpoint.
+    pub chain: Chain,
+}
+
+impl TaskRecord {
+    /// Every replica of the task, the primary first.
+    pub fn seats(&self) -> impl Iterator<Item = Seat> {
+        let joining = self.joining.iter().map(|joiner| joiner.seat);
+        [self.primary].into_iter().chain(self.in_sync.iter().copied()).chain(joining)
+    }
+
+    /// Whether `replica` belongs to the task.
+    pub fn names(&self, replica: ReplicaId) -> bool {
+        self.seats().any(|seat| seat.replica == replica)
+    }
+
+    /// The entry of `replica`, while it joins.
+    pub fn joiner(&self, replica: ReplicaId) -> Option<Joiner> {
+        self.joining.iter().copied().find(|joiner| joiner.seat.replica == replica)
+    }
+}
+
+/// The checkpoint under way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pending {
+    /// Its number.
+    pub id: CheckpointId,
+    /// When tasks cut.
+    pub alignment: Alignment,
+    /// Whether tasks do nothing more after their cut.
+    pub last: bool,
+}
+
+/// A checkpoint that exists.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Completed {
+    /// Its number.
+    pub id: CheckpointId,
+    /// The generation that took it. Its positions mean something in that one alone.
+    pub generation: Generation,
+    /// Whether every sink token in it is known to be committed.
+    pub published: bool,
+}
+
+/// Only the supervisor changes it, and no number in it is used twice.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct JobRecord {
+    /// The supervisor that wrote it.
+    pub term: Term,
+    /// Orders the records of one term.
+    pub revision: u64,
+    /// The current generation.
+    pub generation: Generation,
+    /// Whether the latest checkpoint holds all that the job has done, and it does no more.
+    pub stopped: bool,
+    /// Whether all tokens of earlier generations are committed, so that new ones may be.
+    pub settled: bool,
+    /// The tasks.
+    pub tasks: Vec<TaskRecord>,
+    /// The highest replica id given out.
+    pub last_replica: ReplicaId,
+    /// The highest checkpoint id given out.
+    pub issued: CheckpointId,
+    /// The checkpoint under way.
+    pub pending: Option<Pending>,
+    /// The retained checkpoints, oldest first.
+    pub completed: Vec<Completed>,
+}
+
+impl JobRecord {
+    /// The fence of `task`'s primary.
+    pub fn fence(&self, task: TaskId) -> Fence {
+        Fence { generation: self.generation, epoch: self.tasks[task.0].epoch }
+    }
+
+    /// The latest checkpoint.
+    pub fn latest(&self) -> Option<Completed> {
+        self.completed.last().copied()
+    }
+
+    /// The latest checkpoint, if this generation took it.
+    pub fn latest_own(&self) -> Option<CheckpointId> {
+        self.latest().filter(|latest| latest.generation == self.generation).map(|own| own.id)
+    }
+
+    /// The highest checkpoint that is known to have completed or been aborted.
+    pub fn ended(&self) -> CheckpointId {
+        self.pending.map_or(self.issued, |pending| CheckpointId(pending.id.0 - 1))
+    }
+
+    /// Whether this record was written after `other`.
+    pub fn supersedes(&self, other: &Self) -> bool {
+        (self.term, self.revision) > (other.term, other.revision)
+    }
+
+    /// Whether journals hold all that every task has done.
+    pub fn is_journaled(&self) -> bool {
+        !self.tasks.is_empty() && self.tasks.iter().all(|task| task.spec.mode == Mode::Changelog)
+    }
+
+    /// Every replica, with its task.
+    pub fn seats(&self) -> impl Iterator<Item = (TaskId, Seat)> {
+        let tasks = self.tasks.iter().enumerate();
+        tasks.flat_map(|(index, task)| task.seats().map(move |seat| (TaskId(index), seat)))
+    }
+}
+
+impl fmt::Display for Fence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.generation, self.epoch)
+    }
+}

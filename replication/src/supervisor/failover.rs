@@ -1,0 +1,232 @@
+//! Who runs where: promotion, rollback, and followers that join and leave.
+
+use std::time::Duration;
+
+use super::{Action, Halt, Notice, Supervisor, Watch};
+use crate::{
+    Backoff, Bug, Chain, Epoch, HostId, Joiner, Mode, Probe, ReplicaId, Seat, Status, TaskId,
+    TaskRecord, TaskSpec, Time,
+};
+
+/// Followers that fail more often than this are replaced ever more slowly.
+const STEADY: Duration = Duration::from_secs(5);
+
+/// Why a replica is gone.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Cause {
+    /// It was killed from outside, or went down with its host.
+    Killed,
+    /// The application asked for a switchover.
+    Planned,
+    /// It panicked, with this message.
+    Panicked(String),
+    /// It stopped answering.
+    Hung,
+    /// It could not reproduce its primary's work, for this reason.
+    Diverged(String),
+    /// It is a follower that met this error.
+    Broken(String),
+}
+
+impl Cause {
+    fn is_own_fault(&self) -> bool {
+        !matches!(self, Self::Killed | Self::Planned)
+    }
+}
+
+impl Supervisor {
+    /// A host can take replicas.
+    pub fn add_host(&mut self, host: HostId) {
+        self.hosts.insert(host);
+    }
+
+    /// A host is gone with all its replicas. `culprit` is the one that hung it.
+    pub fn lose_host(&mut self, host: HostId, culprit: Option<ReplicaId>, now: Time) {
+        self.hosts.remove(&host);
+        let cause = |seat: Seat| match culprit == Some(seat.replica) {
+            true => Cause::Hung,
+            false => Cause::Killed,
+        };
+        self.lose_all(|seat| seat.host == host, cause, now);
+    }
+
+    /// A replica is gone, or is thought to be.
+    pub fn lose(&mut self, replica: ReplicaId, cause: Cause, now: Time) {
+        let seat = self.record.seats().find(|(_, seat)| seat.replica == replica);
+        let Some((task, _)) = seat else { return };
+        if self.checkpoints.is_naming() {
+            Probe::LossWhileNaming.hit();
+        }
+        if self.record.tasks[task.0].primary.replica == replica {
+            self.lose_primary(task, cause, now);
+        } else {
+            self.lose_follower(task, replica, &cause, now);
+        }
+    }
+
+    /// A guarded primary has dealt with a poison record, which explains one restart.
+    pub fn forgive_restart(&mut self) {
+        self.restarts.pop_back();
+    }
+
+    pub(super) fn lose_all(
+        &mut self,
+        is_lost: impl Fn(Seat) -> bool,
+        cause: impl Fn(Seat) -> Cause,
+        now: Time,
+    ) {
+        let mut lost: Vec<_> = self.record.seats().filter(|&(_, seat)| is_lost(seat)).collect();
+        // Followers go first, so that none of them is promoted. Then goes whoever is to blame,
+        // so that its restart counts even if a neighbour's loss would roll the job back.
+        lost.sort_by_key(|&(task, seat)| {
+            (self.record.tasks[task.0].primary == seat, !cause(seat).is_own_fault())
+        });
+        lost.into_iter().for_each(|(_, seat)| self.lose(seat.replica, cause(seat), now));
+    }
+
+    fn lose_follower(&mut self, task: TaskId, replica: ReplicaId, cause: &Cause, now: Time) {
+        let record = &mut self.record.tasks[task.0];
+        let was_protected = !record.in_sync.is_empty();
+        record.in_sync.retain(|seat| seat.replica != replica);
+        record.joining.retain(|joiner| joiner.seat.replica != replica);
+        if was_protected && record.in_sync.is_empty() {
+            self.notify(Notice::Unprotected(task));
+        }
+        if cause.is_own_fault() {
+            let watch = &mut self.watches[task.0];
+            if watch.last_follower_loss.replace(now).is_none_or(|last| now - last > STEADY) {
+                watch.joins = Backoff::default();
+            }
+            watch.joins.fail(now);
+        }
+        self.change();
+    }
+
+    fn lose_primary(&mut self, task: TaskId, cause: Cause, now: Time) {
+        if cause.is_own_fault() && !self.spend_restart(now) {
+            return self.actions.push(Action::Halt(Halt::OutOfRestarts(task, cause)));
+        }
+        if self.abort("a primary was replaced") {
+            Probe::CheckpointAbortedByFailover.hit();
+        }
+        let record = &mut self.record.tasks[task.0];
+        record.guarded |= matches!(cause, Cause::Panicked(_));
+        let successor = if record.spec.mode == Mode::Changelog {
+            self.seat(&[], true)
+        } else if record.in_sync.is_empty() {
+            return self.roll_back(task, cause);
+        } else {
+            record.in_sync.remove(0)
+        };
+        self.install(task, successor);
+        self.notify(Notice::Failover { task, fence: self.record.fence(task), cause });
+        let record = &self.record.tasks[task.0];
+        if record.spec.mode.has_followers() && record.in_sync.is_empty() {
+            self.notify(Notice::Unprotected(task));
+        }
+    }
+
+    fn spend_restart(&mut self, now: Time) -> bool {
+        self.restarts.retain(|&at| now - at < self.policy.restart_window);
+        self.restarts.push_back(now);
+        self.restarts.len() <= self.policy.max_restarts
+    }
+
+    /// Makes `seat` the primary, under the next epoch.
+    pub(super) fn install(&mut self, task: TaskId, seat: Seat) {
+        let record = &mut self.record.tasks[task.0];
+        record.epoch = record.epoch.next();
+        record.primary = seat;
+        // A joiner's pieces may hold work that dies with the old primary.
+        if !std::mem::take(&mut record.joining).is_empty() {
+            Probe::JoinInterrupted.hit();
+        }
+        self.watches[task.0].status = Status::default();
+        self.change();
+    }
+
+    fn roll_back(&mut self, task: TaskId, cause: Cause) {
+        // After the last checkpoint there is nothing to take back.
+        if !self.policy.may_roll_back && !self.record.stopped {
+            return self.actions.push(Action::Halt(Halt::RollbackRefused(task, cause)));
+        }
+        let before = self.record.tasks.clone();
+        self.next_generation(&before.iter().map(|task| task.spec).collect::<Vec<_>>());
+        for (new, old) in self.record.tasks.iter_mut().zip(before) {
+            new.guarded = old.guarded;
+        }
+        self.notify(Notice::Rollback { task, cause });
+    }
+
+    /// All replicas of a new generation load the same checkpoint, so followers begin in sync.
+    pub(super) fn next_generation(&mut self, tasks: &[TaskSpec]) {
+        self.abort("the job was restarted");
+        self.record.generation = self.record.generation.next();
+        self.record.settled = false;
+        self.record.tasks.clear();
+        self.watches = vec![Watch::default(); tasks.len()];
+        for &spec in tasks {
+            let mut seats = vec![self.seat(&[], true)];
+            while seats.len() <= spec.followers.min(self.hosts.len().saturating_sub(1)) {
+                seats.push(self.seat(&seats, false));
+            }
+            self.record.tasks.push(TaskRecord {
+                spec,
+                epoch: Epoch(1),
+                primary: seats.remove(0),
+                in_sync: seats,
+                joining: Vec::new(),
+                guarded: false,
+                chain: Chain::default(),
+            });
+        }
+        self.change_durably();
+    }
+
+    /// Starts a follower for each task that lacks one.
+    pub(super) fn replenish(&mut self, now: Time) {
+        for index in 0..self.record.tasks.len() {
+            let task = &self.record.tasks[index];
+            let followers = task.in_sync.len() + task.joining.len();
+            let wanted = task.spec.followers.min(self.hosts.len().saturating_sub(1));
+            if followers >= wanted || !self.watches[index].joins.is_over(now) {
+                continue;
+            }
+            let loads = self.policy.join_from_checkpoint && task.spec.mode != Mode::UpstreamBackup;
+            let from = self.record.latest_own().filter(|_| loads);
+            let seat = self.seat(&task.seats().collect::<Vec<_>>(), false);
+            self.record.tasks[index].joining.push(Joiner { seat, from });
+            if Bug::ListBeforeWaiting.is_planted() {
+                self.record.tasks[index].in_sync.push(seat);
+            }
+            self.change();
+        }
+    }
+
+    /// Makes a joiner eligible for promotion.
+    pub(super) fn list(&mut self, task: TaskId, follower: ReplicaId) {
+        let record = &mut self.record.tasks[task.0];
+        let Some(joiner) = record.joiner(follower) else { return };
+        Probe::FollowerListed.hit();
+        record.joining.retain(|&other| other != joiner);
+        record.in_sync.retain(|&seat| seat != joiner.seat);
+        record.in_sync.push(joiner.seat);
+        if record.in_sync.len() == 1 {
+            self.notify(Notice::Protected(task));
+        }
+        self.change();
+    }
+
+    /// A new replica on the least loaded host that none of `siblings` is on.
+    pub(super) fn seat(&mut self, siblings: &[Seat], primary: bool) -> Seat {
+        let load = |host: HostId| {
+            let tasks = self.record.tasks.iter();
+            let primaries = tasks.filter(|task| primary && task.primary.host == host).count();
+            (primaries, self.record.seats().filter(|(_, seat)| seat.host == host).count())
+        };
+        let free = self.hosts.iter().filter(|&&host| siblings.iter().all(|seat| seat.host != host));
+        let host = free.copied().min_by_key(|&host| load(host)).unwrap_or_default();
+        self.record.last_replica = self.record.last_replica.next();
+        Seat { replica: self.record.last_replica, host }
+    }
+}

@@ -1,0 +1,253 @@
+//! The supervisor's decisions: every change to the job record, and all clean-up.
+//!
+//! Tell it what happened, then call [`Supervisor::poll`] for what to do. It never acts on a
+//! timeout alone where safety is at stake: a primary that is wrongly thought dead is fenced.
+
+mod checkpoints;
+mod failover;
+mod publishing;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use self::checkpoints::Checkpoints;
+pub use self::checkpoints::Snapshot;
+pub use self::failover::Cause;
+use self::publishing::Publishing;
+use crate::{
+    Alignment, Backoff, CheckpointId, Completed, Fence, Generation, HostId, JobRecord, Probe,
+    ReplicaId, TaskId, TaskSpec, Time,
+};
+
+/// The settings that decisions depend on.
+#[derive(Clone, Debug)]
+pub struct Policy {
+    /// From the start of one checkpoint to the start of the next.
+    pub interval: Duration,
+    /// How long a checkpoint may take.
+    pub timeout: Duration,
+    /// When tasks cut.
+    pub alignment: Alignment,
+    /// How many checkpoints are kept.
+    pub retain: usize,
+    /// Whether standbys join from the latest checkpoint.
+    pub join_from_checkpoint: bool,
+    /// How many panics and hangs are survived within `restart_window`.
+    pub max_restarts: usize,
+    /// See `max_restarts`.
+    pub restart_window: Duration,
+    /// Whether going back to a checkpoint is acceptable.
+    pub may_roll_back: bool,
+    /// Whether another supervisor could take over, so that every change must be saved first.
+    pub shared: bool,
+}
+
+/// All that a primary has to tell the supervisor. It repeats it to each new one.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Status {
+    /// It has fenced its predecessor and finished replay.
+    pub ready: bool,
+    /// It holds no token of an earlier generation.
+    pub settled: bool,
+    /// Its input has ended, and its work is done.
+    pub finished: bool,
+    /// The job has stopped, and it holds no token.
+    pub flushed: bool,
+    /// It needs a checkpoint later than this one.
+    pub wants_checkpoint: Option<CheckpointId>,
+    /// Joiners that now hold every committed entry.
+    pub joined: Vec<ReplicaId>,
+}
+
+/// Something for the supervisor's owner to do.
+#[derive(Debug)]
+pub enum Action {
+    /// Swap this record into the store, then call [`Supervisor::saved`].
+    Save(Arc<JobRecord>),
+    /// Make the replicas match this record, and send it to all of them.
+    Publish(Arc<JobRecord>),
+    /// Write and sync this checkpoint's manifest, then call [`Supervisor::written`].
+    WriteManifest(CheckpointId),
+    /// Delete what is no longer needed. This stays safe however long it is delayed.
+    CleanUp {
+        /// The checkpoints whose files must stay.
+        retained: Vec<Completed>,
+        /// Files of later checkpoints must not be touched.
+        ended: CheckpointId,
+    },
+    /// Tell the application.
+    Notify(Notice),
+    /// The job cannot go on.
+    Halt(Halt),
+}
+
+/// What the application may want to know.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the fields are plain")]
+pub enum Notice {
+    /// A task has a new primary.
+    Failover { task: TaskId, fence: Fence, cause: Cause },
+    /// The job went back to its latest checkpoint.
+    Rollback { task: TaskId, cause: Cause },
+    /// A task has no follower in sync.
+    Unprotected(TaskId),
+    /// A task has a follower in sync again.
+    Protected(TaskId),
+    /// A checkpoint began.
+    CheckpointStarted(CheckpointId),
+    /// A checkpoint exists.
+    CheckpointCompleted { id: CheckpointId, took: Duration },
+    /// A checkpoint was given up.
+    CheckpointAborted { id: CheckpointId, reason: String },
+}
+
+/// Why a job cannot go on.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Halt {
+    /// The task failed once too often.
+    OutOfRestarts(TaskId, Cause),
+    /// The task has no successor, and the policy forbids a rollback.
+    RollbackRefused(TaskId, Cause),
+}
+
+#[derive(Clone, Debug, Default)]
+struct Watch {
+    status: Status,
+    joins: Backoff,
+    last_follower_loss: Option<Time>,
+}
+
+/// Decides who is primary, when to checkpoint, and when to roll back.
+#[derive(Debug)]
+pub struct Supervisor {
+    policy: Policy,
+    record: JobRecord,
+    hosts: BTreeSet<HostId>,
+    watches: Vec<Watch>,
+    restarts: VecDeque<Time>,
+    checkpoints: Checkpoints,
+    publishing: Publishing,
+    actions: Vec<Action>,
+}
+
+impl Supervisor {
+    /// Takes charge of a stored record, under the next term. Follow with [`Self::begin`],
+    /// [`Self::resume`] or [`Self::take_over`].
+    pub fn new(policy: Policy, mut record: JobRecord, hosts: BTreeSet<HostId>, now: Time) -> Self {
+        record.term = record.term.next();
+        record.pending = None;
+        let mut supervisor = Self {
+            watches: vec![Watch::default(); record.tasks.len()],
+            checkpoints: Checkpoints::new(now + policy.interval),
+            policy,
+            record,
+            hosts,
+            restarts: VecDeque::new(),
+            publishing: Publishing::default(),
+            actions: Vec::new(),
+        };
+        supervisor.change_durably();
+        supervisor
+    }
+
+    /// Starts a new generation with these tasks, from the latest checkpoint.
+    pub fn begin(&mut self, policy: Policy, tasks: &[TaskSpec]) {
+        self.policy = policy;
+        self.checkpoints.stopping = None;
+        self.record.stopped = false;
+        self.next_generation(tasks);
+    }
+
+    /// Carries on the generation of a dead process: each task takes up its journal.
+    pub fn resume(&mut self) {
+        for task in 0..self.record.tasks.len() {
+            let seat = self.seat(&[], true);
+            self.install(TaskId(task), seat);
+        }
+    }
+
+    /// Carries on with a running job, of which the replicas that are `alive` remain.
+    pub fn take_over(&mut self, alive: impl Fn(ReplicaId) -> bool, now: Time) {
+        Probe::SupervisorTookOver.hit();
+        self.lose_all(|seat| !alive(seat.replica), |_| Cause::Killed, now);
+    }
+
+    /// The record as decided, which may not be published yet.
+    pub fn record(&self) -> &JobRecord {
+        &self.record
+    }
+
+    /// What `task`'s primary last said.
+    pub fn status(&self, task: TaskId) -> &Status {
+        &self.watches[task.0].status
+    }
+
+    /// Whether `fence` is that of `task`'s current primary.
+    pub fn is_current(&self, task: TaskId, fence: Fence) -> bool {
+        fence.generation == self.record.generation && self.record.fence(task) == fence
+    }
+
+    /// Takes a primary's status. That of a deposed one is ignored.
+    pub fn report(&mut self, task: TaskId, fence: Fence, status: Status) {
+        if self.is_current(task, fence) {
+            status.joined.iter().for_each(|&follower| self.list(task, follower));
+            self.watches[task.0].status = status;
+        }
+    }
+
+    /// Whether every primary has fenced and finished replay.
+    pub fn is_ready(&self) -> bool {
+        self.all(|status| status.ready)
+    }
+
+    /// Whether every primary is ready and has all the followers that it asks for.
+    pub fn is_protected(&self) -> bool {
+        let followed = |task: &crate::TaskRecord| task.in_sync.len() >= task.spec.followers;
+        self.is_ready() && self.record.tasks.iter().all(followed)
+    }
+
+    /// Whether the input of every task has ended.
+    pub fn is_finished(&self) -> bool {
+        self.all(|status| status.finished)
+    }
+
+    /// Whether the job has stopped, with all output committed, and the store says so.
+    pub fn is_done(&self) -> bool {
+        let published = self.record.latest().is_some_and(|latest| latest.published);
+        self.record.stopped && published && self.publishing.is_idle()
+    }
+
+    /// Makes the decisions that are due, and returns what to do.
+    pub fn poll(&mut self, now: Time) -> Vec<Action> {
+        self.replenish(now);
+        if !self.record.settled && self.all(|status| status.settled) {
+            self.record.settled = true;
+            self.change();
+        }
+        self.drive_checkpoints(now);
+        self.publish();
+        std::mem::take(&mut self.actions)
+    }
+
+    /// When to poll again if nothing happens.
+    pub fn deadline(&self, now: Time) -> Option<Time> {
+        let joins = self.watches.iter().filter_map(|watch| watch.joins.deadline(now));
+        joins.chain(self.checkpoint_deadline(now)).min()
+    }
+
+    /// The generation that the record is in.
+    pub fn generation(&self) -> Generation {
+        self.record.generation
+    }
+
+    fn all(&self, holds: impl Fn(&Status) -> bool) -> bool {
+        self.watches.iter().all(|watch| holds(&watch.status))
+    }
+
+    fn notify(&mut self, notice: Notice) {
+        self.actions.push(Action::Notify(notice));
+    }
+}
