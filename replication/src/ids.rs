@@ -72,8 +72,9 @@ impl Sub for Position {
 pub struct TaskId(pub usize);
 
 /// A primary's authority. A higher fence shuts out every lower one.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[derive(Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct Fence {
     /// Compared first.
     pub generation: Generation,
@@ -82,8 +83,9 @@ pub struct Fence {
 }
 
 /// A clock reading, in nanoseconds since 1970. Arithmetic saturates.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[derive(Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 #[serde(transparent)]
 pub struct Time(pub u64);
 

@@ -36,7 +36,7 @@ impl Mode {
 pub enum Alignment {
     /// Once it has consumed every channel up to its barrier.
     Aligned,
-    /// At its first barrier.
+    /// As soon as it hears of the checkpoint.
     Unaligned,
     /// Aligned until a timeout, then unaligned.
     Auto,

@@ -90,6 +90,11 @@ impl Supervisor {
         }
     }
 
+    /// Whether [`Self::stop`] has been called in this generation.
+    pub fn is_stopping(&self) -> bool {
+        self.checkpoints.stopping.is_some()
+    }
+
     /// Takes a task's report that its snapshot is synced. Returns whether it counts.
     pub fn snapshot(&mut self, task: TaskId, fence: Fence, snapshot: Snapshot) -> bool {
         if !self.is_current(task, fence) || !self.is_open(snapshot.id) {
@@ -151,13 +156,20 @@ impl Supervisor {
         self.checkpoints.failures = Backoff::default();
         self.checkpoints.untidy = true;
         let took = now - self.checkpoints.started;
-        self.notify(Notice::CheckpointCompleted { id: naming.completed.id, took });
+        self.notify(Notice::CheckpointCompleted { checkpoint: naming.completed, took });
     }
 
     pub(super) fn drive_checkpoints(&mut self, now: Time) {
         if let Some(pending) = self.record.pending {
             if now >= self.checkpoints.started + self.policy.timeout {
                 self.decline(pending.id, "it timed out", now);
+            } else if pending.alignment != Alignment::Unaligned
+                && self.is_open(pending.id)
+                && !self.all(|status| !status.starved)
+            {
+                // The tasks that feed a starved one cannot reach their barriers either.
+                self.record.pending = Some(Pending { alignment: Alignment::Unaligned, ..pending });
+                self.change();
             }
             return;
         }

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Action, Halt, Notice, Supervisor, Watch};
 use crate::{
     Backoff, Bug, Chain, Epoch, HostId, Joiner, Mode, Probe, ReplicaId, Seat, Status, TaskId,
@@ -12,7 +14,7 @@ use crate::{
 const STEADY: Duration = Duration::from_secs(5);
 
 /// Why a replica is gone.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Cause {
     /// It was killed from outside, or went down with its host.
     Killed,
@@ -62,6 +64,14 @@ impl Supervisor {
         } else {
             self.lose_follower(task, replica, &cause, now);
         }
+    }
+
+    /// As [`Self::lose`], for an injected fault, which uses up no restart.
+    pub fn lose_excused(&mut self, replica: ReplicaId, cause: Cause, now: Time) {
+        let restarts = std::mem::take(&mut self.restarts);
+        let most = std::mem::replace(&mut self.policy.max_restarts, usize::MAX);
+        self.lose(replica, cause, now);
+        (self.restarts, self.policy.max_restarts) = (restarts, most);
     }
 
     /// A guarded primary has dealt with a poison record, which explains one restart.

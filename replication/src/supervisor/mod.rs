@@ -58,6 +58,8 @@ pub struct Status {
     pub flushed: bool,
     /// It needs a checkpoint later than this one.
     pub wants_checkpoint: Option<CheckpointId>,
+    /// It can take no input until a checkpoint completes.
+    pub starved: bool,
     /// Joiners that now hold every committed entry.
     pub joined: Vec<ReplicaId>,
 }
@@ -99,7 +101,7 @@ pub enum Notice {
     /// A checkpoint began.
     CheckpointStarted(CheckpointId),
     /// A checkpoint exists.
-    CheckpointCompleted { id: CheckpointId, took: Duration },
+    CheckpointCompleted { checkpoint: Completed, took: Duration },
     /// A checkpoint was given up.
     CheckpointAborted { id: CheckpointId, reason: String },
 }

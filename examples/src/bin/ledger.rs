@@ -1,0 +1,36 @@
+//! Posts payments to accounts and branches.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::Parser;
+use standfast::{Iter, Job, JsonLinesSource, Stream};
+use standfast_examples::{cli, ledger};
+
+/// Accepts each payment that leaves its account at zero or more, and totals them by branch.
+#[derive(Parser)]
+struct Arguments {
+    /// JSON Lines files of payments, one source each [default: three made-up inputs]
+    #[arg(long, value_name = "FILE", num_args = 1..)]
+    input: Vec<PathBuf>,
+    #[command(flatten)]
+    flags: cli::Flags,
+}
+
+fn main() -> ExitCode {
+    let Arguments { input, flags } = Arguments::parse();
+    let job = Job::new("ledger");
+    let file = |(number, path)| {
+        job.source(&format!("payments-{number}"), flags.paced(JsonLinesSource::new(path)))
+    };
+    let sample = |number| {
+        job.source(
+            &format!("sample-{number}"),
+            flags.paced(Iter::new(ledger::sample(number, 1000))),
+        )
+    };
+    let files = (1..).zip(input).map(file).reduce(Stream::merge);
+    let payments = files.unwrap_or_else(|| sample(1).merge(sample(2)).merge(sample(3)));
+    let postings = ledger::post(payments);
+    cli::main(flags.run(job, postings))
+}

@@ -1,0 +1,182 @@
+//! The flags that `flights` and `ledger` share, and running a job under them.
+
+use std::error::Error;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use futures::FutureExt;
+use standfast::{Config, Data, Event, Handle, Job, JsonLinesSink, Output, Source, Stream};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::paced::{Paced, Schedule};
+
+/// A result whose error is only ever printed.
+pub type Outcome<T = ()> = Result<T, Box<dyn Error + Send + Sync>>;
+
+/// How to run a job.
+#[derive(Debug, clap::Args)]
+pub struct Flags {
+    /// A folder for *.jsonl files, or - to print lines as they commit
+    #[arg(long, value_name = "DIR", default_value = "-")]
+    output: PathBuf,
+    /// A TOML file of settings; STANDFAST_ variables override it
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Records a second from each input
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    rate: Option<u64>,
+    /// Kill every task's primary in turn, this often (for example 200ms)
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    kill_every: Option<Duration>,
+    /// Write the job's counts here on exit, as JSON
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+}
+
+impl Flags {
+    /// `source`, at the rate that was asked for.
+    pub fn paced<S: Source>(&self, source: S) -> Paced<S> {
+        Paced::new(source, Schedule::new(self.rate))
+    }
+
+    /// Sends `results` where they were asked for, and runs the job until its end or a signal.
+    pub async fn run<T: Data>(self, mut job: Job, results: Stream<T>) -> Outcome {
+        let mut stop = Box::pin(stop_signal()?);
+        let config = settings(self.config.as_deref())?;
+        let printer = if self.output == Path::new("-") {
+            let output = results.output("output");
+            Some(tokio::task::spawn_blocking(|| print(output)))
+        } else if self.output.to_str().is_some_and(|it| it.contains("://")) {
+            return Err("--output must be a folder, or -".into());
+        } else {
+            results.sink("output", JsonLinesSink::new(&self.output));
+            None
+        };
+        job.on_event(narrate);
+
+        let running = job.start(config).await?;
+        let handle = running.handle();
+        if let Some(period) = self.kill_every {
+            tokio::spawn(kill_in_turn(handle.clone(), period));
+        }
+        let printed = async {
+            match printer {
+                Some(printer) => {
+                    printer.await?.map_err(|it| format!("standard output: {it}").into())
+                }
+                None => Outcome::Ok(()),
+            }
+        };
+        let ended = async { tokio::try_join!(printed, async { Ok(running.wait().await?) }) };
+        let mut ended = Box::pin(ended);
+        let outcome = tokio::select! {
+            outcome = &mut ended => outcome,
+            () = &mut stop => {
+                handle.request_stop();
+                ended.await
+            }
+        };
+        let report = handle.report();
+        if self.kill_every.is_some() && outcome.is_ok() {
+            let standfast::Report { records_in, records_out, failovers, rollbacks, .. } = report;
+            say(format_args!(
+                "{records_in} records in, {records_out} out, through {failovers} failovers and {rollbacks} rollbacks"
+            ));
+        }
+        let written = self.report.map_or(Ok(()), |path| {
+            let json = serde_json::to_string(&report)? + "\n";
+            std::fs::write(&path, json)
+                .map_err(|error| format!("{}: {error}", path.display()).into())
+        });
+        outcome.and(written)
+    }
+}
+
+/// The settings in `file`, or else the defaults, under the environment.
+pub fn settings(file: Option<&Path>) -> standfast::Result<Config> {
+    file.map_or_else(|| Config::new().with_env(), Config::from_file)
+}
+
+/// Resolves at SIGINT or SIGTERM. They are caught from this call on.
+pub fn stop_signal() -> io::Result<impl Future<Output = ()>> {
+    let (mut interrupt, mut terminate) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    })
+}
+
+/// Prints records as they commit. A failure of the job is left for `wait` to report.
+fn print<T: Data>(mut output: Output<T>) -> io::Result<()> {
+    let mut lines = Vec::new();
+    loop {
+        let next = output.next().now_or_never();
+        // Whole lines only, so that a process that dies leaves none torn.
+        if !matches!(next, Some(Some(Ok(_)))) || lines.len() > 2048 {
+            io::stdout().write_all(&std::mem::take(&mut lines))?;
+        }
+        let Some(Ok(record)) = next.unwrap_or_else(|| standfast::block_on(output.next())) else {
+            return Ok(());
+        };
+        serde_json::to_writer(&mut lines, &record)?;
+        lines.push(b'\n');
+    }
+}
+
+/// Tells of failures on standard error.
+pub fn narrate(event: &Event) {
+    match event {
+        Event::CheckpointStarted { .. } | Event::CheckpointCompleted(_) => {}
+        Event::CheckpointAborted { .. } | Event::Protected { .. } | Event::Unprotected { .. } => {}
+        event => say(event),
+    }
+}
+
+fn say(message: impl std::fmt::Display) {
+    // Unlike `eprintln!`, this does not panic if nobody is listening.
+    let _ = writeln!(io::stderr(), "{message}");
+}
+
+/// Kills each task's primary in turn, whenever the job is protected again, until it ends.
+pub async fn kill_in_turn(job: Handle, period: Duration) -> standfast::Result<()> {
+    let mut ticks = tokio::time::interval(period.max(Duration::from_millis(1)));
+    ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    ticks.tick().await;
+    for turn in 0.. {
+        ticks.tick().await;
+        job.protected().await?;
+        let tasks = job.tasks().await?;
+        let rollbacks = job.report().rollbacks;
+        job.faults().kill_primary(tasks[turn % tasks.len()].clone()).await?;
+        // A rollback undoes all since the last checkpoint. Without one between two kills, the job
+        // would never get anywhere.
+        if job.report().rollbacks > rollbacks {
+            job.protected().await?;
+            tokio::time::sleep(period).await;
+            job.checkpoint().await?;
+        }
+    }
+    Ok(())
+}
+
+/// Runs a program's `body`, and turns its error into one message and a failing exit code.
+/// `RUST_LOG=debug` shows the library's own log.
+pub fn main(body: impl Future<Output = Outcome>) -> ExitCode {
+    if let Some(level) = std::env::var("RUST_LOG").ok().and_then(|level| level.parse().ok()) {
+        let level: tracing_subscriber::filter::LevelFilter = level;
+        tracing_subscriber::fmt().with_max_level(level).with_writer(io::stderr).init();
+    }
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    match runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(body)) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            say(format_args!("error: {error}"));
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! The envelope of every stored file: magic, kind, format version, length and checksum.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::error::{Result, fail};
+
+const MAGIC: [u8; 4] = *b"SFST";
+const VERSION: u16 = 1;
+const HEADER_BYTES: usize = 20;
+
+/// What a file holds, so that one is never read as another.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Kind {
+    Record = 1,
+    Manifest = 2,
+    Rows = 3,
+    InFlight = 4,
+    Journal = 5,
+    Savepoint = 6,
+}
+
+fn header(kind: Kind, body: &[u8]) -> Vec<u8> {
+    let mut header = Vec::with_capacity(HEADER_BYTES);
+    header.extend(MAGIC);
+    header.extend(VERSION.to_le_bytes());
+    header.extend((kind as u16).to_le_bytes());
+    header.extend((body.len() as u64).to_le_bytes());
+    header.extend(crc32fast::hash(body).to_le_bytes());
+    header
+}
+
+pub(crate) fn seal(kind: Kind, value: &impl Serialize) -> Result<Vec<u8>> {
+    // What users wrote is in packets, each of which checks its own depth.
+    let mut file = vec![0; HEADER_BYTES];
+    rmp_serde::encode::write_named(&mut file, value).map_err(super::encoding)?;
+    let header = header(kind, &file[HEADER_BYTES..]);
+    file[..HEADER_BYTES].copy_from_slice(&header);
+    Ok(file)
+}
+
+pub(crate) fn unseal<T: DeserializeOwned>(kind: Kind, file: &[u8]) -> Result<T> {
+    let Some((found, body)) = file.split_at_checked(HEADER_BYTES) else {
+        fail!(Corrupt, "it is cut short");
+    };
+    let expected = header(kind, body);
+    let version = u16::from_le_bytes([found[4], found[5]]);
+    match found.iter().zip(&expected).position(|(found, expected)| found != expected) {
+        None => super::decode(body),
+        Some(0..4) => fail!(Corrupt, "it is not a Standfast file"),
+        Some(4..6) => {
+            fail!(Incompatible, "it has format version {version}; this release reads {VERSION}")
+        }
+        Some(6..8) => fail!(Corrupt, "it is not a file of the kind {kind:?}"),
+        Some(8..16) => fail!(Corrupt, "it is not as long as its header says"),
+        Some(_) => fail!(Corrupt, "its checksum does not match"),
+    }
+}

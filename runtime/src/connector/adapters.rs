@@ -1,0 +1,230 @@
+//! Sinks for the usual kinds of destination.
+
+use std::fmt;
+
+use super::{BatchId, Failure, Guarantee, RecordId, Records, Recovery, Sink};
+use crate::data::Data;
+
+type Done = Result<(), Failure>;
+
+/// A destination with two-phase transactions. Wrap it in [`Transactional`].
+pub trait TransactionalTarget<T>: Send + Sync + 'static {
+    /// An open transaction.
+    type Transaction: Send + 'static;
+
+    /// Opens a transaction that is known by the name `id`.
+    fn begin(&self, id: BatchId)
+    -> impl Future<Output = Result<Self::Transaction, Failure>> + Send;
+    /// Adds records to it.
+    fn write(
+        &self,
+        transaction: &mut Self::Transaction,
+        records: Records<T>,
+    ) -> impl Future<Output = Done> + Send;
+    /// Makes it durable, but not visible.
+    fn prepare(&self, transaction: Self::Transaction) -> impl Future<Output = Done> + Send;
+    /// Makes it visible. This succeeds if it is committed already, and fails if it was aborted.
+    fn commit(&self, id: BatchId) -> impl Future<Output = Done> + Send;
+    /// The transactions that are neither committed nor aborted.
+    fn in_doubt(&self) -> impl Future<Output = Result<Vec<BatchId>, Failure>> + Send;
+    /// Aborts a transaction, unless it is committed or gone.
+    fn abort(&self, id: BatchId) -> impl Future<Output = Done> + Send;
+}
+
+/// An exactly-once sink, for a [`TransactionalTarget`].
+#[derive(Clone, Debug)]
+pub struct Transactional<D>(D);
+
+impl<D> Transactional<D> {
+    /// A sink that writes to `target`.
+    pub fn new(target: D) -> Self {
+        Self(target)
+    }
+}
+
+impl<T: Data, D: TransactionalTarget<T>> Sink<T> for Transactional<D> {
+    type Writer = Option<D::Transaction>;
+    type Token = ();
+
+    async fn open(&self, recovery: &Recovery) -> Result<Self::Writer, Failure> {
+        for id in self.0.in_doubt().await? {
+            if recovery.is_abandoned(&id) {
+                self.0.abort(id).await?;
+            }
+        }
+        Ok(None)
+    }
+
+    async fn write(&self, open: &mut Self::Writer, records: Records<T>) -> Done {
+        let transaction = match open {
+            Some(transaction) => transaction,
+            None => open.insert(self.0.begin(records.batch()).await?),
+        };
+        self.0.write(transaction, records).await
+    }
+
+    async fn prepare(&self, open: &mut Self::Writer, _: BatchId) -> Done {
+        match open.take() {
+            Some(transaction) => self.0.prepare(transaction).await,
+            None => Err(Failure::fatal("there is no open transaction to prepare")),
+        }
+    }
+
+    async fn commit(&self, _: &mut Self::Writer, batch: BatchId, (): &()) -> Done {
+        self.0.commit(batch).await
+    }
+}
+
+/// A destination that shows records early, marked as unconfirmed, and can withdraw them. Wrap it
+/// in [`Retracting`].
+pub trait RetractingTarget<T>: Send + Sync + 'static {
+    /// Shows records durably, marked with their batch and as unconfirmed.
+    fn append(&self, records: Records<T>) -> impl Future<Output = Done> + Send;
+    /// Marks a batch as final. This succeeds if it is already, and fails if it was withdrawn.
+    fn confirm(&self, batch: BatchId) -> impl Future<Output = Done> + Send;
+    /// The batches that are shown but not confirmed.
+    fn unconfirmed(&self) -> impl Future<Output = Result<Vec<BatchId>, Failure>> + Send;
+    /// Withdraws or truncates a batch, unless it is confirmed or gone.
+    fn retract(&self, batch: BatchId) -> impl Future<Output = Done> + Send;
+}
+
+/// A sink whose readers see records at once, and whose confirmed records are exactly once.
+#[derive(Clone, Debug)]
+pub struct Retracting<D>(D);
+
+impl<D> Retracting<D> {
+    /// A sink that writes to `target`.
+    pub fn new(target: D) -> Self {
+        Self(target)
+    }
+}
+
+impl<T: Data, D: RetractingTarget<T>> Sink<T> for Retracting<D> {
+    type Writer = ();
+    type Token = ();
+
+    async fn open(&self, recovery: &Recovery) -> Done {
+        for batch in self.0.unconfirmed().await? {
+            if recovery.is_abandoned(&batch) {
+                self.0.retract(batch).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn write(&self, (): &mut (), records: Records<T>) -> Done {
+        self.0.append(records).await
+    }
+
+    async fn prepare(&self, (): &mut (), _: BatchId) -> Done {
+        Ok(())
+    }
+
+    async fn commit(&self, (): &mut (), batch: BatchId, (): &()) -> Done {
+        self.0.confirm(batch).await
+    }
+}
+
+macro_rules! holding_sinks {
+    ($($(#[$doc:meta])* $name:ident holds $item:ty, $guarantee:ident, |$records:ident| $items:expr;)*) => {$(
+        $(#[$doc])*
+        #[derive(Clone)]
+        pub struct $name<F>(F);
+
+        impl<F> $name<F> {
+            /// A sink that hands each batch to `deliver`, once no failure can take it back.
+            pub fn new<T, Fut>(deliver: F) -> Self
+            where
+                F: Fn(Vec<$item>) -> Fut,
+                Fut: Future<Output = Done>,
+            {
+                Self(deliver)
+            }
+        }
+
+        impl<F> fmt::Debug for $name<F> {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(stringify!($name))
+            }
+        }
+
+        impl<T: Data, F, Fut> Sink<T> for $name<F>
+        where
+            F: Fn(Vec<$item>) -> Fut + Send + Sync + 'static,
+            Fut: Future<Output = Done> + Send,
+        {
+            type Writer = Vec<$item>;
+            type Token = Vec<$item>;
+
+            async fn open(&self, _: &Recovery) -> Result<Self::Writer, Failure> {
+                Ok(Vec::new())
+            }
+
+            async fn write(&self, held: &mut Self::Writer, $records: Records<T>) -> Done {
+                held.extend($items);
+                Ok(())
+            }
+
+            async fn prepare(&self, held: &mut Self::Writer, _: BatchId) -> Result<Self::Token, Failure> {
+                Ok(std::mem::take(held))
+            }
+
+            async fn commit(&self, _: &mut Self::Writer, _: BatchId, token: &Self::Token) -> Done {
+                (self.0)(token.clone()).await
+            }
+
+            fn guarantee(&self) -> Guarantee {
+                Guarantee::$guarantee
+            }
+        }
+    )*};
+}
+
+holding_sinks! {
+    /// A sink for a destination without transactions. It holds records in its own state until
+    /// they are safe, so nothing delivered is ever contradicted. A batch whose delivery is cut
+    /// short by a failure is delivered again, identically.
+    WriteAhead holds T, AtLeastOnce, |records| records.iter().cloned();
+
+    /// A [`WriteAhead`] sink that gives each record a stable id. It is exactly once if the
+    /// destination ignores an id that it has seen.
+    Idempotent holds (RecordId, T), ExactlyOnce,
+        |records| records.with_ids().map(|(id, record)| (id, record.clone()));
+}
+
+/// Calls a function on each record as soon as the task's followers hold it.
+pub(crate) struct Closure<F>(pub(crate) F);
+
+impl<T: Data, F: Fn(T) + Send + Sync + 'static> Sink<T> for Closure<F> {
+    type Writer = ();
+    type Token = ();
+
+    async fn open(&self, _: &Recovery) -> Done {
+        Ok(())
+    }
+
+    async fn write(&self, (): &mut (), records: Records<T>) -> Done {
+        let mut turn = std::time::Instant::now();
+        for record in records.iter() {
+            (self.0)(record.clone());
+            // The function may be slow, and the thread has other work.
+            if turn.elapsed() > std::time::Duration::from_micros(200) {
+                tokio::task::yield_now().await;
+                turn = std::time::Instant::now();
+            }
+        }
+        Ok(())
+    }
+
+    async fn prepare(&self, (): &mut (), _: BatchId) -> Done {
+        Ok(())
+    }
+
+    async fn commit(&self, (): &mut (), _: BatchId, (): &()) -> Done {
+        Ok(())
+    }
+
+    fn guarantee(&self) -> Guarantee {
+        Guarantee::AtLeastOnce
+    }
+}

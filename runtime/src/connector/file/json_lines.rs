@@ -1,0 +1,76 @@
+//! A source of one JSON value a line.
+
+use std::marker::PhantomData;
+use std::path::PathBuf;
+
+use super::lines::{FilePosition, Line, Lines, Text, line_break, too_long};
+use crate::codec;
+use crate::connector::{Batch, Failure, Source};
+use crate::data::{Data, Part};
+
+/// Reads a JSON Lines file to its end.
+///
+/// A byte order mark, any line endings, blank lines and a missing final newline are all fine. A
+/// line that is not a `T`, is over 16 MiB, or is nested over 64 deep, is a poison record.
+#[derive(Clone, Debug)]
+pub struct JsonLinesSource<T> {
+    text: Text,
+    record: PhantomData<fn() -> T>,
+}
+
+impl<T: Data> JsonLinesSource<T> {
+    /// A source of the file at `path`.
+    pub fn new(path: impl Into<PathBuf>) -> Self {
+        Self { text: Text::file(path.into()), record: PhantomData }
+    }
+
+    /// A source of text that is part of the program. `name` stands for it in messages.
+    pub fn embedded(name: &str, text: &'static str) -> Self {
+        Self { text: Text::embedded(name, text.as_bytes()), record: PhantomData }
+    }
+}
+
+fn decode<T: Data>(line: &[u8]) -> Result<T, String> {
+    let record = serde_json::from_slice(line).map_err(|error| {
+        // Its own line number is always 1, which would only mislead.
+        let message = error.to_string();
+        let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
+        format!("{cause} at column {}", error.column())
+    })?;
+    codec::measure(&record).map_err(|error| error.to_string())?;
+    Ok(record)
+}
+
+impl<T: Data> Source for JsonLinesSource<T> {
+    type Record = T;
+    type Position = FilePosition;
+    type Reader = Lines;
+
+    async fn open(&self, position: FilePosition, _: Part) -> Result<Lines, Failure> {
+        self.text.open(position).await
+    }
+
+    async fn read(&self, lines: &mut Lines, batch: &mut Batch<T>) -> Result<FilePosition, Failure> {
+        // Blank lines fill no batch, so their number has a bound of its own.
+        for _ in 0..4096 {
+            let (number, text, cause) = match lines.next(line_break).await? {
+                Line::End => {
+                    batch.end();
+                    break;
+                }
+                Line::TooLong(number) => (number, String::new(), too_long()),
+                Line::Text(_, line) if line.trim_ascii().is_empty() => continue,
+                Line::Text(number, line) => match decode(line) {
+                    Ok(record) => {
+                        batch.push(record);
+                        if batch.is_full() { break } else { continue }
+                    }
+                    Err(cause) => (number, String::from_utf8_lossy(line).into_owned(), cause),
+                },
+            };
+            batch.reject(lines.place(number), &text, cause);
+            break;
+        }
+        Ok(lines.position)
+    }
+}

@@ -1,0 +1,42 @@
+//! Files as sources and sinks.
+
+mod csv;
+mod json_lines;
+mod lines;
+mod sink;
+
+pub use self::csv::CsvSource;
+pub use self::json_lines::JsonLinesSource;
+pub use self::sink::JsonLinesSink;
+use super::Failure;
+
+/// Runs file I/O off the worker thread.
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Failure> + Send + 'static,
+) -> Result<T, Failure> {
+    match tokio::runtime::Handle::try_current() {
+        Ok(runtime) => runtime.spawn_blocking(work).await?,
+        Err(_) => work(),
+    }
+}
+
+/// An I/O error on `path`. It is retried unless it says that the path itself is wrong.
+fn io_failure(path: &std::path::Path) -> impl Fn(std::io::Error) -> Failure + '_ {
+    use std::io::ErrorKind::*;
+    move |error| {
+        let fatal = matches!(
+            error.kind(),
+            NotFound
+                | PermissionDenied
+                | IsADirectory
+                | NotADirectory
+                | AlreadyExists
+                | InvalidInput
+                | InvalidFilename
+                | ReadOnlyFilesystem
+                | NotSeekable
+        );
+        let failure = if fatal { Failure::fatal(error) } else { Failure::transient(error) };
+        failure.context(path.display())
+    }
+}

@@ -1,0 +1,240 @@
+//! The trait for sinks.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use standfast_replication::{Fence, Position};
+
+use super::{Failure, Guarantee};
+use crate::data::{Data, Part};
+use crate::error::{Error, excerpt, fail};
+use crate::flow::{Chunk, Element};
+use crate::time::Timestamp;
+
+/// A destination that takes part in output commit.
+///
+/// Records are *written* into a batch, which is *prepared* into a token. The token becomes part
+/// of the task's state. Once no failure can take it back, it is *committed*, and only then may
+/// its records be seen. Most destinations fit one of [`Transactional`](crate::Transactional),
+/// [`WriteAhead`](crate::WriteAhead), [`Idempotent`](crate::Idempotent) and
+/// [`Retracting`](crate::Retracting), which ask for less.
+///
+/// Calls run one at a time, on a worker thread inside a tokio runtime, and must not block it.
+/// After a failure the writer is dropped, the sink is opened again, and what was not prepared is
+/// written again.
+pub trait Sink<T>: Send + Sync + 'static {
+    /// What it takes to write, such as a connection.
+    type Writer: Send + 'static;
+    /// All that a commit needs besides the batch's id, even in another process.
+    type Token: Data;
+
+    /// Prepares to write, and aborts every batch that [`Recovery::is_abandoned`].
+    fn open(
+        &self,
+        recovery: &Recovery,
+    ) -> impl Future<Output = Result<Self::Writer, Failure>> + Send;
+
+    /// Adds records to the batch [`Records::batch`].
+    fn write(
+        &self,
+        writer: &mut Self::Writer,
+        records: Records<T>,
+    ) -> impl Future<Output = Result<(), Failure>> + Send;
+
+    /// Ends the batch. From now on it must be possible to commit it, whatever fails.
+    fn prepare(
+        &self,
+        writer: &mut Self::Writer,
+        batch: BatchId,
+    ) -> impl Future<Output = Result<Self::Token, Failure>> + Send;
+
+    /// Makes a batch visible. A task's batches are committed in order, some of them more than
+    /// once, and perhaps while a later one is being written. Committing an aborted batch must
+    /// fail.
+    fn commit(
+        &self,
+        writer: &mut Self::Writer,
+        batch: BatchId,
+        token: &Self::Token,
+    ) -> impl Future<Output = Result<(), Failure>> + Send;
+
+    /// With [`Commit::Replicated`](crate::Commit::Replicated): how long to gather records before
+    /// preparing. The default is not at all.
+    fn gather(&self) -> Duration {
+        Duration::ZERO
+    }
+
+    /// The best that a job with this sink can promise.
+    fn guarantee(&self) -> Guarantee {
+        Guarantee::ExactlyOnce
+    }
+}
+
+/// Names a batch of one sink. A task's later batches compare as greater.
+///
+/// Its text has only digits, `a` to `f` and `-`, sorts like the id itself, and parses back.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct BatchId {
+    pub(crate) job: u64,
+    pub(crate) task: usize,
+    pub(crate) fence: Fence,
+    pub(crate) first: Position,
+}
+
+impl BatchId {
+    /// Tells one store's job from any other.
+    pub fn job(&self) -> u64 {
+        self.job
+    }
+
+    /// The sink task that made it.
+    pub fn task(&self) -> usize {
+        self.task
+    }
+}
+
+impl fmt::Display for BatchId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { job, task, fence: Fence { generation, epoch }, first } = self;
+        write!(f, "{job:016x}-{task:03}-{:08}-{:08}-{:016}", generation.0, epoch.0, first.0)
+    }
+}
+
+impl fmt::Debug for BatchId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl FromStr for BatchId {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let parse = || {
+            let [job, task, generation, epoch, first] = text.splitn(5, '-').collect::<Vec<_>>()[..]
+            else {
+                return None;
+            };
+            let mut fence = Fence::default();
+            (fence.generation.0, fence.epoch.0) = (generation.parse().ok()?, epoch.parse().ok()?);
+            let (job, first) = (u64::from_str_radix(job, 16).ok()?, Position(first.parse().ok()?));
+            Some(Self { job, task: task.parse().ok()?, fence, first })
+        };
+        match parse() {
+            Some(id) => Ok(id),
+            None => fail!(Encoding, "{:?} is not a batch id", excerpt(text, 100)),
+        }
+    }
+}
+
+/// Names a record of one sink. The same id always comes with the same record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct RecordId {
+    job: u64,
+    task: usize,
+    generation: u64,
+    position: u64,
+}
+
+impl fmt::Display for RecordId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}-{}-{}-{}", self.job, self.task, self.generation, self.position)
+    }
+}
+
+/// The records of one [`Sink::write`]. There is at least one.
+pub struct Records<T> {
+    pub(crate) batch: BatchId,
+    pub(crate) runs: Vec<(Position, Chunk)>,
+    pub(crate) record: std::marker::PhantomData<fn() -> T>,
+}
+
+impl<T: Data> Records<T> {
+    pub(crate) fn from_vec(batch: BatchId, at: Position, records: Vec<T>) -> Self {
+        let elements = records.into_iter().map(|record| Element::Record(record, Timestamp::MIN));
+        Self { batch, runs: vec![(at, Chunk::new(elements.collect()))], record: Default::default() }
+    }
+
+    /// The batch that they belong to.
+    pub fn batch(&self) -> BatchId {
+        self.batch
+    }
+
+    /// The records, in order.
+    pub fn iter(&self) -> impl Iterator<Item = &T> + Send {
+        self.elements().flat_map(|(_, elements)| elements).filter_map(Element::record)
+    }
+
+    /// The records, each with its id.
+    pub fn with_ids(&self) -> impl Iterator<Item = (RecordId, &T)> + Send {
+        let BatchId { job, task, fence, .. } = self.batch;
+        let id = move |position| RecordId { job, task, generation: fence.generation.0, position };
+        let numbered = self.elements().flat_map(|(at, elements)| (at.0..).zip(elements));
+        numbered.filter_map(move |(position, element)| Some((id(position), element.record()?)))
+    }
+
+    fn elements(&self) -> impl Iterator<Item = (Position, &[Element<T>])> + Send {
+        // They were decoded when they were counted, so this cannot fail.
+        self.runs.iter().map(|(at, chunk)| (*at, chunk.elements().unwrap_or_default()))
+    }
+}
+
+impl<T> fmt::Debug for Records<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Records").field("batch", &self.batch).finish_non_exhaustive()
+    }
+}
+
+/// What a sink's task knows of earlier batches when it opens.
+#[derive(Clone, Debug)]
+pub struct Recovery {
+    pub(crate) job: u64,
+    pub(crate) part: Part,
+    pub(crate) fence: Fence,
+    pub(crate) pending: Vec<BatchId>,
+    /// The last batch of each task that this one answers for.
+    pub(crate) latest: Vec<BatchId>,
+    pub(crate) accepts_rollback: bool,
+}
+
+impl Recovery {
+    /// Tells this store's job from any other. It is the same in every run from one store.
+    pub fn job(&self) -> u64 {
+        self.job
+    }
+
+    /// Which of the sink's tasks this is. It also answers for each former task that it
+    /// [owns](Part::owns).
+    pub fn part(&self) -> Part {
+        self.part
+    }
+
+    /// The task's generation and epoch. A destination that can should refuse lower pairs.
+    pub fn fence(&self) -> (u64, u64) {
+        (self.fence.generation.0, self.fence.epoch.0)
+    }
+
+    /// Whether a batch that is not committed never will be, and is this task's to abort.
+    pub fn is_abandoned(&self, batch: &BatchId) -> bool {
+        self.answers_for(batch) && batch.fence <= self.fence && !self.pending.contains(batch)
+    }
+
+    /// Whether a committed batch is one that the task's state does not know of. The job would then
+    /// repeat it, so the sink should refuse to open. It is false if the settings accept that.
+    pub fn is_ahead(&self, batch: &BatchId) -> bool {
+        let known = self.latest.iter().any(|latest| latest.task == batch.task && batch <= latest);
+        self.answers_for(batch) && !known && !self.accepts_rollback
+    }
+
+    /// Whether the destination must hold earlier output of this job. If it holds none, it is the
+    /// wrong one, and the sink should refuse to open. It is false if the settings accept that.
+    pub fn expects_output(&self) -> bool {
+        !self.latest.is_empty() && !self.accepts_rollback
+    }
+
+    fn answers_for(&self, batch: &BatchId) -> bool {
+        batch.job == self.job && self.part.owns(batch.task)
+    }
+}

@@ -1,0 +1,214 @@
+//! A replica as an actix actor.
+//!
+//! Handlers only hand messages to the core, which queues them, so the mailbox drains at once and
+//! control is never stuck behind data. Credit is what bounds that data. One long-lived future does
+//! the work, about 100 µs at a time.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{self, Poll};
+use std::time::Duration;
+
+use actix::dev::channel::{AddressReceiver, channel};
+use actix::{Actor, ActorContext, ActorFuture, Addr, AsyncContext, Context, Handler};
+use futures::future::BoxFuture;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
+use standfast_replication::{ReplicaId, Time};
+use tokio::time::Sleep;
+
+use super::Shared;
+use super::worker::Desk;
+use crate::coordinator::Stimulus;
+use crate::replica::{Input, Replica, Reply};
+use crate::sync::{Raised, Signal};
+use crate::task::{Counters, Pace};
+
+const TURN: Duration = Duration::from_micros(100);
+const LONGEST_STRIDE: usize = 4096;
+const PIECE_ROWS: usize = 1024;
+
+struct Deliver(Input, #[expect(dead_code, reason = "it acts by being dropped")] Option<Raised>);
+struct Kill(#[expect(dead_code, reason = "it acts by being dropped")] Raised);
+
+impl actix::Message for Deliver {
+    type Result = ();
+}
+
+impl actix::Message for Kill {
+    type Result = ();
+}
+
+/// Reaches a replica's actor, from before it has started.
+pub(super) struct Address {
+    addr: Addr<ReplicaActor>,
+    signal: Signal,
+}
+
+pub(super) type Mailbox = AddressReceiver<ReplicaActor>;
+
+impl Address {
+    pub(super) fn new(signal: Signal) -> (Self, Mailbox) {
+        let (sender, mailbox) = channel(0);
+        (Self { addr: Addr::new(sender), signal }, mailbox)
+    }
+
+    pub(super) fn deliver(&self, input: Input) {
+        let urgent = !matches!(&input, Input::Message(envelope) if !envelope.body.is_urgent());
+        self.addr.do_send(Deliver(input, urgent.then(|| self.signal.raise())));
+    }
+
+    pub(super) fn kill(self) {
+        self.addr.do_send(Kill(self.signal.raise()));
+    }
+}
+
+pub(super) struct ReplicaActor {
+    id: ReplicaId,
+    /// `None` once it is killed. It says no goodbye.
+    replica: Option<Box<Replica>>,
+    shared: Arc<Shared>,
+    desk: Arc<Desk>,
+    span: tracing::Span,
+    calls: FuturesUnordered<BoxFuture<'static, Reply>>,
+    alarm: Pin<Box<Sleep>>,
+    stride: usize,
+    reported: Option<Counters>,
+}
+
+impl ReplicaActor {
+    pub(super) fn start(
+        replica: Box<Replica>,
+        mailbox: Mailbox,
+        shared: Arc<Shared>,
+        desk: Arc<Desk>,
+    ) {
+        let id = replica.id();
+        Context::with_receiver(mailbox).run(Self {
+            id,
+            span: tracing::info_span!("replica", task = %replica.name(), id = id.0),
+            replica: Some(replica),
+            shared,
+            desk,
+            calls: FuturesUnordered::new(),
+            alarm: Box::pin(tokio::time::sleep(Duration::ZERO)),
+            stride: 1,
+            reported: None,
+        });
+    }
+
+    /// Works for one turn. Returns whether there is more to do at once, or else until when there
+    /// is nothing.
+    fn turn(&mut self, task: &mut task::Context<'_>) -> Result<(), Option<Time>> {
+        let Self { replica: Some(replica), shared, desk, calls, .. } = self else {
+            return Err(None);
+        };
+        let started = shared.clock.now();
+        let mut now = started;
+        loop {
+            while let Poll::Ready(Some(reply)) = calls.poll_next_unpin(task) {
+                replica.handle(Input::Reply(reply), now);
+                now = shared.clock.now();
+            }
+            let pace = Pace { stride: self.stride, piece_rows: PIECE_ROWS, signal: &desk.signal };
+            let worked = replica.work(now, pace);
+            if let Some((task, fence, counters)) = replica.counters()
+                && self.reported.replace(counters) != Some(counters)
+            {
+                let mut known = shared.counters.entry(task).or_insert((fence, counters));
+                *known = std::cmp::max_by_key(*known, (fence, counters), |(fence, _)| *fence);
+            }
+            let effects = replica.effects();
+            let called = !effects.calls.is_empty();
+            calls.extend(effects.calls.drain(..).map(|call| shared.start(call)));
+            effects.messages.drain(..).for_each(|(to, it)| shared.deliver(to, Input::Message(it)));
+            effects
+                .notifications
+                .drain(..)
+                .for_each(|it| shared.stimulate(Stimulus::Notification(it)));
+
+            let before = std::mem::replace(&mut now, shared.clock.now());
+            self.stride = fit_stride(self.stride, worked.units as usize, now - before);
+            if !worked.busy && !called {
+                return Err(worked.deadline);
+            }
+            if now - started >= TURN || desk.signal.is_raised() {
+                return Ok(());
+            }
+        }
+    }
+}
+
+/// The clock is read once a stride, so a stride should be a fraction of a turn.
+fn fit_stride(stride: usize, units: usize, took: Duration) -> usize {
+    if units > 0 && took > 2 * TURN {
+        (units as u128 * TURN.as_nanos() / took.as_nanos()).max(1) as usize
+    } else if units >= stride && took < TURN / 2 {
+        (stride * 2).min(LONGEST_STRIDE)
+    } else {
+        stride
+    }
+}
+
+struct Work;
+
+impl ActorFuture<ReplicaActor> for Work {
+    type Output = ();
+
+    fn poll(
+        self: Pin<&mut Self>,
+        actor: &mut ReplicaActor,
+        _: &mut Context<ReplicaActor>,
+        task: &mut task::Context<'_>,
+    ) -> Poll<()> {
+        let _span = actor.span.clone().entered();
+        actor.desk.occupant.store(actor.id.0, Relaxed);
+        let again = match actor.turn(task) {
+            Ok(()) => true,
+            Err(None) => false,
+            Err(Some(deadline)) => {
+                let deadline = actor.shared.clock.instant(deadline);
+                if actor.alarm.deadline() != deadline {
+                    actor.alarm.as_mut().reset(deadline);
+                }
+                actor.alarm.poll_unpin(task).is_ready()
+            }
+        };
+        actor.desk.occupant.store(0, Relaxed);
+        if again {
+            // Polled once, this has us woken only after timers and neighbours have had their turn.
+            let _ = std::pin::pin!(tokio::task::yield_now()).poll(task);
+        }
+        Poll::Pending
+    }
+}
+
+impl Actor for ReplicaActor {
+    type Context = Context<Self>;
+
+    fn started(&mut self, context: &mut Context<Self>) {
+        context.spawn(Work);
+    }
+}
+
+impl Handler<Deliver> for ReplicaActor {
+    type Result = ();
+
+    fn handle(&mut self, message: Deliver, _: &mut Context<Self>) {
+        if let Some(replica) = &mut self.replica {
+            replica.handle(message.0, self.shared.clock.now());
+        }
+    }
+}
+
+impl Handler<Kill> for ReplicaActor {
+    type Result = ();
+
+    fn handle(&mut self, _: Kill, context: &mut Context<Self>) {
+        // Freeing a large state would stall the neighbours.
+        let replica = self.replica.take();
+        self.shared.blocking.spawn_blocking(|| drop(replica));
+        context.terminate();
+    }
+}

@@ -1,0 +1,76 @@
+//! Handing events to the log, the application's readers, and its hooks.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::sync::broadcast;
+
+use super::Thread;
+use crate::error::{Result, contain};
+use crate::event::{Event, Report};
+
+const BACKLOG_EVENTS: usize = 1024;
+
+pub(crate) type Hook = Box<dyn FnMut(&Event) + Send>;
+
+/// The counts that come from events.
+pub(crate) type Tally = Arc<Mutex<Report>>;
+
+pub(super) struct Herald {
+    pub(super) sender: broadcast::Sender<Event>,
+    pub(super) tally: Tally,
+    hooks: Option<Thread>,
+}
+
+impl Herald {
+    pub(super) fn new(mut hooks: Vec<Hook>) -> Result<Self> {
+        let (sender, mut events) = broadcast::channel(BACKLOG_EVENTS);
+        let wanted = !hooks.is_empty();
+        let call_hooks = move || {
+            while let Some(event) = futures::executor::block_on(next(&mut events)) {
+                for panic in hooks.iter_mut().filter_map(|hook| contain(|| hook(&event)).err()) {
+                    tracing::error!(panic, "an event hook panicked");
+                }
+            }
+        };
+        let hooks = wanted.then(|| Thread::spawn("standfast-hooks", call_hooks)).transpose()?;
+        Ok(Self { sender, tally: Tally::default(), hooks })
+    }
+
+    pub(super) fn announce(&self, event: Event) {
+        let mut tally = self.tally.lock();
+        match event {
+            Event::Failover { .. } => tally.failovers += 1,
+            Event::Rollback { .. } => tally.rollbacks += 1,
+            Event::CheckpointCompleted(_) => tally.checkpoints += 1,
+            _ => {}
+        }
+        drop(tally);
+        match event {
+            Event::CheckpointStarted { .. } | Event::CheckpointCompleted(_) => {
+                tracing::debug!("{event}")
+            }
+            Event::Protected { .. }
+            | Event::Reconfigured { .. }
+            | Event::CheckpointAborted { .. } => {
+                tracing::info!("{event}");
+            }
+            _ => tracing::warn!("{event}"),
+        }
+        // Nobody has to be listening.
+        let _ = self.sender.send(event);
+    }
+
+    /// Ends every reader's stream, and returns the thread that runs the hooks.
+    pub(super) fn close(self) -> Option<Thread> {
+        self.hooks
+    }
+}
+
+pub(crate) async fn next(events: &mut broadcast::Receiver<Event>) -> Option<Event> {
+    match events.recv().await {
+        Ok(event) => Some(event),
+        Err(broadcast::error::RecvError::Lagged(count)) => Some(Event::Missed { count }),
+        Err(broadcast::error::RecvError::Closed) => None,
+    }
+}

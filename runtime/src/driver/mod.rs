@@ -1,0 +1,96 @@
+//! The one module that has threads, clocks and actors. It drives the pure core, and does its I/O.
+//!
+//! A job has one supervisor thread, some worker threads that each run an actix `System`, and a
+//! pool for blocking calls. None of them is the application's.
+
+mod actor;
+mod events;
+mod supervisor;
+mod threads;
+mod worker;
+
+use std::sync::Arc;
+use std::time::{Instant, SystemTime, UNIX_EPOCH};
+
+use dashmap::DashMap;
+use futures::future::BoxFuture;
+use standfast_replication::{Fence, ReplicaId, TaskId, Time};
+use tokio::sync::mpsc;
+
+use self::actor::Address;
+pub(crate) use self::events::{Hook, Tally, next as next_event};
+pub(crate) use self::supervisor::{Launched, launch};
+pub(crate) use self::threads::Thread;
+use crate::coordinator::Stimulus;
+use crate::replica::{Call, Input};
+use crate::task::Counters;
+
+/// What the supervisor thread waits for.
+pub(crate) enum Command {
+    Stimulus(Stimulus),
+    /// End at once, as if the process had died.
+    Abandon,
+}
+
+/// What all threads of a job share.
+struct Shared {
+    clock: Clock,
+    /// The live replicas.
+    addresses: DashMap<ReplicaId, Address>,
+    /// What each task's primary has committed.
+    counters: Arc<DashMap<TaskId, (Fence, Counters)>>,
+    /// Unbounded in form only: a replica speaks when its status changes, and a caller then waits.
+    supervisor: mpsc::UnboundedSender<Command>,
+    blocking: tokio::runtime::Handle,
+}
+
+impl Shared {
+    fn deliver(&self, to: ReplicaId, input: Input) {
+        if let Some(address) = self.addresses.get(&to) {
+            address.deliver(input);
+        }
+    }
+
+    fn stimulate(&self, stimulus: Stimulus) {
+        // It fails only when the job is over.
+        let _ = self.supervisor.send(Command::Stimulus(stimulus));
+    }
+
+    /// The call as a future that any thread may poll. A blocking one is started on the pool.
+    fn start<R: Send + 'static>(&self, call: Call<R>) -> BoxFuture<'static, R> {
+        if !call.blocking {
+            return call.future;
+        }
+        let runtime = self.blocking.clone();
+        let running = self.blocking.spawn_blocking(move || runtime.block_on(call.future));
+        Box::pin(async {
+            match running.await {
+                Ok(outcome) => outcome,
+                // Calls contain their own panics, so the pool is shutting down.
+                Err(_) => std::future::pending().await,
+            }
+        })
+    }
+}
+
+/// The wall clock as it was at the start, moved on by the monotonic clock.
+#[derive(Clone, Copy)]
+struct Clock {
+    wall: Time,
+    start: Instant,
+}
+
+impl Clock {
+    fn new() -> Self {
+        let since_1970 = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        Self { wall: Time(0) + since_1970, start: Instant::now() }
+    }
+
+    fn now(self) -> Time {
+        self.wall + self.start.elapsed()
+    }
+
+    fn instant(self, time: Time) -> tokio::time::Instant {
+        (self.start + (time - self.wall)).into()
+    }
+}

@@ -1,0 +1,47 @@
+//! Threads that can be waited for, but not for ever.
+
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread::JoinHandle;
+use std::time::Instant;
+
+use crate::error::{Error, ErrorKind, Result};
+
+#[derive(Debug)]
+pub(crate) struct Thread {
+    handle: JoinHandle<()>,
+    alive: parking_lot::Mutex<mpsc::Receiver<()>>,
+}
+
+impl Thread {
+    pub(super) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<Self> {
+        let (holding, alive) = mpsc::channel();
+        let subscriber = tracing::dispatcher::get_default(Clone::clone);
+        let spawned = std::thread::Builder::new().name(name.to_owned()).spawn(move || {
+            let _holding = holding;
+            match subscriber.is::<tracing::subscriber::NoSubscriber>() {
+                true => body(),
+                false => tracing::dispatcher::with_default(&subscriber, body),
+            }
+        });
+        Ok(Self { handle: spawned.map_err(refused)?, alive: alive.into() })
+    }
+
+    /// Waits for the thread to end. One that is stuck past `deadline` is left behind.
+    pub(crate) fn join(self, deadline: Instant) {
+        let patience = deadline.saturating_duration_since(Instant::now());
+        if self.alive.into_inner().recv_timeout(patience) == Err(RecvTimeoutError::Timeout) {
+            tracing::warn!(thread = self.handle.thread().name(), "a stuck thread is left behind");
+        } else if self.handle.join().is_err() {
+            tracing::error!("a thread of the job panicked");
+        }
+    }
+}
+
+pub(super) fn runtime(pool_name: &str) -> Result<tokio::runtime::Runtime> {
+    let mut builder = tokio::runtime::Builder::new_current_thread();
+    builder.enable_all().thread_name(pool_name).max_blocking_threads(64).build().map_err(refused)
+}
+
+fn refused(error: std::io::Error) -> Error {
+    Error::new(ErrorKind::System, error).within("cannot start a thread")
+}

@@ -1,0 +1,138 @@
+//! Errors, and whose fault they are.
+
+use std::any::Any;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// A result whose error is, by default, [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Where to look for the cause of an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The job's graph cannot run.
+    Graph,
+    /// A setting is unknown or has a bad value.
+    Config,
+    /// An operator panicked, hung, or broke the rules of its mode.
+    Operator,
+    /// A source or a sink failed for good.
+    Connector,
+    /// The store cannot be read or written. Trying again may help.
+    Store,
+    /// A stored file is damaged or missing.
+    Corrupt,
+    /// A value cannot be encoded, or does not decode as its type.
+    Encoding,
+    /// What is stored does not belong with this job, or going on could repeat output.
+    Incompatible,
+    /// A request cannot be met as asked.
+    Request,
+    /// The job has stopped.
+    Stopped,
+    /// A deadline passed.
+    Timeout,
+    /// The operating system refused a resource, such as a thread.
+    System,
+}
+
+/// Why a job did not start, or did not go on, or refused a request.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Error {
+    kind: ErrorKind,
+    operator: Option<String>,
+    message: String,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        Self { kind, operator: None, message: message.to_string() }
+    }
+
+    pub(crate) fn stopped() -> Self {
+        Self::new(ErrorKind::Stopped, "the job has stopped")
+    }
+
+    /// Names the operator, unless one is named already.
+    pub(crate) fn in_operator(mut self, name: &str) -> Self {
+        self.operator.get_or_insert_with(|| name.to_owned());
+        self
+    }
+
+    /// Puts `context` in front of the message.
+    pub(crate) fn within(mut self, context: impl fmt::Display) -> Self {
+        self.message = format!("{context}: {}", self.message);
+        self
+    }
+
+    /// Where to look for the cause.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// The operator, source or sink concerned, if there is one.
+    pub fn operator(&self) -> Option<&str> {
+        self.operator.as_deref()
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.operator {
+            Some(name) => write!(f, "operator `{name}`: {}", self.message),
+            None => f.write_str(&self.message),
+        }
+    }
+}
+
+// `main` and `unwrap` print this form, so it has to read well too.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{self} ({:?})", self.kind)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Returns an [`Error`] of the given kind, with a formatted message.
+macro_rules! fail {
+    ($kind:ident, $($message:tt)*) => {
+        return Err($crate::Error::new($crate::ErrorKind::$kind, format!($($message)*)))
+    };
+}
+pub(crate) use fail;
+
+/// Runs user code, and turns a panic into its message.
+pub(crate) fn contain<R>(run: impl FnOnce() -> R) -> Result<R, String> {
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(run)).map_err(panic_message)
+}
+
+/// Awaits user code, and turns a panic into its message.
+pub(crate) async fn contain_async<F: Future>(future: F) -> Result<F::Output, String> {
+    let caught = futures::FutureExt::catch_unwind(std::panic::AssertUnwindSafe(future));
+    caught.await.map_err(panic_message)
+}
+
+fn panic_message(payload: Box<dyn Any + Send>) -> String {
+    let text = payload.downcast_ref::<String>().map(String::as_str);
+    let text = text.or_else(|| payload.downcast_ref::<&str>().copied());
+    text.unwrap_or("a panic without a message").to_owned()
+}
+
+/// "; did you mean `x`?", for the choice that is nearest to `found`.
+pub(crate) fn suggest<S: AsRef<str>>(found: &str, choices: impl IntoIterator<Item = S>) -> String {
+    let found = excerpt(found, 100).to_lowercase();
+    let likeness = |choice: &S| {
+        strsim::normalized_damerau_levenshtein(&found, &choice.as_ref().to_lowercase())
+    };
+    let nearest = choices.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+    nearest.map_or_else(String::new, |choice| format!("; did you mean `{}`?", choice.as_ref()))
+}
+
+/// At most `limit` bytes of `text`, for a message.
+pub(crate) fn excerpt(text: &str, limit: usize) -> String {
+    let end = text.floor_char_boundary(limit);
+    if end == text.len() { text.to_owned() } else { format!("{}…", &text[..end]) }
+}

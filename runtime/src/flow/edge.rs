@@ -1,0 +1,152 @@
+//! The end of a chain of steps: records are routed to channels and gathered into batches.
+
+use std::ops::Range;
+
+use super::{Chunk, Element, Emit, Flow, Order, Outlet, load_step, save_step};
+use crate::codec;
+use crate::data::{Data, Key, Part, key_group};
+use crate::time::Timestamp;
+
+/// A record that may belong to a key.
+pub(crate) trait Routed: Data {
+    fn group(&self) -> Option<usize>;
+}
+
+impl<K: Key, T: Data> Routed for (K, T) {
+    #[inline]
+    fn group(&self) -> Option<usize> {
+        Some(key_group(&self.0))
+    }
+}
+
+/// Picks among two or more channels. `None` is all of them.
+pub(crate) trait Route<T>: Send + 'static {
+    fn pick(record: &T, channels: usize, turn: &mut usize) -> Option<usize>;
+}
+
+pub(crate) struct ByKey;
+pub(crate) struct InTurn;
+
+impl<T: Routed> Route<T> for ByKey {
+    #[inline]
+    fn pick(record: &T, channels: usize, _: &mut usize) -> Option<usize> {
+        record.group().map(|group| Part::owner_of(group, channels))
+    }
+}
+
+impl<T> Route<T> for InTurn {
+    #[inline]
+    fn pick(_: &T, channels: usize, turn: &mut usize) -> Option<usize> {
+        let next = if *turn + 1 >= channels { 0 } else { *turn + 1 };
+        Some(std::mem::replace(turn, next))
+    }
+}
+
+struct Batch<T> {
+    elements: Vec<Element<T>>,
+    bytes: usize,
+    remembered: (usize, usize),
+}
+
+impl<T: Data> Batch<T> {
+    #[inline]
+    fn push(&mut self, element: Element<T>, flow: &mut Flow) {
+        let bytes = element.bytes();
+        self.bytes += bytes;
+        flow.bytes += bytes;
+        self.elements.push(element);
+    }
+
+    fn take(&mut self) -> Chunk {
+        // The next batch is likely to be as long. A short one must not pin a long one's memory.
+        let next = Vec::with_capacity(self.elements.len());
+        let mut elements = std::mem::replace(&mut self.elements, next);
+        if elements.capacity() > 2 * elements.len() {
+            elements.shrink_to_fit();
+        }
+        Chunk::weighed(elements, std::mem::take(&mut self.bytes))
+    }
+}
+
+/// Feeds the task's output channels `first..`, one batch each.
+pub(crate) struct Edge<T, R> {
+    first: usize,
+    batches: Vec<Batch<T>>,
+    turn: usize,
+    remembered_turn: usize,
+    route: std::marker::PhantomData<R>,
+}
+
+impl<T, R> Edge<T, R> {
+    pub(crate) fn new(channels: Range<usize>) -> Self {
+        let batch = |_| Batch { elements: Vec::new(), bytes: 0, remembered: (0, 0) };
+        Self {
+            first: channels.start,
+            batches: channels.map(batch).collect(),
+            turn: 0,
+            remembered_turn: 0,
+            route: std::marker::PhantomData,
+        }
+    }
+
+    fn name(&self) -> String {
+        format!("#{}", self.first)
+    }
+}
+
+impl<T: Data, R: Route<T>> Emit<T> for Edge<T, R> {
+    #[inline]
+    fn emit(&mut self, record: T, time: Timestamp, flow: &mut Flow) {
+        let channel = match self.batches.len() {
+            1 => 0,
+            channels => R::pick(&record, channels, &mut self.turn).unwrap_or_else(|| {
+                for batch in &mut self.batches[1..] {
+                    batch.push(Element::Record(record.clone(), time), flow);
+                }
+                0
+            }),
+        };
+        self.batches[channel].push(Element::Record(record, time), flow);
+    }
+}
+
+impl<T: Data, R: Route<T>> Outlet for Edge<T, R> {
+    fn obey(&mut self, order: &mut Order<'_>) {
+        match order {
+            Order::Mark(mark, flow) => {
+                self.batches.iter_mut().for_each(|batch| batch.push(Element::Mark(*mark), flow));
+            }
+            Order::Flush { into, digests } => {
+                let batches = (self.first..).zip(&mut self.batches);
+                for (channel, batch) in batches.filter(|(_, batch)| !batch.elements.is_empty()) {
+                    if let Some(digests) = digests {
+                        let fold = |sum: u64, element| {
+                            sum.wrapping_mul(0x100_0000_01b3).wrapping_add(codec::digest(element))
+                        };
+                        digests[channel] = batch.elements.iter().fold(digests[channel], fold);
+                    }
+                    into(channel, batch.take());
+                }
+            }
+            Order::Save(states) if self.turn != 0 => save_step(states, &self.name(), &self.turn),
+            Order::Load(states, result) if self.batches.len() > 1 => {
+                let turn = load_step(states, &self.name(), result).unwrap_or(0);
+                self.turn = turn % self.batches.len();
+            }
+            Order::Remember => {
+                self.remembered_turn = self.turn;
+                for batch in &mut self.batches {
+                    batch.remembered = (batch.elements.len(), batch.bytes);
+                }
+            }
+            Order::Undo => {
+                self.turn = self.remembered_turn;
+                for batch in &mut self.batches {
+                    batch.elements.truncate(batch.remembered.0);
+                    batch.bytes = batch.remembered.1;
+                }
+            }
+            _ => {}
+        }
+    }
+}

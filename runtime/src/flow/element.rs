@@ -1,0 +1,116 @@
+//! What travels on a channel.
+
+use serde::{Deserialize, Serialize};
+use standfast_replication::{Run, Weigh};
+
+use crate::codec::{self, Packet};
+use crate::data::Data;
+use crate::error::Result;
+use crate::time::Timestamp;
+
+/// An element that is not a record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Mark {
+    /// No more records before this time are expected.
+    Watermark(Timestamp),
+    /// The sender should not hold the watermark back.
+    Idle,
+    /// It should again.
+    Active,
+    /// Nothing follows.
+    End,
+    /// Among restored elements: the watermark of the key groups `first..end`.
+    Floor { first: u16, end: u16, time: Timestamp },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Element<T> {
+    #[serde(rename = "r")]
+    Record(T, Timestamp),
+    #[serde(rename = "m")]
+    Mark(Mark),
+}
+
+impl<T: Data> Element<T> {
+    #[inline]
+    pub(crate) fn bytes(&self) -> usize {
+        size_of::<Self>() + self.record().map_or(0, codec::weigh)
+    }
+
+    #[inline]
+    pub(crate) fn record(&self) -> Option<&T> {
+        match self {
+            Self::Record(record, _) => Some(record),
+            Self::Mark(_) => None,
+        }
+    }
+}
+
+/// A stretch of a shared batch of elements.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Chunk {
+    batch: Packet,
+    from: u64,
+    to: u64,
+    /// The weight of the whole batch, all of which this keeps alive.
+    bytes: usize,
+}
+
+impl Chunk {
+    pub(crate) fn weighed<T: Data>(elements: Vec<Element<T>>, bytes: usize) -> Self {
+        Self { from: 0, to: elements.len() as u64, bytes, batch: Packet::new(elements) }
+    }
+
+    pub(crate) fn new<T: Data>(elements: Vec<Element<T>>) -> Self {
+        let bytes = elements.iter().map(Element::bytes).sum();
+        Self::weighed(elements, bytes)
+    }
+
+    pub(crate) fn elements<T: Data>(&self) -> Result<&[Element<T>]> {
+        let batch = self.batch.get::<Vec<Element<T>>>();
+        let batch = batch.map_err(|error| error.within("a stored record does not fit its type"))?;
+        match batch.get(self.from as usize..self.to as usize) {
+            Some(elements) => Ok(elements),
+            None => crate::error::fail!(Corrupt, "a batch is shorter than its header says"),
+        }
+    }
+
+    /// A copy with only the records that `keep` keeps, and with marks as `mark` rewrites them.
+    pub(crate) fn sift<T: Data>(
+        &self,
+        mut keep: impl FnMut(&T) -> bool,
+        mark: &mut dyn FnMut(Mark) -> Vec<Mark>,
+    ) -> Result<Self> {
+        let mut kept = Vec::new();
+        for element in self.elements::<T>()? {
+            match element {
+                Element::Record(record, _) if keep(record) => kept.push(element.clone()),
+                Element::Record(..) => {}
+                Element::Mark(old) => kept.extend(mark(*old).into_iter().map(Element::Mark)),
+            }
+        }
+        Ok(Self::new(kept))
+    }
+
+    /// The first record, in a form for people.
+    pub(crate) fn describe<T: Data>(&self) -> String {
+        let first = self.elements::<T>().ok().and_then(|elements| elements.first()?.record());
+        first.map(codec::preview).unwrap_or_default()
+    }
+}
+
+impl Weigh for Chunk {
+    fn bytes(&self) -> usize {
+        self.bytes
+    }
+}
+
+impl Run for Chunk {
+    fn count(&self) -> u64 {
+        self.to.saturating_sub(self.from)
+    }
+
+    fn slice(&self, from: u64, to: u64) -> Self {
+        Self { from: self.from + from, to: self.from + to, ..self.clone() }
+    }
+}

@@ -1,0 +1,132 @@
+//! What the simulator in `standfast-chaos` needs in order to drive the production code.
+//!
+//! **None of this is offered.** Any release may change any of it.
+
+use std::sync::Arc;
+
+use futures::future::BoxFuture;
+use parking_lot::Mutex;
+use standfast_replication::{Fence, Position};
+
+pub use crate::coordinator::{Coordinator, Effect, Fault, Request, Stimulus, Stored};
+use crate::error::{Result, fail, suggest};
+pub use crate::graph::{Graph, Plan};
+use crate::graph::{Node, Role};
+use crate::operator::Function;
+pub use crate::replica::{
+    Call, Effects, Envelope, Input, Message, Notification, Replica, Reply, Stage, Worked,
+};
+pub use crate::store::{Disk, Folder, Memory, Pending, Store};
+pub use crate::sync::Signal;
+pub use crate::task::{Counters, Pace};
+use crate::{
+    AsyncCall, BatchId, Config, Data, Failure, Job, Part, Records, Recovery, Report, Running, Sink,
+    Source,
+};
+
+/// The graph that `job` has built.
+pub fn graph(job: Job) -> Graph {
+    job.take_graph()
+}
+
+/// Starts `graph` on real threads, with `store` in place of the one that `config` names.
+pub async fn start(graph: Graph, config: Config, store: Option<Arc<dyn Store>>) -> Result<Running> {
+    Running::launch(Plan::new(Arc::new(graph), config)?, Vec::new(), store)?.started().await
+}
+
+/// The record counts of some tasks.
+pub fn report(tasks: impl Iterator<Item = Counters>) -> Report {
+    let Counters { records_in, records_out, late, dead_letters } = tasks.sum();
+    Report { records_in, records_out, late, dead_letters, ..Report::default() }
+}
+
+impl Graph {
+    fn node(&mut self, name: &str, role: Role) -> Result<&mut Node> {
+        let nearest = suggest(name, self.names(role));
+        match self.nodes.iter_mut().find(|node| node.name == name && node.role() == Some(role)) {
+            Some(node) => Ok(node),
+            None => fail!(Graph, "the job has no {role:?} named `{name}`{nearest}"),
+        }
+    }
+
+    fn names(&self, role: Role) -> Vec<String> {
+        let nodes = self.nodes.iter().filter(|node| node.role() == Some(role));
+        nodes.map(|node| node.name.clone()).collect()
+    }
+
+    fn replace(&mut self, role: Role, new: Node) -> Result<()> {
+        let old = self.node(&new.name, role)?;
+        let ((ours, found), (theirs, expected)) = (new.wire.record, old.wire.record);
+        if ours != theirs {
+            fail!(Graph, "`{}` has records of the type `{expected}`, not `{found}`", old.name);
+        }
+        let (inputs, discarded) = (old.inputs.clone(), old.discarded);
+        *old = Node { inputs, discarded, idle_after: old.idle_after, ..new };
+        Ok(())
+    }
+
+    /// The names of all sources and sinks.
+    pub fn connectors(&self) -> Vec<String> {
+        [self.names(Role::Source), self.names(Role::Sink)].concat()
+    }
+
+    /// Puts `source` in the place of the one of this name.
+    pub fn swap_source(&mut self, name: &str, source: impl Source) -> Result<()> {
+        self.replace(Role::Source, Node::source(name, source))
+    }
+
+    /// Puts `sink` in the place of the one of this name.
+    pub fn swap_sink<T: Data>(&mut self, name: &str, sink: impl Sink<T>) -> Result<()> {
+        self.replace(Role::Sink, Node::sink(name, &[], sink))
+    }
+
+    /// Puts `call` in the place of an async operator's function.
+    pub fn swap_call<T: Data, U: Data>(
+        &mut self,
+        name: &str,
+        call: impl Fn(T, AsyncCall) -> BoxFuture<'static, Result<U, Failure>> + Send + Sync + 'static,
+    ) -> Result<()> {
+        let function = self.node(name, Role::Async)?.function.as_ref();
+        match function.and_then(|function| function.downcast_ref::<Mutex<Function<T, U>>>()) {
+            Some(function) => *function.lock() = Arc::new(call),
+            None => fail!(Graph, "`{name}` takes or gives other types than its stub does"),
+        }
+        Ok(())
+    }
+}
+
+/// The id that a sink's task would give a batch.
+pub fn batch_id(job: u64, task: usize, fence: Fence, first: u64) -> BatchId {
+    BatchId { job, task, fence, first: Position(first) }
+}
+
+/// Records for a sink, the first of them at position `at`.
+pub fn records<T: Data>(batch: BatchId, at: u64, records: Vec<T>) -> Records<T> {
+    Records::from_vec(batch, Position(at), records)
+}
+
+/// What a sink is told when it opens.
+pub fn recovery(
+    job: u64,
+    part: Part,
+    fence: Fence,
+    pending: Vec<BatchId>,
+    latest: Vec<BatchId>,
+) -> Recovery {
+    Recovery { job, part, fence, pending, latest, accepts_rollback: false }
+}
+
+/// Task `index` of `count`.
+pub fn part(index: usize, count: usize) -> Part {
+    Part::new(index, count)
+}
+
+/// `value` after a trip through the stored form.
+pub fn round_trip<T: Data>(value: &T) -> Result<T> {
+    crate::codec::decode(&crate::codec::encode(value)?)
+}
+
+/// A hash of `value` that ignores the order of maps.
+pub fn digest<T: serde::Serialize>(value: &T) -> u64 {
+    crate::codec::digest(value)
+}

@@ -1,0 +1,12 @@
+//! State that the runtime owns, so that it can ship, save, copy and undo it.
+
+mod collections;
+mod rows;
+mod table;
+mod value;
+
+pub use self::collections::{BroadcastState, Declare, ListState, ListView, MapState, MapView};
+pub(crate) use self::collections::{Collection, SharedTable, find};
+pub(crate) use self::rows::{AnyTable, Migration, Rows, Scan};
+pub(crate) use self::table::{Slot, Sorted, Table};
+pub use self::value::State;

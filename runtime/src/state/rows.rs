@@ -1,0 +1,199 @@
+//! Rows on the move. Deltas, a joiner's pieces and checkpoints all have this one form.
+
+use std::any::Any;
+use std::borrow::Cow;
+use std::ops::Range;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use standfast_replication::CheckpointId;
+
+use super::table::{Index, Table};
+use crate::codec::{self, Packet};
+use crate::data::{Data, Key};
+use crate::error::Result;
+
+/// Rows to put, and keys to delete. No key is in both.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Changes<K, V> {
+    put: Vec<(K, V)>,
+    delete: Vec<K>,
+    #[serde(skip)]
+    bytes: usize,
+}
+
+impl<K: Key, V: Data> Changes<K, V> {
+    pub(super) fn with_capacity(rows: usize) -> Self {
+        Self { put: Vec::with_capacity(rows), delete: Vec::new(), bytes: 0 }
+    }
+
+    #[inline]
+    pub(super) fn add(&mut self, key: &K, value: Option<&V>) {
+        self.bytes += size_of::<(K, V)>() + codec::weigh(key);
+        match value {
+            Some(value) => {
+                self.bytes += codec::weigh(value);
+                self.put.push((key.clone(), value.clone()));
+            }
+            None => self.delete.push(key.clone()),
+        }
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    fn into_rows(self, table: &'static str) -> Option<Rows> {
+        let any = !self.put.is_empty() || !self.delete.is_empty();
+        any.then(|| Rows { table: table.into(), bytes: self.bytes, changes: Packet::new(self) })
+    }
+}
+
+/// [`Changes`] to one table, without their type.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Rows {
+    pub(crate) table: Cow<'static, str>,
+    pub(crate) bytes: usize,
+    changes: Packet,
+}
+
+/// Turns an encoded value of an older type into an encoded value of the current one.
+pub(crate) type Migration = Arc<dyn Fn(&[u8]) -> Result<Vec<u8>> + Send + Sync>;
+
+impl Rows {
+    fn untyped(&self) -> Result<Changes<rmpv::Value, rmpv::Value>> {
+        codec::decode(&self.changes.encode()?)
+    }
+
+    pub(crate) fn migrate(&mut self, migration: &Migration) -> Result<()> {
+        let mut changes = self.untyped()?;
+        for (_, value) in &mut changes.put {
+            *value = codec::decode(&migration(&codec::encode(value)?)?)?;
+        }
+        self.changes = Packet::encoded(codec::encode(&changes)?);
+        Ok(())
+    }
+}
+
+/// A walk over a table's slots that can pause.
+#[derive(Debug)]
+pub(crate) struct Scan {
+    slots: Range<usize>,
+    eras: Range<u64>,
+}
+
+impl Scan {
+    pub(super) fn new(slots: usize, eras: Range<u64>) -> Self {
+        Self { slots: 0..slots, eras }
+    }
+
+    pub(super) fn next(&mut self) -> Option<usize> {
+        self.slots.next()
+    }
+
+    pub(super) fn wants(&self, era: u64) -> bool {
+        self.eras.contains(&era)
+    }
+
+    pub(super) fn has_yet_to_reach(&self, slot: usize) -> bool {
+        self.slots.contains(&slot)
+    }
+
+    pub(crate) fn is_done(&self) -> bool {
+        self.slots.is_empty()
+    }
+}
+
+/// What the runtime does with a table, whatever its types.
+pub(crate) trait AnyTable: Any + Send {
+    fn name(&self) -> &'static str;
+
+    /// Starts an entry: writes fall after the cut `era`, and go into a delta if `tracked`.
+    fn begin_entry(&mut self, era: CheckpointId, tracked: bool);
+    fn dirty_rows(&self) -> usize;
+    fn take_delta(&mut self) -> Option<Rows>;
+    fn apply(&mut self, rows: &Rows) -> Result<()>;
+
+    /// Starts a copy of the rows written since the cut `since`, each as it is when it is reached.
+    fn begin_copy(&self, since: CheckpointId) -> Scan;
+    fn copy(&self, scan: &mut Scan, most_rows: usize) -> Option<Rows>;
+
+    /// Starts to capture the rows written since the cut `since`, as they are now; or gives up.
+    fn begin_capture(&mut self, since: Option<CheckpointId>);
+    /// The next piece, which may be empty. `None` is the end.
+    fn capture(&mut self, most_rows: usize) -> Option<Option<Rows>>;
+
+    fn graves(&self) -> usize;
+    /// Frees some of the graves that `checkpoint` holds, and returns whether there are more.
+    fn reclaim(&mut self, checkpoint: CheckpointId) -> bool;
+
+    /// Starts or stops remembering old values.
+    fn remember(&mut self, on: bool);
+    /// Takes back all writes since [`Self::remember`].
+    fn undo(&mut self);
+}
+
+impl<K: Key, V: Data, X: Index<K>> AnyTable for Table<K, V, X> {
+    fn name(&self) -> &'static str {
+        self.name
+    }
+
+    fn begin_entry(&mut self, era: CheckpointId, tracked: bool) {
+        self.set_stamp(era.0, tracked);
+    }
+
+    fn dirty_rows(&self) -> usize {
+        self.dirty.len()
+    }
+
+    fn take_delta(&mut self) -> Option<Rows> {
+        self.take_dirty().into_rows(self.name)
+    }
+
+    fn apply(&mut self, rows: &Rows) -> Result<()> {
+        let changes = rows.changes.get::<Changes<K, V>>()?;
+        for (key, value) in &changes.put {
+            self.insert(key, value.clone());
+        }
+        // A grave is dug even for an unknown key: our next checkpoint may have to delete it.
+        for key in &changes.delete {
+            let slot = self.locate(key);
+            self.replace(slot, None);
+        }
+        Ok(())
+    }
+
+    fn begin_copy(&self, since: CheckpointId) -> Scan {
+        self.scan(since.0, u64::MAX)
+    }
+
+    fn copy(&self, scan: &mut Scan, most_rows: usize) -> Option<Rows> {
+        let mut changes = Changes::with_capacity(0);
+        self.read(scan, most_rows, &mut changes);
+        changes.into_rows(self.name)
+    }
+
+    fn begin_capture(&mut self, since: Option<CheckpointId>) {
+        self.set_capture(since.map(|since| since.0));
+    }
+
+    fn capture(&mut self, most_rows: usize) -> Option<Option<Rows>> {
+        Some(self.read_capture(most_rows)?.into_rows(self.name))
+    }
+
+    fn graves(&self) -> usize {
+        self.graves.len()
+    }
+
+    fn reclaim(&mut self, checkpoint: CheckpointId) -> bool {
+        self.free_graves(checkpoint.0)
+    }
+
+    fn remember(&mut self, on: bool) {
+        self.set_undo(on);
+    }
+
+    fn undo(&mut self) {
+        self.undo_writes();
+    }
+}

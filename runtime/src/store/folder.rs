@@ -1,0 +1,190 @@
+//! A store in a folder.
+//!
+//! An object is written under a temporary name and synced, then given its real name, and then its
+//! folder is synced. So after a crash a real name holds the whole object, or does not exist.
+
+use std::fs::{self, File, TryLockError};
+use std::future::ready;
+use std::io::{self, ErrorKind::AlreadyExists, ErrorKind::NotFound};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::{Pending, Store};
+use crate::error::{Error, ErrorKind, Result, fail};
+
+const FOLDERS: [&str; 7] =
+    ["job", "checkpoints", "state", "savepoints", "journal", "seals", TEMPORARY];
+const TEMPORARY: &str = "incoming";
+
+/// The file system, so that the simulator can supply one that tears and forgets writes.
+pub trait Disk: Send + Sync + 'static {
+    /// Reads a whole file.
+    fn read<'a>(&'a self, path: &'a str) -> Pending<'a, Vec<u8>>;
+    /// Writes a new file, without syncing it.
+    fn write<'a>(&'a self, path: &'a str, bytes: Vec<u8>) -> Pending<'a, ()>;
+    /// Makes a file's contents, or a folder's names, durable.
+    fn sync<'a>(&'a self, path: &'a str) -> Pending<'a, ()>;
+    /// Moves a file, replacing any at `to`.
+    fn rename<'a>(&'a self, from: &'a str, to: &'a str) -> Pending<'a, ()>;
+    /// Gives a file a second name, unless that is taken.
+    fn link<'a>(&'a self, from: &'a str, to: &'a str) -> Pending<'a, ()>;
+    /// Removes a name.
+    fn remove<'a>(&'a self, path: &'a str) -> Pending<'a, ()>;
+    /// The names in a folder.
+    fn names<'a>(&'a self, folder: &'a str) -> Pending<'a, Vec<String>>;
+    /// Where a person would find a file.
+    fn locate(&self, path: &str) -> String;
+}
+
+/// Objects as files.
+#[derive(Debug)]
+pub struct Folder<D> {
+    disk: D,
+    /// Tells this process's temporary files from those of any other.
+    writer: u64,
+    written: AtomicU64,
+}
+
+impl<D: Disk> Folder<D> {
+    /// A store on `disk`. No other user of the disk may have the same `writer`.
+    pub fn new(disk: D, writer: u64) -> Self {
+        Self { disk, writer, written: AtomicU64::new(0) }
+    }
+
+    async fn publish(&self, name: &str, bytes: Vec<u8>, replace: bool) -> io::Result<bool> {
+        let number = self.written.fetch_add(1, Ordering::Relaxed);
+        let temporary = format!("{TEMPORARY}/{:x}-{number}", self.writer);
+        let named = async {
+            self.disk.write(&temporary, bytes).await?;
+            self.disk.sync(&temporary).await?;
+            match replace {
+                true => self.disk.rename(&temporary, name).await,
+                false => self.disk.link(&temporary, name).await,
+            }
+        };
+        let named = named.await;
+        if !replace || named.is_err() {
+            // A leftover is removed when the store is next opened.
+            let _ = self.disk.remove(&temporary).await;
+        }
+        let created = tolerate(named, AlreadyExists)?.is_some();
+        // Also when the name was taken: it may be ours, from an attempt that failed to sync.
+        self.disk.sync(folder_of(name)).await?;
+        Ok(created)
+    }
+}
+
+fn folder_of(name: &str) -> &str {
+    name.rsplit_once('/').map_or("", |(folder, _)| folder)
+}
+
+fn tolerate<T>(result: io::Result<T>, kind: io::ErrorKind) -> io::Result<Option<T>> {
+    result.map(Some).or_else(|error| if error.kind() == kind { Ok(None) } else { Err(error) })
+}
+
+impl<D: Disk> Store for Folder<D> {
+    fn get<'a>(&'a self, name: &'a str) -> Pending<'a, Option<Vec<u8>>> {
+        Box::pin(async move { tolerate(self.disk.read(name).await, NotFound) })
+    }
+
+    fn put<'a>(&'a self, name: &'a str, bytes: Vec<u8>) -> Pending<'a, ()> {
+        Box::pin(async move { self.publish(name, bytes, true).await.map(drop) })
+    }
+
+    fn create<'a>(&'a self, name: &'a str, bytes: Vec<u8>) -> Pending<'a, bool> {
+        Box::pin(self.publish(name, bytes, false))
+    }
+
+    fn list<'a>(&'a self, prefix: &'a str) -> Pending<'a, Vec<String>> {
+        Box::pin(async move {
+            let folder = folder_of(prefix);
+            let names = self.disk.names(folder).await?.into_iter();
+            let names = names.map(|name| format!("{folder}/{name}"));
+            let mut names: Vec<_> = names.filter(|name| name.starts_with(prefix)).collect();
+            names.sort();
+            Ok(names)
+        })
+    }
+
+    fn delete<'a>(&'a self, name: &'a str) -> Pending<'a, ()> {
+        Box::pin(async move { tolerate(self.disk.remove(name).await, NotFound).map(drop) })
+    }
+
+    fn locate(&self, name: &str) -> String {
+        self.disk.locate(name)
+    }
+}
+
+/// The real file system below `root`.
+#[derive(Debug)]
+pub(crate) struct LocalDisk {
+    root: PathBuf,
+}
+
+impl Folder<LocalDisk> {
+    /// Creates the folder if need be, and owns it while the returned lock is open. The operating
+    /// system lets go of that when the process dies.
+    pub(crate) fn open(root: &Path) -> Result<(Self, File)> {
+        let cannot = |error| {
+            let context = format!("cannot use {} as a store", root.display());
+            Error::new(ErrorKind::Store, error).within(context)
+        };
+        FOLDERS.iter().try_for_each(|name| fs::create_dir_all(root.join(name))).map_err(cannot)?;
+        let lock = File::create(root.join("lock")).map_err(cannot)?;
+        match lock.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::Error(error)) => return Err(cannot(error)),
+            Err(TryLockError::WouldBlock) => {
+                fail!(Incompatible, "the store {} is in use by another job", root.display())
+            }
+        }
+        let tidy = || {
+            for leftover in fs::read_dir(root.join(TEMPORARY))? {
+                fs::remove_file(leftover?.path())?;
+            }
+            let root = root.canonicalize()?;
+            root.ancestors().take(2).try_for_each(|folder| File::open(folder)?.sync_all())?;
+            Ok(root)
+        };
+        let root = tidy().map_err(cannot)?;
+        Ok((Self::new(LocalDisk { root }, fastrand::u64(..)), lock))
+    }
+}
+
+impl Disk for LocalDisk {
+    fn read<'a>(&'a self, path: &'a str) -> Pending<'a, Vec<u8>> {
+        Box::pin(ready(fs::read(self.root.join(path))))
+    }
+
+    fn write<'a>(&'a self, path: &'a str, bytes: Vec<u8>) -> Pending<'a, ()> {
+        Box::pin(ready(fs::write(self.root.join(path), bytes)))
+    }
+
+    fn sync<'a>(&'a self, path: &'a str) -> Pending<'a, ()> {
+        Box::pin(ready(File::open(self.root.join(path)).and_then(|file| file.sync_all())))
+    }
+
+    fn rename<'a>(&'a self, from: &'a str, to: &'a str) -> Pending<'a, ()> {
+        Box::pin(ready(fs::rename(self.root.join(from), self.root.join(to))))
+    }
+
+    fn link<'a>(&'a self, from: &'a str, to: &'a str) -> Pending<'a, ()> {
+        Box::pin(ready(fs::hard_link(self.root.join(from), self.root.join(to))))
+    }
+
+    fn remove<'a>(&'a self, path: &'a str) -> Pending<'a, ()> {
+        Box::pin(ready(fs::remove_file(self.root.join(path))))
+    }
+
+    fn names<'a>(&'a self, folder: &'a str) -> Pending<'a, Vec<String>> {
+        let name =
+            |entry: io::Result<fs::DirEntry>| Ok(entry?.file_name().to_string_lossy().into());
+        Box::pin(ready(
+            fs::read_dir(self.root.join(folder)).and_then(|all| all.map(name).collect()),
+        ))
+    }
+
+    fn locate(&self, path: &str) -> String {
+        self.root.join(path).display().to_string()
+    }
+}
