@@ -16,9 +16,9 @@ use crate::operator::Function;
 pub use crate::replica::{
     Call, Effects, Envelope, Input, Message, Notification, Replica, Reply, Stage, Worked,
 };
-pub use crate::store::{Disk, Folder, Memory, Pending, Store};
+pub use crate::store::{Disk, Folder, Memory, Pending, Store, verify};
 pub use crate::sync::Signal;
-pub use crate::task::{Counters, Pace};
+pub use crate::task::{Counters, Pace, Rig};
 use crate::{
     AsyncCall, BatchId, Config, Data, Failure, Job, Part, Records, Recovery, Report, Running, Sink,
     Source,

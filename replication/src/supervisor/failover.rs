@@ -173,6 +173,8 @@ impl Supervisor {
         self.abort("the job was restarted");
         self.record.generation = self.record.generation.next();
         self.record.settled = false;
+        // The reason for stopping may have been the end of input, which is now ahead again.
+        self.checkpoints.stopping.take_if(|_| !self.record.stopped);
         self.record.tasks.clear();
         self.watches = vec![Watch::default(); tasks.len()];
         for &spec in tasks {

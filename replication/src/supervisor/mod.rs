@@ -158,7 +158,6 @@ impl Supervisor {
     /// Starts a new generation with these tasks, from the latest checkpoint.
     pub fn begin(&mut self, policy: Policy, tasks: &[TaskSpec]) {
         self.policy = policy;
-        self.checkpoints.stopping = None;
         self.record.stopped = false;
         self.next_generation(tasks);
     }

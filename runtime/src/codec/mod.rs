@@ -30,6 +30,16 @@ pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     rmp_serde::from_slice(bytes).map_err(encoding)
 }
 
+/// The digest of `value`, if it would have the same one after being stored.
+pub(crate) fn check_survives<T: Serialize + DeserializeOwned>(value: &T) -> Result<u64> {
+    let restored = decode::<T>(&encode(value)?).map_err(|error| error.within(preview(value)))?;
+    if digest(&restored) != digest(value) {
+        let (before, after) = (preview(value), preview(&restored));
+        return Err(encoding(format!("{before} is read back as another value, {after}")));
+    }
+    Ok(digest(value))
+}
+
 /// A short, readable form of a value, for messages and dead letters.
 pub(crate) fn preview(value: &impl Serialize) -> String {
     let text = measure(value)

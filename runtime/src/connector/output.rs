@@ -149,7 +149,7 @@ impl<T: Data> Sink<T> for Arc<Delivery<T>> {
             {
                 Some(Offer::Full(records)) => waiting = Some(records),
                 Some(Offer::Accepted | Offer::Closed(_)) => {
-                    drop(delivered.insert(batch.task, batch))
+                    delivered.insert(batch.task, batch);
                 }
                 None => {}
             }

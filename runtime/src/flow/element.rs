@@ -54,11 +54,30 @@ pub struct Chunk {
     to: u64,
     /// The weight of the whole batch, all of which this keeps alive.
     bytes: usize,
+    /// For the simulator, which does not know the records' type.
+    #[serde(skip)]
+    audit: Option<Audit>,
 }
+
+type Audit = fn(&Chunk) -> Result<Vec<u64>>;
 
 impl Chunk {
     pub(crate) fn weighed<T: Data>(elements: Vec<Element<T>>, bytes: usize) -> Self {
-        Self { from: 0, to: elements.len() as u64, bytes, batch: Packet::new(elements) }
+        let audit: Audit =
+            |chunk| chunk.elements::<T>()?.iter().map(codec::check_survives).collect();
+        Self {
+            from: 0,
+            to: elements.len() as u64,
+            bytes,
+            batch: Packet::new(elements),
+            audit: Some(audit),
+        }
+    }
+
+    /// A digest of each element, or an error if one would not survive being stored. It is empty
+    /// for a chunk that has been stored already.
+    pub fn audit(&self) -> Result<Vec<u64>> {
+        self.audit.map_or(Ok(Vec::new()), |audit| audit(self))
     }
 
     pub(crate) fn new<T: Data>(elements: Vec<Element<T>>) -> Self {

@@ -186,6 +186,17 @@ impl Plan {
         Ok(())
     }
 
+    /// When output becomes visible.
+    pub fn commit(&self) -> Commit {
+        self.shape.commit
+    }
+
+    /// The operators whose parallelism may be set freely.
+    pub fn scalable(&self) -> Vec<String> {
+        let scalable = self.shape.operators.iter().filter(|it| it.routing != Routing::Forward);
+        scalable.map(|operator| operator.name.clone()).collect()
+    }
+
     /// How many hosts it takes to keep a task's replicas apart.
     pub fn hosts_needed(&self) -> usize {
         1 + self.shape.operators.iter().map(|operator| operator.standbys).max().unwrap_or(0)

@@ -10,9 +10,9 @@ use super::{Context, Expiry, Operator, Timer};
 use crate::codec::{self, Packet};
 use crate::data::{Data, Key, Part, key_group};
 use crate::error::{Result, fail};
-use crate::flow::{Chunk, Next, Outlet, Routed};
+use crate::flow::{Chunk, Element, Next, Outlet, Routed};
 use crate::graph::Routing;
-use crate::state::{self, AnyTable, Collection, Declare, SharedTable, Table};
+use crate::state::{self, AnyTable, Collection, Declare, SharedTable, Table, WARM_KEYS};
 use crate::task::{
     Answer, Consumed, KeepRecord, Logic, Outside, RewriteMark, Setup, Standing, Turn, predecessors,
 };
@@ -23,11 +23,18 @@ pub(crate) const STATE_TABLE: &str = "#state";
 
 /// An operator's input as it travels.
 pub(crate) trait Wired<K, T>: Routed {
+    fn key(&self) -> Option<&K>;
+
     /// The key and the record, unless it was something for the broadcast state.
     fn unpack(self, shared: &mut Option<Box<dyn AnyTable>>) -> Option<(K, T)>;
 }
 
 impl<K: Key, T: Data> Wired<K, T> for (K, T) {
+    #[inline]
+    fn key(&self) -> Option<&K> {
+        Some(&self.0)
+    }
+
     #[inline]
     fn unpack(self, _: &mut Option<Box<dyn AnyTable>>) -> Option<(K, T)> {
         Some(self)
@@ -44,11 +51,15 @@ pub(crate) enum Broadcast<K, T, I, V> {
 
 impl<K: Key, T: Data, I: Key, V: Data> Routed for Broadcast<K, T, I, V> {
     fn group(&self) -> Option<usize> {
-        if let Self::Record(key, _) = self { Some(key_group(key)) } else { None }
+        self.key().map(key_group)
     }
 }
 
 impl<K: Key, T: Data, I: Key, V: Data> Wired<K, T> for Broadcast<K, T, I, V> {
+    fn key(&self) -> Option<&K> {
+        if let Self::Record(key, _) = self { Some(key) } else { None }
+    }
+
     fn unpack(self, shared: &mut Option<Box<dyn AnyTable>>) -> Option<(K, T)> {
         let table = shared.as_deref_mut()?;
         let name = table.name();
@@ -197,6 +208,9 @@ impl<O: Operator, W: Wired<O::Key, O::In>> Logic for OperatorLogic<O, W> {
 
     fn consume(&mut self, chunk: &Chunk, limit: usize, turn: &mut Turn<'_>) -> Result<Consumed> {
         let Self { operator, expiry, tables, next, .. } = self;
+        let limit = limit.min(WARM_KEYS);
+        let records = chunk.elements::<W>()?.iter().take(limit).map_while(Element::record);
+        tables.values.warm(records.filter_map(W::key));
         turn.each(chunk, limit, |wired: W, time, turn| {
             let Some((key, record)) = wired.unpack(&mut tables.shared) else { return };
             Context::run((&key, time), tables, next, turn, |cx| {

@@ -214,6 +214,15 @@ impl Replica {
         Some((self.cx.task, self.cx.fence(), primary.counters()?))
     }
 
+    /// Checks that all its state would survive being stored.
+    pub fn audit(&mut self) -> Result<()> {
+        let mut outcome = Ok(());
+        if let (Some(task), Role::Leading(_)) = (&mut self.task, &self.role) {
+            task.logic.each_table(|table| outcome = outcome.clone().and_then(|()| table.audit()));
+        }
+        outcome
+    }
+
     /// Takes an input. This is quick; call [`Self::work`] afterwards.
     pub fn handle(&mut self, input: Input, now: Time) {
         self.guard(now, |replica| replica.take(input));

@@ -8,5 +8,5 @@ mod value;
 pub use self::collections::{BroadcastState, Declare, ListState, ListView, MapState, MapView};
 pub(crate) use self::collections::{Collection, SharedTable, find};
 pub(crate) use self::rows::{AnyTable, Migration, Rows, Scan};
-pub(crate) use self::table::{Slot, Sorted, Table};
+pub(crate) use self::table::{Slot, Sorted, Table, WARM_KEYS};
 pub use self::value::State;

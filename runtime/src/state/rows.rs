@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use standfast_replication::CheckpointId;
 
-use super::table::{Index, Table};
+use super::table::{Index, Table, WARM_KEYS};
 use crate::codec::{self, Packet};
 use crate::data::{Data, Key};
 use crate::error::Result;
@@ -127,6 +127,9 @@ pub(crate) trait AnyTable: Any + Send {
     /// Frees some of the graves that `checkpoint` holds, and returns whether there are more.
     fn reclaim(&mut self, checkpoint: CheckpointId) -> bool;
 
+    /// Checks that every row would survive being stored.
+    fn audit(&self) -> Result<()>;
+
     /// Starts or stops remembering old values.
     fn remember(&mut self, on: bool);
     /// Takes back all writes since [`Self::remember`].
@@ -152,8 +155,9 @@ impl<K: Key, V: Data, X: Index<K>> AnyTable for Table<K, V, X> {
 
     fn apply(&mut self, rows: &Rows) -> Result<()> {
         let changes = rows.changes.get::<Changes<K, V>>()?;
-        for (key, value) in &changes.put {
-            self.insert(key, value.clone());
+        for rows in changes.put.chunks(WARM_KEYS) {
+            self.warm(rows.iter().map(|(key, _)| key));
+            rows.iter().for_each(|(key, value)| drop(self.insert(key, value.clone())));
         }
         // A grave is dug even for an unknown key: our next checkpoint may have to delete it.
         for key in &changes.delete {
@@ -187,6 +191,12 @@ impl<K: Key, V: Data, X: Index<K>> AnyTable for Table<K, V, X> {
 
     fn reclaim(&mut self, checkpoint: CheckpointId) -> bool {
         self.free_graves(checkpoint.0)
+    }
+
+    fn audit(&self) -> Result<()> {
+        self.iter().try_for_each(|(key, value)| {
+            codec::check_survives(key).and(codec::check_survives(value)).map(drop)
+        })
     }
 
     fn remember(&mut self, on: bool) {

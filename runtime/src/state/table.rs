@@ -15,6 +15,10 @@ use super::rows::{Changes, Scan};
 use crate::data::{Data, Key};
 
 const SHARDS: usize = 256;
+/// With no more rows than this, warming gains nothing.
+const FITS_IN_CACHE: usize = 4096;
+/// How many keys to warm at a time.
+pub(crate) const WARM_KEYS: usize = 256;
 const DIRTY: u64 = 1;
 /// The stamp of a slot that was never written, or is free.
 const BLANK: u64 = u64::MAX - DIRTY;
@@ -163,6 +167,16 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     fn find(&self, hash: u64, key: &K) -> Option<Slot> {
         let shard = &self.shards[Self::shard(hash)];
         shard.find(hash, |slot| self.rows[slot.0 as usize].key == *key).copied()
+    }
+
+    /// Looks keys up only to bring their rows into the cache. In this tight loop the misses
+    /// overlap; between the steps of real work each would wait for the one before.
+    #[inline]
+    pub(crate) fn warm<'k>(&self, keys: impl Iterator<Item = &'k K>) {
+        if self.rows.len() > FITS_IN_CACHE {
+            let found = keys.filter_map(|key| self.find(self.hasher.hash_one(key), key));
+            std::hint::black_box(found.fold(0, |any, slot| any | self.rows[slot.0 as usize].stamp));
+        }
     }
 
     /// The slot of `key`, which is made if there is none.

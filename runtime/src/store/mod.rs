@@ -55,6 +55,21 @@ pub(crate) fn open(config: &Config) -> Result<(Arc<dyn Store>, Option<std::fs::F
     Ok((Arc::new(folder), Some(lock)))
 }
 
+/// Reads every file of every retained checkpoint and savepoint. Returns how many checkpoints.
+pub async fn verify(store: &dyn Store) -> Result<usize> {
+    let mut all = Saved::read(store).await?.map_or(Vec::new(), |it| it.record.completed.clone());
+    all.extend(Savepoint::all(store).await?.into_iter().map(|(_, checkpoint)| checkpoint));
+    for checkpoint in &all {
+        for part in Manifest::read(store, checkpoint.id).await?.tasks {
+            part.read_in_flight(store).await?;
+            for file in &part.rows {
+                TaskPart::read_rows(store, file).await?;
+            }
+        }
+    }
+    Ok(all.len())
+}
+
 fn failed(store: &dyn Store, verb: &str, name: &str) -> impl FnOnce(io::Error) -> Error + use<> {
     let context = format!("cannot {verb} {}", store.locate(name));
     |error| Error::new(ErrorKind::Store, error).within(context)

@@ -1,1 +1,100 @@
+//! loom tries every interleaving of the handoffs in this module. Run with `just loom`.
 
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::Poll;
+
+use loom::future::block_on;
+use loom::thread;
+
+use super::{Availability, Lane, Offer, Signal, Taken};
+
+fn send(lane: &Lane<u8>, item: u8) -> bool {
+    block_on(poll_fn(|cx| match lane.offer(item, 1, Some(cx)) {
+        Offer::Accepted => Poll::Ready(true),
+        Offer::Closed(_) => Poll::Ready(false),
+        Offer::Full(_) => Poll::Pending,
+    }))
+}
+
+#[test]
+fn a_full_lane_hands_over_every_item_in_order() {
+    loom::model(|| {
+        let lane = Arc::new(Lane::new(1));
+        let writer = lane.clone();
+        thread::spawn(move || {
+            assert!(send(&writer, 1) && send(&writer, 2));
+            writer.close();
+        });
+        let popped = std::iter::from_fn(|| block_on(poll_fn(|cx| lane.poll_pop(cx))));
+        assert_eq!(popped.collect::<Vec<_>>(), [1, 2]);
+    });
+}
+
+#[test]
+fn a_release_wakes_a_writer_and_whoever_waits_for_durability() {
+    loom::model(|| {
+        let lane = Arc::new(Lane::new(1));
+        let source = lane.clone();
+        thread::spawn(move || {
+            for next in 0..2 {
+                let taken = block_on(poll_fn(|cx| source.poll_read(next, 1, false, cx)));
+                assert_eq!(taken, Taken::Items(vec![next as u8]));
+                source.release(next + 1);
+            }
+        });
+        assert!(send(&lane, 0) && send(&lane, 1));
+        assert!(block_on(poll_fn(|cx| lane.poll_released(2, cx))).is_ok());
+    });
+}
+
+#[test]
+fn abandoning_a_lane_wakes_a_blocked_writer() {
+    loom::model(|| {
+        let lane = Arc::new(Lane::new(1));
+        let job = lane.clone();
+        assert!(send(&lane, 0));
+        thread::spawn(move || job.abandon(crate::Error::stopped()));
+        assert!(!send(&lane, 1));
+    });
+}
+
+fn wait_for_a_switch(poll: fn(&Availability, &mut std::task::Context<'_>) -> Poll<()>) {
+    loom::model(move || {
+        let switch = Availability::new();
+        switch.set(false);
+        let other = switch.clone();
+        thread::spawn(move || other.set(true));
+        block_on(poll_fn(|cx| poll(&switch, cx)));
+        assert!(switch.is_available());
+    });
+}
+
+#[test]
+fn no_wake_up_is_lost_between_checking_availability_and_waiting_for_it() {
+    wait_for_a_switch(Availability::poll_available);
+}
+
+#[test]
+#[should_panic(expected = "deadlock")]
+fn loom_finds_a_planted_lost_wake_up() {
+    wait_for_a_switch(Availability::poll_with_lost_wake_up);
+}
+
+#[test]
+fn the_signal_is_up_while_a_message_waits_and_down_once_all_are_handled() {
+    loom::model(|| {
+        let signal = Signal::default();
+        let (mailbox, messages) = loom::sync::mpsc::channel();
+        for _ in 0..2 {
+            let (signal, mailbox) = (signal.clone(), mailbox.clone());
+            thread::spawn(move || mailbox.send(signal.raise()).unwrap());
+        }
+        for _ in 0..2 {
+            let raised = messages.recv().unwrap();
+            assert!(signal.is_raised());
+            drop(raised);
+        }
+        assert!(!signal.is_raised());
+    });
+}

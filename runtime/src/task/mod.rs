@@ -8,6 +8,7 @@ mod entry;
 mod load;
 mod logic;
 mod replay;
+mod rig;
 mod run;
 
 use std::sync::Arc;
@@ -24,6 +25,7 @@ pub(crate) use self::logic::{
     View, predecessors,
 };
 pub(crate) use self::replay::Replayed;
+pub use self::rig::Rig;
 pub use self::run::Pace;
 use crate::error::{Result, fail};
 use crate::event::DeadLetter;

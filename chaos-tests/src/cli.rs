@@ -1,0 +1,186 @@
+//! The command line of `standfast-chaos`. **Not offered** as a library.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+use std::time::{Duration, Instant};
+
+use clap::Parser;
+use standfast::Mode;
+use standfast_replication::Probe;
+
+use crate::{Chaos, Scenario, Summary, Violation, processes, threads, workload};
+
+/// From this many seeds on, a run of all modes is a soak, and must reach every rare path.
+const SOAK_SEEDS: u64 = 2000;
+
+/// Runs made-up jobs under made-up faults, and checks that their output is exactly once.
+#[derive(Parser)]
+#[command(version)]
+struct Arguments {
+    /// How many seeds to run
+    #[arg(long, value_name = "N", default_value_t = 1000)]
+    seeds: u64,
+    /// The seed to begin with
+    #[arg(long, value_name = "S", default_value_t = 0)]
+    first_seed: u64,
+    /// Replay this one seed, and print its timeline
+    #[arg(long, value_name = "S", conflicts_with_all = ["seeds", "first_seed"])]
+    seed: Option<u64>,
+    /// Use only this replication mode
+    #[arg(long, value_name = "M")]
+    mode: Option<Mode>,
+    /// Run these scenario files instead of seeds
+    #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with_all = ["seeds", "first_seed", "seed", "mode", "threads", "processes"])]
+    scenario: Vec<PathBuf>,
+    /// Run on real actix threads instead of in the simulator
+    #[arg(long, conflicts_with = "processes")]
+    threads: bool,
+    /// Run in real processes, and kill them
+    #[arg(long)]
+    processes: bool,
+    /// End with one line of JSON
+    #[arg(long)]
+    json: bool,
+    /// List the bugs that can be planted
+    #[cfg(feature = "planted-bugs")]
+    #[arg(long)]
+    list_bugs: bool,
+    /// Switch this bug on
+    #[cfg(feature = "planted-bugs")]
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["threads", "processes"],
+          value_parser = standfast_replication::Bug::ALL.map(|(_, name)| name))]
+    plant: Option<String>,
+    #[arg(long, hide = true, requires_all = ["seed", "life"])]
+    child: Option<PathBuf>,
+    #[arg(long, hide = true)]
+    life: Option<usize>,
+}
+
+impl Arguments {
+    fn suite(&self, seed: u64) -> Result<(Chaos, Scenario), Violation> {
+        let suite =
+            workload::suite(seed).modes(self.mode.map_or(Mode::ALL.to_vec(), |mode| vec![mode]));
+        suite.scenario(seed).map(|scenario| (suite, scenario))
+    }
+
+    /// The arguments that run `seed` again.
+    fn again(&self, seed: u64) -> Vec<String> {
+        let mut again = vec![format!("--seed={seed}")];
+        again.extend(self.mode.map(|mode| format!("--mode={mode}")));
+        #[cfg(feature = "planted-bugs")]
+        again.extend(self.plant.iter().map(|bug| format!("--plant={bug}")));
+        again.extend(self.threads.then(|| "--threads".to_owned()));
+        again.extend(self.processes.then(|| "--processes".to_owned()));
+        again
+    }
+
+    fn run_seed(&self, seed: u64) -> Result<Summary, Violation> {
+        let (suite, scenario) = self.suite(seed)?;
+        let child = |folder: &Path, life: usize| {
+            let mut command = Command::new(std::env::current_exe().unwrap_or_default());
+            command.args(self.again(seed)).arg("--child").arg(folder).arg(format!("--life={life}"));
+            command
+        };
+        let outcome = match (self.threads, self.processes) {
+            (true, _) => suite.judge(&scenario, threads::run(&suite, &scenario)?, None),
+            (_, true) => suite.judge(&scenario, processes::run(&suite, &scenario, child)?, None),
+            _ => suite.simulate(&scenario, None),
+        };
+        if outcome.is_ok() && self.seed.is_some() && !self.threads && !self.processes {
+            crate::sim::run(&suite, &scenario)?.timeline.iter().for_each(|line| println!("{line}"));
+        }
+        outcome.map_err(|mut violation| {
+            violation.0.repeat = format!("standfast-chaos {}", self.again(seed).join(" "));
+            violation
+        })
+    }
+
+    fn run(&self, total: &mut Summary) -> Result<(), Violation> {
+        if !self.scenario.is_empty() {
+            return self
+                .scenario
+                .iter()
+                .try_for_each(|file| run_file(file).map(|it| total.add(it)));
+        }
+        let (first, count) = self.seed.map_or((self.first_seed, self.seeds), |seed| (seed, 1));
+        let (start, mut shown) = (Instant::now(), Instant::now());
+        for seed in (0..count).map(|offset| first.wrapping_add(offset)) {
+            total.add(self.run_seed(seed)?);
+            if shown.elapsed() >= Duration::from_secs(2) {
+                shown = Instant::now();
+                let rate = total.seeds as f64 / start.elapsed().as_secs_f64();
+                eprintln!(
+                    "{} of {count} seeds, {rate:.0} a second, {} failovers",
+                    total.seeds, total.failovers
+                );
+            }
+        }
+        let is_soak =
+            count >= SOAK_SEEDS && self.mode.is_none() && !self.threads && !self.processes;
+        let missed: Vec<_> = Probe::ALL.iter().filter(|probe| probe.take() == 0).collect();
+        if is_soak && !missed.is_empty() {
+            return Err(Violation::new(format!("no seed reached these rare paths: {missed:?}")));
+        }
+        Ok(())
+    }
+}
+
+fn run_file(file: &Path) -> Result<Summary, Violation> {
+    let mut text = String::new();
+    let read = std::fs::File::open(file).and_then(|it| it.take(2 << 20).read_to_string(&mut text));
+    let scenario = read.map_err(Violation::new).and_then(|_| text.parse::<Scenario>());
+    let outcome =
+        scenario.and_then(|scenario| workload::suite(scenario.seed).run_scenario(&scenario));
+    outcome.map_err(|mut violation| {
+        violation.0.message = format!("{}: {}", file.display(), violation.0.message);
+        violation.0.repeat = format!("standfast-chaos --scenario {}", file.display());
+        violation
+    })
+}
+
+/// Runs the command.
+pub fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    #[cfg(feature = "planted-bugs")]
+    {
+        use standfast_replication::Bug;
+        if arguments.list_bugs {
+            Bug::ALL.iter().for_each(|(_, name)| println!("{name}"));
+            return ExitCode::SUCCESS;
+        }
+        let planted = Bug::ALL.iter().find(|(_, name)| arguments.plant.as_deref() == Some(name));
+        Bug::plant(planted.map(|(bug, _)| *bug));
+    }
+    if let (Some(folder), Some(seed), Some(life)) =
+        (&arguments.child, arguments.seed, arguments.life)
+    {
+        let outcome = arguments
+            .suite(seed)
+            .and_then(|(suite, it)| processes::child(&suite, &it, folder, life));
+        return outcome
+            .inspect_err(|error| eprintln!("{error}"))
+            .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
+
+    let mut total = Summary::default();
+    let outcome = arguments.run(&mut total);
+    if let Err(violation) = &outcome {
+        println!("FAILED: {violation}");
+        total.seeds += u64::from(violation.scenario().is_some());
+    }
+    let Summary { seeds, faults, failovers, rollbacks, refused, trace_hash } = total;
+    let (failed, trace_hash) = (u8::from(outcome.is_err()), format!("{trace_hash:016x}"));
+    if arguments.json {
+        let counts = serde_json::json!({
+            "seeds": seeds, "failed": failed, "faults": faults, "failovers": failovers,
+            "rollbacks": rollbacks, "refused": refused, "trace_hash": trace_hash,
+        });
+        println!("{counts}");
+    } else if outcome.is_ok() {
+        println!(
+            "{seeds} passed, through {faults} faults, {failovers} failovers and {rollbacks} rollbacks (trace {trace_hash})"
+        );
+    }
+    ExitCode::from(failed)
+}

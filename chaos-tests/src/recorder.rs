@@ -1,0 +1,126 @@
+//! The sink that stands in for a job's own: a transactional destination that keeps what it is
+//! given, and notices when the rules of commit are broken.
+
+use std::any::{Any, type_name};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use standfast::{BatchId, Data, Failure, Records, Report, TransactionalTarget};
+
+use crate::weather::{Weather, pause};
+
+/// What the sinks of one run committed.
+#[derive(Debug, Default)]
+pub struct Outputs {
+    pub(crate) sinks: BTreeMap<String, Box<dyn Any>>,
+    pub(crate) report: Option<Report>,
+}
+
+impl Outputs {
+    /// The records that `sink` committed, in the order of their commits.
+    ///
+    /// # Panics
+    /// If [`Chaos::sink`](crate::Chaos::sink) was not called with this name and type.
+    pub fn of<T: Data>(&self, sink: &str) -> &[T] {
+        match self.sinks.get(sink).and_then(|records| records.downcast_ref::<Vec<T>>()) {
+            Some(records) => records,
+            None => panic!("no sink `{sink}` of `{}` was swapped in", type_name::<T>()),
+        }
+    }
+
+    /// The job's record counts at its end.
+    pub fn report(&self) -> Report {
+        self.report.unwrap_or_default()
+    }
+}
+
+pub(crate) struct Books<T> {
+    open: BTreeMap<BatchId, (Vec<T>, bool)>,
+    committed: BTreeSet<BatchId>,
+    pub(crate) visible: Vec<T>,
+}
+
+pub(crate) struct Recorder<T> {
+    pub(crate) books: Arc<Mutex<Books<T>>>,
+    weather: Weather,
+}
+
+impl<T> Recorder<T> {
+    pub(crate) fn new(weather: Weather) -> Self {
+        let books =
+            Books { open: BTreeMap::new(), committed: BTreeSet::new(), visible: Vec::new() };
+        Self { books: Arc::new(Mutex::new(books)), weather }
+    }
+
+    /// Runs `effect` as a remote call would: late, and perhaps failing before or after it.
+    async fn remotely<R>(
+        &self,
+        effect: impl FnOnce(&mut Books<T>) -> Result<R, Failure>,
+    ) -> Result<R, Failure> {
+        let trip = || {
+            if self.weather.trips() { Err(Failure::transient("an injected error")) } else { Ok(()) }
+        };
+        pause().await;
+        while self.weather.now().stalled_sink > 0 {
+            self.weather.linger(5).await;
+        }
+        trip()?;
+        let outcome = effect(&mut self.books.lock())?;
+        pause().await;
+        trip().map(|()| outcome)
+    }
+}
+
+fn gone(id: BatchId) -> Failure {
+    Failure::fatal(format!("batch {id} was aborted, but is still in use"))
+}
+
+impl<T: Data> TransactionalTarget<T> for Recorder<T> {
+    type Transaction = BatchId;
+
+    async fn begin(&self, id: BatchId) -> Result<BatchId, Failure> {
+        self.remotely(|books| Ok(books.open.insert(id, (Vec::new(), false)))).await.map(|_| id)
+    }
+
+    async fn write(&self, id: &mut BatchId, records: Records<T>) -> Result<(), Failure> {
+        self.remotely(|books| {
+            books.open.get_mut(id).ok_or(gone(*id))?.0.extend(records.iter().cloned());
+            Ok(())
+        })
+        .await
+    }
+
+    async fn prepare(&self, id: BatchId) -> Result<(), Failure> {
+        self.remotely(|books| books.open.get_mut(&id).map(|open| open.1 = true).ok_or(gone(id)))
+            .await
+    }
+
+    async fn commit(&self, id: BatchId) -> Result<(), Failure> {
+        self.weather.now().committing = true;
+        self.remotely(|books| {
+            if books.committed.contains(&id) {
+                return Ok(());
+            }
+            let (records, prepared) = books.open.remove(&id).ok_or(gone(id))?;
+            let overtaken =
+                books.committed.range(id..).next().is_some_and(|it| it.task() == id.task());
+            if overtaken || !prepared {
+                let broken = format!("batch {id} was committed out of order, or unprepared");
+                self.weather.now().violation = Some(broken);
+            }
+            books.committed.insert(id);
+            books.visible.extend(records);
+            Ok(())
+        })
+        .await
+    }
+
+    async fn in_doubt(&self) -> Result<Vec<BatchId>, Failure> {
+        self.remotely(|books| Ok(books.open.keys().copied().collect())).await
+    }
+
+    async fn abort(&self, id: BatchId) -> Result<(), Failure> {
+        self.remotely(|books| Ok(books.open.remove(&id))).await.map(drop)
+    }
+}

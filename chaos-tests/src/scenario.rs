@@ -1,0 +1,235 @@
+//! One run: its settings and its faults. A seed makes one up, or a person writes one.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use fastrand::Rng;
+use serde::{Deserialize, Serialize};
+use standfast::Mode;
+use standfast::internal::Plan;
+use toml::{Table, toml};
+
+use crate::Violation;
+
+/// Settings, and a list of faults to strike in turn. Its text is TOML.
+///
+/// ```
+/// let scenario: standfast_chaos::Scenario = r#"
+///     settings = { replication = { mode = "active", standbys = 2 } }
+///
+///     [[fault]]
+///     do = "kill"
+///     task = "balance"
+///     after = "20ms"
+///
+///     [[fault]]
+///     do = "kill"
+///     during = "promotion"
+/// "#.parse()?;
+/// # Ok::<(), standfast_chaos::Violation>(())
+/// ```
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Scenario {
+    /// Decides all that the rest leaves open: delays, victims, and the built-in workload.
+    #[serde(default)]
+    pub(crate) seed: u64,
+    #[serde(default)]
+    pub(crate) settings: Table,
+    #[serde(default, rename = "fault")]
+    pub(crate) faults: Vec<Fault>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Fault {
+    #[serde(rename = "do")]
+    pub(crate) kind: Kind,
+    /// The moment to wait for, once the fault before has struck.
+    pub(crate) during: Option<Moment>,
+    /// How long to wait, after that.
+    #[serde(default, with = "humantime_serde")]
+    pub(crate) after: Duration,
+    #[serde(default = "usual_span", with = "humantime_serde")]
+    pub(crate) lasts: Duration,
+    /// The operator to strike. By default it is the one that the moment is about, or any.
+    pub(crate) task: Option<String>,
+    /// The settings to go on under, for the kinds that start the job again.
+    pub(crate) settings: Option<Table>,
+}
+
+fn usual_span() -> Duration {
+    Duration::from_millis(20)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Kind {
+    Kill,
+    KillStandby,
+    Panic,
+    /// A host stops with all on it, is given up, and comes back.
+    Hang,
+    /// A primary is thought dead, is not told, and works on.
+    Suspect,
+    Switchover,
+    ResetLink,
+    Delay,
+    Duplicate,
+    Partition,
+    SkewClock,
+    LoseSupervisor,
+    LoseEverything,
+    Restart,
+    Reconfigure,
+    SlowDisk,
+    FullDisk,
+    StallSinks,
+    FailConnectors,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Moment {
+    Join,
+    Promotion,
+    Cut,
+    /// Every task has reported, and the checkpoint is being named.
+    Naming,
+    Commit,
+}
+
+const KINDS: [(Kind, u32); 19] = [
+    (Kind::Kill, 22),
+    (Kind::KillStandby, 5),
+    (Kind::Panic, 4),
+    (Kind::Hang, 4),
+    (Kind::Suspect, 10),
+    (Kind::Switchover, 2),
+    (Kind::ResetLink, 7),
+    (Kind::Delay, 6),
+    (Kind::Duplicate, 2),
+    (Kind::Partition, 5),
+    (Kind::SkewClock, 1),
+    (Kind::LoseSupervisor, 4),
+    (Kind::LoseEverything, 7),
+    (Kind::Restart, 2),
+    (Kind::Reconfigure, 4),
+    (Kind::SlowDisk, 3),
+    (Kind::FullDisk, 2),
+    (Kind::StallSinks, 4),
+    (Kind::FailConnectors, 3),
+];
+
+fn pick<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
+    choices[random.usize(..choices.len())]
+}
+
+impl Scenario {
+    /// The scenario of `seed`, for the job that `plan` is a plan of.
+    pub(crate) fn generate(seed: u64, plan: &Plan, modes: &[Mode]) -> Self {
+        let mut random = Rng::with_seed(seed ^ 0x5ce7_a210);
+        let mut maker =
+            Maker { replicated: random.u8(..5) < 2, random: random.fork(), plan, modes };
+        maker.replicated &= modes.iter().any(|&mode| mode != Mode::None);
+        // Each run leaves some kinds out, so that the others come in combinations.
+        let kinds: Vec<_> = KINDS.iter().filter(|_| random.u8(..4) > 0).collect();
+        let weighted: Vec<_> =
+            kinds.iter().flat_map(|&&(kind, n)| (0..n).map(move |_| kind)).collect();
+        let count = if weighted.is_empty() { 0 } else { random.usize(1..=10) };
+        let faults = (0..count).map(|_| maker.fault(pick(&mut random, &weighted))).collect();
+        Self { seed, faults, settings: maker.settings() }
+    }
+
+    /// The seed that decides what it leaves open.
+    pub fn seed(&self) -> u64 {
+        self.seed
+    }
+}
+
+struct Maker<'a> {
+    random: Rng,
+    plan: &'a Plan,
+    modes: &'a [Mode],
+    replicated: bool,
+}
+
+impl Maker<'_> {
+    fn mode(&mut self) -> String {
+        let allowed = self.modes.iter().copied().filter(|&it| !self.replicated || it != Mode::None);
+        pick(&mut self.random, &allowed.collect::<Vec<_>>()).to_string()
+    }
+
+    fn settings(&mut self) -> Table {
+        let mode = self.mode();
+        let random = &mut self.random;
+        let ms = |count: u64| format!("{count}ms");
+        let standbys = pick(random, &[1, 1, 2]);
+        let (parallelism, min_in_sync) =
+            (pick(random, &[1, 1, 2, 2, 3]), i64::from(random.u8(..8) == 0));
+        let catch_up = pick(random, &["primary", "checkpoint"]);
+        let interval = ms(pick(random, &[5, 15, 15, 40, 3_600_000]));
+        let (alignment, timeout) =
+            (pick(random, &["aligned", "unaligned", "auto"]), ms(random.u64(1..5)));
+        let (retain, commit) =
+            (random.i64(1..=2), if self.replicated { "replicated" } else { "checkpoint" });
+        let (channel, outbox) =
+            (pick(random, &[256, 2048, 1 << 20]), pick(random, &[4096, 1 << 15, 1 << 25]));
+        let mut settings = toml! {
+            parallelism = parallelism
+            replication = { mode = mode, standbys = standbys, min_in_sync = min_in_sync, catch_up = catch_up }
+            checkpoint = { interval = interval, alignment = alignment, alignment_timeout = timeout, retain = retain }
+            output = { commit = commit }
+            limits = { channel_bytes = channel, outbox_bytes = outbox }
+        };
+        if self.random.u8(..3) == 0 {
+            settings.insert("operators".to_owned(), self.overrides().into());
+        }
+        settings
+    }
+
+    fn overrides(&mut self) -> Table {
+        let (mut operators, scalable) = (Table::new(), self.plan.scalable());
+        for task in self.plan.names().iter().filter(|task| task.index() == 0) {
+            let mode = self.mode();
+            let mut overrides = toml! { mode = mode };
+            if scalable.iter().any(|name| name == task.operator()) && self.random.bool() {
+                overrides.insert("parallelism".to_owned(), self.random.i64(1..=3).into());
+            }
+            operators.insert(task.operator().to_owned(), overrides.into());
+        }
+        operators
+    }
+
+    fn fault(&mut self, kind: Kind) -> Fault {
+        let restarts = matches!(kind, Kind::LoseEverything | Kind::Restart) && self.random.bool();
+        let settings = (restarts || kind == Kind::Reconfigure).then(|| self.settings());
+        let moments =
+            [Moment::Join, Moment::Promotion, Moment::Cut, Moment::Naming, Moment::Commit];
+        let during = (self.random.u8(..5) < 3).then(|| pick(&mut self.random, &moments));
+        let latest_us =
+            if during.is_some() { pick(&mut self.random, &[1, 300, 1500]) } else { 25_000 };
+        let after = Duration::from_micros(self.random.u64(..latest_us));
+        let lasts = Duration::from_millis(pick(&mut self.random, &[1, 5, 20, 60]));
+        Fault { kind, during, after, lasts, task: None, settings }
+    }
+}
+
+impl FromStr for Scenario {
+    type Err = Violation;
+
+    fn from_str(text: &str) -> Result<Self, Violation> {
+        const LARGEST_BYTES: usize = 1 << 20;
+        if text.len() > LARGEST_BYTES {
+            return Err(Violation::new("a scenario may have at most 1 MiB"));
+        }
+        toml::from_str(text.trim_start_matches('\u{feff}')).map_err(Violation::new)
+    }
+}
+
+impl fmt::Display for Scenario {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&toml::to_string(self).map_err(|_| fmt::Error)?)
+    }
+}

@@ -1,0 +1,314 @@
+//! Striking faults, one after another, and aiming them at the narrow moments.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::channel::oneshot;
+use standfast::internal::{self, Input, Plan, Request, Stimulus};
+use standfast_replication::{HostId, Mode, ReplicaId, TaskId, Time};
+
+use super::network::{Link, Node};
+use super::{Step, World};
+use crate::Scenario;
+use crate::scenario::{Fault, Kind, Moment};
+
+/// A fault whose moment does not come within this long strikes anyway.
+const LONGEST_WAIT: Duration = Duration::from_millis(25);
+
+pub(super) struct Director<'a> {
+    faults: &'a [Fault],
+    next: usize,
+    /// Whether the next fault is still waiting for its moment.
+    waiting: bool,
+    /// The task that the moment was about.
+    aim: Option<TaskId>,
+    pub(super) last_strike: Time,
+}
+
+impl<'a> Director<'a> {
+    pub(super) fn new(scenario: &'a Scenario) -> Self {
+        Self { faults: &scenario.faults, next: 0, waiting: false, aim: None, last_strike: Time(0) }
+    }
+
+    pub(super) fn is_calm(&self) -> bool {
+        self.faults.is_empty()
+    }
+}
+
+/// The end of a fault.
+pub(super) enum Remedy {
+    Thaw(ReplicaId),
+    Bury(ReplicaId),
+    GiveUp(HostId, ReplicaId),
+    Mend(Vec<Link>),
+    Start,
+    Weather(Kind),
+}
+
+impl World<'_> {
+    pub(super) fn arm(&mut self) {
+        let Some(fault) = self.director.faults.get(self.director.next) else { return };
+        (self.director.waiting, self.director.aim) = (fault.during.is_some(), None);
+        let wait = fault.after + if self.director.waiting { LONGEST_WAIT } else { Duration::ZERO };
+        self.at(self.now + wait, Step::Strike(self.director.next));
+    }
+
+    pub(super) fn cue(&mut self, moment: Moment, task: Option<TaskId>) {
+        let fault = self.director.faults.get(self.director.next);
+        let Some(fault) = fault.filter(|it| self.director.waiting && it.during == Some(moment))
+        else {
+            return;
+        };
+        (self.director.waiting, self.director.aim) = (false, task);
+        self.at(self.now + fault.after, Step::Strike(self.director.next));
+    }
+
+    pub(super) fn watch_weather(&mut self) {
+        let mut now = self.weather.now();
+        let (committing, violation) = (std::mem::take(&mut now.committing), now.violation.take());
+        drop(now);
+        self.require(violation.map_or(Ok(()), Err));
+        if committing {
+            // Sinks come last.
+            self.cue(Moment::Commit, self.control.record.tasks.len().checked_sub(1).map(TaskId));
+        }
+    }
+
+    pub(super) fn strike(&mut self, index: usize) {
+        if index != self.director.next {
+            return;
+        }
+        let fault = &self.director.faults[index];
+        self.director.next += 1;
+        self.director.last_strike = self.now;
+        let victim = self.victim(fault);
+        if let Some(what) = victim.and_then(|victim| self.inflict(fault, victim)) {
+            self.summary.faults += 1;
+            self.log(format_args!("FAULT {what}"));
+        }
+        self.arm();
+    }
+
+    /// The primary of the task to strike, if it is running.
+    fn victim(&mut self, fault: &Fault) -> Option<ReplicaId> {
+        let tasks = &self.control.record.tasks;
+        let primaries =
+            tasks.iter().filter_map(|task| Some((task, self.replicas.get(&task.primary.replica)?)));
+        let aim = self.director.aim.filter(|_| self.random.u8(..4) > 0);
+        let suits = primaries.filter(|(_, it)| match &fault.task {
+            Some(name) => it.name().operator() == name,
+            None => aim.is_none_or(|aim| aim == it.task),
+        });
+        // A job that cannot roll back would mostly just end, which shows little.
+        let spares =
+            self.control.commits_early() && fault.task.is_none() && self.random.u8(..20) > 0;
+        let fatal = matches!(fault.kind, Kind::Kill | Kind::Panic | Kind::Suspect);
+        let is_last = |task: &standfast_replication::TaskRecord| {
+            task.in_sync.is_empty() && task.spec.mode != Mode::Changelog
+        };
+        let fit = suits.filter(|(task, it)| !(it.zombie || spares && fatal && is_last(task)));
+        let fit: Vec<_> = fit.map(|(task, _)| task.primary.replica).collect();
+        self.random.choice(fit).filter(|_| self.control.is_running())
+    }
+
+    /// Returns what was done, if anything could be.
+    fn inflict(&mut self, fault: &Fault, victim: ReplicaId) -> Option<String> {
+        let (name, until) = (self.replicas[&victim].name(), self.now + fault.lasts);
+        let (task, host) = (self.replicas[&victim].task, self.replicas[&victim].host);
+        let lasts = fault.lasts;
+        Some(match fault.kind {
+            Kind::Kill => {
+                self.kill(victim);
+                format!("the primary of {name} is killed")
+            }
+            Kind::KillStandby => {
+                let followers: Vec<_> = self.control.record.tasks[task.0].seats().skip(1).collect();
+                let standby = self.random.choice(followers)?;
+                self.kill(standby.replica);
+                format!("a follower of {name} is killed")
+            }
+            Kind::Panic => {
+                self.hand(victim, Input::Panic);
+                format!("the primary of {name} panics")
+            }
+            Kind::Hang => {
+                self.control.live_hosts.iter().find(|&&live| live == host)?;
+                let neighbours =
+                    self.replicas.iter().filter(|(_, it)| it.host == host && !it.zombie);
+                for id in neighbours.map(|(&id, _)| id).collect::<Vec<_>>() {
+                    self.forsake(id, Some(until), until + lasts);
+                }
+                self.control.live_hosts.retain(|&live| live != host);
+                self.at(self.now + lasts / 2, Step::Remedy(Remedy::GiveUp(host, victim)));
+                format!("the primary of {name} hangs its host for {lasts:?}")
+            }
+            Kind::Suspect => {
+                let pause = self.random.bool().then_some(self.now + lasts / 2);
+                self.forsake(victim, pause, until + lasts);
+                self.soon(200, Step::Notice(Stimulus::Lost(victim)));
+                format!("the primary of {name} is wrongly thought dead, and works on")
+            }
+            Kind::Switchover => {
+                let request = Request::Inject(
+                    internal::Fault::Switchover,
+                    name.clone(),
+                    oneshot::channel().0,
+                );
+                self.stimulate(Some(Stimulus::Request(request)));
+                format!("{name} is switched over")
+            }
+            Kind::ResetLink | Kind::Partition | Kind::Delay => self.disturb_links(fault, victim)?,
+            Kind::SkewClock => {
+                *self.hosts.get_mut(&host)? += lasts * 10;
+                self.replicas
+                    .keys()
+                    .copied()
+                    .collect::<Vec<_>>()
+                    .into_iter()
+                    .for_each(|id| self.wake(id));
+                format!("the clock of {name}'s host jumps ahead")
+            }
+            Kind::LoseSupervisor if self.control.restarting => return None,
+            Kind::LoseSupervisor => {
+                self.control.lose();
+                self.at(self.now + lasts / 10, Step::Remedy(Remedy::Start));
+                "the supervisor is lost".to_owned()
+            }
+            Kind::LoseEverything | Kind::Restart | Kind::Reconfigure => self.start_again(fault)?,
+            kind => {
+                self.change_level(kind, |level| level + 1);
+                self.at(until, Step::Remedy(Remedy::Weather(kind)));
+                format!("{kind:?} for {lasts:?}")
+            }
+        })
+    }
+
+    fn kill(&mut self, replica: ReplicaId) {
+        self.remove(replica);
+        self.soon(500, Step::Notice(Stimulus::Lost(replica)));
+    }
+
+    /// Cuts a replica off from the supervisor for the rest of its life.
+    fn forsake(&mut self, id: ReplicaId, frozen_until: Option<Time>, dies: Time) {
+        let Some(occupant) = self.replicas.get_mut(&id) else { return };
+        occupant.zombie = true;
+        if let Some(until) = frozen_until {
+            occupant.frozen = Some((until, VecDeque::new()));
+            self.at(until, Step::Remedy(Remedy::Thaw(id)));
+        }
+        self.at(dies, Step::Remedy(Remedy::Bury(id)));
+    }
+
+    fn disturb_links(&mut self, fault: &Fault, victim: ReplicaId) -> Option<String> {
+        let (node, name) = (Node::Replica(victim), self.replicas[&victim].name());
+        let is_live = |node| {
+            matches!(node, Node::Replica(id) if self.replicas.contains_key(&id))
+                || node == Node::Supervisor
+        };
+        let mut links = self
+            .network
+            .links(|(from, to)| (from == node || to == node) && is_live(from) && is_live(to));
+        let (from, to) = self.random.choice(links.clone())?;
+        let way = if from == node { "from" } else { "to" };
+        let until = self.now + fault.lasts;
+        if fault.kind == Kind::Delay {
+            self.network.stall((from, to), until);
+            return Some(format!("a link {way} {name} stalls for {:?}", fault.lasts));
+        }
+        let (until, what) = if fault.kind == Kind::Partition {
+            links.retain(|link| (link.0 == node) == (from == node));
+            (until, format!("nothing gets {way} {name} for {:?}", fault.lasts))
+        } else {
+            links = vec![(from, to), (to, from)];
+            (self.now + fault.lasts / 20, format!("a link of {name} is reset"))
+        };
+        links.iter().for_each(|&link| self.network.cut(link));
+        self.at(until, Step::Remedy(Remedy::Mend(links)));
+        Some(what)
+    }
+
+    fn start_again(&mut self, fault: &Fault) -> Option<String> {
+        let exposed = self.control.commits_early() && !self.control.record.is_journaled();
+        if fault.kind == Kind::LoseEverything && exposed && self.random.u8(..20) > 0 {
+            return None;
+        }
+        let config = fault.settings.as_ref().and_then(|settings| self.suite.config(settings).ok());
+        if let Some(config) = &config {
+            self.control.plan = Arc::new(Plan::new(self.graph.clone(), config.clone()).ok()?);
+        }
+        let under = if config.is_some() { ", and goes on under other settings" } else { "" };
+        match fault.kind {
+            Kind::LoseEverything => {
+                self.lose_process();
+                self.disk.crash();
+                self.at(self.now + Duration::from_micros(100), Step::Remedy(Remedy::Start));
+                Some(format!("the machine loses power{under}"))
+            }
+            Kind::Restart => {
+                self.control.restarting = true;
+                self.stimulate(Some(Stimulus::Request(Request::Stop)));
+                Some(format!("the job is stopped{under}"))
+            }
+            _ => {
+                let request = Request::Reconfigure(Box::new(config?), oneshot::channel().0);
+                self.stimulate(Some(Stimulus::Request(request)));
+                Some("the job is reconfigured".to_owned())
+            }
+        }
+    }
+
+    fn change_level(&mut self, kind: Kind, change: impl FnOnce(u32) -> u32) {
+        let mut now = self.weather.now();
+        let level = match kind {
+            Kind::SlowDisk => &mut now.slow_disk,
+            Kind::FullDisk => &mut now.full_disk,
+            Kind::StallSinks => &mut now.stalled_sink,
+            Kind::FailConnectors => &mut now.failing_connectors,
+            _ => &mut self.network.duplicating,
+        };
+        *level = change(*level);
+    }
+
+    pub(super) fn remedy(&mut self, remedy: Remedy) {
+        match remedy {
+            Remedy::Thaw(id) => {
+                let frozen = self.replicas.get_mut(&id).and_then(|it| it.frozen.take());
+                frozen
+                    .into_iter()
+                    .flat_map(|(_, waiting)| waiting)
+                    .for_each(|it| self.hand(id, it));
+                self.wake(id);
+            }
+            Remedy::Bury(id) => self.remove(id),
+            Remedy::GiveUp(host, culprit) => {
+                self.add_host();
+                self.stimulate(Some(Stimulus::HostDown(host, Some(culprit))));
+            }
+            Remedy::Mend(links) => {
+                links.iter().for_each(|&link| self.network.mend(link));
+                for (from, to) in links {
+                    self.reconnect(from, to);
+                    self.reconnect(to, from);
+                }
+            }
+            Remedy::Start if self.control.is_running() => {}
+            Remedy::Start => self.start_coordinator(),
+            Remedy::Weather(kind) => self.change_level(kind, |level| level - 1),
+        }
+    }
+
+    /// Tells `node` that its link with `peer` is new.
+    fn reconnect(&mut self, node: Node, peer: Node) {
+        match (node, peer) {
+            (Node::Replica(id), Node::Replica(peer)) => {
+                self.hand(id, Input::Reconnected(Some(peer)))
+            }
+            (Node::Replica(id), Node::Supervisor) => self.hand(id, Input::Reconnected(None)),
+            (Node::Supervisor, Node::Replica(id)) => {
+                self.tell(id, Input::Record(self.control.record.clone()))
+            }
+            (Node::Supervisor, Node::Supervisor) => {}
+        }
+    }
+}

@@ -1,0 +1,246 @@
+//! The simulator: a second driver for the production replicas and coordinator.
+//!
+//! Everything runs on one thread in virtual time, and every choice comes from the seed. The tokio
+//! clock is paused and kept in step, so users' async code can sleep.
+
+mod calls;
+mod disk;
+mod faults;
+mod invariants;
+mod network;
+mod replicas;
+mod supervisor;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use fastrand::Rng;
+use standfast::internal::{self, Folder, Graph, Input, Stimulus};
+use standfast_replication::{HostId, ReplicaId, Time};
+
+use self::calls::{Calls, Outcome};
+use self::disk::SimDisk;
+use self::faults::{Director, Remedy};
+use self::invariants::Invariants;
+use self::network::{Link, Network, Node};
+use self::replicas::Occupant;
+use self::supervisor::Control;
+pub(crate) use self::supervisor::{NOT_DETERMINISTIC, is_rightful_refusal};
+use crate::suite::{Chaos, Run};
+use crate::weather::Weather;
+use crate::{Scenario, Summary, Violation};
+
+/// An arbitrary moment in 2023.
+const START: Time = Time(1_700_000_000_000_000_000);
+/// Once the faults are over, a job must finish within both of these.
+const PATIENCE: Duration = Duration::from_secs(3000);
+const MOST_STEPS: u64 = 5_000_000;
+
+/// What travels on a link.
+enum Parcel {
+    Replica(Input),
+    Supervisor(Stimulus),
+}
+
+enum Step {
+    Arrive(Link, u64, Parcel),
+    Work(ReplicaId),
+    /// A deadline of a replica or the coordinator.
+    Alarm(Node),
+    Poll(u64),
+    /// The supervisor notices something.
+    Notice(Stimulus),
+    Strike(usize),
+    Remedy(Remedy),
+}
+
+enum End {
+    Finished,
+    /// The job stopped rather than repeat output, as its settings ask.
+    Refused,
+    Broken(String),
+}
+
+struct World<'a> {
+    suite: &'a Chaos,
+    graph: Arc<Graph>,
+    weather: Weather,
+    random: Rng,
+    now: Time,
+    steps: BTreeMap<(Time, u64), Step>,
+    scheduled: u64,
+    /// Each host's clock runs so far ahead.
+    hosts: BTreeMap<HostId, Duration>,
+    replicas: BTreeMap<ReplicaId, Occupant>,
+    control: Control,
+    network: Network,
+    calls: Calls,
+    disk: SimDisk,
+    director: Director<'a>,
+    invariants: Invariants,
+    /// The longest stride, and whether messages are encoded on their way.
+    stride: usize,
+    encodes: bool,
+    summary: Summary,
+    timeline: Vec<String>,
+    end: Option<End>,
+}
+
+/// Runs one scenario. An error means that it could not even be set up.
+pub(crate) fn run(suite: &Chaos, scenario: &Scenario) -> Result<Run, Violation> {
+    let subject = suite.subject(scenario.seed, None)?;
+    let graph = Arc::new(subject.graph.clone());
+    let mut random = Rng::with_seed(scenario.seed);
+    let mut world = World {
+        control: Control::new(suite, &graph, scenario)?,
+        director: Director::new(scenario),
+        network: Network::new(&mut random),
+        stride: [1, 4, 64][random.usize(..3)],
+        encodes: random.u8(..8) == 0,
+        disk: SimDisk::new(subject.weather.clone()),
+        weather: subject.weather.clone(),
+        suite,
+        graph,
+        random,
+        now: START,
+        steps: BTreeMap::new(),
+        scheduled: 0,
+        hosts: BTreeMap::new(),
+        replicas: BTreeMap::new(),
+        calls: Calls::default(),
+        invariants: Invariants::default(),
+        summary: Summary { seeds: 1, ..Summary::default() },
+        timeline: Vec::new(),
+        end: None,
+    };
+    let mut builder = tokio::runtime::Builder::new_current_thread();
+    let runtime = builder.enable_time().start_paused(true).build().map_err(Violation::new)?;
+    let end = runtime.block_on(tokio::task::unconstrained(world.run()));
+    let outputs = match end {
+        End::Finished => subject.outputs(Some(world.control.report())),
+        End::Refused => subject.outputs(None),
+        End::Broken(message) => Err(message),
+    };
+    let _context = runtime.enter();
+    world.calls.clear();
+    Ok(Run { summary: world.summary, outputs, timeline: world.timeline })
+}
+
+impl World<'_> {
+    async fn run(&mut self) -> End {
+        let origin = tokio::time::Instant::now();
+        self.start_coordinator();
+        self.arm();
+        let mut steps_since_fault = 0;
+        loop {
+            for call in self.calls.take_woken() {
+                self.soon(100, Step::Poll(call));
+            }
+            self.watch_weather();
+            if let Some(end) = self.end.take() {
+                return self.verify(end).await;
+            }
+            let give_up = self.director.last_strike.max(START) + PATIENCE;
+            let next =
+                self.steps.first_key_value().map_or(give_up, |((at, _), _)| give_up.min(*at));
+            // tokio's timers tick in milliseconds. One of them may come before our next step.
+            let tick = origin + Duration::from_millis((next - START).as_millis() as u64);
+            if tick > tokio::time::Instant::now() {
+                let _ = tokio::time::timeout_at(tick, self.calls.woken()).await;
+                self.now = self.now.max(START + origin.elapsed());
+                continue;
+            }
+            self.now = self.now.max(next);
+            steps_since_fault =
+                if self.director.last_strike == self.now { 0 } else { steps_since_fault + 1 };
+            match self
+                .steps
+                .pop_first()
+                .filter(|_| next < give_up && steps_since_fault < MOST_STEPS)
+            {
+                Some(((_, number), step)) => {
+                    self.summary.note(self.now.0 ^ number);
+                    self.take(step);
+                }
+                None => {
+                    return End::Broken("the faults are over, but the job never finishes".into());
+                }
+            }
+        }
+    }
+
+    /// Every retained checkpoint must be whole, even after a crash.
+    async fn verify(&mut self, end: End) -> End {
+        self.calls.clear();
+        self.disk.crash();
+        match (internal::verify(&Folder::new(self.disk.clone(), 0)).await, end) {
+            (Err(error), End::Finished | End::Refused) => {
+                End::Broken(format!("a retained checkpoint is not whole: {error}"))
+            }
+            (_, end) => end,
+        }
+    }
+
+    fn take(&mut self, step: Step) {
+        match step {
+            Step::Arrive(link, connection, _) if !self.network.arrives(link, connection) => {}
+            Step::Arrive((_, Node::Replica(to)), _, Parcel::Replica(input)) => self.hand(to, input),
+            Step::Arrive(_, _, Parcel::Supervisor(stimulus)) | Step::Notice(stimulus) => {
+                self.stimulate(Some(stimulus))
+            }
+            Step::Arrive(..) => {}
+            Step::Work(replica) => self.work(replica),
+            Step::Alarm(Node::Replica(replica)) => self.wake(replica),
+            Step::Alarm(Node::Supervisor) => self.stimulate(None),
+            Step::Poll(call) => self.poll(call),
+            Step::Strike(index) => self.strike(index),
+            Step::Remedy(remedy) => self.remedy(remedy),
+        }
+    }
+
+    fn poll(&mut self, call: u64) {
+        let Some(owner) = self.calls.owner(call) else { return };
+        if let Some(until) = self.frozen_until(owner) {
+            return self.at(until, Step::Poll(call));
+        }
+        match (self.calls.poll(call), owner) {
+            (Some(Outcome::Reply(reply)), Node::Replica(replica)) => {
+                self.hand(replica, Input::Reply(reply))
+            }
+            (Some(Outcome::Stored(number, stored)), _) if number == self.control.number => {
+                self.stimulate(Some(Stimulus::Stored(stored)));
+            }
+            _ => {}
+        }
+    }
+
+    fn at(&mut self, time: Time, step: Step) {
+        self.scheduled += 1;
+        self.steps.insert((time.max(self.now), self.scheduled), step);
+    }
+
+    fn soon(&mut self, most_us: u64, step: Step) {
+        let wait = Duration::from_micros(self.random.u64(1..=most_us));
+        self.at(self.now + wait, step);
+    }
+
+    fn send(&mut self, link: Link, parcel: Parcel) {
+        if let Some((arrival, connection)) = self.network.send(link, self.now, &mut self.random) {
+            self.at(arrival, Step::Arrive(link, connection, parcel));
+        }
+    }
+
+    fn log(&mut self, line: impl std::fmt::Display) {
+        self.timeline.push(format!("{:9.3} ms  {line}", (self.now - START).as_secs_f64() * 1e3));
+    }
+
+    fn require(&mut self, invariant: Result<(), String>) {
+        if let Err(message) = invariant {
+            self.log(format_args!("BROKEN: {message}"));
+            if !matches!(self.end, Some(End::Broken(_))) {
+                self.end = Some(End::Broken(message));
+            }
+        }
+    }
+}

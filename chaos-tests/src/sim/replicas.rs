@@ -1,0 +1,149 @@
+//! Driving replicas.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use standfast::internal::{self, Effects, Input, Notification, Pace, Replica, Signal, Stimulus};
+use standfast_replication::{HostId, ReplicaId, TaskId, Time};
+
+use super::calls::Outcome;
+use super::network::Node;
+use super::{Parcel, Step, World};
+use crate::scenario::Moment;
+
+pub(super) struct Occupant {
+    replica: Replica,
+    pub(super) task: TaskId,
+    pub(super) host: HostId,
+    scheduled: bool,
+    alarm: Option<Time>,
+    /// While it is frozen, its inputs wait here.
+    pub(super) frozen: Option<(Time, VecDeque<Input>)>,
+    /// The supervisor has given it up, and it hears nothing of that.
+    pub(super) zombie: bool,
+}
+
+impl Occupant {
+    pub(super) fn new(replica: Replica, task: TaskId, host: HostId) -> Self {
+        Self { replica, task, host, scheduled: false, alarm: None, frozen: None, zombie: false }
+    }
+
+    pub(super) fn name(&self) -> standfast::TaskName {
+        self.replica.name()
+    }
+}
+
+impl World<'_> {
+    pub(super) fn frozen_until(&self, node: Node) -> Option<Time> {
+        let Node::Replica(id) = node else { return None };
+        self.replicas.get(&id)?.frozen.as_ref().map(|(until, _)| *until + Duration::from_micros(1))
+    }
+
+    pub(super) fn remove(&mut self, id: ReplicaId) {
+        self.replicas.remove(&id);
+        self.calls.orphan(Node::Replica(id));
+    }
+
+    pub(super) fn hand(&mut self, id: ReplicaId, input: Input) {
+        let Some(occupant) = self.replicas.get_mut(&id) else { return };
+        match (&mut occupant.frozen, input) {
+            (_, Input::Record(_)) if occupant.zombie => {}
+            (Some((_, waiting)), input) => waiting.push_back(input),
+            (None, input) => {
+                occupant.replica.handle(input, self.now + self.hosts[&occupant.host]);
+                self.wake(id);
+            }
+        }
+    }
+
+    pub(super) fn wake(&mut self, id: ReplicaId) {
+        if self.replicas.get_mut(&id).is_some_and(|it| !std::mem::replace(&mut it.scheduled, true))
+        {
+            self.soon(60, Step::Work(id));
+        }
+    }
+
+    pub(super) fn work(&mut self, id: ReplicaId) {
+        let Some(occupant) = self.replicas.get_mut(&id) else { return };
+        occupant.scheduled = false;
+        if occupant.frozen.is_some() {
+            return;
+        }
+        let (stride, piece_rows) =
+            (self.random.usize(1..=self.stride), self.random.usize(1..=2 * self.stride));
+        let skew = self.hosts[&occupant.host];
+        let worked = occupant
+            .replica
+            .work(self.now + skew, Pace { stride, piece_rows, signal: &Signal::default() });
+        let effects = std::mem::take(occupant.replica.effects());
+        self.control.count(occupant.replica.counters());
+        let deadline = worked.deadline.map(|deadline| Time(deadline.0 - skew.as_nanos() as u64));
+        let pending = occupant.alarm.filter(|&alarm| alarm > self.now);
+        let alarm = deadline.filter(|&deadline| pending.is_none_or(|pending| deadline < pending));
+        occupant.alarm = alarm.or(pending);
+        alarm.into_iter().for_each(|alarm| self.at(alarm, Step::Alarm(Node::Replica(id))));
+        if worked.busy {
+            self.wake(id);
+        }
+        self.perform(id, effects);
+    }
+
+    fn perform(&mut self, id: ReplicaId, effects: Effects) {
+        let me = Node::Replica(id);
+        for call in effects.calls {
+            self.calls.start(
+                me,
+                call.blocking,
+                Box::pin(async { Outcome::Reply(call.future.await) }),
+            );
+        }
+        for (to, mut envelope) in effects.messages {
+            if let Some(receiver) = self.replicas.get(&to) {
+                let holds = self
+                    .invariants
+                    .check_message(&envelope, receiver.task, || self.replicas[&id].name());
+                self.require(holds);
+            }
+            if self.encodes {
+                match internal::round_trip(&envelope) {
+                    Ok(decoded) => envelope = decoded,
+                    Err(error) => {
+                        self.require(Err(format!("{}: {error}", self.replicas[&id].name())))
+                    }
+                }
+            }
+            if self.network.duplicating > 0 && self.random.bool() {
+                self.send(
+                    (me, Node::Replica(to)),
+                    Parcel::Replica(Input::Message(envelope.clone())),
+                );
+            }
+            self.send((me, Node::Replica(to)), Parcel::Replica(Input::Message(envelope)));
+        }
+        for envelope in effects.notifications {
+            if matches!(envelope.body, Notification::Snapshot(..)) {
+                self.audit(id);
+                if self.control.note_snapshot() {
+                    self.cue(Moment::Naming, None);
+                }
+            }
+            self.send((me, Node::Supervisor), Parcel::Supervisor(Stimulus::Notification(envelope)));
+        }
+    }
+
+    fn audit(&mut self, id: ReplicaId) {
+        let Some(occupant) =
+            self.replicas.get_mut(&id).filter(|_| self.encodes || self.director.is_calm())
+        else {
+            return;
+        };
+        let name = occupant.name();
+        let audited = occupant.replica.audit().map_err(|error| {
+            format!(
+                "operator `{}` has state that does not survive encoding: {error}",
+                name.operator()
+            )
+        });
+        self.require(audited);
+    }
+}

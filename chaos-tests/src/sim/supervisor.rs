@@ -1,0 +1,254 @@
+//! Driving the coordinator, and starting another when it is lost.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use standfast::internal::{
+    self, Coordinator, Counters, Effect, Folder, Graph, Input, Plan, Replica, Stimulus,
+};
+use standfast::{Commit, Error, Event, Report};
+use standfast_replication::{Fence, HostId, JobRecord, TaskId, Time};
+
+use super::calls::Outcome;
+use super::network::Node;
+use super::replicas::Occupant;
+use super::{End, Parcel, Step, World};
+use crate::scenario::{Kind, Moment};
+use crate::{Chaos, Scenario};
+
+pub(crate) const NOT_DETERMINISTIC: &str = "is not deterministic: a replica with the same input";
+
+/// Whether the job ended because it would otherwise have had to repeat output.
+pub(crate) fn is_rightful_refusal(error: &Error) -> bool {
+    error.to_string().contains("repeat or contradict published output")
+}
+
+pub(super) struct Control {
+    pub(super) plan: Arc<Plan>,
+    coordinator: Option<Coordinator>,
+    /// Counts coordinators, so that one gets no reply that was meant for another.
+    pub(super) number: u64,
+    shared: bool,
+    /// Whether the job was asked to stop, and is to be started again when it has.
+    pub(super) restarting: bool,
+    pub(super) record: Arc<JobRecord>,
+    pub(super) live_hosts: Vec<HostId>,
+    alarm: Option<Time>,
+    snapshots: usize,
+    counters: BTreeMap<TaskId, (Fence, Counters)>,
+}
+
+impl Control {
+    pub(super) fn new(
+        suite: &Chaos,
+        graph: &Arc<Graph>,
+        scenario: &Scenario,
+    ) -> Result<Self, Error> {
+        let plan = |settings| Plan::new(graph.clone(), suite.config(settings)?);
+        let first = Arc::new(plan(&scenario.settings)?);
+        for fault in &scenario.faults {
+            fault.settings.iter().try_for_each(|settings| plan(settings).map(drop))?;
+            fault.task.iter().try_for_each(|task| first.find(&task.as_str().into()).map(drop))?;
+        }
+        Ok(Self {
+            plan: first,
+            coordinator: None,
+            number: 0,
+            shared: scenario.faults.iter().any(|fault| fault.kind == Kind::LoseSupervisor),
+            restarting: false,
+            record: Arc::default(),
+            live_hosts: Vec::new(),
+            alarm: None,
+            snapshots: 0,
+            counters: BTreeMap::new(),
+        })
+    }
+
+    pub(super) fn count(&mut self, committed: Option<(TaskId, Fence, Counters)>) {
+        let Some((task, fence, counters)) = committed else { return };
+        if self.counters.get(&task).is_none_or(|(known, _)| *known <= fence) {
+            self.counters.insert(task, (fence, counters));
+        }
+    }
+
+    pub(super) fn report(&self) -> Report {
+        let current =
+            self.counters.values().filter(|(it, _)| it.generation == self.record.generation);
+        internal::report(current.map(|(_, counters)| *counters))
+    }
+
+    /// Returns whether that was the last task's snapshot.
+    pub(super) fn note_snapshot(&mut self) -> bool {
+        self.snapshots += 1;
+        self.snapshots == self.record.tasks.len()
+    }
+
+    pub(super) fn commits_early(&self) -> bool {
+        self.plan.commit() == Commit::Replicated
+    }
+
+    pub(super) fn is_running(&self) -> bool {
+        self.coordinator.is_some()
+    }
+
+    pub(super) fn lose(&mut self) {
+        self.coordinator = None;
+        self.number += 1;
+    }
+}
+
+impl World<'_> {
+    /// Starts the job from its store, or takes it over if any of it is still running.
+    pub(super) fn start_coordinator(&mut self) {
+        self.control.lose();
+        let writer = self.random.u64(..);
+        let store = Arc::new(Folder::new(self.disk.clone(), writer));
+        let mut coordinator = Coordinator::new(self.control.plan.clone(), store, writer);
+        if self.control.shared {
+            let alive = self.replicas.iter().filter(|(_, it)| !it.zombie).map(|(&id, _)| id);
+            coordinator = coordinator.shared(alive.collect());
+        }
+        for &host in &self.control.live_hosts {
+            coordinator.handle(Stimulus::HostUp(host), self.now);
+        }
+        self.control.coordinator = Some(coordinator);
+        self.stimulate(None);
+    }
+
+    pub(super) fn add_host(&mut self) {
+        let host = HostId(self.hosts.len() as u64 + 1);
+        self.hosts.insert(host, Duration::from_micros(self.random.u64(..3000)));
+        self.control.live_hosts.push(host);
+        if let Some(coordinator) = &mut self.control.coordinator {
+            coordinator.handle(Stimulus::HostUp(host), self.now);
+        }
+    }
+
+    /// Ends every replica and call at once, as the death of the process does.
+    pub(super) fn lose_process(&mut self) {
+        self.control.lose();
+        self.control.restarting = false;
+        self.replicas.clear();
+        self.calls.clear();
+        self.steps.retain(|_, step| !matches!(step, Step::Arrive(..) | Step::Notice(_)));
+    }
+
+    pub(super) fn stimulate(&mut self, stimulus: Option<Stimulus>) {
+        let Some(coordinator) = &mut self.control.coordinator else { return };
+        stimulus.into_iter().for_each(|stimulus| coordinator.handle(stimulus, self.now));
+        let number = self.control.number;
+        while let Some(coordinator) =
+            self.control.coordinator.as_mut().filter(|_| self.control.number == number)
+        {
+            let effects = coordinator.poll(self.now);
+            if effects.is_empty() {
+                let pending = self.control.alarm.filter(|&alarm| alarm > self.now);
+                let alarm = coordinator.deadline().filter(|&at| pending.is_none_or(|it| at < it));
+                self.control.alarm = alarm.or(pending);
+                return alarm
+                    .into_iter()
+                    .for_each(|alarm| self.at(alarm, Step::Alarm(Node::Supervisor)));
+            }
+            effects.into_iter().for_each(|effect| self.obey(effect));
+        }
+    }
+
+    pub(super) fn tell(&mut self, replica: standfast_replication::ReplicaId, input: Input) {
+        self.send((Node::Supervisor, Node::Replica(replica)), Parcel::Replica(input));
+    }
+
+    fn obey(&mut self, effect: Effect) {
+        match effect {
+            Effect::Spawn(seat, task, stage, record) => {
+                let joins = record.tasks[task.0].joiner(seat.replica).is_some();
+                let replica = Replica::new(seat.replica, task, stage, record, self.random.u64(..));
+                // A replica that is put on a host which has hung, but is not given up yet, is lost.
+                if self.control.live_hosts.contains(&seat.host) {
+                    self.replicas.insert(seat.replica, Occupant::new(replica, task, seat.host));
+                    self.wake(seat.replica);
+                } else {
+                    self.soon(1000, Step::Notice(Stimulus::Lost(seat.replica)));
+                }
+                if joins {
+                    self.cue(Moment::Join, Some(task));
+                }
+            }
+            Effect::Kill(id) if self.replicas.get(&id).is_some_and(|it| it.zombie) => {}
+            Effect::Kill(id) => self.remove(id),
+            Effect::Publish(record) => self.publish(record),
+            Effect::Deliver(to, input) => self.tell(to, input),
+            Effect::Call(call) => {
+                let number = self.control.number;
+                let stored = async move { Outcome::Stored(number, call.future.await) };
+                self.calls.start(Node::Supervisor, true, Box::pin(stored));
+            }
+            Effect::NeedHosts(hosts) => {
+                (self.control.live_hosts.len()..hosts.max(3)).for_each(|_| self.add_host())
+            }
+            Effect::Event(event) => self.witness(&event),
+            Effect::Started => self.log("the job is running"),
+            Effect::Deposed => {
+                self.log("the supervisor lost a race for the job record");
+                self.start_coordinator();
+            }
+            Effect::Done(outcome) => self.finish(outcome),
+        }
+    }
+
+    fn publish(&mut self, record: Arc<JobRecord>) {
+        let holds = self.invariants.check_record(&record, &self.disk);
+        self.require(holds);
+        for id in self.replicas.keys().copied().collect::<Vec<_>>() {
+            self.tell(id, Input::Record(record.clone()));
+        }
+        let old = std::mem::replace(&mut self.control.record, record.clone());
+        let mut epochs =
+            old.tasks.iter().zip(&record.tasks).map(|(old, new)| old.epoch < new.epoch);
+        if let Some(task) = epochs.position(|rose| rose) {
+            self.cue(Moment::Promotion, Some(TaskId(task)));
+        }
+        if record.pending.is_some() && record.issued != old.issued {
+            self.control.snapshots = 0;
+            self.cue(Moment::Cut, None);
+        }
+    }
+
+    fn witness(&mut self, event: &Event) {
+        match event {
+            Event::Failover { .. } => self.summary.failovers += 1,
+            Event::Rollback { .. } => self.summary.rollbacks += 1,
+            Event::Diverged { task, .. } => {
+                let operator = task.operator();
+                self.require(Err(format!(
+                    "operator `{operator}` {NOT_DETERMINISTIC} gave other output"
+                )));
+            }
+            Event::CheckpointStarted { .. } => return,
+            _ => {}
+        }
+        self.log(event);
+    }
+
+    fn finish(&mut self, outcome: Result<(), Error>) {
+        let restarting = self.control.restarting;
+        self.lose_process();
+        match outcome {
+            Ok(()) if restarting => {
+                self.log("the job has stopped, and starts again");
+                self.start_coordinator();
+            }
+            Ok(()) => drop(self.end.get_or_insert(End::Finished)),
+            Err(error) if self.summary.faults > 0 && is_rightful_refusal(&error) => {
+                self.summary.refused += 1;
+                self.end.get_or_insert(End::Refused);
+            }
+            // A start that meets a full disk says so, and is simply tried again.
+            Err(error) if error.kind() == standfast::ErrorKind::Store => {
+                self.log(format_args!("the start failed: {error}"));
+                self.at(self.now + Duration::from_millis(5), Step::Remedy(super::Remedy::Start));
+            }
+            Err(error) => self.require(Err(format!("the job failed: {error}"))),
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! What a suite comes to.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use crate::Scenario;
+
+/// What a suite that passed went through.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Summary {
+    /// How many runs there were.
+    pub seeds: u64,
+    /// How many faults struck.
+    pub faults: u64,
+    /// How often a task got a new primary.
+    pub failovers: u64,
+    /// How often a job went back to a checkpoint.
+    pub rollbacks: u64,
+    /// Runs that rightly ended in an error: with `commit = "replicated"`, a task lost all its
+    /// replicas.
+    pub refused: u64,
+    /// A hash of all that happened in the simulator. The same seeds give the same hash.
+    pub trace_hash: u64,
+}
+
+impl Summary {
+    pub(crate) fn add(&mut self, run: Self) {
+        self.seeds += run.seeds;
+        self.faults += run.faults;
+        self.failovers += run.failovers;
+        self.rollbacks += run.rollbacks;
+        self.refused += run.refused;
+        self.note(run.trace_hash);
+    }
+
+    pub(crate) fn note(&mut self, word: u64) {
+        self.trace_hash =
+            (self.trace_hash.rotate_left(17) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    }
+}
+
+/// A promise that was broken. It prints with a timeline, and a way to repeat it.
+#[derive(Clone)]
+pub struct Violation(pub(crate) Box<Details>);
+
+#[derive(Clone, Default)]
+pub(crate) struct Details {
+    pub(crate) message: String,
+    pub(crate) scenario: Option<Scenario>,
+    pub(crate) timeline: Vec<String>,
+    /// How to see it again.
+    pub(crate) repeat: String,
+}
+
+impl Violation {
+    pub(crate) fn new(message: impl fmt::Display) -> Self {
+        Self(Box::new(Details { message: message.to_string(), ..Details::default() }))
+    }
+
+    /// What went wrong.
+    pub fn message(&self) -> &str {
+        &self.0.message
+    }
+
+    /// The run that shows it, with as few faults as the search could find.
+    pub fn scenario(&self) -> Option<&Scenario> {
+        self.0.scenario.as_ref()
+    }
+}
+
+impl fmt::Display for Violation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const SHOWN: usize = 60;
+        let Details { message, scenario, timeline, repeat } = &*self.0;
+        f.write_str(message)?;
+        if !timeline.is_empty() {
+            f.write_str("\n\ntimeline:")?;
+        }
+        for (index, line) in timeline.iter().enumerate() {
+            match index < SHOWN || index + SHOWN >= timeline.len() {
+                true => write!(f, "\n  {line}")?,
+                false if index == SHOWN => f.write_str("\n  ...")?,
+                false => {}
+            }
+        }
+        match scenario {
+            Some(scenario) => {
+                write!(f, "\n\nas a scenario file:\n{scenario}\nto repeat it: {repeat}")
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+// A failing test prints this form.
+impl fmt::Debug for Violation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl std::error::Error for Violation {}
+
+impl From<standfast::Error> for Violation {
+    fn from(error: standfast::Error) -> Self {
+        Self::new(error)
+    }
+}

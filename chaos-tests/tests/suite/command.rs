@@ -1,0 +1,113 @@
+//! The command line, and the built-in workloads.
+
+use std::process::Command;
+
+use serde_json::Value;
+
+/// The exit status, all that was printed, and its last line as JSON.
+fn chaos(arguments: &[&str]) -> (bool, String, Value) {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_standfast-chaos"));
+    let output = command.args(arguments).arg("--json").output().unwrap();
+    let text = String::from_utf8(output.stdout).unwrap();
+    let last = serde_json::from_str(text.lines().last().unwrap_or("")).unwrap_or_default();
+    (output.status.success(), text + &String::from_utf8_lossy(&output.stderr), last)
+}
+
+fn passes(arguments: &[&str]) -> Value {
+    let (success, text, counts) = chaos(arguments);
+    assert!(success && counts["failed"] == 0, "{text}");
+    counts
+}
+
+#[test]
+fn seeds_pass_and_give_the_same_trace_in_two_processes() {
+    let counts = passes(&["--seeds", "40"]);
+    assert_eq!(counts, passes(&["--seeds", "40"]));
+    assert!(counts["seeds"] == 40 && counts["failovers"] != 0 && counts["rollbacks"] != 0);
+    assert_ne!(passes(&["--seed", "1"])["trace_hash"], passes(&["--seed", "2"])["trace_hash"]);
+    assert_eq!(passes(&["--seeds", "5", "--mode", "none"])["failovers"], 0);
+}
+
+#[test]
+fn the_same_workloads_pass_on_real_threads() {
+    assert_ne!(passes(&["--threads", "--seeds", "15"])["failovers"], 0);
+}
+
+#[test]
+fn the_same_workloads_pass_with_processes_killed() {
+    assert_ne!(passes(&["--processes", "--seeds", "6"])["faults"], 0);
+}
+
+/// Runs a scenario file in every mode, on several workloads. Every fault in it must strike.
+fn in_every_mode(name: &str) {
+    let file = format!("{}/scenarios/{name}.toml", env!("CARGO_MANIFEST_DIR"));
+    passes(&["--scenario", &file]);
+    let (scenario, folder) = (std::fs::read_to_string(file).unwrap(), tempfile::tempdir().unwrap());
+    for mode in standfast::Mode::ALL {
+        let mut scenario: toml::Table = scenario.parse().unwrap();
+        let replication = scenario["settings"].as_table_mut().unwrap().entry("replication");
+        let replication = replication.or_insert(toml::Table::new().into()).as_table_mut().unwrap();
+        replication.insert("mode".into(), mode.to_string().into());
+        let path = folder.path().join(format!("{mode}.toml"));
+        std::fs::write(&path, scenario.to_string()).unwrap();
+        let counts = passes(&["--scenario", path.to_str().unwrap()]);
+        assert!(counts["failovers"] != 0 || counts["rollbacks"] != 0, "{mode}");
+    }
+}
+
+#[test]
+fn case_4_a_task_fails_there_and_back_in_the_middle_of_an_entry() {
+    in_every_mode("there-and-back");
+}
+
+#[test]
+fn case_5_store_downstream_and_sink_reject_a_replaced_primary() {
+    in_every_mode("old-primary-returns");
+}
+
+#[test]
+fn case_6_late_acknowledgements_complete_nothing_and_trim_nothing() {
+    in_every_mode("late-acknowledgements");
+}
+
+#[test]
+fn case_11_every_retained_checkpoint_is_whole_however_the_store_reorders() {
+    in_every_mode("slow-store");
+}
+
+#[test]
+fn case_14_a_checkpoint_right_after_an_aborted_one_restores_exactly() {
+    in_every_mode("checkpoint-after-abort");
+}
+
+#[test]
+fn a_bad_scenario_is_named() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for (text, says) in [
+        ("[[fault]]\ndo = 'kil'", "line 2"),
+        ("[[fault]]\ndo = 'kill'\ntask = 'cont0'", "`count0`"),
+    ] {
+        std::fs::write(&file, text).unwrap();
+        let (success, printed, _) = chaos(&["--scenario", file.path().to_str().unwrap()]);
+        assert!(!success && printed.contains(says), "{printed}");
+    }
+}
+
+#[cfg(feature = "planted-bugs")]
+#[test]
+fn every_planted_bug_is_caught_shrunk_and_replayed() {
+    let (_, listed, _) = chaos(&["--list-bugs"]);
+    assert!(listed.lines().count() >= 14);
+    for bug in listed.lines() {
+        let (success, text, counts) = chaos(&["--seeds", "2000", "--plant", bug]);
+        assert!(
+            !success && counts["failed"] == 1 && text.contains("timeline:"),
+            "{bug} was missed"
+        );
+        let command =
+            text.lines().find_map(|line| line.strip_prefix("to repeat it: standfast-chaos "));
+        let (_, again, _) = chaos(&command.unwrap().split(' ').collect::<Vec<_>>());
+        assert_eq!(again.lines().next(), text.lines().next());
+        println!("{bug}: seed {}, {} faults", counts["seeds"], text.matches("[[fault]]").count());
+    }
+}

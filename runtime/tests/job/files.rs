@@ -1,0 +1,257 @@
+//! Files as people save them, and the file sink through crashes.
+
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use standfast::{
+    Config, CsvSource, Data, DeadLetter, Job, JsonLinesSink, JsonLinesSource, Mode, Poison, Source,
+    Watermarks,
+};
+
+use crate::support::*;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Sale {
+    item_name: String,
+    count: u32,
+}
+
+fn sales() -> Vec<Sale> {
+    [("tea", 2), ("jam, red", 30)]
+        .map(|(name, count)| Sale { item_name: name.into(), count })
+        .into()
+}
+
+async fn read<S: Source>(
+    bytes: impl AsRef<[u8]>,
+    source: fn(std::path::PathBuf) -> S,
+    poison: Poison,
+) -> standfast::Result<(Vec<S::Record>, Vec<DeadLetter>)> {
+    let (folder, job) = (tempfile::tempdir().unwrap(), Job::new("test"));
+    let path = folder.path().join("sales.txt");
+    std::fs::write(&path, bytes).unwrap();
+    let records = job.source("sales", source(path)).output("records");
+    let letters = job.dead_letters().output("letters");
+    let _running = job.start(Config::new().poison(poison)).await?;
+    tokio::try_join!(records.to_vec(), letters.to_vec())
+}
+
+#[tokio::test]
+async fn csv_as_people_save_it_reads_like_a_clean_file() {
+    for text in [
+        "item_name,count\ntea,2\n\"jam, red\",30\n",
+        "\u{feff}item_name,count\r\ntea,2\r\n\"jam, red\",30",
+        "item_name,count\rtea,2\r\"jam, red\",30\r",
+        "item_name;count\ntea;2\njam, red;30\n",
+        "count\tnote\titem_name\n2\t\"two\nlines\"\ttea\n30\t5\" jar\tjam, red\n",
+        " Item Name , COUNT \n tea , 2 \n\n,\n\"jam, red\",30\n\n\n",
+        "Sales, by count\nMarch\n\nitem_name,count,,\ntea,2,,\nitem_name,count,,\n\"jam, red\",30\n",
+        "sep=;\nitem_name;count\ntea;2\n\"jam, red\";\"30\"\n",
+    ] {
+        let (records, _) = read(text, CsvSource::<Sale>::new, Poison::Fail).await.expect(text);
+        assert_eq!(records, sales(), "{text:?}");
+    }
+}
+
+#[tokio::test]
+async fn bad_csv_gets_a_message_with_file_line_and_cause() {
+    let cases: [(&[u8], &[&str]); 9] = [
+        (b"item_name,count\n\"a\nb\",2\n\ntea,two\n", &["sales.txt:5", "`count`", "two"]),
+        (b"item_name,count\ntea\n", &["sales.txt:2", "1 fields", "has 2"]),
+        (b"item_name,count\ntea,2,5\n", &["sales.txt:2", "3 fields"]),
+        (b"item_name,amount\ntea,2\n", &["sales.txt:2", "no column `count`"]),
+        (b"a,b\n1,2\n", &["sales.txt:1", "no header", "item_name, count"]),
+        (b"item_name,count,Count\ntea,1,2\n", &["sales.txt:1", "`count` twice"]),
+        (b"item_name,count\n\"tea,2\njam,3\n", &["sales.txt:2", "quote is not closed"]),
+        (b"item_name,count\ncaf\xe9,2\n", &["sales.txt:2", "not UTF-8"]),
+        (b"\xff\xfei\0t\0", &["sales.txt:1", "UTF-16"]),
+    ];
+    for (bytes, parts) in cases {
+        assert_says(read(bytes, CsvSource::<Sale>::new, Poison::Fail).await.unwrap_err(), parts);
+    }
+}
+
+const TEA: &str = r#"{"item_name":"tea","count":2}"#;
+const JAM: &str = r#"{"count":30,"item_name":"jam, red"}"#;
+
+#[tokio::test]
+async fn json_lines_as_people_save_them_read_like_a_clean_file() {
+    for text in [format!("{TEA}\n{JAM}\n"), format!("\u{feff}{TEA}\r\n\r\n  \r\n{JAM}")] {
+        assert_eq!(
+            read(text, JsonLinesSource::<Sale>::new, Poison::Fail).await.unwrap().0,
+            sales()
+        );
+    }
+    assert_eq!(read("", JsonLinesSource::<Sale>::new, Poison::Fail).await.unwrap().0, []);
+}
+
+#[tokio::test]
+async fn case_21_an_undecodable_line_is_set_aside_with_its_position_or_fails_the_job() {
+    let text =
+        format!("{TEA}\n{{\"count\":\n{}\n{}\n{JAM}\n", "x".repeat(17 << 20), "[".repeat(100_000));
+    let (records, letters) =
+        read(&text, JsonLinesSource::<Sale>::new, Poison::DeadLetter).await.unwrap();
+    assert_eq!((records, letters.len()), (sales(), 3));
+    for (letter, line) in letters.iter().zip(2..) {
+        assert_says(&letter.position, &[&format!("sales.txt:{line}")]);
+    }
+    assert_eq!(letters[0].record, "{\"count\":");
+    assert_says(&letters[1].cause, &["16 MiB"]);
+    let error = read(&text, JsonLinesSource::<Sale>::new, Poison::Fail).await.unwrap_err();
+    assert_says(error, &["`sales`", "sales.txt:2", "EOF"]);
+}
+
+fn published<T: Data>(folder: &Path) -> Vec<T> {
+    let names = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    let files = sorted(names.filter(|it| it.extension().is_some_and(|it| it == "jsonl")).collect());
+    let text: String = files.iter().map(|file| std::fs::read_to_string(file).unwrap()).collect();
+    assert!(text.is_empty() || text.ends_with('\n'));
+    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+fn write_numbers(path: &Path, numbers: std::ops::Range<u64>) {
+    std::fs::write(path, numbers.map(|number| format!("{number}\n")).collect::<String>()).unwrap();
+}
+
+#[tokio::test]
+async fn store_input_and_output_that_do_not_belong_together_are_exact_or_refused() {
+    let root = tempfile::tempdir().unwrap();
+    let at = |name: &str| root.path().join(name);
+    let run = async |input: &str, output: &str, store: &str, timed: bool| {
+        let job = Job::new("test");
+        let mut numbers = job.source("numbers", JsonLinesSource::new(at(input)));
+        if timed {
+            numbers = numbers.event_time(Watermarks::ordered(), |_| Default::default());
+        }
+        chain(numbers).sink("files", JsonLinesSink::new(at(output)));
+        job.start(Config::new().store(at(store))).await?.wait().await
+    };
+    write_numbers(&at("in"), 0..100);
+    run("in", "out", "store", false).await.unwrap();
+    run("in", "timed-out", "timed-store", true).await.unwrap();
+    copy_folder(&at("store"), &at("stale"));
+    write_numbers(&at("in"), 0..200);
+    run("in", "out", "store", false).await.unwrap();
+
+    write_numbers(&at("other"), 1..300);
+    write_numbers(&at("short"), 0..50);
+    for (input, output, store, timed, says) in [
+        ("other", "out", "store", false, "does not begin with them"),
+        ("short", "out", "store", false, "does not begin with them"),
+        ("absent", "out", "store", false, "absent"),
+        ("in", "out", "fresh", false, "another store"),
+        ("in", "out", "stale", false, "later output"),
+        ("in", "elsewhere", "store", false, "not to this folder"),
+        ("in", "timed-out", "timed-store", true, "has grown"),
+    ] {
+        assert_says(run(input, output, store, timed).await.unwrap_err(), &[says]);
+    }
+    run("in", "out", "store", false).await.unwrap();
+    assert_eq!(published::<Link>(&at("out")), expected_chain(0..200));
+}
+
+/// The file sink, until its call of a certain number, which does its work or not and then hangs.
+struct Dying {
+    sink: JsonLinesSink,
+    calls: Counter,
+    last_step: u64,
+    dead: Flag,
+}
+
+impl Dying {
+    async fn step<R>(&self, call: impl Future<Output = R>) -> R {
+        let die = async || {
+            if self.calls.add(1) == self.last_step {
+                self.dead.set(true);
+                std::future::pending::<()>().await;
+            }
+        };
+        die().await;
+        let outcome = call.await;
+        die().await;
+        outcome
+    }
+}
+
+impl standfast::Sink<Link> for Dying {
+    type Writer = Option<std::fs::File>;
+    type Token = ();
+
+    async fn open(
+        &self,
+        recovery: &standfast::Recovery,
+    ) -> Result<Self::Writer, standfast::Failure> {
+        standfast::Sink::<Link>::open(&self.sink, recovery).await
+    }
+
+    async fn write(
+        &self,
+        file: &mut Self::Writer,
+        records: standfast::Records<Link>,
+    ) -> Result<(), standfast::Failure> {
+        self.step(self.sink.write(file, records)).await
+    }
+
+    async fn prepare(
+        &self,
+        file: &mut Self::Writer,
+        batch: standfast::BatchId,
+    ) -> Result<(), standfast::Failure> {
+        self.step(standfast::Sink::<Link>::prepare(&self.sink, file, batch)).await
+    }
+
+    async fn commit(
+        &self,
+        file: &mut Self::Writer,
+        batch: standfast::BatchId,
+        (): &(),
+    ) -> Result<(), standfast::Failure> {
+        self.step(standfast::Sink::<Link>::commit(&self.sink, file, batch, &())).await
+    }
+}
+
+#[tokio::test]
+async fn case_8_the_file_sink_may_die_before_or_after_any_step() {
+    for last_step in 1..=12 {
+        let (folder, tap, disk, dead) =
+            (tempfile::tempdir().unwrap(), Tap::default(), Disk::default(), Flag::default());
+        let start = async |last_step| {
+            let (job, sink) = (Job::new("test"), JsonLinesSink::new(folder.path()));
+            let dying = Dying { sink, calls: Counter::default(), last_step, dead: dead.clone() };
+            chain(job.source("numbers", tap.clone())).sink("files", dying);
+            disk.start(job, config(Mode::Passive).interval(ms(5))).await.unwrap()
+        };
+        let (running, mut total) = (start(last_step).await, 0);
+        while !dead.is_set() {
+            total += 10;
+            tap.open_to(total);
+            until(|| dead.is_set() || published::<Link>(folder.path()).len() == total as usize)
+                .await;
+        }
+        drop(running);
+        let so_far = published::<Link>(folder.path());
+        assert_eq!(so_far, expected_chain(0..so_far.len() as u64));
+        tap.end();
+        within(start(0).await.wait()).await.unwrap();
+        assert_eq!(published::<Link>(folder.path()), expected_chain(0..total), "step {last_step}");
+        let hidden = std::fs::read_dir(folder.path()).unwrap().map(|it| it.unwrap().file_name());
+        assert_eq!(hidden.filter(|name| name.to_string_lossy().ends_with(".pending")).count(), 0);
+    }
+}
+
+#[tokio::test]
+async fn the_file_sink_does_not_make_a_file_for_each_entry() {
+    let (folder, job) = (tempfile::tempdir().unwrap(), Job::new("test"));
+    let (input, numbers) = job.input("numbers");
+    numbers.sink("files", JsonLinesSink::new(folder.path()));
+    let (running, start) = (job.start(Config::new()).await.unwrap(), std::time::Instant::now());
+    for number in 0..200u64 {
+        input.send(number).await.unwrap();
+        until(|| running.report().records_in > number).await;
+    }
+    input.close();
+    within(running.wait()).await.unwrap();
+    assert_eq!(published::<u64>(folder.path()), (0..200).collect::<Vec<_>>());
+    let files = std::fs::read_dir(folder.path()).unwrap().count() as u128;
+    assert!(files <= 3 + start.elapsed().as_millis() / 100, "{files} files");
+}

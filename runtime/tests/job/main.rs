@@ -1,0 +1,19 @@
+//! Jobs on real threads, through the public API. No test here measures time: each waits for what
+//! it needs, and fails if that never comes.
+
+mod async_wait;
+mod backpressure;
+#[cfg(feature = "actix")]
+mod bridge;
+mod change;
+mod checkpoints;
+mod embedding;
+mod failover;
+mod files;
+mod poison;
+mod settings;
+mod sinks;
+mod state;
+mod stored_format;
+mod support;
+mod time;
