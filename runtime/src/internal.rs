@@ -130,3 +130,17 @@ pub fn round_trip<T: Data>(value: &T) -> Result<T> {
 pub fn digest<T: serde::Serialize>(value: &T) -> u64 {
     crate::codec::digest(value)
 }
+
+/// Decodes `bytes` as every kind of stored file and of message, for the fuzzer. Any outcome will
+/// do but a panic, a hang, or an allocation out of proportion.
+pub fn decode_everything(bytes: &[u8]) {
+    use crate::codec::{Kind, decode, unseal};
+    use crate::state::Rows;
+    use crate::store::{InFlight, Manifest, Saved};
+
+    let _ = unseal::<rmpv::Value>(Kind::Record, bytes);
+    let _ = (decode::<rmpv::Value>(bytes), decode::<serde_json::Value>(bytes));
+    let _ = (decode::<(String, Saved)>(bytes), decode::<(String, Manifest)>(bytes));
+    let _ = (decode::<(String, InFlight)>(bytes), decode::<(String, Vec<Rows>)>(bytes));
+    let _ = (decode::<Envelope<Message>>(bytes), decode::<Envelope<Notification>>(bytes));
+}

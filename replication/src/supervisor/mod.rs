@@ -218,7 +218,7 @@ impl Supervisor {
     /// Whether the job has stopped, with all output committed, and the store says so.
     pub fn is_done(&self) -> bool {
         let published = self.record.latest().is_some_and(|latest| latest.published);
-        self.record.stopped && published && self.publishing.is_idle()
+        self.record.stopped && published && self.publishing.is_idle() && self.is_ready()
     }
 
     /// Makes the decisions that are due, and returns what to do.

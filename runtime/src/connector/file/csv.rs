@@ -183,6 +183,9 @@ impl Table {
         if found < expected || used(row) > self.columns.len() {
             return Err(format!("the row has {found} fields, but the header has {expected}"));
         }
+        let padded = (found < self.columns.len())
+            .then(|| row.iter().chain(std::iter::repeat("")).take(self.columns.len()).collect());
+        let row = padded.as_ref().unwrap_or(row);
         match row.deserialize(Some(&self.columns)) {
             Ok(record) => Ok(Some(record)),
             Err(_) if respell(row, fields) == self.columns => Ok(None),

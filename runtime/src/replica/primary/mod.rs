@@ -118,6 +118,7 @@ impl Primary {
             return Ok(worked);
         }
         self.release(task, cx);
+        let intake = self.intake(task, cx);
         let units = self.advance(task, cx, pace)?;
         let (standing, changed) = self.drive(task, cx)?;
         let mut worked = Worked { units, busy: units > 0 || changed, deadline: standing.deadline };
@@ -129,6 +130,7 @@ impl Primary {
         if let (Some(snapshot), Some(released)) = (&mut self.snapshot, &self.released) {
             worked.busy |= snapshot.work(task, released.entry, pace.piece_rows, cx);
         }
+        worked.busy |= self.intake(task, cx) != intake;
         self.pump(task, cx);
         self.answer_queries(task, cx);
         self.report(task, standing, cx);
@@ -178,8 +180,14 @@ impl Primary {
         self.approach.as_ref().is_some_and(Approach::has_arrived)
     }
 
-    fn advance(&mut self, task: &mut Task, cx: &mut Context, pace: Pace<'_>) -> Result<u64> {
+    /// Whether the task may work at all, and whether its logic wants input.
+    fn intake(&self, task: &Task, cx: &Context) -> (bool, bool) {
         let paused = Self::is_frozen(task, cx) || self.is_cutting() || !self.has_room(task, cx);
+        (!paused, task.logic.accepts_input())
+    }
+
+    fn advance(&mut self, task: &mut Task, cx: &mut Context, pace: Pace<'_>) -> Result<u64> {
+        let paused = !self.intake(task, cx).0;
         if paused && !task.is_mid_record() {
             return Ok(0);
         }

@@ -1,0 +1,123 @@
+//! `ledger` through kills of tasks and of the process. The check is that of `tools/check-ledger`,
+//! written again here so that these tests need nothing but cargo.
+
+use std::collections::BTreeMap;
+
+use standfast::Mode;
+use standfast_examples::ledger::{Payment, Posting, sample};
+
+use crate::*;
+
+const LEDGER: &str = env!("CARGO_BIN_EXE_ledger");
+const FLAGS: &str = "--input 0.jsonl --input 1.jsonl 2.jsonl --output out --config standfast.toml --report report.json";
+
+fn with_inputs(count: u32) -> Scratch {
+    let scratch = Scratch::new();
+    for input in 0..3 {
+        let line = |payment| serde_json::to_string(&payment).unwrap() + "\n";
+        scratch
+            .write(&format!("{input}.jsonl"), sample(input, count).map(line).collect::<String>());
+    }
+    scratch
+}
+
+fn check(scratch: &Scratch, count: u32) {
+    let mut postings: Vec<Posting> =
+        scratch.published().iter().map(|it| serde_json::from_str(it).unwrap()).collect();
+    postings.sort_by_key(|posting| posting.id);
+    let payment = |it: &Posting| Payment {
+        id: it.id,
+        account: it.account.clone(),
+        branch: it.branch.clone(),
+        amount: it.amount,
+    };
+    assert!(
+        postings.iter().map(payment).eq((0..3).flat_map(|input| sample(input, count))),
+        "{} postings",
+        postings.len()
+    );
+
+    let (mut accounts, mut last_of_input) = (BTreeMap::new(), BTreeMap::new());
+    postings.sort_by_key(|posting| posting.account_n);
+    for it in &postings {
+        let (steps, balance) = accounts.entry(&it.account).or_insert((0, 0));
+        let accepted = *balance + i128::from(it.amount) >= 0;
+        (*steps, *balance) = (*steps + 1, *balance + i128::from(it.amount * i64::from(accepted)));
+        assert_eq!((it.account_n, it.accepted, it.balance), (*steps, accepted, *balance));
+        assert!(last_of_input.insert((&it.account, it.id / i64::from(count)), it.id) < Some(it.id));
+    }
+    let mut branches = BTreeMap::new();
+    postings.sort_by_key(|posting| posting.branch_n);
+    for it in &postings {
+        let (steps, total) = branches.entry(&it.branch).or_insert((0, 0));
+        (*steps, *total) = (*steps + 1, *total + i128::from(it.amount * i64::from(it.accepted)));
+        assert_eq!((it.branch_n, it.branch_total), (*steps, *total));
+    }
+}
+
+#[test]
+fn three_inputs_are_exact_while_primaries_are_killed() {
+    for mode in ["passive", "active"] {
+        let scratch = with_inputs(3000);
+        scratch.write("standfast.toml", format!("parallelism = 2\nreplication.mode = '{mode}'"));
+        succeeded(
+            scratch
+                .command(LEDGER, &format!("{FLAGS} --rate 1000 --kill-every 50ms"))
+                .output()
+                .unwrap(),
+        );
+        check(&scratch, 3000);
+        let report = scratch.report();
+        assert!(report["failovers"].as_u64() >= Some(15) && report["rollbacks"] == 0, "{report}");
+    }
+}
+
+/// Kills `lives` processes, every other one only once it has published more, and lets one finish.
+fn survive_sigkills(lives: usize, settings: impl Fn(usize) -> String) {
+    const COUNT: u32 = 6000;
+    let (scratch, mut random, mut seen) =
+        (with_inputs(COUNT), fastrand::Rng::with_seed(1), Vec::new());
+    for life in 0..lives {
+        scratch.write("standfast.toml", settings(life));
+        let mut child = scratch
+            .command(LEDGER, &format!("{FLAGS} --rate 300 --kill-every 40ms"))
+            .spawn()
+            .unwrap();
+        until(|| {
+            life % 2 == 0
+                || scratch.published().len() > seen.len()
+                || child.try_wait().unwrap().is_some()
+        });
+        std::thread::sleep(Duration::from_millis(random.u64(..200)));
+        child.kill().unwrap();
+        let output = child.wait_with_output().unwrap();
+        assert_eq!(output.status.code(), None, "{}", String::from_utf8_lossy(&output.stderr));
+        let published = scratch.published();
+        assert!(seen.iter().all(|line| published.binary_search(line).is_ok()), "a line vanished");
+        seen = published;
+    }
+    for _ in 0..2 {
+        succeeded(scratch.command(LEDGER, FLAGS).output().unwrap());
+        check(&scratch, COUNT);
+        assert_eq!(scratch.report()["records_out"], 3 * COUNT);
+    }
+}
+
+#[test]
+fn twenty_sigkills_with_other_settings_each_time_lose_and_repeat_nothing() {
+    survive_sigkills(20, |life| {
+        let (mode, parallelism) = (Mode::ALL[life % 5], [1, 2, 5][life % 3]);
+        let alignment = ["aligned", "unaligned", "auto"][life / 2 % 3];
+        format!(
+            "parallelism = {parallelism}\nreplication.mode = '{mode}'\n\
+             checkpoint = {{ store = 'store', interval = '50ms', alignment = '{alignment}' }}"
+        )
+    });
+}
+
+#[test]
+fn with_journals_output_flows_without_checkpoints_and_is_exact_through_sigkills() {
+    let settings = "replication.mode = 'changelog'\noutput.commit = 'replicated'\n\
+                    checkpoint = { store = 'store', interval = '1h' }";
+    survive_sigkills(8, |_| settings.to_owned());
+}

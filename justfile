@@ -1,0 +1,51 @@
+# The daily work. `just --list` shows it.
+
+# The tests that the README names
+test:
+    cargo test --workspace
+
+# Formatting, lints and docs, with warnings denied
+lint:
+    cargo fmt --all --check
+    cargo clippy --workspace --all-targets --all-features -- -D warnings
+    RUSTDOCFLAGS="-D warnings" cargo doc --workspace --all-features --no-deps --lib
+
+# Format the code
+fmt:
+    cargo fmt --all
+
+# Flights by airport and hour, while primaries are killed
+demo:
+    cargo run --bin flights -- --rate 2000 --kill-every 200ms
+
+# Seeds in the simulator
+chaos seeds="2000" *flags:
+    cargo run --release -p standfast-chaos -- --seeds {{ seeds }} {{ flags }}
+
+# Show that the simulator catches every planted bug
+planted:
+    cargo test --release -p standfast-chaos --features planted-bugs --test suite planted -- --nocapture
+
+# Every interleaving of our shared-memory handoffs
+loom:
+    RUSTFLAGS="--cfg standfast_loom" cargo test -p standfast --lib --target-dir target/loom sync::models
+
+# Fuzz one decoder: stored, settings or text. Needs cargo-fuzz
+fuzz target seconds="60":
+    cd chaos-tests && cargo fuzz run --sanitizer none {{ target }} -- -max_total_time={{ seconds }}
+
+# One of our benchmarks, such as `just bench keyed-sum`
+bench *arguments:
+    cargo run --quiet --release --bin bench -- {{ arguments }}
+
+# A peer's benchmark, such as `just peer flink keyed-sum`
+peer name *arguments:
+    examples/peers/{{ name }}/run {{ arguments }}
+
+# Install and use the crates from outside this checkout
+outside:
+    .ci/outside
+
+# All that CI runs
+ci:
+    .ci/run
