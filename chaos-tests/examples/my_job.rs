@@ -20,7 +20,7 @@ fn bank(fee: fn() -> i64) -> Job {
 }
 
 fn suite(fee: fn() -> i64) -> Chaos {
-    let payments = (0..200).map(|n| (format!("account {}", n % 9), n));
+    let payments = (0..200_i64).map(|n| (format!("account {}", n % 9), n));
     Chaos::new(move || bank(fee)).source("payments", payments).sink::<i64>("balances").seeds(0..50)
 }
 

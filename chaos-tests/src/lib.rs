@@ -49,3 +49,8 @@ pub use recorder::Outputs;
 pub use scenario::Scenario;
 pub use suite::Chaos;
 pub use verdict::{Summary, Violation};
+
+/// The example in the manual is run as a test.
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/chaos.md")]
+struct Manual;

@@ -147,8 +147,19 @@ pub async fn kill_in_turn(job: Handle, period: Duration) -> standfast::Result<()
     let mut ticks = tokio::time::interval(period.max(Duration::from_millis(1)));
     ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     ticks.tick().await;
+    let mut events = job.events();
     for turn in 0.. {
         ticks.tick().await;
+        // Each kill aborts the checkpoint under way. If they take longer than the period, none
+        // would ever complete.
+        let mut starving = false;
+        while let Some(Some(event)) = events.next().now_or_never() {
+            starving |= matches!(event, Event::CheckpointAborted { .. });
+            starving &= !matches!(event, Event::CheckpointCompleted(_));
+        }
+        if starving {
+            job.checkpoint().await?;
+        }
         job.protected().await?;
         let tasks = job.tasks().await?;
         let rollbacks = job.report().rollbacks;

@@ -5,3 +5,10 @@ pub mod flights;
 pub mod ledger;
 pub mod nexmark;
 pub mod paced;
+
+/// The examples in the manual are compiled and run as tests.
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/operators.md")]
+#[doc = include_str!("../../docs/connectors.md")]
+struct Manual;

@@ -161,7 +161,8 @@ pub struct JobRecord {
     pub generation: Generation,
     /// Whether the latest checkpoint holds all that the job has done, and it does no more.
     pub stopped: bool,
-    /// Whether all tokens of earlier generations are committed, so that new ones may be.
+    /// Whether every task has started and committed its tokens of earlier generations. Until then
+    /// this generation commits no output, so a failed start leaves nothing to take back.
     pub settled: bool,
     /// The tasks.
     pub tasks: Vec<TaskRecord>,

@@ -122,8 +122,8 @@ pub enum Event {
     /// A worker thread is stuck, in `task` if that is known. It is abandoned and replaced.
     #[non_exhaustive]
     ThreadAbandoned { task: Option<TaskName> },
-    /// A record was set aside. After a failover this event may repeat; the record's entry in
-    /// [`Job::dead_letters`](crate::Job::dead_letters) does not.
+    /// A record was set aside. This event may repeat after a failover, and a task gives at most
+    /// 100 a second. [`Job::dead_letters`](crate::Job::dead_letters) has each record once.
     DeadLetter(DeadLetter),
     /// A source, a sink or the store failed with `error`, and will be tried again.
     #[non_exhaustive]

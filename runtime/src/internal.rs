@@ -113,7 +113,7 @@ pub fn recovery(
     pending: Vec<BatchId>,
     latest: Vec<BatchId>,
 ) -> Recovery {
-    Recovery { job, part, fence, pending, latest, accepts_rollback: false }
+    Recovery { name: "sink".to_owned(), job, part, fence, pending, latest, accepts_rollback: false }
 }
 
 /// Task `index` of `count`.

@@ -207,6 +207,8 @@ impl World<'_> {
             old.tasks.iter().zip(&record.tasks).map(|(old, new)| old.epoch < new.epoch);
         if let Some(task) = epochs.position(|rose| rose) {
             self.cue(Moment::Promotion, Some(TaskId(task)));
+        } else if record.generation != old.generation {
+            self.cue(Moment::Promotion, None);
         }
         if record.pending.is_some() && record.issued != old.issued {
             self.control.snapshots = 0;

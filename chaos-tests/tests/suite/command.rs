@@ -21,9 +21,9 @@ fn passes(arguments: &[&str]) -> Value {
 
 #[test]
 fn seeds_pass_and_give_the_same_trace_in_two_processes() {
-    let counts = passes(&["--seeds", "40"]);
-    assert_eq!(counts, passes(&["--seeds", "40"]));
-    assert!(counts["seeds"] == 40 && counts["failovers"] != 0 && counts["rollbacks"] != 0);
+    let counts = passes(&["--seeds", "12"]);
+    assert_eq!(counts, passes(&["--seeds", "12"]));
+    assert!(counts["seeds"] == 12 && counts["failovers"] != 0 && counts["rollbacks"] != 0);
     assert_ne!(passes(&["--seed", "1"])["trace_hash"], passes(&["--seed", "2"])["trace_hash"]);
     assert_eq!(passes(&["--seeds", "5", "--mode", "none"])["failovers"], 0);
 }

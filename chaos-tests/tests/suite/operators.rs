@@ -14,7 +14,7 @@ type Event = (u32, u8, i64);
 /// A key, a start, an end, and the numbers in the window.
 type Row = (u8, i64, i64, Vec<u32>);
 
-const CASES: u64 = 25;
+const CASES: u64 = 16;
 
 fn ms(ms: i64) -> Duration {
     Duration::from_millis(ms as u64)

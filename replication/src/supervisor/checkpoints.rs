@@ -72,6 +72,12 @@ impl Checkpoints {
         Self { due, ..Self::default() }
     }
 
+    pub(super) fn reschedule(&mut self, old: Duration, new: Duration) {
+        if old != new {
+            self.due = self.started + new;
+        }
+    }
+
     pub(super) fn is_naming(&self) -> bool {
         self.naming.is_some()
     }

@@ -157,6 +157,7 @@ impl Supervisor {
 
     /// Starts a new generation with these tasks, from the latest checkpoint.
     pub fn begin(&mut self, policy: Policy, tasks: &[TaskSpec]) {
+        self.checkpoints.reschedule(self.policy.interval, policy.interval);
         self.policy = policy;
         self.record.stopped = false;
         self.next_generation(tasks);
@@ -226,7 +227,7 @@ impl Supervisor {
         self.replenish(now);
         if !self.record.settled && self.all(|status| status.settled) {
             self.record.settled = true;
-            self.change();
+            self.change_durably();
         }
         self.drive_checkpoints(now);
         self.publish();

@@ -38,7 +38,10 @@ impl Job {
     /// A handle for pushing records in, and the stream of those records.
     pub fn input<T: Data>(&self, name: &str) -> (Input<T>, Stream<T>) {
         let (input, pushed) = Input::new();
-        self.draft.0.lock().ports.push(pushed.clone());
+        let mut graph = self.draft.0.lock();
+        graph.ports.push(pushed.clone());
+        graph.pushed = true;
+        drop(graph);
         (input, self.source(name, pushed))
     }
 

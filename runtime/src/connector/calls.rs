@@ -8,6 +8,9 @@ use super::Failure;
 use crate::error::{Result, fail};
 use crate::task::Outside;
 
+/// A connection that fails after this long has a new problem, not the old one again.
+const HEALED: Duration = Duration::from_secs(10);
+
 enum Link<C> {
     Closed,
     /// A call has the connection.
@@ -21,6 +24,7 @@ pub(super) struct Connection<C> {
     retry_for: Duration,
     /// Whether any attempt to open has returned.
     tried: bool,
+    working_since: Option<Time>,
 }
 
 /// A call's outcome. On success it gives the connection back.
@@ -28,7 +32,13 @@ pub(super) type Outcome<C, T> = Result<(C, T), Failure>;
 
 impl<C> Connection<C> {
     pub(super) fn new(retry_for: Duration) -> Self {
-        Self { link: Link::Closed, retry: Backoff::default(), retry_for, tried: false }
+        Self {
+            link: Link::Closed,
+            retry: Backoff::default(),
+            retry_for,
+            tried: false,
+            working_since: None,
+        }
     }
 
     pub(super) fn is_opening(&self) -> bool {
@@ -69,11 +79,15 @@ impl<C> Connection<C> {
         let failure = match outcome {
             Ok((connection, value)) => {
                 self.link = Link::Idle(connection);
+                self.working_since.get_or_insert(outside.now);
                 return Ok(Some(value));
             }
             Err(failure) => failure,
         };
         self.link = Link::Closed;
+        if self.working_since.take().is_some_and(|since| outside.now - since > HEALED) {
+            self.progressed();
+        }
         if failure.is_fatal() {
             fail!(Connector, "{failure}");
         }

@@ -190,6 +190,7 @@ impl<T> fmt::Debug for Records<T> {
 /// What a sink's task knows of earlier batches when it opens.
 #[derive(Clone, Debug)]
 pub struct Recovery {
+    pub(crate) name: String,
     pub(crate) job: u64,
     pub(crate) part: Part,
     pub(crate) fence: Fence,
@@ -200,6 +201,11 @@ pub struct Recovery {
 }
 
 impl Recovery {
+    /// The sink's name. Two sinks of one job give their batches the same ids.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
     /// Tells this store's job from any other. It is the same in every run from one store.
     pub fn job(&self) -> u64 {
         self.job

@@ -67,6 +67,7 @@ impl Outlet for Staging {
 
 pub(crate) struct SinkLogic<S: Sink<T>, T> {
     sink: Arc<S>,
+    name: String,
     job: u64,
     part: Part,
     commit: Commit,
@@ -88,6 +89,7 @@ impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
         let config = &setup.plan.config;
         Self {
             sink,
+            name: setup.node.name.clone(),
             job: setup.job,
             part: setup.part,
             commit: setup.plan.shape.commit,
@@ -165,6 +167,7 @@ impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
 
     fn open(&self, outside: &mut Outside<'_>) {
         let recovery = Recovery {
+            name: self.name.clone(),
             job: self.job,
             part: self.part,
             fence: outside.fence,

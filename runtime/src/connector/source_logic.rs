@@ -96,7 +96,7 @@ impl<S: Source> SourceLogic<S> {
             }
             self.quiet_since = None;
         }
-        self.wants_checkpoint |= batch.wants_checkpoint;
+        self.wants_checkpoint = batch.wants_checkpoint;
         self.last_count = batch.elements.len();
         outside.counters.records_in += batch.elements.len() as u64;
         let named = |letter| DeadLetter { operator: self.name.clone(), ..letter };
@@ -130,7 +130,9 @@ impl<S: Source> SourceLogic<S> {
         let checkpoint = outside.record.latest().map(|latest| latest.id).unwrap_or_default();
         let journaled = outside.record.is_journaled();
         let is_durable = |(entry, era, _): &mut (EntryIndex, CheckpointId, S::Position)| {
-            *era < checkpoint || entry.0 == 0 || (journaled && *entry <= outside.committed)
+            *era < checkpoint
+                || entry.0 == 0
+                || (journaled && outside.record.settled && *entry <= outside.committed)
         };
         if let Some((.., position)) =
             std::iter::from_fn(|| self.undurable.pop_front_if(is_durable)).last()
@@ -161,7 +163,9 @@ impl<S: Source> SourceLogic<S> {
     fn watch_silence(&mut self, outside: &mut Outside<'_>) -> Option<Time> {
         let waiting =
             outside.backlog.is_drained() && !outside.frozen && !self.is(|it| it.idle || it.ended);
-        let after = self.idle_after.filter(|_| waiting)?;
+        // A source that waits for a checkpoint is blocked, not silent.
+        self.quiet_since.take_if(|_| self.wants_checkpoint);
+        let after = self.idle_after.filter(|_| waiting && !self.wants_checkpoint)?;
         let deadline = *self.quiet_since.get_or_insert(outside.now) + after;
         if outside.now >= deadline {
             push_marks::<S>(&[Mark::Idle], outside);

@@ -17,7 +17,8 @@ use crate::replica::Stage;
 
 /// A move from the running plan to the wanted one.
 pub(super) struct Change {
-    responder: Option<Responder<Duration>>,
+    /// Who asked for it, and the plan to return to if the state does not fit the new one.
+    request: Option<(Responder<Duration>, Arc<Plan>)>,
     /// Whether the last checkpoint has to wait for records that are half done.
     drain: bool,
     paused_at: Option<Time>,
@@ -26,8 +27,8 @@ pub(super) struct Change {
 }
 
 impl Change {
-    fn new(responder: Option<Responder<Duration>>) -> Self {
-        Self { responder, drain: false, paused_at: None, flush_by: None }
+    fn new(request: Option<(Responder<Duration>, Arc<Plan>)>) -> Self {
+        Self { request, drain: false, paused_at: None, flush_by: None }
     }
 }
 
@@ -54,7 +55,9 @@ impl Coordinator {
 
     pub(super) fn open_session(&mut self, opening: Opening) {
         let Opening { saved, start, mut plan } = opening;
-        if plan.shape == self.wanted.shape {
+        // A journal may hold the end of a pushed input, which only a new generation opens again.
+        let reopens = start == Start::Resume && plan.graph.pushed;
+        if plan.shape == self.wanted.shape && !reopens {
             plan = self.wanted.clone();
         } else {
             self.change = Some(Change::new(None));
@@ -78,8 +81,21 @@ impl Coordinator {
 
     pub(super) fn begin_change(&mut self, plan: Plan, responder: Responder<Duration>) {
         self.effects.push(Effect::NeedHosts(plan.hosts_needed()));
-        self.wanted = Arc::new(plan);
-        self.change = Some(Change::new(Some(responder)));
+        let before = std::mem::replace(&mut self.wanted, Arc::new(plan));
+        self.change = Some(Change::new(Some((responder, before))));
+    }
+
+    /// A task cannot go on. That ends the job, unless it only refuses new settings.
+    pub(super) fn take_failure(&mut self, error: Error, session: &mut Session) {
+        let refuses = error.kind() == ErrorKind::Incompatible
+            && Arc::ptr_eq(&session.stage.plan, &self.wanted);
+        let Some((responder, before)) = self.change.take_if(|_| refuses).and_then(|it| it.request)
+        else {
+            return self.end(Err(error));
+        };
+        respond(responder, Err(error));
+        self.wanted = before;
+        self.next_generation(session, self.wanted.clone());
     }
 
     pub(super) fn begin_stop(&mut self, session: &Session) {
@@ -120,7 +136,7 @@ impl Coordinator {
         if Arc::ptr_eq(&session.stage.plan, &self.wanted) {
             if supervisor.is_ready() {
                 let pause = self.now - change.paused_at.unwrap_or(self.now);
-                change.responder.take().into_iter().for_each(|it| respond(it, Ok(pause)));
+                change.request.take().into_iter().for_each(|(it, _)| respond(it, Ok(pause)));
                 self.change = None;
                 self.emit(Event::Reconfigured { pause });
             }

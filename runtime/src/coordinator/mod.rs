@@ -234,7 +234,7 @@ impl Coordinator {
                     supervisor.lose(from, cause, self.now);
                 }
             }
-            Notification::Failed(error) => self.end(Err(error)),
+            Notification::Failed(error) => self.take_failure(error, session),
             Notification::Retrying(error) => {
                 self.setbacks.insert(task, error.clone());
                 self.emit(Event::Retrying { task: Some(name()), error });
@@ -276,6 +276,7 @@ impl Coordinator {
         {
             self.effects.push(Effect::Spawn(seat, task, session.stage.clone(), record.clone()));
         }
+        self.excused.retain(|excused| named.contains(excused));
         self.spawned = named;
     }
 

@@ -140,7 +140,7 @@ impl Coordinator {
             (Fault::Switchover, _) if has_successor => (task.primary, Cause::Planned),
             _ => fail!(Request, "{name} has no standby in sync"),
         };
-        if fault == Fault::PanicPrimary {
+        if fault == Fault::PanicPrimary && self.spawned.contains(&victim.replica) {
             // The panic is ours, so it must not count against the job.
             self.excused.push(victim.replica);
             self.effects.push(Effect::Deliver(victim.replica, Input::Panic));

@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use standfast_replication::JobRecord;
-
 use crate::config::Commit;
 use crate::error::{Error, ErrorKind, Result, fail};
 use crate::graph::{Layout, Plan, Role};
@@ -41,6 +39,7 @@ pub(super) async fn open(
         writer,
         shape: wanted.shape.clone(),
         restored: None,
+        displaced: None,
         record: Arc::default(),
     });
     saved.writer = writer;
@@ -49,19 +48,25 @@ pub(super) async fn open(
         fail!(Incompatible, "the store belongs to the job `{theirs}`, not to `{ours}`");
     }
     let old_plan = wanted.in_shape(&saved.shape).map(Arc::new);
-    let interrupted = !saved.record.tasks.is_empty() && !saved.record.stopped;
+    if let Some(plan) = old_plan.clone().filter(|_| running && !saved.record.tasks.is_empty()) {
+        return Ok(Opening { saved, start: Start::TakeOver, plan });
+    }
+    if let Some((restored, completed)) = saved.displaced.take() {
+        saved.restored = restored;
+        Arc::make_mut(&mut saved.record).completed = completed;
+    }
+    let interrupted = saved.record.settled && !saved.record.stopped;
     let savepoint = config.restore.as_ref().filter(|_| config.restore != saved.restored);
     match (savepoint, old_plan) {
-        (_, Some(plan)) if running && !saved.record.tasks.is_empty() => {
-            return Ok(Opening { saved, start: Start::TakeOver, plan });
-        }
-        (Some(name), _) => {
-            let checkpoint = Savepoint::find(store, name).await?;
-            let record = JobRecord { completed: vec![checkpoint], ..(*saved.record).clone() };
-            (saved.record, saved.restored) = (Arc::new(record), Some(name.clone()));
-        }
         (None, Some(plan)) if interrupted && saved.record.is_journaled() => {
             return Ok(Opening { saved, start: Start::Resume, plan });
+        }
+        (Some(_), _) if interrupted && saved.record.is_journaled() && !config.accept_rollback => {
+            fail!(
+                Incompatible,
+                "the last run was cut short, and a savepoint would drop its journals; set \
+             `output.accept_rollback` to go on"
+            )
         }
         _ if !interrupted || config.accept_rollback => {}
         _ if saved.record.is_journaled() => fail!(
@@ -76,6 +81,12 @@ pub(super) async fn open(
              to go on"
         ),
         _ => {}
+    }
+    if let Some(name) = savepoint {
+        let checkpoint = Savepoint::find(store, name).await?;
+        let completed = &mut Arc::make_mut(&mut saved.record).completed;
+        let before = std::mem::replace(completed, vec![checkpoint]);
+        saved.displaced = Some((saved.restored.replace(name.clone()), before));
     }
     let plan = match saved.record.latest() {
         Some(latest) => fit(&Manifest::read(store, latest.id).await?, wanted)?,

@@ -88,6 +88,7 @@ impl Coordinator {
     pub(super) fn save(&mut self, record: Arc<JobRecord>, session: &mut Session) {
         session.saved.version += 1;
         session.saved.shape = session.stage.plan.shape.clone();
+        session.saved.displaced.take_if(|_| record.settled || record.latest_own().is_some());
         session.saved.record = record;
         self.storing.unsaved = true;
     }
@@ -128,7 +129,7 @@ impl Coordinator {
             let (store, saved) = (self.store.clone(), session.saved.clone());
             self.call(async move { Outcome::Swapped(saved.swap(&*store).await) });
         }
-        let free = self.storing.chores == 0;
+        let free = self.storing.chores == 0 && session.saved.displaced.is_none();
         if let Some((retained, ended, generation)) = self.storing.cleanup.take_if(|_| free) {
             self.storing.chores += 1;
             let store = self.store.clone();
@@ -164,7 +165,10 @@ impl Coordinator {
             Outcome::SavepointWritten | Outcome::CleanedUp(Ok(())) => self.storing.chores -= 1,
             Outcome::CleanedUp(Err(error)) => {
                 self.storing.chores -= 1;
-                tracing::warn!(%error, "clean-up failed, and is left to the next one");
+                self.emit(Event::Retrying {
+                    task: None,
+                    error: format!("clean-up failed: {error}"),
+                });
             }
             Outcome::Panicked(message) => self.end(Err(Error::new(ErrorKind::System, message))),
             Outcome::Opened(_) => {}

@@ -94,7 +94,8 @@ pub(crate) fn launch(
             Err(error) => tracing::error!(%error, "the job has failed"),
         }
         drop(queue);
-        let patience = supervisor.hang_timeout.max(Duration::from_secs(1));
+        let patience =
+            supervisor.hang_timeout.clamp(Duration::from_secs(5), Duration::from_secs(60));
         let herald = supervisor.shut_down(Instant::now() + patience);
         runtime.shutdown_timeout(patience);
         drop(lock);

@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use super::{Chunk, Element, Emit, Flow, Order, Outlet, load_step, save_step};
-use crate::codec;
 use crate::data::{Data, Key, Part, key_group};
 use crate::time::Timestamp;
 
@@ -120,8 +119,8 @@ impl<T: Data, R: Route<T>> Outlet for Edge<T, R> {
                 let batches = (self.first..).zip(&mut self.batches);
                 for (channel, batch) in batches.filter(|(_, batch)| !batch.elements.is_empty()) {
                     if let Some(digests) = digests {
-                        let fold = |sum: u64, element| {
-                            sum.wrapping_mul(0x100_0000_01b3).wrapping_add(codec::digest(element))
+                        let fold = |sum: u64, element: &Element<T>| {
+                            sum.wrapping_mul(0x100_0000_01b3).wrapping_add(element.digest())
                         };
                         digests[channel] = batch.elements.iter().fold(digests[channel], fold);
                     }

@@ -38,6 +38,14 @@ impl<T: Data> Element<T> {
     }
 
     #[inline]
+    pub(super) fn digest(&self) -> u64 {
+        match self {
+            Self::Record(record, time) => codec::digest(record) ^ time.as_millis() as u64,
+            Self::Mark(mark) => codec::digest(mark),
+        }
+    }
+
+    #[inline]
     pub(crate) fn record(&self) -> Option<&T> {
         match self {
             Self::Record(record, _) => Some(record),

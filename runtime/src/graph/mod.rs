@@ -33,6 +33,8 @@ pub struct Graph {
     pub(crate) letters: Option<NodeId>,
     /// Whether any record is given an event time.
     pub(crate) timed: bool,
+    /// Whether the application pushes into it.
+    pub(crate) pushed: bool,
     /// For each operator: how to read each older version of its state.
     pub(crate) migrations: BTreeMap<String, BTreeMap<u32, Migration>>,
     pub(crate) ports: Vec<Arc<dyn Port>>,

@@ -21,7 +21,8 @@ use crate::flow::{Chunk, Mark, Next, Outlet};
 use crate::graph::Routing;
 use crate::state::{AnyTable, Sorted, Table};
 use crate::task::{
-    Answer, Consumed, KeepRecord, Logic, Outside, RewriteMark, Setup, Standing, Turn, predecessors,
+    Answer, Consumed, EventClock, KeepRecord, Logic, Outside, RewriteMark, Setup, Standing, Turn,
+    predecessors,
 };
 use crate::time::Timestamp;
 
@@ -287,7 +288,7 @@ impl<K: Key, T: Data, U: Data> Logic for AsyncLogic<K, T, U> {
         }
     }
 
-    fn is_due(&self, _: Timestamp, _: Timestamp) -> bool {
+    fn is_due(&self, _: &EventClock, _: Timestamp) -> bool {
         self.leaving().is_some()
     }
 
@@ -320,7 +321,7 @@ impl<K: Key, T: Data, U: Data> Logic for AsyncLogic<K, T, U> {
         self.free(slot);
     }
 
-    fn skip_due(&mut self, _: Timestamp) -> String {
+    fn skip_due(&mut self, _: &EventClock) -> String {
         match self.leaving().and_then(|slot| self.free(slot)) {
             Some(Queued::Record { record, .. }) => codec::preview(&record),
             _ => String::new(),

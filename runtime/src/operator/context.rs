@@ -26,6 +26,7 @@ pub struct Context<'a, O: Operator> {
     random: &'a mut fastrand::Rng,
     /// The key's row, once it has been looked up.
     slot: Option<Slot>,
+    guess: Slot,
     written: bool,
 }
 
@@ -33,7 +34,7 @@ impl<'a, O: Operator> Context<'a, O> {
     /// Runs `body` for `key`, and notes what it wrote.
     #[inline]
     pub(super) fn run(
-        (key, time): (&O::Key, Timestamp),
+        (key, guess, time): (&O::Key, Slot, Timestamp),
         tables: &mut Tables<O>,
         next: &mut Next<O::Out>,
         turn: &mut Turn<'_>,
@@ -50,6 +51,7 @@ impl<'a, O: Operator> Context<'a, O> {
             now: turn.now,
             random: turn.random,
             slot: None,
+            guess,
             written: false,
         };
         body(&mut cx);
@@ -69,10 +71,10 @@ impl<'a, O: Operator> Context<'a, O> {
     }
 
     /// The current key's state.
-    #[inline]
+    #[inline(always)]
     pub fn state(&mut self) -> State<'_, O::State> {
         let Tables { values, default, .. } = &mut *self.tables;
-        let slot = *self.slot.get_or_insert_with(|| values.open(self.key));
+        let slot = *self.slot.get_or_insert_with(|| values.open(self.key, self.guess));
         State::new(values.lend(slot), default, &mut self.written)
     }
 
@@ -161,7 +163,7 @@ impl<'a, O: Operator> Context<'a, O> {
 
     pub(super) fn set_timer_for(&mut self, owner: Owner, timer: Timer) {
         self.tables.timers.set(timer, owner, self.key);
-        let reached = if timer.is_event_time() { self.clock.watermark() } else { self.now };
+        let reached = if timer.is_event_time() { self.watermark() } else { self.now };
         self.flow.pause |= timer.time() <= reached;
     }
 

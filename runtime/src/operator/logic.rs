@@ -12,9 +12,10 @@ use crate::data::{Data, Key, Part, key_group};
 use crate::error::{Result, fail};
 use crate::flow::{Chunk, Element, Next, Outlet, Routed};
 use crate::graph::Routing;
-use crate::state::{self, AnyTable, Collection, Declare, SharedTable, Table, WARM_KEYS};
+use crate::state::{self, AnyTable, Collection, Declare, LOOK_AHEAD, SharedTable, Slot, Table};
 use crate::task::{
-    Answer, Consumed, KeepRecord, Logic, Outside, RewriteMark, Setup, Standing, Turn, predecessors,
+    Answer, Consumed, EventClock, KeepRecord, Logic, Outside, RewriteMark, Setup, Standing, Turn,
+    predecessors,
 };
 use crate::time::Timestamp;
 
@@ -92,6 +93,7 @@ pub(crate) struct OperatorLogic<O: Operator, W> {
     next: Next<O::Out>,
     /// Whether a call is waiting for the operator to become available.
     waiting: bool,
+    guesses: Vec<Slot>,
     wired: PhantomData<fn(W)>,
 }
 
@@ -115,7 +117,15 @@ impl<O: Operator, W: Wired<O::Key, O::In>> OperatorLogic<O, W> {
             shared,
             collections: declared.collections,
         };
-        Self { operator, expiry, tables, next, waiting: false, wired: PhantomData }
+        Self {
+            operator,
+            expiry,
+            tables,
+            next,
+            waiting: false,
+            guesses: Vec::new(),
+            wired: PhantomData,
+        }
     }
 
     fn adopt_by_key(&mut self, old: Tables<O>, part: Part) {
@@ -192,6 +202,7 @@ fn expire<O: Operator>(timer: Timer, expiry: Option<Expiry>, cx: &mut Context<'_
 impl<O: Operator, W: Wired<O::Key, O::In>> Logic for OperatorLogic<O, W> {
     fn table(&mut self, index: usize) -> Option<&mut dyn AnyTable> {
         let Tables { values, timers, expiries, shared, collections, .. } = &mut self.tables;
+        timers.searched = None;
         let fixed: [&mut dyn AnyTable; 4] =
             [values, &mut timers.event, &mut timers.processing, expiries];
         let collections = collections.iter_mut().map(|table| &mut **table as &mut dyn AnyTable);
@@ -207,13 +218,16 @@ impl<O: Operator, W: Wired<O::Key, O::In>> Logic for OperatorLogic<O, W> {
     }
 
     fn consume(&mut self, chunk: &Chunk, limit: usize, turn: &mut Turn<'_>) -> Result<Consumed> {
-        let Self { operator, expiry, tables, next, .. } = self;
-        let limit = limit.min(WARM_KEYS);
+        let Self { operator, expiry, tables, next, guesses, .. } = self;
+        tables.timers.searched = None;
+        let limit = limit.min(LOOK_AHEAD);
         let records = chunk.elements::<W>()?.iter().take(limit).map_while(Element::record);
-        tables.values.warm(records.filter_map(W::key));
+        tables.values.guess(records.map(W::key), guesses);
+        let mut guesses = guesses.iter().copied();
         turn.each(chunk, limit, |wired: W, time, turn| {
+            let guess = guesses.next().unwrap_or_default();
             let Some((key, record)) = wired.unpack(&mut tables.shared) else { return };
-            Context::run((&key, time), tables, next, turn, |cx| {
+            Context::run((&key, guess, time), tables, next, turn, |cx| {
                 if let Some(expiry) = *expiry {
                     extend_life(expiry, cx);
                 }
@@ -223,24 +237,26 @@ impl<O: Operator, W: Wired<O::Key, O::In>> Logic for OperatorLogic<O, W> {
         })
     }
 
-    fn is_due(&self, watermark: Timestamp, now: Timestamp) -> bool {
-        self.tables.timers.due(watermark, now).is_some()
+    fn is_due(&self, clock: &EventClock, now: Timestamp) -> bool {
+        self.tables.timers.due(clock, now).is_some()
     }
 
     fn fire(&mut self, turn: &mut Turn<'_>) {
         let watermark = turn.clock.watermark();
-        let Some((timer, owner, key)) = self.tables.timers.pop_due(watermark, turn.now) else {
+        let Some((timer, owner, key)) = self.tables.timers.pop_due(turn.clock, turn.now) else {
             return;
         };
         let time = if timer.is_event_time() { timer.time() } else { watermark };
-        Context::run((&key, time), &mut self.tables, &mut self.next, turn, |cx| match owner {
-            Owner::Operator => self.operator.on_timer(timer, cx),
-            Owner::Expiry => expire(timer, self.expiry, cx),
+        Context::run((&key, Slot::default(), time), &mut self.tables, &mut self.next, turn, |cx| {
+            match owner {
+                Owner::Operator => self.operator.on_timer(timer, cx),
+                Owner::Expiry => expire(timer, self.expiry, cx),
+            }
         });
     }
 
-    fn skip_due(&mut self, watermark: Timestamp) -> String {
-        let due = self.tables.timers.pop_due(watermark, Timestamp::MAX);
+    fn skip_due(&mut self, clock: &EventClock) -> String {
+        let due = self.tables.timers.pop_due(clock, Timestamp::MAX);
         let describe = |(timer, _, key): (Timer, _, _)| {
             format!("the timer of key {} for {}", codec::preview(&key), timer.time())
         };

@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::data::Key;
+use crate::data::{Key, key_group};
 use crate::state::{Sorted, Table};
+use crate::task::EventClock;
 use crate::time::Timestamp;
 
 /// A moment at which [`Operator::on_timer`](crate::Operator::on_timer) is called for a key.
@@ -76,11 +77,17 @@ type Alarms<K> = Table<Alarm<K>, (), Sorted<Alarm<K>>>;
 pub(super) struct Timers<K> {
     pub(super) event: Alarms<K>,
     pub(super) processing: Alarms<K>,
+    /// No event timer before this is due. It spares a search, and is dropped when in doubt.
+    pub(super) searched: Option<Alarm<K>>,
 }
 
 impl<K: Key> Timers<K> {
     pub(super) fn new() -> Self {
-        Self { event: Table::new("#event-timers"), processing: Table::new("#processing-timers") }
+        Self {
+            event: Table::new("#event-timers"),
+            processing: Table::new("#processing-timers"),
+            searched: None,
+        }
     }
 
     fn table(&mut self, timer: Timer) -> &mut Alarms<K> {
@@ -88,6 +95,7 @@ impl<K: Key> Timers<K> {
     }
 
     pub(super) fn set(&mut self, timer: Timer, owner: Owner, key: &K) {
+        self.searched.take_if(|searched| timer.time <= searched.0);
         let (table, alarm) = (self.table(timer), (timer.time, owner, key.clone()));
         if table.get(&alarm).is_none() {
             table.insert(&alarm, ());
@@ -98,24 +106,36 @@ impl<K: Key> Timers<K> {
         self.table(timer).remove(&(timer.time, owner, key.clone()));
     }
 
-    pub(super) fn due(&self, watermark: Timestamp, now: Timestamp) -> Option<(Timer, Owner, &K)> {
-        [(&self.event, watermark, true), (&self.processing, now, false)].into_iter().find_map(
-            |(alarms, reached, event)| {
-                let (time, owner, key) =
-                    alarms.index().first().filter(|first| first.0 <= reached)?;
-                Some((Timer { time: *time, event }, *owner, key))
-            },
-        )
+    pub(super) fn due(&self, clock: &EventClock, now: Timestamp) -> Option<(Timer, Owner, &K)> {
+        let event = self.due_in_event_time(clock).map(|alarm| (alarm, true));
+        let on_wall_clock = || self.processing.index().first().filter(|first| first.0 <= now);
+        let ((time, owner, key), event) = event.or_else(|| Some((on_wall_clock()?, false)))?;
+        Some((Timer { time: *time, event }, *owner, key))
+    }
+
+    /// After a rescale some key groups are ahead of the task's watermark, and so are their timers.
+    fn due_in_event_time(&self, clock: &EventClock) -> Option<&Alarm<K>> {
+        let alarms = self.event.index();
+        let first = alarms.first()?;
+        if first.0 <= clock.watermark() {
+            return Some(first);
+        }
+        let furthest = clock.furthest_floor()?;
+        let unsearched = alarms.range(self.searched.as_ref().unwrap_or(first)..);
+        let mut near = unsearched.take_while(|alarm| alarm.0 <= furthest);
+        near.find(|(time, _, key)| *time <= clock.watermark_of(|| key_group(key)))
     }
 
     pub(super) fn pop_due(
         &mut self,
-        watermark: Timestamp,
+        clock: &EventClock,
         now: Timestamp,
     ) -> Option<(Timer, Owner, K)> {
-        let (timer, owner, key) = self.due(watermark, now)?;
+        let (timer, owner, key) = self.due(clock, now)?;
         let key = key.clone();
         self.cancel(timer, owner, &key);
+        let is_ahead = timer.event && timer.time > clock.watermark();
+        self.searched = is_ahead.then(|| (timer.time, owner, key.clone()));
         Some((timer, owner, key))
     }
 

@@ -8,5 +8,5 @@ mod value;
 pub use self::collections::{BroadcastState, Declare, ListState, ListView, MapState, MapView};
 pub(crate) use self::collections::{Collection, SharedTable, find};
 pub(crate) use self::rows::{AnyTable, Migration, Rows, Scan};
-pub(crate) use self::table::{Slot, Sorted, Table, WARM_KEYS};
+pub(crate) use self::table::{LOOK_AHEAD, Slot, Sorted, Table};
 pub use self::value::State;

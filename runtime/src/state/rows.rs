@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use standfast_replication::CheckpointId;
 
-use super::table::{Index, Table, WARM_KEYS};
+use super::table::{Index, LOOK_AHEAD, Table};
 use crate::codec::{self, Packet};
 use crate::data::{Data, Key};
 use crate::error::Result;
@@ -155,9 +155,13 @@ impl<K: Key, V: Data, X: Index<K>> AnyTable for Table<K, V, X> {
 
     fn apply(&mut self, rows: &Rows) -> Result<()> {
         let changes = rows.changes.get::<Changes<K, V>>()?;
-        for rows in changes.put.chunks(WARM_KEYS) {
-            self.warm(rows.iter().map(|(key, _)| key));
-            rows.iter().for_each(|(key, value)| drop(self.insert(key, value.clone())));
+        let mut guesses = Vec::new();
+        for rows in changes.put.chunks(LOOK_AHEAD) {
+            self.guess(rows.iter().map(|(key, _)| Some(key)), &mut guesses);
+            for (index, (key, value)) in rows.iter().enumerate() {
+                let slot = self.confirm(key, guesses.get(index).copied().unwrap_or_default());
+                self.replace(slot, Some(value.clone()));
+            }
         }
         // A grave is dug even for an unknown key: our next checkpoint may have to delete it.
         for key in &changes.delete {
@@ -205,5 +209,69 @@ impl<K: Key, V: Data, X: Index<K>> AnyTable for Table<K, V, X> {
 
     fn undo(&mut self) {
         self.undo_writes();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use super::*;
+
+    type Model = BTreeMap<u8, u32>;
+
+    fn contents(table: &Table<u8, u32>) -> Model {
+        table.iter().map(|(key, value)| (*key, *value)).collect()
+    }
+
+    fn write(table: &mut Table<u8, u32>, model: &mut Model, random: &mut fastrand::Rng) {
+        let (key, value) = (random.u8(..40), random.u32(..));
+        match random.u8(..4) {
+            0 => assert_eq!(table.remove(&key), model.remove(&key)),
+            1 => assert_eq!(table.insert(&key, value), model.insert(key, value)),
+            kind => {
+                let (slot, written) = (table.open(&key, Default::default()), kind == 2);
+                assert_eq!(table.lend(slot).as_ref(), model.get(&key));
+                if written {
+                    *table.lend(slot) = Some(value);
+                    model.insert(key, value);
+                }
+                table.close(slot, written);
+            }
+        }
+    }
+
+    #[test]
+    fn deltas_and_increments_rebuild_a_table_that_is_written_while_it_is_captured() {
+        for seed in 0..200 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let [mut table, mut standby] = [(); 2].map(|()| Table::<u8, u32>::new("test"));
+            let (mut model, mut files, mut completed) = (Model::new(), Vec::new(), CheckpointId(0));
+            for id in (1..10).map(CheckpointId) {
+                table.begin_entry(id, true);
+                table.begin_capture(Some(completed));
+                let (at_cut, mut pieces) = (model.clone(), Vec::new());
+                while let Some(piece) = table.capture(random.usize(1..4)) {
+                    pieces.extend(piece);
+                    write(&mut table, &mut model, &mut random);
+                }
+                // Some checkpoints are aborted, and the next must make up for them.
+                if random.u8(..3) > 0 {
+                    files.extend(pieces);
+                    completed = id;
+                    table.reclaim(id);
+                    let mut restored = Table::<u8, u32>::new("test");
+                    files.iter().for_each(|rows| restored.apply(rows).unwrap());
+                    assert_eq!(contents(&restored), at_cut, "seed {seed}");
+                }
+                (0..random.u8(..30)).for_each(|_| write(&mut table, &mut model, &mut random));
+                table.remember(true);
+                table.insert(&random.u8(..40), 0);
+                table.remove(&random.u8(..40));
+                table.undo();
+                table.take_delta().iter().for_each(|rows| standby.apply(rows).unwrap());
+                assert_eq!((contents(&table), contents(&standby)), (model.clone(), model.clone()));
+            }
+        }
     }
 }

@@ -15,16 +15,14 @@ use super::rows::{Changes, Scan};
 use crate::data::{Data, Key};
 
 const SHARDS: usize = 256;
-/// With no more rows than this, warming gains nothing.
-const FITS_IN_CACHE: usize = 4096;
-/// How many keys to warm at a time.
-pub(crate) const WARM_KEYS: usize = 256;
+/// How many keys to guess at a time.
+pub(crate) const LOOK_AHEAD: usize = 256;
 const DIRTY: u64 = 1;
 /// The stamp of a slot that was never written, or is free.
 const BLANK: u64 = u64::MAX - DIRTY;
 
 /// Where a row is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Slot(u32);
 
 /// A second way to find rows, derived from the table and kept in step with it.
@@ -137,6 +135,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         self.replace(slot, None)
     }
 
+    #[inline]
     pub(super) fn replace(&mut self, slot: Slot, value: Option<V>) -> Option<V> {
         self.preserve(slot);
         let row = &mut self.rows[slot.0 as usize];
@@ -169,18 +168,41 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         shard.find(hash, |slot| self.rows[slot.0 as usize].key == *key).copied()
     }
 
-    /// Looks keys up only to bring their rows into the cache. In this tight loop the misses
-    /// overlap; between the steps of real work each would wait for the one before.
+    /// Guesses the slots of `keys`, and brings those rows into the cache.
+    ///
+    /// A lookup is a chain of four loads. In these tight loops many chains overlap; between the
+    /// steps of real work, each would wait for the one before.
     #[inline]
-    pub(crate) fn warm<'k>(&self, keys: impl Iterator<Item = &'k K>) {
-        if self.rows.len() > FITS_IN_CACHE {
-            let found = keys.filter_map(|key| self.find(self.hasher.hash_one(key), key));
-            std::hint::black_box(found.fold(0, |any, slot| any | self.rows[slot.0 as usize].stamp));
+    pub(crate) fn guess<'k>(
+        &self,
+        keys: impl Iterator<Item = Option<&'k K>>,
+        into: &mut Vec<Slot>,
+    ) {
+        into.clear();
+        if self.rows.is_empty() {
+            return;
+        }
+        let guess = |key: &K| {
+            let hash = self.hasher.hash_one(key);
+            self.shards[Self::shard(hash)].find(hash, |_| true).copied()
+        };
+        into.extend(keys.map(|key| key.and_then(guess).unwrap_or_default()));
+        let rows = into.iter().filter_map(|slot| self.rows.get(slot.0 as usize));
+        std::hint::black_box(
+            rows.fold(0, |any, row| any | row.stamp | u64::from(row.value.is_some())),
+        );
+    }
+
+    /// As [`Self::locate`], which it spares if `guess` is right.
+    #[inline]
+    pub(super) fn confirm(&mut self, key: &K, guess: Slot) -> Slot {
+        match self.rows.get(guess.0 as usize) {
+            Some(row) if row.stamp != BLANK && row.key == *key => guess,
+            _ => self.locate(key),
         }
     }
 
     /// The slot of `key`, which is made if there is none.
-    #[inline]
     pub(super) fn locate(&mut self, key: &K) -> Slot {
         let hash = self.hasher.hash_one(key);
         self.find(hash, key).unwrap_or_else(|| self.allocate(hash, key.clone()))
@@ -344,8 +366,8 @@ fn hash_of(hasher: &foldhash::fast::RandomState, key: &impl Hash) -> u64 {
 /// Lending a value to user code, which may or may not write it. No index could follow that.
 impl<K: Key, V: Data> Table<K, V> {
     #[inline]
-    pub(crate) fn open(&mut self, key: &K) -> Slot {
-        let slot = self.locate(key);
+    pub(crate) fn open(&mut self, key: &K, guess: Slot) -> Slot {
+        let slot = self.confirm(key, guess);
         self.preserve(slot);
         slot
     }

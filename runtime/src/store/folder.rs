@@ -129,6 +129,17 @@ impl Folder<LocalDisk> {
             let context = format!("cannot use {} as a store", root.display());
             Error::new(ErrorKind::Store, error).within(context)
         };
+        // Clean-up deletes files in here, so they must all be ours.
+        let is_store = root.join(FOLDERS[0]).is_dir() && root.join("seals").is_dir();
+        let is_used =
+            |name: &&&str| fs::read_dir(root.join(name)).is_ok_and(|mut it| it.next().is_some());
+        if let Some(name) = FOLDERS.iter().find(is_used).filter(|_| !is_store) {
+            let root = root.display();
+            fail!(
+                Incompatible,
+                "{root} is not a store, and has files in `{name}`; give the store a folder of its own"
+            );
+        }
         FOLDERS.iter().try_for_each(|name| fs::create_dir_all(root.join(name))).map_err(cannot)?;
         let lock = File::create(root.join("lock")).map_err(cannot)?;
         match lock.try_lock() {

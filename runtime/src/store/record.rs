@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use standfast_replication::JobRecord;
+use standfast_replication::{Completed, JobRecord};
 
 use super::{Manifest, Store, create, delete, list, numbers, try_read};
 use crate::codec::Kind;
@@ -24,6 +24,8 @@ pub(crate) struct Saved {
     pub(crate) shape: Shape,
     /// The savepoint that was last restored.
     pub(crate) restored: Option<String>,
+    /// What that restore displaced, until the job has started from it.
+    pub(crate) displaced: Option<(Option<String>, Vec<Completed>)>,
     pub(crate) record: Arc<JobRecord>,
 }
 

@@ -48,6 +48,10 @@ impl EventClock {
         floor.map_or(self.watermark(), |&floor| floor.max(self.watermark()))
     }
 
+    pub(crate) fn furthest_floor(&self) -> Option<Timestamp> {
+        self.floors.iter().copied().max()
+    }
+
     /// Whether the end of input has been passed on.
     pub(crate) fn has_ended(&self) -> bool {
         self.forwarded.ended
@@ -87,8 +91,8 @@ impl EventClock {
     fn merge(&mut self) {
         let open = || self.inputs.iter().filter(|input| !input.ended);
         let slowest = open().filter(|input| !input.idle).map(|input| input.watermark).min();
-        // With all inputs idle, the order in which they fell silent must not matter.
-        let furthest = open().map(|input| input.watermark).max();
+        // With all open inputs idle, the order in which they fell silent or ended must not matter.
+        let furthest = open().next().and(self.inputs.iter().map(|input| input.watermark).max());
         let watermark = slowest.or(furthest).unwrap_or(Timestamp::MAX);
         let floor = self.floors.iter().copied().min().unwrap_or(Timestamp::MIN);
         self.merged = Progress {

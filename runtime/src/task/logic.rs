@@ -181,7 +181,7 @@ pub(crate) trait Logic: Any + Send {
     }
 
     /// Whether there is work to do before any more input, such as a timer to fire.
-    fn is_due(&self, _watermark: Timestamp, _now: Timestamp) -> bool {
+    fn is_due(&self, _clock: &EventClock, _now: Timestamp) -> bool {
         false
     }
 
@@ -189,7 +189,7 @@ pub(crate) trait Logic: Any + Send {
     fn fire(&mut self, _turn: &mut Turn<'_>) {}
 
     /// Drops the piece of work that [`Self::fire`] would do, and describes it.
-    fn skip_due(&mut self, _watermark: Timestamp) -> String {
+    fn skip_due(&mut self, _clock: &EventClock) -> String {
         String::new()
     }
 

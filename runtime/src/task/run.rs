@@ -47,7 +47,7 @@ impl Task {
     fn logic_is_due(&self) -> bool {
         // Nothing may follow the end, so timers on the wall clock stay set for a later run.
         let now = if self.clock.has_ended() { Timestamp::MIN } else { self.now };
-        self.logic.is_due(self.clock.watermark(), now)
+        self.logic.is_due(&self.clock, now)
     }
 
     /// Whether there is work that needs no input.
@@ -199,7 +199,7 @@ impl Task {
             return Some(("a record inside `flat_map`".to_owned(), record?));
         }
         if self.logic_is_due() {
-            let work = self.logic.skip_due(self.clock.watermark());
+            let work = self.logic.skip_due(&self.clock);
             return Some(("a timer or a call's result".to_owned(), work));
         }
         let channel = intake.channel?;

@@ -53,7 +53,7 @@ impl Operator for Hoard {
 
 #[tokio::test]
 async fn unkeyed_state_is_split_or_handed_whole_as_its_operator_declares() {
-    for (whole, copies) in [(Some(false), 1), (Some(true), 3), (None, 0)] {
+    for (whole, copies) in [(Some(false), 1), (Some(true), 3), (None, 1)] {
         let (vault, job) = (Vault::new(), Job::new("test"));
         let (input, numbers) = job.input("numbers");
         numbers.rebalance("spread").process("hoard", Hoard { whole }).sink("vault", vault.sink());
@@ -64,10 +64,10 @@ async fn unkeyed_state_is_split_or_handed_whole_as_its_operator_declares() {
         }
         input.durable().await.unwrap();
         kill_each_task(&running).await;
-        if running.reconfigure(config.parallelism(3)).await.is_err() {
-            assert_says(running.wait().await.unwrap_err(), &["`hoard`", "Operator::rescale"]);
-            assert_eq!(whole, None);
-            continue;
+        match running.reconfigure(config.parallelism(3)).await {
+            Ok(_) => assert!(whole.is_some()),
+            // The job goes on as it was.
+            Err(error) => assert_says(error, &["`hoard`", "Operator::rescale"]),
         }
         for number in 1000..1003 {
             input.send(number).await.unwrap();
@@ -181,4 +181,49 @@ async fn records_stored_on_an_edge_that_is_gone_are_refused_by_name() {
     let job = Job::new("test");
     chain(job.source("numbers", tap).rebalance("between")).sink("vault", vault.sink());
     assert_says(disk.start(job, config).await.unwrap_err(), &["`numbers`", "edge to `chain`"]);
+}
+
+#[tokio::test]
+async fn a_start_that_fails_leaves_the_store_as_good_as_it_was() {
+    for mode in [Mode::Changelog, Mode::Passive] {
+        let (tap, vault, disk) = (Tap::default(), Vault::new(), Disk::default());
+        let start = async |parallelism| {
+            let job = Job::new("test");
+            let numbers = job.source("numbers", tap.clone()).rebalance("spread");
+            numbers.process("hoard", Hoard { whole: None }).sink("vault", vault.sink());
+            disk.start(job, Config::new().mode(mode).parallelism(parallelism)).await
+        };
+        let running = start(1).await.unwrap();
+        tap.open_to(1001);
+        vault.holds(1000).await;
+        tap.open_to(1002);
+        running.stop().await.unwrap();
+        let job = chain_job(&tap, &Vault::new());
+        assert_says(disk.start(job, Config::new()).await.unwrap_err(), &["drop_state"]);
+        let unopenable = Job::new("test");
+        let absent = standfast::JsonLinesSource::<u64>::new("absent.jsonl");
+        unopenable.source("typo", absent).discard();
+        let numbers = unopenable.source("numbers", tap.clone()).rebalance("spread");
+        numbers.process("hoard", Hoard { whole: None }).sink("vault", vault.sink());
+        assert_says(
+            disk.start(unopenable, Config::new().mode(mode)).await.unwrap_err(),
+            &["absent.jsonl"],
+        );
+        tap.end();
+        within(start(1).await.unwrap().wait()).await.unwrap();
+        assert_eq!(vault.visible(), (0..1000).collect::<Vec<_>>(), "{mode}");
+    }
+}
+
+#[tokio::test]
+async fn a_shorter_interval_applies_at_once_and_extreme_timeouts_are_harmless() {
+    let (tap, vault) = (Tap::default(), Vault::new());
+    let never = std::time::Duration::MAX;
+    let patient =
+        config(Mode::Passive).hang_timeout(never).stop_timeout(never).checkpoint_timeout(never);
+    let running = chain_job(&tap, &vault).start(patient.clone().interval(never)).await.unwrap();
+    running.reconfigure(patient).await.unwrap();
+    tap.open_to(10);
+    vault.holds(10).await;
+    running.stop().await.unwrap();
 }

@@ -314,3 +314,20 @@ async fn a_job_names_the_weakest_part_of_its_guarantee() {
     );
     assert_eq!(guarantee(Config::new(), true).await, (Guarantee::AtLeastOnce, "careless".into()));
 }
+
+#[tokio::test]
+async fn a_pushed_input_whose_end_is_in_a_journal_takes_records_again_after_a_crash() {
+    let (vault, disk) = (Vault::new(), Disk::default());
+    for round in 0..2 {
+        let job = Job::new("test");
+        let (input, numbers) = job.input("numbers");
+        chain(numbers).sink("vault", vault.sink());
+        job.source("endless", Tap::default()).discard();
+        let _running = disk.start(job, config(Mode::Changelog)).await.unwrap();
+        assert_eq!(within(input.resume_at()).await.unwrap(), round);
+        input.send(round).await.unwrap();
+        input.close();
+        vault.holds(round as usize + 1).await;
+    }
+    assert_eq!(vault.visible(), expected_chain(0..2));
+}

@@ -71,6 +71,13 @@ async fn bad_csv_gets_a_message_with_file_line_and_cause() {
     }
 }
 
+#[tokio::test]
+async fn a_quote_that_is_never_closed_costs_one_row() {
+    let text = "item_name;count\n\"broken;1\ntea;2\njam, red;30\n";
+    let (records, letters) = read(text, CsvSource::<Sale>::new, Poison::DeadLetter).await.unwrap();
+    assert_eq!((records, letters.len()), (sales(), 1));
+}
+
 const TEA: &str = r#"{"item_name":"tea","count":2}"#;
 const JAM: &str = r#"{"count":30,"item_name":"jam, red"}"#;
 
@@ -254,4 +261,61 @@ async fn the_file_sink_does_not_make_a_file_for_each_entry() {
     assert_eq!(published::<u64>(folder.path()), (0..200).collect::<Vec<_>>());
     let files = std::fs::read_dir(folder.path()).unwrap().count() as u128;
     assert!(files <= 3 + start.elapsed().as_millis() / 100, "{files} files");
+}
+
+#[tokio::test]
+async fn a_restore_that_the_sink_refuses_costs_no_checkpoint() {
+    let (root, tap) = (tempfile::tempdir().unwrap(), Tap::default());
+    let config = Config::new().store(root.path().join("store"));
+    let job = || {
+        let job = Job::new("test");
+        chain(job.source("numbers", tap.clone()))
+            .sink("files", JsonLinesSink::new(root.path().join("out")));
+        job
+    };
+    let running = job().start(config.clone().interval(ms(10))).await.unwrap();
+    running.savepoint("empty").await.unwrap();
+    tap.open_to(50);
+    until(|| published::<Link>(&root.path().join("out")).len() == 50).await;
+    running.stop().await.unwrap();
+    assert_says(failure(job(), config.clone().restore("empty")).await, &["later output"]);
+    tap.open_to(100).end();
+    within(job().start(config).await.unwrap().wait()).await.unwrap();
+    assert_eq!(published::<Link>(&root.path().join("out")), expected_chain(0..100));
+}
+
+#[tokio::test]
+async fn folders_that_are_in_other_use_are_refused() {
+    let (root, job) = (tempfile::tempdir().unwrap(), Job::new("test"));
+    let numbers = job.source("numbers", Tap::default());
+    numbers.clone().sink("first", JsonLinesSink::new(root.path().join("out")));
+    numbers.sink("second", JsonLinesSink::new(root.path().join("out")));
+    assert_says(failure(job, Config::new()).await, &["another sink"]);
+
+    let precious = root.path().join("incoming/precious");
+    std::fs::create_dir(root.path().join("incoming"))
+        .and_then(|()| std::fs::write(&precious, ""))
+        .unwrap();
+    let job = chain_job(&Tap::default(), &Vault::new());
+    assert_says(
+        failure(job, Config::new().store(root.path())).await,
+        &["not a store", "`incoming`"],
+    );
+    assert!(precious.exists());
+}
+
+#[tokio::test]
+async fn a_file_that_is_replaced_under_a_job_is_noticed_at_the_next_failover() {
+    let (file, vault, job) =
+        (tempfile::NamedTempFile::new().unwrap(), Vault::<u64>::new(), Job::new("test"));
+    write_numbers(file.path(), 0..50_000);
+    vault.stalled.set(true);
+    job.source("numbers", JsonLinesSource::new(file.path())).sink("vault", vault.sink());
+    let running = job.start(Config::new().channel_bytes(4096)).await.unwrap();
+    plateau(|| running.report().records_in).await;
+    running.faults().kill_primary("numbers").await.unwrap();
+    running.protected().await.unwrap();
+    write_numbers(file.path(), 1..10);
+    running.faults().kill_primary("numbers").await.unwrap();
+    assert_says(within(running.wait()).await.unwrap_err(), &["does not begin with them"]);
 }

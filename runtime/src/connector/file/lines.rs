@@ -4,8 +4,9 @@ use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::SystemTime;
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::{blocking, io_failure};
@@ -32,12 +33,22 @@ enum Origin {
 }
 
 /// A text that can be opened at a position.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub(super) struct Text {
     origin: Origin,
     pub(super) name: Arc<str>,
-    /// Checking a position reads all before it, so it is done once in a process.
-    checked: Arc<AtomicBool>,
+    /// Checking a position reads all before it, so that is done again only if the file changed.
+    checked: Arc<Mutex<Option<Stamp>>>,
+}
+
+/// A file's length, and when it was last written.
+type Stamp = (u64, SystemTime);
+
+/// A copy may serve another job, whose position has yet to be checked.
+impl Clone for Text {
+    fn clone(&self) -> Self {
+        Self { origin: self.origin.clone(), name: self.name.clone(), checked: Arc::default() }
+    }
 }
 
 trait Bytes: Read + Seek + Send {}
@@ -58,7 +69,7 @@ impl Text {
     }
 
     pub(super) async fn open(&self, position: FilePosition) -> Result<Lines, Failure> {
-        let text = self.clone();
+        let text = Self { checked: self.checked.clone(), ..self.clone() };
         let bytes = blocking(move || text.seek(position)).await?;
         let name = self.name.clone();
         Ok(Lines {
@@ -73,11 +84,15 @@ impl Text {
 
     fn seek(&self, position: FilePosition) -> Result<Box<dyn Bytes>, Failure> {
         let failure = io_failure(Path::new(&*self.name));
-        let mut bytes: Box<dyn Bytes> = match &self.origin {
-            Origin::Path(path) => Box::new(File::open(path).map_err(&failure)?),
-            Origin::Embedded(bytes) => Box::new(io::Cursor::new(*bytes)),
+        let (mut bytes, stamp): (Box<dyn Bytes>, _) = match &self.origin {
+            Origin::Path(path) => {
+                let file = File::open(path).map_err(&failure)?;
+                let stamp = file.metadata().and_then(|it| Ok((it.len(), it.modified()?)));
+                (Box::new(file), stamp.ok())
+            }
+            Origin::Embedded(bytes) => (Box::new(io::Cursor::new(*bytes)), None),
         };
-        if position.offset > 0 && !self.checked.load(Relaxed) {
+        if position.offset > 0 && (stamp.is_none() || stamp != *self.checked.lock()) {
             let mut checksum = Checksum(crc32fast::Hasher::new());
             let read = io::copy(&mut (&mut bytes).take(position.offset), &mut checksum);
             if (read.map_err(&failure)?, checksum.0.finalize())
@@ -90,8 +105,8 @@ impl Text {
                 );
                 return Err(Failure::fatal(message).context(&self.name));
             }
-            self.checked.store(true, Relaxed);
         }
+        *self.checked.lock() = stamp;
         bytes.seek(SeekFrom::Start(position.offset)).map_err(&failure)?;
         Ok(bytes)
     }
@@ -154,7 +169,9 @@ impl Lines {
             let rest = &self.buffer[self.start..];
             // A carriage return at the end of the buffer may be half of a line break.
             let end = find_end(rest).filter(|&end| end + 1 < rest.len() || self.at_end);
-            match end.or(self.at_end.then_some(rest.len())) {
+            // If nothing ends it, such as after a stray quote, only its first line is taken.
+            let last = || self.at_end.then(|| line_break(rest).unwrap_or(rest.len()));
+            match end.or_else(last) {
                 Some(_) if rest.is_empty() => return Ok(Line::End),
                 Some(end) if end <= LARGEST_RECORD_BYTES => {
                     let start = self.start;

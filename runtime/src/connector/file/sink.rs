@@ -76,6 +76,9 @@ impl JsonLinesSink {
                 _ => {}
             }
         }
+        if !self.claim(&marker, recovery.name()).map_err(&failure)? {
+            return refuse("another sink of this job writes to it; give each a folder of its own");
+        }
         for batch in abandoned {
             match fs::remove_file(self.pending(batch)) {
                 Err(error) if error.kind() != io::ErrorKind::NotFound => {
@@ -84,10 +87,20 @@ impl JsonLinesSink {
                 _ => {}
             }
         }
-        if !marker.exists() {
-            File::create(marker).and_then(|_| self.sync_folder()).map_err(&failure)?;
-        }
         Ok(())
+    }
+
+    /// Marks the folder as this sink's, and returns whether it is no other's.
+    fn claim(&self, marker: &Path, sink: &str) -> io::Result<bool> {
+        // Tasks open at the same moment, so the name goes in under a lock.
+        let mut file = File::options().read(true).append(true).create(true).open(marker)?;
+        file.lock()?;
+        let owner = io::read_to_string(&file)?;
+        if owner.is_empty() {
+            file.write_all(sink.as_bytes())?;
+            file.sync_all().and_then(|()| self.sync_folder())?;
+        }
+        Ok(owner.is_empty() || owner == sink)
     }
 
     fn publish(&self, batch: BatchId) -> Result<(), Failure> {

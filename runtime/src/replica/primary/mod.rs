@@ -30,6 +30,9 @@ const PIPELINE: u64 = 2;
 /// With this many deleted rows remembered, a task asks for the checkpoint that frees them.
 const MANY_GRAVES: usize = 1 << 20;
 
+/// The supervisor hears of no more dead letters than this, so that they cannot swamp it.
+const LETTER_EVENTS_PER_SECOND: u64 = 100;
+
 /// What may leave once an entry commits.
 struct Release {
     entry: EntryIndex,
@@ -53,6 +56,8 @@ pub(super) struct Primary {
     snapshot: Option<Snapshotting>,
     /// Whether a poison record was met since the last cut.
     poisoned: bool,
+    /// How many dead letters there have been since this time.
+    letters_told: (Time, u64),
     /// Answers to queries, each waiting for the entry that holds what it saw.
     answers: Vec<(EntryIndex, Notification)>,
     unanswered: Vec<(u64, Packet)>,
@@ -76,6 +81,7 @@ impl Primary {
             approach: None,
             snapshot: None,
             poisoned: false,
+            letters_told: (cx.now, 0),
             answers: Vec::new(),
             unanswered: Vec::new(),
             told: None,
@@ -222,7 +228,13 @@ impl Primary {
         asks.setbacks.into_iter().for_each(|error| cx.notify(Notification::Retrying(error)));
         for letter in task.set_aside.drain(..) {
             self.poisoned |= cx.own().guarded;
-            cx.notify(Notification::SetAside(letter));
+            if cx.now - self.letters_told.0 >= Duration::from_secs(1) {
+                self.letters_told = (cx.now, 0);
+            }
+            self.letters_told.1 += 1;
+            if self.letters_told.1 <= LETTER_EVENTS_PER_SECOND {
+                cx.notify(Notification::SetAside(letter));
+            }
         }
         Ok((standing, asks.changed || asks.again))
     }
