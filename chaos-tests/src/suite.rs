@@ -6,6 +6,7 @@ use std::fmt;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::Serialize;
 use standfast::internal::{self, Graph, Plan};
@@ -38,6 +39,8 @@ pub struct Chaos {
     check: Option<Check>,
     /// Whether the check also suits a run that rightly ended early.
     pub(crate) checks_partial_output: bool,
+    /// In virtual time.
+    pub(crate) patience: Duration,
     configure: Box<dyn Fn(Config) -> Config>,
     seeds: Range<u64>,
     modes: Vec<Mode>,
@@ -73,6 +76,7 @@ impl Chaos {
             describers: Vec::new(),
             check: None,
             checks_partial_output: false,
+            patience: Duration::from_secs(3000),
             configure: Box::new(|config| config),
             seeds: 0..100,
             modes: Mode::ALL.to_vec(),

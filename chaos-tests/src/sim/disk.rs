@@ -31,7 +31,11 @@ impl Names {
             Some(file) => self.visible.insert(path.to_owned(), file),
             None => self.visible.remove(path),
         };
-        self.unsynced.insert(path.to_owned());
+        if self.visible.contains_key(path) || self.durable.contains_key(path) {
+            self.unsynced.insert(path.to_owned());
+        } else {
+            self.unsynced.remove(path);
+        }
     }
 
     fn persist(&mut self, path: &str) {

@@ -33,8 +33,7 @@ use crate::{Scenario, Summary, Violation};
 
 /// An arbitrary moment in 2023.
 const START: Time = Time(1_700_000_000_000_000_000);
-/// Once the faults are over, a job must finish within both of these.
-const PATIENCE: Duration = Duration::from_secs(3000);
+/// Once the faults are over, a job must finish within this, and within the suite's patience.
 const MOST_STEPS: u64 = 5_000_000;
 
 /// What travels on a link.
@@ -141,7 +140,7 @@ impl World<'_> {
             if let Some(end) = self.end.take() {
                 return self.verify(end).await;
             }
-            let give_up = self.director.last_strike.max(START) + PATIENCE;
+            let give_up = self.director.last_strike.max(START) + self.suite.patience;
             let next =
                 self.steps.first_key_value().map_or(give_up, |((at, _), _)| give_up.min(*at));
             // tokio's timers tick in milliseconds. One of them may come before our next step.

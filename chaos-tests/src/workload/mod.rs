@@ -93,7 +93,7 @@ pub(crate) fn suite(seed: u64) -> Chaos {
         .configure(move |config| config.poison(Poison::DeadLetter).fuse(fuse))
         .check(move |outputs| model::check(&for_check, outputs))
         .sink::<Traveller>("end");
-    suite.checks_partial_output = true;
+    (suite.checks_partial_output, suite.patience) = (true, Duration::from_secs(8));
     for (number, records) in blueprint.sources.iter().enumerate() {
         suite = suite.source(&format!("source{number}"), records.clone());
     }

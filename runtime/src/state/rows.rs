@@ -114,6 +114,10 @@ pub(crate) trait AnyTable: Any + Send {
     fn take_delta(&mut self) -> Option<Rows>;
     fn apply(&mut self, rows: &Rows) -> Result<()>;
 
+    /// Makes room for so many rows, so that no large array moves while they arrive. Returns the
+    /// room that a copy of this table needs.
+    fn reserve(&mut self, rows: usize) -> usize;
+
     /// Starts a copy of the rows written since the cut `since`, each as it is when it is reached.
     fn begin_copy(&self, since: CheckpointId) -> Scan;
     fn copy(&self, scan: &mut Scan, most_rows: usize) -> Option<Rows>;
@@ -169,6 +173,10 @@ impl<K: Key, V: Data, X: Index<K>> AnyTable for Table<K, V, X> {
             self.replace(slot, None);
         }
         Ok(())
+    }
+
+    fn reserve(&mut self, rows: usize) -> usize {
+        self.room_for(rows)
     }
 
     fn begin_copy(&self, since: CheckpointId) -> Scan {

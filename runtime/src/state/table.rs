@@ -102,6 +102,13 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         }
     }
 
+    /// How many slots there are, after making room for `slots`.
+    pub(super) fn room_for(&mut self, slots: usize) -> usize {
+        // Without the room it still works, but grows in steps.
+        let _ = self.rows.try_reserve(slots.saturating_sub(self.rows.len()));
+        self.rows.len()
+    }
+
     pub(crate) fn index(&self) -> &X {
         &self.index
     }

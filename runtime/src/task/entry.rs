@@ -90,6 +90,8 @@ pub struct Image {
     pub(super) progress: Progress,
     pub(super) backlog: Queue<Chunk>,
     pub(super) outboxes: Vec<Queue<Chunk>>,
+    /// How many rows each table has, if that is known.
+    pub(super) sizes: Vec<usize>,
 }
 
 /// The entry that is being made.
@@ -215,7 +217,10 @@ impl Task {
 
     /// The task as it stands. No change may be unsealed.
     pub(crate) fn image(&mut self) -> Result<Image> {
+        let mut sizes = Vec::new();
+        self.logic.each_table(|table| sizes.push(table.reserve(0)));
         Ok(Image {
+            sizes,
             progress: self.progress()?,
             backlog: self.inboxes[self.backlog()].waiting(Position(0)),
             outboxes: self.outboxes.iter().map(|outbox| outbox.queue().clone()).collect(),

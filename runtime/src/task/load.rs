@@ -50,7 +50,12 @@ impl Task {
         let part = &manifest.tasks[self.id.0];
         self.load_rows(None, store, part, self.plan.operator(self.id).state_version).await?;
         let InFlight { outputs, backlog } = part.read_in_flight(store).await?;
-        let image = Image { progress: part.progress.clone(), backlog, outboxes: outputs };
+        let image = Image {
+            progress: part.progress.clone(),
+            backlog,
+            outboxes: outputs,
+            sizes: Vec::new(),
+        };
         self.set_image(&image, part.progress.cut.entry)?;
         Ok(part.journal_from)
     }

@@ -31,6 +31,8 @@ impl Task {
         let backlog = self.backlog();
         receive(&mut self.inboxes[backlog], &image.backlog);
         self.outboxes = image.outboxes.iter().cloned().map(Outbox::new).collect();
+        let mut sizes = image.sizes.iter().copied();
+        self.logic.each_table(|table| _ = table.reserve(sizes.next().unwrap_or(0)));
         self.entry = entry;
         self.begin_entry(Form::Nothing);
         Ok(())

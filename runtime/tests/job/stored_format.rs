@@ -56,8 +56,10 @@ async fn a_store_of_format_1_opens_whole_from_its_journals_and_from_its_savepoin
         tap.open_to(RECORDS).end();
         let (job, output) = job(&tap, &Flag::default());
         let config = settings(store.path()).parallelism(parallelism);
-        let running =
-            job.start(if savepoint { config.restore("sample") } else { config }).await.unwrap();
+        let running = job
+            .start(if savepoint { config.restore("sample").accept_rollback(true) } else { config })
+            .await
+            .unwrap();
         assert_eq!(sorted(within(output.to_vec()).await.unwrap()), [0, 1, 2, 3, 4].map(sum));
         assert_eq!(running.wait().await.unwrap().records_in, RECORDS);
     }
