@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use serde::{Deserialize, Serialize};
-use standfast::Mode;
 use standfast::internal::Plan;
+use standfast::{Mode, Placement};
 use toml::{Table, toml};
 
 use crate::Violation;
@@ -35,10 +35,19 @@ pub struct Scenario {
     /// Decides all that the rest leaves open: delays, victims, and the built-in workload.
     #[serde(default)]
     pub(crate) seed: u64,
+    /// Without it, the hosts are the threads of one process.
+    pub(crate) cluster: Option<Nodes>,
     #[serde(default)]
     pub(crate) settings: Table,
     #[serde(default, rename = "fault")]
     pub(crate) faults: Vec<Fault>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Nodes {
+    pub(crate) nodes: usize,
+    pub(crate) placement: Option<Placement>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -87,6 +96,11 @@ pub(crate) enum Kind {
     FullDisk,
     StallSinks,
     FailConnectors,
+    /// A node dies with all on it, and later another joins.
+    LoseNode,
+    /// A node hands over and leaves, and later another joins.
+    DrainNode,
+    AddNode,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -122,6 +136,9 @@ const KINDS: [(Kind, u32); 19] = [
     (Kind::FailConnectors, 3),
 ];
 
+const NODE_KINDS: [(Kind, u32); 3] =
+    [(Kind::LoseNode, 14), (Kind::DrainNode, 14), (Kind::AddNode, 8)];
+
 fn pick<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
     choices[random.usize(..choices.len())]
 }
@@ -134,12 +151,18 @@ impl Scenario {
             Maker { replicated: random.u8(..5) < 2, random: random.fork(), plan, modes };
         maker.replicated &= modes.iter().any(|&mode| mode != Mode::None);
         // Each run leaves some kinds out, so that the others come in combinations.
-        let kinds: Vec<_> = KINDS.iter().filter(|_| random.u8(..4) > 0).collect();
+        let nodes = Nodes {
+            nodes: random.usize(2..=5),
+            placement: Some(pick(&mut random, Placement::ALL)),
+        };
+        let cluster = (random.u8(..3) == 0).then_some(nodes);
+        let kinds = KINDS.iter().chain(NODE_KINDS.iter().filter(|_| cluster.is_some()));
+        let kinds: Vec<_> = kinds.filter(|_| random.u8(..4) > 0).collect();
         let weighted: Vec<_> =
             kinds.iter().flat_map(|&&(kind, n)| (0..n).map(move |_| kind)).collect();
         let count = if weighted.is_empty() { 0 } else { random.usize(1..=10) };
         let faults = (0..count).map(|_| maker.fault(pick(&mut random, &weighted))).collect();
-        Self { seed, faults, settings: maker.settings() }
+        Self { seed, cluster, faults, settings: maker.settings() }
     }
 
     /// The seed that decides what it leaves open.
@@ -224,7 +247,12 @@ impl FromStr for Scenario {
         if text.len() > LARGEST_BYTES {
             return Err(Violation::new("a scenario may have at most 1 MiB"));
         }
-        toml::from_str(text.trim_start_matches('\u{feff}')).map_err(Violation::new)
+        let scenario: Self =
+            toml::from_str(text.trim_start_matches('\u{feff}')).map_err(Violation::new)?;
+        match scenario.cluster.is_none_or(|cluster| (1..=1000).contains(&cluster.nodes)) {
+            true => Ok(scenario),
+            false => Err(Violation::new("`cluster.nodes` must be from 1 to 1000")),
+        }
     }
 }
 

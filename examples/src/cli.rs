@@ -7,10 +7,14 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use futures::FutureExt;
-use standfast::{Config, Data, Event, Handle, Job, JsonLinesSink, Output, Source, Stream};
+use standfast::{Config, Data, Event, Handle, Job, JsonLinesSink, Source, Stream};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::paced::{Paced, Schedule};
+use crate::print::Print;
+
+/// How long a start may go on after a signal, so as to end with a checkpoint.
+const START_GRACE: Duration = Duration::from_secs(3);
 
 /// A result whose error is only ever printed.
 pub type Outcome<T = ()> = Result<T, Box<dyn Error + Send + Sync>>;
@@ -18,7 +22,7 @@ pub type Outcome<T = ()> = Result<T, Box<dyn Error + Send + Sync>>;
 /// How to run a job.
 #[derive(Debug, clap::Args)]
 pub struct Flags {
-    /// A folder for *.jsonl files, or - to print lines as they commit
+    /// A folder for *.jsonl files, - to print lines as they commit, or for ledger a postgres:// URL
     #[arg(long, value_name = "DIR", default_value = "-")]
     output: PathBuf,
     /// A TOML file of settings; STANDFAST_ variables override it
@@ -41,39 +45,50 @@ impl Flags {
         Paced::new(source, Schedule::new(self.rate))
     }
 
-    /// Sends `results` where they were asked for, and runs the job until its end or a signal.
-    pub async fn run<T: Data>(self, mut job: Job, results: Stream<T>) -> Outcome {
-        let mut stop = Box::pin(stop_signal()?);
-        let config = settings(self.config.as_deref())?;
-        let printer = if self.output == Path::new("-") {
-            let output = results.output("output");
-            Some(tokio::task::spawn_blocking(|| print(output)))
+    /// The database that `--output` names, if it names one.
+    pub fn database(&self) -> Option<&str> {
+        let is_postgres =
+            |url: &&str| url.starts_with("postgres://") || url.starts_with("postgresql://");
+        self.output.to_str().filter(is_postgres)
+    }
+
+    /// Sends `results` to the folder that was asked for, or to standard output.
+    pub fn write<T: Data>(&self, results: Stream<T>) -> Outcome {
+        if self.output == Path::new("-") {
+            results.sink("output", Print::default());
         } else if self.output.to_str().is_some_and(|it| it.contains("://")) {
-            return Err("--output must be a folder, or -".into());
+            return Err(
+                "this program cannot write to that kind of URL; give --output a folder, or -"
+                    .into(),
+            );
         } else {
             results.sink("output", JsonLinesSink::new(&self.output));
-            None
-        };
-        job.on_event(narrate);
+        }
+        Ok(())
+    }
 
-        let running = job.start(config).await?;
+    /// Runs the job until its end or a signal.
+    pub async fn run(self, mut job: Job) -> Outcome {
+        let mut stop = Box::pin(stop_signal()?);
+        let config = settings(self.config.as_deref())?;
+        job.on_event(narrate);
+        let mut starting = Box::pin(job.start(config));
+        let (running, stopping) = tokio::select! {
+            running = &mut starting => (running?, false),
+            // A node may be waiting for others, for ever.
+            () = &mut stop => match tokio::time::timeout(START_GRACE, starting).await {
+                Ok(running) => (running?, true),
+                Err(_) => return Ok(()),
+            }
+        };
         let handle = running.handle();
         if let Some(period) = self.kill_every {
             tokio::spawn(kill_in_turn(handle.clone(), period));
         }
-        let printed = async {
-            match printer {
-                Some(printer) => {
-                    printer.await?.map_err(|it| format!("standard output: {it}").into())
-                }
-                None => Outcome::Ok(()),
-            }
-        };
-        let ended = async { tokio::try_join!(printed, async { Ok(running.wait().await?) }) };
-        let mut ended = Box::pin(ended);
+        let mut ended = Box::pin(running.wait());
         let outcome = tokio::select! {
             outcome = &mut ended => outcome,
-            () = &mut stop => {
+            () = async { if !stopping { stop.await } } => {
                 handle.request_stop();
                 ended.await
             }
@@ -90,7 +105,8 @@ impl Flags {
             std::fs::write(&path, json)
                 .map_err(|error| format!("{}: {error}", path.display()).into())
         });
-        outcome.and(written)
+        outcome?;
+        written
     }
 }
 
@@ -111,28 +127,12 @@ pub fn stop_signal() -> io::Result<impl Future<Output = ()>> {
     })
 }
 
-/// Prints records as they commit. A failure of the job is left for `wait` to report.
-fn print<T: Data>(mut output: Output<T>) -> io::Result<()> {
-    let mut lines = Vec::new();
-    loop {
-        let next = output.next().now_or_never();
-        // Whole lines only, so that a process that dies leaves none torn.
-        if !matches!(next, Some(Some(Ok(_)))) || lines.len() > 2048 {
-            io::stdout().write_all(&std::mem::take(&mut lines))?;
-        }
-        let Some(Ok(record)) = next.unwrap_or_else(|| standfast::block_on(output.next())) else {
-            return Ok(());
-        };
-        serde_json::to_writer(&mut lines, &record)?;
-        lines.push(b'\n');
-    }
-}
-
 /// Tells of failures on standard error.
 pub fn narrate(event: &Event) {
     match event {
         Event::CheckpointStarted { .. } | Event::CheckpointCompleted(_) => {}
-        Event::CheckpointAborted { .. } | Event::Protected { .. } | Event::Unprotected { .. } => {}
+        Event::CheckpointAborted { .. } | Event::Recovered { .. } => {}
+        Event::Protected { .. } | Event::Unprotected { .. } => {}
         event => say(event),
     }
 }

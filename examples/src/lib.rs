@@ -5,6 +5,7 @@ pub mod flights;
 pub mod ledger;
 pub mod nexmark;
 pub mod paced;
+mod print;
 
 /// The examples in the manual are compiled and run as tests.
 #[cfg(doctest)]

@@ -87,4 +87,8 @@ impl<S: Source> Source for Paced<S> {
         *count += batch.len() as u64;
         Ok((*count, position))
     }
+
+    fn has_event_time(&self) -> bool {
+        self.source.has_event_time()
+    }
 }

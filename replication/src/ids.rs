@@ -45,7 +45,7 @@ numbers! {
     CheckpointId,
     /// Names one replica. Never used twice.
     ReplicaId,
-    /// A place where replicas run and fail together: a worker thread.
+    /// A place where replicas run and fail together: a worker thread, or in a cluster a process.
     HostId,
 }
 

@@ -16,6 +16,7 @@ mod outbox;
 mod probes;
 mod queue;
 mod record;
+mod roster;
 mod supervisor;
 
 pub use backoff::Backoff;
@@ -34,4 +35,7 @@ pub use queue::{Queue, Run, Weigh};
 pub use record::{
     Alignment, Chain, Completed, JobRecord, Joiner, Mode, Pending, Seat, TaskRecord, TaskSpec,
 };
-pub use supervisor::{Action, Cause, Halt, Notice, Policy, Snapshot, Status, Supervisor};
+pub use roster::{Beat, Intent, Roster, Stance};
+pub use supervisor::{
+    Action, Cause, Halt, Notice, Placement, Policy, Snapshot, Status, Supervisor,
+};

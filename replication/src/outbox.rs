@@ -61,6 +61,11 @@ impl<R: Run> Outbox<R> {
         self.released
     }
 
+    /// How far the receiver has consumed.
+    pub fn credit(&self) -> Position {
+        self.credit
+    }
+
     /// The bytes that the receiver has yet to consume.
     pub fn unconsumed_bytes(&self) -> usize {
         self.queue.bytes_from(self.credit)

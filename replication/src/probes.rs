@@ -32,6 +32,8 @@ probes! {
     JoinInterrupted,
     /// A standby began from a checkpoint instead of a full copy.
     JoinedFromCheckpoint,
+    /// A primary was moved to a better node, or off a leaving one.
+    PrimaryMoved,
     /// A keeper replayed decisions over resent input.
     DecisionsReplayed,
     /// A new primary applied entries from a journal.

@@ -48,9 +48,9 @@ impl fmt::Display for TaskName {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Cause {
-    /// A fault was injected, or its thread was lost through another's fault.
+    /// A fault was injected, or its thread or node was lost.
     Killed,
-    /// The application asked for a switchover.
+    /// The application asked for a switchover, or a cluster moved the task.
     Planned,
     /// It panicked, with this message.
     Panicked(String),
@@ -109,6 +109,10 @@ pub enum Event {
     /// `task` had no successor, so the whole job went back to its last checkpoint.
     #[non_exhaustive]
     Rollback { task: TaskName, cause: Cause },
+    /// After a failover or a rollback, `task` works again. The `gap` counts from when its
+    /// primary was given up, so it leaves out the timeout that a silent failure takes to notice.
+    #[non_exhaustive]
+    Recovered { task: TaskName, gap: Duration },
     /// `task` has no standby in sync. Losing its primary now would roll the job back.
     #[non_exhaustive]
     Unprotected { task: TaskName },
@@ -139,6 +143,15 @@ pub enum Event {
     /// New settings are in force. No record was processed during `pause`.
     #[non_exhaustive]
     Reconfigured { pause: Duration },
+    /// This node of a cluster is connected to `node`.
+    #[non_exhaustive]
+    NodeJoined { node: String },
+    /// This node of a cluster has lost touch with `node`.
+    #[non_exhaustive]
+    NodeLost { node: String },
+    /// `node`, which may be this one, now supervises the cluster.
+    #[non_exhaustive]
+    Supervising { node: String },
     /// The reader fell behind, and `count` events were dropped.
     #[non_exhaustive]
     Missed { count: u64 },
@@ -165,6 +178,7 @@ impl fmt::Display for Event {
                 write!(f, "{task} failed over to epoch {epoch}: its primary {cause}")
             }
             Self::Rollback { task, cause } => write!(f, "the job rolled back: {task} {cause}"),
+            Self::Recovered { task, gap } => write!(f, "{task} works again, after {gap:.1?}"),
             Self::Unprotected { task } => write!(f, "{task} is unprotected"),
             Self::Protected { task } => write!(f, "{task} is protected again"),
             Self::Diverged { task } => write!(f, "{task} is not deterministic: a replica diverged"),
@@ -185,6 +199,9 @@ impl fmt::Display for Event {
                 write!(f, "checkpoint {id} was aborted: {reason}")
             }
             Self::Reconfigured { pause } => write!(f, "reconfigured, with a pause of {pause:.1?}"),
+            Self::NodeJoined { node } => write!(f, "node {node} has joined"),
+            Self::NodeLost { node } => write!(f, "node {node} is out of touch"),
+            Self::Supervising { node } => write!(f, "node {node} supervises"),
             Self::Missed { count } => write!(f, "{count} events were missed"),
         }
     }

@@ -1,4 +1,5 @@
-//! What the simulator in `standfast-chaos` needs in order to drive the production code.
+//! What the simulator in `standfast-chaos` needs in order to drive the production code, and
+//! what the `standfast` command needs.
 //!
 //! **None of this is offered.** Any release may change any of it.
 
@@ -8,7 +9,7 @@ use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use standfast_replication::{Fence, Position};
 
-pub use crate::coordinator::{Coordinator, Effect, Fault, Request, Stimulus, Stored};
+pub use crate::coordinator::{Coordinator, Effect, Fault, Mandate, Request, Stimulus, Stored};
 use crate::error::{Result, fail, suggest};
 pub use crate::graph::{Graph, Plan};
 use crate::graph::{Node, Role};
@@ -16,6 +17,8 @@ use crate::operator::Function;
 pub use crate::replica::{
     Call, Effects, Envelope, Input, Message, Notification, Replica, Reply, Stage, Worked,
 };
+#[cfg(feature = "cli")]
+pub use crate::store::{Archive, Listed};
 pub use crate::store::{Disk, Folder, Memory, Pending, Store, verify};
 pub use crate::sync::Signal;
 pub use crate::task::{Counters, Pace, Rig};
@@ -32,6 +35,11 @@ pub fn graph(job: Job) -> Graph {
 /// Starts `graph` on real threads, with `store` in place of the one that `config` names.
 pub async fn start(graph: Graph, config: Config, store: Option<Arc<dyn Store>>) -> Result<Running> {
     Running::launch(Plan::new(Arc::new(graph), config)?, Vec::new(), store)?.started().await
+}
+
+/// Checks settings as far as that is possible without a job.
+pub fn check(config: &Config) -> Result<()> {
+    config.check()
 }
 
 /// The record counts of some tasks.

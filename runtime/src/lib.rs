@@ -53,6 +53,7 @@ mod flow;
 mod graph;
 #[doc(hidden)]
 pub mod internal;
+mod monitor;
 mod operator;
 mod replica;
 mod running;
@@ -61,18 +62,28 @@ mod store;
 mod sync;
 mod task;
 mod time;
+#[cfg(any(feature = "cluster", feature = "postgres"))]
+mod tls;
 
 pub use builder::{Job, Keyed, SessionWindows, Stream, Windows};
-pub use config::{Alignment, CatchUp, Commit, Config, Mode, Poison};
+pub use config::{Alignment, CatchUp, Cluster, Commit, Config, Mode, Placement, Poison, Tls};
+#[cfg(feature = "postgres")]
+pub use connector::PostgresSink;
 pub use connector::{
-    Batch, BatchId, CsvSource, Failure, Guarantee, Idempotent, Input, Iter, JsonLinesSink,
-    JsonLinesSource, Output, RecordId, Records, Recovery, Retracting, RetractingTarget, SendError,
-    SendErrorKind, Sink, Source, Transactional, TransactionalTarget, WriteAhead,
+    Batch, BatchId, CsvSource, Failure, FollowedFile, Guarantee, Idempotent, Input, Iter,
+    JsonLinesSink, JsonLinesSource, Output, RecordId, Records, Recovery, Retracting,
+    RetractingTarget, SendError, SendErrorKind, Sink, Source, Transactional, TransactionalTarget,
+    WriteAhead,
 };
+#[cfg(feature = "nats")]
+pub use connector::{JetStreamSink, JetStreamSource, Nats};
+#[cfg(feature = "kafka")]
+pub use connector::{Kafka, KafkaSink, KafkaSource};
 pub use data::{Data, Key, Part};
 pub use error::{Error, ErrorKind, Result};
 pub use event::{Cause, Checkpoint, DeadLetter, Event, Report, TaskName};
 pub use flow::Watermarks;
+pub use monitor::{Health, Snapshot, TaskSnapshot, Wait};
 pub use operator::{
     AsyncCall, AsyncOptions, Context, Either, Expiry, Operator, Timer, Window, Windowed,
 };

@@ -7,24 +7,23 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use dashmap::DashMap;
 use futures::StreamExt;
 use futures::channel::oneshot;
 use futures::stream::BoxStream;
-use standfast_replication::{Fence, TaskId};
+use standfast_replication::Intent;
 use tokio::sync::{broadcast, mpsc};
 
 use crate::codec::Packet;
 use crate::config::Config;
 use crate::connector::Guarantee;
-use crate::coordinator::{Fault, Request, Responder, Stimulus};
+use crate::coordinator::{Fault, Request, Stimulus};
 use crate::data::{Data, Key, key_group};
-use crate::driver::{self, Command, Hook, Launched, Tally, Thread};
+use crate::driver::{self, Command, Hook, Launched, Thread};
 use crate::error::{Error, Result};
 use crate::event::{Checkpoint, Event, Report, TaskName};
 use crate::graph::Plan;
+use crate::monitor::{Board, Snapshot};
 use crate::store::Store;
-use crate::task::Counters;
 
 /// A job that has started. It also has the methods of [`Handle`].
 ///
@@ -43,9 +42,9 @@ impl Running {
         hooks: Vec<Hook>,
         store: Option<Arc<dyn Store>>,
     ) -> Result<Self> {
-        let Launched { commands, events, counters, tally, started, outcome, thread } =
+        let Launched { commands, events, board, started, outcome, thread } =
             driver::launch(plan, hooks, store)?;
-        let handle = Handle(Arc::new(Links { commands, events, counters, tally }));
+        let handle = Handle(Arc::new(Links { commands, events, board }));
         Ok(Self { handle, started, outcome, thread: Some(thread) })
     }
 
@@ -72,6 +71,9 @@ impl Running {
     ///
     /// It does not wait for records that are still queued; they are in the checkpoint, or not yet
     /// durable. To process everything, end the inputs and [`wait`](Self::wait).
+    ///
+    /// In a cluster only this node ends, once it has handed its tasks to the others. The last
+    /// node to go takes the last checkpoint.
     pub async fn stop(self) -> Result<Report> {
         self.request_stop();
         self.wait().await
@@ -89,7 +91,7 @@ impl Deref for Running {
 impl Drop for Running {
     fn drop(&mut self) {
         let _ = self.handle.0.commands.send(Command::Abandon);
-        // The supervisor thread gives up on stuck ones well before this.
+        // The main thread gives up on stuck ones well before this.
         let deadline = Instant::now() + Duration::from_secs(3600);
         self.thread.take().into_iter().for_each(|thread| thread.join(deadline));
     }
@@ -104,8 +106,7 @@ impl fmt::Debug for Running {
 struct Links {
     commands: mpsc::UnboundedSender<Command>,
     events: broadcast::Receiver<Event>,
-    counters: Arc<DashMap<TaskId, (Fence, Counters)>>,
-    tally: Tally,
+    board: Arc<Board>,
 }
 
 /// Watches and steers a running job. It does not keep the job alive.
@@ -116,29 +117,40 @@ struct Links {
 pub struct Handle(Arc<Links>);
 
 impl Handle {
-    fn tell(&self, request: Request) {
-        // If the job is over, the responder is dropped, which says so.
-        let _ = self.0.commands.send(Command::Stimulus(Stimulus::Request(request)));
+    fn tell(&self, command: Command) {
+        // If the job is over, a responder is dropped with the command, which says so.
+        let _ = self.0.commands.send(command);
     }
 
-    async fn ask<T>(&self, request: impl FnOnce(Responder<T>) -> Request) -> Result<T> {
+    async fn ask<T: Data>(&self, request: Request) -> Result<T> {
+        self.fetch(request).await?.get().cloned()
+    }
+
+    async fn fetch(&self, request: Request) -> Result<Packet> {
         let (responder, response) = oneshot::channel();
-        self.tell(request(responder));
+        self.tell(Command::Stimulus(Stimulus::Request(request, responder)));
         response.await.unwrap_or_else(|_| Err(Error::stopped()))
     }
 
     /// Begins what [`Running::stop`] does. [`Running::wait`] then gives the outcome.
     pub fn request_stop(&self) {
-        self.tell(Request::Stop);
+        self.tell(Command::Stop(Intent::Leave));
+    }
+
+    /// As [`Self::request_stop`], but in a cluster the job stops on all nodes.
+    pub fn request_stop_everywhere(&self) {
+        self.tell(Command::Stop(Intent::StopAll));
     }
 
     /// What the job has done so far.
     pub fn report(&self) -> Report {
-        let tasks: Vec<_> = self.0.counters.iter().map(|task| *task.value()).collect();
-        let generation = tasks.iter().map(|(fence, _)| fence.generation).max();
-        let current = tasks.iter().filter(|(fence, _)| Some(fence.generation) == generation);
-        let Counters { records_in, records_out, late, dead_letters } = current.map(|it| it.1).sum();
-        Report { records_in, records_out, late, dead_letters, ..*self.0.tally.lock() }
+        self.0.board.report()
+    }
+
+    /// What every task is doing, where it runs, and what holds the job up. It asks nothing of the
+    /// job, so it answers at once even when that is stuck.
+    pub fn snapshot(&self) -> Snapshot {
+        self.0.board.snapshot()
     }
 
     /// The events from now on.
@@ -166,19 +178,19 @@ impl Handle {
 
     /// Waits for a checkpoint that starts after this call, and starts one as soon as it can.
     pub async fn checkpoint(&self) -> Result<Checkpoint> {
-        self.ask(|responder| Request::Checkpoint(None, responder)).await
+        self.ask(Request::Checkpoint(None)).await
     }
 
     /// Takes a checkpoint that is never cleaned up. Start from it with [`Config::restore`].
     pub async fn savepoint(&self, name: &str) -> Result<Checkpoint> {
-        self.ask(|responder| Request::Checkpoint(Some(name.to_owned()), responder)).await
+        self.ask(Request::Checkpoint(Some(name.to_owned()))).await
     }
 
     /// Goes on under other settings, such as another mode or parallelism, through a checkpoint.
     /// Returns how long processing paused. The store and `fuse` cannot change, and `threads` and
-    /// `hang_timeout` stay as they are.
+    /// `hang_timeout` stay as they are. A cluster refuses this: restart its nodes in turn.
     pub async fn reconfigure(&self, config: Config) -> Result<Duration> {
-        self.ask(|responder| Request::Reconfigure(Box::new(config), responder)).await
+        self.ask(Request::Reconfigure(Box::new(config))).await
     }
 
     /// Hands a task over to its standby. It fails if the task has no successor at hand.
@@ -192,7 +204,7 @@ impl Handle {
     /// failover is asked again.
     pub async fn query<K: Key, S: Data>(&self, operator: &str, key: K) -> Result<Option<S>> {
         let (group, key) = (key_group(&key), Packet::new(key));
-        let found = self.ask(|it| Request::Query(operator.to_owned(), group, key, it)).await?;
+        let found = self.fetch(Request::Query(operator.to_owned(), group, key)).await?;
         let wrong_type = |error: Error| error.within("wrong type of state").in_operator(operator);
         Ok(found.get::<Vec<S>>().map_err(wrong_type)?.first().cloned())
     }
@@ -203,7 +215,7 @@ impl Handle {
     }
 
     async fn inject(&self, fault: Fault, task: TaskName) -> Result<()> {
-        self.ask(|responder| Request::Inject(fault, task, responder)).await
+        self.ask(Request::Inject(fault, task)).await
     }
 }
 

@@ -43,6 +43,7 @@ pub(super) enum Remedy {
     GiveUp(HostId, ReplicaId),
     Mend(Vec<Link>),
     Start,
+    AddNode,
     Weather(Kind),
 }
 
@@ -103,7 +104,7 @@ impl World<'_> {
         // A job that cannot roll back would mostly just end, which shows little.
         let spares =
             self.control.commits_early() && fault.task.is_none() && self.random.u8(..20) > 0;
-        let fatal = matches!(fault.kind, Kind::Kill | Kind::Panic | Kind::Suspect);
+        let fatal = matches!(fault.kind, Kind::Kill | Kind::Panic | Kind::Suspect | Kind::LoseNode);
         let is_last = |task: &standfast_replication::TaskRecord| {
             task.in_sync.is_empty() && task.spec.mode != Mode::Changelog
         };
@@ -150,15 +151,18 @@ impl World<'_> {
                 format!("the primary of {name} is wrongly thought dead, and works on")
             }
             Kind::Switchover => {
-                let request = Request::Inject(
-                    internal::Fault::Switchover,
-                    name.clone(),
-                    oneshot::channel().0,
-                );
-                self.stimulate(Some(Stimulus::Request(request)));
+                self.request(Request::Inject(internal::Fault::Switchover, name.clone()));
                 format!("{name} is switched over")
             }
             Kind::ResetLink | Kind::Partition | Kind::Delay => self.disturb_links(fault, victim)?,
+            Kind::LoseNode | Kind::DrainNode | Kind::AddNode => {
+                let what = self.change_nodes(fault.kind, host)?;
+                self.at(
+                    if fault.kind == Kind::AddNode { self.now } else { until },
+                    Step::Remedy(Remedy::AddNode),
+                );
+                what
+            }
             Kind::SkewClock => {
                 *self.hosts.get_mut(&host)? += lasts * 10;
                 self.replicas
@@ -182,6 +186,10 @@ impl World<'_> {
                 format!("{kind:?} for {lasts:?}")
             }
         })
+    }
+
+    fn request(&mut self, request: Request) {
+        self.stimulate(Some(Stimulus::Request(request, oneshot::channel().0)));
     }
 
     fn kill(&mut self, replica: ReplicaId) {
@@ -213,7 +221,8 @@ impl World<'_> {
         let way = if from == node { "from" } else { "to" };
         let until = self.now + fault.lasts;
         if fault.kind == Kind::Delay {
-            self.network.stall((from, to), until);
+            let only_bulk = self.control.cluster.is_some() && self.random.bool();
+            self.network.stall((from, to), only_bulk, until);
             return Some(format!("a link {way} {name} stalls for {:?}", fault.lasts));
         }
         let (until, what) = if fault.kind == Kind::Partition {
@@ -247,12 +256,11 @@ impl World<'_> {
             }
             Kind::Restart => {
                 self.control.restarting = true;
-                self.stimulate(Some(Stimulus::Request(Request::Stop)));
+                self.stimulate(Some(Stimulus::Stop));
                 Some(format!("the job is stopped{under}"))
             }
             _ => {
-                let request = Request::Reconfigure(Box::new(config?), oneshot::channel().0);
-                self.stimulate(Some(Stimulus::Request(request)));
+                self.request(Request::Reconfigure(Box::new(config?)));
                 Some("the job is reconfigured".to_owned())
             }
         }
@@ -292,6 +300,7 @@ impl World<'_> {
                     self.reconnect(to, from);
                 }
             }
+            Remedy::AddNode => self.add_host(),
             Remedy::Start if self.control.is_running() => {}
             Remedy::Start => self.start_coordinator(),
             Remedy::Weather(kind) => self.change_level(kind, |level| level - 1),

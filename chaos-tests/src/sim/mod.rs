@@ -8,6 +8,7 @@ mod disk;
 mod faults;
 mod invariants;
 mod network;
+mod nodes;
 mod replicas;
 mod supervisor;
 
@@ -45,6 +46,10 @@ enum Parcel {
 enum Step {
     Arrive(Link, u64, Parcel),
     Work(ReplicaId),
+    /// A node gets round to starting the replicas that the record puts on it.
+    Adopt(HostId),
+    /// A replica hears that another has started.
+    Meet(ReplicaId, ReplicaId),
     /// A deadline of a replica or the coordinator.
     Alarm(Node),
     Poll(u64),
@@ -189,6 +194,8 @@ impl World<'_> {
                 self.stimulate(Some(stimulus))
             }
             Step::Arrive(..) => {}
+            Step::Adopt(host) => self.adopt(|it| it == host),
+            Step::Meet(replica, new) => self.hand(replica, Input::Reconnected(Some(new))),
             Step::Work(replica) => self.work(replica),
             Step::Alarm(Node::Replica(replica)) => self.wake(replica),
             Step::Alarm(Node::Supervisor) => self.stimulate(None),
@@ -225,7 +232,11 @@ impl World<'_> {
     }
 
     fn send(&mut self, link: Link, parcel: Parcel) {
-        if let Some((arrival, connection)) = self.network.send(link, self.now, &mut self.random) {
+        let is_bulk = matches!(&parcel, Parcel::Replica(Input::Message(it)) if it.body.is_bulk());
+        let bulk = is_bulk && self.control.cluster.is_some();
+        if let Some((arrival, connection)) =
+            self.network.send(link, bulk, self.now, &mut self.random)
+        {
             self.at(arrival, Step::Arrive(link, connection, parcel));
         }
     }

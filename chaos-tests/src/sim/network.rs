@@ -1,4 +1,5 @@
 //! Links between replicas, and to the supervisor. Each is in order, until it loses a suffix.
+//! Between nodes, control messages overtake bulk.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -18,7 +19,8 @@ pub(super) type Link = (Node, Node);
 struct State {
     /// Rises when the link breaks. What was sent before never arrives.
     connection: u64,
-    last_arrival: Time,
+    /// Of control, and of bulk.
+    last_arrival: [Time; 2],
     cuts: u32,
 }
 
@@ -38,12 +40,18 @@ impl Network {
     }
 
     /// When a message sent now arrives, and on which connection, unless it is lost at once.
-    pub(super) fn send(&mut self, link: Link, now: Time, random: &mut Rng) -> Option<(Time, u64)> {
+    pub(super) fn send(
+        &mut self,
+        link: Link,
+        bulk: bool,
+        now: Time,
+        random: &mut Rng,
+    ) -> Option<(Time, u64)> {
         let state = self.links.entry(link).or_default();
         let most_us = if random.u8(..40) == 0 { 10 * self.usual_us } else { self.usual_us };
-        state.last_arrival =
-            state.last_arrival.max(now + Duration::from_micros(random.u64(..most_us)));
-        (state.cuts == 0).then_some((state.last_arrival, state.connection))
+        let arrival = &mut state.last_arrival[usize::from(bulk)];
+        *arrival = (now + Duration::from_micros(random.u64(..most_us))).max(*arrival);
+        (state.cuts == 0).then_some((*arrival, state.connection))
     }
 
     pub(super) fn arrives(&self, link: Link, connection: u64) -> bool {
@@ -55,9 +63,9 @@ impl Network {
         self.links.keys().copied().filter(|&link| wanted(link)).collect()
     }
 
-    pub(super) fn stall(&mut self, link: Link, until: Time) {
+    pub(super) fn stall(&mut self, link: Link, only_bulk: bool, until: Time) {
         let state = self.links.entry(link).or_default();
-        state.last_arrival = state.last_arrival.max(until);
+        state.last_arrival[usize::from(only_bulk)..].iter_mut().for_each(|it| *it = until.max(*it));
     }
 
     pub(super) fn cut(&mut self, link: Link) {

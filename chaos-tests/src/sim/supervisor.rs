@@ -1,20 +1,19 @@
 //! Driving the coordinator, and starting another when it is lost.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use standfast::internal::{
-    self, Coordinator, Counters, Effect, Folder, Graph, Input, Plan, Replica, Stimulus,
+    self, Coordinator, Counters, Effect, Folder, Graph, Input, Plan, Stage, Stimulus,
 };
 use standfast::{Commit, Error, Event, Report};
-use standfast_replication::{Fence, HostId, JobRecord, TaskId, Time};
+use standfast_replication::{Fence, HostId, JobRecord, ReplicaId, TaskId, Time};
 
 use super::calls::Outcome;
 use super::network::Node;
-use super::replicas::Occupant;
 use super::{End, Parcel, Step, World};
-use crate::scenario::{Kind, Moment};
+use crate::scenario::{Kind, Moment, Nodes};
 use crate::{Chaos, Scenario};
 
 pub(crate) const NOT_DETERMINISTIC: &str = "is not deterministic: a replica with the same input";
@@ -30,10 +29,15 @@ pub(super) struct Control {
     /// Counts coordinators, so that one gets no reply that was meant for another.
     pub(super) number: u64,
     shared: bool,
+    pub(super) cluster: Option<Nodes>,
     /// Whether the job was asked to stop, and is to be started again when it has.
     pub(super) restarting: bool,
     pub(super) record: Arc<JobRecord>,
+    pub(super) stage: Option<Arc<Stage>>,
+    /// The replicas that were ever started.
+    pub(super) started: BTreeSet<ReplicaId>,
     pub(super) live_hosts: Vec<HostId>,
+    pub(super) leaving: BTreeSet<HostId>,
     alarm: Option<Time>,
     snapshots: usize,
     counters: BTreeMap<TaskId, (Fence, Counters)>,
@@ -55,10 +59,15 @@ impl Control {
             plan: first,
             coordinator: None,
             number: 0,
-            shared: scenario.faults.iter().any(|fault| fault.kind == Kind::LoseSupervisor),
+            cluster: scenario.cluster,
+            shared: scenario.cluster.is_some()
+                || scenario.faults.iter().any(|fault| fault.kind == Kind::LoseSupervisor),
             restarting: false,
             record: Arc::default(),
+            stage: None,
+            started: BTreeSet::new(),
             live_hosts: Vec::new(),
+            leaving: BTreeSet::new(),
             alarm: None,
             snapshots: 0,
             counters: BTreeMap::new(),
@@ -106,11 +115,13 @@ impl World<'_> {
         let store = Arc::new(Folder::new(self.disk.clone(), writer));
         let mut coordinator = Coordinator::new(self.control.plan.clone(), store, writer);
         if self.control.shared {
-            let alive = self.replicas.iter().filter(|(_, it)| !it.zombie).map(|(&id, _)| id);
-            coordinator = coordinator.shared(alive.collect());
+            coordinator = coordinator.shared(self.mandate());
         }
         for &host in &self.control.live_hosts {
             coordinator.handle(Stimulus::HostUp(host), self.now);
+        }
+        for &host in &self.control.leaving {
+            coordinator.handle(Stimulus::Leaving(host), self.now);
         }
         self.control.coordinator = Some(coordinator);
         self.stimulate(None);
@@ -130,6 +141,10 @@ impl World<'_> {
         self.control.lose();
         self.control.restarting = false;
         self.replicas.clear();
+        self.control.started.clear();
+        self.control.live_hosts.clear();
+        self.control.leaving.clear();
+        self.control.stage = None;
         self.calls.clear();
         self.steps.retain(|_, step| !matches!(step, Step::Arrive(..) | Step::Notice(_)));
     }
@@ -154,29 +169,15 @@ impl World<'_> {
         }
     }
 
-    pub(super) fn tell(&mut self, replica: standfast_replication::ReplicaId, input: Input) {
+    pub(super) fn tell(&mut self, replica: ReplicaId, input: Input) {
         self.send((Node::Supervisor, Node::Replica(replica)), Parcel::Replica(input));
     }
 
     fn obey(&mut self, effect: Effect) {
         match effect {
-            Effect::Spawn(seat, task, stage, record) => {
-                let joins = record.tasks[task.0].joiner(seat.replica).is_some();
-                let replica = Replica::new(seat.replica, task, stage, record, self.random.u64(..));
-                // A replica that is put on a host which has hung, but is not given up yet, is lost.
-                if self.control.live_hosts.contains(&seat.host) {
-                    self.replicas.insert(seat.replica, Occupant::new(replica, task, seat.host));
-                    self.wake(seat.replica);
-                } else {
-                    self.soon(1000, Step::Notice(Stimulus::Lost(seat.replica)));
-                }
-                if joins {
-                    self.cue(Moment::Join, Some(task));
-                }
-            }
-            Effect::Kill(id) if self.replicas.get(&id).is_some_and(|it| it.zombie) => {}
-            Effect::Kill(id) => self.remove(id),
-            Effect::Publish(record) => self.publish(record),
+            Effect::Kill(id) => self.dismiss(id),
+            Effect::Publish(record, stage) => self.publish(record, stage),
+            Effect::Released(host) => self.release(host),
             Effect::Deliver(to, input) => self.tell(to, input),
             Effect::Call(call) => {
                 let number = self.control.number;
@@ -184,7 +185,8 @@ impl World<'_> {
                 self.calls.start(Node::Supervisor, true, Box::pin(stored));
             }
             Effect::NeedHosts(hosts) => {
-                (self.control.live_hosts.len()..hosts.max(3)).for_each(|_| self.add_host())
+                let usual = self.control.cluster.map_or(3, |cluster| cluster.nodes);
+                (self.control.live_hosts.len()..hosts.max(usual)).for_each(|_| self.add_host())
             }
             Effect::Event(event) => self.witness(&event),
             Effect::Started => self.log("the job is running"),
@@ -196,13 +198,25 @@ impl World<'_> {
         }
     }
 
-    fn publish(&mut self, record: Arc<JobRecord>) {
+    /// Ends a replica, unless it is out of the supervisor's reach.
+    fn dismiss(&mut self, id: ReplicaId) {
+        if self.replicas.get(&id).is_none_or(|it| !it.zombie) {
+            self.remove(id);
+        }
+    }
+
+    fn publish(&mut self, record: Arc<JobRecord>, stage: Arc<Stage>) {
         let holds = self.invariants.check_record(&record, &self.disk);
         self.require(holds);
+        let named: BTreeSet<_> = record.seats().map(|(_, seat)| seat.replica).collect();
+        let gone: Vec<_> = self.replicas.keys().copied().filter(|id| !named.contains(id)).collect();
+        gone.into_iter().for_each(|id| self.dismiss(id));
         for id in self.replicas.keys().copied().collect::<Vec<_>>() {
             self.tell(id, Input::Record(record.clone()));
         }
         let old = std::mem::replace(&mut self.control.record, record.clone());
+        self.control.stage = Some(stage);
+        self.settle_in();
         let mut epochs =
             old.tasks.iter().zip(&record.tasks).map(|(old, new)| old.epoch < new.epoch);
         if let Some(task) = epochs.position(|rose| rose) {
@@ -233,7 +247,8 @@ impl World<'_> {
     }
 
     fn finish(&mut self, outcome: Result<(), Error>) {
-        let restarting = self.control.restarting;
+        // A job whose last nodes leave stops, and their successors start it again.
+        let restarting = self.control.restarting || !self.control.leaving.is_empty();
         self.lose_process();
         match outcome {
             Ok(()) if restarting => {

@@ -23,5 +23,8 @@ fn main() -> ExitCode {
         .map_or_else(|| CsvSource::embedded("flights-week.csv", flights::WEEK), CsvSource::new);
     let job = Job::new("flights");
     let hours = flights::hourly(job.source("flights", flags.paced(file)));
-    cli::main(flags.run(job, hours))
+    cli::main(async {
+        flags.write(hours)?;
+        flags.run(job).await
+    })
 }

@@ -32,5 +32,24 @@ fn main() -> ExitCode {
     let files = (1..).zip(input).map(file).reduce(Stream::merge);
     let payments = files.unwrap_or_else(|| sample(1).merge(sample(2)).merge(sample(3)));
     let postings = ledger::post(payments);
-    cli::main(flags.run(job, postings))
+    cli::main(async {
+        match flags.database() {
+            Some(url) => insert(postings, url)?,
+            None => flags.write(postings)?,
+        }
+        flags.run(job).await
+    })
+}
+
+#[cfg(feature = "postgres")]
+fn insert(postings: Stream<ledger::Posting>, url: &str) -> cli::Outcome {
+    let columns = "id bigint, account text, branch text, amount bigint, accepted boolean, \
+                   account_n bigint, balance numeric, branch_n bigint, branch_total numeric";
+    postings.sink("output", standfast::PostgresSink::new(url, "ledger")?.create_table(columns));
+    Ok(())
+}
+
+#[cfg(not(feature = "postgres"))]
+fn insert(_: Stream<ledger::Posting>, _: &str) -> cli::Outcome {
+    Err("a postgres:// output needs a build with `--features postgres`".into())
 }

@@ -39,17 +39,15 @@ impl Cause {
 impl Supervisor {
     /// A host can take replicas.
     pub fn add_host(&mut self, host: HostId) {
-        self.hosts.insert(host);
+        self.arranged &= !self.hosts.insert(host);
     }
 
     /// A host is gone with all its replicas. `culprit` is the one that hung it.
     pub fn lose_host(&mut self, host: HostId, culprit: Option<ReplicaId>, now: Time) {
         self.hosts.remove(&host);
-        let cause = |seat: Seat| match culprit == Some(seat.replica) {
-            true => Cause::Hung,
-            false => Cause::Killed,
-        };
-        self.lose_all(|seat| seat.host == host, cause, now);
+        self.leaving.remove(&host);
+        self.arranged = false;
+        self.lose_all(|seat| seat.host == host, culprit, now);
     }
 
     /// A replica is gone, or is thought to be.
@@ -60,7 +58,9 @@ impl Supervisor {
             Probe::LossWhileNaming.hit();
         }
         if self.record.tasks[task.0].primary.replica == replica {
+            let since = self.watches[task.0].down_since.unwrap_or(now);
             self.lose_primary(task, cause, now);
+            self.watches[task.0].down_since = Some(since);
         } else {
             self.lose_follower(task, replica, &cause, now);
         }
@@ -79,12 +79,17 @@ impl Supervisor {
         self.restarts.pop_back();
     }
 
-    pub(super) fn lose_all(
+    /// Several replicas are gone at once. `culprit` is the one that hung them.
+    pub fn lose_all(
         &mut self,
         is_lost: impl Fn(Seat) -> bool,
-        cause: impl Fn(Seat) -> Cause,
+        culprit: Option<ReplicaId>,
         now: Time,
     ) {
+        let cause = |seat: Seat| match culprit == Some(seat.replica) {
+            true => Cause::Hung,
+            false => Cause::Killed,
+        };
         let mut lost: Vec<_> = self.record.seats().filter(|&(_, seat)| is_lost(seat)).collect();
         // Followers go first, so that none of them is promoted. Then goes whoever is to blame,
         // so that its restart counts even if a neighbour's loss would roll the job back.
@@ -120,6 +125,7 @@ impl Supervisor {
             Probe::CheckpointAbortedByFailover.hit();
         }
         let record = &mut self.record.tasks[task.0];
+        record.in_sync.sort_by_key(|seat| self.leaving.contains(&seat.host));
         record.guarded |= matches!(cause, Cause::Panicked(_));
         let successor = if record.spec.mode == Mode::Changelog {
             self.seat(&[], true)
@@ -129,6 +135,13 @@ impl Supervisor {
             record.in_sync.remove(0)
         };
         self.install(task, successor);
+        // A keeper must load the checkpoint that is being named: a neighbour that fails a moment
+        // later will, and can then resend nothing from before it.
+        if self.checkpoints.is_naming()
+            && self.record.tasks[task.0].spec.mode == Mode::UpstreamBackup
+        {
+            self.change_durably();
+        }
         self.notify(Notice::Failover { task, fence: self.record.fence(task), cause });
         let record = &self.record.tasks[task.0];
         if record.spec.mode.has_followers() && record.in_sync.is_empty() {
@@ -179,7 +192,7 @@ impl Supervisor {
         self.watches = vec![Watch::default(); tasks.len()];
         for &spec in tasks {
             let mut seats = vec![self.seat(&[], true)];
-            while seats.len() <= spec.followers.min(self.hosts.len().saturating_sub(1)) {
+            while seats.len() <= spec.followers.min(self.most_followers()) {
                 seats.push(self.seat(&seats, false));
             }
             self.record.tasks.push(TaskRecord {
@@ -197,22 +210,26 @@ impl Supervisor {
 
     /// Starts a follower for each task that lacks one.
     pub(super) fn replenish(&mut self, now: Time) {
+        let most = self.most_followers();
         for index in 0..self.record.tasks.len() {
             let task = &self.record.tasks[index];
             let followers = task.in_sync.len() + task.joining.len();
-            let wanted = task.spec.followers.min(self.hosts.len().saturating_sub(1));
-            if followers >= wanted || !self.watches[index].joins.is_over(now) {
-                continue;
+            if followers < task.spec.followers.min(most) && self.watches[index].joins.is_over(now) {
+                let seat = self.seat(&task.seats().collect::<Vec<_>>(), false);
+                self.join(TaskId(index), seat);
             }
-            let loads = self.policy.join_from_checkpoint && task.spec.mode != Mode::UpstreamBackup;
-            let from = self.record.latest_own().filter(|_| loads);
-            let seat = self.seat(&task.seats().collect::<Vec<_>>(), false);
-            self.record.tasks[index].joining.push(Joiner { seat, from });
-            if Bug::ListBeforeWaiting.is_planted() {
-                self.record.tasks[index].in_sync.push(seat);
-            }
-            self.change();
         }
+    }
+
+    pub(super) fn join(&mut self, task: TaskId, seat: Seat) {
+        let from = self.record.latest_own().filter(|_| self.policy.join_from_checkpoint);
+        let record = &mut self.record.tasks[task.0];
+        let from = from.filter(|_| record.spec.mode != Mode::UpstreamBackup);
+        record.joining.push(Joiner { seat, from });
+        if Bug::ListBeforeWaiting.is_planted() {
+            record.in_sync.push(seat);
+        }
+        self.change();
     }
 
     /// Makes a joiner eligible for promotion.
@@ -227,18 +244,5 @@ impl Supervisor {
             self.notify(Notice::Protected(task));
         }
         self.change();
-    }
-
-    /// A new replica on the least loaded host that none of `siblings` is on.
-    pub(super) fn seat(&mut self, siblings: &[Seat], primary: bool) -> Seat {
-        let load = |host: HostId| {
-            let tasks = self.record.tasks.iter();
-            let primaries = tasks.filter(|task| primary && task.primary.host == host).count();
-            (primaries, self.record.seats().filter(|(_, seat)| seat.host == host).count())
-        };
-        let free = self.hosts.iter().filter(|&&host| siblings.iter().all(|seat| seat.host != host));
-        let host = free.copied().min_by_key(|&host| load(host)).unwrap_or_default();
-        self.record.last_replica = self.record.last_replica.next();
-        Seat { replica: self.record.last_replica, host }
     }
 }

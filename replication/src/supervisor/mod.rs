@@ -5,6 +5,7 @@
 
 mod checkpoints;
 mod failover;
+mod placement;
 mod publishing;
 
 use std::collections::{BTreeSet, VecDeque};
@@ -16,10 +17,11 @@ use serde::{Deserialize, Serialize};
 use self::checkpoints::Checkpoints;
 pub use self::checkpoints::Snapshot;
 pub use self::failover::Cause;
+pub use self::placement::Placement;
 use self::publishing::Publishing;
 use crate::{
     Alignment, Backoff, CheckpointId, Completed, Fence, Generation, HostId, JobRecord, Probe,
-    ReplicaId, TaskId, TaskSpec, Time,
+    ReplicaId, Seat, TaskId, TaskSpec, Time,
 };
 
 /// The settings that decisions depend on.
@@ -43,6 +45,8 @@ pub struct Policy {
     pub may_roll_back: bool,
     /// Whether another supervisor could take over, so that every change must be saved first.
     pub shared: bool,
+    /// Where replicas are moved to when hosts come and go. With `None` they stay where they are.
+    pub placement: Option<Placement>,
 }
 
 /// All that a primary has to tell the supervisor. It repeats it to each new one.
@@ -94,6 +98,8 @@ pub enum Notice {
     Failover { task: TaskId, fence: Fence, cause: Cause },
     /// The job went back to its latest checkpoint.
     Rollback { task: TaskId, cause: Cause },
+    /// A task whose primary was lost so long ago is ready again.
+    Recovered(TaskId, Duration),
     /// A task has no follower in sync.
     Unprotected(TaskId),
     /// A task has a follower in sync again.
@@ -118,6 +124,7 @@ pub enum Halt {
 #[derive(Clone, Debug, Default)]
 struct Watch {
     status: Status,
+    down_since: Option<Time>,
     joins: Backoff,
     last_follower_loss: Option<Time>,
 }
@@ -128,6 +135,9 @@ pub struct Supervisor {
     policy: Policy,
     record: JobRecord,
     hosts: BTreeSet<HostId>,
+    leaving: BTreeSet<HostId>,
+    /// Whether no replica is worth moving, until something changes.
+    arranged: bool,
     watches: Vec<Watch>,
     restarts: VecDeque<Time>,
     checkpoints: Checkpoints,
@@ -147,6 +157,8 @@ impl Supervisor {
             policy,
             record,
             hosts,
+            leaving: BTreeSet::new(),
+            arranged: false,
             restarts: VecDeque::new(),
             publishing: Publishing::default(),
             actions: Vec::new(),
@@ -172,9 +184,9 @@ impl Supervisor {
     }
 
     /// Carries on with a running job, of which the replicas that are `alive` remain.
-    pub fn take_over(&mut self, alive: impl Fn(ReplicaId) -> bool, now: Time) {
+    pub fn take_over(&mut self, alive: impl Fn(Seat) -> bool, now: Time) {
         Probe::SupervisorTookOver.hit();
-        self.lose_all(|seat| !alive(seat.replica), |_| Cause::Killed, now);
+        self.lose_all(|seat| !alive(seat), None, now);
     }
 
     /// The record as decided, which may not be published yet.
@@ -193,9 +205,12 @@ impl Supervisor {
     }
 
     /// Takes a primary's status. That of a deposed one is ignored.
-    pub fn report(&mut self, task: TaskId, fence: Fence, status: Status) {
+    pub fn report(&mut self, task: TaskId, fence: Fence, status: Status, now: Time) {
         if self.is_current(task, fence) {
             status.joined.iter().for_each(|&follower| self.list(task, follower));
+            if let Some(since) = self.watches[task.0].down_since.take_if(|_| status.ready) {
+                self.notify(Notice::Recovered(task, now - since));
+            }
             self.watches[task.0].status = status;
         }
     }
@@ -225,6 +240,7 @@ impl Supervisor {
     /// Makes the decisions that are due, and returns what to do.
     pub fn poll(&mut self, now: Time) -> Vec<Action> {
         self.replenish(now);
+        self.rearrange(now);
         if !self.record.settled && self.all(|status| status.settled) {
             self.record.settled = true;
             self.change_durably();

@@ -49,12 +49,13 @@ impl Supervisor {
 
     pub(super) fn change(&mut self) {
         let mut modes = self.record.tasks.iter().map(|task| task.spec.mode);
+        self.arranged = false;
         self.publishing.unpublished = true;
         self.publishing.unsaved |= self.policy.shared || modes.any(|mode| mode == Mode::Changelog);
     }
 
     pub(super) fn change_durably(&mut self) {
-        self.publishing.unpublished = true;
+        self.change();
         self.publishing.unsaved = true;
     }
 

@@ -32,7 +32,9 @@ impl Job {
 
     /// A stream of what `source` gives.
     pub fn source<S: Source>(&self, name: &str, source: S) -> Stream<S::Record> {
-        self.draft.add(Node::source(name, source), false)
+        let timed = source.has_event_time();
+        self.draft.0.lock().timed |= timed;
+        self.draft.add(Node::source(name, source), timed)
     }
 
     /// A handle for pushing records in, and the stream of those records.

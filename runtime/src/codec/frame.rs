@@ -1,4 +1,4 @@
-//! The envelope of every stored file: magic, kind, format version, length and checksum.
+//! The envelope of every stored file and network frame: magic, kind, format version, length and checksum.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -7,7 +7,7 @@ use crate::error::{Result, fail};
 
 const MAGIC: [u8; 4] = *b"SFST";
 const VERSION: u16 = 1;
-const HEADER_BYTES: usize = 20;
+pub(crate) const HEADER_BYTES: usize = 20;
 
 /// What a file holds, so that one is never read as another.
 #[derive(Clone, Copy, Debug)]
@@ -18,6 +18,14 @@ pub(crate) enum Kind {
     InFlight = 4,
     Journal = 5,
     Savepoint = 6,
+    #[cfg(feature = "cluster")]
+    Identity = 7,
+    #[cfg(feature = "cluster")]
+    Member = 8,
+    #[cfg(feature = "cluster")]
+    Greeting = 9,
+    #[cfg(feature = "cluster")]
+    Word = 10,
 }
 
 fn header(kind: Kind, body: &[u8]) -> Vec<u8> {
@@ -37,6 +45,13 @@ pub(crate) fn seal(kind: Kind, value: &impl Serialize) -> Result<Vec<u8>> {
     let header = header(kind, &file[HEADER_BYTES..]);
     file[..HEADER_BYTES].copy_from_slice(&header);
     Ok(file)
+}
+
+/// The length of the body that follows `found`, if that is the header of a frame of this kind.
+#[cfg(feature = "cluster")]
+pub(crate) fn body_bytes(kind: Kind, found: &[u8; HEADER_BYTES]) -> Option<u64> {
+    let length = found[8..16].try_into().ok().map(u64::from_le_bytes);
+    length.filter(|_| found[..8] == header(kind, &[])[..8])
 }
 
 pub(crate) fn unseal<T: DeserializeOwned>(kind: Kind, file: &[u8]) -> Result<T> {

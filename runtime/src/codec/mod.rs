@@ -11,6 +11,8 @@ mod walk;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+#[cfg(feature = "cluster")]
+pub(crate) use self::frame::{HEADER_BYTES, body_bytes};
 pub(crate) use self::frame::{Kind, seal, unseal};
 pub use self::packet::Packet;
 pub(crate) use self::walk::{digest, measure, weigh};

@@ -33,7 +33,7 @@ pub(super) fn check(mut bytes: &[u8]) -> Result<(), &'static str> {
 /// Reads a value's header: how many bytes, and how many values, make up its body.
 #[inline]
 fn header(bytes: &mut &[u8]) -> Result<(u64, u64), &'static str> {
-    let mut read = |width: usize| {
+    let mut read = |width: usize| -> Result<u64, &'static str> {
         let field = bytes.split_off(..width).ok_or(CUT_SHORT)?;
         Ok(field.iter().fold(0, |number, &byte| number << 8 | u64::from(byte)))
     };

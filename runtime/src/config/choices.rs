@@ -89,6 +89,15 @@ choices! {
         Checkpoint = "checkpoint",
     }
 
+    /// How a cluster lays replicas out over its nodes.
+    Placement {
+        /// Every node has about as many primaries, so that they share the work.
+        Spread = "spread",
+        /// One node has all primaries, and another all standbys, so that only replication crosses
+        /// the network.
+        Paired = "paired",
+    }
+
     /// What becomes of a record that cannot be decoded, or that always panics.
     Poison {
         /// The job fails, with an error that names the operator and the record.
@@ -116,6 +125,16 @@ impl Alignment {
             Self::Aligned => protocol::Alignment::Aligned,
             Self::Unaligned => protocol::Alignment::Unaligned,
             Self::Auto => protocol::Alignment::Auto,
+        }
+    }
+}
+
+#[cfg(feature = "cluster")]
+impl Placement {
+    pub(crate) fn protocol(self) -> protocol::Placement {
+        match self {
+            Self::Spread => protocol::Placement::Spread,
+            Self::Paired => protocol::Placement::Paired,
         }
     }
 }

@@ -1,13 +1,25 @@
 //! A job's settings.
 
+macro_rules! setters {
+    ($($(#[$doc:meta])* $name:ident: $type:ty,)*) => {$(
+        $(#[$doc])*
+        pub fn $name(mut self, $name: $type) -> Self {
+            self.$name = $name.into();
+            self
+        }
+    )*};
+}
+
 mod choices;
+mod cluster;
 mod parse;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-pub use self::choices::{Alignment, CatchUp, Commit, Mode, Poison};
+pub use self::choices::{Alignment, CatchUp, Commit, Mode, Placement, Poison};
+pub use self::cluster::{Cluster, Tls};
 pub(crate) use self::parse::variable_form;
 use crate::data::KEY_GROUPS;
 use crate::error::{Result, fail};
@@ -49,7 +61,12 @@ pub struct Config {
     pub(crate) stop_timeout: Duration,
     pub(crate) channel_bytes: usize,
     pub(crate) outbox_bytes: usize,
+    pub(crate) monitor: Option<String>,
+    pub(crate) slack: Duration,
     pub(crate) operators: BTreeMap<String, Overrides>,
+    /// It applies only if `in_cluster`.
+    cluster: Cluster,
+    in_cluster: bool,
 }
 
 /// Settings for one operator.
@@ -90,19 +107,13 @@ impl Default for Config {
             stop_timeout: Duration::from_secs(30),
             channel_bytes: 1 << 20,
             outbox_bytes: 32 << 20,
+            monitor: None,
+            slack: Duration::from_secs(5),
             operators: BTreeMap::new(),
+            cluster: Cluster::new(),
+            in_cluster: false,
         }
     }
-}
-
-macro_rules! setters {
-    ($($(#[$doc:meta])* $name:ident: $type:ty,)*) => {$(
-        $(#[$doc])*
-        pub fn $name(mut self, $name: $type) -> Self {
-            self.$name = $name.into();
-            self
-        }
-    )*};
 }
 
 impl Config {
@@ -157,9 +168,28 @@ impl Config {
         channel_bytes: usize,
         /// How much a task keeps for the sake of recovery. Default 32 MiB.
         outbox_bytes: usize,
+        /// How far output may be behind input while the job counts as available. Default 5 s.
+        slack: Duration,
     }
 
-    /// The folder for checkpoints and journals. Without one, they are kept in memory.
+    /// Serves `/metrics`, `/healthz` and a status page at this host and port, to anyone who can
+    /// reach it. It needs the feature `monitor`.
+    pub fn monitor(self, address: impl Into<String>) -> Self {
+        Self { monitor: Some(address.into()), ..self }
+    }
+
+    /// Makes this process one node of a cluster. It needs the feature `cluster`, and a
+    /// [`store`](Self::store) that all nodes share.
+    pub fn cluster(self, cluster: Cluster) -> Self {
+        Self { cluster, in_cluster: true, ..self }
+    }
+
+    pub(crate) fn clustered(&self) -> Option<&Cluster> {
+        self.in_cluster.then_some(&self.cluster)
+    }
+
+    /// The folder for checkpoints and journals, or with the feature `s3` a URL like
+    /// `s3://bucket/prefix`. Without one, they are kept in memory.
     pub fn store(mut self, location: impl Into<PathBuf>) -> Self {
         self.store = Some(location.into());
         self
@@ -205,6 +235,25 @@ impl Config {
         self.operators.entry(operator.to_owned()).or_default()
     }
 
+    /// Checks what can be checked without a job.
+    pub(crate) fn check(&self) -> Result<()> {
+        if self.in_cluster && self.store.is_none() {
+            fail!(
+                Config,
+                "a cluster needs `checkpoint.store`: a folder that all nodes share, or an s3:// URL"
+            );
+        }
+        if (self.commit, self.mode) == (Some(Commit::Replicated), Mode::None)
+            && self.operators.is_empty()
+        {
+            fail!(
+                Config,
+                "`commit = \"replicated\"` needs every task to be protected, but the mode is `none`"
+            );
+        }
+        self.check_ranges()
+    }
+
     /// Checks each value by itself.
     pub(crate) fn check_ranges(&self) -> Result<()> {
         let within = |key: &str, value: usize, least: usize, most: usize| {
@@ -237,6 +286,6 @@ impl Config {
         if self.store.as_ref().is_some_and(|store| store.as_os_str().is_empty()) {
             fail!(Config, "`checkpoint.store` is empty; name a folder, or leave the key out");
         }
-        Ok(())
+        self.cluster.check_ranges()
     }
 }

@@ -50,6 +50,25 @@ const KEYS: &[(&str, Setter<Config>)] = keys! {
     "failure.stop_timeout" => stop_timeout = duration,
     "limits.channel_bytes" => channel_bytes = bytes,
     "limits.outbox_bytes" => outbox_bytes = bytes,
+    "monitor.listen" => monitor = address,
+    "monitor.slack" => slack = duration,
+    "cluster.etcd" => cluster.etcd = list,
+    "cluster.etcd_user" => cluster.etcd_user = text,
+    "cluster.etcd_password" => cluster.etcd_password = text,
+    "cluster.etcd_tls.ca" => cluster.etcd_tls.ca = path,
+    "cluster.etcd_tls.certificate" => cluster.etcd_tls.certificate = path,
+    "cluster.etcd_tls.key" => cluster.etcd_tls.key = path,
+    "cluster.name" => cluster.name = text,
+    "cluster.node" => cluster.node = text,
+    "cluster.listen" => cluster.listen = address,
+    "cluster.advertise" => cluster.advertise = address,
+    "cluster.min_nodes" => cluster.min_nodes = count,
+    "cluster.failure_timeout" => cluster.failure_timeout = duration,
+    "cluster.placement" => cluster.placement = placement,
+    "cluster.allow_plaintext" => cluster.allow_plaintext = flag,
+    "cluster.tls.ca" => cluster.tls.ca = path,
+    "cluster.tls.certificate" => cluster.tls.certificate = path,
+    "cluster.tls.key" => cluster.tls.key = path,
 };
 
 const OPERATOR_KEYS: &[(&str, Setter<Overrides>)] = keys! {
@@ -72,6 +91,7 @@ choice_parsers! {
     alignment: Alignment,
     commit: Commit,
     poison: Poison,
+    placement: Placement,
 }
 
 fn expect<T>(text: &str, parsed: Option<T>, what: &str) -> Result<T> {
@@ -100,6 +120,12 @@ fn bytes(text: &str) -> Result<usize> {
 
 fn text(text: &str) -> Result<String> {
     Ok(text.to_owned())
+}
+
+fn address(text: &str) -> Result<String> {
+    let fits = |(host, port): (&str, &str)| !host.is_empty() && port.parse::<u16>().is_ok();
+    let valid = text.rsplit_once(':').is_some_and(fits).then(|| text.to_owned());
+    expect(text, valid, "a host and port, like \"127.0.0.1:7001\"")
 }
 
 fn path(text: &str) -> Result<std::path::PathBuf> {
@@ -178,7 +204,9 @@ impl Config {
             overrides.origin.get_or_insert_with(|| origin.to_owned());
             apply(OPERATOR_KEYS, overrides, &key.join("."), value)?;
         } else {
-            apply(KEYS, self, &path.join("."), value)?;
+            let key = path.join(".");
+            apply(KEYS, self, &key, value)?;
+            self.in_cluster |= key.starts_with("cluster.");
         }
         self.check_ranges()
     }
@@ -212,7 +240,8 @@ impl Config {
                 self.enter(&path, &origin_here).map_err(here)?;
                 self.read_table(inner, &path, origin)?;
             } else {
-                let takes_list = path == ["checkpoint", "drop_state"];
+                let takes_list =
+                    matches!(path[..], ["checkpoint", "drop_state"] | ["cluster", "etcd"]);
                 let text = plain_text(value.get_ref(), takes_list).map_err(here)?;
                 self.set(&path, &text, &origin_here).map_err(here)?;
             }
@@ -224,6 +253,7 @@ impl Config {
         let sections = KEYS.iter().filter_map(|(key, _)| Some(key.rsplit_once('.')?.0));
         let sections = sections.chain(["operators"]);
         let name = section.join(".");
+        self.in_cluster |= name == "cluster";
         if let ["operators", operator] = section {
             self.overrides(operator).origin = Some(origin.to_owned());
         } else if !sections.clone().any(|known| known == name) {

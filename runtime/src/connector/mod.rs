@@ -4,7 +4,16 @@ mod adapters;
 mod calls;
 mod file;
 mod input;
+mod json;
+#[cfg(feature = "kafka")]
+mod kafka;
+#[cfg(feature = "nats")]
+mod nats;
 mod output;
+#[cfg(feature = "postgres")]
+mod postgres;
+#[cfg(any(feature = "kafka", feature = "nats", feature = "postgres"))]
+mod servers;
 mod sink;
 mod sink_logic;
 mod source;
@@ -17,9 +26,15 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::adapters::Closure;
 pub use self::adapters::{Idempotent, Retracting, Transactional, WriteAhead};
 pub use self::adapters::{RetractingTarget, TransactionalTarget};
-pub use self::file::{CsvSource, JsonLinesSink, JsonLinesSource};
+pub use self::file::{CsvSource, FollowedFile, JsonLinesSink, JsonLinesSource};
 pub use self::input::{Input, SendError, SendErrorKind};
+#[cfg(feature = "kafka")]
+pub use self::kafka::{Kafka, KafkaSink, KafkaSource};
+#[cfg(feature = "nats")]
+pub use self::nats::{JetStreamSink, JetStreamSource, Nats};
 pub use self::output::Output;
+#[cfg(feature = "postgres")]
+pub use self::postgres::PostgresSink;
 pub use self::sink::{BatchId, RecordId, Records, Recovery, Sink};
 pub(crate) use self::sink_logic::SinkLogic;
 pub use self::source::{Batch, Iter, Source};
@@ -74,6 +89,16 @@ impl<E: std::error::Error> From<E> for Failure {
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.message)
+    }
+}
+
+/// Runs work that blocks off the worker thread.
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Failure> + Send + 'static,
+) -> Result<T, Failure> {
+    match tokio::runtime::Handle::try_current() {
+        Ok(runtime) => runtime.spawn_blocking(work).await?,
+        Err(_) => work(),
     }
 }
 

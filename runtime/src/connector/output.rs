@@ -5,10 +5,11 @@ use std::fmt;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::task::{Context, Poll, ready};
 
 use parking_lot::Mutex;
+use tokio::sync::watch;
 
 use super::{BatchId, Failure, Guarantee, Records, Recovery, Sink};
 use crate::codec;
@@ -25,6 +26,10 @@ pub(crate) struct Delivery<T> {
     /// delivers nothing.
     delivered: Mutex<BTreeMap<usize, BatchId>>,
     stopping_bytes: AtomicUsize,
+    /// How many batches the application has read to their end.
+    read: watch::Sender<u64>,
+    /// In a cluster the job outlives this process, so a commit waits until its batch is read.
+    awaits_reader: AtomicBool,
 }
 
 /// A job's committed output, as a [`Stream`](futures::Stream). See
@@ -32,10 +37,14 @@ pub(crate) struct Delivery<T> {
 ///
 /// It ends when the job does, after one error if the job failed. If it is not read, the job slows
 /// down and waits. If it is dropped, the records are.
+///
+/// In a cluster, records come out on the node that has the sink's primary, at least once: a batch
+/// counts as delivered when the record after its last is asked for.
 #[must_use = "dropping an output drops its records"]
 pub struct Output<T> {
     delivery: Arc<Delivery<T>>,
     batch: std::vec::IntoIter<T>,
+    batches: u64,
     ended: bool,
 }
 
@@ -45,8 +54,11 @@ impl<T: Data> Output<T> {
             lane: Lane::new(0),
             delivered: Mutex::default(),
             stopping_bytes: AtomicUsize::new(0),
+            read: watch::Sender::new(0),
+            awaits_reader: AtomicBool::new(false),
         });
-        (Self { delivery: delivery.clone(), batch: Vec::new().into_iter(), ended: false }, delivery)
+        let batch = Vec::new().into_iter();
+        (Self { delivery: delivery.clone(), batch, batches: 0, ended: false }, delivery)
     }
 
     /// The next record. Cancel-safe.
@@ -71,8 +83,9 @@ impl<T> futures::Stream for Output<T> {
             if let Some(record) = self.batch.next() {
                 return Poll::Ready(Some(Ok(record)));
             }
+            self.delivery.read.send_replace(self.batches);
             match ready!(self.delivery.lane.poll_pop(cx)) {
-                Some(batch) => self.batch = batch.into_iter(),
+                Some(batch) => (self.batch, self.batches) = (batch.into_iter(), self.batches + 1),
                 None => {
                     self.ended = true;
                     return Poll::Ready(self.delivery.lane.reason().map(Err));
@@ -87,6 +100,7 @@ impl<T> Drop for Output<T> {
     fn drop(&mut self) {
         self.delivery.lane.abandon(Error::new(ErrorKind::Stopped, "the output was dropped"));
         self.delivery.lane.release(u64::MAX);
+        self.delivery.read.send_replace(u64::MAX);
     }
 }
 
@@ -99,6 +113,7 @@ impl<T> fmt::Debug for Output<T> {
 impl<T: Data> Port for Delivery<T> {
     fn configure(&self, config: &Config) {
         self.lane.set_limit(config.outbox_bytes / 2);
+        self.awaits_reader.store(config.clustered().is_some(), Relaxed);
         let tasks = config.operators.values().filter_map(|operator| operator.parallelism).max();
         let tokens = config.outbox_bytes * tasks.unwrap_or(1).max(config.parallelism);
         self.stopping_bytes.store(4 * (tokens + config.channel_bytes), Relaxed);
@@ -153,9 +168,14 @@ impl<T: Data> Sink<T> for Arc<Delivery<T>> {
                 }
                 None => {}
             }
-            if waiting.is_some() { Poll::Pending } else { Poll::Ready(Ok(())) }
+            if waiting.is_some() { Poll::Pending } else { Poll::Ready(()) }
         })
-        .await
+        .await;
+        if self.awaits_reader.load(Relaxed) {
+            let end = self.lane.end();
+            self.read.subscribe().wait_for(|&read| read >= end).await?;
+        }
+        Ok(())
     }
 
     fn guarantee(&self) -> Guarantee {

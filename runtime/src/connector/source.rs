@@ -70,6 +70,12 @@ pub trait Source: Send + Sync + 'static {
         false
     }
 
+    /// Whether it gives records their time and has watermarks of its own, through
+    /// [`Batch::push_at`] and [`Batch::advance_watermark`].
+    fn has_event_time(&self) -> bool {
+        false
+    }
+
     /// The position for `part`, given those of all tasks under another parallelism. `None`, the
     /// default, refuses the change.
     fn rescale(&self, old: &[Self::Position], part: Part) -> Option<Self::Position> {
@@ -93,6 +99,8 @@ pub struct Batch<T> {
     pub(crate) elements: Vec<Element<T>>,
     pub(crate) bytes: usize,
     pub(crate) rejected: Vec<DeadLetter>,
+    pub(crate) watermark: Option<Timestamp>,
+    pub(crate) idle: bool,
     pub(crate) ended: bool,
     pub(crate) wants_checkpoint: bool,
     most_bytes: usize,
@@ -107,6 +115,8 @@ impl<T: Data> Batch<T> {
             elements: Vec::new(),
             bytes: 0,
             rejected: Vec::new(),
+            watermark: None,
+            idle: false,
             ended: false,
             wants_checkpoint: false,
             most_bytes,
@@ -117,9 +127,26 @@ impl<T: Data> Batch<T> {
     /// Adds a record.
     #[inline]
     pub fn push(&mut self, record: T) {
-        let element = Element::Record(record, Timestamp::MIN);
+        self.push_at(record, Timestamp::MIN);
+    }
+
+    /// Adds a record with its event time. See [`Source::has_event_time`].
+    #[inline]
+    pub fn push_at(&mut self, record: T, time: Timestamp) {
+        let element = Element::Record(record, time);
         self.bytes += element.bytes();
         self.elements.push(element);
+    }
+
+    /// Says that after this batch no record before `time` is expected. Say it again after each
+    /// `open`, as the position does not hold it.
+    pub fn advance_watermark(&mut self, time: Timestamp) {
+        self.watermark = self.watermark.max(Some(time));
+    }
+
+    /// Says that this task should hold no window back, until it gives a record again.
+    pub fn idle(&mut self) {
+        self.idle = true;
     }
 
     /// Reports something that cannot be decoded. The poison policy decides what becomes of it.

@@ -18,6 +18,7 @@ use crate::state::{AnyTable, Table};
 use crate::task::{
     Answer, Consumed, KeepRecord, Logic, Outside, RewriteMark, Setup, Standing, Turn, predecessors,
 };
+use crate::time::Timestamp;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 struct Place<P> {
@@ -105,9 +106,10 @@ impl<S: Source> SourceLogic<S> {
             batch.elements.shrink_to_fit();
         }
         push(Chunk::weighed(batch.elements, batch.bytes), outside);
-        if batch.ended {
-            push_marks::<S>(&[Mark::End], outside);
-        }
+        let idle = batch.idle && !std::mem::replace(&mut place.idle, true);
+        let watermark = batch.watermark.filter(|&time| time > Timestamp::MIN).map(Mark::watermark);
+        let marks = [watermark, idle.then_some(Mark::Idle), batch.ended.then_some(Mark::End)];
+        marks.into_iter().flatten().for_each(|mark| push_marks::<S>(&[mark], outside));
         self.note_undurable(outside.open_entry, outside.era, position.clone(), outside);
         self.place.insert(&(), Place { position, ended: batch.ended, ..place });
         outside.asks.changed = true;

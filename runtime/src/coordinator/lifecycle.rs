@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use standfast_replication::{Alignment, Backoff, Policy, Supervisor, TaskId, Time};
 
@@ -18,7 +17,7 @@ use crate::replica::Stage;
 /// A move from the running plan to the wanted one.
 pub(super) struct Change {
     /// Who asked for it, and the plan to return to if the state does not fit the new one.
-    request: Option<(Responder<Duration>, Arc<Plan>)>,
+    request: Option<(Responder, Arc<Plan>)>,
     /// Whether the last checkpoint has to wait for records that are half done.
     drain: bool,
     paused_at: Option<Time>,
@@ -27,7 +26,7 @@ pub(super) struct Change {
 }
 
 impl Change {
-    fn new(request: Option<(Responder<Duration>, Arc<Plan>)>) -> Self {
+    fn new(request: Option<(Responder, Arc<Plan>)>) -> Self {
         Self { request, drain: false, paused_at: None, flush_by: None }
     }
 }
@@ -44,7 +43,8 @@ impl Coordinator {
             max_restarts: config.max_restarts,
             restart_window: config.restart_window,
             may_roll_back: plan.shape.commit == Commit::Checkpoint || config.accept_rollback,
-            shared: self.shared,
+            shared: self.mandate.is_some(),
+            placement: self.mandate.as_ref().and_then(|mandate| mandate.placement),
         }
     }
 
@@ -69,7 +69,10 @@ impl Coordinator {
         match start {
             Start::Begin => supervisor.begin(policy, &plan.layout.specs(&plan.shape)),
             Start::Resume => supervisor.resume(),
-            Start::TakeOver => supervisor.take_over(|it| self.spawned.contains(&it), self.now),
+            Start::TakeOver => {
+                let is_alive = |seat| self.mandate.as_ref().is_some_and(|it| (it.is_alive)(seat));
+                supervisor.take_over(is_alive, self.now);
+            }
         }
         let stage = self.stage(plan, saved.job);
         let (parts, sizes) = (BTreeMap::new(), Checkpoint::default());
@@ -79,7 +82,7 @@ impl Coordinator {
         self.session = Some(session);
     }
 
-    pub(super) fn begin_change(&mut self, plan: Plan, responder: Responder<Duration>) {
+    pub(super) fn begin_change(&mut self, plan: Plan, responder: Responder) {
         self.effects.push(Effect::NeedHosts(plan.hosts_needed()));
         let before = std::mem::replace(&mut self.wanted, Arc::new(plan));
         self.change = Some(Change::new(Some((responder, before))));
@@ -93,7 +96,7 @@ impl Coordinator {
         else {
             return self.end(Err(error));
         };
-        respond(responder, Err(error));
+        respond::<()>(responder, Err(error));
         self.wanted = before;
         self.next_generation(session, self.wanted.clone());
     }
@@ -107,9 +110,18 @@ impl Coordinator {
     }
 
     pub(super) fn drive_lifecycle(&mut self, session: &mut Session) {
+        if session.supervisor.is_deserted() {
+            self.begin_stop(session);
+        }
         let supervisor = &mut session.supervisor;
         if supervisor.is_ready() && !std::mem::replace(&mut self.started, true) {
             self.effects.push(Effect::Started);
+        }
+        if self.change.is_none() && self.stop_by.is_none() && supervisor.is_stranded() {
+            // The same plan again, on the hosts that stay.
+            self.wanted =
+                self.wanted.in_shape(&self.wanted.shape).map_or(self.wanted.clone(), Arc::new);
+            self.change = Some(Change::new(None));
         }
         if self.change.is_some() {
             return self.drive_change(session);

@@ -12,12 +12,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use standfast_replication::{
-    Action, Cause, Halt, HostId, JobRecord, Notice, ReplicaId, Seat, Supervisor, TaskId, Time,
+    Action, Cause, Halt, HostId, JobRecord, Notice, ReplicaId, Supervisor, TaskId, Time,
 };
 
 use self::lifecycle::Change;
 use self::requests::Waiting;
 pub use self::requests::{Fault, Request, Responder};
+pub use self::startup::Mandate;
 pub use self::storing::Stored;
 use crate::error::{Error, ErrorKind, Result};
 use crate::event::{self, Checkpoint, Event};
@@ -33,24 +34,31 @@ pub enum Stimulus {
     /// A call returned.
     Stored(Stored),
     /// The application asks for something.
-    Request(Request),
+    Request(Request, Responder),
+    /// Take a last checkpoint, and end.
+    Stop,
     /// A replica is gone, or is thought to be.
     Lost(ReplicaId),
     /// A host can take replicas.
     HostUp(HostId),
     /// A host is gone, because this replica hung if one is named.
     HostDown(HostId, Option<ReplicaId>),
+    /// These replicas are gone from a host that is still there, because the one named hung.
+    Dead(Vec<ReplicaId>, Option<ReplicaId>),
+    /// A host wants to hand over its replicas.
+    Leaving(HostId),
 }
 
 /// What the coordinator wants done.
 #[derive(Debug)]
 pub enum Effect {
-    /// Start a replica.
-    Spawn(Seat, TaskId, Arc<Stage>, Arc<JobRecord>),
     /// End a replica, without letting it say anything more.
     Kill(ReplicaId),
-    /// Send every replica this record.
-    Publish(Arc<JobRecord>),
+    /// End the replicas that this record does not name, send it to the others, and start those
+    /// that it is the first to name.
+    Publish(Arc<JobRecord>, Arc<Stage>),
+    /// A leaving host may go.
+    Released(HostId),
     /// Hand a replica an input.
     Deliver(ReplicaId, Input),
     /// Run a call.
@@ -63,7 +71,7 @@ pub enum Effect {
     Started,
     /// The job is over. End every replica.
     Done(Result<()>),
-    /// A rival supervisor has taken over. This one must do nothing more.
+    /// A rival supervisor has taken over, or this one has no mandate. It must do nothing more.
     Deposed,
 }
 
@@ -84,15 +92,14 @@ pub struct Coordinator {
     wanted: Arc<Plan>,
     store: Arc<dyn Store>,
     writer: u64,
-    /// Whether another coordinator could take over.
-    shared: bool,
+    /// Present if another coordinator could take over.
+    mandate: Option<Mandate>,
     now: Time,
     hosts: BTreeSet<HostId>,
     session: Option<Box<Session>>,
     /// What came before the store was read.
     early: Vec<Stimulus>,
-    /// The replicas that have been started, and not ended.
-    spawned: BTreeSet<ReplicaId>,
+    released: BTreeSet<HostId>,
     waiting: Waiting,
     storing: storing::Storing,
     change: Option<Change>,
@@ -120,12 +127,12 @@ impl Coordinator {
             wanted: plan,
             store,
             writer,
-            shared: false,
+            mandate: None,
             now: Time(0),
             hosts: BTreeSet::new(),
             session: None,
             early: Vec::new(),
-            spawned: BTreeSet::new(),
+            released: BTreeSet::new(),
             waiting: Waiting::default(),
             storing: storing::Storing::default(),
             change: None,
@@ -138,11 +145,14 @@ impl Coordinator {
     }
 
     /// Makes every decision durable before it acts, so that another coordinator can take over.
-    /// If any replicas are `alive`, this one takes over from another.
     #[must_use]
-    pub fn shared(mut self, alive: BTreeSet<ReplicaId>) -> Self {
-        (self.shared, self.spawned) = (true, alive);
-        self
+    pub fn shared(self, mandate: Mandate) -> Self {
+        Self { mandate: Some(mandate), ..self }
+    }
+
+    /// Whether every decision so far is in force.
+    pub fn is_published(&self) -> bool {
+        self.session.as_ref().is_some_and(|session| session.supervisor.is_published())
     }
 
     /// Takes a stimulus. Call [`Self::poll`] afterwards.
@@ -173,6 +183,8 @@ impl Coordinator {
                 }
                 self.drive_store(&session);
                 self.serve(&session);
+                let released = session.supervisor.released().filter(|it| self.released.insert(*it));
+                self.effects.extend(released.map(Effect::Released));
                 self.session = Some(session);
             }
         }
@@ -192,15 +204,18 @@ impl Coordinator {
         match stimulus {
             Stimulus::Notification(envelope) => self.hear(envelope, session),
             Stimulus::Stored(stored) => self.take_stored(stored, session),
-            Stimulus::Request(request) => self.take_request(request, session),
+            Stimulus::Request(request, responder) => self.take_request(request, responder, session),
+            Stimulus::Stop => self.begin_stop(session),
             Stimulus::Lost(replica) => supervisor.lose(replica, Cause::Killed, self.now),
             Stimulus::HostUp(host) => supervisor.add_host(host),
             Stimulus::HostDown(host, culprit) => {
-                let seat = supervisor.record().seats().find(|(_, it)| Some(it.replica) == culprit);
-                let task = seat.map(|(task, _)| session.stage.plan.name(task));
-                self.emit(Event::ThreadAbandoned { task });
+                self.released.remove(&host);
                 supervisor.lose_host(host, culprit, self.now);
             }
+            Stimulus::Dead(replicas, culprit) => {
+                supervisor.lose_all(|seat| replicas.contains(&seat.replica), culprit, self.now);
+            }
+            Stimulus::Leaving(host) => supervisor.drain(host),
         }
     }
 
@@ -212,7 +227,7 @@ impl Coordinator {
         }
         let name = || session.stage.plan.name(task);
         match body {
-            Notification::Status(status) => supervisor.report(task, fence, status),
+            Notification::Status(status) => supervisor.report(task, fence, status, self.now),
             Notification::Snapshot(snapshot, part) => {
                 let in_flight_bytes = part.in_flight_bytes;
                 if supervisor.snapshot(task, fence, snapshot)
@@ -234,7 +249,10 @@ impl Coordinator {
                     supervisor.lose(from, cause, self.now);
                 }
             }
-            Notification::Failed(error) => self.take_failure(error, session),
+            Notification::Failed(error) => {
+                let error = error.in_operator(name().operator());
+                self.take_failure(error, session);
+            }
             Notification::Retrying(error) => {
                 self.setbacks.insert(task, error.clone());
                 self.emit(Event::Retrying { task: Some(name()), error });
@@ -263,21 +281,13 @@ impl Coordinator {
         }
     }
 
-    /// Makes the replicas match `record`.
     fn publish(&mut self, record: Arc<JobRecord>, session: &Session) {
         // A record that was being saved when the job changed shape describes other tasks.
         if record.generation != session.supervisor.generation() {
             return;
         }
-        let named: BTreeSet<_> = record.seats().map(|(_, seat)| seat.replica).collect();
-        self.effects.extend(self.spawned.difference(&named).map(|&gone| Effect::Kill(gone)));
-        self.effects.push(Effect::Publish(record.clone()));
-        for (task, seat) in record.seats().filter(|(_, seat)| !self.spawned.contains(&seat.replica))
-        {
-            self.effects.push(Effect::Spawn(seat, task, session.stage.clone(), record.clone()));
-        }
-        self.excused.retain(|excused| named.contains(excused));
-        self.spawned = named;
+        self.excused.retain(|&excused| record.seats().any(|(_, seat)| seat.replica == excused));
+        self.effects.push(Effect::Publish(record, session.stage.clone()));
     }
 
     fn announce(&mut self, notice: Notice, session: &mut Session) {
@@ -291,6 +301,7 @@ impl Coordinator {
             Notice::Rollback { task, cause } => {
                 Event::Rollback { task: name(task), cause: event::Cause::of(cause) }
             }
+            Notice::Recovered(task, gap) => Event::Recovered { task: name(task), gap },
             Notice::Unprotected(task) => Event::Unprotected { task: name(task) },
             Notice::Protected(task) => Event::Protected { task: name(task) },
             Notice::CheckpointStarted(id) => {

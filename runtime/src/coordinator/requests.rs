@@ -1,27 +1,26 @@
 //! What the application asks of a running job, and the requests that are waiting for an answer.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use futures::channel::oneshot;
+use serde::{Deserialize, Serialize};
 use standfast_replication::{Cause, CheckpointId, Mode, ReplicaId, TaskId};
 
 use super::{Coordinator, Effect, Session};
 use crate::codec::Packet;
 use crate::config::Config;
-use crate::connector::Guarantee;
 use crate::data::Part;
 use crate::error::{Error, Result, fail};
-use crate::event::{Checkpoint, TaskName};
+use crate::event::TaskName;
 use crate::graph::Plan;
 use crate::replica::Input;
 use crate::store::Savepoint;
 
-/// Where the outcome of a request goes.
-pub type Responder<T> = oneshot::Sender<Result<T>>;
+/// Where the outcome of a request goes. It is a packet, as it may have to travel to another node.
+pub type Responder = oneshot::Sender<Result<Packet>>;
 
 /// A fault to inject.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Fault {
     /// The primary vanishes.
     KillPrimary,
@@ -34,24 +33,23 @@ pub enum Fault {
 }
 
 /// A request from the application.
-#[derive(Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// Take a last checkpoint, and end.
-    Stop,
     /// Take a checkpoint, and perhaps name it.
-    Checkpoint(Option<String>, Responder<Checkpoint>),
-    /// Go on under these settings.
-    Reconfigure(Box<Config>, Responder<Duration>),
+    Checkpoint(Option<String>),
     /// Inject a fault.
-    Inject(Fault, TaskName, Responder<()>),
+    Inject(Fault, TaskName),
     /// Answer when every task has all its followers.
-    Protected(Responder<()>),
+    Protected,
     /// List the tasks.
-    Tasks(Responder<Vec<TaskName>>),
+    Tasks,
     /// Give the weakest guarantee of any part of the job, and what that part is.
-    Guarantee(Responder<(Guarantee, String)>),
+    Guarantee,
     /// Read the state of the key in this group.
-    Query(String, usize, Packet, Responder<Packet>),
+    Query(String, usize, Packet),
+    /// Go on under these settings.
+    #[serde(skip)]
+    Reconfigure(Box<Config>),
 }
 
 struct Query {
@@ -59,32 +57,39 @@ struct Query {
     group: usize,
     key: Packet,
     asked: Option<ReplicaId>,
-    responder: Responder<Packet>,
+    responder: Responder,
 }
 
 #[derive(Default)]
 pub(super) struct Waiting {
     /// Each wants a checkpoint later than this one.
-    pub(super) checkpoints: Vec<(CheckpointId, Option<String>, Responder<Checkpoint>)>,
+    pub(super) checkpoints: Vec<(CheckpointId, Option<String>, Responder)>,
     /// Each waits for a replica to be out of the published record.
-    replaced: Vec<(ReplicaId, Responder<()>)>,
-    protected: Vec<Responder<()>>,
+    replaced: Vec<(ReplicaId, Responder)>,
+    protected: Vec<Responder>,
     queries: BTreeMap<u64, Query>,
     last_query: u64,
 }
 
-pub(super) fn respond<T>(responder: Responder<T>, outcome: Result<T>) {
+pub(super) fn respond<T>(responder: Responder, outcome: Result<T>)
+where
+    T: Serialize + Send + Sync + 'static,
+{
     // The application may have stopped waiting.
-    let _ = responder.send(outcome);
+    let _ = responder.send(outcome.map(Packet::new));
 }
 
 impl Coordinator {
-    pub(super) fn take_request(&mut self, request: Request, session: &mut Session) {
+    pub(super) fn take_request(
+        &mut self,
+        request: Request,
+        responder: Responder,
+        session: &mut Session,
+    ) {
         match request {
-            Request::Stop => self.begin_stop(session),
-            Request::Checkpoint(name, responder) => {
+            Request::Checkpoint(name) => {
                 if let Some(Err(error)) = name.as_deref().map(Savepoint::check_name) {
-                    return respond(responder, Err(error));
+                    return respond::<()>(responder, Err(error));
                 }
                 self.waiting.checkpoints.push((
                     session.supervisor.record().issued,
@@ -93,18 +98,18 @@ impl Coordinator {
                 ));
                 session.supervisor.request_checkpoint();
             }
-            Request::Reconfigure(config, responder) => match self.replan(*config) {
+            Request::Reconfigure(config) => match self.replan(*config) {
                 Ok(plan) => self.begin_change(plan, responder),
-                Err(error) => respond(responder, Err(error)),
+                Err(error) => respond::<()>(responder, Err(error)),
             },
-            Request::Inject(fault, task, responder) => match self.inject(fault, &task, session) {
+            Request::Inject(fault, task) => match self.inject(fault, &task, session) {
                 Ok(victim) => self.waiting.replaced.push((victim, responder)),
-                Err(error) => respond(responder, Err(error)),
+                Err(error) => respond::<()>(responder, Err(error)),
             },
-            Request::Protected(responder) => self.waiting.protected.push(responder),
-            Request::Tasks(responder) => respond(responder, Ok(session.stage.plan.names())),
-            Request::Guarantee(responder) => respond(responder, Ok(self.wanted.guarantee())),
-            Request::Query(operator, group, key, responder) => {
+            Request::Protected => self.waiting.protected.push(responder),
+            Request::Tasks => respond(responder, Ok(session.stage.plan.names())),
+            Request::Guarantee => respond(responder, Ok(self.wanted.guarantee())),
+            Request::Query(operator, group, key) => {
                 self.waiting.last_query += 1;
                 let query = Query { operator, group, key, asked: None, responder };
                 self.waiting.queries.insert(self.waiting.last_query, query);
@@ -116,6 +121,9 @@ impl Coordinator {
         let old = &self.wanted.config;
         if self.stop_by.is_some() {
             return Err(Error::stopped());
+        }
+        if config.clustered().is_some() != old.clustered().is_some() {
+            fail!(Config, "a job cannot join or leave a cluster while it runs");
         }
         if self.change.is_some() {
             fail!(Request, "another reconfiguration is under way");
@@ -140,7 +148,7 @@ impl Coordinator {
             (Fault::Switchover, _) if has_successor => (task.primary, Cause::Planned),
             _ => fail!(Request, "{name} has no standby in sync"),
         };
-        if fault == Fault::PanicPrimary && self.spawned.contains(&victim.replica) {
+        if fault == Fault::PanicPrimary && session.supervisor.is_published() {
             // The panic is ours, so it must not count against the job.
             self.excused.push(victim.replica);
             self.effects.push(Effect::Deliver(victim.replica, Input::Panic));
@@ -153,7 +161,8 @@ impl Coordinator {
 
     pub(super) fn take_answer(&mut self, number: u64, answer: Result<Packet>) {
         if let Some(query) = self.waiting.queries.remove(&number) {
-            respond(query.responder, answer.map_err(|error| error.in_operator(&query.operator)));
+            let _ =
+                query.responder.send(answer.map_err(|error| error.in_operator(&query.operator)));
         }
     }
 
@@ -193,7 +202,7 @@ impl Coordinator {
                 .queries
                 .remove(&number)
                 .into_iter()
-                .for_each(|query| respond(query.responder, Err(error.clone())));
+                .for_each(|query| respond::<()>(query.responder, Err(error.clone())));
         }
     }
 }

@@ -2,10 +2,32 @@
 
 use std::sync::Arc;
 
+use standfast_replication::{Placement, Seat};
+
 use crate::config::Commit;
 use crate::error::{Error, ErrorKind, Result, fail};
 use crate::graph::{Layout, Plan, Role};
 use crate::store::{Manifest, Saved, Savepoint, Store};
+
+/// What a coordinator may do if others could do the same.
+#[derive(Clone)]
+pub struct Mandate {
+    /// Whether a replica is running, or will be once it hears of the record. If any is, the
+    /// coordinator takes over.
+    pub is_alive: Arc<dyn Fn(Seat) -> bool + Send + Sync>,
+    /// Whether it may start the job from the store, if none is.
+    pub may_restart: bool,
+    /// Whether it may start a job that has never run.
+    pub may_found: bool,
+    /// Where it is to move replicas, if its hosts are the nodes of a cluster.
+    pub placement: Option<Placement>,
+}
+
+impl std::fmt::Debug for Mandate {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Mandate")
+    }
+}
 
 /// How the stored generation relates to the one that will run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,12 +47,13 @@ pub(super) struct Opening {
     pub(super) plan: Arc<Plan>,
 }
 
+/// `None` means that the mandate does not reach so far.
 pub(super) async fn open(
     store: &dyn Store,
     wanted: Arc<Plan>,
     writer: u64,
-    running: bool,
-) -> Result<Opening> {
+    mandate: Option<Mandate>,
+) -> Result<Option<Opening>> {
     let config = &wanted.config;
     let mut saved = Saved::read(store).await?.unwrap_or_else(|| Saved {
         version: 0,
@@ -48,8 +71,14 @@ pub(super) async fn open(
         fail!(Incompatible, "the store belongs to the job `{theirs}`, not to `{ours}`");
     }
     let old_plan = wanted.in_shape(&saved.shape).map(Arc::new);
-    if let Some(plan) = old_plan.clone().filter(|_| running && !saved.record.tasks.is_empty()) {
-        return Ok(Opening { saved, start: Start::TakeOver, plan });
+    if let Some(Mandate { is_alive, may_restart, may_found, .. }) = mandate {
+        let running = saved.record.seats().any(|(_, seat)| is_alive(seat));
+        if let Some(plan) = old_plan.clone().filter(|_| running) {
+            return Ok(Some(Opening { saved, start: Start::TakeOver, plan }));
+        }
+        if !may_restart || (saved.version == 0 && !may_found) {
+            return Ok(None);
+        }
     }
     if let Some((restored, completed)) = saved.displaced.take() {
         saved.restored = restored;
@@ -59,7 +88,7 @@ pub(super) async fn open(
     let savepoint = config.restore.as_ref().filter(|_| config.restore != saved.restored);
     match (savepoint, old_plan) {
         (None, Some(plan)) if interrupted && saved.record.is_journaled() => {
-            return Ok(Opening { saved, start: Start::Resume, plan });
+            return Ok(Some(Opening { saved, start: Start::Resume, plan }));
         }
         (Some(_), _) if interrupted && saved.record.is_journaled() && !config.accept_rollback => {
             fail!(
@@ -92,7 +121,7 @@ pub(super) async fn open(
         Some(latest) => fit(&Manifest::read(store, latest.id).await?, wanted)?,
         None => wanted,
     };
-    Ok(Opening { saved, start: Start::Begin, plan })
+    Ok(Some(Opening { saved, start: Start::Begin, plan }))
 }
 
 /// The plan in which `manifest` can be restored.

@@ -16,7 +16,7 @@ use crate::store::{self, Manifest, Savepoint};
 pub struct Stored(Outcome);
 
 enum Outcome {
-    Opened(Result<Box<Opening>>),
+    Opened(Result<Option<Box<Opening>>>),
     Swapped(Result<bool>),
     ManifestWritten(CheckpointId, Result<()>),
     SavepointWritten,
@@ -36,6 +36,7 @@ pub(super) struct Storing {
     busy: bool,
     /// The session's record has yet to be swapped in.
     unsaved: bool,
+    has_saved: bool,
     pub(super) retry: Backoff,
     /// The next clean-up. One runs at a time, and none while a savepoint is being named.
     pub(super) cleanup: Option<(Vec<Completed>, CheckpointId, Generation)>,
@@ -60,18 +61,22 @@ impl Coordinator {
         }
         self.storing.busy = true;
         let (store, plan) = (self.store.clone(), self.wanted.clone());
-        let (writer, running) = (self.writer, !self.spawned.is_empty());
+        let (writer, mandate) = (self.writer, self.mandate.clone());
         self.call(async move {
-            Outcome::Opened(startup::open(&*store, plan, writer, running).await.map(Box::new))
+            let opened = startup::open(&*store, plan, writer, mandate).await;
+            Outcome::Opened(opened.map(|opening| opening.map(Box::new)))
         });
     }
 
     pub(super) fn take_opening(&mut self, stored: Stored) {
         self.storing.busy = false;
         match stored.0 {
-            Outcome::Opened(Ok(opening)) => self.open_session(*opening),
+            Outcome::Opened(Ok(Some(opening))) => self.open_session(*opening),
+            Outcome::Opened(Ok(None)) => self.step_down(),
             // A job that is running must not end over this, but one that is not can just say so.
-            Outcome::Opened(Err(error)) if self.shared && error.kind() == ErrorKind::Store => {
+            Outcome::Opened(Err(error))
+                if self.mandate.is_some() && error.kind() == ErrorKind::Store =>
+            {
                 self.retry_later(&error);
             }
             Outcome::Opened(Err(error)) => self.end(Err(error)),
@@ -127,7 +132,8 @@ impl Coordinator {
         if storing.unsaved && !storing.busy && storing.retry.is_over(self.now) {
             storing.busy = true;
             let (store, saved) = (self.store.clone(), session.saved.clone());
-            self.call(async move { Outcome::Swapped(saved.swap(&*store).await) });
+            let first = !storing.has_saved;
+            self.call(async move { Outcome::Swapped(saved.swap(&*store, first).await) });
         }
         let free = self.storing.chores == 0 && session.saved.displaced.is_none();
         if let Some((retained, ended, generation)) = self.storing.cleanup.take_if(|_| free) {
@@ -147,11 +153,13 @@ impl Coordinator {
                 match outcome {
                     Ok(true) => {
                         (self.storing.unsaved, self.storing.retry) = (false, Backoff::default());
+                        self.storing.has_saved = true;
                         supervisor.saved(self.now);
                     }
                     Ok(false) => self.step_down(),
                     Err(error)
-                        if error.kind() == ErrorKind::Store && (self.started || self.shared) =>
+                        if error.kind() == ErrorKind::Store
+                            && (self.started || self.mandate.is_some()) =>
                     {
                         self.retry_later(&error);
                     }
@@ -176,7 +184,7 @@ impl Coordinator {
     }
 
     fn step_down(&mut self) {
-        if self.shared {
+        if self.mandate.is_some() {
             self.over = true;
             self.effects.push(Effect::Deposed);
         } else {

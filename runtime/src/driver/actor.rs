@@ -19,11 +19,12 @@ use standfast_replication::{ReplicaId, Time};
 use tokio::time::Sleep;
 
 use super::Shared;
+use super::meter::Meter;
 use super::worker::Desk;
 use crate::coordinator::Stimulus;
 use crate::replica::{Input, Replica, Reply};
 use crate::sync::{Raised, Signal};
-use crate::task::{Counters, Pace};
+use crate::task::Pace;
 
 const TURN: Duration = Duration::from_micros(100);
 const LONGEST_STRIDE: usize = 4096;
@@ -74,7 +75,7 @@ pub(super) struct ReplicaActor {
     calls: FuturesUnordered<BoxFuture<'static, Reply>>,
     alarm: Pin<Box<Sleep>>,
     stride: usize,
-    reported: Option<Counters>,
+    meter: Meter,
 }
 
 impl ReplicaActor {
@@ -94,7 +95,7 @@ impl ReplicaActor {
             calls: FuturesUnordered::new(),
             alarm: Box::pin(tokio::time::sleep(Duration::ZERO)),
             stride: 1,
-            reported: None,
+            meter: Meter::default(),
         });
     }
 
@@ -113,16 +114,11 @@ impl ReplicaActor {
             }
             let pace = Pace { stride: self.stride, piece_rows: PIECE_ROWS, signal: &desk.signal };
             let worked = replica.work(now, pace);
-            if let Some((task, fence, counters)) = replica.counters()
-                && self.reported.replace(counters) != Some(counters)
-            {
-                let mut known = shared.counters.entry(task).or_insert((fence, counters));
-                *known = std::cmp::max_by_key(*known, (fence, counters), |(fence, _)| *fence);
-            }
+            self.meter.count(replica, &shared.board);
             let effects = replica.effects();
             let called = !effects.calls.is_empty();
             calls.extend(effects.calls.drain(..).map(|call| shared.start(call)));
-            effects.messages.drain(..).for_each(|(to, it)| shared.deliver(to, Input::Message(it)));
+            effects.messages.drain(..).for_each(|(to, it)| shared.send(to, it));
             effects
                 .notifications
                 .drain(..)
@@ -130,11 +126,14 @@ impl ReplicaActor {
 
             let before = std::mem::replace(&mut now, shared.clock.now());
             self.stride = fit_stride(self.stride, worked.units as usize, now - before);
-            if !worked.busy && !called {
-                return Err(worked.deadline);
-            }
-            if now - started >= TURN || desk.signal.is_raised() {
-                return Ok(());
+            let rests = !worked.busy && !called;
+            if rests || now - started >= TURN || desk.signal.is_raised() {
+                let reading = self.meter.turn((started, now), replica, &shared.board);
+                return if rests {
+                    Err(worked.deadline.into_iter().chain(reading).min())
+                } else {
+                    Ok(())
+                };
             }
         }
     }

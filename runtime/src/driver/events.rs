@@ -2,28 +2,26 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use standfast_replication::Time;
 use tokio::sync::broadcast;
 
 use super::Thread;
 use crate::error::{Result, contain};
-use crate::event::{Event, Report};
+use crate::event::Event;
+use crate::monitor::Board;
 
 const BACKLOG_EVENTS: usize = 1024;
 
 pub(crate) type Hook = Box<dyn FnMut(&Event) + Send>;
 
-/// The counts that come from events.
-pub(crate) type Tally = Arc<Mutex<Report>>;
-
 pub(super) struct Herald {
     pub(super) sender: broadcast::Sender<Event>,
-    pub(super) tally: Tally,
+    board: Arc<Board>,
     hooks: Option<Thread>,
 }
 
 impl Herald {
-    pub(super) fn new(mut hooks: Vec<Hook>) -> Result<Self> {
+    pub(super) fn new(mut hooks: Vec<Hook>, board: Arc<Board>) -> Result<Self> {
         let (sender, mut events) = broadcast::channel(BACKLOG_EVENTS);
         let wanted = !hooks.is_empty();
         let call_hooks = move || {
@@ -34,24 +32,20 @@ impl Herald {
             }
         };
         let hooks = wanted.then(|| Thread::spawn("standfast-hooks", call_hooks)).transpose()?;
-        Ok(Self { sender, tally: Tally::default(), hooks })
+        Ok(Self { sender, board, hooks })
     }
 
-    pub(super) fn announce(&self, event: Event) {
-        let mut tally = self.tally.lock();
-        match event {
-            Event::Failover { .. } => tally.failovers += 1,
-            Event::Rollback { .. } => tally.rollbacks += 1,
-            Event::CheckpointCompleted(_) => tally.checkpoints += 1,
-            _ => {}
-        }
-        drop(tally);
+    pub(super) fn announce(&self, event: Event, now: Time) {
+        self.board.note(&event, now);
         match event {
             Event::CheckpointStarted { .. } | Event::CheckpointCompleted(_) => {
                 tracing::debug!("{event}")
             }
             Event::Protected { .. }
+            | Event::Recovered { .. }
             | Event::Reconfigured { .. }
+            | Event::NodeJoined { .. }
+            | Event::Supervising { .. }
             | Event::CheckpointAborted { .. } => {
                 tracing::info!("{event}");
             }

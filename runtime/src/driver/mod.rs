@@ -1,11 +1,18 @@
 //! The one module that has threads, clocks and actors. It drives the pure core, and does its I/O.
 //!
-//! A job has one supervisor thread, some worker threads that each run an actix `System`, and a
+//! A job has one main thread, some worker threads that each run an actix `System`, and a
 //! pool for blocking calls. None of them is the application's.
 
 mod actor;
+#[cfg(feature = "cluster")]
+mod cluster;
+mod crew;
 mod events;
-mod supervisor;
+mod launch;
+mod meter;
+#[cfg(feature = "monitor")]
+mod server;
+mod solo;
 mod threads;
 mod worker;
 
@@ -14,20 +21,24 @@ use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
 use dashmap::DashMap;
 use futures::future::BoxFuture;
-use standfast_replication::{Fence, ReplicaId, TaskId, Time};
+use standfast_replication::{Intent, ReplicaId, Time};
 use tokio::sync::mpsc;
 
 use self::actor::Address;
-pub(crate) use self::events::{Hook, Tally, next as next_event};
-pub(crate) use self::supervisor::{Launched, launch};
+pub(crate) use self::events::{Hook, next as next_event};
+pub(crate) use self::launch::{Launched, launch};
 pub(crate) use self::threads::Thread;
 use crate::coordinator::Stimulus;
-use crate::replica::{Call, Input};
-use crate::task::Counters;
+use crate::monitor::Board;
+use crate::replica::{Call, Envelope, Input, Message};
 
-/// What the supervisor thread waits for.
+/// What the main thread waits for.
 pub(crate) enum Command {
     Stimulus(Stimulus),
+    Stop(
+        #[cfg_attr(not(feature = "cluster"), expect(dead_code, reason = "one process is all"))]
+        Intent,
+    ),
     /// End at once, as if the process had died.
     Abandon,
 }
@@ -37,8 +48,9 @@ struct Shared {
     clock: Clock,
     /// The live replicas.
     addresses: DashMap<ReplicaId, Address>,
-    /// What each task's primary has committed.
-    counters: Arc<DashMap<TaskId, (Fence, Counters)>>,
+    #[cfg(feature = "cluster")]
+    mesh: cluster::Mesh,
+    board: Arc<Board>,
     /// Unbounded in form only: a replica speaks when its status changes, and a caller then waits.
     supervisor: mpsc::UnboundedSender<Command>,
     blocking: tokio::runtime::Handle,
@@ -49,6 +61,24 @@ impl Shared {
         if let Some(address) = self.addresses.get(&to) {
             address.deliver(input);
         }
+    }
+
+    fn send(&self, to: ReplicaId, envelope: Envelope<Message>) {
+        if let Some(address) = self.addresses.get(&to) {
+            return address.deliver(Input::Message(envelope));
+        }
+        #[cfg(feature = "cluster")]
+        {
+            let Envelope { from, task, fence, .. } = envelope;
+            if let Err(error) = self.mesh.send(to, envelope) {
+                let body = crate::replica::Notification::Failed(error);
+                self.stimulate(Stimulus::Notification(Envelope { from, task, fence, body }));
+            }
+        }
+    }
+
+    fn kill(&self, replica: ReplicaId) {
+        self.addresses.remove(&replica).into_iter().for_each(|(_, address)| address.kill());
     }
 
     fn stimulate(&self, stimulus: Stimulus) {

@@ -23,6 +23,13 @@ pub(crate) enum Mark {
     Floor { first: u16, end: u16, time: Timestamp },
 }
 
+impl Mark {
+    /// Only the end of input may take the watermark to the end of time.
+    pub(crate) fn watermark(time: Timestamp) -> Self {
+        Self::Watermark(time.min(Timestamp::from_millis(i64::MAX - 1)))
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Element<T> {
     #[serde(rename = "r")]

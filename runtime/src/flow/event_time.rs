@@ -47,14 +47,34 @@ impl Watermarks {
     }
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
-struct Seen {
+/// The times that have come by, on a stream or in one partition of a source.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Seen {
     greatest: Timestamp,
     /// The time of the last record, if it was too far ahead to be believed.
     doubted: Option<Timestamp>,
 }
 
-const NOTHING: Seen = Seen { greatest: Timestamp::MIN, doubted: None };
+impl Seen {
+    pub(crate) const NOTHING: Self = Self { greatest: Timestamp::MIN, doubted: None };
+
+    /// Takes a record's time. Returns whether the watermark has moved.
+    #[inline]
+    pub(crate) fn observe(&mut self, time: Timestamp, rules: &Watermarks) -> bool {
+        let doubted = self.doubted.take();
+        let mut believed = Some(time);
+        if rules.max_jump.is_some_and(|jump| time > self.greatest + jump) {
+            (self.doubted, believed) = (Some(time), doubted.map(|doubted| doubted.min(time)));
+        }
+        let later = believed.filter(|&time| time > self.greatest);
+        self.greatest = later.unwrap_or(self.greatest);
+        later.is_some()
+    }
+
+    pub(crate) fn watermark(&self, rules: &Watermarks) -> Timestamp {
+        self.greatest - rules.lag
+    }
+}
 
 pub(crate) struct EventTimeStep<F, T> {
     name: String,
@@ -67,23 +87,18 @@ pub(crate) struct EventTimeStep<F, T> {
 
 impl<F, T> EventTimeStep<F, T> {
     pub(crate) fn new(name: &str, time_of: Arc<F>, rules: Watermarks, next: Next<T>) -> Self {
-        Self { name: name.to_owned(), time_of, rules, seen: NOTHING, remembered: NOTHING, next }
-    }
-
-    fn believe(&mut self, time: Timestamp) -> Option<Timestamp> {
-        let doubted = self.seen.doubted.take();
-        if self.rules.max_jump.is_none_or(|jump| time <= self.seen.greatest + jump) {
-            return Some(time);
+        Self {
+            name: name.to_owned(),
+            time_of,
+            rules,
+            seen: Seen::NOTHING,
+            remembered: Seen::NOTHING,
+            next,
         }
-        self.seen.doubted = Some(time);
-        doubted.map(|doubted| doubted.min(time))
     }
 
     fn announce(&mut self, flow: &mut Flow) {
-        // Only the end of input may take the watermark to the end of time.
-        let last = Timestamp::MAX - Duration::from_millis(1);
-        let watermark = (self.seen.greatest - self.rules.lag).min(last);
-        self.next.obey(&mut Order::Mark(Mark::Watermark(watermark), flow));
+        self.next.obey(&mut Order::Mark(Mark::watermark(self.seen.watermark(&self.rules)), flow));
     }
 }
 
@@ -92,8 +107,7 @@ impl<T, F: Fn(&T) -> Timestamp + Send + Sync> Emit<T> for EventTimeStep<F, T> {
     fn emit(&mut self, record: T, _: Timestamp, flow: &mut Flow) {
         let time = (self.time_of)(&record);
         self.next.emit(record, time, flow);
-        if let Some(time) = self.believe(time).filter(|&time| time > self.seen.greatest) {
-            self.seen.greatest = time;
+        if self.seen.observe(time, &self.rules) {
             self.announce(flow);
         }
     }
@@ -105,11 +119,11 @@ impl<F: Send + Sync, T> Outlet for EventTimeStep<F, T> {
             Order::Mark(Mark::Watermark(_), _) => return,
             Order::Save(states) => save_step(states, &self.name, &self.seen),
             Order::Load(states, result) => {
-                self.seen = load_step(states, &self.name, result).unwrap_or(NOTHING);
+                self.seen = load_step(states, &self.name, result).unwrap_or(Seen::NOTHING);
             }
             Order::Inherit { old, result, .. } => {
                 let seen = old.iter().filter_map(|old| load_step::<Seen>(old, &self.name, result));
-                self.seen = seen.min_by_key(|seen| seen.greatest).unwrap_or(NOTHING);
+                self.seen = seen.min_by_key(|seen| seen.greatest).unwrap_or(Seen::NOTHING);
             }
             Order::Remember => self.remembered = self.seen,
             Order::Undo => self.seen = self.remembered,

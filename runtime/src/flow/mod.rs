@@ -16,6 +16,8 @@ pub(crate) use self::edge::{ByKey, Edge, InTurn, Route, Routed};
 pub use self::element::Chunk;
 pub(crate) use self::element::{Element, Mark};
 pub(crate) use self::event_time::EventTimeStep;
+#[cfg(feature = "kafka")]
+pub(crate) use self::event_time::Seen;
 pub use self::event_time::Watermarks;
 pub(crate) use self::flat_map::FlatMap;
 pub(crate) use self::steps::{FilterMap, Tee, Timeless};

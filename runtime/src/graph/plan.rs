@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use standfast_replication::TaskId;
+use standfast_replication::{JobRecord, ReplicaId, Seat, TaskId};
 
 use super::{Graph, Kind, Layout, NodeId, OperatorShape, Role, Routing, Shape, TaskLayout};
 use crate::config::{Commit, Config, Mode, Overrides, variable_form};
@@ -37,7 +37,7 @@ pub struct Plan {
 impl Plan {
     /// Checks `graph` and `config` against each other.
     pub fn new(graph: Arc<Graph>, config: Config) -> Result<Self> {
-        config.check_ranges()?;
+        config.check()?;
         check_graph(&graph)?;
         let mut plan = Self::group(graph, config);
         plan.settle_operators()?;
@@ -54,6 +54,12 @@ impl Plan {
             plan.layout = Layout::new(shape);
             plan
         })
+    }
+
+    /// The graph in a form that does not depend on any setting.
+    #[cfg(feature = "cluster")]
+    pub(crate) fn fused_shape(&self) -> Shape {
+        Self::group(self.graph.clone(), Config::new()).shape
     }
 
     /// Groups nodes into operators: each a head, with steps fused to it.
@@ -165,7 +171,7 @@ impl Plan {
                 config.min_in_sync
             );
         }
-        if config.threads.is_some_and(|threads| threads <= standbys) {
+        if config.clustered().is_none() && config.threads.is_some_and(|it| it <= standbys) {
             fail!(Config, "a primary and {standbys} standbys need {} threads", standbys + 1);
         }
         Ok((parallelism, mode, standbys))
@@ -210,6 +216,17 @@ impl Plan {
         &self.shape.operators[self.task(task).operator]
     }
 
+    /// The replicas that exchange messages with the one in `seat`.
+    pub fn peers_of(&self, record: &JobRecord, task: TaskId, seat: Seat) -> BTreeSet<ReplicaId> {
+        let (own, layout) = (&record.tasks[task.0], self.task(task));
+        if seat != own.primary {
+            return BTreeSet::from([own.primary.replica]);
+        }
+        let links = layout.inputs.iter().chain(&layout.outputs);
+        let neighbours = links.map(|link| record.tasks[link.task.0].primary);
+        neighbours.chain(own.seats().skip(1)).map(|seat| seat.replica).collect()
+    }
+
     /// The name of a task.
     pub fn name(&self, task: TaskId) -> TaskName {
         TaskName::from((self.operator(task).name.as_str(), self.task(task).part.index()))
@@ -252,7 +269,13 @@ impl Plan {
                 .is_none()
                 .then_some((Guarantee::ExactlyOnceInProcess, "checkpoint.store")),
         ];
-        let nodes = self.graph.nodes.iter().map(|node| (node.guarantee, node.name.as_str()));
+        // Its memory of what it delivered does not move with its task.
+        let across_nodes = |guarantee| match (guarantee, self.config.clustered()) {
+            (Guarantee::ExactlyOnceInProcess, Some(_)) => Guarantee::AtLeastOnce,
+            _ => guarantee,
+        };
+        let nodes = self.graph.nodes.iter();
+        let nodes = nodes.map(|node| (across_nodes(node.guarantee), node.name.as_str()));
         let weakest = settings.into_iter().flatten().chain(nodes).min_by_key(|part| part.0);
         weakest
             .map_or((Guarantee::ExactlyOnce, String::new()), |(level, part)| (level, part.into()))

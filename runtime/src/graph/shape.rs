@@ -72,16 +72,21 @@ impl Shape {
 
     /// Whether the two differ in nothing but parallelism, modes and standbys.
     pub(crate) fn has_graph_of(&self, other: &Self) -> bool {
-        let graph = |shape: &Self| -> Vec<_> {
-            let bare = |operator: &OperatorShape| OperatorShape {
-                parallelism: 1,
-                mode: Mode::None,
-                standbys: 0,
-                ..operator.clone()
-            };
-            shape.operators.iter().map(bare).collect()
+        self.first_difference(other).is_none()
+    }
+
+    /// The first operator at which they differ in more than that.
+    pub(crate) fn first_difference<'a>(&'a self, other: &'a Self) -> Option<&'a str> {
+        let bare = |operator: &OperatorShape| OperatorShape {
+            parallelism: 1,
+            mode: Mode::None,
+            standbys: 0,
+            ..operator.clone()
         };
-        graph(self) == graph(other)
+        let mut pairs = self.operators.iter().zip(&other.operators);
+        let same = pairs.position(|(ours, theirs)| bare(ours) != bare(theirs));
+        let same = same.unwrap_or(self.operators.len().min(other.operators.len()));
+        self.operators.get(same).or(other.operators.get(same)).map(|operator| &*operator.name)
     }
 
     /// Whether this shape has the edge that is input `edge` of `other`'s operator `to`.

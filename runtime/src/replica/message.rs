@@ -53,6 +53,11 @@ impl Message {
     pub fn is_urgent(&self) -> bool {
         matches!(self, Self::Data { run: None, .. })
     }
+
+    /// Whether it carries records or state. Other messages may overtake those that do.
+    pub fn is_bulk(&self) -> bool {
+        matches!(self, Self::Data { run: Some(_), .. } | Self::Append { .. })
+    }
 }
 
 /// From a replica to the supervisor.
@@ -93,7 +98,8 @@ impl<R> fmt::Debug for Call<R> {
 /// What a replica wants done.
 #[derive(Debug, Default)]
 pub struct Effects {
-    /// Messages for other replicas. Those to one replica must arrive in order.
+    /// Messages for other replicas. Those to one replica must arrive in order, but see
+    /// [`Message::is_bulk`].
     pub messages: Vec<(ReplicaId, Envelope<Message>)>,
     /// Messages for the supervisor.
     pub notifications: Vec<Envelope<Notification>>,

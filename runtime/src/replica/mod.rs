@@ -21,6 +21,7 @@ use standfast_replication::{
 use self::loading::{Loaded, Loader};
 pub use self::message::{Call, Effects, Envelope, Message, Notification};
 use self::primary::Primary;
+pub(crate) use self::primary::{Blocker, Vitals};
 use self::standby::Standby;
 use crate::codec::Packet;
 use crate::error::{Error, Result, contain, contain_async};
@@ -214,6 +215,18 @@ impl Replica {
         Some((self.cx.task, self.cx.fence(), primary.counters()?))
     }
 
+    /// Whether it is a primary that may not take input.
+    pub(crate) fn is_blocked(&self) -> bool {
+        let (Role::Leading(primary), Some(task)) = (&self.role, &self.task) else { return false };
+        primary.blocker(task, &self.cx).is_some()
+    }
+
+    /// A reading of its condition, if it is the primary.
+    pub(crate) fn vitals(&mut self) -> Option<(TaskId, Vitals)> {
+        let Role::Leading(primary) = &mut self.role else { return None };
+        Some((self.cx.task, primary.vitals(self.task.as_mut()?, &self.cx)?))
+    }
+
     /// Checks that all its state would survive being stored.
     pub fn audit(&mut self) -> Result<()> {
         let mut outcome = Ok(());
@@ -244,9 +257,7 @@ impl Replica {
             Ok(Ok(value)) => return Some(value),
             Err(message) => Notification::Crashed(Cause::Panicked(message)),
             Ok(Err(Stop::Crash(cause))) => Notification::Crashed(cause),
-            Ok(Err(Stop::Fail(error))) if self.cx.is_primary() => Notification::Failed(
-                error.in_operator(&self.cx.stage.plan.operator(self.cx.task).name),
-            ),
+            Ok(Err(Stop::Fail(error))) if self.cx.is_primary() => Notification::Failed(error),
             Ok(Err(Stop::Fail(error))) => Notification::Crashed(Cause::Broken(error.to_string())),
         };
         self.cx.notify(last_words.clone());

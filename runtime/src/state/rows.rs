@@ -65,6 +65,14 @@ impl Rows {
         codec::decode(&self.changes.encode()?)
     }
 
+    /// Each key with its new value, or with `None` if it is deleted.
+    #[cfg(feature = "cli")]
+    pub(crate) fn plain(&self) -> Result<impl Iterator<Item = (rmpv::Value, Option<rmpv::Value>)>> {
+        let Changes { put, delete, .. } = self.untyped()?;
+        let put = put.into_iter().map(|(key, value)| (key, Some(value)));
+        Ok(put.chain(delete.into_iter().map(|key| (key, None))))
+    }
+
     pub(crate) fn migrate(&mut self, migration: &Migration) -> Result<()> {
         let mut changes = self.untyped()?;
         for (_, value) in &mut changes.put {
@@ -127,6 +135,7 @@ pub(crate) trait AnyTable: Any + Send {
     /// The next piece, which may be empty. `None` is the end.
     fn capture(&mut self, most_rows: usize) -> Option<Option<Rows>>;
 
+    fn rows(&self) -> usize;
     fn graves(&self) -> usize;
     /// Frees some of the graves that `checkpoint` holds, and returns whether there are more.
     fn reclaim(&mut self, checkpoint: CheckpointId) -> bool;
@@ -195,6 +204,10 @@ impl<K: Key, V: Data, X: Index<K>> AnyTable for Table<K, V, X> {
 
     fn capture(&mut self, most_rows: usize) -> Option<Option<Rows>> {
         Some(self.read_capture(most_rows)?.into_rows(self.name))
+    }
+
+    fn rows(&self) -> usize {
+        self.slots_in_use()
     }
 
     fn graves(&self) -> usize {

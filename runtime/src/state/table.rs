@@ -109,6 +109,10 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         self.rows.len()
     }
 
+    pub(super) fn slots_in_use(&self) -> usize {
+        self.rows.len() - self.free.len()
+    }
+
     pub(crate) fn index(&self) -> &X {
         &self.index
     }

@@ -9,7 +9,7 @@ use std::io::{self, ErrorKind::AlreadyExists, ErrorKind::NotFound};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::{Pending, Store};
+use super::{Pending, Store, folder_of, matching};
 use crate::error::{Error, ErrorKind, Result, fail};
 
 const FOLDERS: [&str; 7] =
@@ -74,10 +74,6 @@ impl<D: Disk> Folder<D> {
     }
 }
 
-fn folder_of(name: &str) -> &str {
-    name.rsplit_once('/').map_or("", |(folder, _)| folder)
-}
-
 fn tolerate<T>(result: io::Result<T>, kind: io::ErrorKind) -> io::Result<Option<T>> {
     result.map(Some).or_else(|error| if error.kind() == kind { Ok(None) } else { Err(error) })
 }
@@ -97,12 +93,10 @@ impl<D: Disk> Store for Folder<D> {
 
     fn list<'a>(&'a self, prefix: &'a str) -> Pending<'a, Vec<String>> {
         Box::pin(async move {
-            let folder = folder_of(prefix);
-            let names = self.disk.names(folder).await?.into_iter();
-            let names = names.map(|name| format!("{folder}/{name}"));
-            let mut names: Vec<_> = names.filter(|name| name.starts_with(prefix)).collect();
-            names.sort();
-            Ok(names)
+            Ok(matching(
+                prefix,
+                self.disk.names(folder_of(prefix)).await?.iter().map(String::as_str),
+            ))
         })
     }
 
@@ -121,19 +115,31 @@ pub(crate) struct LocalDisk {
     root: PathBuf,
 }
 
+fn is_store(root: &Path) -> bool {
+    root.join("job").is_dir() && root.join("seals").is_dir()
+}
+
 impl Folder<LocalDisk> {
+    /// A folder that may have an owner, and is left as it is.
+    #[cfg(feature = "cli")]
+    pub(crate) fn open_to_read(root: &Path) -> Result<Self> {
+        if !is_store(root) {
+            fail!(Request, "{} is not a store", root.display());
+        }
+        Ok(Self::new(LocalDisk { root: root.to_owned() }, 0))
+    }
+
     /// Creates the folder if need be, and owns it while the returned lock is open. The operating
-    /// system lets go of that when the process dies.
-    pub(crate) fn open(root: &Path) -> Result<(Self, File)> {
+    /// system lets go of that when the process dies. The nodes of a cluster own it as `shared`.
+    pub(crate) fn open(root: &Path, shared: bool) -> Result<(Self, File)> {
         let cannot = |error| {
             let context = format!("cannot use {} as a store", root.display());
             Error::new(ErrorKind::Store, error).within(context)
         };
         // Clean-up deletes files in here, so they must all be ours.
-        let is_store = root.join(FOLDERS[0]).is_dir() && root.join("seals").is_dir();
         let is_used =
             |name: &&&str| fs::read_dir(root.join(name)).is_ok_and(|mut it| it.next().is_some());
-        if let Some(name) = FOLDERS.iter().find(is_used).filter(|_| !is_store) {
+        if let Some(name) = FOLDERS.iter().find(is_used).filter(|_| !is_store(root)) {
             let root = root.display();
             fail!(
                 Incompatible,
@@ -142,7 +148,7 @@ impl Folder<LocalDisk> {
         }
         FOLDERS.iter().try_for_each(|name| fs::create_dir_all(root.join(name))).map_err(cannot)?;
         let lock = File::create(root.join("lock")).map_err(cannot)?;
-        match lock.try_lock() {
+        match if shared { lock.try_lock_shared() } else { lock.try_lock() } {
             Ok(()) => {}
             Err(TryLockError::Error(error)) => return Err(cannot(error)),
             Err(TryLockError::WouldBlock) => {
@@ -151,7 +157,12 @@ impl Folder<LocalDisk> {
         }
         let tidy = || {
             for leftover in fs::read_dir(root.join(TEMPORARY))? {
-                fs::remove_file(leftover?.path())?;
+                let path = leftover?.path();
+                let age = || path.metadata().ok()?.modified().ok()?.elapsed().ok();
+                // Another node may be writing a young one.
+                if !shared || age().is_some_and(|age| age.as_secs() > 3600) {
+                    tolerate(fs::remove_file(&path), NotFound)?;
+                }
             }
             let root = root.canonicalize()?;
             root.ancestors().take(2).try_for_each(|folder| File::open(folder)?.sync_all())?;

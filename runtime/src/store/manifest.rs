@@ -29,6 +29,17 @@ impl Manifest {
         read(store, Kind::Manifest, &Self::name(id)).await
     }
 
+    /// Reads every file of a checkpoint.
+    pub(super) async fn verify(store: &dyn Store, id: CheckpointId) -> Result<()> {
+        for part in Self::read(store, id).await?.tasks {
+            part.read_in_flight(store).await?;
+            for file in &part.rows {
+                TaskPart::read_rows(store, file).await?;
+            }
+        }
+        Ok(())
+    }
+
     /// Writes the manifest. Tasks that wrote an increment inherit the files of `base`.
     pub(crate) async fn write(
         mut self,

@@ -1,11 +1,17 @@
 //! Where checkpoints, journals and the job record are kept.
 
+#[cfg(feature = "cli")]
+mod archive;
 mod cleanup;
 mod folder;
 mod journal;
 mod manifest;
 mod memory;
 mod record;
+#[cfg(feature = "s3")]
+mod s3;
+#[cfg(feature = "cluster")]
+mod shared;
 
 use std::io;
 use std::sync::Arc;
@@ -14,6 +20,8 @@ use futures::future::BoxFuture;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+#[cfg(feature = "cli")]
+pub use self::archive::{Archive, Listed};
 pub(crate) use self::cleanup::clean_up;
 pub use self::folder::{Disk, Folder};
 pub(crate) use self::journal::{Journal, Recovered};
@@ -21,6 +29,8 @@ pub use self::manifest::TaskPart;
 pub(crate) use self::manifest::{InFlight, Manifest, Savepoint};
 pub use self::memory::Memory;
 pub(crate) use self::record::Saved;
+#[cfg(feature = "cluster")]
+pub(crate) use self::shared::{WithRegistry, identity};
 use crate::codec::{self, Kind};
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result, fail};
@@ -43,16 +53,46 @@ pub trait Store: Send + Sync + 'static {
     fn delete<'a>(&'a self, name: &'a str) -> Pending<'a, ()>;
     /// Where a person would find the object.
     fn locate(&self, name: &str) -> String;
+    /// Where the job record is kept, if that is not among the objects.
+    fn registry(&self) -> Option<&dyn Registry> {
+        None
+    }
+}
+
+/// One value with a version, changed by compare-and-swap.
+pub trait Registry: Send + Sync + 'static {
+    /// The value, if there is one.
+    fn read(&self) -> Pending<'_, Option<Vec<u8>>>;
+    /// Writes `bytes`, unless the value has this version or a later one, which is then returned.
+    fn swap(&self, version: u64, bytes: Vec<u8>) -> Pending<'_, Option<Vec<u8>>>;
+    /// Where a person would find the value.
+    fn locate(&self) -> String;
 }
 
 /// The store that the settings name, and the lock by which this job owns it.
 pub(crate) fn open(config: &Config) -> Result<(Arc<dyn Store>, Option<std::fs::File>)> {
-    let Some(path) = &config.store else { return Ok((Arc::new(Memory::default()), None)) };
-    if let Some((scheme, _)) = path.to_str().and_then(|path| path.split_once("://")) {
-        fail!(Config, "`checkpoint.store` must be a folder; `{scheme}://` is not supported");
+    let Some(path) = &config.store else {
+        return Ok((Arc::new(Memory::default()), None));
+    };
+    if let Some(remote) = remote(path)? {
+        return Ok((remote, None));
     }
-    let (folder, lock) = Folder::open(path)?;
+    let (folder, lock) = Folder::open(path, config.clustered().is_some())?;
     Ok((Arc::new(folder), Some(lock)))
+}
+
+/// The store at `location`, if that is a URL.
+fn remote(location: &std::path::Path) -> Result<Option<Arc<dyn Store>>> {
+    match location.to_str().and_then(|location| location.split_once("://")) {
+        None => Ok(None),
+        #[cfg(feature = "s3")]
+        Some(("s3", rest)) => Ok(Some(Arc::new(s3::Bucket::open(rest)?))),
+        #[cfg(not(feature = "s3"))]
+        Some(("s3", _)) => fail!(Config, "a store at an s3:// URL needs the cargo feature `s3`"),
+        Some((scheme, _)) => {
+            fail!(Config, "`checkpoint.store` must be a folder or an s3:// URL, not `{scheme}://`")
+        }
+    }
 }
 
 /// Reads every file of every retained checkpoint and savepoint. Returns how many checkpoints.
@@ -60,12 +100,7 @@ pub async fn verify(store: &dyn Store) -> Result<usize> {
     let mut all = Saved::read(store).await?.map_or(Vec::new(), |it| it.record.completed.clone());
     all.extend(Savepoint::all(store).await?.into_iter().map(|(_, checkpoint)| checkpoint));
     for checkpoint in &all {
-        for part in Manifest::read(store, checkpoint.id).await?.tasks {
-            part.read_in_flight(store).await?;
-            for file in &part.rows {
-                TaskPart::read_rows(store, file).await?;
-            }
-        }
+        Manifest::verify(store, checkpoint.id).await?;
     }
     Ok(all.len())
 }
@@ -100,10 +135,13 @@ async fn try_read<T: DeserializeOwned>(
     let Some(bytes) = store.get(name).await.map_err(failed(store, "read", name))? else {
         return Ok(None);
     };
-    let place = store.locate(name);
-    let unsealed = codec::unseal::<(String, T)>(kind, &bytes);
+    unseal(kind, name, &store.locate(name), &bytes).map(Some)
+}
+
+fn unseal<T: DeserializeOwned>(kind: Kind, name: &str, place: &str, bytes: &[u8]) -> Result<T> {
+    let unsealed = codec::unseal::<(String, T)>(kind, bytes);
     match unsealed.map_err(|error| error.within(format_args!("cannot use {place}")))? {
-        (written_as, value) if written_as == name => Ok(Some(value)),
+        (written_as, value) if written_as == name => Ok(value),
         (written_as, _) => fail!(Corrupt, "{place} was written as `{written_as}`"),
     }
 }
@@ -127,4 +165,16 @@ async fn delete(store: &dyn Store, name: &str) -> Result<()> {
 fn numbers<const N: usize>(name: &str) -> Option<[u64; N]> {
     let numbers = name.rsplit('/').next()?.split('-').take(N).map(|number| number.parse().ok());
     numbers.collect::<Option<Vec<_>>>()?.try_into().ok()
+}
+
+fn folder_of(name: &str) -> &str {
+    name.rsplit_once('/').map_or("", |(folder, _)| folder)
+}
+
+/// The full names, in order, of those `files` in the folder of `prefix` that start with it.
+fn matching<'a>(prefix: &str, files: impl Iterator<Item = &'a str>) -> Vec<String> {
+    let names = files.map(|file| format!("{}/{file}", folder_of(prefix)));
+    let mut names: Vec<_> = names.filter(|name| name.starts_with(prefix)).collect();
+    names.sort();
+    names
 }

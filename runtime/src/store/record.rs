@@ -1,13 +1,16 @@
 //! The job record in the store. Each version is a new object, so creating it is the swap.
+//!
+//! A cluster keeps it in a registry instead. The store then holds one only while no cluster is
+//! running, so that a job can move between one process and several.
 
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use standfast_replication::{Completed, JobRecord};
 
-use super::{Manifest, Store, create, delete, list, numbers, try_read};
+use super::{Manifest, Registry, Store, create, delete, list, numbers, seal, try_read, unseal};
 use crate::codec::Kind;
-use crate::error::{Result, fail};
+use crate::error::{Error, ErrorKind, Result, fail};
 use crate::graph::Shape;
 
 const FOLDER: &str = "job/";
@@ -38,8 +41,35 @@ async fn versions(store: &dyn Store) -> Result<Vec<u64>> {
     Ok(names.iter().filter_map(|name| numbers(name)).map(|[version]| version).collect())
 }
 
+fn registered(
+    registry: &dyn Registry,
+    found: std::io::Result<Option<Vec<u8>>>,
+) -> Result<Option<Saved>> {
+    let place = registry.locate();
+    let failed = |error| Error::new(ErrorKind::Store, error).within(&place);
+    found.map_err(failed)?.map(|bytes| unseal(Kind::Record, FOLDER, &place, &bytes)).transpose()
+}
+
 impl Saved {
     pub(crate) async fn read(store: &dyn Store) -> Result<Option<Self>> {
+        // In this order, a record that a rival is moving to the registry is not missed.
+        let mut saved = Self::read_object(store).await?;
+        if let Some(registry) = store.registry() {
+            let both = registered(registry, registry.read().await)?.into_iter().chain(saved);
+            saved = both.max_by_key(|saved| saved.version);
+        }
+        if saved.is_none() && !list(store, Manifest::FOLDER).await?.is_empty() {
+            let place = store.registry().map_or_else(|| store.locate(FOLDER), Registry::locate);
+            fail!(
+                Corrupt,
+                "the store has checkpoints, but the job record in {place} is missing; if a cluster \
+                 was running on it, start with that cluster's etcd and name"
+            );
+        }
+        Ok(saved)
+    }
+
+    pub(super) async fn read_object(store: &dyn Store) -> Result<Option<Self>> {
         // A version can vanish after it is listed, but only because there is a newer one.
         let mut missing = None;
         while let Some(&version) = versions(store).await?.last() {
@@ -50,15 +80,36 @@ impl Saved {
                 fail!(Corrupt, "{} is listed but cannot be opened", store.locate(&name(version)));
             }
         }
-        if !list(store, Manifest::FOLDER).await?.is_empty() {
-            let folder = store.locate(FOLDER);
-            fail!(Corrupt, "the store has checkpoints, but the job record in {folder} is missing");
-        }
         Ok(None)
     }
 
     /// Swaps this version in. Returns false if a rival got there first. It may be retried.
-    pub(crate) async fn swap(&self, store: &dyn Store) -> Result<bool> {
+    /// `first` says that this writer has swapped none in before.
+    pub(crate) async fn swap(&self, store: &dyn Store, first: bool) -> Result<bool> {
+        let Some(registry) = store.registry() else { return self.swap_object(store).await };
+        let found = registry.swap(self.version, seal(Kind::Record, FOLDER, self)?).await;
+        if registered(registry, found)?.is_some_and(|found| found.writer != self.writer) {
+            return Ok(false);
+        }
+        if first {
+            forget_before(store, self.version, &versions(store).await?).await?;
+        }
+        Ok(true)
+    }
+
+    /// Leaves a copy of the registry's record in the store, if it is that of a stopped job.
+    #[cfg(feature = "cluster")]
+    pub(crate) async fn deposit(store: &dyn Store) -> Result<()> {
+        let Some(saved) = Self::read(store).await?.filter(|it| it.record.stopped) else {
+            return Ok(());
+        };
+        saved.swap_object(store).await?;
+        // A node that has started the job again meanwhile has not seen the copy.
+        let latest = Self::read(store).await?.map_or(0, |latest| latest.version);
+        forget_before(store, latest, &[saved.version]).await
+    }
+
+    async fn swap_object(&self, store: &dyn Store) -> Result<bool> {
         let file = name(self.version);
         if !create(store, Kind::Record, &file, self).await? {
             let found = try_read::<Self>(store, Kind::Record, &file).await?;
@@ -71,9 +122,13 @@ impl Saved {
         if versions.last() != Some(&self.version) {
             return Ok(false);
         }
-        for &old in versions.iter().filter(|&&old| old < self.version) {
-            delete(store, &name(old)).await?;
-        }
-        Ok(true)
+        forget_before(store, self.version, &versions).await.map(|()| true)
     }
+}
+
+async fn forget_before(store: &dyn Store, version: u64, versions: &[u64]) -> Result<()> {
+    for &old in versions.iter().filter(|&&old| old < version) {
+        delete(store, &name(old)).await?;
+    }
+    Ok(())
 }

@@ -2,7 +2,8 @@
 
 use std::future::poll_fn;
 use std::sync::Arc;
-use std::task::Poll;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::task::{Context, Poll, Wake};
 
 use loom::future::block_on;
 use loom::thread;
@@ -59,14 +60,26 @@ fn abandoning_a_lane_wakes_a_blocked_writer() {
     });
 }
 
-fn wait_for_a_switch(poll: fn(&Availability, &mut std::task::Context<'_>) -> Poll<()>) {
+#[derive(Default)]
+struct Woken(AtomicBool);
+
+impl Wake for Woken {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, SeqCst);
+    }
+}
+
+fn wait_for_a_switch(poll: fn(&Availability, &mut Context<'_>) -> Poll<()>) {
     loom::model(move || {
         let switch = Availability::new();
         switch.set(false);
         let other = switch.clone();
-        thread::spawn(move || other.set(true));
-        block_on(poll_fn(|cx| poll(&switch, cx)));
-        assert!(switch.is_available());
+        let setter = thread::spawn(move || other.set(true));
+        // Waiting for real would end in a deadlock, on which loom aborts.
+        let woken = Arc::new(Woken::default());
+        let polled = poll(&switch, &mut Context::from_waker(&woken.clone().into()));
+        setter.join().unwrap();
+        assert!(polled.is_ready() || woken.0.load(SeqCst), "a wake-up was lost");
     });
 }
 
@@ -76,7 +89,7 @@ fn no_wake_up_is_lost_between_checking_availability_and_waiting_for_it() {
 }
 
 #[test]
-#[should_panic(expected = "deadlock")]
+#[should_panic(expected = "a wake-up was lost")]
 fn loom_finds_a_planted_lost_wake_up() {
     wait_for_a_switch(Availability::poll_with_lost_wake_up);
 }

@@ -38,6 +38,11 @@ impl EventClock {
         self.merged.watermark
     }
 
+    /// The watermark, unless it is at either end of time.
+    pub(crate) fn shown(&self) -> Option<Timestamp> {
+        Some(self.watermark()).filter(|&time| Timestamp::MIN < time && time < Timestamp::MAX)
+    }
+
     /// The watermark for a key group, which is worked out only if it matters.
     #[inline]
     pub(crate) fn watermark_of(&self, group: impl FnOnce() -> usize) -> Timestamp {
@@ -50,6 +55,13 @@ impl EventClock {
 
     pub(crate) fn furthest_floor(&self) -> Option<Timestamp> {
         self.floors.iter().copied().max()
+    }
+
+    /// The input that holds the watermark back, and whether another is ahead of it.
+    pub(crate) fn slowest(&self) -> Option<(usize, bool)> {
+        let awaited = self.inputs.iter().enumerate().filter(|(_, it)| !it.ended && !it.idle);
+        let (channel, slowest) = awaited.min_by_key(|(_, input)| input.watermark)?;
+        Some((channel, self.inputs.iter().any(|input| input.watermark > slowest.watermark)))
     }
 
     /// Whether the end of input has been passed on.

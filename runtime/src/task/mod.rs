@@ -73,6 +73,13 @@ pub(crate) struct Progress {
     pub(crate) cut: CutMark,
 }
 
+#[cfg(feature = "cli")]
+impl Progress {
+    pub(crate) fn watermark(&self) -> Option<Timestamp> {
+        self.clock.shown()
+    }
+}
+
 pub(crate) struct Task {
     plan: Arc<Plan>,
     id: TaskId,
@@ -87,6 +94,8 @@ pub(crate) struct Task {
     now: Timestamp,
     random: fastrand::Rng,
     pub(crate) counters: Counters,
+    /// For monitoring alone: the records that this replica has processed.
+    pub(crate) records_taken: u64,
     pub(crate) cut: CutMark,
     /// The last entry that was sealed or applied.
     pub(crate) entry: EntryIndex,
@@ -119,6 +128,7 @@ impl Task {
             now: Timestamp::MIN,
             random: fastrand::Rng::with_seed(0),
             counters: Counters::default(),
+            records_taken: 0,
             cut: CutMark::default(),
             entry: EntryIndex(0),
             open: Open::default(),

@@ -180,6 +180,7 @@ impl Task {
             let Some(chunk) = self.inboxes[channel].peek(intake.past) else { return Ok(0) };
             let consumed = self.logic.consume(&chunk, limit, &mut turn)?;
             units = consumed.count as u64;
+            self.records_taken += units - u64::from(consumed.mark.is_some());
             self.inboxes[channel].consume(units);
             consumed.mark.into_iter().for_each(|mark| self.clock.observe(channel, mark));
         }

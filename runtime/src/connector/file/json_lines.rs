@@ -4,8 +4,7 @@ use std::marker::PhantomData;
 use std::path::PathBuf;
 
 use super::lines::{FilePosition, Line, Lines, Text, line_break, too_long};
-use crate::codec;
-use crate::connector::{Batch, Failure, Source};
+use crate::connector::{Batch, Failure, Source, json};
 use crate::data::{Data, Part};
 
 /// Reads a JSON Lines file to its end.
@@ -30,17 +29,6 @@ impl<T: Data> JsonLinesSource<T> {
     }
 }
 
-fn decode<T: Data>(line: &[u8]) -> Result<T, String> {
-    let record = serde_json::from_slice(line).map_err(|error| {
-        // Its own line number is always 1, which would only mislead.
-        let message = error.to_string();
-        let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
-        format!("{cause} at column {}", error.column())
-    })?;
-    codec::measure(&record).map_err(|error| error.to_string())?;
-    Ok(record)
-}
-
 impl<T: Data> Source for JsonLinesSource<T> {
     type Record = T;
     type Position = FilePosition;
@@ -60,7 +48,7 @@ impl<T: Data> Source for JsonLinesSource<T> {
                 }
                 Line::TooLong(number) => (number, String::new(), too_long()),
                 Line::Text(_, line) if line.trim_ascii().is_empty() => continue,
-                Line::Text(number, line) => match decode(line) {
+                Line::Text(number, line) => match json::decode(line) {
                     Ok(record) => {
                         batch.push(record);
                         if batch.is_full() { break } else { continue }

@@ -14,7 +14,7 @@ use crate::connector::Failure;
 use crate::connector::input::LARGEST_RECORD_BYTES;
 
 const BLOCK_BYTES: u64 = 256 << 10;
-const BOM: &[u8] = b"\xef\xbb\xbf";
+pub(super) const BOM: &[u8] = b"\xef\xbb\xbf";
 
 /// How much of a file has been read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,24 +1,17 @@
 //! Files as sources and sinks.
 
 mod csv;
+mod follow;
 mod json_lines;
 mod lines;
+mod rotation;
 mod sink;
 
 pub use self::csv::CsvSource;
+pub use self::follow::FollowedFile;
 pub use self::json_lines::JsonLinesSource;
 pub use self::sink::JsonLinesSink;
-use super::Failure;
-
-/// Runs file I/O off the worker thread.
-async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, Failure> + Send + 'static,
-) -> Result<T, Failure> {
-    match tokio::runtime::Handle::try_current() {
-        Ok(runtime) => runtime.spawn_blocking(work).await?,
-        Err(_) => work(),
-    }
-}
+use super::{Failure, blocking};
 
 /// An I/O error on `path`. It is retried unless it says that the path itself is wrong.
 fn io_failure(path: &std::path::Path) -> impl Fn(std::io::Error) -> Failure + '_ {

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{blocking, io_failure};
-use crate::connector::{BatchId, Failure, Records, Recovery, Sink};
+use crate::connector::{BatchId, Failure, Records, Recovery, Sink, json};
 use crate::data::Data;
 
 /// Writes records to `*.jsonl` files in a folder, exactly once.
@@ -92,15 +92,20 @@ impl JsonLinesSink {
 
     /// Marks the folder as this sink's, and returns whether it is no other's.
     fn claim(&self, marker: &Path, sink: &str) -> io::Result<bool> {
-        // Tasks open at the same moment, so the name goes in under a lock.
-        let mut file = File::options().read(true).append(true).create(true).open(marker)?;
-        file.lock()?;
-        let owner = io::read_to_string(&file)?;
-        if owner.is_empty() {
-            file.write_all(sink.as_bytes())?;
-            file.sync_all().and_then(|()| self.sync_folder())?;
+        if !marker.try_exists()? {
+            // Tasks open at the same moment, so the marker appears whole. A lock would not do: a
+            // frozen node could hold it for ever.
+            let draft = marker.with_extension(format!("{:x}", fastrand::u64(..)));
+            let mut file = File::create(&draft)?;
+            file.write_all(sink.as_bytes()).and_then(|()| file.sync_all())?;
+            let linked = fs::hard_link(&draft, marker);
+            fs::remove_file(&draft)?;
+            match linked {
+                Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
+                _ => self.sync_folder()?,
+            }
         }
-        Ok(owner.is_empty() || owner == sink)
+        Ok(fs::read_to_string(marker)? == sink)
     }
 
     fn publish(&self, batch: BatchId) -> Result<(), Failure> {
@@ -133,9 +138,7 @@ impl<T: Data> Sink<T> for JsonLinesSink {
         let written = blocking(move || {
             let mut lines = Vec::new();
             for record in records.iter() {
-                crate::codec::measure(record).map_err(Failure::fatal)?;
-                let not_json = |error| Failure::fatal(error).context("a record has no JSON form");
-                serde_json::to_writer(&mut lines, record).map_err(not_json)?;
+                lines.extend(json::encode(record)?.bytes());
                 lines.push(b'\n');
             }
             let mut file =

@@ -10,13 +10,16 @@ use crate::task::Task;
 impl Primary {
     /// Whether the task may produce more. If not, it takes no input and goes on serving control.
     pub(super) fn has_room(&self, task: &Task, cx: &Context) -> bool {
-        let config = cx.config();
+        self.full_channel(task, cx).is_none()
+            && self.kept_bytes(task) < cx.config().outbox_bytes
+            && self.is_quorate(cx)
+    }
+
+    pub(super) fn full_channel(&self, task: &Task, cx: &Context) -> Option<usize> {
         // A sync takes long, and a window's worth of output per sync would be slow.
         let windows = if self.journal.is_some() { 8 } else { 1 };
-        let window = config.channel_bytes * windows;
-        task.outboxes.iter().all(|outbox| outbox.unconsumed_bytes() < window)
-            && self.kept_bytes(task) < config.outbox_bytes
-            && self.is_quorate(cx)
+        let window = cx.config().channel_bytes * windows;
+        task.outboxes.iter().position(|outbox| outbox.unconsumed_bytes() >= window)
     }
 
     pub(super) fn is_quorate(&self, cx: &Context) -> bool {

@@ -5,6 +5,7 @@
 
 mod channels;
 mod inputs;
+mod vitals;
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -13,6 +14,8 @@ use standfast_replication::{
     Bug, CheckpointId, Entries, EntryIndex, Log, Mode, Position, Probe, Status, Time,
 };
 
+use self::vitals::Marks;
+pub(crate) use self::vitals::{Blocker, Vitals};
 use super::checkpointing::{Approach, Snapshotting, waits_for_token};
 use super::joining::Joining;
 use super::journaling::{JOURNAL, Journaling};
@@ -65,6 +68,7 @@ pub(super) struct Primary {
     sealed_at: Time,
     next_channel: usize,
     random: fastrand::Rng,
+    marks: Marks,
 }
 
 impl Primary {
@@ -88,6 +92,7 @@ impl Primary {
             sealed_at: cx.now,
             next_channel: 0,
             random: fastrand::Rng::with_seed(seed),
+            marks: Marks::default(),
         };
         primary.joining.take_record(cx);
         primary

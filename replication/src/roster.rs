@@ -1,0 +1,247 @@
+//! One node's view of a cluster: whom it hears, who supervises, and whether it should itself.
+//!
+//! None of this is about safety, which rests on the swap of the job record. It keeps a node that
+//! is cut off from taking the job away from the others, and two nodes from taking it in turns.
+
+use std::cmp::Ordering;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{HostId, Term, Time};
+
+/// What a node has to do with supervising.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stance {
+    /// It hears no supervisor.
+    #[default]
+    Adrift,
+    /// It is trying to swap the next term in.
+    Bidding,
+    /// It supervises.
+    Leading(Term),
+    /// It hears a supervisor.
+    Following,
+}
+
+/// What a node's application has asked for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Intent {
+    /// Nothing.
+    #[default]
+    Stay,
+    /// To hand over, and end here.
+    Leave,
+    /// To end the job on all nodes.
+    StopAll,
+}
+
+/// What every node tells every other, several times within the failure timeout.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Beat {
+    /// The nodes that it hears.
+    pub hears: BTreeSet<HostId>,
+    /// Its part in supervising.
+    pub stance: Stance,
+    /// Whether it can reach the job record.
+    pub can_swap: bool,
+    /// Whether it means to stay.
+    pub intent: Intent,
+}
+
+#[derive(Debug)]
+struct Peer {
+    heard: Time,
+    beat: Beat,
+}
+
+/// The other nodes, as this one sees them.
+#[derive(Debug)]
+pub struct Roster {
+    me: HostId,
+    timeout: Duration,
+    own: Beat,
+    peers: BTreeMap<HostId, Peer>,
+    /// How many nodes are alive as far as the registry knows, this one included.
+    members: usize,
+    highest_term: Term,
+    /// Since when nobody has been known to supervise.
+    vacant_since: Option<Time>,
+    rests_until: Time,
+    /// The nodes that take replicas, each with since when another of them has not heard it.
+    hosts: BTreeMap<HostId, Option<Time>>,
+    checked: Option<Time>,
+}
+
+impl Roster {
+    /// The view of node `me`, which gives up on a node that is silent for `timeout`.
+    pub fn new(me: HostId, timeout: Duration) -> Self {
+        Self {
+            me,
+            timeout,
+            own: Beat::default(),
+            peers: BTreeMap::new(),
+            members: 1,
+            highest_term: Term(0),
+            vacant_since: None,
+            rests_until: Time(0),
+            hosts: BTreeMap::new(),
+            checked: None,
+        }
+    }
+
+    /// How often to send a beat, and to call [`Self::expire`].
+    pub fn period(&self) -> Duration {
+        self.timeout / 10
+    }
+
+    /// What to tell the others.
+    pub fn beat(&self) -> Beat {
+        let follows = self.own.stance == Stance::Adrift && self.leader().is_some();
+        let stance = if follows { Stance::Following } else { self.own.stance };
+        Beat { hears: self.peers.keys().copied().collect(), stance, ..self.own.clone() }
+    }
+
+    /// Takes a peer's beat.
+    pub fn hear(&mut self, host: HostId, beat: Beat, now: Time) {
+        if let Stance::Leading(term) = beat.stance {
+            self.highest_term = self.highest_term.max(term);
+        }
+        if self.peers.get(&host).is_none_or(|known| known.beat.hears != beat.hears) {
+            self.rests_until = now;
+        }
+        self.peers.insert(host, Peer { heard: now, beat });
+    }
+
+    /// The connection to a peer is gone.
+    pub fn lose(&mut self, host: HostId) {
+        self.peers.remove(&host);
+    }
+
+    /// Forgets, and returns, the peers that have been silent for too long.
+    pub fn expire(&mut self, now: Time) -> Vec<HostId> {
+        // A node that was itself paused has no evidence against anybody.
+        if self.checked.replace(now).is_some_and(|last| now - last > self.timeout / 2) {
+            self.peers.values_mut().for_each(|peer| peer.heard = now);
+        }
+        let silent = self.peers.extract_if(.., |_, peer| now - peer.heard >= self.timeout);
+        silent.map(|(host, _)| host).collect()
+    }
+
+    /// When a peer that says nothing more expires.
+    pub fn deadline(&self) -> Option<Time> {
+        self.peers.values().map(|peer| peer.heard + self.timeout).min()
+    }
+
+    /// Notes how many nodes the registry lists, or with `None` that it cannot be reached.
+    pub fn registered(&mut self, members: Option<usize>) {
+        self.own.can_swap = members.is_some();
+        self.members = members.unwrap_or(self.members);
+    }
+
+    /// Notes what the application asks for. That cannot be taken back.
+    pub fn intend(&mut self, intent: Intent) {
+        self.own.intent = self.own.intent.max(intent);
+    }
+
+    /// What each node, this one too, means to do.
+    pub fn intents(&self) -> impl Iterator<Item = (HostId, Intent)> {
+        let others = self.peers.iter().map(|(&host, peer)| (host, peer.beat.intent));
+        others.chain([(self.me, self.own.intent)])
+    }
+
+    /// This node has swapped `term` in.
+    pub fn lead(&mut self, term: Term) {
+        self.own.stance = Stance::Leading(term);
+        self.highest_term = self.highest_term.max(term);
+    }
+
+    /// This node no longer supervises or bids, and lets others try before it does again.
+    pub fn resign(&mut self, now: Time) {
+        self.own.stance = Stance::Adrift;
+        self.rests_until = now + self.timeout;
+        self.hosts.clear();
+    }
+
+    /// The node that supervises in the latest term, if it is heard.
+    pub fn leader(&self) -> Option<HostId> {
+        let leads = |beat: &Beat| beat.stance == Stance::Leading(self.highest_term);
+        let other = || self.peers.iter().find(|(_, peer)| leads(&peer.beat)).map(|(&host, _)| host);
+        leads(&self.own).then_some(self.me).or_else(other)
+    }
+
+    /// Whether `host` may end the job: it supervises, or tries to while nobody does.
+    pub fn obeys(&self, host: HostId) -> bool {
+        let bids = self.peers.get(&host).is_some_and(|peer| peer.beat.stance == Stance::Bidding);
+        self.leader().map_or(bids, |leader| leader == host)
+    }
+
+    /// The peers that are not about to expire. When one node is cut off, all its peers fall
+    /// silent at once, and it must not act on the first of them as if the others were there.
+    fn fresh(&self, now: Time) -> impl Iterator<Item = (HostId, &Beat)> {
+        let fresh = self.peers.iter().filter(move |(_, peer)| now - peer.heard < self.timeout / 2);
+        fresh.map(|(&host, peer)| (host, &peer.beat))
+    }
+
+    /// How the nodes that this one hears compare with half of all.
+    pub fn share(&self, now: Time) -> Ordering {
+        (2 * (1 + self.fresh(now).count())).cmp(&self.members.max(1 + self.peers.len()))
+    }
+
+    /// Whether to try to take over now. The oldest node tries first.
+    pub fn bid(&mut self, now: Time) -> bool {
+        let is_vacant = self.own.stance == Stance::Adrift
+            && self.leader().is_none()
+            && self.fresh(now).all(|(_, beat)| beat.stance == Stance::Adrift);
+        if !is_vacant || !self.own.can_swap || self.share(now).is_lt() {
+            self.vacant_since = None;
+            return false;
+        }
+        let goes_first = |(host, beat): &(HostId, &Beat)| {
+            beat.can_swap && (beat.intent, *host) < (self.own.intent, self.me)
+        };
+        let turn = self.timeout / 2 * self.fresh(now).filter(goes_first).count() as u32;
+        let due = now >= self.rests_until.max(*self.vacant_since.get_or_insert(now) + turn);
+        if due {
+            self.own.stance = Stance::Bidding;
+        }
+        due
+    }
+
+    /// Whether a node that supervises, or bids, should leave that to others.
+    pub fn should_resign(&self, now: Time) -> bool {
+        let outranked = match self.own.stance {
+            Stance::Leading(term) => term < self.highest_term,
+            _ => false,
+        };
+        let others_can = || self.fresh(now).any(|(_, beat)| beat.can_swap);
+        let loses_a_host =
+            self.hosts.keys().any(|it| *it != self.me && !self.peers.contains_key(it));
+        let is_cut_off = self.share(now).is_lt() && loses_a_host;
+        outranked || is_cut_off || (!self.own.can_swap && others_can())
+    }
+
+    /// The nodes that a supervisor may place replicas on: they all hear each other. Of two that
+    /// stop doing so the younger is left out, but only after the timeout, since the usual cause
+    /// is that one of them has died.
+    pub fn hosts(&mut self, now: Time) -> BTreeSet<HostId> {
+        let hears = |a: HostId, b: HostId| a == self.me || self.peers[&a].beat.hears.contains(&b);
+        let mut candidates: Vec<_> = self.peers.keys().copied().collect();
+        candidates.sort_by_key(|host| !self.hosts.contains_key(host));
+        let mut agreed = vec![self.me];
+        let mut hosts = BTreeMap::from([(self.me, None)]);
+        for host in candidates {
+            if agreed.iter().all(|&other| hears(host, other) && hears(other, host)) {
+                agreed.push(host);
+                hosts.insert(host, None);
+            } else if let Some(since) = self.hosts.get(&host).map(|since| since.unwrap_or(now))
+                && now - since < self.timeout
+            {
+                hosts.insert(host, Some(since));
+            }
+        }
+        self.hosts = hosts;
+        self.hosts.keys().copied().collect()
+    }
+}

@@ -1,0 +1,100 @@
+//! A source of the lines of a file that grows, and is rotated.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::lines::too_long;
+use super::rotation::{Mark, Trail};
+use crate::connector::{Batch, Failure, Source, blocking, json};
+use crate::data::{Data, Part};
+
+const POLL_PERIOD: Duration = Duration::from_millis(50);
+
+/// Follows a log file from its first line on, without end.
+///
+/// When the file is rotated, by renaming or by copying and truncating, the rest of the old one is
+/// read first, and then any that came between. After a restart those must still be in the same
+/// folder, uncompressed, under names like `app.log.1` or `app-2030-01-31.log`; otherwise the job
+/// fails. A file that is truncated without a copy is read again from its start.
+///
+/// A line counts once it has its line break. One over 16 MiB is a poison record.
+#[must_use]
+pub struct FollowedFile<T> {
+    path: Arc<Path>,
+    decode: fn(&[u8]) -> Result<T, String>,
+    skips_gaps: bool,
+}
+
+impl FollowedFile<String> {
+    /// Gives each line that is not blank. One that is not UTF-8 is a poison record.
+    pub fn lines(path: impl Into<PathBuf>) -> Self {
+        let decode =
+            |line: &[u8]| str::from_utf8(line).map(Into::into).map_err(|it| it.to_string());
+        Self { path: path.into().into(), decode, skips_gaps: false }
+    }
+}
+
+impl<T: Data> FollowedFile<T> {
+    /// Gives the JSON value on each line. A line that is not a `T` is a poison record.
+    pub fn json(path: impl Into<PathBuf>) -> Self {
+        Self { path: path.into().into(), decode: json::decode, skips_gaps: false }
+    }
+
+    /// If the file that was being read is gone after a restart, goes on with the present one,
+    /// with a warning in the log, instead of failing.
+    pub fn skip_gaps(self) -> Self {
+        Self { skips_gaps: true, ..self }
+    }
+}
+
+impl<T: Data> Source for FollowedFile<T> {
+    type Record = T;
+    type Position = Mark;
+    type Reader = Option<Trail>;
+
+    async fn open(&self, mark: Mark, _: Part) -> Result<Option<Trail>, Failure> {
+        let (path, skips_gaps) = (self.path.clone(), self.skips_gaps);
+        blocking(move || Trail::find(path, mark, skips_gaps).map(Some)).await
+    }
+
+    async fn read(
+        &self,
+        reader: &mut Option<Trail>,
+        batch: &mut Batch<T>,
+    ) -> Result<Mark, Failure> {
+        let mut trail =
+            reader.take().ok_or_else(|| Failure::transient("an earlier read failed"))?;
+        let (most_lines, most_bytes) = batch.room();
+        let lines = loop {
+            let before = trail.mark();
+            let lines;
+            (trail, lines) =
+                blocking(move || trail.read(most_lines.max(1), most_bytes).map(|it| (trail, it)))
+                    .await?;
+            if trail.mark() != before {
+                break lines;
+            }
+            tokio::time::sleep(POLL_PERIOD).await;
+        };
+        for (number, line) in lines {
+            let place = format_args!("{}:{number}", trail.name().display());
+            match line {
+                None => batch.reject(place, "", too_long()),
+                Some(line) if line.trim_ascii().is_empty() => {}
+                Some(line) => match (self.decode)(&line) {
+                    Ok(record) => batch.push(record),
+                    Err(cause) => batch.reject(place, &String::from_utf8_lossy(&line), cause),
+                },
+            }
+        }
+        Ok(reader.insert(trail).mark())
+    }
+}
+
+impl<T> fmt::Debug for FollowedFile<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("FollowedFile").field("path", &self.path).finish_non_exhaustive()
+    }
+}

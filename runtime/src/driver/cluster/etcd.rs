@@ -1,0 +1,237 @@
+//! What a cluster keeps in etcd: who its members are, and the job record.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use etcd_client::{
+    Certificate, Client, Compare, CompareOp, ConnectOptions, GetOptions, Identity, PutOptions,
+    TlsOptions, Txn, TxnOp, TxnOpResponse,
+};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use standfast_replication::HostId;
+use tokio::runtime::Handle;
+
+use crate::Failure;
+use crate::codec::{self, Kind};
+use crate::config::Cluster;
+use crate::error::{Error, ErrorKind, Result, fail};
+use crate::store::{Pending, Registry};
+
+/// The record's value begins with its version in so many digits, which is what a swap compares.
+const VERSION_DIGITS: usize = 20;
+
+/// One life of one node.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Member {
+    /// The revision at which it first wrote to etcd. So it is unique, and older nodes have lower.
+    pub(super) host: HostId,
+    pub(super) node: String,
+    pub(super) address: String,
+    pub(super) tls: bool,
+}
+
+struct Connection {
+    endpoints: Vec<String>,
+    options: ConnectOptions,
+    tls: TlsOptions,
+    /// Any failure drops the client. The next is for the next endpoint, and logs in again.
+    client: Mutex<Option<Client>>,
+    attempts: AtomicUsize,
+}
+
+pub(super) struct Etcd {
+    connection: Arc<Connection>,
+    runtime: Handle,
+    prefix: String,
+    patience: Duration,
+    pub(super) lease_time: Duration,
+    /// The version of the record that this node last read or wrote.
+    seen: AtomicU64,
+}
+
+fn tls_options(cluster: &Cluster) -> Result<TlsOptions> {
+    let read = |path: &std::path::PathBuf| {
+        let context = format!("`cluster.etcd_tls`: {}", path.display());
+        std::fs::read(path).map_err(|error| Error::new(ErrorKind::Config, error).within(context))
+    };
+    let tls = &cluster.etcd_tls;
+    if *tls != Default::default() && cluster.etcd.iter().any(|url| url.starts_with("http://")) {
+        fail!(Config, "`cluster.etcd_tls` is set, so the URLs in `cluster.etcd` must be https://");
+    }
+    let options = match &tls.ca {
+        Some(ca) => TlsOptions::new().ca_certificate(Certificate::from_pem(read(ca)?)),
+        None => TlsOptions::new().with_native_roots(),
+    };
+    match (&tls.certificate, &tls.key) {
+        (None, None) => Ok(options),
+        (Some(chain), Some(key)) => {
+            Ok(options.identity(Identity::from_pem(read(chain)?, read(key)?)))
+        }
+        _ => fail!(Config, "`cluster.etcd_tls` needs both `certificate` and `key`, or neither"),
+    }
+}
+
+impl Connection {
+    async fn client(&self) -> Result<Client, etcd_client::Error> {
+        if let Some(client) = self.client.lock().clone() {
+            return Ok(client);
+        }
+        let url = &self.endpoints[self.attempts.fetch_add(1, Relaxed) % self.endpoints.len()];
+        let options = match url.starts_with("https://") {
+            true => self.options.clone().with_tls(self.tls.clone()),
+            false => self.options.clone(),
+        };
+        let client = Client::connect([url], Some(options)).await?;
+        Ok(self.client.lock().insert(client).clone())
+    }
+}
+
+fn describe(error: etcd_client::Error) -> io::Error {
+    io::Error::other(match error {
+        etcd_client::Error::GRpcStatus(status) => match std::error::Error::source(&status) {
+            Some(cause) => Failure::from(cause).to_string(),
+            None => status.message().to_owned(),
+        },
+        error => Failure::from(error).to_string(),
+    })
+}
+
+impl Etcd {
+    /// Nothing is connected yet. Calls will run on the current runtime.
+    pub(super) fn new(cluster: &Cluster, name: &str) -> Result<Self> {
+        let mut options = ConnectOptions::new().with_require_leader(true);
+        if let Some(user) = &cluster.etcd_user {
+            options = options.with_user(user, &cluster.etcd_password.0);
+        }
+        let connection = Connection {
+            endpoints: cluster.etcd.clone(),
+            options,
+            tls: tls_options(cluster)?,
+            client: Mutex::new(None),
+            attempts: AtomicUsize::new(0),
+        };
+        let lease_seconds = (4.0 * cluster.failure_timeout.as_secs_f64()).ceil().max(2.0);
+        Ok(Self {
+            connection: Arc::new(connection),
+            runtime: Handle::current(),
+            // No name can reach into the keys of another.
+            prefix: format!("standfast/{}/", name.replace('%', "%25").replace('/', "%2F")),
+            patience: (2 * cluster.failure_timeout).max(Duration::from_secs(1)),
+            lease_time: Duration::from_secs_f64(lease_seconds),
+            seen: AtomicU64::new(0),
+        })
+    }
+
+    async fn call<T: Send + 'static, F>(
+        &self,
+        call: impl FnOnce(Client) -> F + Send + 'static,
+    ) -> io::Result<T>
+    where
+        F: Future<Output = Result<T, etcd_client::Error>> + Send,
+    {
+        let (connection, patience) = (self.connection.clone(), self.patience);
+        let running = self.runtime.spawn(async move {
+            let attempt = async { call(connection.client().await?).await.map(Ok) };
+            let outcome = tokio::time::timeout(patience, attempt).await;
+            let outcome = outcome.unwrap_or(Ok(Err(io::ErrorKind::TimedOut.into())));
+            let outcome = outcome.unwrap_or_else(|error| Err(describe(error)));
+            outcome.inspect_err(|_| *connection.client.lock() = None)
+        });
+        running.await?
+    }
+
+    pub(super) fn failed(&self, error: io::Error) -> Error {
+        let endpoints = self.connection.endpoints.join(", ");
+        Error::new(ErrorKind::Store, error).within(format_args!("cannot use etcd at {endpoints}"))
+    }
+
+    pub(super) async fn new_host(&self) -> io::Result<HostId> {
+        let key = format!("{}last-host", self.prefix);
+        let put = self.call(async |mut client| client.put(key, "", None).await).await?;
+        Ok(HostId(put.header().map_or(0, |header| header.revision() as u64)))
+    }
+
+    /// Keeps `me` listed, under `lease` or if that has run out a new one. Returns the members.
+    pub(super) async fn attend(&self, me: &Member, lease: i64) -> io::Result<(i64, Vec<Member>)> {
+        let folder = format!("{}members/", self.prefix);
+        let (key, seconds) = (format!("{folder}{}", me.host), self.lease_time.as_secs() as i64);
+        let value = codec::seal(Kind::Member, me).map_err(io::Error::other)?;
+        let attend = async move |mut client: Client| {
+            let all = || Some(GetOptions::new().with_prefix());
+            let (mut lease, mut listed) = (lease, client.get(&*folder, all()).await?);
+            if listed.kvs().iter().any(|it| it.key() == key.as_bytes() && it.lease() == lease) {
+                // Opening the stream renews the lease once.
+                client.lease_keep_alive(lease).await?;
+            } else {
+                lease = client.lease_grant(seconds, None).await?.id();
+                client.put(key, value, Some(PutOptions::new().with_lease(lease))).await?;
+                listed = client.get(&*folder, all()).await?;
+            }
+            let members = listed.kvs().iter().map(|it| codec::unseal(Kind::Member, it.value()));
+            Ok((lease, members.filter_map(Result::ok).collect()))
+        };
+        self.call(attend).await
+    }
+
+    /// Unlists this node at once. If that fails, its lease runs out.
+    pub(super) async fn withdraw(&self, lease: i64) {
+        let _ = self.call(async move |mut client| client.lease_revoke(lease).await).await;
+    }
+
+    fn record_key(&self) -> String {
+        format!("{}record", self.prefix)
+    }
+
+    async fn fetch(&self) -> io::Result<Option<(u64, Vec<u8>)>> {
+        let key = self.record_key();
+        let found = self.call(async |mut client| client.get(key, None).await).await?;
+        Ok(found.kvs().first().map(|it| split(it.value())))
+    }
+
+    /// Whether it is certain that no rival has changed the record since this node last saw it.
+    pub(super) async fn is_unchanged(&self) -> bool {
+        let version = self.fetch().await.map(|found| found.map_or(0, |(version, _)| version));
+        version.is_ok_and(|version| version == self.seen.load(Relaxed))
+    }
+}
+
+fn split(value: &[u8]) -> (u64, Vec<u8>) {
+    let (digits, bytes) = value.split_at_checked(VERSION_DIGITS).unwrap_or_default();
+    (String::from_utf8_lossy(digits).parse().unwrap_or(0), bytes.to_vec())
+}
+
+impl Registry for Etcd {
+    fn read(&self) -> Pending<'_, Option<Vec<u8>>> {
+        Box::pin(async {
+            let found = self.fetch().await?;
+            self.seen.store(found.as_ref().map_or(0, |(version, _)| *version), Relaxed);
+            Ok(found.map(|(_, bytes)| bytes))
+        })
+    }
+
+    fn swap(&self, version: u64, bytes: Vec<u8>) -> Pending<'_, Option<Vec<u8>>> {
+        let (key, digits) = (self.record_key(), format!("{version:0VERSION_DIGITS$}"));
+        // A comparison with a missing key is false, so the first swap writes too.
+        let swap = Txn::new()
+            .when([Compare::value(&*key, CompareOp::Greater, &*digits)])
+            .and_then([TxnOp::get(&*key, None)])
+            .or_else([TxnOp::put(key, [digits.as_bytes(), &bytes].concat(), None)]);
+        Box::pin(async move {
+            let done = self.call(async |mut client| client.txn(swap).await).await?;
+            let found = done.op_responses().into_iter().find_map(|response| match response {
+                TxnOpResponse::Get(found) => found.kvs().first().map(|it| split(it.value()).1),
+                _ => None,
+            });
+            // If it is a rival's, the coordinator steps down anyway.
+            self.seen.store(version, Relaxed);
+            Ok(found)
+        })
+    }
+
+    fn locate(&self) -> String {
+        format!("`{}` in etcd at {}", self.record_key(), self.connection.endpoints.join(", "))
+    }
+}

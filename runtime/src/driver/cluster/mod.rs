@@ -1,0 +1,60 @@
+//! This process as one node of a cluster.
+//!
+//! Each node runs the replicas that the job record puts on it, and one node also runs the
+//! coordinator. etcd holds the record and the list of members. Who is alive is judged by the
+//! nodes themselves, from their connections and beats, since that is far quicker than a lease.
+
+mod door;
+mod etcd;
+mod joining;
+mod mesh;
+mod node;
+mod office;
+mod peers;
+mod tls;
+mod wire;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use standfast_replication::HostId;
+use tokio::sync::oneshot;
+
+use self::door::{Connected, Miss};
+use self::etcd::Member;
+pub(super) use self::mesh::Mesh;
+use self::node::Node;
+use self::wire::Word;
+use super::Command;
+use super::launch::Home;
+use super::threads::{self, Thread};
+use crate::config::Cluster;
+use crate::error::{Error, Result};
+use crate::store::Store;
+
+/// What the node's loop hears from its helpers. Peers' words are bounded by the protocol.
+enum News {
+    /// This node's lease, and the members that etcd lists.
+    Members(Result<(i64, Vec<Member>)>),
+    Connected(Connected),
+    Missed(HostId, Miss),
+    Heard(HostId, u64, Box<Word>),
+    Broken(HostId, u64),
+}
+
+pub(super) async fn run(home: &mut Home, cluster: Cluster, store: Arc<dyn Store>) -> Result<()> {
+    let abandoned =
+        async { while !matches!(home.queue.recv().await, Some(Command::Abandon) | None) {} };
+    let joined = tokio::select! {
+        joined = joining::join(&home.plan, &cluster, store) => joined?,
+        () = abandoned => return Err(Error::stopped()),
+    };
+    let (bulk, (end, ended)) = (threads::runtime("standfast-net")?, oneshot::channel::<()>());
+    let handle = bulk.handle().clone();
+    let thread = Thread::spawn("standfast-net", move || drop(bulk.block_on(ended)))?;
+    let outcome = Node::new(home, cluster, joined, handle).run().await;
+    home.shared.mesh.cut_all();
+    drop(end);
+    thread.join(Instant::now() + Duration::from_secs(5));
+    outcome
+}

@@ -1,0 +1,186 @@
+//! The coordinator, while this node supervises or bids to. Its effects become words to nodes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use futures::channel::oneshot;
+use futures::future::{AbortHandle, BoxFuture, abortable};
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
+use standfast_replication::{HostId, Intent, ReplicaId, Term, Time};
+
+use super::wire::Word;
+use crate::codec::Packet;
+use crate::coordinator::{Coordinator, Effect, Request, Stimulus, Stored};
+use crate::driver::Shared;
+use crate::error::Result;
+use crate::event::Event;
+use crate::replica::Input;
+
+/// What the node has to do for its coordinator.
+pub(super) enum Duty {
+    Lead(Term),
+    Tell(HostId, Word),
+    TellAll(Word),
+    Resign,
+    End(Result<()>),
+}
+
+pub(super) enum Finished {
+    Call(Stored),
+    /// A node's request, with its answer unless it was cancelled.
+    Request((HostId, u64), Option<Result<Packet>>),
+}
+
+pub(super) struct Office {
+    coordinator: Coordinator,
+    shared: Arc<Shared>,
+    hosts: BTreeSet<HostId>,
+    pending: FuturesUnordered<BoxFuture<'static, Finished>>,
+    requests: BTreeMap<(HostId, u64), AbortHandle>,
+    /// What a node that connects has to be told.
+    record: Option<Word>,
+    started: bool,
+    /// A decision is not news until it is in force. Without etcd it may never be.
+    unannounced: Vec<Event>,
+    duties: Vec<Duty>,
+}
+
+impl Office {
+    pub(super) fn new(coordinator: Coordinator, shared: Arc<Shared>) -> Self {
+        let (hosts, pending, requests, unannounced, duties) = Default::default();
+        Self {
+            coordinator,
+            shared,
+            hosts,
+            pending,
+            requests,
+            record: None,
+            started: false,
+            unannounced,
+            duties,
+        }
+    }
+
+    fn stimulate(&mut self, stimulus: Stimulus) {
+        self.coordinator.handle(stimulus, self.shared.clock.now());
+    }
+
+    /// Tells the coordinator which nodes it has, and what they mean to do.
+    pub(super) fn survey(
+        &mut self,
+        hosts: BTreeSet<HostId>,
+        intents: impl Iterator<Item = (HostId, Intent)>,
+    ) {
+        let old = std::mem::replace(&mut self.hosts, hosts.clone());
+        hosts.difference(&old).for_each(|&host| self.stimulate(Stimulus::HostUp(host)));
+        old.difference(&hosts).for_each(|&host| self.stimulate(Stimulus::HostDown(host, None)));
+        for (host, intent) in intents {
+            match intent {
+                Intent::Leave if self.record.is_some() => self.stimulate(Stimulus::Leaving(host)),
+                Intent::StopAll if self.record.is_some() => self.stimulate(Stimulus::Stop),
+                _ => {}
+            }
+        }
+    }
+
+    /// What a node that has just connected may have missed.
+    pub(super) fn briefing(&self) -> impl Iterator<Item = Word> + use<> {
+        self.record.clone().into_iter().chain(self.started.then_some(Word::Started))
+    }
+
+    pub(super) fn hear(&mut self, from: HostId, word: Word) {
+        match word {
+            Word::Notification(envelope) => self.stimulate(Stimulus::Notification(envelope)),
+            Word::Dead(replicas, culprit) => self.stimulate(Stimulus::Dead(replicas, culprit)),
+            Word::Request(number, request) => self.take_request((from, number), request),
+            Word::Cancel(number) => {
+                self.requests.remove(&(from, number)).iter().for_each(AbortHandle::abort)
+            }
+            _ => {}
+        }
+    }
+
+    fn take_request(&mut self, id: (HostId, u64), request: Request) {
+        let (responder, response) = oneshot::channel();
+        let (response, handle) = abortable(response);
+        self.requests.insert(id, handle).iter().for_each(AbortHandle::abort);
+        let finished = response.map(move |it| Finished::Request(id, it.ok().and_then(Result::ok)));
+        self.pending.push(finished.boxed());
+        self.stimulate(Stimulus::Request(request, responder));
+    }
+
+    pub(super) async fn next(&mut self) -> Option<Finished> {
+        self.pending.next().await
+    }
+
+    pub(super) fn finish(&mut self, finished: Finished) {
+        match finished {
+            Finished::Call(stored) => self.stimulate(Stimulus::Stored(stored)),
+            Finished::Request(_, None) => {}
+            Finished::Request(id, Some(answer)) => {
+                self.requests.remove(&id);
+                self.duties.push(Duty::Tell(id.0, Word::Answer(id.1, answer)));
+            }
+        }
+    }
+
+    pub(super) fn deadline(&self) -> Option<Time> {
+        self.coordinator.deadline()
+    }
+
+    pub(super) fn poll(&mut self) -> Vec<Duty> {
+        loop {
+            let effects = self.coordinator.poll(self.shared.clock.now());
+            if effects.is_empty() {
+                break;
+            }
+            effects.into_iter().for_each(|effect| self.perform(effect));
+        }
+        if self.coordinator.is_published() {
+            self.duties.extend(self.unannounced.drain(..).map(|it| Duty::TellAll(Word::Event(it))));
+        }
+        std::mem::take(&mut self.duties)
+    }
+
+    fn tell(&mut self, replica: ReplicaId, word: Word) {
+        self.duties.extend(self.shared.mesh.host_of(replica).map(|host| Duty::Tell(host, word)));
+    }
+
+    fn perform(&mut self, effect: Effect) {
+        match effect {
+            Effect::Publish(record, stage) => {
+                self.shared.mesh.route(&record);
+                if self.record.is_none() {
+                    self.duties.push(Duty::Lead(record.term));
+                }
+                let word = Word::Record { record, shape: stage.plan.shape.clone(), job: stage.job };
+                self.duties.push(Duty::TellAll(self.record.insert(word).clone()));
+            }
+            Effect::Kill(replica) => self.tell(replica, Word::Kill(replica)),
+            Effect::Deliver(to, Input::Query(number, key)) => {
+                self.tell(to, Word::Query(to, number, key))
+            }
+            Effect::Deliver(to, Input::Panic) => self.tell(to, Word::Panic(to)),
+            Effect::Deliver(..) | Effect::NeedHosts(_) => {}
+            Effect::Call(call) => {
+                self.pending.push(self.shared.start(call).map(Finished::Call).boxed())
+            }
+            Effect::Event(
+                event @ (Event::Failover { .. }
+                | Event::Rollback { .. }
+                | Event::Unprotected { .. }
+                | Event::Protected { .. }
+                | Event::Recovered { .. }),
+            ) => self.unannounced.push(event),
+            Effect::Event(event) => self.duties.push(Duty::TellAll(Word::Event(event))),
+            Effect::Started => {
+                self.started = true;
+                self.duties.push(Duty::TellAll(Word::Started));
+            }
+            Effect::Released(host) => self.duties.push(Duty::Tell(host, Word::Over(Ok(())))),
+            Effect::Done(outcome) => self.duties.push(Duty::End(outcome)),
+            Effect::Deposed => self.duties.push(Duty::Resign),
+        }
+    }
+}

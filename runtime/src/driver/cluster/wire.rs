@@ -1,0 +1,154 @@
+//! What nodes say to each other, and how it is framed.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use standfast_replication::{Beat, HostId, JobRecord, ReplicaId, TaskId};
+use tokio::io::{AsyncRead, AsyncReadExt};
+
+use crate::codec::{self, HEADER_BYTES, Kind, Packet};
+use crate::coordinator::Request;
+use crate::error::{Error, ErrorKind, Result, contain, fail};
+use crate::event::Event;
+use crate::graph::Shape;
+use crate::replica::{Envelope, Message, Notification, Vitals};
+
+/// It rises with any change to [`Hello`], to [`Word`], or to what they hold.
+pub(super) const VERSION: u16 = 1;
+/// A stranger gets no further than this.
+pub(super) const LARGEST_GREETING_BYTES: usize = 4 << 20;
+pub(super) const LARGEST_WORD_BYTES: usize = 1 << 30;
+
+/// The first frame in each direction. Its form is the same in all versions.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Greeting {
+    pub(super) version: u16,
+    pub(super) node: String,
+    pub(super) host: HostId,
+    /// A [`Hello`].
+    pub(super) hello: Packet,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Hello {
+    pub(super) cluster: String,
+    pub(super) job: String,
+    pub(super) store: u64,
+    pub(super) shape: Shape,
+    /// The same on both connections of a link.
+    pub(super) link: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) enum Word {
+    /// Shows that a quiet connection is there.
+    Nothing,
+    Beat(Beat),
+    Message(ReplicaId, Envelope<Message>),
+    /// These replicas have started. What was sent to them before was dropped.
+    Spawned(Vec<ReplicaId>),
+    Vitals(Vec<(TaskId, Vitals)>),
+    Event(Event),
+
+    // To the supervisor.
+    Notification(Envelope<Notification>),
+    /// These replicas are dead, through the fault of the one named.
+    Dead(Vec<ReplicaId>, Option<ReplicaId>),
+    Request(u64, Request),
+    Cancel(u64),
+
+    // From the supervisor.
+    Record {
+        record: Arc<JobRecord>,
+        shape: Shape,
+        job: u64,
+    },
+    Started,
+    Query(ReplicaId, u64, Packet),
+    Panic(ReplicaId),
+    Kill(ReplicaId),
+    Answer(u64, Result<Packet>),
+    /// The job is over for the receiver.
+    Over(Result<()>),
+}
+
+impl Word {
+    /// The answer to give in place of this one, which cannot be sent.
+    pub(super) fn failing_with(self, error: Error) -> Option<Self> {
+        match self {
+            Self::Answer(number, Ok(_)) => Some(Self::Answer(number, Err(error))),
+            Self::Notification(
+                envelope @ Envelope { body: Notification::Answer(number, Ok(_)), .. },
+            ) => Some(Self::Notification(Envelope {
+                body: Notification::Answer(number, Err(error)),
+                ..envelope
+            })),
+            _ => None,
+        }
+    }
+
+    pub(super) fn frame(&self) -> Result<Vec<u8>> {
+        // This runs the user's `Serialize`.
+        let sealed = contain(|| codec::seal(Kind::Word, self));
+        let frame = sealed.map_err(|panic| Error::new(ErrorKind::Encoding, panic))??;
+        if frame.len() > LARGEST_WORD_BYTES {
+            fail!(
+                Encoding,
+                "{} bytes cannot be sent to another node at once; the limit is 1 GiB",
+                frame.len()
+            );
+        }
+        Ok(frame)
+    }
+}
+
+/// Reads one frame. It fails if no byte comes for `patience`, and allocates only for what came.
+pub(super) async fn read<T: DeserializeOwned>(
+    stream: &mut (impl AsyncRead + Unpin),
+    (kind, most_bytes): (Kind, usize),
+    patience: Duration,
+) -> io::Result<T> {
+    let mut header = [0; HEADER_BYTES];
+    tokio::time::timeout(patience, stream.read_exact(&mut header)).await??;
+    let length = codec::body_bytes(kind, &header).filter(|&length| length <= most_bytes as u64);
+    let invalid = |why: String| io::Error::new(io::ErrorKind::InvalidData, why);
+    let length = length.ok_or_else(|| invalid("it does not speak Standfast's protocol".into()))?;
+    let mut frame = Vec::with_capacity(HEADER_BYTES + length.min(1 << 20) as usize);
+    frame.extend(header);
+    let mut body = stream.take(length);
+    while body.limit() > 0 {
+        if tokio::time::timeout(patience, body.read_buf(&mut frame)).await?? == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+    }
+    codec::unseal(kind, &frame).map_err(|error| invalid(format!("a frame is damaged: {error}")))
+}
+
+impl Greeting {
+    /// What the node that sent this has to say, or why it cannot work with the one that is `ours`.
+    pub(super) fn check(&self, node: &str, ours: &Hello) -> Result<&Hello> {
+        let (name, version) = (&self.node, self.version);
+        if version != VERSION {
+            fail!(
+                Incompatible,
+                "node `{name}` has wire version {version}, and node `{node}` has {VERSION}"
+            );
+        }
+        let theirs = self.hello.get::<Hello>()?;
+        let difference = if (&theirs.cluster, &theirs.job) != (&ours.cluster, &ours.job) {
+            format!("it runs the job `{}` in the cluster `{}`", theirs.job, theirs.cluster)
+        } else if name == node {
+            "they have the same name; give each its own `cluster.node`".to_owned()
+        } else if let Some(operator) = ours.shape.first_difference(&theirs.shape) {
+            format!("their job graphs differ at `{operator}`; stop all nodes to change the graph")
+        } else if theirs.store != ours.store {
+            "they have different stores; `checkpoint.store` must be shared by all nodes".to_owned()
+        } else {
+            return Ok(theirs);
+        };
+        fail!(Incompatible, "node `{node}` cannot work with node `{name}`: {difference}")
+    }
+}

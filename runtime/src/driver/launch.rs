@@ -1,0 +1,142 @@
+//! A job's main thread, from opening the store until every other thread has ended.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use dashmap::DashMap;
+use futures::channel::oneshot;
+use tokio::sync::{broadcast, mpsc};
+
+use super::crew::Crew;
+use super::events::{Herald, Hook};
+use super::threads::{self, Thread};
+use super::{Clock, Command, Shared, solo};
+use crate::error::{Error, ErrorKind, Result, contain, fail};
+use crate::event::Event;
+use crate::graph::Plan;
+use crate::monitor::Board;
+use crate::store::{self, Store};
+
+/// The application's hold on a job's threads.
+pub(crate) struct Launched {
+    pub(crate) commands: mpsc::UnboundedSender<Command>,
+    pub(crate) events: broadcast::Receiver<Event>,
+    pub(crate) board: Arc<Board>,
+    /// Cancelled if the job ends without having started.
+    pub(crate) started: oneshot::Receiver<()>,
+    /// Answered once all other threads have ended, and the store is let go.
+    pub(crate) outcome: oneshot::Receiver<Result<()>>,
+    pub(crate) thread: Thread,
+}
+
+/// What the main thread works with, alone or in a cluster.
+pub(super) struct Home {
+    pub(super) plan: Arc<Plan>,
+    pub(super) shared: Arc<Shared>,
+    pub(super) crew: Crew,
+    pub(super) herald: Herald,
+    pub(super) queue: mpsc::UnboundedReceiver<Command>,
+    started: Option<oneshot::Sender<()>>,
+}
+
+impl Home {
+    /// Lets `Job::start` return.
+    pub(super) fn start(&mut self) {
+        self.started.take().map(|started| started.send(()));
+    }
+
+    #[cfg(feature = "cluster")]
+    pub(super) fn has_started(&self) -> bool {
+        self.started.is_none()
+    }
+
+    async fn run(&mut self, store: Arc<dyn Store>) -> Result<()> {
+        #[cfg(feature = "cluster")]
+        if let Some(cluster) = self.plan.config.clustered().cloned() {
+            return super::cluster::run(self, cluster, store).await;
+        }
+        solo::run(self, store).await
+    }
+}
+
+fn check_fit(Plan { graph, config, .. }: &Plan) -> Result<()> {
+    if config.clustered().is_some() && graph.pushed {
+        fail!(
+            Graph,
+            "`Job::input` cannot be used in a cluster: what is pushed exists on one node only, \
+                 so its task could not move; read from a source that every node can reach"
+        );
+    }
+    if config.clustered().is_some() && !cfg!(feature = "cluster") {
+        fail!(
+            Config,
+            "the settings have a `[cluster]` section, which needs the cargo feature `cluster`"
+        );
+    }
+    if config.monitor.is_some() && !cfg!(feature = "monitor") {
+        fail!(Config, "`monitor.listen` needs the cargo feature `monitor`");
+    }
+    Ok(())
+}
+
+/// Starts a job. Only tests pass a `store`; otherwise the settings name it.
+pub(crate) fn launch(
+    plan: Plan,
+    hooks: Vec<Hook>,
+    store: Option<Arc<dyn Store>>,
+) -> Result<Launched> {
+    check_fit(&plan)?;
+    let (plan, clock) = (Arc::new(plan), Clock::new());
+    let board = Arc::new(Board::new(plan.clone(), clock.now()));
+    #[cfg(feature = "monitor")]
+    let server = super::server::Server::start(plan.config.monitor.as_deref(), &board)?;
+    let runtime = threads::runtime("standfast-store")?;
+    let (commands, queue) = mpsc::unbounded_channel();
+    let shared = Arc::new(Shared {
+        clock,
+        addresses: DashMap::new(),
+        board: board.clone(),
+        supervisor: commands.clone(),
+        blocking: runtime.handle().clone(),
+        #[cfg(feature = "cluster")]
+        mesh: Default::default(),
+    });
+    let herald = Herald::new(hooks, board.clone())?;
+    let events = herald.sender.subscribe();
+    let ((start, started), (end, outcome)) = (oneshot::channel(), oneshot::channel());
+    let crew = Crew::new(shared.clone(), &plan);
+    let mut home = Home { plan: plan.clone(), shared, crew, herald, queue, started: Some(start) };
+    let thread = Thread::spawn("standfast", move || {
+        let _span = tracing::info_span!("job", name = plan.graph.name).entered();
+        let mut lock = None;
+        let run = || {
+            let opened = store.map_or_else(|| store::open(&plan.config), |store| Ok((store, None)));
+            let store;
+            (store, lock) = opened?;
+            runtime.block_on(home.run(store))
+        };
+        let outcome =
+            contain(run).unwrap_or_else(|panic| Err(Error::new(ErrorKind::System, panic)));
+        match &outcome {
+            Ok(()) => tracing::info!("the job has ended"),
+            Err(error) if error.kind() == ErrorKind::Stopped => {
+                tracing::info!("the job was dropped")
+            }
+            Err(error) => tracing::error!(%error, "the job has failed"),
+        }
+        let Home { crew, herald, queue, shared, .. } = home;
+        drop(queue);
+        let patience =
+            plan.config.hang_timeout.clamp(Duration::from_secs(5), Duration::from_secs(60));
+        crew.shut_down(Instant::now() + patience);
+        runtime.shutdown_timeout(patience);
+        shared.board.close(outcome.as_ref().err());
+        #[cfg(feature = "monitor")]
+        server.into_iter().for_each(|server| server.stop(Instant::now() + patience));
+        drop(lock);
+        plan.graph.ports.iter().for_each(|port| port.close(outcome.as_ref().err()));
+        herald.close().into_iter().for_each(|hooks| hooks.join(Instant::now() + patience));
+        let _ = end.send(outcome);
+    })?;
+    Ok(Launched { commands, events, board, started, outcome, thread })
+}

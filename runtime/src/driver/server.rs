@@ -1,0 +1,87 @@
+//! The monitor's web server. It has a thread of its own, so it answers when the job is stuck.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::{Html, IntoResponse};
+use axum::routing::get;
+use axum::{Json, Router};
+use futures::channel::oneshot;
+
+use super::threads::{self, Thread};
+use crate::error::{Error, ErrorKind, Result};
+use crate::monitor::{Board, export};
+
+const PAGE: &str = include_str!("../monitor/page.html");
+const SCRIPT: &str = include_str!("../monitor/page.js");
+/// The page loads nothing from elsewhere, and runs no script but its own.
+const POLICY: &str =
+    "default-src 'none'; script-src 'self'; connect-src 'self'; style-src 'unsafe-inline'";
+
+pub(super) struct Server {
+    stop: oneshot::Sender<()>,
+    thread: Thread,
+}
+
+impl Server {
+    pub(super) fn start(address: Option<&str>, board: &Arc<Board>) -> Result<Option<Self>> {
+        let Some(address) = address else { return Ok(None) };
+        let runtime = threads::runtime("standfast-web")?;
+        let listener = std::net::TcpListener::bind(address).and_then(|listener| {
+            let _context = runtime.enter();
+            listener.set_nonblocking(true)?;
+            tokio::net::TcpListener::from_std(listener)
+        });
+        let listener = match listener {
+            Ok(listener) => listener,
+            Err(error) => {
+                runtime.shutdown_background();
+                let context = format!("`monitor.listen`: cannot listen on {address}");
+                return Err(Error::new(ErrorKind::Config, error).within(context));
+            }
+        };
+        let routes = Router::new()
+            .route("/", get(([(header::CONTENT_SECURITY_POLICY, POLICY)], Html(PAGE))))
+            .route("/page.js", get(([(header::CONTENT_TYPE, "text/javascript")], SCRIPT)))
+            .route("/page.json", get(page_data))
+            .route("/metrics", get(metrics))
+            .route("/healthz", get(health))
+            .with_state(board.clone());
+        let (stop, stopped) = oneshot::channel();
+        let thread = Thread::spawn("standfast-web", move || {
+            runtime.spawn(axum::serve(listener, routes).into_future());
+            let _ = runtime.block_on(stopped);
+        })?;
+        Ok(Some(Self { stop, thread }))
+    }
+
+    pub(super) fn stop(self, deadline: Instant) {
+        drop(self.stop);
+        self.thread.join(deadline);
+    }
+}
+
+async fn page_data(State(board): State<Arc<Board>>) -> impl IntoResponse {
+    let snapshot = board.snapshot();
+    let told: Vec<_> = snapshot.timeline.iter().map(|(_, event)| event.to_string()).collect();
+    Json(serde_json::json!({ "snapshot": snapshot, "told": told }))
+}
+
+async fn metrics(State(board): State<Arc<Board>>) -> impl IntoResponse {
+    let kind = [(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")];
+    (kind, export::to_prometheus(&board.snapshot()))
+}
+
+async fn health(State(board): State<Arc<Board>>) -> impl IntoResponse {
+    let health = board.snapshot().health;
+    let (status, verdict) = match health.problems.is_empty() {
+        true => (StatusCode::OK, "ok"),
+        false => (StatusCode::SERVICE_UNAVAILABLE, "stalled"),
+    };
+    let notes = health.notes.iter().map(|note| format!("note: {note}"));
+    let lines = [verdict.to_owned()].into_iter().chain(health.problems).chain(notes);
+    let text: String = lines.map(|line| line + "\n").collect();
+    (status, [(header::X_CONTENT_TYPE_OPTIONS, "nosniff")], text)
+}

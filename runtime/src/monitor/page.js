@@ -1,0 +1,184 @@
+// @ts-check
+// The status page. Names come from users, so all text goes in as text nodes, and never as markup.
+"use strict";
+
+/**
+ * @typedef {{secs: number, nanos: number}} Span
+ * @typedef {{operator: string, index: number}} Name
+ * @typedef {{name: Name, inputs: string[], mode: string, epoch: number, primary: string,
+ *   standbys: string[], joining: string[], standby_lag: number, records_per_second: number,
+ *   busy: number, backpressured: number, waits_for: null | string | {Task: Name},
+ *   queue_bytes: number, outbox_bytes: number, watermark: number | null, late: number,
+ *   dead_letters: number, state_rows: number, state_bytes: number}} Task
+ * @typedef {{job: string, time: number, node: string | null, supervisor: string | null,
+ *   health: {problems: string[], notes: string[]}, report: Record<string, number>, tasks: Task[],
+ *   checkpoint: {took: Span} | null, checkpoint_age: Span, slack: Span, availability: number,
+ *   slack_history: [number, Span][], timeline: [number, object][]}} Snapshot
+ */
+
+/** @type {(tag: string, style: string, ...children: (Node | string)[]) => HTMLElement} */
+function make(tag, style, ...children) {
+  const element = document.createElement(tag);
+  element.className = style;
+  element.append(...children);
+  return element;
+}
+
+/** @type {(tag: string, attributes: Record<string, string | number>) => SVGElement} */
+function shape(tag, attributes) {
+  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, `${value}`);
+  return element;
+}
+
+/** @type {(id: string, ...children: (Node | string)[]) => void} */
+const fill = (id, ...children) => document.getElementById(id)?.replaceChildren(...children);
+/** @type {(span: Span) => number} */
+const seconds = (span) => span.secs + span.nanos / 1e9;
+const count = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 }).format;
+/** @type {(name: Name) => string} */
+const title = (name) => `${name.operator}[${name.index}]`;
+/** @type {(share: number) => string} */
+const percent = (share) => `${(100 * share).toFixed(0)}%`;
+
+/** @type {(value: number, units: [number, string][]) => string} */
+function scaled(value, units) {
+  const [size, unit] = units.find(([size]) => value >= size) ?? units[units.length - 1];
+  return `${Number((value / size).toPrecision(3))} ${unit}`;
+}
+
+/** @type {(value: number) => string} */
+const bytes = (value) => scaled(value, [[2 ** 30, "GiB"], [2 ** 20, "MiB"], [1024, "KiB"], [1, "B"]]);
+/** @type {(value: number) => string} */
+const duration = (value) => scaled(value, [[86400, "d"], [3600, "h"], [1, "s"], [1e-3, "ms"]]);
+
+/** @type {(millis: number | null) => string} */
+function moment(millis) {
+  const date = new Date(millis ?? NaN);
+  return Number.isNaN(date.getTime()) ? "" : date.toISOString().replace(/\.\d+/, "");
+}
+
+/** @type {Record<string, string>} */
+const WAITS = { Standby: "its standby", Checkpoint: "a checkpoint", Outside: "the outside world" };
+
+/** @type {(task: Task) => HTMLElement} */
+function taskRow(task) {
+  /** @type {(style: string, share: number) => HTMLElement} */
+  const bar = (style, share) => {
+    const element = make("span", style);
+    element.style.width = percent(share);
+    return element;
+  };
+  const wait = task.waits_for;
+  const blocker = typeof wait === "string" ? WAITS[wait] : wait && title(wait.Task);
+  return make(
+    "div", "task",
+    make("span", "seat primary", task.primary),
+    ...task.standbys.map((host) => make("span", "seat", host)),
+    ...task.joining.map((host) => make("span", "seat joining", host)),
+    make("span", "faint epoch", `epoch ${task.epoch}`),
+    make("div", "load", bar("busy", task.busy), bar("blocked", task.backpressured)),
+    make("div", "bad", blocker ? `blocked by ${blocker}` : ""),
+  );
+}
+
+/** @type {(tasks: Task[]) => void} */
+function drawGraph(tasks) {
+  /** @type {Map<string, {own: Task[], depth: number, box: HTMLElement}>} */
+  const operators = new Map();
+  /** @type {HTMLElement[]} */
+  const columns = [];
+  for (const { name: { operator }, inputs, mode } of tasks.filter((it) => it.name.index === 0)) {
+    const own = tasks.filter((task) => task.name.operator === operator);
+    const depth = Math.max(-1, ...inputs.map((input) => operators.get(input)?.depth ?? 0)) + 1;
+    const rate = own.reduce((sum, task) => sum + task.records_per_second, 0);
+    const about = make("span", "faint", ` ${mode}, ${count(rate)}/s`);
+    const box = make("div", "operator", make("b", "", operator), about, ...own.map(taskRow));
+    (columns[depth] ??= make("div", "column")).append(box);
+    operators.set(operator, { own, depth, box });
+  }
+  const edges = shape("svg", { id: "edges" });
+  fill("graph", edges, ...columns.filter(Boolean));
+  for (const [name, { own, box }] of operators) {
+    for (const from of own[0].inputs.flatMap((input) => operators.get(input) ?? [])) {
+      const [x1, y1] = [from.box.offsetLeft + from.box.offsetWidth, from.box.offsetTop + from.box.offsetHeight / 2];
+      const [x2, y2] = [box.offsetLeft, box.offsetTop + box.offsetHeight / 2];
+      const blocked = from.own.some(({ waits_for: it }) => typeof it === "object" && it?.Task.operator === name);
+      const d = `M${x1} ${y1}C${x1 + 30} ${y1} ${x2 - 30} ${y2} ${x2} ${y2}m-7 -4l7 4l-7 4`;
+      edges.append(shape("path", { d, class: blocked ? "blocked" : "" }));
+    }
+  }
+}
+
+/** @type {(snapshot: Snapshot, told: string[]) => void} */
+function drawHistory({ time, slack_history: slack, timeline }, told) {
+  const since = Math.min(slack[0]?.[0] ?? time, time - 10_000);
+  /** @type {(at: number) => number} */
+  const x = (at) => (100 * (at - since)) / (time - since);
+  const most = Math.max(1e-3, ...slack.map(([, span]) => seconds(span)));
+  const points = slack.map(([at, span]) => `${x(at)},${98 - (96 * seconds(span)) / most}`);
+  fill("slack-title", `Slack over the last ${duration((time - since) / 1000)}, from 0 to ${duration(most)}`);
+  fill("slack", shape("polyline", { points: points.join(" ") }));
+
+  /** @type {(event: object) => string} */
+  const style = (event) => ("Failover" in event || "Rollback" in event ? "bad" : "CheckpointCompleted" in event ? "good" : "");
+  const marks = timeline.filter(([at, event]) => at >= since && style(event)).map(([at, event]) => {
+    const place = `${x(at)}%`;
+    return shape("line", { x1: place, x2: place, y1: style(event) === "bad" ? 0 : 14, y2: 22, class: style(event) });
+  });
+  fill("strip", ...marks);
+  const styles = timeline.map(([, event]) => style(event));
+  const lines = timeline.map(([at], index) => make("li", styles[index], make("time", "", moment(at).slice(11, 19)), told[index]));
+  // Checkpoints come every second, so only the latest gets a line.
+  fill("timeline", ...lines.filter((_, index) => styles[index] !== "good" || index === styles.lastIndexOf("good")).reverse());
+}
+
+/** @type {[string, (task: Task) => string][]} */
+const COLUMNS = [
+  ["Task", (task) => title(task.name)],
+  ["Records/s", (task) => count(task.records_per_second)],
+  ["Busy", (task) => percent(task.busy)],
+  ["Blocked", (task) => percent(task.backpressured)],
+  ["Queue", (task) => bytes(task.queue_bytes)],
+  ["Outbox", (task) => bytes(task.outbox_bytes)],
+  ["State", (task) => `${count(task.state_rows)} rows, ${bytes(task.state_bytes)}`],
+  ["Standby lag", (task) => count(task.standby_lag)],
+  ["Watermark", (task) => moment(task.watermark)],
+  ["Late", (task) => count(task.late)],
+  ["Dead letters", (task) => count(task.dead_letters)],
+];
+
+/** @type {(snapshot: Snapshot, told: string[]) => void} */
+function draw(snapshot, told) {
+  const { job, node, supervisor, health, report, checkpoint, tasks } = snapshot;
+  document.title = `${job} · Standfast`;
+  fill("job", job);
+  fill("verdict", health.problems.length ? make("span", "bad", "stalled") : make("span", "good", "healthy"));
+  fill("where", node === null ? "one process" : `node ${node}, supervised by ${supervisor ?? "nobody"}`);
+  fill("health", ...health.problems.map((it) => make("li", "bad", it)), ...health.notes.map((it) => make("li", "warn", it)));
+  const figures = [
+    ["Records in, out", `${count(report.records_in)}, ${count(report.records_out)}`],
+    ["Slack", duration(seconds(snapshot.slack))],
+    ["Availability", `${(100 * snapshot.availability).toFixed(2)}%`],
+    ["Failovers, rollbacks", `${report.failovers}, ${report.rollbacks}`],
+    ["Last checkpoint took", checkpoint ? duration(seconds(checkpoint.took)) : "none yet"],
+    ["Its age", duration(seconds(snapshot.checkpoint_age))],
+  ];
+  fill("figures", ...figures.map(([name, value]) => make("div", "", make("span", "faint", name), make("b", "", value))));
+  drawGraph(tasks);
+  drawHistory(snapshot, told);
+  const rows = tasks.map((task) => make("tr", "", ...COLUMNS.map(([, value]) => make("td", "", value(task)))));
+  fill("tasks", make("tr", "", ...COLUMNS.map(([name]) => make("th", "", name))), ...rows);
+}
+
+async function refresh() {
+  try {
+    const { snapshot, told } = await (await fetch("page.json", { signal: AbortSignal.timeout(5000) })).json();
+    draw(snapshot, told);
+  } catch (error) {
+    fill("verdict", make("span", "bad", `no answer, so this is out of date (${error})`));
+  }
+  setTimeout(refresh, 500);
+}
+
+refresh();

@@ -1,0 +1,177 @@
+//! Reading a store without running its job, for the `standfast` command.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+use standfast_replication::CheckpointId;
+
+use super::{Folder, Manifest, Saved, Savepoint, Store, TaskPart, list, numbers, remote};
+use crate::codec;
+use crate::error::{Result, excerpt, fail, suggest};
+use crate::graph::Layout;
+use crate::task::Counters;
+
+/// A store that is only read. Its job may be running, and may clean up what is being read.
+pub struct Archive {
+    store: Arc<dyn Store>,
+    checkpoints: BTreeMap<CheckpointId, Vec<String>>,
+}
+
+/// One line of a list of checkpoints.
+#[derive(Debug)]
+#[allow(missing_docs, reason = "the fields are plain")]
+pub struct Listed {
+    pub id: u64,
+    pub tasks: usize,
+    pub records_in: u64,
+    pub savepoints: Vec<String>,
+}
+
+impl std::fmt::Debug for Archive {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Archive").finish_non_exhaustive()
+    }
+}
+
+impl Archive {
+    /// The store in a folder, or at a URL.
+    pub async fn open(location: &Path) -> Result<Self> {
+        let store = match remote(location)? {
+            Some(store) => store,
+            None => Arc::new(Folder::open_to_read(location)?),
+        };
+        let ids: Vec<_> = match Saved::read_object(&*store).await? {
+            Some(saved) => saved.record.completed.iter().map(|it| it.id).collect(),
+            // A running cluster has its record in etcd. A manifest is written only when all its
+            // files are, so each is whole, even one that never came to be named.
+            None => {
+                let names = list(&*store, Manifest::FOLDER).await?;
+                names.iter().filter_map(|name| numbers(name)).map(|[id]| CheckpointId(id)).collect()
+            }
+        };
+        let mut checkpoints: BTreeMap<_, Vec<_>> =
+            ids.into_iter().map(|id| (id, Vec::new())).collect();
+        for (name, checkpoint) in Savepoint::all(&*store).await? {
+            checkpoints.entry(checkpoint.id).or_default().push(name);
+        }
+        Ok(Self { store, checkpoints })
+    }
+
+    /// The checkpoints, oldest first.
+    pub async fn list(&self) -> Result<Vec<Listed>> {
+        let mut all = Vec::new();
+        for (&id, savepoints) in &self.checkpoints {
+            let tasks = Manifest::read(&*self.store, id).await?.tasks;
+            let Counters { records_in, .. } = tasks.iter().map(|it| it.progress.counters).sum();
+            all.push(Listed {
+                id: id.0,
+                tasks: tasks.len(),
+                records_in,
+                savepoints: savepoints.clone(),
+            });
+        }
+        Ok(all)
+    }
+
+    /// Reads every file, and returns how many checkpoints there are.
+    pub async fn verify(&self) -> Result<usize> {
+        for &id in self.checkpoints.keys() {
+            Manifest::verify(&*self.store, id).await?;
+        }
+        Ok(self.checkpoints.len())
+    }
+
+    async fn choose(&self, which: Option<&str>) -> Result<(CheckpointId, Manifest, Layout)> {
+        let is_meant = |(id, names): &(&CheckpointId, &Vec<String>)| {
+            which.is_none_or(|which| id.to_string() == which || names.iter().any(|it| it == which))
+        };
+        let Some((&id, _)) = self.checkpoints.iter().rfind(is_meant) else {
+            let Some(which) = which else { fail!(Request, "the store has no checkpoint") };
+            let known = self
+                .checkpoints
+                .iter()
+                .flat_map(|(id, names)| names.iter().cloned().chain([id.to_string()]));
+            fail!(
+                Request,
+                "the store has no checkpoint or savepoint `{}`{}",
+                excerpt(which, 100),
+                suggest(which, known)
+            );
+        };
+        let manifest = Manifest::read(&*self.store, id).await?;
+        let layout = Layout::new(&manifest.shape);
+        if layout.tasks.len() != manifest.tasks.len() {
+            fail!(Corrupt, "the checkpoint does not have one part for each task");
+        }
+        Ok((id, manifest, layout))
+    }
+
+    /// A description of a checkpoint, which is named by number or as a savepoint.
+    pub async fn inspect(&self, which: Option<&str>) -> Result<Value> {
+        let (id, Manifest { shape, tasks }, layout) = self.choose(which).await?;
+        let describe = |(task, part): (&crate::graph::TaskLayout, &TaskPart)| {
+            let operator = &shape.operators[task.operator];
+            json!({
+                "operator": operator.name,
+                "task": task.part.index(),
+                "mode": operator.mode,
+                "state_version": operator.state_version,
+                "watermark": part.progress.watermark().map(|time| time.to_string()),
+                "counts": part.progress.counters,
+                "in_flight_bytes": part.in_flight_bytes,
+                "files": part.rows.iter().chain(&part.in_flight).collect::<Vec<_>>(),
+            })
+        };
+        let tasks: Vec<_> = layout.tasks.iter().zip(&tasks).map(describe).collect();
+        Ok(json!({ "checkpoint": id, "savepoints": self.checkpoints[&id], "tasks": tasks }))
+    }
+
+    /// Every row of `operator`'s state.
+    pub async fn dump(&self, which: Option<&str>, operator: &str) -> Result<Vec<Value>> {
+        let (_, Manifest { shape, tasks }, layout) = self.choose(which).await?;
+        let Some(index) = shape.find(operator) else {
+            let nearest = suggest(operator, shape.operators.iter().map(|it| &it.name));
+            fail!(Request, "the checkpoint has no operator `{}`{nearest}", excerpt(operator, 100));
+        };
+        let mut all = Vec::new();
+        for (task, part) in tasks[layout.ranges[index].clone()].iter().enumerate() {
+            let mut state = BTreeMap::new();
+            for file in &part.rows {
+                for rows in TaskPart::read_rows(&*self.store, file).await? {
+                    for (key, value) in rows.plain()? {
+                        let place =
+                            (rows.table.trim_start_matches('#').to_owned(), codec::encode(&key)?);
+                        state.insert(place, value.map(|value| (key, value)));
+                    }
+                }
+            }
+            for ((table, _), (key, value)) in
+                state.into_iter().filter_map(|(at, row)| Some((at, row?)))
+            {
+                all.push(json!({ "task": task, "table": table, "key": to_json(key), "value": to_json(value) }));
+            }
+        }
+        Ok(all)
+    }
+}
+
+/// JSON has no bytes, and only text for keys.
+fn to_json(value: rmpv::Value) -> Value {
+    let key = |key| match to_json(key) {
+        Value::String(text) => text,
+        other => other.to_string(),
+    };
+    match value {
+        rmpv::Value::Array(items) => items.into_iter().map(to_json).collect(),
+        rmpv::Value::Map(entries) => {
+            entries.into_iter().map(|(k, v)| (key(k), to_json(v))).collect()
+        }
+        rmpv::Value::Binary(bytes) => {
+            let hex: String = bytes.iter().map(|byte| format!("{byte:02x}")).collect();
+            json!({ "hex": hex })
+        }
+        plain => serde_json::to_value(plain).unwrap_or_default(),
+    }
+}

@@ -1,0 +1,141 @@
+//! A store in an S3 bucket. All fencing rests on create-if-absent, and nothing on replacing.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::TryStreamExt;
+use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
+use object_store::path::Path;
+use object_store::{ObjectStore, ObjectStoreExt, PutMode, RetryConfig};
+use tokio::runtime::{Builder, Runtime};
+use tokio::sync::OnceCell;
+
+use super::{Pending, Store};
+use crate::Failure;
+use crate::error::{Error, ErrorKind, Result};
+
+pub(super) struct Bucket {
+    client: Arc<AmazonS3>,
+    root: Path,
+    url: String,
+    /// Set once the server has shown that it honours create-if-absent.
+    fences: OnceCell<()>,
+    /// Transfers run here, where they delay no heartbeat. It is taken only by `drop`.
+    runtime: Option<Runtime>,
+}
+
+impl Bucket {
+    /// The store at `s3://{location}`. Endpoint, region and keys come from the `AWS_` variables.
+    pub(super) fn open(location: &str) -> Result<Self> {
+        let url = format!("s3://{}", location.trim_end_matches('/'));
+        let bad = |error: &dyn std::fmt::Display| {
+            Error::new(ErrorKind::Config, error).within(format_args!("cannot use {url} as a store"))
+        };
+        let (bucket, prefix) = location.split_once('/').unwrap_or((location, ""));
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
+        if bucket.is_empty() || !bucket.chars().all(is_plain) {
+            return Err(bad(&"it does not begin with a bucket's name"));
+        }
+        let root = Path::parse(prefix).map_err(|error| bad(&error))?;
+        // The job does the patient retrying, and tells the application of it.
+        let retry_timeout = Duration::from_secs(5);
+        let retry = RetryConfig { max_retries: 2, retry_timeout, ..RetryConfig::default() };
+        let builder = AmazonS3Builder::from_env().with_bucket_name(bucket).with_retry(retry);
+        let endpoint = builder.get_config_value(&AmazonS3ConfigKey::Endpoint);
+        let builder = match endpoint.is_some_and(|url| url.starts_with("http://")) {
+            true => builder.with_allow_http(true),
+            false => builder,
+        };
+        let client = Arc::new(builder.build().map_err(|error| bad(&error))?);
+        let mut runtime = Builder::new_multi_thread();
+        let runtime = runtime.worker_threads(1).thread_name("standfast-s3").enable_all().build();
+        let runtime = Some(runtime.map_err(|error| Error::new(ErrorKind::System, error))?);
+        Ok(Self { client, root, url, fences: OnceCell::new(), runtime })
+    }
+
+    async fn call<T: Send + 'static, F>(
+        &self,
+        name: &str,
+        call: impl FnOnce(Arc<AmazonS3>, Path) -> F,
+    ) -> io::Result<T>
+    where
+        F: Future<Output = object_store::Result<T>> + Send + 'static,
+    {
+        let path = Path::parse(format!("{}/{name}", self.root)).map_err(io::Error::other)?;
+        let runtime = self.runtime.as_ref().ok_or(io::ErrorKind::NotConnected)?;
+        let outcome = runtime.spawn(call(self.client.clone(), path)).await?;
+        outcome.map_err(|error| io::Error::other(Failure::from(error).to_string()))
+    }
+
+    async fn create_if_absent(&self, name: &str, bytes: Vec<u8>) -> io::Result<bool> {
+        let create = async |client: Arc<AmazonS3>, path| match client
+            .put_opts(&path, bytes.into(), PutMode::Create.into())
+            .await
+        {
+            Err(object_store::Error::AlreadyExists { .. }) => Ok(false),
+            outcome => outcome.map(|_| true),
+        };
+        self.call(name, create).await
+    }
+
+    async fn check_fencing(&self) -> io::Result<()> {
+        for _ in 0..2 {
+            if !self.create_if_absent("lock", Vec::new()).await? {
+                return Ok(());
+            }
+        }
+        Err(io::Error::other("the server ignores `If-None-Match`, so it cannot fence old writers"))
+    }
+}
+
+impl Store for Bucket {
+    fn get<'a>(&'a self, name: &'a str) -> Pending<'a, Option<Vec<u8>>> {
+        Box::pin(self.call(name, async |client, path| match client.get(&path).await {
+            Err(object_store::Error::NotFound { .. }) => Ok(None),
+            found => Ok(Some(found?.bytes().await?.into())),
+        }))
+    }
+
+    fn put<'a>(&'a self, name: &'a str, bytes: Vec<u8>) -> Pending<'a, ()> {
+        Box::pin(
+            self.call(name, async |client, path| client.put(&path, bytes.into()).await.map(drop)),
+        )
+    }
+
+    fn create<'a>(&'a self, name: &'a str, bytes: Vec<u8>) -> Pending<'a, bool> {
+        Box::pin(async move {
+            self.fences.get_or_try_init(|| self.check_fencing()).await?;
+            self.create_if_absent(name, bytes).await
+        })
+    }
+
+    fn list<'a>(&'a self, prefix: &'a str) -> Pending<'a, Vec<String>> {
+        Box::pin(async move {
+            let folder = super::folder_of(prefix);
+            let list =
+                async |client: Arc<AmazonS3>, path| client.list(Some(&path)).try_collect().await;
+            let objects: Vec<object_store::ObjectMeta> = self.call(folder, list).await?;
+            let names = objects.iter().filter_map(|object| object.location.filename());
+            Ok(super::matching(prefix, names))
+        })
+    }
+
+    fn delete<'a>(&'a self, name: &'a str) -> Pending<'a, ()> {
+        Box::pin(self.call(name, async |client, path| match client.delete(&path).await {
+            Err(object_store::Error::NotFound { .. }) => Ok(()),
+            outcome => outcome,
+        }))
+    }
+
+    fn locate(&self, name: &str) -> String {
+        format!("{}/{name}", self.url)
+    }
+}
+
+impl Drop for Bucket {
+    fn drop(&mut self) {
+        // The last holder may be inside another runtime, where waiting is not allowed.
+        self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
+    }
+}

@@ -1,0 +1,47 @@
+//! A store that the nodes of a cluster share.
+
+use std::sync::Arc;
+
+use super::{Pending, Registry, Store, create, read};
+use crate::codec::Kind;
+use crate::error::Result;
+
+/// A random number that belongs to the store, by which nodes know that they have the same one.
+pub(crate) async fn identity(store: &dyn Store) -> Result<u64> {
+    const NAME: &str = "job/identity";
+    create(store, Kind::Identity, NAME, &fastrand::u64(..)).await?;
+    read(store, Kind::Identity, NAME).await
+}
+
+/// A store whose job record is in a registry.
+pub(crate) struct WithRegistry(pub(crate) Arc<dyn Store>, pub(crate) Arc<dyn Registry>);
+
+impl Store for WithRegistry {
+    fn get<'a>(&'a self, name: &'a str) -> Pending<'a, Option<Vec<u8>>> {
+        self.0.get(name)
+    }
+
+    fn put<'a>(&'a self, name: &'a str, bytes: Vec<u8>) -> Pending<'a, ()> {
+        self.0.put(name, bytes)
+    }
+
+    fn create<'a>(&'a self, name: &'a str, bytes: Vec<u8>) -> Pending<'a, bool> {
+        self.0.create(name, bytes)
+    }
+
+    fn list<'a>(&'a self, prefix: &'a str) -> Pending<'a, Vec<String>> {
+        self.0.list(prefix)
+    }
+
+    fn delete<'a>(&'a self, name: &'a str) -> Pending<'a, ()> {
+        self.0.delete(name)
+    }
+
+    fn locate(&self, name: &str) -> String {
+        self.0.locate(name)
+    }
+
+    fn registry(&self) -> Option<&dyn Registry> {
+        Some(&*self.1)
+    }
+}
