@@ -4,6 +4,14 @@
 test:
     cargo test --workspace
 
+# Install etcd, MinIO and the other servers that tests start. For Debian, as root, with micromamba
+servers:
+    .ci/servers
+
+# The tests that start servers. Those with partitions need root
+test-servers *filter:
+    PATH="$PWD/target/minio/bin:$PATH" cargo test --workspace --all-features --test servers -- --test-threads=3 {{ filter }}
+
 # Formatting, lints and docs, with warnings denied
 lint:
     cargo fmt --all --check
@@ -17,6 +25,10 @@ fmt:
 # Flights by airport and hour, while primaries are killed
 demo:
     cargo run --bin flights -- --rate 2000 --kill-every 200ms
+
+# Three ledger processes on etcd, of which the supervisor is killed
+demo-cluster:
+    examples/tools/three-nodes
 
 # Seeds in the simulator
 chaos seeds="2000" *flags:

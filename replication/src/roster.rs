@@ -69,6 +69,8 @@ pub struct Roster {
     /// Since when nobody has been known to supervise.
     vacant_since: Option<Time>,
     rests_until: Time,
+    /// Since when others have been able to swap, while this node has not.
+    outdone_since: Option<Time>,
     /// The nodes that take replicas, each with since when another of them has not heard it.
     hosts: BTreeMap<HostId, Option<Time>>,
     checked: Option<Time>,
@@ -86,6 +88,7 @@ impl Roster {
             highest_term: Term(0),
             vacant_since: None,
             rests_until: Time(0),
+            outdone_since: None,
             hosts: BTreeMap::new(),
             checked: None,
         }
@@ -161,6 +164,7 @@ impl Roster {
     pub fn resign(&mut self, now: Time) {
         self.own.stance = Stance::Adrift;
         self.rests_until = now + self.timeout;
+        self.outdone_since = None;
         self.hosts.clear();
     }
 
@@ -210,16 +214,19 @@ impl Roster {
     }
 
     /// Whether a node that supervises, or bids, should leave that to others.
-    pub fn should_resign(&self, now: Time) -> bool {
+    pub fn should_resign(&mut self, now: Time) -> bool {
         let outranked = match self.own.stance {
             Stance::Leading(term) => term < self.highest_term,
             _ => false,
         };
-        let others_can = || self.fresh(now).any(|(_, beat)| beat.can_swap);
+        // When the registry itself fails or returns, nodes notice that one after another.
+        let is_outdone = !self.own.can_swap && self.fresh(now).any(|(_, beat)| beat.can_swap);
+        self.outdone_since = is_outdone.then(|| self.outdone_since.unwrap_or(now));
+        let patience = (2 * self.timeout).max(Duration::from_secs(1));
         let loses_a_host =
             self.hosts.keys().any(|it| *it != self.me && !self.peers.contains_key(it));
         let is_cut_off = self.share(now).is_lt() && loses_a_host;
-        outranked || is_cut_off || (!self.own.can_swap && others_can())
+        outranked || is_cut_off || self.outdone_since.is_some_and(|since| now - since > patience)
     }
 
     /// The nodes that a supervisor may place replicas on: they all hear each other. Of two that

@@ -300,7 +300,10 @@ impl World<'_> {
                     self.reconnect(to, from);
                 }
             }
-            Remedy::AddNode => self.add_host(),
+            Remedy::AddNode => {
+ self.add_host();
+ self.stimulate(None);
+}
             Remedy::Start if self.control.is_running() => {}
             Remedy::Start => self.start_coordinator(),
             Remedy::Weather(kind) => self.change_level(kind, |level| level - 1),

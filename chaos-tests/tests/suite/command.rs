@@ -81,6 +81,16 @@ fn case_14_a_checkpoint_right_after_an_aborted_one_restores_exactly() {
 }
 
 #[test]
+fn fifty_nodes_come_and_go() {
+    in_every_mode("fifty-nodes");
+}
+
+#[test]
+fn keepers_that_take_over_while_a_checkpoint_is_named_load_the_same_one() {
+    passes(&["--scenario", concat!(env!("CARGO_MANIFEST_DIR"), "/scenarios/keepers-during-naming.toml")]);
+}
+
+#[test]
 fn a_bad_scenario_is_named() {
     let file = tempfile::NamedTempFile::new().unwrap();
     for (text, says) in [

@@ -11,16 +11,6 @@ use crate::*;
 const LEDGER: &str = env!("CARGO_BIN_EXE_ledger");
 const FLAGS: &str = "--input 0.jsonl --input 1.jsonl 2.jsonl --output out --config standfast.toml --report report.json";
 
-fn with_inputs(count: u32) -> Scratch {
-    let scratch = Scratch::new();
-    for input in 0..3 {
-        let line = |payment| serde_json::to_string(&payment).unwrap() + "\n";
-        scratch
-            .write(&format!("{input}.jsonl"), sample(input, count).map(line).collect::<String>());
-    }
-    scratch
-}
-
 fn check(scratch: &Scratch, count: u32) {
     let mut postings: Vec<Posting> =
         scratch.published().iter().map(|it| serde_json::from_str(it).unwrap()).collect();
@@ -58,7 +48,7 @@ fn check(scratch: &Scratch, count: u32) {
 #[test]
 fn three_inputs_are_exact_while_primaries_are_killed() {
     for mode in ["passive", "active"] {
-        let scratch = with_inputs(3000);
+        let scratch = Scratch::with_payments(3000);
         scratch.write("standfast.toml", format!("parallelism = 2\nreplication.mode = '{mode}'"));
         succeeded(
             scratch
@@ -76,7 +66,7 @@ fn three_inputs_are_exact_while_primaries_are_killed() {
 fn survive_sigkills(lives: usize, settings: impl Fn(usize) -> String) {
     const COUNT: u32 = 6000;
     let (scratch, mut random, mut seen) =
-        (with_inputs(COUNT), fastrand::Rng::with_seed(1), Vec::new());
+        (Scratch::with_payments(COUNT), fastrand::Rng::with_seed(1), Vec::new());
     for life in 0..lives {
         scratch.write("standfast.toml", settings(life));
         let mut child = scratch

@@ -1,78 +1,18 @@
 //! The example programs, run as their users run them, and checked against independent answers.
 
+#[path = "../common/mod.rs"]
+mod common;
 mod flights;
 mod ledger;
 mod nexmark;
 mod web;
 
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Output, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde_json::Value;
 
-/// A folder to run programs in.
-struct Scratch(tempfile::TempDir);
-
-impl Scratch {
-    fn new() -> Self {
-        Self(tempfile::tempdir().unwrap())
-    }
-
-    fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
-    }
-
-    fn write(&self, name: &str, text: impl AsRef<[u8]>) {
-        std::fs::write(self.path(name), text).unwrap();
-    }
-
-    fn command(&self, program: &str, arguments: &str) -> Command {
-        let mut command = Command::new(program);
-        command.current_dir(self.0.path()).args(arguments.split_whitespace());
-        command.stdout(Stdio::piped()).stderr(Stdio::piped());
-        command
-    }
-
-    fn report(&self) -> Value {
-        serde_json::from_slice(&std::fs::read(self.path("report.json")).unwrap()).unwrap()
-    }
-
-    /// The lines of the finished files in `out`, sorted.
-    fn published(&self) -> Vec<String> {
-        let files =
-            std::fs::read_dir(self.path("out")).into_iter().flatten().map(|it| it.unwrap().path());
-        let files = files.filter(|file| file.extension().is_some_and(|it| it == "jsonl"));
-        sorted_lines(&files.map(|file| std::fs::read_to_string(file).unwrap()).collect::<String>())
-    }
-}
-
-fn sorted_lines(text: &str) -> Vec<String> {
-    let mut lines: Vec<_> = text.lines().map(String::from).collect();
-    lines.sort();
-    lines
-}
-
-/// Standard output, if the program succeeded.
-#[track_caller]
-fn succeeded(output: Output) -> String {
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8(output.stdout).unwrap()
-}
-
-fn until(mut holds: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !holds() {
-        assert!(start.elapsed() < Duration::from_secs(120), "the test is stuck");
-        std::thread::sleep(Duration::from_millis(2));
-    }
-}
-
-fn terminate(child: Child) -> Output {
-    let pid = nix::unistd::Pid::from_raw(child.id() as i32);
-    nix::sys::signal::kill(pid, nix::sys::signal::SIGTERM).unwrap();
-    child.wait_with_output().unwrap()
-}
+use self::common::*;
 
 fn data(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("data").join(name)

@@ -1,2 +1,13 @@
-//! x
-fn main() {}
+//! Tests against real servers, which each test starts for itself. `just servers` installs them.
+//! Partitions need network namespaces, and so root.
+
+mod cluster;
+#[path = "../common/mod.rs"]
+mod common;
+mod kafka;
+mod monitor;
+mod nats;
+mod network;
+mod nodes;
+mod postgres;
+mod support;

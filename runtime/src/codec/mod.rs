@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 pub(crate) use self::frame::{HEADER_BYTES, body_bytes};
 pub(crate) use self::frame::{Kind, seal, unseal};
 pub use self::packet::Packet;
-pub(crate) use self::walk::{digest, measure, weigh};
+pub(crate) use self::walk::{digest, heap_bytes, measure, weigh};
 use crate::error::{Error, ErrorKind, Result, excerpt};
 
 pub(crate) fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Vec<u8>> {

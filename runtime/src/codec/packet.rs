@@ -21,7 +21,8 @@ impl<T: Serialize + Send + Sync + 'static> Typed for T {
 }
 
 enum Form {
-    Typed(Box<dyn Typed>),
+    /// A batch often goes both to a follower and downstream, and is encoded once for both.
+    Typed(Box<dyn Typed>, OnceLock<Vec<u8>>),
     Encoded(ByteBuf, OnceLock<Box<dyn Typed>>),
 }
 
@@ -31,14 +32,14 @@ pub struct Packet(Arc<Form>);
 
 impl Packet {
     pub(crate) fn new<T: Serialize + Send + Sync + 'static>(value: T) -> Self {
-        Self(Arc::new(Form::Typed(Box::new(value))))
+        Self(Arc::new(Form::Typed(Box::new(value), OnceLock::new())))
     }
 
     pub(crate) fn get<T: Serialize + DeserializeOwned + Send + Sync + 'static>(
         &self,
     ) -> Result<&T> {
         let value: &dyn Any = match &*self.0 {
-            Form::Typed(value) => &**value,
+            Form::Typed(value, _) => &**value,
             Form::Encoded(bytes, decoded) => match decoded.get() {
                 Some(value) => &**value,
                 None => {
@@ -53,10 +54,13 @@ impl Packet {
         }
     }
 
-    pub(crate) fn encode(&self) -> Result<Vec<u8>> {
+    pub(crate) fn bytes(&self) -> Result<&[u8]> {
         match &*self.0 {
-            Form::Typed(value) => (**value).encode(),
-            Form::Encoded(bytes, _) => Ok(bytes.to_vec()),
+            Form::Typed(value, encoded) => match encoded.get() {
+                Some(bytes) => Ok(bytes),
+                None => (**value).encode().map(|bytes| &encoded.get_or_init(|| bytes)[..]),
+            },
+            Form::Encoded(bytes, _) => Ok(bytes),
         }
     }
 
@@ -67,7 +71,7 @@ impl Packet {
 
 impl Serialize for Packet {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_bytes(&self.encode().map_err(serde::ser::Error::custom)?)
+        serializer.serialize_bytes(self.bytes().map_err(serde::ser::Error::custom)?)
     }
 }
 

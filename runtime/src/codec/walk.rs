@@ -31,6 +31,12 @@ pub(crate) fn weigh<T: Serialize + ?Sized>(value: &T) -> usize {
     walk.bytes
 }
 
+/// Roughly the bytes that `value` holds outside itself. A type with nothing to drop has none.
+#[inline]
+pub(crate) fn heap_bytes<T: Serialize>(value: &T) -> usize {
+    if std::mem::needs_drop::<T>() { weigh(value) } else { 0 }
+}
+
 /// A hash that is the same in every process, and ignores the order of maps and hash sets.
 #[inline]
 pub(crate) fn digest<T: Serialize + ?Sized>(value: &T) -> u64 {

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use standfast_replication::{Run, Weigh};
 
+use super::columns::Elements;
 use crate::codec::{self, Packet};
 use crate::data::Data;
 use crate::error::Result;
@@ -12,6 +13,7 @@ use crate::time::Timestamp;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Mark {
     /// No more records before this time are expected.
+    #[serde(rename = "w")]
     Watermark(Timestamp),
     /// The sender should not hold the watermark back.
     Idle,
@@ -32,16 +34,14 @@ impl Mark {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Element<T> {
-    #[serde(rename = "r")]
     Record(T, Timestamp),
-    #[serde(rename = "m")]
     Mark(Mark),
 }
 
 impl<T: Data> Element<T> {
     #[inline]
     pub(crate) fn bytes(&self) -> usize {
-        size_of::<Self>() + self.record().map_or(0, codec::weigh)
+        size_of::<Self>() + self.record().map_or(0, codec::heap_bytes)
     }
 
     #[inline]
@@ -84,7 +84,7 @@ impl Chunk {
             from: 0,
             to: elements.len() as u64,
             bytes,
-            batch: Packet::new(elements),
+            batch: Packet::new(Elements(elements)),
             audit: Some(audit),
         }
     }
@@ -101,9 +101,9 @@ impl Chunk {
     }
 
     pub(crate) fn elements<T: Data>(&self) -> Result<&[Element<T>]> {
-        let batch = self.batch.get::<Vec<Element<T>>>();
+        let batch = self.batch.get::<Elements<T>>();
         let batch = batch.map_err(|error| error.within("a stored record does not fit its type"))?;
-        match batch.get(self.from as usize..self.to as usize) {
+        match batch.0.get(self.from as usize..self.to as usize) {
             Some(elements) => Ok(elements),
             None => crate::error::fail!(Corrupt, "a batch is shorter than its header says"),
         }

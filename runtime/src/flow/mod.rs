@@ -1,5 +1,6 @@
 //! How records leave an operator: through the stateless steps fused to it, into batches.
 
+mod columns;
 mod edge;
 mod element;
 mod event_time;

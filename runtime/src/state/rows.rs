@@ -29,10 +29,10 @@ impl<K: Key, V: Data> Changes<K, V> {
 
     #[inline]
     pub(super) fn add(&mut self, key: &K, value: Option<&V>) {
-        self.bytes += size_of::<(K, V)>() + codec::weigh(key);
+        self.bytes += size_of::<(K, V)>() + codec::heap_bytes(key);
         match value {
             Some(value) => {
-                self.bytes += codec::weigh(value);
+                self.bytes += codec::heap_bytes(value);
                 self.put.push((key.clone(), value.clone()));
             }
             None => self.delete.push(key.clone()),
@@ -62,7 +62,7 @@ pub(crate) type Migration = Arc<dyn Fn(&[u8]) -> Result<Vec<u8>> + Send + Sync>;
 
 impl Rows {
     fn untyped(&self) -> Result<Changes<rmpv::Value, rmpv::Value>> {
-        codec::decode(&self.changes.encode()?)
+        codec::decode(self.changes.bytes()?)
     }
 
     /// Each key with its new value, or with `None` if it is deleted.

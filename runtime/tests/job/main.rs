@@ -7,9 +7,13 @@ mod backpressure;
 mod bridge;
 mod change;
 mod checkpoints;
+#[cfg(feature = "cli")]
+mod command;
 mod embedding;
 mod failover;
 mod files;
+mod following;
+mod monitoring;
 mod poison;
 mod settings;
 mod sinks;

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use standfast::{Config, Context, Job, Operator, Output, State, block_on};
+use standfast::{Config, Context, Job, Operator, Output, State, Stream, block_on};
 use standfast_examples::cli::Outcome;
 use standfast_examples::paced::{Paced, Schedule};
 use tokio::time::sleep;
@@ -36,9 +36,9 @@ impl Operator for Sum {
 
 /// When output arrived, and the number of the last record.
 #[derive(Default)]
-struct Arrivals {
+pub struct Arrivals {
     times: Vec<Instant>,
-    last: Option<u64>,
+    pub last: Option<u64>,
 }
 
 impl Arrivals {
@@ -47,35 +47,65 @@ impl Arrivals {
         let shared = arrivals.clone();
         std::thread::spawn(move || {
             while let Some(Ok(number)) = block_on(output.next()) {
-                let (now, mut arrivals) = (Instant::now(), shared.lock());
-                arrivals.times.pop_if(|last| now - *last < Duration::from_micros(5));
-                arrivals.times.push(now);
-                arrivals.last = Some(number);
+                shared.lock().note(number);
             }
         });
         arrivals
     }
 
+    /// Output that comes again does not count.
+    pub fn note(&mut self, number: u64) {
+        if self.last < Some(number) {
+            let now = Instant::now();
+            self.times.pop_if(|last| now - *last < Duration::from_micros(5));
+            self.times.push(now);
+            self.last = Some(number);
+        }
+    }
+
     /// The longest pause that overlaps `from..to`.
-    fn longest_pause(&self, from: Instant, to: Instant) -> Duration {
+    pub fn longest_pause(&self, from: Instant, to: Instant) -> Duration {
         let pauses = self.times.windows(2).filter(|pair| pair[1] > from && pair[0] < to);
         pauses.map(|pair| pair[1] - pair[0]).max().unwrap_or(to - from)
     }
 }
 
-/// A backlog touches every key. Then the first task of `sum` is killed again and again.
-pub async fn failover(config: Config, keys: u64, kills: u64) -> Outcome<Value> {
-    let schedule = Schedule::new(Some(PER_SECOND)).after(keys);
-    let job = Job::new("failover");
-    let output = job
-        .source(
-            "numbers",
-            Paced::new(Numbers { below: u64::MAX, parallel: false }, schedule.clone()),
-        )
+/// What was measured at each kill.
+#[derive(Default)]
+pub struct Kills {
+    pub gaps: Vec<Duration>,
+    pub unprotected: Vec<Duration>,
+    /// The longest pause in the time before it.
+    pub quiet: Vec<Duration>,
+}
+
+impl Kills {
+    pub fn summary(mut self, keys: u64) -> Value {
+        json!({
+            "bench": "failover",
+            "keys": keys,
+            "gap_p50_ms": percentile_ms(&mut self.gaps, 0.5),
+            "gap_max_ms": percentile_ms(&mut self.gaps, 1.0),
+            "protected_again_ms": percentile_ms(&mut self.unprotected, 0.5),
+            "pause_between_kills_max_ms": percentile_ms(&mut self.quiet, 1.0),
+        })
+    }
+}
+
+/// A backlog touches every key, and then records come at a steady rate.
+pub fn sum_job(keys: u64) -> (Job, Stream<u64>) {
+    let (job, schedule) = (Job::new("failover"), Schedule::new(Some(PER_SECOND)).after(keys));
+    let numbers = job
+        .source("numbers", Paced::new(Numbers { below: u64::MAX, parallel: false }, schedule))
         .key_by(move |&i| if i < keys { i } else { splitmix64(i) % keys })
-        .process("sum", Sum { backlog: keys })
-        .output("output");
-    let arrivals = Arrivals::record(output);
+        .process("sum", Sum { backlog: keys });
+    (job, numbers)
+}
+
+/// Kills the first task of `sum` again and again.
+pub async fn failover(config: Config, keys: u64, kills: u64) -> Outcome<Value> {
+    let (job, numbers) = sum_job(keys);
+    let arrivals = Arrivals::record(numbers.output("output"));
     let running = job.start(config).await?;
     let next_output = async || {
         let seen = arrivals.lock().last;
@@ -87,7 +117,7 @@ pub async fn failover(config: Config, keys: u64, kills: u64) -> Outcome<Value> {
     };
     next_output().await?;
 
-    let (mut gaps, mut unprotected, mut quiet) = (Vec::new(), Vec::new(), Vec::new());
+    let mut figures = Kills::default();
     for _ in 0..kills {
         let rested = Instant::now();
         // So that the kill falls anywhere between two checkpoints.
@@ -96,24 +126,18 @@ pub async fn failover(config: Config, keys: u64, kills: u64) -> Outcome<Value> {
         let killed = Instant::now();
         running.faults().kill_primary("sum").await?;
         running.protected().await?;
-        unprotected.push(killed.elapsed());
+        figures.unprotected.push(killed.elapsed());
         sleep(Duration::from_millis(20)).await;
         next_output().await?;
         let arrivals = arrivals.lock();
-        quiet.push(arrivals.longest_pause(rested, killed - Duration::from_millis(5)));
-        gaps.push(arrivals.longest_pause(killed, Instant::now()));
+        figures.quiet.push(arrivals.longest_pause(rested, killed - Duration::from_millis(5)));
+        figures.gaps.push(arrivals.longest_pause(killed, Instant::now()));
     }
     let report = running.stop().await?;
-    Ok(json!({
-        "bench": "failover",
-        "keys": keys,
-        "failovers": report.failovers,
-        "rollbacks": report.rollbacks,
-        "gap_p50_ms": percentile_ms(&mut gaps, 0.5),
-        "gap_max_ms": percentile_ms(&mut gaps, 1.0),
-        "protected_again_ms": percentile_ms(&mut unprotected, 0.5),
-        "pause_between_kills_max_ms": percentile_ms(&mut quiet, 1.0),
-    }))
+    let mut figures = figures.summary(keys);
+    (figures["failovers"], figures["rollbacks"]) =
+        (report.failovers.into(), report.rollbacks.into());
+    Ok(figures)
 }
 
 /// From the moment a record is due until the application has it. The first 2 s do not count.

@@ -2,6 +2,7 @@
 
 mod checkpoints;
 mod latency;
+mod nodes;
 mod throughput;
 mod workload;
 
@@ -22,28 +23,26 @@ struct Arguments {
     /// A TOML file of settings [default: a temporary store, checkpoints every second]
     #[arg(long, value_name = "FILE", global = true)]
     config: Option<PathBuf>,
+    /// Run keyed-sum or failover as so many processes. It starts `etcd` unless the settings name one
+    #[arg(long, default_value_t = 1, global = true, value_parser = value_parser!(u64).range(1..=16))]
+    nodes: u64,
+    #[arg(long, global = true, hide = true)]
+    as_node: bool,
 }
 
 #[derive(Subcommand)]
 enum Workload {
     /// Throughput of a running sum for each key
-    KeyedSum {
-        #[arg(long, default_value_t = 60_000_000, value_parser = value_parser!(u64).range(1..))]
-        records: u64,
-        #[arg(long, default_value_t = 1)]
-        sources: usize,
-        #[arg(long, default_value_t = 100_000, value_parser = value_parser!(u64).range(1..))]
-        keys: u64,
-    },
+    KeyedSum(throughput::KeyedSum),
     /// The pause in committed output when a primary is killed
     Failover {
         #[arg(long, default_value_t = 1_000_000, value_parser = value_parser!(u64).range(1..))]
         keys: u64,
         #[arg(long, default_value_t = 10, value_parser = value_parser!(u64).range(1..))]
         kills: u64,
-        /// Only 1 so far
-        #[arg(long, default_value_t = 1, value_parser = value_parser!(u64).range(1..=1))]
-        nodes: u64,
+        /// With several nodes: SIGSTOP in place of SIGKILL
+        #[arg(long)]
+        freeze: bool,
     },
     /// The time from input to committed output, at 50,000 records a second
     CommitLatency,
@@ -65,21 +64,31 @@ enum Workload {
 }
 
 async fn run(arguments: Arguments) -> cli::Outcome {
-    let stores = tempfile::tempdir()?;
+    // A node is killed, and would leave its own folder behind.
+    let folder = (!arguments.as_node).then(tempfile::tempdir).transpose()?;
+    let stores = folder.as_ref().map(|it| it.path().to_owned()).unwrap_or_default();
     let file = arguments.config.as_deref();
     // Without a file, each workload has the settings that its peers are measured under.
     let settings = |name: &str, usual: Config| match file {
         Some(file) => Config::from_file(file),
-        None => usual.store(stores.path().join(name)).with_env(),
+        None => usual.store(stores.join(name)).with_env(),
     };
     let prompt = || settings("store", Config::new().commit(Commit::Replicated));
     let shuffled = |alignment: Alignment| {
         settings(&alignment.to_string(), Config::new().parallelism(2).alignment(alignment))
     };
+    let (as_node, leads) = (arguments.as_node, arguments.nodes > 1 && !arguments.as_node);
+    let cluster = || nodes::Cluster::new(arguments.nodes, file, &stores);
     let figures = match arguments.workload {
-        Workload::KeyedSum { records, sources, keys } => {
-            throughput::keyed_sum(settings("store", Config::new())?, records, sources, keys).await?
+        Workload::KeyedSum(shape) if leads => cluster()?.keyed_sum(shape.records)?,
+        Workload::Failover { keys, kills, freeze } if leads => {
+            cluster()?.failover(keys, kills, freeze)?
         }
+        Workload::Failover { keys, .. } if as_node => {
+            return nodes::failover_node(prompt()?, keys).await;
+        }
+        _ if leads => return Err("only keyed-sum and failover take --nodes".into()),
+        Workload::KeyedSum(shape) => shape.run(settings("store", Config::new())?, as_node).await?,
         Workload::Nexmark { query, events } => {
             throughput::nexmark(settings("store", Config::new())?, query, events).await?
         }

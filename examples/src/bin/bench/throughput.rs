@@ -2,12 +2,13 @@
 
 use std::time::Instant;
 
+use clap::value_parser;
 use serde_json::{Value, json};
-use standfast::{Config, Job, State};
+use standfast::{Config, Job, Key, State};
 use standfast_examples::cli::Outcome;
 use standfast_examples::nexmark::{Events, Query, Row};
 
-use crate::workload::{Numbers, Totals, splitmix64};
+use crate::workload::{Numbers, Sums, Totals, splitmix64};
 
 /// Runs `job` to its end, and returns its rate and its checkpoints.
 async fn measure(job: Job, config: Config, records: u64) -> Outcome<(u64, u64)> {
@@ -23,33 +24,77 @@ fn peak_rss_mib() -> Option<u64> {
     Some(line.split_whitespace().next()?.parse::<u64>().ok()? / 1024)
 }
 
-pub async fn keyed_sum(config: Config, records: u64, sources: usize, keys: u64) -> Outcome<Value> {
-    let job = Job::new("keyed-sum");
-    let totals = Totals::new(|&(_, sum): &(u64, u64)| sum);
-    job.source("numbers", Numbers { below: records, parallel: true })
-        .map(move |i| (splitmix64(i) % keys, i % 1000))
-        .key_by(|&(key, _)| key)
-        .stateful_map("sum", |(key, value), mut sum: State<u64>| {
-            *sum += value;
-            (key, *sum)
-        })
-        .sink("totals", totals.clone());
-    let config = config.operator_parallelism("numbers", sources);
-    let (records_per_s, checkpoints) = measure(job, config, records).await?;
-    let (committed, checksum) = totals.committed();
-    if committed != records {
-        return Err(
-            format!("{committed} of {records} records were committed; is the store new?").into()
-        );
+/// The shape of `keyed-sum`.
+#[derive(Clone, Copy, clap::Args)]
+pub struct KeyedSum {
+    #[arg(long, default_value_t = 60_000_000, value_parser = value_parser!(u64).range(1..))]
+    pub records: u64,
+    #[arg(long, default_value_t = 1)]
+    sources: usize,
+    #[arg(long, default_value_t = 100_000, value_parser = value_parser!(u64).range(1..))]
+    keys: u64,
+    /// Keys are text, like "customer-00001234"
+    #[arg(long)]
+    strings: bool,
+    /// Nine records in ten have the same key
+    #[arg(long)]
+    skewed: bool,
+    /// So many keyed operators in a row
+    #[arg(long, default_value_t = 1, value_parser = value_parser!(u64).range(1..=500))]
+    operators: u64,
+}
+
+impl KeyedSum {
+    fn build<K: Key>(
+        self,
+        job: &Job,
+        key_of: impl Fn(u64) -> K + Send + Sync + 'static,
+    ) -> Box<dyn Fn() -> Sums> {
+        let totals = Totals::new(|(_, sum): &(K, u64)| *sum);
+        let numbers = job.source("numbers", Numbers { below: self.records, parallel: true });
+        let mut stream = numbers.map(move |i| (key_of(i), i % 1000));
+        for number in 1..=self.operators {
+            let name = if number == 1 { "sum".to_owned() } else { format!("sum-{number}") };
+            stream = stream.key_by(|(key, _)| key.clone()).stateful_map(
+                &name,
+                |(key, value), mut sum: State<u64>| {
+                    *sum = sum.wrapping_add(value);
+                    (key, *sum)
+                },
+            );
+        }
+        stream.sink("totals", totals.clone());
+        Box::new(move || totals.committed())
     }
-    Ok(json!({
-        "bench": "keyed-sum",
-        "records": records,
-        "records_per_s": records_per_s,
-        "checksum": checksum,
-        "checkpoints": checkpoints,
-        "peak_rss_mib": peak_rss_mib(),
-    }))
+
+    /// On one node of several, only part of the records may be committed here.
+    pub async fn run(self, config: Config, is_node: bool) -> Outcome<Value> {
+        let (job, Self { records, keys, skewed, .. }) = (Job::new("keyed-sum"), self);
+        let key_of =
+            move |i: u64| if skewed && !i.is_multiple_of(10) { 0 } else { splitmix64(i) % keys };
+        let committed = match self.strings {
+            true => self.build(&job, move |i| format!("customer-{:08}", key_of(i))),
+            false => self.build(&job, key_of),
+        };
+        let config = config.operator_parallelism("numbers", self.sources);
+        let (records_per_s, checkpoints) = measure(job, config, records).await?;
+        let (committed, checksum) = committed();
+        if committed != records && !is_node {
+            return Err(format!(
+                "{committed} of {records} records were committed; is the store new?"
+            )
+            .into());
+        }
+        Ok(json!({
+            "bench": "keyed-sum",
+            "records": records,
+            "committed": committed,
+            "records_per_s": records_per_s,
+            "checksum": checksum,
+            "checkpoints": checkpoints,
+            "peak_rss_mib": peak_rss_mib(),
+        }))
+    }
 }
 
 pub async fn nexmark(config: Config, query: Query, events: u64) -> Outcome<Value> {

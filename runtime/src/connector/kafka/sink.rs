@@ -10,6 +10,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 use rdkafka::producer::{DeliveryFuture, FutureProducer, FutureRecord, Producer};
@@ -33,6 +34,9 @@ pub struct KafkaSink<T> {
     topic: String,
     progress_topic: String,
     key_of: Option<KeyOf<T>>,
+    /// The latest primary of each task that has opened in this process. An earlier one is stopped
+    /// here, before it can reopen and so have the broker fence its successor.
+    fences: Mutex<BTreeMap<usize, (u64, u64)>>,
 }
 
 /// Messages that wait for their transaction.
@@ -56,7 +60,7 @@ struct Lane {
 pub struct Producers {
     lanes: BTreeMap<usize, Lane>,
     open: Transaction,
-    accepts_rollback: bool,
+    recovery: Recovery,
 }
 
 impl<T> KafkaSink<T> {
@@ -65,7 +69,7 @@ impl<T> KafkaSink<T> {
             cluster,
             topic: topic.to_owned(),
             progress_topic: format!("{topic}.standfast"),
-            key_of: None,
+            key_of: None, fences: Mutex::default(),
         }
     }
 
@@ -83,6 +87,13 @@ impl<T> KafkaSink<T> {
         |failure| {
             failure.context(format_args!("topics `{}` and `{}`", self.topic, self.progress_topic))
         }
+    }
+
+    fn claim(&self, recovery: &Recovery) -> Result<(), Failure> {
+        let mut fences = self.fences.lock();
+        let latest = fences.entry(recovery.part().index()).or_default();
+        *latest = recovery.fence().max(*latest);
+        (*latest == recovery.fence()).then_some(()).ok_or_else(|| Failure::fatal("a later primary has taken over"))
     }
 
     /// Commits `messages`, and `note` under `key` in the progress topic. Returns the note's offset.
@@ -194,13 +205,14 @@ impl<T: Data> Sink<T> for KafkaSink<T> {
     type Token = Transaction;
 
     async fn open(&self, recovery: &Recovery) -> Result<Producers, Failure> {
+        self.claim(recovery)?;
         let mut lanes = BTreeMap::new();
         for task in recovery.tasks() {
             lanes.insert(task, self.open_lane(task, recovery).await.map_err(self.named())?);
         }
         let follows = recovery.latest.iter().any(|batch| batch.task == recovery.part().index());
         let open = Transaction { messages: Vec::new(), follows };
-        Ok(Producers { lanes, open, accepts_rollback: recovery.accepts_rollback })
+        Ok(Producers { lanes, open, recovery: recovery.clone() })
     }
 
     async fn write(&self, producers: &mut Producers, records: Records<T>) -> Result<(), Failure> {
@@ -224,11 +236,12 @@ impl<T: Data> Sink<T> for KafkaSink<T> {
         batch: BatchId,
         token: &Transaction,
     ) -> Result<(), Failure> {
+        self.claim(&producers.recovery)?;
         let lane = producers
             .lanes
             .get_mut(&batch.task)
             .ok_or_else(|| Failure::fatal("the batch is another task's"))?;
-        if lane.last.is_none() && token.follows && !producers.accepts_rollback {
+        if lane.last.is_none() && token.follows && !producers.recovery.accepts_rollback {
             return Err(self.named()(forgotten()));
         }
         if lane.last < Some(batch) {

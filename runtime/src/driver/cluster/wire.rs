@@ -152,3 +152,47 @@ impl Greeting {
         fail!(Incompatible, "node `{node}` cannot work with node `{name}`: {difference}")
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Frames that two nodes exchanged: a greeting, and then words.
+    const SAMPLE: &[u8] = include_bytes!("../../../tests/samples/wire-1");
+
+    async fn next<T: DeserializeOwned>(stream: &mut &[u8], kind: Kind) -> io::Result<T> {
+        read(stream, (kind, LARGEST_GREETING_BYTES), Duration::from_secs(60)).await
+    }
+
+    #[tokio::test]
+    async fn the_sample_of_this_version_is_read_and_written_alike() {
+        let mut stream = SAMPLE;
+        let greeting: Greeting = next(&mut stream, Kind::Greeting).await.unwrap();
+        assert_eq!(greeting.version, VERSION);
+        let mut written = codec::seal(Kind::Greeting, &greeting).unwrap();
+        while !stream.is_empty() {
+            written.extend(next::<Word>(&mut stream, Kind::Word).await.unwrap().frame().unwrap());
+        }
+        assert!(written == SAMPLE && SAMPLE.len() > 2000, "a change of the wire needs a new version");
+    }
+
+    #[tokio::test]
+    async fn a_node_of_another_version_is_refused_by_name() {
+        let known: Greeting = next(&mut { SAMPLE }, Kind::Greeting).await.unwrap();
+        let hello = known.hello.get::<Hello>().unwrap().clone();
+        assert!(known.check("ours", &hello).is_ok());
+        let later = Greeting { version: 2, node: "theirs".into(), hello: Packet::new("anything"), ..known };
+        let refusal = later.check("ours", &hello).err().unwrap().to_string();
+        assert_eq!(refusal, "node `theirs` has wire version 2, and node `ours` has 1");
+    }
+
+    #[tokio::test]
+    async fn a_flipped_bit_anywhere_in_a_frame_is_noticed() {
+        let frame = Word::Cancel(7).frame().unwrap();
+        for bit in 0..8 * frame.len() {
+            let mut damaged = frame.clone();
+            damaged[bit / 8] ^= 1 << (bit % 8);
+            assert!(next::<Word>(&mut &damaged[..], Kind::Word).await.is_err());
+        }
+    }
+}

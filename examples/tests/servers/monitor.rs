@@ -1,0 +1,169 @@
+//! The monitor's routes, as Prometheus and a browser see them.
+
+use std::io::{BufRead, BufReader, Write};
+use std::process::{ChildStdin, ChildStdout, Stdio};
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use standfast::{Config, Input, Job, Running, State, Timestamp, Watermarks};
+
+use crate::support::*;
+
+const ODD_NAME: &str = r#"<img src=x onerror="window.hacked=1">\ {a="b"}"#;
+
+async fn start() -> (Running, [Input<i64>; 2], String) {
+    let (job, address) = (Job::new("<b>shop</b>"), format!("127.0.0.1:{}", free_port()));
+    let [(east, from_east), (west, from_west)] =
+        ["east", "west"].map(|name| job.input::<i64>(name));
+    let timed = |stream: standfast::Stream<i64>| {
+        stream.event_time(Watermarks::ordered(), |&it| Timestamp::from_millis(it))
+    };
+    let count = |_, mut count: State<u64>| *count += 1;
+    timed(from_east)
+        .merge(timed(from_west))
+        .key_by(|it| it % 5)
+        .stateful_map(ODD_NAME, count)
+        .for_each("end", drop);
+    let config = Config::new()
+        .monitor(&address)
+        .slack(Duration::from_secs(1))
+        .interval(Duration::from_millis(200));
+    (job.start(config).await.unwrap(), [east, west], address)
+}
+
+#[tokio::test]
+async fn promtool_accepts_the_metrics_and_health_names_the_source_that_holds_the_watermark() {
+    let (running, [east, west], address) = start().await;
+    east.send(1000).await.unwrap();
+    west.send(9000).await.unwrap();
+    running.faults().kill_primary(ODD_NAME).await.unwrap();
+    let held = "the source east[0] holds the watermark";
+    soon(async || {
+        get(&address, "/healthz").is_some_and(|(status, text)| status == 503 && text.contains(held))
+    })
+    .await;
+    east.send(9000).await.unwrap();
+    soon(async || {
+        get(&address, "/healthz")
+            .is_some_and(|(status, text)| status == 200 && text.starts_with("ok"))
+    })
+    .await;
+
+    let (_, metrics) = get(&address, "/metrics").unwrap();
+    let labels = r#"{pipeline="<b>shop</b>",operator="<img src=x onerror=\"window.hacked=1\">\\ {a=\"b\"}",task="0"}"#;
+    for line in [
+        format!("standfast_task_epoch{labels} 2"),
+        format!("standfast_task_watermark_timestamp_seconds{labels} 9"),
+    ] {
+        assert!(metrics.lines().any(|it| it == line), "{line} is not in {metrics}");
+    }
+    assert!(metrics.contains("standfast_last_failover_gap_seconds{"));
+    let scratch = Scratch::new();
+    scratch.write("metrics", metrics);
+    let input = std::fs::File::open(scratch.path("metrics")).unwrap();
+    assert_eq!(
+        succeeded(scratch.command("promtool", "check metrics").stdin(input).output().unwrap()),
+        ""
+    );
+
+    let taken = failure_of(
+        {
+            let job = Job::new("second");
+            job.input::<u8>("in").1.discard();
+            job
+        },
+        Config::new().monitor(&address),
+    )
+    .await;
+    assert!(taken.contains("`monitor.listen`: cannot listen"), "{taken}");
+    running.stop().await.unwrap();
+    assert_eq!(get(&address, "/healthz"), None);
+}
+
+/// Headless Chromium, spoken to over a pipe.
+struct Browser {
+    _process: Process,
+    to: ChildStdin,
+    from: BufReader<ChildStdout>,
+    session: Value,
+}
+
+impl Browser {
+    fn open(scratch: &Scratch, url: &str) -> Self {
+        let flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking \
+                     --disable-component-update --disable-sync --user-data-dir=profile --remote-debugging-pipe \
+                     '--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1'";
+        let as_root = if nix::unistd::geteuid().is_root() { "--no-sandbox" } else { "" };
+        let line = format!("exec chromium {flags} {as_root} 3<&0 4>&1 >/dev/null");
+        let mut child = scratch
+            .command("sh", "-c")
+            .arg(line)
+            .stdin(Stdio::piped())
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
+        let (to, from) =
+            (child.stdin.take().unwrap(), BufReader::new(child.stdout.take().unwrap()));
+        let mut browser = Self { _process: Process(child), to, from, session: "".into() };
+        let target = browser.ask("Target.createTarget", json!({ "url": url }))["targetId"].take();
+        browser.session = browser.ask("Target.attachToTarget", json!({ "targetId": target, "flatten": true }))["sessionId"].take();
+        browser
+    }
+
+    fn ask(&mut self, method: &str, parameters: Value) -> Value {
+        let request =
+            json!({ "id": 1, "sessionId": self.session, "method": method, "params": parameters });
+        self.to.write_all(format!("{request}\0").as_bytes()).unwrap();
+        loop {
+            let mut message = Vec::new();
+            assert!(self.from.read_until(0, &mut message).unwrap() > 0, "Chromium has ended");
+            let mut message: Value = serde_json::from_slice(&message[..message.len() - 1]).unwrap();
+            if message["id"] == 1 {
+                return message["result"].take();
+            }
+        }
+    }
+
+    fn evaluate(&mut self, expression: &str) -> Value {
+        self.ask("Runtime.evaluate", json!({ "expression": expression, "returnByValue": true }))["result"]["value"].take()
+    }
+
+    fn texts(&mut self, selector: &str) -> Vec<String> {
+        let texts = self.evaluate(&format!(
+            "[...document.querySelectorAll('{selector}')].map(it => it.textContent)"
+        ));
+        serde_json::from_value(texts).unwrap_or_default()
+    }
+}
+
+#[tokio::test]
+async fn the_page_follows_a_failover_and_shows_markup_as_text() {
+    let ((running, [east, _west], address), scratch) = (start().await, Scratch::new());
+    let mut browser = Browser::open(&scratch, &format!("http://{address}/"));
+    until(|| browser.texts(".operator b") == ["east", "west", ODD_NAME, "end"]);
+    assert_eq!(browser.texts(".epoch"), ["epoch 1"; 4]);
+    let (primary, standby) = (
+        browser.texts(".task .primary").remove(2),
+        browser.texts(".task .seat:not(.primary)").remove(2),
+    );
+    assert_ne!(primary, standby);
+
+    east.send(1).await.unwrap();
+    running.faults().kill_primary(ODD_NAME).await.unwrap();
+    until(|| {
+        browser
+            .texts("#timeline li")
+            .iter()
+            .any(|line| line.contains(&format!("{ODD_NAME}[0] works again")))
+    });
+    assert_eq!(browser.texts(".epoch")[2], "epoch 2");
+    assert_eq!(browser.texts(".task .primary")[2], standby);
+    assert_eq!(browser.texts("h1"), ["<b>shop</b>"]);
+    assert_eq!(browser.evaluate("[document.images.length, typeof hacked, document.querySelectorAll('#edges path').length]"), json!([0, "undefined", 3]));
+    until(|| {
+        browser.texts("#strip line.bad").len() == 1 && !browser.texts("#strip line.good").is_empty()
+    });
+
+    drop(running);
+    until(|| browser.texts("#verdict")[0].contains("out of date"));
+}

@@ -1,0 +1,224 @@
+//! JetStream as a source and a sink.
+
+use std::time::Duration;
+
+use async_nats::jetstream::{self, Context, stream};
+use standfast::{Commit, Config, Job, Mode, Nats, Poison};
+use standfast_examples::ledger::{self, Payment, Posting};
+
+use crate::support::*;
+
+const URL_VARIABLE: &str = "LEDGER_NATS_URL";
+
+struct Server {
+    process: Option<Process>,
+    scratch: Scratch,
+    port: u16,
+    flags: &'static str,
+}
+
+impl Server {
+    fn new(scratch: Scratch, flags: &'static str) -> Self {
+        let mut server = Self { process: None, scratch, port: free_port(), flags };
+        server.restart();
+        server
+    }
+
+    fn restart(&mut self) {
+        self.process = None;
+        let line = format!("-js -sd nats -a 127.0.0.1 -p {} {}", self.port, self.flags);
+        self.process = Some(Process::start(
+            &self.scratch,
+            "nats",
+            &mut self.scratch.command("nats-server", &line),
+        ));
+        until(|| std::net::TcpStream::connect(("127.0.0.1", self.port)).is_ok());
+    }
+
+    fn url(&self) -> String {
+        format!("nats://127.0.0.1:{}", self.port)
+    }
+
+    async fn admin(&self) -> Context {
+        let options =
+            async_nats::ConnectOptions::with_user_and_password("app".into(), "secret".into());
+        let options = match self.flags.contains("--tls") {
+            true => options.add_root_certificates(self.scratch.path("ca.pem")),
+            false => options,
+        };
+        jetstream::new(options.connect(self.url()).await.unwrap())
+    }
+
+    /// A stream of the subjects under its name, which forgets an id almost at once.
+    async fn create(&self, name: &str) -> stream::Stream {
+        let (subjects, duplicate_window) = (vec![format!("{name}.>")], Duration::from_millis(100));
+        let config =
+            stream::Config { name: name.into(), subjects, duplicate_window, ..Default::default() };
+        self.admin().await.create_stream(config).await.unwrap()
+    }
+
+    async fn publish(
+        &self,
+        subject: &'static str,
+        payloads: impl IntoIterator<Item = impl ToString>,
+    ) {
+        let admin = self.admin().await;
+        for payload in payloads {
+            admin.publish(subject, payload.to_string().into()).await.unwrap().await.unwrap();
+        }
+    }
+
+    async fn count(&self, name: &str) -> u64 {
+        self.admin().await.get_stream(name).await.map_or(0, |it| it.cached_info().state.messages)
+    }
+
+    async fn messages(&self, name: &str) -> Vec<String> {
+        let stream = self.admin().await.get_stream(name).await.unwrap();
+        let mut all = Vec::new();
+        for sequence in 1..=stream.cached_info().state.last_sequence {
+            all.push(
+                String::from_utf8(stream.get_raw_message(sequence).await.unwrap().payload.into())
+                    .unwrap(),
+            );
+        }
+        all
+    }
+}
+
+/// The process that the test below starts and kills.
+#[tokio::test]
+#[ignore = "it is a part of another test, which runs it"]
+async fn ledger_process() {
+    let (url, job) = (std::env::var(URL_VARIABLE).unwrap(), Job::new("ledger"));
+    let nats = Nats::new(&url);
+    let inputs = ["A", "B", "C"].map(|name| job.source(name, nats.source::<Payment>(name)));
+    let postings: standfast::Stream<Posting> =
+        ledger::post(inputs.into_iter().reduce(standfast::Stream::merge).unwrap());
+    postings.sink("out", nats.sink("OUT", "OUT.{task}"));
+    let running = job.start(Config::from_file("standfast.toml").unwrap()).await.unwrap();
+    tokio::spawn(standfast_examples::cli::kill_in_turn(
+        running.handle(),
+        Duration::from_millis(100),
+    ));
+    running.wait().await.unwrap();
+}
+
+#[tokio::test]
+async fn from_stream_to_stream_is_exact_through_sigkills_and_a_restart_of_the_server() {
+    const LIVES: usize = 10;
+    let mut server = Server::new(Scratch::with_payments(3000), "");
+    for name in ["A", "B", "C", "OUT"] {
+        server.create(name).await;
+    }
+    let this = std::env::current_exe().unwrap();
+    for life in 0..LIVES {
+        let (mode, parallelism) = (Mode::ALL[life % 5], [1, 3, 2][life % 3]);
+        let settings = format!(
+            "parallelism = {parallelism}\nreplication.mode = '{mode}'\ncheckpoint = {{ store = 'store', interval = '50ms' }}"
+        );
+        server.scratch.write("standfast.toml", settings);
+        let mut command = server
+            .scratch
+            .command(this.to_str().unwrap(), "--ignored --exact nats::ledger_process --nocapture");
+        let mut ledger =
+            Process::start(&server.scratch, "ledger", command.env(URL_VARIABLE, server.url()));
+        let before = server.count("OUT").await;
+        for (input, subject) in ["A.in", "B.in", "C.in"].into_iter().enumerate() {
+            let payments = server.scratch.read(&format!("{input}.jsonl"));
+            server.publish(subject, payments.lines().skip(life * 300).take(300)).await;
+            if life % 4 == 1 && input == 1 {
+                signal(&server.process.as_ref().unwrap().0, Signal::SIGINT);
+                server.process.take().unwrap().ends_well();
+                server.restart();
+            }
+        }
+        // All but the last are killed in the midst of publishing.
+        let enough = if life + 1 < LIVES { before + 1 } else { 9000 };
+        soon(async || {
+            server.count("OUT").await >= enough || ledger.0.try_wait().unwrap().is_some()
+        })
+        .await;
+        assert!(ledger.0.try_wait().unwrap().is_none(), "{}", server.scratch.read("ledger.log"));
+    }
+    server.scratch.write("rows", server.messages("OUT").await.join("\n"));
+    server.scratch.check_ledger("rows");
+}
+
+#[tokio::test]
+async fn source_and_sink_conform_over_tls_with_a_login() {
+    let scratch = Scratch::new();
+    let _ = scratch.authority("ca");
+    let server = Server::new(
+        scratch,
+        "--tls --tlscert ca-node.pem --tlskey ca-node.key --user app --pass secret",
+    );
+    let tls = standfast::Tls::trusting(server.scratch.path("ca.pem"));
+    let nats = |password| Nats::new(&server.url()).tls(tls.clone()).login("app", password);
+    server.create("S").await;
+    let records: Vec<u32> = (0..20).collect();
+    let visible = async || {
+        // So that the server has forgotten every id.
+        tokio::time::sleep(Duration::from_millis(300)).await;
+        server.messages("S").await.iter().map(|it| it.parse().unwrap()).collect()
+    };
+    standfast_chaos::check_sink(nats("secret").sink("S", "S.out"), &records, visible)
+        .await
+        .unwrap();
+    standfast_chaos::check_source(nats("secret").source("S"), &records).await.unwrap();
+
+    let job = Job::new("test");
+    job.source("in", nats("wrong").source::<u32>("S")).discard();
+    let refused = failure_of(job, Config::new()).await;
+    assert!(refused.contains("authorization violation"), "{refused}");
+}
+
+#[tokio::test]
+async fn case_22_messages_that_expired_unread_are_an_error_with_their_number() {
+    let server = Server::new(Scratch::new(), "");
+    let (stream, nats) = (server.create("S").await, Nats::new(&server.url()));
+    let config = Config::new()
+        .store(server.scratch.path("store"))
+        .commit(Commit::Replicated)
+        .poison(Poison::DeadLetter);
+    let job = |source| {
+        let job = Job::new("test");
+        let outputs =
+            (job.source("in", source).output("out"), job.dead_letters().output("letters"));
+        (job, outputs)
+    };
+    server.publish("S.in", ["1", "oops", "3"]).await;
+    let (first, (mut numbers, mut letters)) = job(nats.source::<u32>("S"));
+    let running = first.start(config.clone()).await.unwrap();
+    assert_eq!((numbers.next().await, numbers.next().await), (Some(Ok(1)), Some(Ok(3))));
+    assert_eq!(letters.next().await.unwrap().unwrap().position, "S:2");
+    running.stop().await.unwrap();
+
+    server.publish("S.in", 4..=20).await;
+    stream.purge().keep(5).await.unwrap();
+    let refused = failure_of(job(nats.source("S")).0, config.clone()).await;
+    assert!(refused.contains("12 messages of stream `S`, from 4 to 15, expired"), "{refused}");
+    let (skipping, (mut numbers, _)) = job(nats.source("S").skip_gaps());
+    let _running = skipping.start(config).await.unwrap();
+    assert_eq!(numbers.next().await, Some(Ok(16)));
+}
+
+#[tokio::test]
+async fn a_sink_refuses_a_subject_that_is_not_its_own() {
+    let server = Server::new(Scratch::new(), "");
+    server.create("S").await;
+    server.publish("S.taken", ["1"]).await;
+    let cases = [
+        ("S.taken", 1, "a subject of its own"),
+        ("S.free", 2, "put `{task}` in the subject"),
+        ("S.a b\r\n", 1, "not a subject"),
+    ];
+    for (subject, parallelism, why) in cases {
+        let job = Job::new("test");
+        job.source("in", standfast::Iter::new(0..5))
+            .rebalance("spread")
+            .sink("out", Nats::new(&server.url()).sink("S", subject));
+        let refused = failure_of(job, Config::new().parallelism(parallelism)).await;
+        assert!(refused.contains(why), "{refused}");
+    }
+    assert_eq!(server.count("S").await, 1);
+}

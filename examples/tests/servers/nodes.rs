@@ -1,0 +1,332 @@
+//! Three `ledger` processes on three machines, with etcd and MinIO on a fourth.
+
+use std::time::Duration;
+
+use serde_json::Value;
+use standfast::Mode;
+
+use crate::network::{HUB, Network, address};
+use crate::support::*;
+
+const NODES: [usize; 3] = [1, 2, 3];
+const PAYMENTS: u32 = 12_000;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Fault {
+    Kill,
+    Freeze,
+    /// It still reaches etcd and the store.
+    CutFromNodes,
+    CutFromAll,
+}
+
+struct Rig {
+    nodes: [Option<Process>; 4],
+    etcd: Option<Process>,
+    _minio: Process,
+    network: Network,
+    scratch: Scratch,
+    mode: Mode,
+    output: &'static str,
+    /// What has been published so far.
+    seen: Vec<String>,
+}
+
+fn name(node: usize) -> String {
+    format!("n{node}")
+}
+
+impl Rig {
+    fn new(mode: Mode, commit: &str, output: &'static str) -> Self {
+        let (scratch, network, hub) =
+            (Scratch::with_payments(PAYMENTS), Network::new(3), address(HUB));
+        std::fs::create_dir_all(scratch.path("minio/bucket")).unwrap();
+        let mut minio =
+            network.command(HUB, &scratch, "minio server minio --address :9000 --certs-dir certs");
+        minio.envs([
+            ("MINIO_ROOT_USER", "dummy"),
+            ("MINIO_ROOT_PASSWORD", "dummy-key"),
+            ("MINIO_UPDATE", "off"),
+            ("MINIO_BROWSER", "off"),
+        ]);
+        let minio = Process::start(&scratch, "minio", &mut minio);
+        until(|| network.get(HUB, 9000, "/minio/health/cluster").is_some_and(|it| it.0 == 200));
+        let settings = format!(
+            "parallelism = 2\nreplication.mode = '{mode}'\noutput.commit = '{commit}'\n\
+             checkpoint = {{ store = 's3://bucket/ledger', interval = '300ms' }}\n\
+             monitor.listen = '127.0.0.1:9464'\n\
+             [cluster]\netcd = ['http://{hub}:2379']\nmin_nodes = 3\nfailure_timeout = '1s'\n\
+             allow_plaintext = true"
+        );
+        scratch.write("standfast.toml", settings);
+        let mut rig = Self {
+            nodes: Default::default(),
+            etcd: None,
+            _minio: minio,
+            network,
+            scratch,
+            mode,
+            output,
+            seen: Vec::new(),
+        };
+        rig.start_etcd();
+        NODES.into_iter().for_each(|node| rig.start(node, "--rate 20"));
+        rig.settle(&NODES);
+        rig
+    }
+
+    fn start_etcd(&mut self) {
+        let line = format!("etcd {}", etcd_flags(&format!("http://{}:2379", address(HUB))));
+        self.etcd = Some(Process::start(
+            &self.scratch,
+            "etcd",
+            &mut self.network.command(HUB, &self.scratch, &line),
+        ));
+    }
+
+    fn start(&mut self, node: usize, flags: &str) {
+        let line =
+            format!("{LEDGER} {INPUTS} --output {} --config standfast.toml {flags}", self.output);
+        let mut command = self.network.command(node, &self.scratch, &line);
+        command.env("STANDFAST_CLUSTER_NODE", name(node));
+        command.env("STANDFAST_CLUSTER_LISTEN", format!("{}:7001", address(node)));
+        command.env("AWS_ENDPOINT", format!("http://{}:9000", address(HUB)));
+        command.envs([("AWS_ACCESS_KEY_ID", "dummy"), ("AWS_SECRET_ACCESS_KEY", "dummy-key")]);
+        self.nodes[node] = Some(Process::start(&self.scratch, &name(node), &mut command));
+    }
+
+    fn signal(&self, node: usize, what: Signal) {
+        signal(&self.nodes[node].as_ref().unwrap().0, what);
+    }
+
+    fn snapshot(&self, node: usize) -> Value {
+        let body = self.network.get(node, 9464, "/page.json").map(|(_, body)| body);
+        serde_json::from_str::<Value>(&body.unwrap_or_default()).unwrap_or_default()["snapshot"]
+            .take()
+    }
+
+    fn supervisor(&self) -> usize {
+        let supervisor = self.snapshot(1)["supervisor"].take();
+        NODES.into_iter().find(|&node| supervisor == name(node)).unwrap()
+    }
+
+    fn published(&self) -> Vec<String> {
+        match self.output {
+            "-" => {
+                sorted_lines(&NODES.map(|node| self.scratch.read(&format!("n{node}.out"))).concat())
+            }
+            _ => self.scratch.published(),
+        }
+    }
+
+    fn wait(&mut self, mut holds: impl FnMut(&Self) -> bool) {
+        until(|| {
+            std::thread::sleep(Duration::from_millis(30));
+            let mut nodes = self.nodes.iter_mut().flatten();
+            assert!(nodes.all(|node| node.0.try_wait().unwrap().is_none()), "a node has ended");
+            holds(self)
+        });
+    }
+
+    fn flows(&mut self) {
+        let before = self.published().len();
+        self.wait(|rig| rig.published().len() > before);
+        let now = self.published();
+        assert!(self.seen.iter().all(|line| now.binary_search(line).is_ok()), "a line vanished");
+        self.seen = now;
+    }
+
+    /// Waits until the job runs on `nodes` alone, protected and at rest, and output flows.
+    fn settle(&mut self, nodes: &[usize]) {
+        let followed = !matches!(self.mode, Mode::Changelog | Mode::None);
+        let is_among = |host: &Value| nodes.iter().any(|&node| *host == name(node));
+        let is_settled = |snapshot: Value| {
+            let tasks = snapshot["tasks"].as_array().cloned().unwrap_or_default();
+            let seats = |task: &Value| {
+                [vec![task["primary"].clone()], task["standbys"].as_array().unwrap().clone()]
+                    .concat()
+            };
+            let is_whole = |task: &Value| {
+                seats(task).len() == 1 + usize::from(followed) && task["joining"][0].is_null()
+            };
+            let all: Vec<_> = tasks.iter().flat_map(seats).collect();
+            let is_used = |&node: &usize| !followed || all.contains(&name(node).into());
+            is_among(&snapshot["supervisor"])
+                && !all.is_empty()
+                && all.iter().all(is_among)
+                && tasks.iter().all(is_whole)
+                && nodes.iter().all(is_used)
+        };
+        self.wait(|rig| nodes.iter().all(|&node| is_settled(rig.snapshot(node))));
+        self.flows();
+    }
+
+    fn said(&self, what: &str) -> usize {
+        NODES
+            .iter()
+            .map(|node| self.scratch.read(&format!("n{node}.log")).matches(what).count())
+            .sum()
+    }
+
+    /// Strikes each node in turn, the supervisor's first.
+    fn strike_each(&mut self, fault: Fault) {
+        let (first, incidents) =
+            (self.supervisor(), self.said("failed over") + self.said("rolled back"));
+        for victim in NODES.into_iter().cycle().skip(first - 1).take(3) {
+            let others: Vec<_> = NODES.into_iter().filter(|&node| node != victim).collect();
+            let missed = self.said(&format!("node n{victim} is out of touch"));
+            match fault {
+                Fault::Kill => self.nodes[victim] = None,
+                Fault::Freeze => self.signal(victim, Signal::SIGSTOP),
+                Fault::CutFromNodes => self.network.cut(victim, others.iter().copied()),
+                Fault::CutFromAll => self.network.cut(victim, others.iter().copied().chain([HUB])),
+            }
+            self.wait(|rig| rig.said(&format!("node n{victim} is out of touch")) >= missed + 2);
+            self.settle(&others);
+            match fault {
+                Fault::Kill => self.start(victim, "--rate 20"),
+                Fault::Freeze => self.signal(victim, Signal::SIGCONT),
+                Fault::CutFromNodes | Fault::CutFromAll => self.network.heal(victim),
+            }
+            self.settle(&NODES);
+        }
+        assert!(
+            self.said("failed over") + self.said("rolled back") > incidents,
+            "{fault:?} struck no primary"
+        );
+    }
+
+    fn restart_etcd(&mut self) {
+        let complaints = self.said("cannot use etcd");
+        self.etcd = None;
+        self.wait(|rig| rig.said("cannot use etcd") >= complaints + 3);
+        self.start_etcd();
+        self.settle(&NODES);
+    }
+
+    fn restart_in_turn(&mut self) {
+        let rollbacks = self.said("rolled back");
+        for node in NODES {
+            self.signal(node, Signal::SIGTERM);
+            assert!(self.nodes[node].take().unwrap().ends_well());
+            self.start(node, "--rate 20");
+            self.settle(&NODES);
+        }
+        assert_eq!(self.said("rolled back"), rollbacks);
+    }
+
+    /// Ends all nodes with `how`, and lets new ones finish the job at full speed.
+    fn finish(mut self, how: Signal) {
+        NODES.into_iter().for_each(|node| self.signal(node, how));
+        for node in NODES {
+            assert_eq!(self.nodes[node].take().unwrap().ends_well(), how == Signal::SIGTERM);
+        }
+        assert!(self.published().len() < 3 * PAYMENTS as usize, "the input ran out too soon");
+        NODES.into_iter().for_each(|node| self.start(node, ""));
+        NODES.into_iter().for_each(|node| assert!(self.nodes[node].take().unwrap().ends_well()));
+        self.scratch.write("all", self.published().join("\n"));
+        self.scratch.check_ledger(if self.output == "-" { "--repeats all" } else { "out" });
+    }
+}
+
+impl Drop for Rig {
+    fn drop(&mut self) {
+        for node in NODES.into_iter().filter(|_| std::thread::panicking()) {
+            let log = self.scratch.read(&format!("n{node}.log"));
+            let last: Vec<_> = log.lines().rev().take(25).collect();
+            eprintln!(
+                "n{node}, latest first:\n{}\n{}\n",
+                last.join("\n"),
+                self.snapshot(node)["health"]
+            );
+        }
+    }
+}
+
+fn survives_everything(mode: Mode) {
+    let mut rig = Rig::new(mode, "checkpoint", "out");
+    for fault in [Fault::Kill, Fault::Freeze, Fault::CutFromNodes, Fault::CutFromAll] {
+        rig.strike_each(fault);
+    }
+    assert_eq!(rig.said("rolled back") > 0, mode == Mode::None);
+    rig.restart_etcd();
+    rig.restart_in_turn();
+    rig.finish(Signal::SIGKILL);
+}
+
+#[test]
+fn passive_survives_everything() {
+    survives_everything(Mode::Passive);
+}
+
+#[test]
+fn active_survives_everything() {
+    survives_everything(Mode::Active);
+}
+
+#[test]
+fn changelog_survives_everything() {
+    survives_everything(Mode::Changelog);
+}
+
+#[test]
+fn upstream_backup_survives_everything() {
+    survives_everything(Mode::UpstreamBackup);
+}
+
+#[test]
+fn none_survives_everything() {
+    survives_everything(Mode::None);
+}
+
+#[test]
+fn journals_keep_prompt_output_exact_through_the_loss_of_all_nodes() {
+    let mut rig = Rig::new(Mode::Changelog, "replicated", "out");
+    rig.strike_each(Fault::Freeze);
+    rig.finish(Signal::SIGKILL);
+}
+
+#[test]
+fn printed_lines_are_never_lost_and_repeat_only_identically() {
+    let mut rig = Rig::new(Mode::Passive, "replicated", "-");
+    rig.strike_each(Fault::Kill);
+    rig.strike_each(Fault::Freeze);
+    rig.finish(Signal::SIGTERM);
+}
+
+#[test]
+fn without_etcd_output_flows_and_nobody_is_promoted() {
+    let mut rig = Rig::new(Mode::Passive, "replicated", "out");
+    rig.etcd = None;
+    rig.wait(|rig| rig.said("cannot use etcd") >= 12);
+    rig.flows();
+    let victim = rig.supervisor() % 3 + 1;
+    let failovers = rig.said("failed over");
+    rig.nodes[victim] = None;
+    let complaints = rig.said("cannot use etcd");
+    rig.wait(|rig| rig.said("cannot use etcd") >= complaints + 12);
+    assert_eq!(rig.said("failed over"), failovers);
+    rig.start_etcd();
+    rig.wait(|rig| rig.said("failed over") > failovers);
+    rig.start(victim, "--rate 20");
+    rig.settle(&NODES);
+    rig.finish(Signal::SIGTERM);
+}
+
+#[test]
+fn of_two_nodes_that_cannot_hear_each_other_one_is_left_out() {
+    let mut rig = Rig::new(Mode::Active, "replicated", "out");
+    for supervisor_is_one in [false, true] {
+        let supervisor = rig.supervisor();
+        let (a, b) = (supervisor % 3 + 1, (supervisor + 1) % 3 + 1);
+        let other = if supervisor_is_one { supervisor } else { b };
+        let failovers = rig.said("failed over");
+        rig.network.cut(a, [other].into_iter());
+        rig.wait(|rig| rig.said("failed over") > failovers);
+        rig.flows();
+        rig.network.heal(a);
+        rig.settle(&NODES);
+        assert_eq!(rig.supervisor(), supervisor);
+    }
+    rig.finish(Signal::SIGTERM);
+}

@@ -1,0 +1,224 @@
+//! The PostgreSQL sink, on a server with default settings.
+
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use standfast::{Config, Iter, Job, PostgresSink, State, Tls};
+
+use crate::support::*;
+
+struct Postgres {
+    process: Option<Process>,
+    scratch: Scratch,
+    port: u16,
+    flags: &'static str,
+}
+
+impl Postgres {
+    fn new(scratch: Scratch, flags: &'static str) -> Self {
+        scratch.write("password", "se'cret");
+        let mut server = Self { process: None, scratch, port: free_port(), flags };
+        let init =
+            "-D data -U app --pwfile password -A scram-sha-256 -E UTF8 --no-locale --no-sync";
+        succeeded(server.tool("initdb", init).output().unwrap());
+        server.start();
+        server
+    }
+
+    /// PostgreSQL refuses to run as root.
+    fn tool(&self, name: &str, arguments: &str) -> Command {
+        let folder = succeeded(Command::new("pg_config").arg("--bindir").output().unwrap());
+        let mut command = self.scratch.command(&format!("{}/{name}", folder.trim()), arguments);
+        if nix::unistd::geteuid().is_root() {
+            let user = nix::unistd::User::from_name("nobody").unwrap().unwrap();
+            for name in ["", "ca-node.key"].into_iter().filter(|it| self.scratch.path(it).exists())
+            {
+                chown(self.scratch.path(name), Some(user.uid.as_raw()), None).unwrap();
+            }
+            command.uid(user.uid.as_raw()).gid(user.gid.as_raw());
+        }
+        command
+    }
+
+    fn start(&mut self) {
+        let line = format!(
+            "-D data -h 127.0.0.1 -p {} --unix_socket_directories= {}",
+            self.port, self.flags
+        );
+        self.process =
+            Some(Process::start(&self.scratch, "postgres", &mut self.tool("postgres", &line)));
+        until(|| self.try_query("SELECT 1").is_some());
+    }
+
+    /// An immediate shutdown, after which the server recovers as from a crash.
+    fn crash(&mut self) {
+        if let Some(process) = self.process.take() {
+            signal(&process.0, Signal::SIGQUIT);
+            process.ends_well();
+        }
+    }
+
+    fn url(&self) -> String {
+        format!("postgres://app:se%27cret@127.0.0.1:{}/postgres", self.port)
+    }
+
+    fn try_query(&self, sql: &str) -> Option<String> {
+        let output =
+            self.scratch.command("psql", "-XAt").args([&self.url(), "-c", sql]).output().unwrap();
+        output.status.success().then(|| String::from_utf8(output.stdout).unwrap().trim().to_owned())
+    }
+
+    fn query(&self, sql: &str) -> String {
+        self.try_query(sql).unwrap()
+    }
+}
+
+impl Drop for Postgres {
+    fn drop(&mut self) {
+        self.crash();
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Total {
+    #[serde(rename = "wh\"o")]
+    who: String,
+    total: i64,
+}
+
+const COLUMNS: &str = r#""wh""o" text PRIMARY KEY, total bigint, note text DEFAULT 'kept'"#;
+
+fn totals(count: i64, sink: PostgresSink) -> Job {
+    let job = Job::new("totals");
+    let add = |n: i64, mut total: State<i64>| {
+        *total += n;
+        Total { who: format!("k{}", n % 3), total: *total }
+    };
+    job.source("numbers", Iter::new(0..count))
+        .key_by(|n| n % 3)
+        .stateful_map("sum", add)
+        .sink("rows", sink);
+    job
+}
+
+#[test]
+fn the_ledger_is_exact_through_sigkills_and_a_crash_of_the_server() {
+    let mut server = Postgres::new(Scratch::with_payments(4000), "");
+    for input in ["0.jsonl", "1.jsonl", "2.jsonl"] {
+        let plain = server.scratch.read(input);
+        let odd = plain
+            .replace("\"a1", r#""'); DROP TABLE ledger; --\"\\"#)
+            .replace("\"a2", "\"账户 سلام 🙂")
+            .replace("\"b3", r#""<script>\n$1"#);
+        server.scratch.write(input, odd);
+    }
+    let flags = format!("{INPUTS} --output {} --config standfast.toml", server.url());
+    let count = |server: &Postgres| {
+        server.try_query("SELECT count(*) FROM ledger").map_or(0, |it| it.parse().unwrap())
+    };
+    for life in 0..10 {
+        let (mode, parallelism) = (standfast::Mode::ALL[life % 5], [1, 3, 2][life % 3]);
+        let commit = if life % 5 == 2 { "replicated" } else { "checkpoint" };
+        let settings = format!(
+            "parallelism = {parallelism}\nreplication.mode = '{mode}'\noutput.commit = '{commit}'\n\
+             checkpoint = {{ store = 'store', interval = '50ms' }}"
+        );
+        server.scratch.write("standfast.toml", settings);
+        let mut ledger =
+            server.scratch.command(LEDGER, &format!("{flags} --rate 100 --kill-every 100ms"));
+        let mut ledger = Process::start(&server.scratch, "ledger", &mut ledger);
+        for round in 0..1 + usize::from(life % 4 == 0) {
+            if round == 1 {
+                server.crash();
+                server.start();
+            }
+            let before: u32 = count(&server);
+            until(|| count(&server) > before || ledger.0.try_wait().unwrap().is_some());
+        }
+        std::thread::sleep(Duration::from_millis(life as u64 * 13));
+        assert!(ledger.0.try_wait().unwrap().is_none(), "{}", server.scratch.read("ledger.log"));
+    }
+    assert!(server.scratch.read("ledger.log").contains("will retry"));
+    succeeded(server.scratch.command(LEDGER, &flags).output().unwrap());
+    server.scratch.write("rows", server.query("SELECT row_to_json(ledger) FROM ledger"));
+    server.scratch.check_ledger("rows");
+}
+
+#[tokio::test]
+async fn the_sink_conforms() {
+    let server = Postgres::new(Scratch::new(), "");
+    let records: Vec<_> =
+        (0..20).map(|total| Total { who: format!("it's {total}"), total }).collect();
+    let visible = async || {
+        let rows = server.query(r#"SELECT row_to_json(t) FROM "odd ""table" t"#);
+        rows.lines().map(|row| serde_json::from_str(row).unwrap()).collect()
+    };
+    let sink = PostgresSink::new(&server.url(), "odd \"table").unwrap().create_table(COLUMNS);
+    standfast_chaos::check_sink(sink, &records, visible).await.unwrap();
+}
+
+#[tokio::test]
+async fn upserts_leave_the_last_value_of_each_key_over_tls() {
+    let scratch = Scratch::new();
+    let _ = scratch.authority("ca");
+    std::fs::set_permissions(scratch.path("ca-node.key"), PermissionsExt::from_mode(0o600))
+        .unwrap();
+    let server = Postgres::new(
+        scratch,
+        "--ssl=on --ssl_cert_file=../ca-node.pem --ssl_key_file=../ca-node.key",
+    );
+    let sink = |tls| {
+        PostgresSink::new(&server.url(), "totals")
+            .unwrap()
+            .create_table(COLUMNS)
+            .upsert(["wh\"o"])
+            .tls(tls)
+    };
+    let config = Config::new().parallelism(2).store(server.scratch.path("store"));
+
+    let stranger = sink(server.scratch.authority("other"));
+    let refused = failure_of(totals(10, stranger), Config::new().retry_for(Duration::ZERO)).await;
+    assert!(refused.contains("certificate"), "{refused}");
+    for count in [1000, 3000] {
+        let job = totals(count, sink(Tls::trusting(server.scratch.path("ca.pem"))));
+        within(job.start(config.clone()).await.unwrap().wait()).await.unwrap();
+        let sum = |key: i64| format!("k{key}|{}|kept", (key..count).step_by(3).sum::<i64>());
+        assert_eq!(server.query("SELECT * FROM totals ORDER BY 1"), [0, 1, 2].map(sum).join("\n"));
+    }
+}
+
+#[tokio::test]
+async fn what_does_not_belong_together_is_refused_with_the_cause() {
+    let server = Postgres::new(Scratch::new(), "");
+    let sink =
+        |url: &str, table, columns| PostgresSink::new(url, table).unwrap().create_table(columns);
+    let (url, plain) = (server.url(), r#""wh""o" text, total bigint"#);
+    let stored = Config::new().store(server.scratch.path("store"));
+    within(totals(10, sink(&url, "log", plain)).start(stored.clone()).await.unwrap().wait())
+        .await
+        .unwrap();
+    server.query(&format!("CREATE TABLE other ({plain})"));
+    let cases = [
+        (sink(&url, "log", plain), Config::new(), "a run with another store"),
+        (sink(&url, "other", plain), stored.clone(), "but not to this table"),
+        (sink(&url, "absent", plain), stored, "table \"absent\": it does not exist"),
+        (
+            sink(&url, "narrow", "total bigint"),
+            Config::new(),
+            "column \"wh\"o\" of relation \"narrow\" does not exist",
+        ),
+        (
+            sink(&url.replace("cret", "x"), "log", plain),
+            Config::new(),
+            "password authentication failed",
+        ),
+    ];
+    for (sink, config, why) in cases {
+        let refused = failure_of(totals(20, sink), config).await;
+        assert!(refused.contains(why), "{refused}");
+    }
+    assert_eq!(server.query("SELECT count(*) FROM log"), "10");
+}

@@ -1,0 +1,141 @@
+//! Servers, certificates, and the independent checker.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::process::{Child, Command};
+use std::sync::atomic::{AtomicU16, Ordering::SeqCst};
+use std::time::Duration;
+
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use standfast::Tls;
+
+pub use crate::common::*;
+
+pub const LEDGER: &str = env!("CARGO_BIN_EXE_ledger");
+pub const INPUTS: &str = "--input 0.jsonl 1.jsonl 2.jsonl";
+
+/// A process that ends with its test. What it prints is added to `NAME.out` and `NAME.log`.
+pub struct Process(pub Child);
+
+impl Process {
+    pub fn start(scratch: &Scratch, name: &str, command: &mut Command) -> Self {
+        let log = |ending| {
+            File::options()
+                .create(true)
+                .append(true)
+                .open(scratch.path(&format!("{name}.{ending}")))
+                .unwrap()
+        };
+        match command.stdout(log("out")).stderr(log("log")).spawn() {
+            Ok(child) => Self(child),
+            Err(error) => {
+                panic!("{:?}: {error}; `just servers` installs it", command.get_program())
+            }
+        }
+    }
+
+    pub fn ends_well(mut self) -> bool {
+        until(|| self.0.try_wait().unwrap().is_some());
+        self.0.wait().unwrap().success()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = (self.0.kill(), self.0.wait());
+    }
+}
+
+impl Scratch {
+    pub fn read(&self, name: &str) -> String {
+        std::fs::read_to_string(self.path(name)).unwrap_or_default()
+    }
+
+    /// Runs `check-ledger` on `output` and the three inputs.
+    pub fn check_ledger(&self, output: &str) {
+        let checker = concat!(env!("CARGO_MANIFEST_DIR"), "/tools/check-ledger");
+        let arguments = format!("{output} 0.jsonl 1.jsonl 2.jsonl");
+        assert!(
+            succeeded(self.command(checker, &arguments).output().unwrap()).starts_with("exact")
+        );
+    }
+
+    /// Makes an authority `CA.pem`, and under it `CA-node.pem` and `.key`, for loopback.
+    pub fn authority(&self, name: &str) -> Tls {
+        let named = |mut parameters: CertificateParams, name: &str| {
+            parameters.distinguished_name.push(DnType::CommonName, name);
+            parameters
+        };
+        let mut authority = named(CertificateParams::default(), name);
+        authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        let authority =
+            CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
+        let hosts = CertificateParams::new(["localhost".into(), "127.0.0.1".into()]).unwrap();
+        let key = KeyPair::generate().unwrap();
+        let [ca, chain, secret] =
+            [".pem", "-node.pem", "-node.key"].map(|it| format!("{name}{it}"));
+        self.write(&ca, authority.pem());
+        self.write(&chain, named(hosts, "node").signed_by(&key, &authority).unwrap().pem());
+        self.write(&secret, key.serialize_pem());
+        Tls::trusting(self.path(&ca)).identity(self.path(&chain), self.path(&secret))
+    }
+}
+
+/// A free port below those that the system hands out, so that it stays free while its server is
+/// down. Each process starts somewhere else.
+pub fn free_port() -> u16 {
+    static TAKEN: AtomicU16 = AtomicU16::new(0);
+    let first = (std::process::id() % 200) as u16 * 100;
+    let next = || 10_000 + (first + TAKEN.fetch_add(1, SeqCst)) % 20_000;
+    std::iter::repeat_with(next)
+        .find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok())
+        .unwrap()
+}
+
+/// The status and the body, if the server answers.
+pub fn get(address: &str, path: &str) -> Option<(u16, String)> {
+    let mut stream = TcpStream::connect(address).ok()?;
+    stream.set_read_timeout(Some(Duration::from_secs(5))).unwrap();
+    stream.write_all(format!("GET {path} HTTP/1.0\r\nHost: {address}\r\n\r\n").as_bytes()).ok()?;
+    let mut answer = String::new();
+    stream.read_to_string(&mut answer).ok()?;
+    Some((answer.get(9..12)?.parse().ok()?, answer.split_once("\r\n\r\n")?.1.to_owned()))
+}
+
+/// The flags of a one-member etcd that serves clients at `url`.
+pub fn etcd_flags(url: &str) -> String {
+    // The peer's URL is part of the stored membership, so it must be the same after a restart.
+    let peer = format!("unix://peer:{}", url.rsplit_once(':').unwrap().1);
+    format!(
+        "--data-dir etcd --listen-client-urls {url} --advertise-client-urls {url} \
+         --listen-peer-urls {peer} --initial-advertise-peer-urls {peer} \
+         --initial-cluster default={peer} --heartbeat-interval 20 --election-timeout 200"
+    )
+}
+
+pub async fn soon(mut holds: impl AsyncFnMut() -> bool) {
+    let waiting = async {
+        while !holds().await {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    };
+    within(waiting).await;
+}
+
+pub async fn within<T>(future: impl Future<Output = T>) -> T {
+    tokio::time::timeout(Duration::from_secs(120), future).await.expect("the test is stuck")
+}
+
+/// The error that ends a job, at its start or later.
+pub async fn failure_of(job: standfast::Job, config: standfast::Config) -> String {
+    within(async { job.start(config).await?.wait().await }).await.unwrap_err().to_string()
+}
+
+/// Kills each task's primary once.
+pub async fn kill_each_task(job: &standfast::Handle) {
+    for task in job.tasks().await.unwrap() {
+        within(job.protected()).await.unwrap();
+        job.faults().kill_primary(task).await.unwrap();
+    }
+}

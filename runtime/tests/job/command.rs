@@ -1,0 +1,64 @@
+//! The `standfast` command.
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+use standfast::Mode;
+
+use crate::support::*;
+
+/// What it printed, or else its complaint.
+fn run(folder: &Path, arguments: &str) -> Result<String, String> {
+    let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_standfast"));
+    let output = command.current_dir(folder).args(arguments.split(' ')).output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+}
+
+#[tokio::test]
+async fn it_lists_inspects_dumps_and_verifies_a_store_even_while_its_job_runs() {
+    let (folder, tap, vault) = (tempfile::tempdir().unwrap(), Tap::default(), Vault::new());
+    let run = |arguments: &str| run(folder.path(), arguments);
+    let settings = config(Mode::Passive).parallelism(2).store(folder.path().join("store"));
+    let settings = settings.interval(ms(3_600_000)).commit(standfast::Commit::Replicated).retain(9);
+    let running = chain_job(&tap, &vault).start(settings).await.unwrap();
+    for (count, name) in [(100, "early"), (104, "late")] {
+        tap.open_to(count);
+        vault.holds(count as usize).await;
+        running.savepoint(name).await.unwrap();
+    }
+
+    let list = run("list store").unwrap();
+    let lines: Vec<Vec<_>> = list.lines().skip(1).map(|line| line.split_whitespace().collect()).collect();
+    assert_eq!(lines, [["1", "5", "100", "early"], ["2", "5", "104", "late"]]);
+    let inspected: Value = serde_json::from_str(&run("inspect store --checkpoint 1").unwrap()).unwrap();
+    assert_eq!((&inspected["savepoints"], &inspected["tasks"][2]["operator"]), (&json!(["early"]), &json!("chain")));
+    for (count, arguments) in [(100, "dump store chain --checkpoint early"), (104, "dump store chain")] {
+        let rows = run(arguments).unwrap();
+        let rows = rows.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+        let rows = rows.map(|row| (row["key"].as_u64().unwrap(), row["value"].as_u64().unwrap()));
+        let last = expected_chain(0..count).into_iter().rev().take(KEYS as usize);
+        assert_eq!(sorted(rows.collect()), sorted(last.map(|(number, hash)| (number % KEYS, hash)).collect()));
+    }
+    assert_says(run("dump store chian").unwrap_err(), &["did you mean `chain`"]);
+    assert_says(run("inspect store --checkpoint erly").unwrap_err(), &["did you mean `early`"]);
+    assert_says(run("list elsewhere").unwrap_err(), &["elsewhere is not a store"]);
+    assert_eq!(run("verify store").unwrap(), "2 checkpoints are whole\n");
+
+    let file = inspected["tasks"][2]["files"][0].as_str().unwrap();
+    std::fs::write(folder.path().join("store").join(file), b"SFST").unwrap();
+    assert_says(run("verify store").unwrap_err(), &[file, "cut short"]);
+}
+
+#[test]
+fn it_checks_settings() {
+    let folder = tempfile::tempdir().unwrap();
+    let check = |text: &str| {
+        std::fs::write(folder.path().join("job.toml"), text).unwrap();
+        run(folder.path(), "check job.toml")
+    };
+    assert_says(check("checkpoint.store = 'state'\n[cluster]\netcd = ['http://etcd:2379']").unwrap(), &["is valid"]);
+    assert_says(check("[cluster]\nplacement = 'pared'").unwrap_err(), &["job.toml, line 2", "`paired`"]);
+    assert_says(check("[cluster]").unwrap_err(), &["needs `checkpoint.store`"]);
+    assert!(!folder.path().join("state").exists());
+}
