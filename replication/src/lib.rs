@@ -18,6 +18,7 @@ mod queue;
 mod record;
 mod roster;
 mod supervisor;
+mod throttle;
 
 pub use backoff::Backoff;
 pub use bugs::Bug;
@@ -39,3 +40,4 @@ pub use roster::{Beat, Intent, Roster, Stance};
 pub use supervisor::{
     Action, Cause, Halt, Notice, Placement, Policy, Snapshot, Status, Supervisor,
 };
+pub use throttle::Throttle;

@@ -19,9 +19,16 @@ struct Nodes {
 
 impl Nodes {
     fn new(count: usize) -> Self {
-        let mut rosters: Vec<_> = (0..count).map(|n| Roster::new(HostId(n as u64), TIMEOUT)).collect();
+        let mut rosters: Vec<_> =
+            (0..count).map(|n| Roster::new(HostId(n as u64), TIMEOUT)).collect();
         rosters.iter_mut().for_each(|roster| roster.registered(Some(count)));
-        let mut nodes = Self { rosters, cuts: BTreeSet::new(), now: Time(0), winners: Vec::new(), hosts: BTreeSet::new() };
+        let mut nodes = Self {
+            rosters,
+            cuts: BTreeSet::new(),
+            now: Time(0),
+            winners: Vec::new(),
+            hosts: BTreeSet::new(),
+        };
         nodes.run();
         nodes
     }
@@ -57,7 +64,9 @@ impl Nodes {
             }
         }
         let beat = roster.beat();
-        for other in (0..self.rosters.len()).filter(|&it| it != node && !self.cuts.contains(&(node, it))) {
+        for other in
+            (0..self.rosters.len()).filter(|&it| it != node && !self.cuts.contains(&(node, it)))
+        {
             self.rosters[other].hear(HostId(node as u64), beat.clone(), now);
         }
     }
@@ -109,7 +118,11 @@ fn however_links_are_cut_the_term_comes_to_rest_with_hosts_that_hear_each_other(
             let leader = HostId(nodes.winners[terms - 1] as u64);
             let is_host = |node: usize| nodes.hosts.contains(&HostId(node as u64));
             let is_split = nodes.cuts.iter().any(|&(a, b)| is_host(a) && is_host(b));
-            assert!(!is_split || nodes.rosters[leader.0 as usize].leader() != Some(leader), "{:?}", nodes.cuts);
+            assert!(
+                !is_split || nodes.rosters[leader.0 as usize].leader() != Some(leader),
+                "{:?}",
+                nodes.cuts
+            );
         }
     }
 }

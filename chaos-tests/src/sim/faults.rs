@@ -301,9 +301,9 @@ impl World<'_> {
                 }
             }
             Remedy::AddNode => {
- self.add_host();
- self.stimulate(None);
-}
+                self.add_host();
+                self.stimulate(None);
+            }
             Remedy::Start if self.control.is_running() => {}
             Remedy::Start => self.start_coordinator(),
             Remedy::Weather(kind) => self.change_level(kind, |level| level - 1),

@@ -87,7 +87,10 @@ fn fifty_nodes_come_and_go() {
 
 #[test]
 fn keepers_that_take_over_while_a_checkpoint_is_named_load_the_same_one() {
-    passes(&["--scenario", concat!(env!("CARGO_MANIFEST_DIR"), "/scenarios/keepers-during-naming.toml")]);
+    passes(&[
+        "--scenario",
+        concat!(env!("CARGO_MANIFEST_DIR"), "/scenarios/keepers-during-naming.toml"),
+    ]);
 }
 
 #[test]

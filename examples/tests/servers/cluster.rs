@@ -420,7 +420,11 @@ async fn a_thread_that_hangs_on_one_node_fails_over_to_another() {
 }
 
 /// Copies frames, and keeps the first of each kind.
-fn eavesdrop(mut from: TcpStream, mut to: TcpStream, kept: &Mutex<BTreeMap<Vec<bool>, Vec<u8>>>) -> std::io::Result<()> {
+fn eavesdrop(
+    mut from: TcpStream,
+    mut to: TcpStream,
+    kept: &Mutex<BTreeMap<Vec<bool>, Vec<u8>>>,
+) -> std::io::Result<()> {
     let names = "hello Beat Spawned Vitals Event Status Snapshot Dead Request Record Started Query Kill \
                  Answer Over Data Receipt Delta Steps Held Hail Follow";
     loop {
@@ -430,7 +434,9 @@ fn eavesdrop(mut from: TcpStream, mut to: TcpStream, kept: &Mutex<BTreeMap<Vec<b
         (&from).take(length).read_to_end(&mut frame)?;
         to.write_all(&frame)?;
         let text = String::from_utf8_lossy(&frame).into_owned();
-        kept.lock().entry(names.split(' ').map(|name| !text.contains(name)).collect()).or_insert(frame);
+        kept.lock()
+            .entry(names.split(' ').map(|name| !text.contains(name)).collect())
+            .or_insert(frame);
     }
 }
 
@@ -446,7 +452,8 @@ async fn write_the_sample_of_a_new_wire_version() {
         for near in listener.incoming().map(Result::unwrap) {
             let far = TcpStream::connect(&back).unwrap();
             for (from, to) in [(&near, &far), (&far, &near)] {
-                let (from, to, kept) = (from.try_clone().unwrap(), to.try_clone().unwrap(), kept.clone());
+                let (from, to, kept) =
+                    (from.try_clone().unwrap(), to.try_clone().unwrap(), kept.clone());
                 std::thread::spawn(move || eavesdrop(from, to, &kept));
             }
         }

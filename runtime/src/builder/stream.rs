@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::{Draft, Keyed};
 use crate::connector::{Closure, Failure, Output, Sink};
 use crate::data::{Data, Key};
-use crate::flow::{AnyNext, EventTimeStep, FilterMap, FlatMap, Timeless, Watermarks};
+use crate::flow::{AnyNext, ByKey, EventTimeStep, FilterMap, FlatMap, Timeless, Watermarks};
 use crate::graph::{Kind, MakeStep, Node, NodeId, Role, Wire};
 use crate::operator::{AsyncCall, AsyncOptions, Either, Operator};
 use crate::time::Timestamp;
@@ -52,7 +52,7 @@ impl<T: Data> Stream<T> {
         self.step(
             kind,
             Arc::new(move |_, next| {
-                AnyNext::new::<T>(FilterMap { function: function.clone(), next: next.typed::<U>() })
+                AnyNext::new::<T>(FilterMap::new(&function, next.typed::<U>()))
             }),
         )
     }
@@ -137,7 +137,12 @@ impl<T: Data> Stream<T> {
 
     /// Groups records by a key, so that each key has state of its own.
     pub fn key_by<K: Key>(self, key_of: impl Fn(&T) -> K + Send + Sync + 'static) -> Keyed<K, T> {
-        Keyed::new(self.glue(move |record| Some((key_of(&record), record))))
+        let pair = Arc::new(move |record| Some((key_of(&record), record)));
+        let step = move |_: &str, next: AnyNext| match next.into_edge::<(K, T), ByKey>() {
+            Ok(edge) => AnyNext::new::<T>(FilterMap::new(&pair, edge)),
+            Err(next) => AnyNext::new::<T>(FilterMap::new(&pair, next)),
+        };
+        Keyed::new(self.step(None, Arc::new(step)))
     }
 
     /// The records of both streams, in the order in which they arrive.

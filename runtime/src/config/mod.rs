@@ -60,6 +60,7 @@ pub struct Config {
     pub(crate) retry_for: Duration,
     pub(crate) stop_timeout: Duration,
     pub(crate) channel_bytes: usize,
+    pub(crate) channel_time: Duration,
     pub(crate) outbox_bytes: usize,
     pub(crate) monitor: Option<String>,
     pub(crate) slack: Duration,
@@ -106,7 +107,8 @@ impl Default for Config {
             retry_for: Duration::from_secs(300),
             stop_timeout: Duration::from_secs(30),
             channel_bytes: 1 << 20,
-            outbox_bytes: 32 << 20,
+            channel_time: Duration::from_millis(250),
+            outbox_bytes: 64 << 20,
             monitor: None,
             slack: Duration::from_secs(5),
             operators: BTreeMap::new(),
@@ -166,7 +168,9 @@ impl Config {
         stop_timeout: Duration,
         /// How far a task may run ahead of each task that it feeds. Default 1 MiB.
         channel_bytes: usize,
-        /// How much a task keeps for the sake of recovery. Default 32 MiB.
+        /// It also runs no further ahead than that task gets in this time. Default 250 ms.
+        channel_time: Duration,
+        /// How much a task keeps for the sake of recovery. Default 64 MiB.
         outbox_bytes: usize,
         /// How far output may be behind input while the job counts as available. Default 5 s.
         slack: Duration,
@@ -277,6 +281,7 @@ impl Config {
         let spans = [
             ("checkpoint.interval", self.interval),
             ("checkpoint.timeout", self.checkpoint_timeout),
+            ("limits.channel_time", self.channel_time),
             ("failure.hang_timeout", self.hang_timeout),
             ("failure.stop_timeout", self.stop_timeout),
         ];

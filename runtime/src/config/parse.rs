@@ -49,6 +49,7 @@ const KEYS: &[(&str, Setter<Config>)] = keys! {
     "failure.retry_for" => retry_for = duration,
     "failure.stop_timeout" => stop_timeout = duration,
     "limits.channel_bytes" => channel_bytes = bytes,
+    "limits.channel_time" => channel_time = duration,
     "limits.outbox_bytes" => outbox_bytes = bytes,
     "monitor.listen" => monitor = address,
     "monitor.slack" => slack = duration,

@@ -50,7 +50,8 @@ impl<T: Serialize> Serialize for Elements<T> {
             }
             Element::Mark(_) => None,
         };
-        let times: Vec<_> = if timed { self.0.iter().filter_map(&mut step).collect() } else { Vec::new() };
+        let times: Vec<_> =
+            if timed { self.0.iter().filter_map(&mut step).collect() } else { Vec::new() };
         let mut columns = serializer.serialize_struct("Columns", 3)?;
         columns.serialize_field("records", &Records(&self.0, self.0.len() - marks.len()))?;
         columns.serialize_field("times", &times)?;
@@ -62,7 +63,8 @@ impl<T: Serialize> Serialize for Elements<T> {
 impl<'de, T: DeserializeOwned> Deserialize<'de> for Elements<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let Columns::<T> { records, times, marks } = Columns::deserialize(deserializer)?;
-        let is_ordered = marks.is_sorted_by_key(|mark| mark.0) && marks.iter().all(|it| it.0 <= records.len());
+        let is_ordered =
+            marks.is_sorted_by_key(|mark| mark.0) && marks.iter().all(|it| it.0 <= records.len());
         if !is_ordered || !(times.is_empty() || times.len() == records.len()) {
             return Err(D::Error::custom("the columns of a batch do not go together"));
         }
@@ -95,7 +97,11 @@ mod tests {
             let count = random.usize(..12);
             let element = |_| {
                 let time = Timestamp::from_millis(times[random.usize(..times.len())]);
-                if random.u8(..3) == 0 { Element::Mark(Mark::Watermark(time)) } else { Element::Record(random.u8(..), time) }
+                if random.u8(..3) == 0 {
+                    Element::Mark(Mark::Watermark(time))
+                } else {
+                    Element::Record(random.u8(..), time)
+                }
             };
             let elements = Elements((0..count).map(element).collect());
             let restored: Elements<u8> = decode(&encode(&elements).unwrap()).unwrap();

@@ -48,12 +48,13 @@ struct Batch<T> {
 }
 
 impl<T: Data> Batch<T> {
-    #[inline]
-    fn push(&mut self, element: Element<T>, flow: &mut Flow) {
-        let bytes = element.bytes();
+    /// The element is made once there is room for it, so that it is not first made on the stack.
+    #[inline(always)]
+    fn push_with(&mut self, make: impl FnOnce() -> Element<T>, flow: &mut Flow) {
+        self.elements.extend(std::iter::once_with(make));
+        let bytes = self.elements.last().map_or(0, Element::bytes);
         self.bytes += bytes;
         flow.bytes += bytes;
-        self.elements.push(element);
     }
 
     fn take(&mut self) -> Chunk {
@@ -88,32 +89,43 @@ impl<T, R> Edge<T, R> {
         }
     }
 
+    /// Another edge to the same channels.
+    pub(super) fn unused_twin(&mut self) -> Self {
+        Self::new(self.first..self.first + self.batches.len())
+    }
+
     fn name(&self) -> String {
         format!("#{}", self.first)
     }
 }
 
 impl<T: Data, R: Route<T>> Emit<T> for Edge<T, R> {
-    #[inline]
+    #[inline(always)]
     fn emit(&mut self, record: T, time: Timestamp, flow: &mut Flow) {
         let channel = match self.batches.len() {
             1 => 0,
             channels => R::pick(&record, channels, &mut self.turn).unwrap_or_else(|| {
                 for batch in &mut self.batches[1..] {
-                    batch.push(Element::Record(record.clone(), time), flow);
+                    batch.push_with(|| Element::Record(record.clone(), time), flow);
                 }
                 0
             }),
         };
-        self.batches[channel].push(Element::Record(record, time), flow);
+        self.batches[channel].push_with(|| Element::Record(record, time), flow);
     }
 }
 
 impl<T: Data, R: Route<T>> Outlet for Edge<T, R> {
+    fn as_any(&mut self) -> Option<&mut dyn std::any::Any> {
+        Some(self)
+    }
+
     fn obey(&mut self, order: &mut Order<'_>) {
         match order {
             Order::Mark(mark, flow) => {
-                self.batches.iter_mut().for_each(|batch| batch.push(Element::Mark(*mark), flow));
+                self.batches
+                    .iter_mut()
+                    .for_each(|batch| batch.push_with(|| Element::Mark(*mark), flow));
             }
             Order::Flush { into, digests } => {
                 let batches = (self.first..).zip(&mut self.batches);

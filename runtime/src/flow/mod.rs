@@ -23,6 +23,7 @@ pub use self::event_time::Watermarks;
 pub(crate) use self::flat_map::FlatMap;
 pub(crate) use self::steps::{FilterMap, Tee, Timeless};
 use crate::codec;
+use crate::data::Data;
 use crate::error::Result;
 use crate::time::Timestamp;
 
@@ -76,6 +77,11 @@ pub(crate) struct Backlog {
 /// The side of a step that does not depend on the record type.
 pub(crate) trait Outlet: Send {
     fn obey(&mut self, order: &mut Order<'_>);
+
+    /// Itself, if it is an edge.
+    fn as_any(&mut self) -> Option<&mut dyn Any> {
+        None
+    }
 }
 
 /// Takes records of one type.
@@ -95,6 +101,15 @@ impl AnyNext {
 
     pub(crate) fn typed<T: 'static>(self) -> Next<T> {
         *self.0.downcast().expect("the builder's types match a stream to its consumers")
+    }
+
+    /// The edge inside, if that is what it is. A step that calls it directly can write its result
+    /// straight into the batch; through a `dyn` call the copy stalls the processor.
+    pub(crate) fn into_edge<T: Data, R: Route<T>>(self) -> Result<Box<Edge<T, R>>, Next<T>> {
+        let mut next = self.typed::<T>();
+        let edge =
+            next.as_any().and_then(|it| it.downcast_mut::<Edge<T, R>>()).map(Edge::unused_twin);
+        edge.map(Box::new).ok_or(next)
     }
 }
 

@@ -1,17 +1,27 @@
 //! The steps that hold nothing.
 
+use std::marker::PhantomData;
 use std::sync::Arc;
 
 use super::{Emit, Flow, Mark, Next, Order, Outlet};
 use crate::time::Timestamp;
 
 /// `map`, `filter` and `key_by` are all this.
-pub(crate) struct FilterMap<F, U> {
-    pub(crate) function: Arc<F>,
-    pub(crate) next: Next<U>,
+pub(crate) struct FilterMap<F, N: ?Sized, U> {
+    function: Arc<F>,
+    next: Box<N>,
+    output: PhantomData<fn(U)>,
 }
 
-impl<T, U, F: Fn(T) -> Option<U> + Send + Sync> Emit<T> for FilterMap<F, U> {
+impl<F, N: ?Sized, U> FilterMap<F, N, U> {
+    pub(crate) fn new(function: &Arc<F>, next: Box<N>) -> Self {
+        Self { function: function.clone(), next, output: PhantomData }
+    }
+}
+
+impl<T, U, F: Fn(T) -> Option<U> + Send + Sync, N: Emit<U> + ?Sized> Emit<T>
+    for FilterMap<F, N, U>
+{
     #[inline]
     fn emit(&mut self, record: T, time: Timestamp, flow: &mut Flow) {
         if let Some(output) = (self.function)(record) {
@@ -20,7 +30,7 @@ impl<T, U, F: Fn(T) -> Option<U> + Send + Sync> Emit<T> for FilterMap<F, U> {
     }
 }
 
-impl<U, F: Send + Sync> Outlet for FilterMap<F, U> {
+impl<U, F: Send + Sync, N: Outlet + ?Sized> Outlet for FilterMap<F, N, U> {
     fn obey(&mut self, order: &mut Order<'_>) {
         self.next.obey(order);
     }

@@ -71,6 +71,7 @@ struct Capture<K, V> {
 pub(crate) struct Table<K, V, X = ()> {
     pub(super) name: &'static str,
     rows: Vec<Row<K, V>>,
+    expected_rows: usize,
     free: Vec<Slot>,
     shards: Box<[HashTable<Slot>; SHARDS]>,
     hasher: foldhash::fast::RandomState,
@@ -89,6 +90,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         Self {
             name,
             rows: Vec::new(),
+            expected_rows: 0,
             free: Vec::new(),
             shards: Box::new([const { HashTable::new() }; SHARDS]),
             hasher: foldhash::fast::RandomState::default(),
@@ -104,6 +106,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
 
     /// How many slots there are, after making room for `slots`.
     pub(super) fn room_for(&mut self, slots: usize) -> usize {
+        self.expected_rows = slots;
         // Without the room it still works, but grows in steps.
         let _ = self.rows.try_reserve(slots.saturating_sub(self.rows.len()));
         self.rows.len()
@@ -131,8 +134,8 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         self.rows.iter().filter_map(|row| Some((&row.key, row.value.as_ref()?)))
     }
 
-    pub(crate) fn into_rows(self) -> impl Iterator<Item = (K, V)> {
-        self.rows.into_iter().filter_map(|row| Some((row.key, row.value?)))
+    pub(crate) fn into_rows(mut self) -> impl Iterator<Item = (K, V)> {
+        std::mem::take(&mut self.rows).into_iter().filter_map(|row| Some((row.key, row.value?)))
     }
 
     pub(crate) fn insert(&mut self, key: &K, value: V) -> Option<V> {
@@ -170,7 +173,11 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     #[inline]
     fn shard(hash: u64) -> usize {
         // The shard's own table uses the lowest and the highest bits.
-        (hash >> 40) as usize % SHARDS
+        let even = (hash >> 36) & 0xffff;
+        // The first shard gets twice the keys of the last. With equal shares they would all grow
+        // at the same moment.
+        let skewed = (even + ((even * even) >> 17)) * SHARDS as u64 / (3 << 15);
+        skewed as usize % SHARDS
     }
 
     #[inline]
@@ -181,7 +188,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
 
     /// Guesses the slots of `keys`, and brings those rows into the cache.
     ///
-    /// A lookup is a chain of four loads. In these tight loops many chains overlap; between the
+    /// A lookup is a chain of loads. With a tight loop for each link, many chains overlap; between the
     /// steps of real work, each would wait for the one before.
     #[inline]
     pub(crate) fn guess<'k>(
@@ -234,7 +241,13 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
             }
         };
         let rehash = |slot: &Slot| hash_of(&self.hasher, &self.rows[slot.0 as usize].key);
-        self.shards[Self::shard(hash)].insert_unique(hash, slot, rehash);
+        let shard = &mut self.shards[Self::shard(hash)];
+        if shard.len() == shard.capacity() && shard.len() > 256 {
+            // It has seen enough keys to tell its share of those that are to come.
+            let share = shard.len() * self.expected_rows / self.rows.len();
+            let _ = shard.try_reserve(share.saturating_sub(shard.len()), rehash);
+        }
+        shard.insert_unique(hash, slot, rehash);
         slot
     }
 
@@ -366,6 +379,16 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     pub(super) fn undo_writes(&mut self) {
         for (slot, value) in self.undo.take().into_iter().flatten().rev() {
             self.replace(slot, value);
+        }
+    }
+}
+
+impl<K, V, X> Drop for Table<K, V, X> {
+    /// While the kernel takes back one large block, no other thread can get memory from it.
+    fn drop(&mut self) {
+        while size_of_val(&self.rows[..]) > 8 << 20 {
+            self.rows.truncate(self.rows.len() - self.rows.len().div_ceil(16));
+            self.rows.shrink_to_fit();
         }
     }
 }

@@ -29,16 +29,26 @@ async fn it_lists_inspects_dumps_and_verifies_a_store_even_while_its_job_runs() 
     }
 
     let list = run("list store").unwrap();
-    let lines: Vec<Vec<_>> = list.lines().skip(1).map(|line| line.split_whitespace().collect()).collect();
+    let lines: Vec<Vec<_>> =
+        list.lines().skip(1).map(|line| line.split_whitespace().collect()).collect();
     assert_eq!(lines, [["1", "5", "100", "early"], ["2", "5", "104", "late"]]);
-    let inspected: Value = serde_json::from_str(&run("inspect store --checkpoint 1").unwrap()).unwrap();
-    assert_eq!((&inspected["savepoints"], &inspected["tasks"][2]["operator"]), (&json!(["early"]), &json!("chain")));
-    for (count, arguments) in [(100, "dump store chain --checkpoint early"), (104, "dump store chain")] {
+    let inspected: Value =
+        serde_json::from_str(&run("inspect store --checkpoint 1").unwrap()).unwrap();
+    assert_eq!(
+        (&inspected["savepoints"], &inspected["tasks"][2]["operator"]),
+        (&json!(["early"]), &json!("chain"))
+    );
+    for (count, arguments) in
+        [(100, "dump store chain --checkpoint early"), (104, "dump store chain")]
+    {
         let rows = run(arguments).unwrap();
         let rows = rows.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
         let rows = rows.map(|row| (row["key"].as_u64().unwrap(), row["value"].as_u64().unwrap()));
         let last = expected_chain(0..count).into_iter().rev().take(KEYS as usize);
-        assert_eq!(sorted(rows.collect()), sorted(last.map(|(number, hash)| (number % KEYS, hash)).collect()));
+        assert_eq!(
+            sorted(rows.collect()),
+            sorted(last.map(|(number, hash)| (number % KEYS, hash)).collect())
+        );
     }
     assert_says(run("dump store chian").unwrap_err(), &["did you mean `chain`"]);
     assert_says(run("inspect store --checkpoint erly").unwrap_err(), &["did you mean `early`"]);
@@ -57,8 +67,14 @@ fn it_checks_settings() {
         std::fs::write(folder.path().join("job.toml"), text).unwrap();
         run(folder.path(), "check job.toml")
     };
-    assert_says(check("checkpoint.store = 'state'\n[cluster]\netcd = ['http://etcd:2379']").unwrap(), &["is valid"]);
-    assert_says(check("[cluster]\nplacement = 'pared'").unwrap_err(), &["job.toml, line 2", "`paired`"]);
+    assert_says(
+        check("checkpoint.store = 'state'\n[cluster]\netcd = ['http://etcd:2379']").unwrap(),
+        &["is valid"],
+    );
+    assert_says(
+        check("[cluster]\nplacement = 'pared'").unwrap_err(),
+        &["job.toml, line 2", "`paired`"],
+    );
     assert_says(check("[cluster]").unwrap_err(), &["needs `checkpoint.store`"]);
     assert!(!folder.path().join("state").exists());
 }

@@ -49,7 +49,8 @@ impl Log {
 
     fn job(&self, change: fn(FollowedFile<u64>) -> FollowedFile<u64>) -> Job {
         let job = Job::new("test");
-        chain(job.source("log", change(FollowedFile::json(self.path("app.log"))))).sink("vault", self.vault.sink());
+        chain(job.source("log", change(FollowedFile::json(self.path("app.log")))))
+            .sink("vault", self.vault.sink());
         job
     }
 
@@ -127,13 +128,17 @@ async fn truncation_starts_the_file_again_but_one_that_vanished_meanwhile_is_an_
     log.write(0..10);
     log.has(0..10).await;
     // It has grown past the old position before anybody looks.
-    fs::write(log.path("app.log"), (10..40).map(|it| format!("{it}\n")).collect::<String>()).unwrap();
+    fs::write(log.path("app.log"), (10..40).map(|it| format!("{it}\n")).collect::<String>())
+        .unwrap();
     log.has(0..40).await;
     running.stop().await.unwrap();
 
     fs::remove_file(log.path("app.log")).unwrap();
     log.write(50..90);
-    assert_says(failure(log.job(|source| source), log.config()).await, &["app.log", "read 30 lines", "skip_gaps"]);
+    assert_says(
+        failure(log.job(|source| source), log.config()).await,
+        &["app.log", "read 30 lines", "skip_gaps"],
+    );
     let _running = log.job(FollowedFile::skip_gaps).start(log.config()).await.unwrap();
     log.has((0..40).chain(50..90)).await;
 }
@@ -149,7 +154,10 @@ async fn a_later_file_that_was_compressed_unread_is_an_error() {
     let later = std::time::SystemTime::now() + ms(5000);
     File::create(log.path("app.log.1.gz")).unwrap().set_modified(later).unwrap();
     log.write(10..15);
-    assert_says(failure(log.job(|source| source), log.config()).await, &["compressed before it was read"]);
+    assert_says(
+        failure(log.job(|source| source), log.config()).await,
+        &["compressed before it was read"],
+    );
 }
 
 #[tokio::test]
@@ -162,6 +170,9 @@ async fn lines_that_are_not_text_or_are_too_long_are_dead_letters() {
     for (line, number, cause) in [("one", 2, "utf-8"), ("four", 3, "longer than the limit")] {
         assert_eq!(within(lines.next()).await, Some(Ok(line.to_owned())));
         let letter = within(letters.next()).await.unwrap().unwrap();
-        assert!(letter.position.ends_with(&format!("app.log:{number}")) && letter.cause.contains(cause), "{letter:?}");
+        assert!(
+            letter.position.ends_with(&format!("app.log:{number}")) && letter.cause.contains(cause),
+            "{letter:?}"
+        );
     }
 }

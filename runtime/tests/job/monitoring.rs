@@ -20,7 +20,11 @@ async fn a_snapshot_follows_tasks_through_a_failover_and_a_restore() {
         until(|| {
             count += 5;
             tap.open_to(count);
-            running.snapshot().tasks.iter().all(|task| task.records_per_second > 0.0 && task.busy > 0.0)
+            running
+                .snapshot()
+                .tasks
+                .iter()
+                .all(|task| task.records_per_second > 0.0 && task.busy > 0.0)
         })
         .await;
         vault.holds(count as usize).await;
@@ -28,11 +32,21 @@ async fn a_snapshot_follows_tasks_through_a_failover_and_a_restore() {
 
         let snapshot = running.snapshot();
         let task = &snapshot.tasks[1];
-        assert_eq!((task.name.operator(), task.mode, &task.inputs[..]), ("chain", Mode::Active, &["numbers".to_owned()][..]));
-        assert_eq!((task.epoch, &task.primary, task.standbys.len()), (2, &before.standbys[0], 1), "{life}");
+        assert_eq!(
+            (task.name.operator(), task.mode, &task.inputs[..]),
+            ("chain", Mode::Active, &["numbers".to_owned()][..])
+        );
+        assert_eq!(
+            (task.epoch, &task.primary, task.standbys.len()),
+            (2, &before.standbys[0], 1),
+            "{life}"
+        );
         assert!(task.state_rows == KEYS && task.state_bytes > 0);
         assert!(snapshot.report.records_in == count && snapshot.checkpoint.is_some());
-        assert!(!snapshot.slack_history.is_empty() && snapshot.health == Default::default(), "{snapshot:?}");
+        assert!(
+            !snapshot.slack_history.is_empty() && snapshot.health == Default::default(),
+            "{snapshot:?}"
+        );
         let is_recovery = |event: &Event| matches!(event, Event::Recovered { task, .. } if task.operator() == "chain");
         assert_eq!(snapshot.timeline.iter().filter(|(_, event)| is_recovery(event)).count(), 1);
         let handle = running.handle();
@@ -46,7 +60,8 @@ async fn health_names_the_task_that_holds_the_job_up_and_availability_counts_the
     let (tap, vault, disk) = (Tap::default(), Vault::new(), Disk::default());
     let settings = config(Mode::Passive).channel_bytes(4096).slack(ms(500));
     let running = disk.start(chain_job(&tap, &vault), settings).await.unwrap();
-    let has_problem = |what: &str| running.snapshot().health.problems.iter().any(|it| it.contains(what));
+    let has_problem =
+        |what: &str| running.snapshot().health.problems.iter().any(|it| it.contains(what));
     vault.stalled.set(true);
     tap.open_to(20_000);
     until(|| has_problem("vault[0] holds the job up: it waits for the world outside")).await;
@@ -75,7 +90,8 @@ impl Recorder for Watcher {
     fn describe_histogram(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
 
     fn register_counter(&self, key: &Key, _: &Metadata<'_>) -> Counter {
-        let is_ours = key.labels().any(|label| (label.key(), label.value()) == ("pipeline", "watched"));
+        let is_ours =
+            key.labels().any(|label| (label.key(), label.value()) == ("pipeline", "watched"));
         match is_ours && key.name() == "standfast_records_out_total" {
             true => Counter::from_arc(self.0.clone()),
             false => Counter::noop(),

@@ -69,7 +69,8 @@ impl<T> KafkaSink<T> {
             cluster,
             topic: topic.to_owned(),
             progress_topic: format!("{topic}.standfast"),
-            key_of: None, fences: Mutex::default(),
+            key_of: None,
+            fences: Mutex::default(),
         }
     }
 
@@ -93,7 +94,9 @@ impl<T> KafkaSink<T> {
         let mut fences = self.fences.lock();
         let latest = fences.entry(recovery.part().index()).or_default();
         *latest = recovery.fence().max(*latest);
-        (*latest == recovery.fence()).then_some(()).ok_or_else(|| Failure::fatal("a later primary has taken over"))
+        (*latest == recovery.fence())
+            .then_some(())
+            .ok_or_else(|| Failure::fatal("a later primary has taken over"))
     }
 
     /// Commits `messages`, and `note` under `key` in the progress topic. Returns the note's offset.

@@ -173,7 +173,10 @@ mod tests {
         while !stream.is_empty() {
             written.extend(next::<Word>(&mut stream, Kind::Word).await.unwrap().frame().unwrap());
         }
-        assert!(written == SAMPLE && SAMPLE.len() > 2000, "a change of the wire needs a new version");
+        assert!(
+            written == SAMPLE && SAMPLE.len() > 2000,
+            "a change of the wire needs a new version"
+        );
     }
 
     #[tokio::test]
@@ -181,7 +184,8 @@ mod tests {
         let known: Greeting = next(&mut { SAMPLE }, Kind::Greeting).await.unwrap();
         let hello = known.hello.get::<Hello>().unwrap().clone();
         assert!(known.check("ours", &hello).is_ok());
-        let later = Greeting { version: 2, node: "theirs".into(), hello: Packet::new("anything"), ..known };
+        let later =
+            Greeting { version: 2, node: "theirs".into(), hello: Packet::new("anything"), ..known };
         let refusal = later.check("ours", &hello).err().unwrap().to_string();
         assert_eq!(refusal, "node `theirs` has wire version 2, and node `ours` has 1");
     }

@@ -1,6 +1,6 @@
 //! A primary's channels: soft backpressure, and what is sent and acknowledged.
 
-use standfast_replication::{CheckpointId, Mode, Outbox};
+use standfast_replication::{CheckpointId, Mode, Outbox, Throttle};
 
 use super::Primary;
 use crate::graph::Link;
@@ -19,7 +19,20 @@ impl Primary {
         // A sync takes long, and a window's worth of output per sync would be slow.
         let windows = if self.journal.is_some() { 8 } else { 1 };
         let window = cx.config().channel_bytes * windows;
-        task.outboxes.iter().position(|outbox| outbox.unconsumed_bytes() >= window)
+        let is_full = |(channel, outbox): (usize, &Outbox<_>)| {
+            let (bytes, credit) = (outbox.unconsumed_bytes(), outbox.credit());
+            let is_slow = |it: &Throttle| outbox.queue().end() - credit > it.allowance(credit);
+            bytes >= window
+                || (bytes >= window / 32 && self.throttles.get(channel).is_some_and(is_slow))
+        };
+        task.outboxes.iter().enumerate().position(is_full)
+    }
+
+    /// A journal and a sink's destination take their time whatever they are given, so for them
+    /// less would only be slower.
+    pub(super) fn throttles(cx: &Context) -> Vec<Throttle> {
+        let channels = cx.stage.plan.task(cx.task).outputs.len();
+        vec![Throttle::default(); if cx.mode() == Mode::Changelog { 0 } else { channels }]
     }
 
     pub(super) fn is_quorate(&self, cx: &Context) -> bool {
@@ -55,6 +68,9 @@ impl Primary {
     /// Sends what is released and has credit, and acknowledges what is safe.
     pub(super) fn pump(&mut self, task: &mut Task, cx: &mut Context) {
         let stage = cx.stage.clone();
+        for (throttle, outbox) in self.throttles.iter_mut().zip(&task.outboxes) {
+            throttle.observe(outbox.credit(), cx.now, stage.plan.config.channel_time);
+        }
         for (link, outbox) in stage.plan.task(cx.task).outputs.iter().zip(&mut task.outboxes) {
             let to = cx.record.tasks[link.task.0].primary.replica;
             let barrier = outbox.barrier();

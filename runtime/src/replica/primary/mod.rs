@@ -11,7 +11,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use standfast_replication::{
-    Bug, CheckpointId, Entries, EntryIndex, Log, Mode, Position, Probe, Status, Time,
+    Bug, CheckpointId, Entries, EntryIndex, Log, Mode, Position, Probe, Status, Throttle, Time,
 };
 
 use self::vitals::Marks;
@@ -68,6 +68,7 @@ pub(super) struct Primary {
     sealed_at: Time,
     next_channel: usize,
     random: fastrand::Rng,
+    throttles: Vec<Throttle>,
     marks: Marks,
 }
 
@@ -92,6 +93,7 @@ impl Primary {
             sealed_at: cx.now,
             next_channel: 0,
             random: fastrand::Rng::with_seed(seed),
+            throttles: Self::throttles(cx),
             marks: Marks::default(),
         };
         primary.joining.take_record(cx);
@@ -141,8 +143,8 @@ impl Primary {
         if let (Some(snapshot), Some(released)) = (&mut self.snapshot, &self.released) {
             worked.busy |= snapshot.work(task, released.entry, pace.piece_rows, cx);
         }
-        worked.busy |= self.intake(task, cx) != intake;
         self.pump(task, cx);
+        worked.busy |= self.intake(task, cx) != intake;
         self.answer_queries(task, cx);
         self.report(task, standing, cx);
         let retry = self.journal.as_ref().and_then(|journal| journal.deadline(cx.now));
