@@ -78,6 +78,8 @@ impl<R: Run> Outbox<R> {
 
     /// Takes a receipt from the receiver's current primary.
     pub fn receive(&mut self, receipt: Receipt) {
+        // A receiver that had not heard of this primary dropped its greetings, barrier and all.
+        self.greeted &= self.sent.is_some() || self.barrier.is_none();
         self.acknowledge(receipt.acknowledged);
         self.credit = self.credit.max(receipt.credit);
         self.sent = self.sent.max(Some(receipt.received));

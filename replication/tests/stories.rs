@@ -137,3 +137,16 @@ fn a_successor_replaces_only_the_uncommitted_tail_and_shuts_out_the_old_primary(
         [1, 20].map(|it| Some(entry(it)))
     );
 }
+
+#[test]
+fn a_barrier_that_came_before_the_receiver_knew_its_sender_is_repeated() {
+    let (mut outboxes, mut inbox) = ([Outbox::<Numbers>::new(Queue::default())], Inbox::<Numbers>::at(Position(0)));
+    Cut::new(CheckpointId(1), &[], &outboxes).announce(&mut [], &mut outboxes);
+    let [outbox] = &mut outboxes;
+    assert!(outbox.greet() && !outbox.greet());
+    let receipt = inbox.receipt().unwrap();
+    outbox.receive(receipt);
+    assert!(outbox.greet() && outbox.barrier().is_some());
+    outbox.receive(receipt);
+    assert!(!outbox.greet());
+}

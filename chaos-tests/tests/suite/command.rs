@@ -21,11 +21,12 @@ fn passes(arguments: &[&str]) -> Value {
 
 #[test]
 fn seeds_pass_and_give_the_same_trace_in_two_processes() {
-    let counts = passes(&["--seeds", "12"]);
-    assert_eq!(counts, passes(&["--seeds", "12"]));
-    assert!(counts["seeds"] == 12 && counts["failovers"] != 0 && counts["rollbacks"] != 0);
+    let counts = passes(&["--seeds", "20"]);
+    assert_eq!(counts, passes(&["--seeds", "20"]));
+    assert!(counts["seeds"] == 20 && counts["failovers"] != 0);
     assert_ne!(passes(&["--seed", "1"])["trace_hash"], passes(&["--seed", "2"])["trace_hash"]);
-    assert_eq!(passes(&["--seeds", "5", "--mode", "none"])["failovers"], 0);
+    let unprotected = passes(&["--seeds", "8", "--mode", "none"]);
+    assert!(unprotected["failovers"] == 0 && unprotected["rollbacks"] != 0);
 }
 
 #[test]

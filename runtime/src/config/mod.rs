@@ -247,14 +247,6 @@ impl Config {
                 "a cluster needs `checkpoint.store`: a folder that all nodes share, or an s3:// URL"
             );
         }
-        if (self.commit, self.mode) == (Some(Commit::Replicated), Mode::None)
-            && self.operators.is_empty()
-        {
-            fail!(
-                Config,
-                "`commit = \"replicated\"` needs every task to be protected, but the mode is `none`"
-            );
-        }
         self.check_ranges()
     }
 

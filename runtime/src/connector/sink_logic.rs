@@ -13,7 +13,7 @@ use standfast_replication::{
 };
 
 use super::calls::{Connection, Outcome};
-use super::{BatchId, Records, Recovery, Sink};
+use super::{BatchId, Failure, Records, Recovery, Sink};
 use crate::codec;
 use crate::config::Commit;
 use crate::data::{Data, Part};
@@ -40,7 +40,8 @@ enum Done<K> {
     Opened,
     Wrote { end: Position, records: u64 },
     Prepared(K),
-    Committed(Vec<TokenKey>),
+    /// These were committed, and then perhaps one failed.
+    Committed(Vec<TokenKey>, Option<Failure>),
 }
 
 type Returned<S, T> = Outcome<<S as Sink<T>>::Writer, Done<<S as Sink<T>>::Token>>;
@@ -128,7 +129,15 @@ impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
     }
 
     fn take_returned(&mut self, outside: &mut Outside<'_>) -> Result<()> {
-        let Some(returned) = self.returned.take() else { return Ok(()) };
+        let Some(mut returned) = self.returned.take() else { return Ok(()) };
+        if let Ok((_, Done::Committed(keys, failure))) = &mut returned {
+            for key in keys {
+                self.connection.progressed();
+                self.tokens.remove(key);
+                outside.asks.changed = true;
+            }
+            returned = failure.take().map_or(returned, Err);
+        }
         match (self.connection.finish(returned, outside)?, &mut self.batch) {
             // Opening aborts the batch, so it is written again.
             (None, _) => self.batch = None,
@@ -136,11 +145,6 @@ impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
                 (batch.end, batch.records) = (end, batch.records + records);
             }
             (Some(Done::Prepared(token)), Some(batch)) => batch.token = Some(token),
-            (Some(Done::Committed(keys)), _) => {
-                self.connection.progressed();
-                keys.iter().for_each(|key| drop(self.tokens.remove(key)));
-                outside.asks.changed = true;
-            }
             _ => {}
         }
         Ok(())
@@ -191,10 +195,14 @@ impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
         }
         let (sink, Some(mut writer)) = (self.sink.clone(), self.connection.lend()) else { return };
         outside.asks.call::<Returned<S, T>>(async move {
-            for ((_, batch), token) in &ready {
-                sink.commit(&mut writer, *batch, token).await?;
+            let mut done = Vec::new();
+            for (key, token) in ready {
+                if let Err(failure) = sink.commit(&mut writer, key.1, &token).await {
+                    return Ok((writer, Done::Committed(done, Some(failure))));
+                }
+                done.push(key);
             }
-            Ok((writer, Done::Committed(ready.into_iter().map(|(key, _)| key).collect())))
+            Ok((writer, Done::Committed(done, None)))
         });
     }
 
