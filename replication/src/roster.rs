@@ -69,6 +69,8 @@ pub struct Roster {
     /// Since when nobody has been known to supervise.
     vacant_since: Option<Time>,
     rests_until: Time,
+    /// After an outage nodes come back one by one. Until this time, a bid waits for all of them.
+    gathers_until: Time,
     /// Since when others have been able to swap, while this node has not.
     outdone_since: Option<Time>,
     /// The nodes that take replicas, each with since when another of them has not heard it.
@@ -88,6 +90,7 @@ impl Roster {
             highest_term: Term(0),
             vacant_since: None,
             rests_until: Time(0),
+            gathers_until: Time(0),
             outdone_since: None,
             hosts: BTreeMap::new(),
             checked: None,
@@ -198,7 +201,11 @@ impl Roster {
         let is_vacant = self.own.stance == Stance::Adrift
             && self.leader().is_none()
             && self.fresh(now).all(|(_, beat)| beat.stance == Stance::Adrift);
-        if !is_vacant || !self.own.can_swap || self.share(now).is_lt() {
+        if self.share(now).is_lt() {
+            self.gathers_until = now + (6 * self.timeout).max(Duration::from_secs(3));
+        }
+        let is_gathering = || now < self.gathers_until && self.agreeing().len() < self.members;
+        if !is_vacant || !self.own.can_swap || self.share(now).is_lt() || is_gathering() {
             self.vacant_since = None;
             return false;
         }
@@ -229,23 +236,28 @@ impl Roster {
         outranked || is_cut_off || self.outdone_since.is_some_and(|since| now - since > patience)
     }
 
-    /// The nodes that a supervisor may place replicas on: they all hear each other. Of two that
-    /// stop doing so the younger is left out, but only after the timeout, since the usual cause
-    /// is that one of them has died.
-    pub fn hosts(&mut self, now: Time) -> BTreeSet<HostId> {
+    /// Nodes that all hear each other: this one, then those that take replicas, then the oldest.
+    fn agreeing(&self) -> BTreeSet<HostId> {
         let hears = |a: HostId, b: HostId| a == self.me || self.peers[&a].beat.hears.contains(&b);
         let mut candidates: Vec<_> = self.peers.keys().copied().collect();
         candidates.sort_by_key(|host| !self.hosts.contains_key(host));
-        let mut agreed = vec![self.me];
-        let mut hosts = BTreeMap::from([(self.me, None)]);
+        let mut agreeing = BTreeSet::from([self.me]);
         for host in candidates {
-            if agreed.iter().all(|&other| hears(host, other) && hears(other, host)) {
-                agreed.push(host);
-                hosts.insert(host, None);
-            } else if let Some(since) = self.hosts.get(&host).map(|since| since.unwrap_or(now))
-                && now - since < self.timeout
-            {
-                hosts.insert(host, Some(since));
+            if agreeing.iter().all(|&other| hears(host, other) && hears(other, host)) {
+                agreeing.insert(host);
+            }
+        }
+        agreeing
+    }
+
+    /// The nodes that a supervisor may place replicas on. Of two that stop hearing each other one
+    /// is left out, but only after the timeout, since the usual cause is that one has died.
+    pub fn hosts(&mut self, now: Time) -> BTreeSet<HostId> {
+        let mut hosts: BTreeMap<_, _> = self.agreeing().into_iter().map(|it| (it, None)).collect();
+        for (&host, since) in self.hosts.iter().filter(|(host, _)| self.peers.contains_key(host)) {
+            let since = since.unwrap_or(now);
+            if now - since < self.timeout {
+                hosts.entry(host).or_insert(Some(since));
             }
         }
         self.hosts = hosts;

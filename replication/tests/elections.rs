@@ -39,7 +39,11 @@ impl Nodes {
 
     /// Five seconds of beats. A bid is won as the coordinator would have it.
     fn run(&mut self) {
-        for _ in 0..100 {
+        self.run_for(100);
+    }
+
+    fn run_for(&mut self, beats: usize) {
+        for _ in 0..beats {
             self.now = self.now + TIMEOUT / 10;
             (0..self.rosters.len()).for_each(|node| self.step(node));
         }
@@ -125,4 +129,18 @@ fn however_links_are_cut_the_term_comes_to_rest_with_hosts_that_hear_each_other(
             );
         }
     }
+}
+
+#[test]
+fn after_an_outage_the_first_two_to_meet_wait_for_the_third() {
+    let mut nodes = Nodes::new(3);
+    nodes.cut(0, [1, 2]);
+    nodes.cut(1, [2]);
+    nodes.run();
+    nodes.cuts.retain(|&(a, b)| a == 2 || b == 2);
+    nodes.run_for(20);
+    assert_eq!(nodes.winners, [0]);
+    nodes.cuts.clear();
+    nodes.run_for(5);
+    assert_eq!((nodes.winners.len(), nodes.hosts()), (2, vec![0, 1, 2]));
 }

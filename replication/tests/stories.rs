@@ -140,7 +140,8 @@ fn a_successor_replaces_only_the_uncommitted_tail_and_shuts_out_the_old_primary(
 
 #[test]
 fn a_barrier_that_came_before_the_receiver_knew_its_sender_is_repeated() {
-    let (mut outboxes, mut inbox) = ([Outbox::<Numbers>::new(Queue::default())], Inbox::<Numbers>::at(Position(0)));
+    let (mut outboxes, mut inbox) =
+        ([Outbox::<Numbers>::new(Queue::default())], Inbox::<Numbers>::at(Position(0)));
     Cut::new(CheckpointId(1), &[], &outboxes).announce(&mut [], &mut outboxes);
     let [outbox] = &mut outboxes;
     assert!(outbox.greet() && !outbox.greet());

@@ -12,7 +12,7 @@ use standfast_replication::{Fence, HostId, JobRecord, ReplicaId, TaskId, Time};
 
 use super::calls::Outcome;
 use super::network::Node;
-use super::{End, Parcel, Step, World};
+use super::{End, Parcel, Remedy, Step, World};
 use crate::scenario::{Kind, Moment, Nodes};
 use crate::{Chaos, Scenario};
 
@@ -146,7 +146,16 @@ impl World<'_> {
         self.control.leaving.clear();
         self.control.stage = None;
         self.calls.clear();
-        self.steps.retain(|_, step| !matches!(step, Step::Arrive(..) | Step::Notice(_)));
+        // The next process may give its replicas the same ids.
+        let is_about_them = |step: &Step| {
+            matches!(
+                step,
+                Step::Arrive(..)
+                    | Step::Notice(_)
+                    | Step::Remedy(Remedy::Bury(_) | Remedy::Thaw(_))
+            )
+        };
+        self.steps.retain(|_, step| !is_about_them(step));
     }
 
     pub(super) fn stimulate(&mut self, stimulus: Option<Stimulus>) {
@@ -263,7 +272,7 @@ impl World<'_> {
             // A start that meets a full disk says so, and is simply tried again.
             Err(error) if error.kind() == standfast::ErrorKind::Store => {
                 self.log(format_args!("the start failed: {error}"));
-                self.at(self.now + Duration::from_millis(5), Step::Remedy(super::Remedy::Start));
+                self.at(self.now + Duration::from_millis(5), Step::Remedy(Remedy::Start));
             }
             Err(error) => self.require(Err(format!("the job failed: {error}"))),
         }

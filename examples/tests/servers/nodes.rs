@@ -314,6 +314,17 @@ fn without_etcd_output_flows_and_nobody_is_promoted() {
 }
 
 #[test]
+fn an_outage_of_the_whole_network_rolls_nothing_back() {
+    let mut rig = Rig::new(Mode::Passive, "replicated", "out");
+    NODES.into_iter().for_each(|node| rig.network.cut(node, NODES.into_iter()));
+    rig.wait(|rig| rig.said("is out of touch") >= 6);
+    NODES.into_iter().for_each(|node| rig.network.heal(node));
+    rig.settle(&NODES);
+    assert_eq!(rig.said("rolled back"), 0);
+    rig.finish(Signal::SIGTERM);
+}
+
+#[test]
 fn of_two_nodes_that_cannot_hear_each_other_one_is_left_out() {
     let mut rig = Rig::new(Mode::Active, "replicated", "out");
     for supervisor_is_one in [false, true] {

@@ -6,6 +6,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 use standfast::{Config, Iter, Job, PostgresSink, State, Tls};
 
 use crate::support::*;
@@ -221,4 +222,23 @@ async fn what_does_not_belong_together_is_refused_with_the_cause() {
         assert!(refused.contains(why), "{refused}");
     }
     assert_eq!(server.query("SELECT count(*) FROM log"), "10");
+}
+
+#[tokio::test]
+async fn a_column_that_a_record_leaves_out_is_left_alone() {
+    let (server, job) = (Postgres::new(Scratch::new(), ""), Job::new("test"));
+    let rows = json!([{"id": 1, "a": 5}, {"id": 2, "b": 6}, {"id": 1, "b": 7}, {"id": 3, "a": 8}, {"id": 1, "a": 9}]);
+    let rows = job.source("rows", Iter::new(rows.as_array().unwrap().clone()));
+    let sink = |table, key| {
+        let columns = format!("id int {key}, a int NOT NULL DEFAULT -1, b int NOT NULL DEFAULT -2");
+        PostgresSink::new(&server.url(), table).unwrap().create_table(&columns)
+    };
+    rows.clone().sink("inserts", sink("log", ""));
+    rows.sink("upserts", sink("latest", "PRIMARY KEY").upsert(["id"]));
+    within(job.start(Config::new()).await.unwrap().wait()).await.unwrap();
+    assert_eq!(
+        server.query("SELECT * FROM log ORDER BY 1, 2"),
+        "1|-1|7\n1|5|-2\n1|9|-2\n2|-1|6\n3|8|-2"
+    );
+    assert_eq!(server.query("SELECT * FROM latest ORDER BY 1"), "1|9|7\n2|-1|6\n3|8|-2");
 }

@@ -247,6 +247,11 @@ impl Supervisor {
         }
         self.drive_checkpoints(now);
         self.publish();
+        self.take_actions()
+    }
+
+    /// What is to be done so far, without any new decision.
+    pub fn take_actions(&mut self) -> Vec<Action> {
         std::mem::take(&mut self.actions)
     }
 

@@ -25,6 +25,8 @@ pub(super) struct Connection<C> {
     /// Whether any attempt to open has returned.
     tried: bool,
     working_since: Option<Time>,
+    /// When the call under way began, unless it is one that may rightly wait for ever.
+    called_at: Option<Time>,
 }
 
 /// A call's outcome. On success it gives the connection back.
@@ -38,6 +40,7 @@ impl<C> Connection<C> {
             retry_for,
             tried: false,
             working_since: None,
+            called_at: None,
         }
     }
 
@@ -58,8 +61,13 @@ impl<C> Connection<C> {
         due
     }
 
-    /// The connection, for one call.
-    pub(super) fn lend(&mut self) -> Option<C> {
+    /// The connection, for a call that begins `now`. One that is slow to fail shows no healing.
+    pub(super) fn lend(&mut self, now: Time) -> Option<C> {
+        self.lend_to_wait().inspect(|_| self.called_at = Some(now))
+    }
+
+    /// The connection, for a call that waits for something to happen.
+    pub(super) fn lend_to_wait(&mut self) -> Option<C> {
         match std::mem::replace(&mut self.link, Link::Busy) {
             Link::Idle(connection) => Some(connection),
             other => {
@@ -76,6 +84,7 @@ impl<C> Connection<C> {
         outside: &mut Outside<'_>,
     ) -> Result<Option<T>> {
         self.tried = true;
+        let worked_until = self.called_at.take().unwrap_or(outside.now);
         let failure = match outcome {
             Ok((connection, value)) => {
                 self.link = Link::Idle(connection);
@@ -85,7 +94,7 @@ impl<C> Connection<C> {
             Err(failure) => failure,
         };
         self.link = Link::Closed;
-        if self.working_since.take().is_some_and(|since| outside.now - since > HEALED) {
+        if self.working_since.take().is_some_and(|since| worked_until - since > HEALED) {
             self.progressed();
         }
         if failure.is_fatal() {

@@ -4,18 +4,17 @@
 //! in `standfast_progress` and writes the records, so both happen or neither. Being one statement,
 //! it holds no lock while it waits for us: a frozen primary cannot block its successor.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
-use serde::de::IgnoredAny;
-use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 use tokio_postgres::config::SslMode;
 use tokio_postgres::{Client, NoTls};
 use tokio_postgres_rustls::MakeRustlsConnect;
 use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 
-use super::{BatchId, Failure, Records, Recovery, Sink, json};
+use super::{BatchId, Failure, Records, Recovery, Sink, blocking, json};
 use crate::config::Tls;
 use crate::data::Data;
 use crate::error::{Error, ErrorKind, Result, fail};
@@ -52,13 +51,8 @@ pub struct PostgresSink {
     key: Vec<String>,
 }
 
-/// Records that wait to be committed.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Rows {
-    columns: BTreeSet<String>,
-    /// JSON objects, with commas between them.
-    objects: String,
-}
+/// A record's fields, with their values as they were written.
+type Fields<'a> = BTreeMap<String, &'a RawValue>;
 
 /// A connection, and whose it is.
 #[derive(Debug)]
@@ -67,7 +61,7 @@ pub struct Session {
     sink: String,
     job: String,
     fence: (i64, i64),
-    rows: Rows,
+    rows: Vec<String>,
 }
 
 fn quote(name: &str) -> String {
@@ -177,7 +171,7 @@ impl PostgresSink {
             sink: recovery.name().to_owned(),
             job: format!("{:016x}", recovery.job()),
             fence: (generation as i64, epoch as i64),
-            rows: Rows::default(),
+            rows: Vec::new(),
         };
         self.check_history(&session, recovery).await?;
         let Session { client, sink, job, fence: (generation, epoch), .. } = &session;
@@ -224,43 +218,67 @@ impl PostgresSink {
         Ok(())
     }
 
-    fn statement(&self, columns: &BTreeSet<String>) -> String {
-        let (table, names) = (quote(&self.table), quoted(columns, |name| name));
-        let (values, key) = (
-            quoted(columns, |name| format!("r.{name}")),
-            quoted(&self.key, |name| format!("r.{name}")),
-        );
-        let from = format!(
-            "FROM json_array_elements($8::text::json) WITH ORDINALITY AS e (object, n), \
-             json_populate_record(NULL::{table}, e.object) AS r WHERE EXISTS (SELECT FROM standfast_moved)"
-        );
-        let rows = match self.key.is_empty() {
-            true => format!("SELECT {values} {from} ORDER BY e.n"),
-            false => format!(
-                "SELECT DISTINCT ON ({key}) {values} {from} ORDER BY {key}, e.n DESC ON CONFLICT ({}) DO UPDATE SET {}",
-                quoted(&self.key, |name| name),
-                quoted(columns, |name| format!("{name} = EXCLUDED.{name}")),
-            ),
-        };
-        format!(
+    /// The statement that commits `rows`, and its last parameter. Rows that have the same fields
+    /// are written together, so that a column which a row leaves out is left alone.
+    fn statement(&self, rows: &[String]) -> Result<(String, String), Failure> {
+        // One statement may change a row only once, so the upserts of a key are made one.
+        let (mut merged, mut places) = (Vec::<Fields<'_>>::new(), BTreeMap::new());
+        for row in rows {
+            let fields: Fields<'_> = serde_json::from_str(row).map_err(Failure::fatal)?;
+            let key: Vec<_> =
+                self.key.iter().map(|it| fields.get(it).map(|&value| value.get())).collect();
+            let place = if key.is_empty() {
+                merged.len()
+            } else {
+                *places.entry(key).or_insert(merged.len())
+            };
+            match merged.get_mut(place) {
+                Some(earlier) => earlier.extend(fields),
+                None => merged.push(fields),
+            }
+        }
+        let mut groups = BTreeMap::<Vec<_>, Vec<_>>::new();
+        merged.iter().for_each(|row| groups.entry(row.keys().collect()).or_default().push(row));
+
+        let table = quote(&self.table);
+        let mut statement = format!(
             "WITH standfast_moved AS (UPDATE standfast_progress SET batch = $7 WHERE {OURS} AND task = $4 \
-             AND (generation, epoch) = ($5, $6) AND batch < $7 RETURNING 1), \
-             standfast_written AS (INSERT INTO {table} ({names}) {rows}) SELECT FROM standfast_moved"
-        )
+             AND (generation, epoch) = ($5, $6) AND batch < $7 RETURNING 1)"
+        );
+        for (index, columns) in groups.keys().enumerate() {
+            let names = quoted(columns.iter().copied(), |name| name);
+            statement += &format!(
+                ", standfast_{index} AS (INSERT INTO {table} ({names}) SELECT {names} \
+                 FROM json_populate_recordset(NULL::{table}, $8::text::json -> {index}) \
+                 WHERE EXISTS (SELECT FROM standfast_moved)"
+            );
+            if !self.key.is_empty() {
+                let changes =
+                    quoted(columns.iter().copied(), |name| format!("{name} = EXCLUDED.{name}"));
+                statement += &format!(
+                    " ON CONFLICT ({}) DO UPDATE SET {changes}",
+                    quoted(&self.key, |name| name)
+                );
+            }
+            statement.push(')');
+        }
+        let groups = serde_json::to_string(&Vec::from_iter(groups.values()))?;
+        Ok((statement + " SELECT FROM standfast_moved", groups))
     }
 
-    async fn publish(&self, session: &Session, batch: BatchId, rows: &Rows) -> Result<(), Failure> {
+    async fn publish(
+        &self,
+        session: &Session,
+        batch: BatchId,
+        rows: &[String],
+    ) -> Result<(), Failure> {
         let Session { client, sink, job, fence: (generation, epoch), .. } = session;
-        let (task, id, objects) =
-            (batch.task() as i64, batch.to_string(), format!("[{}]", rows.objects));
+        let (task, id, this, rows) =
+            (batch.task() as i64, batch.to_string(), self.clone(), rows.to_vec());
+        let (statement, groups) = blocking(move || this.statement(&rows)).await?;
         let parameters: [&(dyn tokio_postgres::types::ToSql + Sync); 8] =
-            [&self.table, sink, job, &task, generation, epoch, &id, &objects];
-        if client
-            .query_opt(&self.statement(&rows.columns), &parameters)
-            .await
-            .map_err(judge)?
-            .is_some()
-        {
+            [&self.table, sink, job, &task, generation, epoch, &id, &groups];
+        if client.query_opt(&statement, &parameters).await.map_err(judge)?.is_some() {
             return Ok(());
         }
         let done = format!(
@@ -306,7 +324,7 @@ async fn ensure(client: &Client, table: &str, definition: Option<&str>) -> Resul
 
 impl<T: Data> Sink<T> for PostgresSink {
     type Writer = Session;
-    type Token = Rows;
+    type Token = Vec<String>;
 
     async fn open(&self, recovery: &Recovery) -> Result<Session, Failure> {
         self.recover(recovery).await.map_err(self.name_table())
@@ -315,22 +333,18 @@ impl<T: Data> Sink<T> for PostgresSink {
     async fn write(&self, session: &mut Session, records: Records<T>) -> Result<(), Failure> {
         for record in records.iter() {
             let object = json::encode(record)?;
-            let fields: BTreeMap<String, IgnoredAny> =
-                serde_json::from_str(&object).unwrap_or_default();
-            if fields.is_empty() {
+            if !object.starts_with("{\"") {
                 return Err(Failure::fatal(
                     "a row must be a struct or a map, whose fields name the columns",
                 ));
             }
-            let Rows { columns, objects } = &mut session.rows;
-            columns.extend(fields.into_keys());
-            objects.extend([if objects.is_empty() { "" } else { "," }, &object]);
+            session.rows.push(object);
             tokio::task::consume_budget().await;
         }
         Ok(())
     }
 
-    async fn prepare(&self, session: &mut Session, _: BatchId) -> Result<Rows, Failure> {
+    async fn prepare(&self, session: &mut Session, _: BatchId) -> Result<Vec<String>, Failure> {
         Ok(std::mem::take(&mut session.rows))
     }
 
@@ -338,7 +352,7 @@ impl<T: Data> Sink<T> for PostgresSink {
         &self,
         session: &mut Session,
         batch: BatchId,
-        rows: &Rows,
+        rows: &Vec<String>,
     ) -> Result<(), Failure> {
         self.publish(session, batch, rows).await.map_err(self.name_table())
     }

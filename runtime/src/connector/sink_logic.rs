@@ -38,7 +38,10 @@ type TokenKey = (Generation, BatchId);
 
 enum Done<K> {
     Opened,
-    Wrote { end: Position, records: u64 },
+    Wrote {
+        end: Position,
+        records: u64,
+    },
     Prepared(K),
     /// These were committed, and then perhaps one failed.
     Committed(Vec<TokenKey>, Option<Failure>),
@@ -193,7 +196,10 @@ impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
         if *generation < outside.fence.generation {
             Probe::RestoredTokenCommitted.hit();
         }
-        let (sink, Some(mut writer)) = (self.sink.clone(), self.connection.lend()) else { return };
+        let (sink, Some(mut writer)) = (self.sink.clone(), self.connection.lend(outside.now))
+        else {
+            return;
+        };
         outside.asks.call::<Returned<S, T>>(async move {
             let mut done = Vec::new();
             for (key, token) in ready {
@@ -221,7 +227,10 @@ impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
     }
 
     fn prepare(&mut self, outside: &mut Outside<'_>) {
-        let (Some(batch), Some(mut writer)) = (&self.batch, self.connection.lend()) else { return };
+        let (Some(batch), Some(mut writer)) = (&self.batch, self.connection.lend(outside.now))
+        else {
+            return;
+        };
         let (sink, id) = (self.sink.clone(), batch.id);
         outside.asks.call::<Returned<S, T>>(async move {
             let token = sink.prepare(&mut writer, id).await?;
@@ -241,7 +250,8 @@ impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
                 break;
             }
         }
-        let Some(mut writer) = (end > from).then(|| self.connection.lend()).flatten() else {
+        let Some(mut writer) = (end > from).then(|| self.connection.lend(outside.now)).flatten()
+        else {
             return Ok(());
         };
         let id = BatchId { job: self.job, task: self.part.index(), fence: outside.fence, first };

@@ -151,7 +151,7 @@ impl<S: Source> SourceLogic<S> {
             outside
                 .asks
                 .call::<Returned<S>>(async move { Ok((source.open(position, part).await?, None)) });
-        } else if let Some(mut reader) = self.connection.lend() {
+        } else if let Some(mut reader) = self.connection.lend_to_wait() {
             let mut batch = Batch::new(self.batch_bytes);
             batch.elements.reserve(self.last_count);
             outside.asks.call::<Returned<S>>(async move {

@@ -172,6 +172,12 @@ impl Coordinator {
     }
 
     fn next_generation(&mut self, session: &mut Session, plan: Arc<Plan>) {
+        // These are about the tasks of the old plan.
+        session
+            .supervisor
+            .take_actions()
+            .into_iter()
+            .for_each(|action| self.perform(action, session));
         plan.graph.ports.iter().for_each(|port| port.configure(&plan.config));
         session.supervisor.begin(self.policy(&plan), &plan.layout.specs(&plan.shape));
         session.stage = self.stage(plan, session.stage.job);

@@ -160,7 +160,8 @@ impl Coordinator {
         self.now = now;
         match (stimulus, self.session.take()) {
             (_, _) if self.over => {}
-            (Stimulus::HostUp(host), None) => drop(self.hosts.insert(host)),
+            // A host that is there already has been lost since, and that has to come first.
+            (Stimulus::HostUp(host), None) if self.hosts.insert(host) => {}
             (Stimulus::Stored(stored), None) => self.take_opening(stored),
             (stimulus, None) => self.early.push(stimulus),
             (stimulus, Some(mut session)) => {

@@ -53,11 +53,11 @@ fn registered(
 impl Saved {
     pub(crate) async fn read(store: &dyn Store) -> Result<Option<Self>> {
         // In this order, a record that a rival is moving to the registry is not missed.
-        let mut saved = Self::read_object(store).await?;
+        let (stored, mut saved) = (Self::read_object(store).await, None);
         if let Some(registry) = store.registry() {
-            let both = registered(registry, registry.read().await)?.into_iter().chain(saved);
-            saved = both.max_by_key(|saved| saved.version);
+            saved = registered(registry, registry.read().await)?;
         }
+        let saved = saved.into_iter().chain(stored?).max_by_key(|saved| saved.version);
         if saved.is_none() && !list(store, Manifest::FOLDER).await?.is_empty() {
             let place = store.registry().map_or_else(|| store.locate(FOLDER), Registry::locate);
             fail!(

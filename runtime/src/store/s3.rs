@@ -73,7 +73,10 @@ impl Bucket {
             .put_opts(&path, bytes.into(), PutMode::Create.into())
             .await
         {
-            Err(object_store::Error::AlreadyExists { .. }) => Ok(false),
+            // Writes that overlap can give this answer too, when there is no object yet.
+            Err(object_store::Error::AlreadyExists { .. }) => {
+                client.head(&path).await.map(|_| false)
+            }
             outcome => outcome.map(|_| true),
         };
         self.call(name, create).await

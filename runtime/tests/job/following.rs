@@ -97,6 +97,35 @@ async fn every_line_comes_once_through_rotations_failovers_and_restarts() {
 }
 
 #[tokio::test]
+async fn a_log_that_was_empty_at_the_stop_and_has_been_rotated_since_loses_nothing() {
+    for copy in [false, true] {
+        let log = Log::new();
+        log.append("app.log.1", "99\n");
+        fs::remove_file(log.path("app.log")).unwrap();
+        log.append("app.log", "");
+        let running = log.start().await;
+        // The source's first look is what gives it state.
+        until(|| running.snapshot().tasks[0].state_rows > 0).await;
+        running.stop().await.unwrap();
+        log.write(0..5);
+        log.rotate(copy);
+        log.write(5..9);
+        let _running = log.start().await;
+        log.has(0..9).await;
+    }
+}
+
+#[tokio::test]
+async fn a_truncation_that_takes_unread_lines_is_an_error() {
+    let log = Log::new();
+    log.append("app.log", "0\n12345");
+    let running = log.start().await;
+    log.has([0]).await;
+    File::create(log.path("app.log")).unwrap();
+    assert_says(within(running.wait()).await.unwrap_err(), &["5 bytes unread", "skip_gaps"]);
+}
+
+#[tokio::test]
 async fn a_line_waits_for_its_end_and_a_renamed_file_for_its_writer() {
     let log = Log::new();
     let _running = log.start().await;

@@ -7,7 +7,7 @@ use std::fs::{self, File, Metadata};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
@@ -28,6 +28,8 @@ pub struct Mark {
     sample: u32,
     /// It only decides between files that have the same samples.
     inode: u64,
+    /// While no line has been read: when the log was first looked at.
+    since: Option<SystemTime>,
 }
 
 /// Each line's number, and its text unless that is too long.
@@ -49,6 +51,8 @@ pub struct Trail {
     file: File,
     name: PathBuf,
     mark: Mark,
+    /// How long the file was at the last look.
+    length: u64,
     skips_gaps: bool,
 }
 
@@ -155,7 +159,7 @@ fn scan(
             wanted *= 2;
         }
     };
-    let mut next = Mark { inode: inode(&file.metadata()?), ..mark };
+    let mut next = Mark { inode: inode(&file.metadata()?), since: None, ..mark };
     let mut lines = Lines::new();
     let is_whole = |line: &&[u8]| line.ends_with(b"\n") || (closed && at_end);
     for line in bytes.split_inclusive(|&byte| byte == b'\n').take_while(is_whole).take(most_lines) {
@@ -180,7 +184,7 @@ impl Trail {
         if mark.offset > 0 {
             let before = family(&live).map_err(failed)?;
             if let Some((name, file)) = locate(&live, mark).map_err(failed)? {
-                return Ok(Self { live, file, name, mark, skips_gaps });
+                return Ok(Self { live, file, name, mark, length: 0, skips_gaps });
             }
             let message = format!(
                 "the job had read {} lines of a file that is no longer here, under this or a \
@@ -195,8 +199,19 @@ impl Trail {
             }
             tracing::warn!(file = %live.display(), "{message}");
         }
-        let file = File::open(&live).map_err(failed)?;
-        Ok(Self { file, name: live.to_path_buf(), live, mark: Mark::default(), skips_gaps })
+        // If nothing has been read yet, all that was written since the first look is still to come.
+        let is_unread = |member: &Member| {
+            let written = fs::metadata(&member.path).and_then(|it| it.modified()).ok();
+            mark.since.is_some()
+                && written >= mark.since
+                && !member.is_empty
+                && !is_compressed(&member.path)
+        };
+        let unread = family(&live).map_err(failed)?.into_iter().find(is_unread);
+        let name = unread.map_or(live.to_path_buf(), |member| member.path);
+        let (file, mark) =
+            (File::open(&name).map_err(failed)?, Mark { since: mark.since, ..Mark::default() });
+        Ok(Self { live, file, name, mark, length: 0, skips_gaps })
     }
 
     pub(super) fn mark(&self) -> Mark {
@@ -221,6 +236,12 @@ impl Trail {
         let Some((lines, mark)) = scan(&self.file, self.mark, false, most)? else {
             return self.after_truncation().map(|()| Lines::new());
         };
+        let metadata = self.file.metadata()?;
+        self.length = self.length.max(metadata.len());
+        if self.mark.offset == 0 && self.mark.since.is_none() {
+            // Its own time, as file systems have a coarser clock than ours.
+            self.mark.since = Some(metadata.modified()? + Duration::from_nanos(1));
+        }
         let is_live = fs::metadata(&self.live).is_ok_and(|it| inode(&it) == mark.inode);
         if !lines.is_empty() || is_live {
             self.mark = if lines.is_empty() { self.mark } else { mark };
@@ -239,7 +260,7 @@ impl Trail {
         let is_closed = members.iter().skip_while(|it| *it != next).skip(1).any(|it| !it.is_empty);
         match scan(&file, Mark::default(), is_closed, most)? {
             Some((lines, mark)) if !lines.is_empty() && members == family(&self.live)? => {
-                (self.file, self.name) = (file, next.path.clone());
+                (self.file, self.name, self.length) = (file, next.path.clone(), 0);
                 Ok(self.reach(mark, lines))
             }
             _ => Ok(Lines::new()),
@@ -289,6 +310,13 @@ impl Trail {
         if let Some((name, file)) = locate(&self.live, self.mark)? {
             (self.name, self.file) = (name, file);
             return Ok(());
+        }
+        let unread = std::mem::take(&mut self.length).saturating_sub(self.mark.offset);
+        if unread > 0 && !self.skips_gaps {
+            let message = format!(
+                "it was truncated with {unread} bytes unread, and no uncompressed copy is here; to go on without them, use `skip_gaps`"
+            );
+            return Err(io::Error::new(io::ErrorKind::Unsupported, message));
         }
         tracing::warn!(file = %self.name.display(), lines = self.mark.lines, "the file was truncated, and no copy is here");
         self.mark = Mark::default();

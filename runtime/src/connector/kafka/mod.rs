@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use rdkafka::ClientConfig;
 use rdkafka::config::FromClientConfig;
-use rdkafka::error::KafkaResult;
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 
 pub use self::sink::KafkaSink;
 pub use self::source::KafkaSource;
@@ -129,6 +129,12 @@ impl fmt::Debug for Kafka {
             .field("brokers", &self.properties.get("bootstrap.servers"))
             .finish_non_exhaustive()
     }
+}
+
+/// A consumer needs a group's name, but we use no group. And it finds its way round one broker.
+fn is_harmless(error: &KafkaError) -> bool {
+    use RDKafkaErrorCode::{BrokerTransportFailure, GroupAuthorizationFailed};
+    matches!(error.rdkafka_error_code(), Some(BrokerTransportFailure | GroupAuthorizationFailed))
 }
 
 /// A client of librdkafka. Its requests block, and so does closing it: both leave the worker.

@@ -17,7 +17,7 @@ use rdkafka::producer::{DeliveryFuture, FutureProducer, FutureRecord, Producer};
 use rdkafka::{Message, Offset, TopicPartitionList};
 use serde::{Deserialize, Serialize};
 
-use super::{Client, Kafka, PATIENCE};
+use super::{Client, Kafka, PATIENCE, is_harmless};
 use crate::connector::{BatchId, Failure, Records, Recovery, Sink, json};
 use crate::data::Data;
 
@@ -118,14 +118,24 @@ impl<T> KafkaSink<T> {
         Ok(noted.offset)
     }
 
+    /// Fences the earlier producers of `task`, and aborts what they left open.
     async fn open_lane(&self, task: usize, recovery: &Recovery) -> Result<Lane, Failure> {
         let key = format!("standfast-{}-{}-{task}", self.topic, recovery.name());
         let defaults = [("partitioner", "murmur2_random"), ("queue.buffering.max.kbytes", "65536")];
         let producer: Client<FutureProducer> =
             self.cluster.client(&defaults, &[("transactional.id", &key)])?;
         producer.call(|producer| producer.init_transactions(PATIENCE)).await?;
+        Ok(Lane { producer, key, last: None })
+    }
+
+    async fn catch_up(
+        &self,
+        (task, lane): (usize, &mut Lane),
+        recovery: &Recovery,
+    ) -> Result<(), Failure> {
+        let Lane { producer, key, .. } = lane;
         // A reader that has got as far as this has seen the outcome of every earlier transaction.
-        let end = self.transact(&producer, &[], ("standfast", "")).await?;
+        let end = self.transact(producer, &[], ("standfast", "")).await?;
         let (consumer, topic, wanted) =
             (self.cluster.consumer::<BaseConsumer>()?, self.progress_topic.clone(), key.clone());
         let last = consumer.call(move |consumer| find_last(consumer, &topic, &wanted, end)).await?;
@@ -137,7 +147,8 @@ impl<T> KafkaSink<T> {
         {
             return Err(forgotten());
         }
-        Ok(Lane { producer, key, last })
+        lane.last = last;
+        Ok(())
     }
 }
 
@@ -191,6 +202,7 @@ fn find_last(
                 Some(Ok(_)) => heard = Instant::now(),
                 // Another task's open transaction hides what comes after it, until that ends.
                 None | Some(Err(KafkaError::PartitionEOF(_))) if heard.elapsed() < PATIENCE => {}
+                Some(Err(error)) if is_harmless(&error) && heard.elapsed() < PATIENCE => {}
                 Some(Err(error)) => return Err(error),
                 None => {
                     return Err(KafkaError::MessageConsumption(
@@ -212,6 +224,10 @@ impl<T: Data> Sink<T> for KafkaSink<T> {
         let mut lanes = BTreeMap::new();
         for task in recovery.tasks() {
             lanes.insert(task, self.open_lane(task, recovery).await.map_err(self.named())?);
+        }
+        // Only now, as an open transaction of any lane would hide what the others look for.
+        for (&task, lane) in &mut lanes {
+            self.catch_up((task, lane), recovery).await.map_err(self.named())?;
         }
         let follows = recovery.latest.iter().any(|batch| batch.task == recovery.part().index());
         let open = Transaction { messages: Vec::new(), follows };

@@ -12,7 +12,7 @@ use rdkafka::{Message, Offset, TopicPartitionList};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::{Client, Kafka, PATIENCE};
+use super::{Client, Kafka, PATIENCE, is_harmless};
 use crate::connector::servers::gap;
 use crate::connector::{Batch, Failure, Source, json};
 use crate::data::{Data, Part};
@@ -48,8 +48,10 @@ pub struct Assignment {
     consumer: Client<StreamConsumer>,
     part: Part,
     cursors: BTreeMap<i32, Cursor>,
-    /// The partitions that have been read to their end, and since when.
+    /// The partitions that have been read to their end, and since when. Time in which the task
+    /// did not ask for more is left out, so that backpressure makes none idle.
     drained: BTreeMap<i32, Instant>,
+    left_off: Instant,
     discover_at: Instant,
     /// The runtime has yet to hear where the partitions begin.
     is_new: bool,
@@ -177,6 +179,7 @@ impl<T: Data> Source for KafkaSource<T> {
             drained,
             discover_at: Instant::now(),
             is_new: true,
+            left_off: Instant::now(),
         };
         self.discover(&mut reader, position).await?;
         Ok(reader)
@@ -190,6 +193,8 @@ impl<T: Data> Source for KafkaSource<T> {
         if Instant::now() >= reader.discover_at {
             self.discover(reader, BTreeMap::new()).await?;
         }
+        let away = reader.left_off.elapsed();
+        reader.drained.values_mut().for_each(|since| *since += away);
         let idle_at = self.mark_time(reader, &mut Batch::new(0));
         let until = idle_at.map_or(reader.discover_at, |at| at.min(reader.discover_at));
         let Assignment { consumer, cursors, drained, is_new, .. } = reader;
@@ -230,6 +235,7 @@ impl<T: Data> Source for KafkaSource<T> {
                         cursor.next = cursor.next.max(offset);
                     }
                 }
+                Err(error) if is_harmless(&error) => {}
                 // If an offset has expired, opening again says so.
                 Err(error) => return Err(self.named()(error.into())),
             }
@@ -237,6 +243,7 @@ impl<T: Data> Source for KafkaSource<T> {
         }
         drop(next);
         self.mark_time(reader, batch);
+        reader.left_off = Instant::now();
         Ok(reader.cursors.clone())
     }
 

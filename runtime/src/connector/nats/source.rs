@@ -40,6 +40,8 @@ pub struct Subscription {
     messages: pull::Stream,
     position: StreamPosition,
     delivered: u64,
+    /// The runtime has yet to hear where the stream begins.
+    is_new: bool,
 }
 
 impl<T> JetStreamSource<T> {
@@ -96,7 +98,7 @@ impl<T: Data> Source for JetStreamSource<T> {
         let consumer = consumer.await?;
         let messages = consumer.stream().max_messages_per_batch(1024).max_bytes_per_batch(16 << 20);
         let messages = messages.heartbeat(Duration::from_secs(1)).messages().await?;
-        Ok(Subscription { messages, position, delivered: 0 })
+        Ok(Subscription { messages, position, delivered: 0, is_new: true })
     }
 
     async fn read(
@@ -104,6 +106,9 @@ impl<T: Data> Source for JetStreamSource<T> {
         reader: &mut Subscription,
         batch: &mut Batch<T>,
     ) -> Result<StreamPosition, Failure> {
+        if std::mem::take(&mut reader.is_new) {
+            return Ok(reader.position);
+        }
         let mut next = Some(reader.messages.next().await);
         while let Some(message) = next {
             let message =

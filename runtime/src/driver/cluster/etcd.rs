@@ -26,7 +26,8 @@ const VERSION_DIGITS: usize = 20;
 /// One life of one node.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Member {
-    /// The revision at which it first wrote to etcd. So it is unique, and older nodes have lower.
+    /// The revision at which it first wrote to etcd. Older nodes have lower. Random bits below that
+    /// keep it apart from threads, and from the nodes of an etcd that has lost its data.
     pub(super) host: HostId,
     pub(super) node: String,
     pub(super) address: String,
@@ -46,6 +47,8 @@ pub(super) struct Etcd {
     connection: Arc<Connection>,
     runtime: Handle,
     prefix: String,
+    /// The store's identity. With a new store, the job is a new one.
+    store: u64,
     patience: Duration,
     pub(super) lease_time: Duration,
     /// The version of the record that this node last read or wrote.
@@ -101,7 +104,7 @@ fn describe(error: etcd_client::Error) -> io::Error {
 
 impl Etcd {
     /// Nothing is connected yet. Calls will run on the current runtime.
-    pub(super) fn new(cluster: &Cluster, name: &str) -> Result<Self> {
+    pub(super) fn new(cluster: &Cluster, name: &str, store: u64) -> Result<Self> {
         let mut options = ConnectOptions::new().with_require_leader(true);
         if let Some(user) = &cluster.etcd_user {
             options = options.with_user(user, &cluster.etcd_password.0);
@@ -119,6 +122,7 @@ impl Etcd {
             runtime: Handle::current(),
             // No name can reach into the keys of another.
             prefix: format!("standfast/{}/", name.replace('%', "%25").replace('/', "%2F")),
+            store,
             patience: (2 * cluster.failure_timeout).max(Duration::from_secs(1)),
             lease_time: Duration::from_secs_f64(lease_seconds),
             seen: AtomicU64::new(0),
@@ -151,7 +155,8 @@ impl Etcd {
     pub(super) async fn new_host(&self) -> io::Result<HostId> {
         let key = format!("{}last-host", self.prefix);
         let put = self.call(async |mut client| client.put(key, "", None).await).await?;
-        Ok(HostId(put.header().map_or(0, |header| header.revision() as u64)))
+        let revision = put.header().map_or(0, |header| header.revision() as u64);
+        Ok(HostId(revision << 24 | fastrand::u64(..1 << 24)))
     }
 
     /// Keeps `me` listed, under `lease` or if that has run out a new one. Returns the members.
@@ -182,7 +187,7 @@ impl Etcd {
     }
 
     fn record_key(&self) -> String {
-        format!("{}record", self.prefix)
+        format!("{}records/{:016x}", self.prefix, self.store)
     }
 
     async fn fetch(&self) -> io::Result<Option<(u64, Vec<u8>)>> {
