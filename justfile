@@ -46,9 +46,9 @@ loom:
 fuzz target seconds="60":
     cd chaos-tests && cargo fuzz run --sanitizer none {{ target }} -- -max_total_time={{ seconds }}
 
-# One of our benchmarks, such as `just bench keyed-sum`
+# Every benchmark, with the peers', or one of ours such as `just bench keyed-sum`
 bench *arguments:
-    cargo run --quiet --release --bin bench -- {{ arguments }}
+    {{ if arguments == "" { "examples/tools/all-benchmarks" } else { "cargo run --quiet --release -p standfast-examples --bin bench --features cluster -- " + arguments } }}
 
 # A peer's benchmark, such as `just peer flink keyed-sum`
 peer name *arguments:

@@ -10,6 +10,7 @@ mod print;
 /// The examples in the manual are compiled and run as tests.
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/getting-started.md")]
 #[doc = include_str!("../../docs/operators.md")]
 #[doc = include_str!("../../docs/connectors.md")]
 struct Manual;

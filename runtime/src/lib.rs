@@ -35,8 +35,10 @@
 //! | transform records | [`Stream`], [`Keyed`], [`Operator`] |
 //! | work in event time | [`Watermarks`], [`Window`], [`Timer`] |
 //! | read and write | [`Source`], [`Sink`], [`CsvSource`], [`JsonLinesSource`], [`JsonLinesSink`] |
+//! | reach servers (each a feature) | `PostgresSink`, `Nats`, `Kafka` |
+//! | run on several machines (feature `cluster`) | [`Cluster`] |
 //! | choose what failures cost | [`Mode`], [`Commit`], [`Guarantee`] |
-//! | watch, steer and break a job | [`Running`], [`Handle`], [`Event`], [`Faults`] |
+//! | watch, steer and break a job | [`Running`], [`Handle`], [`Event`], [`Snapshot`], [`Faults`] |
 
 #[cfg(feature = "actix")]
 pub mod bridge;

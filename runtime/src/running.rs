@@ -113,6 +113,26 @@ struct Links {
 ///
 /// Once the job is over, requests fail with [`ErrorKind::Stopped`](crate::ErrorKind::Stopped).
 /// Cancelling a request stops the waiting, but may not stop the request.
+///
+/// ```
+/// # use standfast::{Config, Job, State};
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> standfast::Result<()> {
+/// # let job = Job::new("example");
+/// let (input, words) = job.input::<String>("words");
+/// let count = |_, mut count: State<u64>| *count += 1;
+/// let mut counted = words.key_by(String::clone).stateful_map("count", count).output("counted");
+/// let running = job.start(Config::new()).await?;
+/// let handle = running.handle();
+///
+/// input.send("rust".into()).await?;
+/// counted.next().await;
+/// handle.switch_over("count").await?;
+/// assert_eq!(handle.query::<String, u64>("count", "rust".into()).await?, Some(1));
+/// assert_eq!(handle.snapshot().tasks[1].epoch, 2);
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Clone)]
 pub struct Handle(Arc<Links>);
 

@@ -17,6 +17,17 @@ use crate::running::Running;
 /// A pipeline, before it starts.
 ///
 /// Every source, operator and sink has a name, which identifies its state across restarts.
+///
+/// ```
+/// use standfast::{Config, Iter, Job, block_on};
+///
+/// let job = Job::new("greetings");
+/// let names = job.source("names", Iter::new(["ada".to_owned()]));
+/// let greetings = names.map(|name| format!("hello, {name}")).output("greetings");
+/// let _running = block_on(job.start(Config::new()))?;
+/// assert_eq!(block_on(greetings.to_vec())?, ["hello, ada"]);
+/// # Ok::<(), standfast::Error>(())
+/// ```
 pub struct Job {
     draft: Draft,
     hooks: Vec<Hook>,

@@ -18,6 +18,16 @@ use crate::operator::{
 use crate::state::{AnyTable, BroadcastState, Declare, SharedTable, State};
 
 /// Records of the type `T`, grouped by a key `K`. All records of one key go to one task.
+///
+/// ```
+/// # use standfast::{Config, Iter, Job, block_on};
+/// # let job = Job::new("example");
+/// let visits = job.source("visits", Iter::new([(7u32, 'a'), (8, 'b'), (7, 'c')]));
+/// let firsts = visits.key_by(|(user, _)| *user).deduplicate("seen").output("firsts");
+/// # let _running = block_on(job.start(Config::new()))?;
+/// assert_eq!(block_on(firsts.to_vec())?, [(7, 'a'), (8, 'b')]);
+/// # Ok::<(), standfast::Error>(())
+/// ```
 #[must_use = "a keyed stream does nothing until an operator is applied to it"]
 pub struct Keyed<K, T> {
     pairs: Stream<(K, T)>,

@@ -16,6 +16,18 @@ use crate::time::Timestamp;
 ///
 /// Clone it to give every record to several consumers. Records from one task reach the next in
 /// order. Functions are `Fn`: state that changes belongs in an operator, where it is protected.
+///
+/// ```
+/// # use standfast::{Config, Iter, Job, block_on};
+/// # let job = Job::new("example");
+/// let numbers = job.source("numbers", Iter::new(1..=4u32));
+/// let evens = numbers.clone().filter(|n| n % 2 == 0).output("evens");
+/// let twice = numbers.flat_map(|n| [n, n]).output("twice");
+/// # let _running = block_on(job.start(Config::new()))?;
+/// assert_eq!(block_on(evens.to_vec())?, [2, 4]);
+/// assert_eq!(block_on(twice.to_vec())?.len(), 8);
+/// # Ok::<(), standfast::Error>(())
+/// ```
 #[must_use = "a stream must end in `sink`, `output`, `for_each` or `discard`"]
 pub struct Stream<T> {
     pub(super) draft: Draft,

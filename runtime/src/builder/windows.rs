@@ -55,6 +55,23 @@ impl<K: Key, T: Data> Windows<K, T> {
 ///
 /// A session runs from its first record until a gap after its last, and is emitted when the
 /// watermark gets there. A record is late if it is behind the watermark.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use standfast::{Config, Iter, Job, Timestamp, Watermarks, block_on};
+/// # let job = Job::new("example");
+/// let lengths = job
+///     .source("clicks", Iter::new([(7u32, 0), (7, 400), (7, 9000)]))
+///     .event_time(Watermarks::ordered(), |&(_, millis)| Timestamp::from_millis(millis))
+///     .key_by(|&(user, _)| user)
+///     .sessions(Duration::from_secs(1))
+///     .aggregate("sessions", |clicks: &mut u32, _| *clicks += 1, |ours, theirs| *ours += theirs)
+///     .map(|session| session.value)
+///     .output("lengths");
+/// # let _running = block_on(job.start(Config::new()))?;
+/// assert_eq!(block_on(lengths.to_vec())?, [2, 1]);
+/// # Ok::<(), standfast::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use = "windows do nothing until they are aggregated"]
 pub struct SessionWindows<K, T> {

@@ -34,6 +34,23 @@ pub(crate) struct Pushed<T> {
 /// Clones feed the same input. When the last is dropped, or one is [closed](Self::close), the
 /// input ends. The handle keeps records until they are durable, up to half of
 /// `limits.outbox_bytes`, and then [`send`](Self::send) waits.
+///
+/// ```
+/// # use standfast::{Config, Job};
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> standfast::Result<()> {
+/// # let job = Job::new("example");
+/// let (input, numbers) = job.input::<u64>("numbers");
+/// numbers.for_each("print", |number| println!("{number}"));
+/// let running = job.start(Config::new()).await?;
+/// for number in input.resume_at().await?..3 {
+///     input.send(number).await?;
+/// }
+/// input.close();
+/// assert_eq!(running.wait().await?.records_in, 3);
+/// # Ok(())
+/// # }
+/// ```
 pub struct Input<T> {
     open: Arc<Open<T>>,
     base: Shared<oneshot::Receiver<u64>>,

@@ -12,6 +12,21 @@ pub(super) type Fallback<T, U> = Arc<dyn Fn(T, Failure) -> U + Send + Sync>;
 ///
 /// A record whose calls fail for good, or run out of time, goes to the fallback. Without one it is
 /// a poison record.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use standfast::{AsyncOptions, Config, Failure, Iter, Job, block_on};
+/// # let job = Job::new("example");
+/// let options = AsyncOptions::new().retries(2, Duration::from_millis(1)).fallback(|_, _| 0);
+/// let score = |amount: u32, _| async move {
+///     if amount < 100 { Ok(amount / 10) } else { Err(Failure::transient("no answer")) }
+/// };
+/// let payments = job.source("payments", Iter::new([40, 500]));
+/// let scores = payments.map_async("score", options, score).output("scores");
+/// # let _running = block_on(job.start(Config::new()))?;
+/// assert_eq!(block_on(scores.to_vec())?, [4, 0]);
+/// # Ok::<(), standfast::Error>(())
+/// ```
 #[must_use]
 pub struct AsyncOptions<T, U> {
     pub(crate) capacity: usize,

@@ -1,6 +1,7 @@
 //! Benchmarks. Each prints one JSON line; `docs/performance.md` says how its figures are taken.
 
 mod checkpoints;
+mod endurance;
 mod latency;
 mod nodes;
 mod throughput;
@@ -54,6 +55,18 @@ enum Workload {
     },
     /// Checkpoint time while an async operator's queue is full
     AsyncFull,
+    /// The processor time of a job without input
+    Idle,
+    /// The pause when mode and parallelism change
+    Reconfigure {
+        #[arg(long, default_value_t = 1_000_000, value_parser = value_parser!(u64).range(1..))]
+        keys: u64,
+    },
+    /// Exactness and memory while primaries are killed for a long time
+    Soak {
+        #[arg(long, default_value_t = 20, value_parser = value_parser!(u64).range(1..100_000))]
+        minutes: u64,
+    },
     /// Throughput of a Nexmark query
     Nexmark {
         #[arg(long, default_value = "q5")]
@@ -93,6 +106,11 @@ async fn run(arguments: Arguments) -> cli::Outcome {
             throughput::nexmark(settings("store", Config::new())?, query, events).await?
         }
         Workload::Failover { keys, kills, .. } => latency::failover(prompt()?, keys, kills).await?,
+        Workload::Idle => endurance::idle(settings("store", Config::new())?).await?,
+        Workload::Reconfigure { keys } => endurance::reconfigure(prompt()?, keys).await?,
+        Workload::Soak { minutes } => {
+            endurance::soak(settings("store", Config::new())?, minutes).await?
+        }
         Workload::CommitLatency => latency::commit(prompt()?).await?,
         Workload::AsyncFull => checkpoints::async_full(shuffled(Alignment::Unaligned)?).await?,
         Workload::Backpressure { sleep_ms } => {

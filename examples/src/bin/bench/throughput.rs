@@ -8,7 +8,7 @@ use standfast::{Config, Job, Key, State};
 use standfast_examples::cli::Outcome;
 use standfast_examples::nexmark::{Events, Query, Row};
 
-use crate::workload::{Numbers, Sums, Totals, splitmix64};
+use crate::workload::{Numbers, Sums, Totals, memory_mib, splitmix64};
 
 /// Runs `job` to its end, and returns its rate and its checkpoints.
 async fn measure(job: Job, config: Config, records: u64) -> Outcome<(u64, u64)> {
@@ -16,12 +16,6 @@ async fn measure(job: Job, config: Config, records: u64) -> Outcome<(u64, u64)> 
     let running = job.start(config).await?;
     let report = running.wait().await?;
     Ok(((records as f64 / start.elapsed().as_secs_f64()) as u64, report.checkpoints))
-}
-
-fn peak_rss_mib() -> Option<u64> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
-    Some(line.split_whitespace().next()?.parse::<u64>().ok()? / 1024)
 }
 
 /// The shape of `keyed-sum`.
@@ -92,7 +86,7 @@ impl KeyedSum {
             "records_per_s": records_per_s,
             "checksum": checksum,
             "checkpoints": checkpoints,
-            "peak_rss_mib": peak_rss_mib(),
+            "peak_rss_mib": memory_mib("VmHWM:"),
         }))
     }
 }
@@ -110,6 +104,6 @@ pub async fn nexmark(config: Config, query: Query, events: u64) -> Outcome<Value
         "records_per_s": records_per_s,
         "rows": rows,
         "checksum": checksum,
-        "peak_rss_mib": peak_rss_mib(),
+        "peak_rss_mib": memory_mib("VmHWM:"),
     }))
 }

@@ -1,4 +1,4 @@
-//! The source and the sink that the workloads share.
+//! What the workloads share.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,6 +11,13 @@ pub fn splitmix64(i: u64) -> u64 {
     let z = (z ^ (z >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
     let z = (z ^ (z >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
     z ^ (z >> 31)
+}
+
+/// A line of Linux's account of this process's memory.
+pub fn memory_mib(label: &str) -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let line = status.lines().find_map(|line| line.strip_prefix(label))?;
+    Some(line.split_whitespace().next()?.parse::<u64>().ok()? / 1024)
 }
 
 /// The numbers below a limit, dealt out to the source's tasks.

@@ -23,6 +23,21 @@ const HEADER_LINES: u64 = 50;
 /// byte order mark, any line endings, blank rows and a missing final newline are fine, and values
 /// are trimmed. A row that is not a `T`, has another number of fields than the header, or is over
 /// 16 MiB, is a poison record.
+///
+/// ```
+/// # use standfast::{Config, CsvSource, Job, block_on};
+/// #[derive(Clone, serde::Serialize, serde::Deserialize)]
+/// struct Sale {
+///     unit_price: u32,
+/// }
+///
+/// # let job = Job::new("example");
+/// let sales = job.source("sales", CsvSource::embedded("sales.csv", "Item;Unit Price\ntea;3\n"));
+/// let prices = sales.map(|sale: Sale| sale.unit_price).output("prices");
+/// # let _running = block_on(job.start(Config::new()))?;
+/// assert_eq!(block_on(prices.to_vec())?, [3]);
+/// # Ok::<(), standfast::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct CsvSource<T> {
     text: Text,

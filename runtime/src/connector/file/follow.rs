@@ -20,6 +20,18 @@ const POLL_PERIOD: Duration = Duration::from_millis(50);
 /// fails. A file that is truncated without a copy is read again from its start.
 ///
 /// A line counts once it has its line break. One over 16 MiB is a poison record.
+///
+/// ```
+/// # use standfast::{Config, FollowedFile, Job, block_on};
+/// # let (job, folder) = (Job::new("example"), tempfile::tempdir()?);
+/// # let path = folder.path().join("app.log");
+/// std::fs::write(&path, "INFO started\nERROR disk full\n")?;
+/// let log = job.source("log", FollowedFile::lines(path));
+/// let mut errors = log.filter(|line| line.starts_with("ERROR")).output("errors");
+/// # let _running = block_on(job.start(Config::new()))?;
+/// assert_eq!(block_on(errors.next()).transpose()?.as_deref(), Some("ERROR disk full"));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[must_use]
 pub struct FollowedFile<T> {
     path: Arc<Path>,
