@@ -12,6 +12,8 @@ mod nats;
 mod output;
 #[cfg(feature = "postgres")]
 mod postgres;
+#[cfg(test)]
+mod samples;
 #[cfg(any(feature = "kafka", feature = "nats", feature = "postgres"))]
 mod servers;
 mod sink;

@@ -24,6 +24,48 @@ use crate::time::Timestamp;
 /// Calls run one at a time, on a worker thread inside a tokio runtime, and must not block it.
 /// After a failure the writer is dropped, the sink is opened again, and what was not prepared is
 /// written again.
+///
+/// ```
+/// use std::sync::{Arc, Mutex};
+///
+/// use standfast::{BatchId, Config, Failure, Iter, Job, Records, Recovery, Sink, block_on};
+///
+/// /// A total, kept together with the last batch that is in it. It is for one task.
+/// #[derive(Clone, Default)]
+/// struct Total(Arc<Mutex<(Option<BatchId>, u64)>>);
+///
+/// impl Sink<u64> for Total {
+///     type Writer = u64;
+///     type Token = u64;
+///
+///     async fn open(&self, _: &Recovery) -> Result<u64, Failure> {
+///         Ok(0)
+///     }
+///
+///     async fn write(&self, sum: &mut u64, records: Records<u64>) -> Result<(), Failure> {
+///         *sum += records.iter().sum::<u64>();
+///         Ok(())
+///     }
+///
+///     async fn prepare(&self, sum: &mut u64, _: BatchId) -> Result<u64, Failure> {
+///         Ok(std::mem::take(sum))
+///     }
+///
+///     async fn commit(&self, _: &mut u64, batch: BatchId, sum: &u64) -> Result<(), Failure> {
+///         let (last, total) = &mut *self.0.lock()?;
+///         if *last < Some(batch) {
+///             (*last, *total) = (Some(batch), *total + sum);
+///         }
+///         Ok(())
+///     }
+/// }
+///
+/// let (job, total) = (Job::new("sum"), Total::default());
+/// job.source("numbers", Iter::new(1..=100)).sink("total", total.clone());
+/// block_on(block_on(job.start(Config::new()))?.wait())?;
+/// assert_eq!(total.0.lock().unwrap().1, 5050);
+/// # Ok::<(), standfast::Error>(())
+/// ```
 pub trait Sink<T>: Send + Sync + 'static {
     /// What it takes to write, such as a connection.
     type Writer: Send + 'static;

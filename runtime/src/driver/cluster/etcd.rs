@@ -240,3 +240,18 @@ impl Registry for Etcd {
         format!("`{}` in etcd at {}", self.record_key(), self.connection.endpoints.join(", "))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_values_of_format_1_open() {
+        let sample =
+            serde_json::json!({ "host": 5, "node": "a", "address": "a:7001", "tls": true });
+        let member: Member =
+            codec::unseal(Kind::Member, &codec::seal(Kind::Member, &sample).unwrap()).unwrap();
+        assert_eq!(serde_json::to_value(member).unwrap(), sample);
+        assert_eq!(split(b"00000000000000000042SFST"), (42, b"SFST".to_vec()));
+    }
+}
