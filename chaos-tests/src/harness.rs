@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use standfast::internal::{self, Plan, Rig};
-use standfast::{Config, Iter, Job, Operator, Result, Timestamp};
+use standfast::{Config, IterSource, Job, Operator, Result, Timestamp};
 
 /// Runs one keyed operator on the calling thread, with clocks that move only when told to. Each
 /// call returns what the operator emitted. The wall clock starts at 0.
@@ -39,7 +39,7 @@ impl<O: Operator> Harness<O> {
     /// A harness around `operator`.
     pub fn new(operator: O) -> Result<Self> {
         let job = Job::new("harness");
-        let input = job.source("input", Iter::<(O::Key, O::In)>::new([]));
+        let input = job.source("input", IterSource::<(O::Key, O::In)>::new([]));
         input.keyed().process("operator", operator).for_each("output", drop);
         let plan = Plan::new(Arc::new(internal::graph(job)), Config::new())?;
         Ok(Self {

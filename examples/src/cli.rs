@@ -68,7 +68,7 @@ impl Flags {
     }
 
     /// Runs the job until its end or a signal.
-    pub async fn run(self, mut job: Job) -> Outcome {
+    pub async fn run(self, job: Job) -> Outcome {
         let mut stop = Box::pin(stop_signal()?);
         let config = settings(self.config.as_deref())?;
         job.on_event(narrate);

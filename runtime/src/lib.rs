@@ -72,8 +72,8 @@ pub use config::{Alignment, CatchUp, Cluster, Commit, Config, Mode, Placement, P
 #[cfg(feature = "postgres")]
 pub use connector::PostgresSink;
 pub use connector::{
-    Batch, BatchId, CsvSource, Failure, FollowedFile, Guarantee, Idempotent, Input, Iter,
-    JsonLinesSink, JsonLinesSource, Output, RecordId, Records, Recovery, Retracting,
+    Batch, BatchId, CsvSource, Failure, FollowedFile, Guarantee, Idempotent, Input, IterSource,
+    JobGuarantee, JsonLinesSink, JsonLinesSource, Output, RecordId, Records, Recovery, Retracting,
     RetractingTarget, SendError, SendErrorKind, Sink, Source, Transactional, TransactionalTarget,
     WriteAhead,
 };
@@ -97,10 +97,10 @@ pub use time::Timestamp;
 /// Waits for a future on the current thread, for programs that have no async runtime.
 ///
 /// ```
-/// use standfast::{Config, Iter, Job, block_on};
+/// use standfast::{Config, IterSource, Job, block_on};
 ///
 /// let job = Job::new("squares");
-/// let squares = job.source("numbers", Iter::new(1..=3)).map(|n: u32| n * n).output("squares");
+/// let squares = job.source("numbers", IterSource::new(1..=3)).map(|n: u32| n * n).output("squares");
 /// let running = block_on(job.start(Config::new()))?;
 /// assert_eq!(block_on(squares.to_vec())?, [1, 4, 9]);
 /// block_on(running.wait())?;

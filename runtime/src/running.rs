@@ -15,7 +15,7 @@ use tokio::sync::{broadcast, mpsc};
 
 use crate::codec::Packet;
 use crate::config::Config;
-use crate::connector::Guarantee;
+use crate::connector::JobGuarantee;
 use crate::coordinator::{Fault, Request, Stimulus};
 use crate::data::{Data, Key, key_group};
 use crate::driver::{self, Command, Hook, Launched, Thread};
@@ -187,7 +187,7 @@ impl Handle {
     }
 
     /// What the job guarantees, and the name of the source, sink or setting that holds it to that.
-    pub async fn guarantee(&self) -> Result<(Guarantee, String)> {
+    pub async fn guarantee(&self) -> Result<JobGuarantee> {
         self.ask(Request::Guarantee).await
     }
 
@@ -201,7 +201,7 @@ impl Handle {
         self.ask(Request::Checkpoint(None)).await
     }
 
-    /// Takes a checkpoint that is never cleaned up. Start from it with [`Config::restore`].
+    /// Takes a checkpoint that is never cleaned up. Start from it with [`Config::restore_savepoint`].
     pub async fn savepoint(&self, name: &str) -> Result<Checkpoint> {
         self.ask(Request::Checkpoint(Some(name.to_owned()))).await
     }

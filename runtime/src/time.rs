@@ -5,12 +5,14 @@ use std::ops::{Add, Sub};
 use std::str::FromStr;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use standfast_replication::Time;
 
 use crate::error::{Error, excerpt, fail};
 
 /// Milliseconds since 1970, UTC. Arithmetic saturates.
+///
+/// In JSON and the like it is written as RFC 3339, and read from that or from milliseconds.
 ///
 /// ```
 /// use std::time::Duration;
@@ -20,8 +22,7 @@ use crate::error::{Error, excerpt, fail};
 /// assert_eq!((noon + Duration::from_secs(90)).to_string(), "2013-01-01T12:01:30Z");
 /// # Ok::<(), standfast::Error>(())
 /// ```
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(transparent)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Timestamp(i64);
 
 impl Timestamp {
@@ -112,5 +113,66 @@ impl fmt::Display for Timestamp {
 impl fmt::Debug for Timestamp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
+    }
+}
+
+impl Serialize for Timestamp {
+    #[inline]
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let readable = serializer.is_human_readable();
+        match readable.then(|| jiff::Timestamp::from_millisecond(self.0).ok()).flatten() {
+            Some(time) => serializer.collect_str(&time),
+            None => serializer.serialize_i64(self.0),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Timestamp {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        match deserializer.is_human_readable() {
+            true => deserializer.deserialize_any(EitherForm),
+            false => i64::deserialize(deserializer).map(Self),
+        }
+    }
+}
+
+struct EitherForm;
+
+impl de::Visitor<'_> for EitherForm {
+    type Value = Timestamp;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a time like 2013-01-31T09:00:00Z, or milliseconds since 1970")
+    }
+
+    fn visit_i64<E>(self, millis: i64) -> Result<Timestamp, E> {
+        Ok(Timestamp(millis))
+    }
+
+    fn visit_u64<E: de::Error>(self, millis: u64) -> Result<Timestamp, E> {
+        millis.try_into().map(Timestamp).map_err(E::custom)
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Timestamp, E> {
+        text.parse().map_err(E::custom)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn json_has_a_readable_time_and_takes_either_form() {
+        let time = Timestamp(1_500);
+        assert_eq!(
+            serde_json::json!([time, Timestamp::MIN]).to_string(),
+            r#"["1970-01-01T00:00:01.5Z",-9223372036854775808]"#
+        );
+        assert_eq!(
+            serde_json::from_str::<[Timestamp; 2]>(r#"["1970-01-01 00:00:01.5", 1500]"#).unwrap(),
+            [time; 2]
+        );
+        assert_eq!(crate::codec::encode(&time).unwrap(), crate::codec::encode(&1500).unwrap());
     }
 }

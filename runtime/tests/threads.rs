@@ -11,7 +11,7 @@ fn threads() -> usize {
 fn a_stopped_or_dropped_job_leaves_no_thread_behind() {
     let before = threads();
     for stops in [true, false] {
-        let mut job = Job::new("brief");
+        let job = Job::new("brief");
         let (input, numbers) = job.input::<u64>("in");
         let folder = tempfile::tempdir().unwrap();
         numbers.sink("out", standfast::JsonLinesSink::new(folder.path().join("out")));

@@ -11,8 +11,8 @@ use std::time::Duration;
 use fastrand::Rng;
 use serde::{Deserialize, Serialize};
 use standfast::{
-    AsyncOptions, Context, DeadLetter, Declare, Iter, Job, MapState, Operator, Poison, Stream,
-    Timer, Timestamp, Watermarks, Window,
+    AsyncOptions, Context, DeadLetter, Declare, IterSource, Job, MapState, Operator, Poison,
+    Stream, Timer, Timestamp, Watermarks, Window,
 };
 
 use crate::Chaos;
@@ -148,7 +148,8 @@ impl Blueprint {
 
     fn job(&self) -> Job {
         let job = Job::new("chaos");
-        let source = |number| job.source(&format!("source{number}"), Iter::<Traveller>::new([]));
+        let source =
+            |number| job.source(&format!("source{number}"), IterSource::<Traveller>::new([]));
         let first = source(0);
         if self.windows {
             windows(first.clone());

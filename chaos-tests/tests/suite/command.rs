@@ -87,11 +87,10 @@ fn fifty_nodes_come_and_go() {
 }
 
 #[test]
-fn keepers_that_take_over_while_a_checkpoint_is_named_load_the_same_one() {
-    passes(&[
-        "--scenario",
-        concat!(env!("CARGO_MANIFEST_DIR"), "/scenarios/keepers-during-naming.toml"),
-    ]);
+fn what_happens_while_a_checkpoint_is_being_named_goes_with_that_checkpoint() {
+    for name in ["keepers-during-naming", "guard-outlives-naming", "join-during-naming"] {
+        passes(&["--scenario", &format!("{}/scenarios/{name}.toml", env!("CARGO_MANIFEST_DIR"))]);
+    }
 }
 
 #[test]

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use standfast::{
-    Batch, CsvSource, Failure, Idempotent, Iter, JsonLinesSink, JsonLinesSource, Part, Source,
-    WriteAhead,
+    Batch, CsvSource, Failure, Idempotent, IterSource, JsonLinesSink, JsonLinesSource, Part,
+    Source, WriteAhead,
 };
 use standfast_chaos::{check_sink, check_source};
 
@@ -19,7 +19,7 @@ struct Row {
 #[tokio::test]
 async fn the_built_in_sources_conform() {
     let rows = [1, 2, 3].map(|n| Row { n });
-    check_source(Iter::new(rows.clone()), &rows).await.unwrap();
+    check_source(IterSource::new(rows.clone()), &rows).await.unwrap();
     check_source(CsvSource::embedded("csv", "title\nN\r\n1\r\n\r\n2\r\n3"), &rows).await.unwrap();
     let lines = "\u{feff}{\"n\":1}\n{\"n\":2}\n{\"n\":3}\n";
     check_source(JsonLinesSource::embedded("json", lines), &rows).await.unwrap();

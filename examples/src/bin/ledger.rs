@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
-use standfast::{Iter, Job, JsonLinesSource, Stream};
+use standfast::{IterSource, Job, JsonLinesSource, Stream};
 use standfast_examples::{cli, ledger};
 
 /// Accepts each payment that leaves its account at zero or more, and totals them by branch.
@@ -26,7 +26,7 @@ fn main() -> ExitCode {
     let sample = |number| {
         job.source(
             &format!("sample-{number}"),
-            flags.paced(Iter::new(ledger::sample(number, 1000))),
+            flags.paced(IterSource::new(ledger::sample(number, 1000))),
         )
     };
     let files = (1..).zip(input).map(file).reduce(Stream::merge);

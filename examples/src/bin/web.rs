@@ -60,7 +60,7 @@ async fn total(State(app): State<App>, Path(name): Path<String>) -> Response<Jso
 
 async fn serve(arguments: Arguments) -> cli::Outcome {
     let stop = cli::stop_signal()?;
-    let mut job = Job::new("web");
+    let job = Job::new("web");
     let (events, stream) = job.input::<(String, i32)>("events");
     stream
         .keyed()

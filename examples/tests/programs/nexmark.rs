@@ -54,7 +54,8 @@ async fn equals_sql(query: Query, mode: Mode, sql: &str) {
     let (job, mut expected) = (Job::new("nexmark"), answer(sql));
     let source = Paced::new(events(), Schedule::new(Some(10_000)));
     let output = query.run(job.source("events", source)).output("rows");
-    let config = Config::new().mode(mode).parallelism(2).interval(Duration::from_millis(100));
+    let config =
+        Config::new().mode(mode).parallelism(2).checkpoint_interval(Duration::from_millis(100));
     let running = job.start(config).await.unwrap();
     tokio::spawn(kill_in_turn(running.handle(), Duration::from_millis(50)));
     let mut rows = output.to_vec().await.unwrap();

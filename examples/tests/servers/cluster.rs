@@ -79,7 +79,7 @@ impl Rig {
         Config::new()
             .parallelism(3)
             .store(self.scratch.path("store"))
-            .interval(Duration::from_millis(100))
+            .checkpoint_interval(Duration::from_millis(100))
     }
 
     fn config(&self, node: Cluster) -> Config {
@@ -385,7 +385,7 @@ async fn output_that_a_dying_node_had_not_read_comes_out_on_another() {
         )
     };
     let ((first, mut unread), (second, mut output)) = (start("first").await, start("second").await);
-    assert_eq!(second.guarantee().await.unwrap(), (Guarantee::AtLeastOnce, "output".to_owned()));
+    assert_eq!(second.guarantee().await.unwrap().level, Guarantee::AtLeastOnce);
     within(second.protected()).await.unwrap();
     rig.tap.0.store(500, SeqCst);
     read.insert(within(unread.next()).await.unwrap().unwrap());

@@ -119,7 +119,8 @@ async fn from_topic_to_topic_is_exact_through_failovers_restores_and_rescaling()
             .store(scratch.path("store"))
             .parallelism(parallelism)
             .mode(Mode::ALL[life]);
-        let running = job.start(config.interval(Duration::from_millis(100))).await.unwrap();
+        let running =
+            job.start(config.checkpoint_interval(Duration::from_millis(100))).await.unwrap();
         for partition in 0..3 {
             let payments = scratch.read(&format!("{partition}.jsonl"));
             brokers.produce(&input, partition, payments.lines().skip(life * 200).take(200)).await;

@@ -26,8 +26,8 @@ async fn start() -> (Running, [Input<i64>; 2], String) {
         .for_each("end", drop);
     let config = Config::new()
         .monitor(&address)
-        .slack(Duration::from_secs(1))
-        .interval(Duration::from_millis(200));
+        .monitor_slack(Duration::from_secs(1))
+        .checkpoint_interval(Duration::from_millis(200));
     (job.start(config).await.unwrap(), [east, west], address)
 }
 

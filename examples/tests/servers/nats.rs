@@ -214,7 +214,7 @@ async fn a_sink_refuses_a_subject_that_is_not_its_own() {
     ];
     for (subject, parallelism, why) in cases {
         let job = Job::new("test");
-        job.source("in", standfast::Iter::new(0..5))
+        job.source("in", standfast::IterSource::new(0..5))
             .rebalance("spread")
             .sink("out", Nats::new(&server.url()).sink("S", subject));
         let refused = failure_of(job, Config::new().parallelism(parallelism)).await;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use standfast::{Config, Iter, Job, PostgresSink, State, Tls};
+use standfast::{Config, IterSource, Job, PostgresSink, State, Tls};
 
 use crate::support::*;
 
@@ -98,7 +98,7 @@ fn totals(count: i64, sink: PostgresSink) -> Job {
         *total += n;
         Total { who: format!("k{}", n % 3), total: *total }
     };
-    job.source("numbers", Iter::new(0..count))
+    job.source("numbers", IterSource::new(0..count))
         .key_by(|n| n % 3)
         .stateful_map("sum", add)
         .sink("rows", sink);
@@ -203,6 +203,11 @@ async fn what_does_not_belong_together_is_refused_with_the_cause() {
         .unwrap();
     server.query(&format!("CREATE TABLE other ({plain})"));
     let cases = [
+        (
+            sink(&url, "keyless", plain).upsert(["total"]),
+            Config::new(),
+            "no unique or exclusion constraint",
+        ),
         (sink(&url, "log", plain), Config::new(), "a run with another store"),
         (sink(&url, "other", plain), stored.clone(), "but not to this table"),
         (sink(&url, "absent", plain), stored, "table \"absent\": it does not exist"),
@@ -228,7 +233,7 @@ async fn what_does_not_belong_together_is_refused_with_the_cause() {
 async fn a_column_that_a_record_leaves_out_is_left_alone() {
     let (server, job) = (Postgres::new(Scratch::new(), ""), Job::new("test"));
     let rows = json!([{"id": 1, "a": 5}, {"id": 2, "b": 6}, {"id": 1, "b": 7}, {"id": 3, "a": 8}, {"id": 1, "a": 9}]);
-    let rows = job.source("rows", Iter::new(rows.as_array().unwrap().clone()));
+    let rows = job.source("rows", IterSource::new(rows.as_array().unwrap().clone()));
     let sink = |table, key| {
         let columns = format!("id int {key}, a int NOT NULL DEFAULT -1, b int NOT NULL DEFAULT -2");
         PostgresSink::new(&server.url(), table).unwrap().create_table(&columns)

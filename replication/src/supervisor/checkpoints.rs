@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Action, Notice, Supervisor};
 use crate::{
-    Alignment, Backoff, Bug, Chain, CheckpointId, Completed, Fence, JobRecord, Pending, TaskId,
-    Time,
+    Alignment, Backoff, Bug, Chain, CheckpointId, Completed, Epoch, Fence, JobRecord, Pending,
+    TaskId, Time,
 };
 
 /// What the supervisor needs to know of a task's synced snapshot.
@@ -32,6 +32,8 @@ pub(super) struct Naming {
     last: bool,
     retain: usize,
     snapshots: BTreeMap<TaskId, Snapshot>,
+    /// Those of the primaries that took the snapshots.
+    epochs: Vec<Epoch>,
 }
 
 impl Naming {
@@ -43,8 +45,9 @@ impl Naming {
             return;
         }
         record.stopped = self.last;
-        for (task, snapshot) in record.tasks.iter_mut().zip(self.snapshots.values()) {
-            task.guarded &= !snapshot.calm;
+        let taken = self.snapshots.values().zip(&self.epochs);
+        for (task, (snapshot, &epoch)) in record.tasks.iter_mut().zip(taken) {
+            task.guarded &= !(snapshot.calm && task.epoch == epoch);
             if snapshot.is_base {
                 task.chain = Chain { base_bytes: snapshot.row_bytes, ..Chain::default() };
             } else if snapshot.row_bytes > 0 {
@@ -124,6 +127,7 @@ impl Supervisor {
                 completed: Completed { id, generation: self.record.generation, published: false },
                 last: self.record.pending.is_some_and(|pending| pending.last),
                 retain: self.policy.retain,
+                epochs: self.record.tasks.iter().map(|task| task.epoch).collect(),
                 snapshots: std::mem::take(&mut self.checkpoints.snapshots),
             });
         }
@@ -137,6 +141,14 @@ impl Supervisor {
             // Its files may be what fills the disk.
             self.checkpoints.untidy = true;
         }
+    }
+
+    /// The latest checkpoint of this generation, counting one that is being named. Replicas may
+    /// hear of that before they hear of any decision made now, and forget what came before it.
+    pub(super) fn newest_own(&self) -> Option<CheckpointId> {
+        let naming = self.checkpoints.naming.as_ref().map(|naming| naming.completed);
+        let own = naming.filter(|it| it.generation == self.record.generation);
+        own.map(|it| it.id).or(self.record.latest_own())
     }
 
     fn is_open(&self, id: CheckpointId) -> bool {

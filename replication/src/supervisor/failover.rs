@@ -222,7 +222,7 @@ impl Supervisor {
     }
 
     pub(super) fn join(&mut self, task: TaskId, seat: Seat) {
-        let from = self.record.latest_own().filter(|_| self.policy.join_from_checkpoint);
+        let from = self.newest_own().filter(|_| self.policy.join_from_checkpoint);
         let record = &mut self.record.tasks[task.0];
         let from = from.filter(|_| record.spec.mode != Mode::UpstreamBackup);
         record.joining.push(Joiner { seat, from });

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+
 use super::{Draft, Stream};
 use crate::codec;
 use crate::config::Config;
@@ -19,10 +21,10 @@ use crate::running::Running;
 /// Every source, operator and sink has a name, which identifies its state across restarts.
 ///
 /// ```
-/// use standfast::{Config, Iter, Job, block_on};
+/// use standfast::{Config, IterSource, Job, block_on};
 ///
 /// let job = Job::new("greetings");
-/// let names = job.source("names", Iter::new(["ada".to_owned()]));
+/// let names = job.source("names", IterSource::new(["ada".to_owned()]));
 /// let greetings = names.map(|name| format!("hello, {name}")).output("greetings");
 /// let _running = block_on(job.start(Config::new()))?;
 /// assert_eq!(block_on(greetings.to_vec())?, ["hello, ada"]);
@@ -30,7 +32,7 @@ use crate::running::Running;
 /// ```
 pub struct Job {
     draft: Draft,
-    hooks: Vec<Hook>,
+    hooks: Mutex<Vec<Hook>>,
 }
 
 impl Job {
@@ -38,7 +40,7 @@ impl Job {
     pub fn new(name: &str) -> Self {
         let draft = Draft::default();
         name.clone_into(&mut draft.0.lock().name);
-        Self { draft, hooks: Vec::new() }
+        Self { draft, hooks: Mutex::default() }
     }
 
     /// A stream of what `source` gives.
@@ -95,8 +97,8 @@ impl Job {
     ///
     /// Hooks run on a thread of their own, so a slow or panicking one does not harm the job. One
     /// that falls 1,024 events behind is told how many it missed.
-    pub fn on_event(&mut self, hook: impl FnMut(&Event) + Send + 'static) {
-        self.hooks.push(Box::new(hook));
+    pub fn on_event(&self, hook: impl FnMut(&Event) + Send + 'static) {
+        self.hooks.lock().push(Box::new(hook));
     }
 
     /// Starts the job on threads of its own, from what its store holds. It returns once every task
@@ -105,7 +107,7 @@ impl Job {
     /// It can be awaited in any runtime, or in [`block_on`](crate::block_on). Cancelling it
     /// abandons the job.
     pub async fn start(mut self, config: Config) -> Result<Running> {
-        let hooks = std::mem::take(&mut self.hooks);
+        let hooks = std::mem::take(self.hooks.get_mut());
         let graph = Arc::new(self.take_graph());
         let launched =
             Plan::new(graph.clone(), config).and_then(|plan| Running::launch(plan, hooks, None));

@@ -20,9 +20,9 @@ use crate::state::{AnyTable, BroadcastState, Declare, SharedTable, State};
 /// Records of the type `T`, grouped by a key `K`. All records of one key go to one task.
 ///
 /// ```
-/// # use standfast::{Config, Iter, Job, block_on};
+/// # use standfast::{Config, IterSource, Job, block_on};
 /// # let job = Job::new("example");
-/// let visits = job.source("visits", Iter::new([(7u32, 'a'), (8, 'b'), (7, 'c')]));
+/// let visits = job.source("visits", IterSource::new([(7u32, 'a'), (8, 'b'), (7, 'c')]));
 /// let firsts = visits.key_by(|(user, _)| *user).deduplicate("seen").output("firsts");
 /// # let _running = block_on(job.start(Config::new()))?;
 /// assert_eq!(block_on(firsts.to_vec())?, [(7, 'a'), (8, 'b')]);

@@ -18,9 +18,9 @@ use crate::time::Timestamp;
 /// order. Functions are `Fn`: state that changes belongs in an operator, where it is protected.
 ///
 /// ```
-/// # use standfast::{Config, Iter, Job, block_on};
+/// # use standfast::{Config, IterSource, Job, block_on};
 /// # let job = Job::new("example");
-/// let numbers = job.source("numbers", Iter::new(1..=4u32));
+/// let numbers = job.source("numbers", IterSource::new(1..=4u32));
 /// let evens = numbers.clone().filter(|n| n % 2 == 0).output("evens");
 /// let twice = numbers.flat_map(|n| [n, n]).output("twice");
 /// # let _running = block_on(job.start(Config::new()))?;

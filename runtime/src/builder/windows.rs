@@ -58,10 +58,10 @@ impl<K: Key, T: Data> Windows<K, T> {
 ///
 /// ```
 /// # use std::time::Duration;
-/// # use standfast::{Config, Iter, Job, Timestamp, Watermarks, block_on};
+/// # use standfast::{Config, IterSource, Job, Timestamp, Watermarks, block_on};
 /// # let job = Job::new("example");
 /// let lengths = job
-///     .source("clicks", Iter::new([(7u32, 0), (7, 400), (7, 9000)]))
+///     .source("clicks", IterSource::new([(7u32, 0), (7, 400), (7, 9000)]))
 ///     .event_time(Watermarks::ordered(), |&(_, millis)| Timestamp::from_millis(millis))
 ///     .key_by(|&(user, _)| user)
 ///     .sessions(Duration::from_secs(1))

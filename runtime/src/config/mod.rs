@@ -44,11 +44,11 @@ pub struct Config {
     pub(crate) min_in_sync: usize,
     pub(crate) catch_up: CatchUp,
     pub(crate) store: Option<PathBuf>,
-    pub(crate) interval: Duration,
+    pub(crate) checkpoint_interval: Duration,
     pub(crate) alignment: Alignment,
     pub(crate) alignment_timeout: Duration,
     pub(crate) checkpoint_timeout: Duration,
-    pub(crate) retain: usize,
+    pub(crate) retain_checkpoints: usize,
     pub(crate) restore: Option<String>,
     pub(crate) drop_state: Vec<String>,
     pub(crate) commit: Option<Commit>,
@@ -63,7 +63,7 @@ pub struct Config {
     pub(crate) channel_time: Duration,
     pub(crate) outbox_bytes: usize,
     pub(crate) monitor: Option<String>,
-    pub(crate) slack: Duration,
+    pub(crate) monitor_slack: Duration,
     pub(crate) operators: BTreeMap<String, Overrides>,
     /// It applies only if `in_cluster`.
     cluster: Cluster,
@@ -91,11 +91,11 @@ impl Default for Config {
             min_in_sync: 0,
             catch_up: CatchUp::Primary,
             store: None,
-            interval: Duration::from_secs(1),
+            checkpoint_interval: Duration::from_secs(1),
             alignment: Alignment::Auto,
             alignment_timeout: Duration::from_millis(100),
             checkpoint_timeout: Duration::from_secs(600),
-            retain: 2,
+            retain_checkpoints: 2,
             restore: None,
             drop_state: Vec::new(),
             commit: None,
@@ -110,7 +110,7 @@ impl Default for Config {
             channel_time: Duration::from_millis(250),
             outbox_bytes: 64 << 20,
             monitor: None,
-            slack: Duration::from_secs(5),
+            monitor_slack: Duration::from_secs(5),
             operators: BTreeMap::new(),
             cluster: Cluster::new(),
             in_cluster: false,
@@ -140,7 +140,7 @@ impl Config {
         /// Where a new standby gets its state. Default [`CatchUp::Primary`].
         catch_up: CatchUp,
         /// The time between checkpoints. Default 1 s.
-        interval: Duration,
+        checkpoint_interval: Duration,
         /// What checkpoints do about queued records. Default [`Alignment::Auto`].
         alignment: Alignment,
         /// How long [`Alignment::Auto`] waits. Default 100 ms.
@@ -148,7 +148,7 @@ impl Config {
         /// How long a checkpoint may take before it is aborted. Default 10 minutes.
         checkpoint_timeout: Duration,
         /// How many checkpoints are kept. Default 2.
-        retain: usize,
+        retain_checkpoints: usize,
         /// When output becomes visible. The default is [`Commit::Checkpoint`] if there is a store
         /// or any task has [`Mode::None`], and otherwise [`Commit::Replicated`].
         commit: Commit,
@@ -173,7 +173,7 @@ impl Config {
         /// How much a task keeps for the sake of recovery. Default 64 MiB.
         outbox_bytes: usize,
         /// How far output may be behind input while the job counts as available. Default 5 s.
-        slack: Duration,
+        monitor_slack: Duration,
     }
 
     /// Serves `/metrics`, `/healthz` and a status page at this host and port, to anyone who can
@@ -201,7 +201,7 @@ impl Config {
 
     /// Starts from this savepoint instead of the latest checkpoint. It applies once: later starts
     /// with the same name go on from the latest checkpoint.
-    pub fn restore(mut self, savepoint: impl Into<String>) -> Self {
+    pub fn restore_savepoint(mut self, savepoint: impl Into<String>) -> Self {
         self.restore = Some(savepoint.into());
         self
     }
@@ -262,7 +262,7 @@ impl Config {
         within("threads", self.threads.unwrap_or(1), 1, 1024)?;
         within("replication.standbys", self.standbys, 0, 8)?;
         within("replication.min_in_sync", self.min_in_sync, 0, 8)?;
-        within("checkpoint.retain", self.retain, 1, 1000)?;
+        within("checkpoint.retain", self.retain_checkpoints, 1, 1000)?;
         within("limits.channel_bytes", self.channel_bytes, 64, 1 << 30)?;
         within("limits.outbox_bytes", self.outbox_bytes, 64, 1 << 30)?;
         for (name, operator) in &self.operators {
@@ -271,7 +271,7 @@ impl Config {
             within(&format!("operators.{name}.standbys"), operator.standbys.unwrap_or(1), 0, 8)?;
         }
         let spans = [
-            ("checkpoint.interval", self.interval),
+            ("checkpoint.interval", self.checkpoint_interval),
             ("checkpoint.timeout", self.checkpoint_timeout),
             ("limits.channel_time", self.channel_time),
             ("failure.hang_timeout", self.hang_timeout),

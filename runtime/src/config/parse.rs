@@ -33,11 +33,11 @@ const KEYS: &[(&str, Setter<Config>)] = keys! {
     "replication.min_in_sync" => min_in_sync = count,
     "replication.catch_up" => catch_up = catch_up,
     "checkpoint.store" => store = path,
-    "checkpoint.interval" => interval = duration,
+    "checkpoint.interval" => checkpoint_interval = duration,
     "checkpoint.alignment" => alignment = alignment,
     "checkpoint.alignment_timeout" => alignment_timeout = duration,
     "checkpoint.timeout" => checkpoint_timeout = duration,
-    "checkpoint.retain" => retain = count,
+    "checkpoint.retain" => retain_checkpoints = count,
     "checkpoint.restore" => restore = text,
     "checkpoint.drop_state" => drop_state = list,
     "output.commit" => commit = commit,
@@ -52,7 +52,7 @@ const KEYS: &[(&str, Setter<Config>)] = keys! {
     "limits.channel_time" => channel_time = duration,
     "limits.outbox_bytes" => outbox_bytes = bytes,
     "monitor.listen" => monitor = address,
-    "monitor.slack" => slack = duration,
+    "monitor.slack" => monitor_slack = duration,
     "cluster.etcd" => cluster.etcd = list,
     "cluster.etcd_user" => cluster.etcd_user = text,
     "cluster.etcd_password" => cluster.etcd_password = text,
@@ -159,7 +159,7 @@ impl Config {
         Self::parse(&source, &format!("{name}, "))?.with_env()
     }
 
-    /// Reads settings from TOML text.
+    /// Reads settings from TOML text alone. [`Self::with_env`] adds the variables.
     pub fn from_toml(source: &str) -> Result<Self> {
         Self::parse(source, "")
     }

@@ -75,7 +75,7 @@ impl<T: Data> Input<T> {
     }
 
     fn offer(&self, record: T, cx: Option<&mut Context<'_>>) -> Result<(), SendError<T>> {
-        let refuse = |record, kind| Err(SendError { record, kind });
+        let refuse = |record, kind| Err(SendError { record, kind, cause: None });
         let bytes = match codec::measure(&record) {
             Ok(bytes) if bytes <= LARGEST_RECORD_BYTES => bytes + size_of::<(T, usize)>(),
             Ok(_) => return refuse(record, SendErrorKind::TooLarge),
@@ -84,7 +84,11 @@ impl<T: Data> Input<T> {
         match self.open.0.lane.offer(record, bytes, cx) {
             Offer::Accepted => Ok(()),
             Offer::Full(record) => refuse(record, SendErrorKind::Full),
-            Offer::Closed(record) => refuse(record, SendErrorKind::Closed),
+            Offer::Closed(record) => Err(SendError {
+                record,
+                kind: SendErrorKind::Closed,
+                cause: self.open.0.lane.reason(),
+            }),
         }
     }
 
@@ -94,7 +98,7 @@ impl<T: Data> Input<T> {
     pub async fn send(&self, record: T) -> Result<(), SendError<T>> {
         let mut waiting = Some(record);
         poll_fn(|cx| match waiting.take().map(|record| self.offer(record, Some(cx))) {
-            Some(Err(SendError { record, kind: SendErrorKind::Full })) => {
+            Some(Err(SendError { record, kind: SendErrorKind::Full, .. })) => {
                 waiting = Some(record);
                 Poll::Pending
             }
@@ -215,10 +219,12 @@ pub enum SendErrorKind {
     Unencodable,
 }
 
-/// A record that was not pushed.
+/// A record that was not pushed. If the job has failed, its message is the job's.
 pub struct SendError<T> {
     record: T,
     kind: SendErrorKind,
+    /// Why the job is over, if it is.
+    cause: Option<Error>,
 }
 
 impl<T> SendError<T> {
@@ -235,9 +241,12 @@ impl<T> SendError<T> {
 
 impl<T> fmt::Display for SendError<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(cause) = &self.cause {
+            return cause.fmt(f);
+        }
         f.write_str(match self.kind {
             SendErrorKind::Full => "the input is full",
-            SendErrorKind::Closed => "the input is closed, or the job is over",
+            SendErrorKind::Closed => "the input is closed",
             SendErrorKind::TooLarge => "the record holds more than 16 MiB",
             SendErrorKind::Unencodable => "the record is nested over 64 deep, or cannot be encoded",
         })
@@ -255,6 +264,7 @@ impl<T> std::error::Error for SendError<T> {}
 impl<T> From<SendError<T>> for Error {
     fn from(error: SendError<T>) -> Self {
         let closed = error.kind == SendErrorKind::Closed;
-        Self::new(if closed { crate::ErrorKind::Stopped } else { crate::ErrorKind::Request }, error)
+        let kind = if closed { crate::ErrorKind::Stopped } else { crate::ErrorKind::Request };
+        error.cause.clone().unwrap_or_else(|| Self::new(kind, error))
     }
 }

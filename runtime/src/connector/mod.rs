@@ -39,7 +39,7 @@ pub use self::output::Output;
 pub use self::postgres::PostgresSink;
 pub use self::sink::{BatchId, RecordId, Records, Recovery, Sink};
 pub(crate) use self::sink_logic::SinkLogic;
-pub use self::source::{Batch, Iter, Source};
+pub use self::source::{Batch, IterSource, Source};
 pub(crate) use self::source_logic::SourceLogic;
 
 /// What went wrong in the outside world.
@@ -75,8 +75,14 @@ impl Failure {
     }
 }
 
-impl<E: std::error::Error> From<E> for Failure {
+impl<E: Into<Box<dyn std::error::Error + Send + Sync>>> From<E> for Failure {
     fn from(error: E) -> Self {
+        Self::with_causes(&*error.into())
+    }
+}
+
+impl Failure {
+    pub(crate) fn with_causes(error: &dyn std::error::Error) -> Self {
         let causes = std::iter::successors(error.source(), |cause| cause.source());
         let mut message = error.to_string();
         for cause in causes.take(8).map(ToString::to_string) {
@@ -119,6 +125,16 @@ pub enum Guarantee {
     ExactlyOnceInProcess,
     /// Exactly once through any failure.
     ExactlyOnce,
+}
+
+/// What a whole job promises. See [`Handle::guarantee`](crate::Handle::guarantee).
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct JobGuarantee {
+    /// That of its weakest part.
+    pub level: Guarantee,
+    /// That part's name: a source, a sink or a setting. There is none if the job is exactly once.
+    pub limited_by: Option<String>,
 }
 
 impl fmt::Display for Guarantee {

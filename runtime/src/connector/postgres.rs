@@ -28,7 +28,8 @@ const OURS: &str = "target = $1 AND sink = $2 AND job = $3";
 ///
 /// A record must be a struct or a map. Each field goes to the column of its name, converted as
 /// PostgreSQL converts JSON, and other columns keep their defaults. The sink keeps its position in
-/// the table `standfast_progress`, which it creates beside yours.
+/// the table `standfast_progress`, which it creates beside yours. To choose their schema, end the
+/// URL with `?options=-csearch_path%3Dbilling`.
 ///
 /// ```no_run
 /// # #[derive(Clone, serde::Serialize, serde::Deserialize)]
@@ -164,6 +165,14 @@ impl PostgresSink {
         let client = self.connect().await?;
         let definition = self.definition.as_deref().filter(|_| !recovery.expects_output());
         ensure(&client, &self.table, definition).await?;
+        if !self.key.is_empty() {
+            // A missing index should show now, and not with the first row.
+            let (table, key) = (quote(&self.table), quoted(&self.key, |name| name));
+            let trial = format!(
+                "EXPLAIN INSERT INTO {table} DEFAULT VALUES ON CONFLICT ({key}) DO NOTHING"
+            );
+            client.query(&trial, &[]).await.map_err(judge)?;
+        }
         ensure(&client, "standfast_progress", Some(PROGRESS_COLUMNS)).await?;
         let (generation, epoch) = recovery.fence();
         let session = Session {
@@ -278,7 +287,19 @@ impl PostgresSink {
         let (statement, groups) = blocking(move || this.statement(&rows)).await?;
         let parameters: [&(dyn tokio_postgres::types::ToSql + Sync); 8] =
             [&self.table, sink, job, &task, generation, epoch, &id, &groups];
-        if client.query_opt(&statement, &parameters).await.map_err(judge)?.is_some() {
+        let refused = |failure: Failure| match failure.is_fatal() {
+            true => failure.context(
+                "it refuses rows that the job has stored, and must be changed to take them",
+            ),
+            false => failure,
+        };
+        if client
+            .query_opt(&statement, &parameters)
+            .await
+            .map_err(judge)
+            .map_err(refused)?
+            .is_some()
+        {
             return Ok(());
         }
         let done = format!(

@@ -41,7 +41,7 @@ fn the_position_and_token_of_kafka() {
     let cursor = json!({ "next": 7, "seen": { "greatest": 1000, "doubted": null } });
     let stored = codec::encode(&std::collections::BTreeMap::from([(3, &cursor)])).unwrap();
     let position: <KafkaSource<u8> as Source>::Position = codec::decode(&stored).unwrap();
-    assert_eq!(serde_json::to_value(position).unwrap(), json!({ "3": cursor }));
+    assert_eq!(codec::decode::<Value>(&codec::encode(&position[&3]).unwrap()).unwrap(), cursor);
     let token = json!({ "messages": [["key", "1"], [null, "2"]], "follows": true });
     opens_whole::<<KafkaSink<u8> as Sink<u8>>::Token>(token);
 }

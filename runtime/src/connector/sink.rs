@@ -28,7 +28,7 @@ use crate::time::Timestamp;
 /// ```
 /// use std::sync::{Arc, Mutex};
 ///
-/// use standfast::{BatchId, Config, Failure, Iter, Job, Records, Recovery, Sink, block_on};
+/// use standfast::{BatchId, Config, Failure, IterSource, Job, Records, Recovery, Sink, block_on};
 ///
 /// /// A total, kept together with the last batch that is in it. It is for one task.
 /// #[derive(Clone, Default)]
@@ -52,7 +52,7 @@ use crate::time::Timestamp;
 ///     }
 ///
 ///     async fn commit(&self, _: &mut u64, batch: BatchId, sum: &u64) -> Result<(), Failure> {
-///         let (last, total) = &mut *self.0.lock()?;
+///         let (last, total) = &mut *self.0.lock().map_err(Failure::fatal)?;
 ///         if *last < Some(batch) {
 ///             (*last, *total) = (Some(batch), *total + sum);
 ///         }
@@ -61,7 +61,7 @@ use crate::time::Timestamp;
 /// }
 ///
 /// let (job, total) = (Job::new("sum"), Total::default());
-/// job.source("numbers", Iter::new(1..=100)).sink("total", total.clone());
+/// job.source("numbers", IterSource::new(1..=100)).sink("total", total.clone());
 /// block_on(block_on(job.start(Config::new()))?.wait())?;
 /// assert_eq!(total.0.lock().unwrap().1, 5050);
 /// # Ok::<(), standfast::Error>(())

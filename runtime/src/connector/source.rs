@@ -217,16 +217,16 @@ impl<T> fmt::Debug for Batch<T> {
 
 /// A source of records that are already in memory.
 #[derive(Clone, Debug)]
-pub struct Iter<T>(Vec<T>);
+pub struct IterSource<T>(Vec<T>);
 
-impl<T: Data> Iter<T> {
+impl<T: Data> IterSource<T> {
     /// Collects `records`.
     pub fn new(records: impl IntoIterator<Item = T>) -> Self {
         Self(records.into_iter().collect())
     }
 }
 
-impl<T: Data> Source for Iter<T> {
+impl<T: Data> Source for IterSource<T> {
     type Record = T;
     type Position = usize;
     type Reader = usize;

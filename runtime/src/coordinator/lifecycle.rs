@@ -35,10 +35,10 @@ impl Coordinator {
     fn policy(&self, plan: &Plan) -> Policy {
         let config = &plan.config;
         Policy {
-            interval: config.interval,
+            interval: config.checkpoint_interval,
             timeout: config.checkpoint_timeout,
             alignment: config.alignment.protocol(),
-            retain: config.retain,
+            retain: config.retain_checkpoints,
             join_from_checkpoint: config.catch_up == CatchUp::Checkpoint,
             max_restarts: config.max_restarts,
             restart_window: config.restart_window,

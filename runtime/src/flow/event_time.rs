@@ -32,6 +32,9 @@ impl Watermarks {
 
     /// A source that has had nothing to give for this long stops holding windows back, until it
     /// speaks again. Time spent blocked by backpressure does not count.
+    ///
+    /// Windows then follow the other sources. With none, they stay open until records come; to
+    /// close something by the clock, use [`Timer::processing`](crate::Timer::processing).
     pub fn idle_after(mut self, silence: Duration) -> Self {
         self.idle_after = Some(silence);
         self

@@ -7,7 +7,7 @@ use standfast_replication::{JobRecord, ReplicaId, Seat, TaskId};
 
 use super::{Graph, Kind, Layout, NodeId, OperatorShape, Role, Routing, Shape, TaskLayout};
 use crate::config::{Commit, Config, Mode, Overrides, variable_form};
-use crate::connector::Guarantee;
+use crate::connector::{Guarantee, JobGuarantee};
 use crate::error::{Error, ErrorKind, Result, excerpt, fail, suggest};
 use crate::event::{DeadLetter, TaskName};
 use crate::flow::{AnyNext, Next, Tee};
@@ -258,7 +258,7 @@ impl Plan {
     }
 
     /// The weakest guarantee of any part of the job, and what that part is.
-    pub(crate) fn guarantee(&self) -> (Guarantee, String) {
+    pub(crate) fn guarantee(&self) -> JobGuarantee {
         let journaled =
             self.shape.operators.iter().all(|operator| operator.mode == Mode::Changelog);
         let replicated = self.shape.commit == Commit::Replicated && !journaled;
@@ -277,8 +277,9 @@ impl Plan {
         let nodes = self.graph.nodes.iter();
         let nodes = nodes.map(|node| (across_nodes(node.guarantee), node.name.as_str()));
         let weakest = settings.into_iter().flatten().chain(nodes).min_by_key(|part| part.0);
-        weakest
-            .map_or((Guarantee::ExactlyOnce, String::new()), |(level, part)| (level, part.into()))
+        let weakest = weakest.filter(|(level, _)| *level < Guarantee::ExactlyOnce);
+        let level = weakest.map_or(Guarantee::ExactlyOnce, |(level, _)| level);
+        JobGuarantee { level, limited_by: weakest.map(|(_, part)| part.to_owned()) }
     }
 
     /// A task's logic with empty state, and the outlet for its dead letters.

@@ -22,7 +22,7 @@ impl State {
             health.problems.push(ended.clone());
             return health;
         }
-        let (problems, limit) = (&mut health.problems, self.plan.config.slack);
+        let (problems, limit) = (&mut health.problems, self.plan.config.monitor_slack);
         if self.nodes.as_ref().is_some_and(|nodes| nodes.supervisor.is_none()) {
             problems.push("this node hears no supervisor: too few nodes, or no etcd".to_owned());
         } else if tasks.is_empty() {
@@ -63,11 +63,12 @@ impl State {
             Blocker::Task(next) => Some(next),
             _ => None,
         };
-        let late = vitals.iter().filter(|(_, it)| it.delay > self.plan.config.slack);
+        let late = vitals.iter().filter(|(_, it)| it.delay > self.plan.config.monitor_slack);
         let ends = late.filter_map(|(&task, _)| std::iter::successors(Some(task), next).last());
         let explain = |end: TaskId| {
             let TaskSnapshot { name, waits_for, .. } = &tasks[end.0];
-            let is_late = vitals.get(&end).is_some_and(|it| it.delay > self.plan.config.slack);
+            let is_late =
+                vitals.get(&end).is_some_and(|it| it.delay > self.plan.config.monitor_slack);
             let is_sink = self.plan.task(end).outputs.is_empty();
             match waits_for.clone().or((is_late && is_sink).then_some(Wait::Outside)) {
                 Some(wait) => format!("{name} holds the job up: it waits for {wait}"),
@@ -87,7 +88,7 @@ impl State {
     ) {
         let is_still = |task: &TaskId| {
             let trend = self.trends.get(task).filter(|_| self.plan.graph.timed);
-            trend.is_some_and(|trend| self.now - trend.advanced > self.plan.config.slack)
+            trend.is_some_and(|trend| self.now - trend.advanced > self.plan.config.monitor_slack)
         };
         let slowest = |task: TaskId| vitals.get(&task)?.slowest;
         let mut holders = BTreeMap::<TaskId, (TaskId, bool)>::new();

@@ -176,7 +176,8 @@ impl Board {
         state.trends = vitals.iter().map(trend).collect();
         if is_whole || !state.slack.is_empty() {
             let slack = state.slack_now(&vitals);
-            let within = if slack <= state.plan.config.slack { span } else { Duration::ZERO };
+            let within =
+                if slack <= state.plan.config.monitor_slack { span } else { Duration::ZERO };
             state.kept_up = (state.kept_up.0 + within, state.kept_up.1 + span);
             push_bounded(&mut state.slack, MOST_SAMPLES, (Timestamp::of(now), slack));
         }
@@ -232,7 +233,7 @@ impl Trend {
 impl State {
     /// By how much the checkpoint that should have come by now is late.
     fn checkpoint_overdue(&self) -> Duration {
-        (self.now - self.checkpoint.1).saturating_sub(self.plan.config.interval)
+        (self.now - self.checkpoint.1).saturating_sub(self.plan.config.checkpoint_interval)
     }
 
     /// How far output is behind input.

@@ -3,17 +3,18 @@
 "use strict";
 
 /**
+ * @typedef {string | number} Moment
  * @typedef {{secs: number, nanos: number}} Span
  * @typedef {{operator: string, index: number}} Name
  * @typedef {{name: Name, inputs: string[], mode: string, epoch: number, primary: string,
  *   standbys: string[], joining: string[], standby_lag: number, records_per_second: number,
  *   busy: number, backpressured: number, waits_for: null | string | {Task: Name},
- *   queue_bytes: number, outbox_bytes: number, watermark: number | null, late: number,
+ *   queue_bytes: number, outbox_bytes: number, watermark: Moment | null, late: number,
  *   dead_letters: number, state_rows: number, state_bytes: number}} Task
- * @typedef {{job: string, time: number, node: string | null, supervisor: string | null,
+ * @typedef {{job: string, time: Moment, node: string | null, supervisor: string | null,
  *   health: {problems: string[], notes: string[]}, report: Record<string, number>, tasks: Task[],
  *   checkpoint: {took: Span} | null, checkpoint_age: Span, slack: Span, availability: number,
- *   slack_history: [number, Span][], timeline: [number, object][]}} Snapshot
+ *   slack_history: [Moment, Span][], timeline: [Moment, object][]}} Snapshot
  */
 
 /** @type {(tag: string, style: string, ...children: (Node | string)[]) => HTMLElement} */
@@ -52,9 +53,12 @@ const bytes = (value) => scaled(value, [[2 ** 30, "GiB"], [2 ** 20, "MiB"], [102
 /** @type {(value: number) => string} */
 const duration = (value) => scaled(value, [[86400, "d"], [3600, "h"], [1, "s"], [1e-3, "ms"]]);
 
-/** @type {(millis: number | null) => string} */
-function moment(millis) {
-  const date = new Date(millis ?? NaN);
+/** @type {(at: Moment) => number} */
+const millis = (at) => new Date(at).getTime();
+
+/** @type {(at: Moment | null) => string} */
+function moment(at) {
+  const date = new Date(at ?? NaN);
   return Number.isNaN(date.getTime()) ? "" : date.toISOString().replace(/\.\d+/, "");
 }
 
@@ -111,10 +115,11 @@ function drawGraph(tasks) {
 }
 
 /** @type {(snapshot: Snapshot, told: string[]) => void} */
-function drawHistory({ time, slack_history: slack, timeline }, told) {
-  const since = Math.min(slack[0]?.[0] ?? time, time - 10_000);
-  /** @type {(at: number) => number} */
-  const x = (at) => (100 * (at - since)) / (time - since);
+function drawHistory({ time: now, slack_history: slack, timeline }, told) {
+  const time = millis(now);
+  const since = Math.min(millis(slack[0]?.[0] ?? now), time - 10_000);
+  /** @type {(at: Moment) => number} */
+  const x = (at) => (100 * (millis(at) - since)) / (time - since);
   const most = Math.max(1e-3, ...slack.map(([, span]) => seconds(span)));
   const points = slack.map(([at, span]) => `${x(at)},${98 - (96 * seconds(span)) / most}`);
   fill("slack-title", `Slack over the last ${duration((time - since) / 1000)}, from 0 to ${duration(most)}`);
@@ -122,7 +127,7 @@ function drawHistory({ time, slack_history: slack, timeline }, told) {
 
   /** @type {(event: object) => string} */
   const style = (event) => ("Failover" in event || "Rollback" in event ? "bad" : "CheckpointCompleted" in event ? "good" : "");
-  const marks = timeline.filter(([at, event]) => at >= since && style(event)).map(([at, event]) => {
+  const marks = timeline.filter(([at, event]) => x(at) >= 0 && style(event)).map(([at, event]) => {
     const place = `${x(at)}%`;
     return shape("line", { x1: place, x2: place, y1: style(event) === "bad" ? 0 : 14, y2: 22, class: style(event) });
   });

@@ -43,7 +43,7 @@ pub struct Snapshot {
     /// The slack once a second, for the last five minutes.
     pub slack_history: Vec<(Timestamp, Duration)>,
     /// The share of time, from 0 to 1, in which the slack was within
-    /// [`Config::slack`](crate::Config::slack).
+    /// [`Config::monitor_slack`](crate::Config::monitor_slack).
     pub availability: f64,
     /// The last 200 checkpoints, and the last 200 failovers and other incidents, oldest first.
     pub timeline: Vec<(Timestamp, Event)>,

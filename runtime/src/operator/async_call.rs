@@ -15,13 +15,13 @@ pub(super) type Fallback<T, U> = Arc<dyn Fn(T, Failure) -> U + Send + Sync>;
 ///
 /// ```
 /// # use std::time::Duration;
-/// # use standfast::{AsyncOptions, Config, Failure, Iter, Job, block_on};
+/// # use standfast::{AsyncOptions, Config, Failure, IterSource, Job, block_on};
 /// # let job = Job::new("example");
 /// let options = AsyncOptions::new().retries(2, Duration::from_millis(1)).fallback(|_, _| 0);
 /// let score = |amount: u32, _| async move {
 ///     if amount < 100 { Ok(amount / 10) } else { Err(Failure::transient("no answer")) }
 /// };
-/// let payments = job.source("payments", Iter::new([40, 500]));
+/// let payments = job.source("payments", IterSource::new([40, 500]));
 /// let scores = payments.map_async("score", options, score).output("scores");
 /// # let _running = block_on(job.start(Config::new()))?;
 /// assert_eq!(block_on(scores.to_vec())?, [4, 0]);
@@ -32,6 +32,7 @@ pub struct AsyncOptions<T, U> {
     pub(crate) capacity: usize,
     pub(super) ordered: bool,
     pub(super) timeout: Duration,
+    pub(super) attempt_timeout: Option<Duration>,
     pub(super) retries: u32,
     pub(super) backoff: Duration,
     pub(super) fallback: Option<Fallback<T, U>>,
@@ -44,6 +45,7 @@ impl<T, U> AsyncOptions<T, U> {
             capacity: 100,
             ordered: true,
             timeout: Duration::from_secs(60),
+            attempt_timeout: None,
             retries: 0,
             backoff: Duration::ZERO,
             fallback: None,
@@ -65,6 +67,12 @@ impl<T, U> AsyncOptions<T, U> {
     /// How long all attempts for one record may take. It starts again after a failover.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
+        self
+    }
+
+    /// How long one attempt may take before it counts as failed, and so is retried.
+    pub fn attempt_timeout(mut self, timeout: Duration) -> Self {
+        self.attempt_timeout = Some(timeout);
         self
     }
 

@@ -193,8 +193,13 @@ impl<K: Key, T: Data, U: Data> AsyncLogic<K, T, U> {
         let (function, record) = (self.function.clone(), record.clone());
         let call = AsyncCall { key: *call_key, attempt };
         let (handle, registration) = AbortHandle::new_pair();
+        let limit = self.options.attempt_timeout;
         outside.asks.call(async move {
-            let called = contain_async(async move { function(record, call).await });
+            let called = contain_async(async move {
+                let Some(limit) = limit else { return function(record, call).await };
+                let late = |_| Failure::transient(format!("no answer within {limit:?}"));
+                tokio::time::timeout(limit, function(record, call)).await.map_err(late)?
+            });
             let panicked = |message| Err(Failure::fatal(message).context("panicked"));
             let outcome = Abortable::new(called, registration).await.ok();
             Returned { slot, outcome: outcome.map(|caught| caught.unwrap_or_else(panicked)) }

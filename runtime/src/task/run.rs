@@ -223,7 +223,9 @@ impl Task {
         if self.plan.config.poison == Poison::Fail {
             let DeadLetter { position, record, cause, .. } = letter;
             let record = crate::error::excerpt(&record, 200);
-            let message = format!("{position}: {cause}; the record is {record}");
+            let hint =
+                self.plan.graph.letters.map_or("", |_| " (to set it aside, set `failure.poison`)");
+            let message = format!("{position}: {cause}; the record is {record}{hint}");
             let from_source = self.backlog() == 0 && !cause.starts_with("panicked");
             let kind = if from_source { ErrorKind::Connector } else { ErrorKind::Operator };
             return Err(Error::new(kind, message));

@@ -160,3 +160,18 @@ async fn case_19_a_watermark_never_passes_a_pending_result() {
         (0, vec![10, 10, 10])
     );
 }
+
+#[tokio::test]
+async fn an_attempt_that_hangs_is_retried_if_attempts_have_a_timeout() {
+    let (job, options) =
+        (Job::new("test"), AsyncOptions::new().attempt_timeout(ms(5)).retries(2, ms(1)));
+    let call = |_: u8, call: AsyncCall| async move {
+        if call.attempt() < 3 { std::future::pending().await } else { Ok(call.attempt()) }
+    };
+    let attempts = job
+        .source("one", standfast::IterSource::new([0]))
+        .map_async("call", options, call)
+        .output("out");
+    let _running = job.start(config(Mode::Passive)).await.unwrap();
+    assert_eq!(within(attempts.to_vec()).await.unwrap(), [3]);
+}

@@ -215,7 +215,7 @@ async fn case_10_a_checkpoint_in_the_middle_of_a_million_timers_restores_exactly
     };
     tap.open_to(TIMERS as u64 / 1000).end();
     vault.stalled.set(true);
-    let config = config(Mode::None).interval(ms(600_000)).hang_timeout(ms(600_000));
+    let config = config(Mode::None).checkpoint_interval(ms(600_000)).hang_timeout(ms(600_000));
     let running = disk.start(job(), config.clone()).await.unwrap();
     let midway = plateau(|| fired.get()).await;
     within(running.checkpoint()).await.unwrap();

@@ -221,7 +221,8 @@ async fn a_shorter_interval_applies_at_once_and_extreme_timeouts_are_harmless() 
     let never = std::time::Duration::MAX;
     let patient =
         config(Mode::Passive).hang_timeout(never).stop_timeout(never).checkpoint_timeout(never);
-    let running = chain_job(&tap, &vault).start(patient.clone().interval(never)).await.unwrap();
+    let running =
+        chain_job(&tap, &vault).start(patient.clone().checkpoint_interval(never)).await.unwrap();
     running.reconfigure(patient).await.unwrap();
     tap.open_to(10);
     vault.holds(10).await;

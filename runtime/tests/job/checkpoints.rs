@@ -52,7 +52,7 @@ async fn a_checkpoint_after_one_key_in_a_hundred_changed_writes_under_a_twentiet
             .sink("vault", vault.sink());
         job
     };
-    let config = Config::new().interval(ms(600_000)).hang_timeout(ms(600_000));
+    let config = Config::new().checkpoint_interval(ms(600_000)).hang_timeout(ms(600_000));
     let running = disk.start(job(), config.clone()).await.unwrap();
     tap.open_to(1000);
     vault.holds(1000).await;
@@ -73,7 +73,7 @@ async fn a_checkpoint_after_one_key_in_a_hundred_changed_writes_under_a_twentiet
 #[tokio::test]
 async fn increments_are_compacted() {
     let (tap, vault, store) = (Tap::default(), Vault::new(), tempfile::tempdir().unwrap());
-    let config = config(Mode::Passive).store(store.path()).interval(ms(600_000));
+    let config = config(Mode::Passive).store(store.path()).checkpoint_interval(ms(600_000));
     let running = chain_job(&tap, &vault).start(config).await.unwrap();
     for round in 1..=30 {
         tap.open_to(round * 20);
@@ -88,7 +88,8 @@ async fn increments_are_compacted() {
 async fn a_standby_can_catch_up_from_the_last_checkpoint() {
     for mode in [Mode::Passive, Mode::Active] {
         let (tap, vault) = (Tap::default(), Vault::new());
-        let config = Config::new().mode(mode).catch_up(CatchUp::Checkpoint).interval(ms(600_000));
+        let config =
+            Config::new().mode(mode).catch_up(CatchUp::Checkpoint).checkpoint_interval(ms(600_000));
         let running = chain_job(tap.open_to(500), &vault).start(config).await.unwrap();
         vault.holds(500).await;
         running.checkpoint().await.unwrap();
@@ -105,7 +106,7 @@ async fn a_standby_can_catch_up_from_the_last_checkpoint() {
 #[tokio::test]
 async fn a_savepoint_outlives_failures_and_clean_up_and_is_restored_once() {
     let (tap, vault, store) = (Tap::default(), Vault::new(), tempfile::tempdir().unwrap());
-    let config = config(Mode::Passive).store(store.path()).retain(1);
+    let config = config(Mode::Passive).store(store.path()).retain_checkpoints(1);
     let running = chain_job(tap.open_to(300), &vault).start(config.clone()).await.unwrap();
     vault.holds(300).await;
     let (saved, ()) = tokio::join!(running.savepoint("before"), kill_each_task(&running));
@@ -116,12 +117,12 @@ async fn a_savepoint_outlives_failures_and_clean_up_and_is_restored_once() {
     vault.holds(600).await;
     running.stop().await.unwrap();
 
-    let wrong = failure(chain_job(&tap, &vault), config.clone().restore("befor")).await;
+    let wrong = failure(chain_job(&tap, &vault), config.clone().restore_savepoint("befor")).await;
     assert_says(wrong, &["no savepoint", "did you mean `before`"]);
     let second = Vault::new();
     for limit in [700, 800] {
         let job = chain_job(tap.open_to(limit), &second);
-        let running = job.start(config.clone().restore("before")).await.unwrap();
+        let running = job.start(config.clone().restore_savepoint("before")).await.unwrap();
         second.holds(limit as usize - 300).await;
         running.stop().await.unwrap();
         assert_eq!(second.visible(), expected_chain(0..limit)[300..]);
@@ -131,7 +132,7 @@ async fn a_savepoint_outlives_failures_and_clean_up_and_is_restored_once() {
 #[tokio::test]
 async fn hooks_hear_of_start_abort_and_completion_even_if_one_panics() {
     let (vault, heard) = (Vault::new(), Arc::new(Mutex::new(Vec::new())));
-    let (mut job, log) = (chain_job(Tap::default().open_to(10), &vault), heard.clone());
+    let (job, log) = (chain_job(Tap::default().open_to(10), &vault), heard.clone());
     job.on_event(|_| std::panic::resume_unwind(Box::new("a bad hook")));
     job.on_event(move |event| match event {
         Event::CheckpointStarted { id, .. } => log.lock().push(format!("start {id}")),
@@ -141,8 +142,9 @@ async fn hooks_hear_of_start_abort_and_completion_even_if_one_panics() {
     });
     // An aligned checkpoint waits for the stalled sink, so the kill is sure to meet it.
     vault.stalled.set(true);
-    let config =
-        config(Mode::Passive).interval(ms(600_000)).alignment(standfast::Alignment::Aligned);
+    let config = config(Mode::Passive)
+        .checkpoint_interval(ms(600_000))
+        .alignment(standfast::Alignment::Aligned);
     let running = job.start(config).await.unwrap();
     until(|| running.report().records_in == 10).await;
     let kill = async {
@@ -158,7 +160,8 @@ async fn hooks_hear_of_start_abort_and_completion_even_if_one_panics() {
 #[tokio::test]
 async fn case_12_a_damaged_file_gives_an_error_that_names_it() {
     let (tap, vault, original) = (Tap::default(), Vault::new(), tempfile::tempdir().unwrap());
-    let config = config(Mode::Passive).retain(1).channel_bytes(2048).alignment_timeout(ms(1));
+    let config =
+        config(Mode::Passive).retain_checkpoints(1).channel_bytes(2048).alignment_timeout(ms(1));
     vault.stalled.set(true);
     let job = chain_job(tap.open_to(1000), &vault);
     let running = job.start(config.clone().store(original.path())).await.unwrap();
@@ -237,7 +240,7 @@ async fn pushed_input_says_where_to_resume_after_a_crash() {
             let job = Job::new("test");
             let (input, numbers) = job.input("numbers");
             chain(numbers).sink("vault", vault.sink());
-            let running = disk.start(job, config(mode).interval(ms(10))).await.unwrap();
+            let running = disk.start(job, config(mode).checkpoint_interval(ms(10))).await.unwrap();
             let resume_at = input.resume_at().await.unwrap();
             assert!(resume_at >= (round - 1) * 100, "{mode}: a durable record was lost");
             for number in resume_at..round * 100 + 50 {
@@ -272,7 +275,7 @@ async fn a_store_has_one_owner_and_belongs_to_one_job() {
 async fn early_commit_survives_the_process_only_with_journals() {
     for mode in [Mode::Changelog, Mode::Passive] {
         let (tap, vault, disk) = (Tap::default(), Vault::new(), Disk::default());
-        let config = config(mode).commit(Commit::Replicated).interval(ms(3_600_000));
+        let config = config(mode).commit(Commit::Replicated).checkpoint_interval(ms(3_600_000));
         let running =
             disk.start(chain_job(tap.open_to(100), &vault), config.clone()).await.unwrap();
         vault.holds(100).await;
@@ -300,19 +303,24 @@ async fn a_job_names_the_weakest_part_of_its_guarantee() {
         if careless {
             job.source("more", Tap::default()).for_each("careless", drop);
         }
-        job.start(config.store(store.path())).await.unwrap().guarantee().await.unwrap()
+        let running = job.start(config.store(store.path())).await.unwrap();
+        let guarantee = running.guarantee().await.unwrap();
+        (guarantee.level, guarantee.limited_by)
     };
     let early = Config::new().commit(Commit::Replicated);
-    assert_eq!(guarantee(Config::new(), false).await.0, Guarantee::ExactlyOnce);
+    assert_eq!(guarantee(Config::new(), false).await, (Guarantee::ExactlyOnce, None));
     assert_eq!(
         guarantee(early.clone().mode(Mode::Changelog), false).await.0,
         Guarantee::ExactlyOnce
     );
     assert_eq!(
         guarantee(early, false).await,
-        (Guarantee::ExactlyOnceUntilRollback, "output.commit".into())
+        (Guarantee::ExactlyOnceUntilRollback, Some("output.commit".into()))
     );
-    assert_eq!(guarantee(Config::new(), true).await, (Guarantee::AtLeastOnce, "careless".into()));
+    assert_eq!(
+        guarantee(Config::new(), true).await,
+        (Guarantee::AtLeastOnce, Some("careless".into()))
+    );
 }
 
 #[tokio::test]

@@ -20,7 +20,10 @@ async fn it_lists_inspects_dumps_and_verifies_a_store_even_while_its_job_runs() 
     let (folder, tap, vault) = (tempfile::tempdir().unwrap(), Tap::default(), Vault::new());
     let run = |arguments: &str| run(folder.path(), arguments);
     let settings = config(Mode::Passive).parallelism(2).store(folder.path().join("store"));
-    let settings = settings.interval(ms(3_600_000)).commit(standfast::Commit::Replicated).retain(9);
+    let settings = settings
+        .checkpoint_interval(ms(3_600_000))
+        .commit(standfast::Commit::Replicated)
+        .retain_checkpoints(9);
     let running = chain_job(&tap, &vault).start(settings).await.unwrap();
     for (count, name) in [(100, "early"), (104, "late")] {
         tap.open_to(count);

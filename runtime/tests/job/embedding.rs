@@ -1,7 +1,7 @@
 //! Building a job, and living inside an application.
 
 use standfast::{
-    Config, ErrorKind, Iter, Job, Mode, Output, SendErrorKind, Watermarks, Window, block_on,
+    Config, ErrorKind, IterSource, Job, Mode, Output, SendErrorKind, Watermarks, Window, block_on,
 };
 
 use crate::support::*;
@@ -14,7 +14,7 @@ async fn finish(job: Job, output: Output<Link>) {
 
 fn small_job() -> impl Future<Output = ()> {
     let job = Job::new("small");
-    let output = chain(job.source("numbers", Iter::new(0..500))).output("links");
+    let output = chain(job.source("numbers", IterSource::new(0..500))).output("links");
     finish(job, output)
 }
 
@@ -36,7 +36,7 @@ fn a_job_runs_without_any_runtime() {
 
 async fn diamond(config: Config) -> Vec<u64> {
     let job = Job::new("diamond");
-    let numbers = job.source("numbers", Iter::new(0..300u64));
+    let numbers = job.source("numbers", IterSource::new(0..300u64));
     let evens = numbers.clone().filter(|n| n % 2 == 0).map(|n| n * 10);
     let twice = numbers.rebalance("spread").flat_map(|n| [n, n]);
     let output = evens.merge(twice).filter_map(|n| n.checked_sub(1)).output("all");
@@ -75,7 +75,7 @@ async fn invalid_graphs_are_refused_by_name() {
         error
     };
     fn numbers(job: &Job) -> standfast::Stream<u64> {
-        job.source("numbers", Iter::new([1]))
+        job.source("numbers", IterSource::new([1]))
     }
     assert_says(refusal(|_| {}).await, &["no source"]);
     assert_says(refusal(|job| drop(numbers(job).map(|n| n))).await, &["numbers.map", "nowhere"]);

@@ -226,7 +226,7 @@ async fn case_8_the_file_sink_may_die_before_or_after_any_step() {
             let (job, sink) = (Job::new("test"), JsonLinesSink::new(folder.path()));
             let dying = Dying { sink, calls: Counter::default(), last_step, dead: dead.clone() };
             chain(job.source("numbers", tap.clone())).sink("files", dying);
-            disk.start(job, config(Mode::Passive).interval(ms(5))).await.unwrap()
+            disk.start(job, config(Mode::Passive).checkpoint_interval(ms(5))).await.unwrap()
         };
         let (running, mut total) = (start(last_step).await, 0);
         while !dead.is_set() {
@@ -273,12 +273,12 @@ async fn a_restore_that_the_sink_refuses_costs_no_checkpoint() {
             .sink("files", JsonLinesSink::new(root.path().join("out")));
         job
     };
-    let running = job().start(config.clone().interval(ms(10))).await.unwrap();
+    let running = job().start(config.clone().checkpoint_interval(ms(10))).await.unwrap();
     running.savepoint("empty").await.unwrap();
     tap.open_to(50);
     until(|| published::<Link>(&root.path().join("out")).len() == 50).await;
     running.stop().await.unwrap();
-    assert_says(failure(job(), config.clone().restore("empty")).await, &["later output"]);
+    assert_says(failure(job(), config.clone().restore_savepoint("empty")).await, &["later output"]);
     tap.open_to(100).end();
     within(job().start(config).await.unwrap().wait()).await.unwrap();
     assert_eq!(published::<Link>(&root.path().join("out")), expected_chain(0..100));

@@ -71,12 +71,12 @@ impl Log {
 
 #[tokio::test]
 async fn every_line_comes_once_through_rotations_failovers_and_restarts() {
-    for copy in [false, true] {
+    for copies in [[false; 3], [true; 3], [true, false, true], [false, true, false]] {
         let log = Log::new();
         let running = log.start().await;
         log.write(0..1);
         log.has(0..1).await;
-        for first in [1, 401, 801] {
+        for (first, copy) in [1, 401, 801].into_iter().zip(copies) {
             log.write(first..first + 300);
             log.rotate(copy);
             log.write(first + 300..first + 400);
@@ -85,11 +85,11 @@ async fn every_line_comes_once_through_rotations_failovers_and_restarts() {
         }
         assert_eq!(running.report().failovers, 9);
         drop(running);
-        for first in [1201, 1301, 1401] {
+        for (first, copy) in [1201, 1301, 1401].into_iter().zip(copies) {
             log.write(first..first + 100);
             log.rotate(copy);
         }
-        log.rotate(copy);
+        log.rotate(copies[0]);
         log.write(1501..1600);
         let _running = log.start().await;
         log.has(0..1600).await;

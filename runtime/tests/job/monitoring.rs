@@ -58,7 +58,7 @@ async fn a_snapshot_follows_tasks_through_a_failover_and_a_restore() {
 #[tokio::test]
 async fn health_names_the_task_that_holds_the_job_up_and_availability_counts_the_time() {
     let (tap, vault, disk) = (Tap::default(), Vault::new(), Disk::default());
-    let settings = config(Mode::Passive).channel_bytes(4096).slack(ms(500));
+    let settings = config(Mode::Passive).channel_bytes(4096).monitor_slack(ms(500));
     let running = disk.start(chain_job(&tap, &vault), settings).await.unwrap();
     let has_problem =
         |what: &str| running.snapshot().health.problems.iter().any(|it| it.contains(what));

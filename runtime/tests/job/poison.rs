@@ -93,3 +93,14 @@ async fn a_timer_that_always_panics_is_set_aside_too() {
         assert_eq!(vault.visible(), [0, 1, 3, 4], "{mode}");
     }
 }
+
+#[tokio::test]
+async fn a_push_into_a_failed_job_says_why_it_failed() {
+    let job = Job::new("test");
+    let (input, numbers) = job.input::<u8>("numbers");
+    numbers.map(|_| -> u8 { std::panic::resume_unwind(Box::new("a bug")) }).discard();
+    let running = job.start(config(Mode::Passive)).await.unwrap();
+    input.send(1).await.unwrap();
+    let failure = within(running.wait()).await.unwrap_err();
+    assert_eq!(standfast::Error::from(input.send(2).await.unwrap_err()), failure);
+}

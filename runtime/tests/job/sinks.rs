@@ -135,7 +135,7 @@ async fn a_retracting_sink_shows_records_early_and_withdraws_them_after_a_failur
     let (board, tap, job) = (Board::default(), Tap::default(), Job::new("test"));
     chain(job.source("numbers", tap.open_to(10).clone()))
         .sink("out", Retracting::new(board.clone()));
-    let running = job.start(config(Mode::None).interval(ms(600_000))).await.unwrap();
+    let running = job.start(config(Mode::None).checkpoint_interval(ms(600_000))).await.unwrap();
     until(|| board.shown(false).len() == 10).await;
     running.faults().kill_primary("out").await.unwrap();
     tap.end();

@@ -51,7 +51,7 @@ async fn changing_one_item_of_a_large_map_ships_that_item() {
     // A journal holds exactly the deltas that a passive standby is sent.
     let config = config(Mode::Changelog)
         .commit(Commit::Replicated)
-        .interval(ms(600_000))
+        .checkpoint_interval(ms(600_000))
         .hang_timeout(ms(600_000));
     let running = disk.start(job, config.clone()).await.unwrap();
     let shipped = async |numbers: u64| {

@@ -41,7 +41,7 @@ fn job(tap: &Tap, stalled: &Flag) -> (Job, standfast::Output<(String, i64, u64)>
 
 fn settings(store: &Path) -> Config {
     let config = Config::new().store(store).mode(Mode::Changelog).commit(Commit::Replicated);
-    config.parallelism(2).interval(ms(600_000)).alignment(Alignment::Unaligned)
+    config.parallelism(2).checkpoint_interval(ms(600_000)).alignment(Alignment::Unaligned)
 }
 
 #[tokio::test]
@@ -57,7 +57,11 @@ async fn a_store_of_format_1_opens_whole_from_its_journals_and_from_its_savepoin
         let (job, output) = job(&tap, &Flag::default());
         let config = settings(store.path()).parallelism(parallelism);
         let running = job
-            .start(if savepoint { config.restore("sample").accept_rollback(true) } else { config })
+            .start(if savepoint {
+                config.restore_savepoint("sample").accept_rollback(true)
+            } else {
+                config
+            })
             .await
             .unwrap();
         assert_eq!(sorted(within(output.to_vec()).await.unwrap()), [0, 1, 2, 3, 4].map(sum));

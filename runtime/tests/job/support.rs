@@ -53,7 +53,7 @@ pub fn ms(count: u64) -> Duration {
 
 /// Settings under which any failure can be survived.
 pub fn config(mode: Mode) -> Config {
-    Config::new().mode(mode).commit(Commit::Checkpoint).interval(ms(20))
+    Config::new().mode(mode).commit(Commit::Checkpoint).checkpoint_interval(ms(20))
 }
 
 pub async fn kill_each_task(job: &Handle) {

@@ -120,7 +120,7 @@ async fn one_far_future_timestamp_makes_nothing_late_if_it_is_guarded_against() 
 async fn an_idle_source_does_not_hold_back_one_that_ended_before_it_fell_idle() {
     let (windows, late, job) = (Vault::new(), Vault::new(), Job::new("test"));
     let (_quiet, silence) = job.input("quiet");
-    let times = job.source("brief", standfast::Iter::new([1, 25])).merge(silence);
+    let times = job.source("brief", standfast::IterSource::new([1, 25])).merge(silence);
     count(times, Watermarks::ordered().idle_after(ms(100)), &windows, &late);
     let _running = job.start(config(Mode::Passive)).await.unwrap();
     windows.holds(1).await;

@@ -40,6 +40,8 @@ type Lines = Vec<(u64, Option<Vec<u8>>)>;
 struct Member {
     path: PathBuf,
     born: SystemTime,
+    /// When it was last written. The live file has none.
+    written: Option<SystemTime>,
     is_empty: bool,
 }
 
@@ -109,7 +111,8 @@ fn is_compressed(path: &Path) -> bool {
 fn family(live: &Path) -> io::Result<Vec<Member>> {
     let member = |path: PathBuf| {
         let metadata = fs::metadata(&path).ok().filter(Metadata::is_file)?;
-        Some(Member { born: born(&metadata).ok()?, is_empty: metadata.len() == 0, path })
+        let written = metadata.modified().ok().filter(|_| path != live);
+        Some(Member { written, born: born(&metadata).ok()?, is_empty: metadata.len() == 0, path })
     };
     let mut members = Vec::new();
     let folder = live.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
@@ -123,7 +126,7 @@ fn family(live: &Path) -> io::Result<Vec<Member>> {
     }
     // Within one tick of the clock, a higher number is older, and a later date is younger.
     let number = |path: &Path| path.extension()?.to_str()?.parse::<u16>().ok();
-    members.sort_by_key(|it| (it.born, std::cmp::Reverse(number(&it.path)), it.path.clone()));
+    members.sort_by_key(|it| (it.written, std::cmp::Reverse(number(&it.path)), it.path.clone()));
     Ok(members.into_iter().chain(member(live.to_owned())).collect())
 }
 
@@ -276,10 +279,10 @@ impl Trail {
         let ours = self.file.metadata()?;
         let is_ours =
             |member: &Member| fs::metadata(&member.path).is_ok_and(|it| inode(&it) == inode(&ours));
-        let (own, since) = (members.iter().position(is_ours), born(&ours)?);
+        let (own, since) = (members.iter().position(is_ours), ours.modified()?);
         let is_later = |(index, member): &(usize, &Member)| match own {
             Some(own) => *index > own,
-            None => member.born > since || *member.path == *self.live,
+            None => member.written.is_none_or(|written| written > since),
         };
         let mut later = members.iter().enumerate().filter(is_later).map(|(_, member)| member);
         self.check_compressed(members, own.is_some())?;

@@ -95,7 +95,7 @@ impl Connection {
 fn describe(error: etcd_client::Error) -> io::Error {
     io::Error::other(match error {
         etcd_client::Error::GRpcStatus(status) => match std::error::Error::source(&status) {
-            Some(cause) => Failure::from(cause).to_string(),
+            Some(cause) => Failure::with_causes(cause).to_string(),
             None => status.message().to_owned(),
         },
         error => Failure::from(error).to_string(),
