@@ -87,13 +87,6 @@ fn fifty_nodes_come_and_go() {
 }
 
 #[test]
-fn what_happens_while_a_checkpoint_is_being_named_goes_with_that_checkpoint() {
-    for name in ["keepers-during-naming", "guard-outlives-naming", "join-during-naming"] {
-        passes(&["--scenario", &format!("{}/scenarios/{name}.toml", env!("CARGO_MANIFEST_DIR"))]);
-    }
-}
-
-#[test]
 fn a_bad_scenario_is_named() {
     let file = tempfile::NamedTempFile::new().unwrap();
     for (text, says) in [

@@ -48,7 +48,7 @@ impl Meter {
         self.due = end + PERIOD;
         let (task, mut vitals) = replica.vitals()?;
         (vitals.at, vitals.busy, vitals.blocked) = (end, self.busy, self.blocked);
-        let keeps_changing = self.blocked_since.is_some() || !vitals.delay.is_zero();
+        let keeps_changing = self.blocked_since.is_some() || vitals.outbox_bytes > 0;
         board.update(task, vitals.fence, |known| *known = vitals);
         keeps_changing.then_some(self.due)
     }

@@ -60,8 +60,7 @@ impl Marks {
             task.outboxes.iter().map(Outbox::credit).zip(ends).all(|(credit, end)| credit >= *end)
         };
         while self.0.pop_front_if(is_consumed).is_some() {}
-        let waited = |(since, _): &(Time, _)| (now - *since).max(Duration::from_nanos(1));
-        self.0.front().map_or(Duration::ZERO, waited)
+        self.0.front().map_or(Duration::ZERO, |(since, _)| now - *since)
     }
 }
 

@@ -1,0 +1,83 @@
+//! Decisions that the supervisor makes while the save that names a checkpoint is under way.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use standfast_replication::{
+    Action, Alignment, Cause, CheckpointId, HostId, JobRecord, Mode, Policy, Snapshot, Status,
+    Supervisor, TaskId, TaskSpec, Time,
+};
+
+const NOW: Time = Time(0);
+const TASK: TaskId = TaskId(0);
+
+fn published(supervisor: &mut Supervisor) -> Vec<Arc<JobRecord>> {
+    let record = |action| if let Action::Publish(record) = action { Some(record) } else { None };
+    supervisor.poll(NOW).into_iter().filter_map(record).collect()
+}
+
+/// One task with one follower. Checkpoint 1 exists, and its primary has just been lost for `cause`
+/// while checkpoint 2 is being named.
+fn lose_while_naming(mode: Mode, cause: Cause) -> Supervisor {
+    let hour = Duration::from_secs(3600);
+    let policy = Policy {
+        interval: hour,
+        timeout: hour,
+        alignment: Alignment::Aligned,
+        retain: 1,
+        join_from_checkpoint: true,
+        max_restarts: 10,
+        restart_window: hour,
+        may_roll_back: true,
+        shared: false,
+        placement: None,
+    };
+    let hosts = [HostId(1), HostId(2)].into();
+    let mut supervisor = Supervisor::new(policy.clone(), JobRecord::default(), hosts, NOW);
+    supervisor.begin(policy, &[TaskSpec { mode, followers: 1 }]);
+    published(&mut supervisor);
+    let fence = supervisor.record().fence(TASK);
+    supervisor.report(TASK, fence, Status { ready: true, ..Status::default() }, NOW);
+    for id in [CheckpointId(1), CheckpointId(2)] {
+        supervisor.saved(NOW);
+        supervisor.request_checkpoint();
+        published(&mut supervisor);
+        assert!(supervisor.snapshot(
+            TASK,
+            fence,
+            Snapshot { id, is_base: true, row_bytes: 1, calm: true }
+        ));
+        supervisor.written(id);
+        published(&mut supervisor);
+    }
+    supervisor.lose(supervisor.record().tasks[0].primary.replica, cause, NOW);
+    supervisor
+}
+
+/// A neighbour that fails a moment later loads checkpoint 2, and can resend nothing from before.
+#[test]
+fn a_keeper_is_promoted_only_with_that_checkpoint() {
+    let mut supervisor = lose_while_naming(Mode::UpstreamBackup, Cause::Killed);
+    let mut records = Vec::new();
+    for _ in 0..3 {
+        records.extend(published(&mut supervisor));
+        supervisor.saved(NOW);
+    }
+    let promotion = records.iter().find(|record| record.tasks[0].epoch.0 == 2).unwrap();
+    assert_eq!(promotion.latest_own(), Some(CheckpointId(2)));
+}
+
+#[test]
+fn the_successor_of_a_primary_that_panicked_stays_guarded() {
+    let mut supervisor = lose_while_naming(Mode::Passive, Cause::Panicked("a bug".into()));
+    supervisor.saved(NOW);
+    assert_eq!(supervisor.record().latest_own(), Some(CheckpointId(2)));
+    assert!(supervisor.record().tasks[0].guarded);
+}
+
+/// The primary may already have forgotten what was deleted before it.
+#[test]
+fn a_standby_joins_from_that_checkpoint() {
+    let mut supervisor = lose_while_naming(Mode::Passive, Cause::Killed);
+    assert_eq!(published(&mut supervisor)[0].tasks[0].joining[0].from, Some(CheckpointId(2)));
+}
