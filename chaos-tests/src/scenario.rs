@@ -162,7 +162,30 @@ impl Scenario {
             kinds.iter().flat_map(|&&(kind, n)| (0..n).map(move |_| kind)).collect();
         let count = if weighted.is_empty() { 0 } else { random.usize(1..=10) };
         let faults = (0..count).map(|_| maker.fault(pick(&mut random, &weighted))).collect();
-        Self { seed, cluster, faults, settings: maker.settings() }
+        let mut scenario = Self { seed, cluster, faults, settings: maker.settings() };
+        if random.u8(..8) == 0 {
+            scenario.aim_at_uneven_cuts(&mut maker);
+        }
+        scenario
+    }
+
+    /// Makes tasks cut at different times, and restores from what they stored. A flaw in an
+    /// unaligned checkpoint shows only if the job starts from that very checkpoint.
+    fn aim_at_uneven_cuts(&mut self, maker: &mut Maker) {
+        let checkpoint = toml! {
+            interval = "5ms"
+            alignment = "unaligned"
+        };
+        self.settings.insert("checkpoint".to_owned(), checkpoint.into());
+        let pair = [(Kind::Delay, Moment::Cut, 0), (Kind::LoseEverything, Moment::Naming, 3)];
+        let aimed = pair.repeat(3).into_iter().map(|(kind, moment, after_ms)| Fault {
+            during: Some(moment),
+            after: Duration::from_millis(after_ms),
+            lasts: Duration::from_millis(5),
+            settings: None,
+            ..maker.fault(kind)
+        });
+        self.faults.splice(..0, aimed);
     }
 
     /// The seed that decides what it leaves open.

@@ -367,6 +367,9 @@ impl Primary {
             || pinned_bytes >= budget / 2
             || graves >= MANY_GRAVES
             || self.journal.as_ref().is_some_and(Journaling::is_long);
+        if pinned_bytes >= budget / 2 {
+            Probe::CheckpointAskedFor.hit();
+        }
         let was = self.told.clone().unwrap_or_default();
         let status = Status {
             ready,
