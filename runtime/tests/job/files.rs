@@ -108,6 +108,27 @@ async fn case_21_an_undecodable_line_is_set_aside_with_its_position_or_fails_the
     assert_says(error, &["`sales`", "sales.txt:2", "EOF"]);
 }
 
+#[tokio::test]
+async fn an_overlong_line_costs_only_itself_under_any_line_ending() {
+    // The second length puts the line's break across two reads.
+    for (ending, length) in [("\r", 17 << 20), ("\r\n", (32 << 20) - 1)] {
+        let text = [&"x".repeat(length), TEA, "oops", JAM].join(ending);
+        let (records, letters) =
+            read(text, JsonLinesSource::<Sale>::new, Poison::DeadLetter).await.unwrap();
+        let lines = letters.iter().map(|it| it.position.rsplit(':').next().unwrap());
+        assert_eq!((records, lines.collect()), (sales(), vec!["1", "3"]), "{ending:?}");
+    }
+}
+
+#[tokio::test]
+async fn line_breaks_within_quotes_are_counted_under_any_line_ending() {
+    for ending in ["\n", "\r", "\r\n"] {
+        let text = ["item_name,count", "\"a", "b\",2", "tea,two"].join(ending);
+        let error = read(text, CsvSource::<Sale>::new, Poison::Fail).await.unwrap_err();
+        assert_says(error, &["sales.txt:4"]);
+    }
+}
+
 fn published<T: Data>(folder: &Path) -> Vec<T> {
     let names = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
     let files = sorted(names.filter(|it| it.extension().is_some_and(|it| it == "jsonl")).collect());

@@ -205,3 +205,21 @@ async fn lines_that_are_not_text_or_are_too_long_are_dead_letters() {
         );
     }
 }
+
+#[tokio::test]
+async fn a_numbered_neighbour_is_not_read_as_a_rotated_file() {
+    let log = Log::new();
+    log.write(0..5);
+    let running = log.start().await;
+    log.has(0..5).await;
+    running.stop().await.unwrap();
+    log.rotate(false);
+    for name in ["app-2.log", "app_3.log"] {
+        log.append(name, "99\n");
+        let later = std::time::SystemTime::now() + ms(5000);
+        File::open(log.path(name)).unwrap().set_modified(later).unwrap();
+    }
+    log.write(5..9);
+    let _running = log.start().await;
+    log.has(0..9).await;
+}

@@ -17,7 +17,8 @@ const POLL_PERIOD: Duration = Duration::from_millis(50);
 /// When the file is rotated, by renaming or by copying and truncating, the rest of the old one is
 /// read first, and then any that came between. After a restart those must still be in the same
 /// folder, uncompressed, under names like `app.log.1` or `app-2030-01-31.log`; otherwise the job
-/// fails. A file that is truncated without a copy is read again from its start.
+/// fails. After `-` or `_` only a year, month and day count, so `app-2.log` is another log. A file
+/// that is truncated without a copy is read again from its start.
 ///
 /// A line counts once it has its line break. One over 16 MiB is a poison record.
 ///

@@ -206,7 +206,8 @@ impl Lines {
     fn pass_line(&mut self, length: usize) {
         let rest = &self.buffer[self.start..];
         let ending = if rest[length..].starts_with(b"\r\n") { 2 } else { 1 };
-        let inner_breaks = memchr::memchr_iter(b'\n', &rest[..length]).count();
+        let breaks = memchr::memchr2_iter(b'\n', b'\r', &rest[..length]);
+        let inner_breaks = breaks.filter(|&at| !rest[at..].starts_with(b"\r\n")).count();
         self.position.lines += 1 + inner_breaks as u64;
         self.pass((length + ending).min(rest.len()));
     }
@@ -214,13 +215,13 @@ impl Lines {
     async fn pass_long_line(&mut self) -> Result<(), Failure> {
         loop {
             let rest = &self.buffer[self.start..];
-            match memchr::memchr(b'\n', rest).or(self.at_end.then_some(rest.len())) {
-                Some(end) => {
-                    self.pass_line(end);
-                    return Ok(());
-                }
-                None => self.pass(rest.len()),
+            let end = line_break(rest).unwrap_or(rest.len());
+            // A break in the last byte stays in the buffer, as it may be half of one.
+            if end + 1 < rest.len() || self.at_end {
+                self.pass_line(end);
+                return Ok(());
             }
+            self.pass(end);
             self.fill().await?;
         }
     }

@@ -89,13 +89,28 @@ impl Mark {
     }
 }
 
-/// Whether `name` is what rotation makes of `live`: a number or a date has been put in.
+/// Whether `text` begins with a year, a month and a day, as `2030-01-31` and `20300131` do.
+fn starts_with_date(mut text: &str) -> bool {
+    [(4, 1970..=2999), (2, 1..=12), (2, 1..=31)].into_iter().all(|(width, range)| {
+        let Some((digits, rest)) = text.split_at_checked(width) else { return false };
+        text = rest.strip_prefix(['-', '_', '.']).unwrap_or(rest);
+        digits.bytes().all(|it| it.is_ascii_digit())
+            && digits.parse().is_ok_and(|number: u16| range.contains(&number))
+    })
+}
+
+/// Whether `name` is what rotation makes of `live`: a number or a date has been put in. A number
+/// counts only after a dot, as `worker-2.log` is the log of another worker.
 fn is_rotated(name: &str, live: &Path) -> bool {
     let text =
         |part: Option<&std::ffi::OsStr>| part.unwrap_or_default().to_string_lossy().into_owned();
-    let is_stamp = |stamp: &str| {
-        stamp.starts_with(['.', '-', '_']) && stamp[1..].starts_with(|c: char| c.is_ascii_digit())
+    let is_stamp = |stamp: &str| match stamp.split_at_checked(1) {
+        Some((".", rest)) => rest.starts_with(|c: char| c.is_ascii_digit()),
+        Some(("-" | "_", rest)) => starts_with_date(rest),
+        _ => false,
     };
+    let packed = name.rsplit_once('.').filter(|(_, ending)| COMPRESSED.contains(ending));
+    let name = packed.map_or(name, |(plain, _)| plain);
     let ending = format!(".{}", text(live.extension()));
     let inside =
         name.strip_prefix(&text(live.file_stem())).and_then(|rest| rest.strip_suffix(&ending));
@@ -324,5 +339,23 @@ impl Trail {
         tracing::warn!(file = %self.name.display(), lines = self.mark.lines, "the file was truncated, and no copy is here");
         self.mark = Mark::default();
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rotated_name_has_a_number_after_a_dot_or_a_date() {
+        let rotated = "app.log.1 app.2.log app.log.3.gz app-2030-01-31.log app_2030_01_31.log \
+                       app.log-20300131 app.log-2030013123.gz app-2030-01-31T12-00-00.000.log.gz";
+        let others = "app.log app-2.log app_2.log app.log-2 app-8080.log app-12345678.log \
+                      app-20301301.log app-2-2030-01-31.log app-2.log.1 app-errors.log appé.log";
+        for (names, expected) in [(rotated, true), (others, false)] {
+            for name in names.split(' ') {
+                assert_eq!(is_rotated(name, Path::new("logs/app.log")), expected, "{name}");
+            }
+        }
     }
 }
