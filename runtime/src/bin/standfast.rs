@@ -2,7 +2,7 @@
 
 use std::error::Error;
 use std::io::{self, BufWriter, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::{Args, Parser};
@@ -20,7 +20,7 @@ enum Command {
     },
     /// Describe a checkpoint's tasks, as JSON
     Inspect(Choice),
-    /// Read every file of every checkpoint, and check that it is whole
+    /// Read every checkpoint and the current journals, and check that they are whole
     Verify {
         /// A folder, or an s3:// URL
         store: PathBuf,
@@ -48,11 +48,19 @@ struct Choice {
     checkpoint: Option<String>,
 }
 
+async fn open(store: &Path) -> standfast::Result<Archive> {
+    let archive = Archive::open(store).await?;
+    for warning in archive.warnings() {
+        let _ = writeln!(io::stderr(), "warning: {warning}");
+    }
+    Ok(archive)
+}
+
 async fn run(command: Command, out: &mut impl Write) -> Result<(), Box<dyn Error>> {
     match command {
         Command::List { store } => {
             writeln!(out, "{:>10} {:>6} {:>14}  savepoints", "checkpoint", "tasks", "records in")?;
-            for it in Archive::open(&store).await?.list().await? {
+            for it in open(&store).await?.list().await? {
                 let line = format!(
                     "{:>10} {:>6} {:>14}  {}",
                     it.id,
@@ -64,21 +72,15 @@ async fn run(command: Command, out: &mut impl Write) -> Result<(), Box<dyn Error
             }
         }
         Command::Inspect(Choice { store, checkpoint }) => {
-            writeln!(
-                out,
-                "{:#}",
-                Archive::open(&store).await?.inspect(checkpoint.as_deref()).await?
-            )?;
+            writeln!(out, "{:#}", open(&store).await?.inspect(checkpoint.as_deref()).await?)?;
         }
         Command::Verify { store } => {
-            writeln!(
-                out,
-                "{} checkpoints are whole",
-                Archive::open(&store).await?.verify().await?
-            )?;
+            let whole = open(&store).await?.verify().await?;
+            let (checkpoints, segments) = (whole.checkpoints, whole.segments);
+            writeln!(out, "{checkpoints} checkpoints and {segments} journal segments are whole")?;
         }
         Command::Dump { choice: Choice { store, checkpoint }, operator } => {
-            let archive = Archive::open(&store).await?;
+            let archive = open(&store).await?;
             for row in archive.dump(checkpoint.as_deref(), &operator).await? {
                 writeln!(out, "{row}")?;
             }

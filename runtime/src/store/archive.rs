@@ -7,7 +7,9 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 use standfast_replication::CheckpointId;
 
-use super::{Folder, Manifest, Saved, Savepoint, Store, TaskPart, list, numbers, remote};
+use super::inventory::{Inventory, Verified};
+use super::manifest::Savepoints;
+use super::{Folder, Manifest, Store, TaskPart, remote};
 use crate::codec;
 use crate::error::{Result, excerpt, fail, suggest};
 use crate::graph::Layout;
@@ -16,7 +18,7 @@ use crate::task::Counters;
 /// A store that is only read. Its job may be running, and may clean up what is being read.
 pub struct Archive {
     store: Arc<dyn Store>,
-    checkpoints: BTreeMap<CheckpointId, Vec<String>>,
+    inventory: Inventory,
 }
 
 /// One line of a list of checkpoints.
@@ -42,27 +44,26 @@ impl Archive {
             Some(store) => store,
             None => Arc::new(Folder::open_to_read(location)?),
         };
-        let ids: Vec<_> = match Saved::read_object(&*store).await? {
-            Some(saved) => saved.record.completed.iter().map(|it| it.id).collect(),
-            // A running cluster has its record in etcd. A manifest is written only when all its
-            // files are, so each is whole, even one that never came to be named.
-            None => {
-                let names = list(&*store, Manifest::FOLDER).await?;
-                names.iter().filter_map(|name| numbers(name)).map(|[id]| CheckpointId(id)).collect()
-            }
+        let Some(inventory) = Inventory::take(&*store).await? else {
+            fail!(
+                Request,
+                "{} is not a store: it has no job record; name the job's `checkpoint.store`",
+                location.display()
+            );
         };
-        let mut checkpoints: BTreeMap<_, Vec<_>> =
-            ids.into_iter().map(|id| (id, Vec::new())).collect();
-        for (name, checkpoint) in Savepoint::all(&*store).await? {
-            checkpoints.entry(checkpoint.id).or_default().push(name);
-        }
-        Ok(Self { store, checkpoints })
+        Ok(Self { store, inventory })
+    }
+
+    /// What is wrong among the savepoints. Only [`verify`](Self::verify) fails over a damaged one.
+    pub fn warnings(&self) -> Vec<String> {
+        let Savepoints { damaged, strays, .. } = &self.inventory.savepoints;
+        damaged.iter().map(|(_, error)| error.to_string()).chain(strays.iter().cloned()).collect()
     }
 
     /// The checkpoints, oldest first.
     pub async fn list(&self) -> Result<Vec<Listed>> {
         let mut all = Vec::new();
-        for (&id, savepoints) in &self.checkpoints {
+        for (&id, savepoints) in &self.inventory.checkpoints {
             let tasks = Manifest::read(&*self.store, id).await?.tasks;
             let Counters { records_in, .. } = tasks.iter().map(|it| it.progress.counters).sum();
             all.push(Listed {
@@ -75,22 +76,22 @@ impl Archive {
         Ok(all)
     }
 
-    /// Reads every file, and returns how many checkpoints there are.
-    pub async fn verify(&self) -> Result<usize> {
-        for &id in self.checkpoints.keys() {
-            Manifest::verify(&*self.store, id).await?;
-        }
-        Ok(self.checkpoints.len())
+    /// Reads every file of the checkpoints, and the current journals.
+    pub async fn verify(&self) -> Result<Verified> {
+        self.inventory.verify(&*self.store).await
     }
 
     async fn choose(&self, which: Option<&str>) -> Result<(CheckpointId, Manifest, Layout)> {
+        let Inventory { checkpoints, savepoints, .. } = &self.inventory;
+        if let Some((_, error)) = savepoints.damaged.iter().find(|(name, _)| which == Some(name)) {
+            return Err(error.clone());
+        }
         let is_meant = |(id, names): &(&CheckpointId, &Vec<String>)| {
             which.is_none_or(|which| id.to_string() == which || names.iter().any(|it| it == which))
         };
-        let Some((&id, _)) = self.checkpoints.iter().rfind(is_meant) else {
+        let Some((&id, _)) = checkpoints.iter().rfind(is_meant) else {
             let Some(which) = which else { fail!(Request, "the store has no checkpoint") };
-            let known = self
-                .checkpoints
+            let known = checkpoints
                 .iter()
                 .flat_map(|(id, names)| names.iter().cloned().chain([id.to_string()]));
             fail!(
@@ -125,7 +126,8 @@ impl Archive {
             })
         };
         let tasks: Vec<_> = layout.tasks.iter().zip(&tasks).map(describe).collect();
-        Ok(json!({ "checkpoint": id, "savepoints": self.checkpoints[&id], "tasks": tasks }))
+        let savepoints = &self.inventory.checkpoints[&id];
+        Ok(json!({ "checkpoint": id, "savepoints": savepoints, "tasks": tasks }))
     }
 
     /// Every row of `operator`'s state.

@@ -4,8 +4,10 @@
 //! with an empty segment, which settles what it inherits. Clean-up frees old numbers again, so a
 //! successor also leaves a seal, and a writer looks for a newer seal after every write.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
-use standfast_replication::{Bug, EntryIndex, Fence, Probe, TaskId};
+use standfast_replication::{Bug, EntryIndex, Fence, Generation, Probe, TaskId};
 
 use super::{Store, create, list, numbers, read, try_read, write};
 use crate::codec::Kind;
@@ -37,6 +39,36 @@ pub(crate) struct Recovered {
 impl Journal {
     pub(super) const SEGMENTS: &str = "journal/";
     pub(super) const SEALS: &str = "seals/";
+
+    /// Reads every segment of `generation`, and returns how many there are. From the segment that
+    /// `needed_from` gives for a task, up to its last, none may be missing.
+    pub(super) async fn verify(
+        store: &dyn Store,
+        generation: Generation,
+        needed_from: impl Fn(TaskId) -> Option<u64>,
+    ) -> Result<usize> {
+        let names = list(store, &format!("{}{generation}-", Self::SEGMENTS)).await?;
+        let mut tasks = BTreeMap::<_, Vec<_>>::new();
+        for [_, task, number] in names.iter().filter_map(|name| numbers(name)) {
+            tasks.entry(TaskId(task as usize)).or_default().push(number);
+        }
+        let mut count = 0;
+        for (task, listed) in tasks {
+            let journal = Self { task, fence: Fence { generation, ..Fence::default() }, next: 0 };
+            let from = needed_from(task).unwrap_or(u64::MAX);
+            // Clean-up may take these at any time.
+            for &number in listed.iter().filter(|&&number| number < from) {
+                let name = journal.name(Self::SEGMENTS, number);
+                count += try_read::<Segment>(store, Kind::Journal, &name).await?.iter().count();
+            }
+            for number in from..=listed.into_iter().max().unwrap_or_default() {
+                read::<Segment>(store, Kind::Journal, &journal.name(Self::SEGMENTS, number))
+                    .await?;
+                count += 1;
+            }
+        }
+        Ok(count)
+    }
 
     fn prefix(&self, folder: &str) -> String {
         format!("{folder}{}-{}-", self.fence.generation, self.task.0)

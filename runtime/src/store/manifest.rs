@@ -1,15 +1,20 @@
 //! The files of a checkpoint.
 
+use std::io;
+
 use serde::{Deserialize, Serialize};
 use standfast_replication::{CheckpointId, Completed, Fence, Position, Queue, TaskId};
 
-use super::{Store, read, write};
+use super::{Store, failed, read, unseal, write};
 use crate::codec::Kind;
-use crate::error::{Result, excerpt, fail, suggest};
+use crate::error::{Error, Result, excerpt, fail, suggest};
 use crate::flow::Chunk;
 use crate::graph::Shape;
 use crate::state::Rows;
 use crate::task::Progress;
+
+/// What every file of ours begins with, in any version of the format.
+const MAGIC: &[u8] = b"SFST";
 
 /// Lists all that a checkpoint is made of.
 #[derive(Debug, Serialize, Deserialize)]
@@ -147,25 +152,55 @@ impl Savepoint {
         Ok(())
     }
 
-    pub(crate) async fn all(store: &dyn Store) -> Result<Vec<(String, Completed)>> {
-        let mut all = Vec::new();
-        for file in super::list(store, Self::FOLDER).await? {
-            let name = &file[Self::FOLDER.len()..];
-            if Self::check_name(name).is_ok() {
-                all.push((name.to_owned(), read(store, Kind::Savepoint, &file).await?));
+    /// Each savepoint is read by itself, so that a damaged one does not hide the others.
+    pub(super) async fn all(store: &dyn Store) -> Result<Savepoints> {
+        let mut all = Savepoints::default();
+        for name in Self::names(store).await? {
+            let file = format!("{}{name}", Self::FOLDER);
+            let place = store.locate(&file);
+            let found = match store.get(&file).await {
+                Ok(None) => continue,
+                Ok(Some(bytes)) if bytes.starts_with(MAGIC) => {
+                    unseal(Kind::Savepoint, &file, &place, &bytes)
+                }
+                Err(error) if error.kind() != io::ErrorKind::IsADirectory => {
+                    Err(failed(store, "read", &file)(error))
+                }
+                _ => {
+                    all.strays.push(format!("{place} is not a Standfast file, and is passed over"));
+                    continue;
+                }
+            };
+            match found {
+                Ok(checkpoint) => all.whole.push((name, checkpoint)),
+                Err(error) => all.damaged.push((name, error)),
             }
         }
         Ok(all)
     }
 
-    pub(crate) async fn find(store: &dyn Store, name: &str) -> Result<Completed> {
-        let all = Self::all(store).await?;
-        match all.iter().find(|(known, _)| known == name) {
-            Some((_, checkpoint)) => Ok(*checkpoint),
-            None => {
-                let nearest = suggest(name, all.iter().map(|(name, _)| name));
-                fail!(Config, "the store has no savepoint `{}`{nearest}", excerpt(name, 100))
-            }
-        }
+    async fn names(store: &dyn Store) -> Result<Vec<String>> {
+        let files = super::list(store, Self::FOLDER).await?;
+        let names = files.iter().filter_map(|file| file.strip_prefix(Self::FOLDER));
+        Ok(names.filter(|name| Self::check_name(name).is_ok()).map(str::to_owned).collect())
     }
+
+    pub(crate) async fn find(store: &dyn Store, name: &str) -> Result<Completed> {
+        let names = Self::names(store).await?;
+        if !names.iter().any(|known| known == name) {
+            let nearest = suggest(name, names);
+            fail!(Config, "the store has no savepoint `{}`{nearest}", excerpt(name, 100));
+        }
+        read(store, Kind::Savepoint, &format!("{}{name}", Self::FOLDER)).await
+    }
+}
+
+/// What the folder of savepoints holds.
+#[derive(Default)]
+pub(super) struct Savepoints {
+    pub(super) whole: Vec<(String, Completed)>,
+    /// These cannot be read, so each may name any checkpoint.
+    pub(super) damaged: Vec<(String, Error)>,
+    /// A warning for each file that is not ours.
+    pub(super) strays: Vec<String>,
 }

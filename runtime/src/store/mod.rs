@@ -4,6 +4,7 @@
 mod archive;
 mod cleanup;
 mod folder;
+mod inventory;
 mod journal;
 mod manifest;
 mod memory;
@@ -24,6 +25,7 @@ use serde::de::DeserializeOwned;
 pub use self::archive::{Archive, Listed};
 pub(crate) use self::cleanup::clean_up;
 pub use self::folder::{Disk, Folder};
+pub use self::inventory::verify;
 pub(crate) use self::journal::{Journal, Recovered};
 pub use self::manifest::TaskPart;
 pub(crate) use self::manifest::{InFlight, Manifest, Savepoint};
@@ -34,6 +36,9 @@ pub(crate) use self::shared::{WithRegistry, identity};
 use crate::codec::{self, Kind};
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result, fail};
+
+/// The file by which the nodes of a cluster know their store.
+const IDENTITY: &str = "job/identity";
 
 /// The outcome of one store operation.
 pub type Pending<'a, T> = BoxFuture<'a, io::Result<T>>;
@@ -93,16 +98,6 @@ fn remote(location: &std::path::Path) -> Result<Option<Arc<dyn Store>>> {
             fail!(Config, "`checkpoint.store` must be a folder or an s3:// URL, not `{scheme}://`")
         }
     }
-}
-
-/// Reads every file of every retained checkpoint and savepoint. Returns how many checkpoints.
-pub async fn verify(store: &dyn Store) -> Result<usize> {
-    let mut all = Saved::read(store).await?.map_or(Vec::new(), |it| it.record.completed.clone());
-    all.extend(Savepoint::all(store).await?.into_iter().map(|(_, checkpoint)| checkpoint));
-    for checkpoint in &all {
-        Manifest::verify(store, checkpoint.id).await?;
-    }
-    Ok(all.len())
 }
 
 fn failed(store: &dyn Store, verb: &str, name: &str) -> impl FnOnce(io::Error) -> Error + use<> {

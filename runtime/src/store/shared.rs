@@ -2,15 +2,14 @@
 
 use std::sync::Arc;
 
-use super::{Pending, Registry, Store, create, read};
+use super::{IDENTITY, Pending, Registry, Store, create, read};
 use crate::codec::Kind;
 use crate::error::Result;
 
 /// A random number that belongs to the store, by which nodes know that they have the same one.
 pub(crate) async fn identity(store: &dyn Store) -> Result<u64> {
-    const NAME: &str = "job/identity";
-    create(store, Kind::Identity, NAME, &fastrand::u64(..)).await?;
-    read(store, Kind::Identity, NAME).await
+    create(store, Kind::Identity, IDENTITY, &fastrand::u64(..)).await?;
+    read(store, Kind::Identity, IDENTITY).await
 }
 
 /// A store whose job record is in a registry.

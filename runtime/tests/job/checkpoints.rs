@@ -130,6 +130,49 @@ async fn a_savepoint_outlives_failures_and_clean_up_and_is_restored_once() {
 }
 
 #[tokio::test]
+async fn a_damaged_savepoint_keeps_checkpoints_but_no_journals_and_a_stray_file_keeps_nothing() {
+    let (tap, vault, store) = (Tap::default(), Vault::new(), tempfile::tempdir().unwrap());
+    let at = |name: &str| store.path().join(name);
+    let config = config(Mode::Changelog).store(store.path()).retain_checkpoints(1);
+    let config = config.checkpoint_interval(ms(600_000)).commit(Commit::Replicated);
+    let running = chain_job(tap.open_to(100), &vault).start(config.clone()).await.unwrap();
+    vault.holds(100).await;
+    running.savepoint("good").await.unwrap();
+    running.savepoint("bad").await.unwrap();
+    running.stop().await.unwrap();
+    let before = files(&at("checkpoints"));
+    let whole = std::fs::read(at("savepoints/bad")).unwrap();
+    std::fs::write(at("savepoints/bad"), &whole[..whole.len() - 1]).unwrap();
+    std::fs::write(at("savepoints/notes.txt"), "`good` is from before the upgrade").unwrap();
+    std::fs::create_dir(at("savepoints/attic")).unwrap();
+
+    let refused = failure(chain_job(&tap, &vault), config.clone().restore_savepoint("bad")).await;
+    assert_says(refused, &["savepoints/bad", "not as long"]);
+    let (second, complaints) = (Vault::new(), Arc::new(Mutex::new(String::new())));
+    let (job, log) = (chain_job(&tap, &second), complaints.clone());
+    job.on_event(move |event| {
+        if let Event::Retrying { error, .. } = event {
+            log.lock().push_str(error);
+        }
+    });
+    let running = job.start(config.clone().restore_savepoint("good")).await;
+    tap.open_to(200).end();
+    within(running.unwrap().wait()).await.unwrap();
+    assert_eq!(second.visible(), expected_chain(0..200)[100..]);
+    assert_says(complaints.lock(), &["every checkpoint is kept", "savepoints/bad"]);
+    assert!(files(&at("checkpoints")).starts_with(&before));
+    let of_the_first_run =
+        |file: &PathBuf| file.file_name().unwrap().to_str().unwrap().starts_with("1-");
+    assert!(
+        !["journal", "seals"].iter().flat_map(|it| files(&at(it))).any(|it| of_the_first_run(&it))
+    );
+
+    std::fs::remove_file(at("savepoints/bad")).unwrap();
+    within(chain_job(&tap, &second).start(config).await.unwrap().wait()).await.unwrap();
+    assert_eq!(files(&at("checkpoints")).len(), 2, "those of `good` and of the last stop");
+}
+
+#[tokio::test]
 async fn hooks_hear_of_start_abort_and_completion_even_if_one_panics() {
     let (vault, heard) = (Vault::new(), Arc::new(Mutex::new(Vec::new())));
     let (job, log) = (chain_job(Tap::default().open_to(10), &vault), heard.clone());
@@ -220,7 +263,7 @@ async fn case_13_while_the_disk_is_full_nothing_is_called_durable_and_work_resum
             () = until(|| disk.refused.get() > refused + 4) => {}
         }
         assert_eq!(
-            (vault.count(), standfast::internal::verify(&disk).await.unwrap() > 0),
+            (vault.count(), standfast::internal::verify(&disk).await.unwrap().checkpoints > 0),
             (100, true)
         );
 

@@ -56,11 +56,84 @@ async fn it_lists_inspects_dumps_and_verifies_a_store_even_while_its_job_runs() 
     assert_says(run("dump store chian").unwrap_err(), &["did you mean `chain`"]);
     assert_says(run("inspect store --checkpoint erly").unwrap_err(), &["did you mean `early`"]);
     assert_says(run("list elsewhere").unwrap_err(), &["elsewhere is not a store"]);
-    assert_eq!(run("verify store").unwrap(), "2 checkpoints are whole\n");
+    assert_eq!(run("verify store").unwrap(), "2 checkpoints and 0 journal segments are whole\n");
 
     let file = inspected["tasks"][2]["files"][0].as_str().unwrap();
     std::fs::write(folder.path().join("store").join(file), b"SFST").unwrap();
     assert_says(run("verify store").unwrap_err(), &[file, "cut short"]);
+}
+
+/// A folder with `store` in it: a job with journals that was cut short, and its savepoint `sample`.
+fn sample() -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    let sample = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples/format-1");
+    copy_folder(&sample, &folder.path().join("store"));
+    folder
+}
+
+#[test]
+fn verify_names_a_journal_segment_that_is_damaged_or_missing() {
+    let folder = sample();
+    let (verify, at) = (|| run(folder.path(), "verify store"), |it: &str| folder.path().join(it));
+    let segments = std::fs::read_dir(at("store/journal")).unwrap().count();
+    std::fs::write(at("store/journal/0-1-000000000000"), "of an earlier generation").unwrap();
+    let whole = format!("1 checkpoints and {segments} journal segments are whole\n");
+    assert_eq!(verify(), Ok(whole));
+
+    let file = "store/journal/1-1-000000000004";
+    std::fs::write(at(file), b"SFST").unwrap();
+    assert_says(verify().unwrap_err(), &[file, "cut short"]);
+    std::fs::remove_file(at(file)).unwrap();
+    assert_says(verify().unwrap_err(), &[file, "missing"]);
+
+    std::fs::remove_file(at("store/job/000000000004")).unwrap();
+    assert_says(verify().unwrap_err(), &["job record", "missing"]);
+    // So it looks while a cluster runs on it.
+    std::fs::write(at("store/job/identity"), "").unwrap();
+    assert_says(verify().unwrap(), &[&format!("{} journal segments", segments - 1)]);
+    std::fs::write(at(file), b"SFST").unwrap();
+    assert_says(verify().unwrap_err(), &[file, "cut short"]);
+}
+
+#[test]
+fn a_damaged_savepoint_fails_only_what_needs_it_and_a_stray_file_nothing() {
+    let folder = sample();
+    let run = |arguments: &str| run(folder.path(), arguments);
+    std::fs::write(folder.path().join("store/savepoints/notes.txt"), "mine").unwrap();
+    assert_says(run("verify store").unwrap(), &["1 checkpoints"]);
+    std::fs::write(folder.path().join("store/savepoints/bad"), b"SFST").unwrap();
+    assert_says(run("list store").unwrap(), &["sample"]);
+    assert_says(run("inspect store --checkpoint sample").unwrap(), &["sums"]);
+    for arguments in ["verify store", "inspect store --checkpoint bad"] {
+        assert_says(
+            run(arguments).unwrap_err(),
+            &["notes.txt is not a Standfast file", "error: cannot use store/savepoints/bad"],
+        );
+    }
+}
+
+#[cfg(feature = "s3")]
+#[test]
+fn a_prefix_that_holds_nothing_is_not_a_store() {
+    use std::io::{BufRead, BufReader, Write};
+
+    let bucket = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let endpoint = format!("http://{}", bucket.local_addr().unwrap());
+    std::thread::spawn(move || {
+        for mut stream in bucket.incoming().map(Result::unwrap) {
+            BufReader::new(&stream).lines().map(Result::unwrap).find(String::is_empty);
+            let empty = "HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n<ListBucketResult/>";
+            stream.write_all(empty.as_bytes()).unwrap();
+        }
+    });
+    for verb in ["verify", "list"] {
+        let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_standfast"));
+        command.args([verb, "s3://bucket/typo"]).env_clear().env("AWS_ENDPOINT", &endpoint);
+        command.envs([("AWS_ACCESS_KEY_ID", "dummy"), ("AWS_SECRET_ACCESS_KEY", "dummy-key")]);
+        let output = command.output().unwrap();
+        assert!(!output.status.success());
+        assert_says(String::from_utf8_lossy(&output.stderr), &["s3://bucket/typo is not a store"]);
+    }
 }
 
 #[test]
