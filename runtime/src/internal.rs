@@ -121,7 +121,17 @@ pub fn recovery(
     pending: Vec<BatchId>,
     latest: Vec<BatchId>,
 ) -> Recovery {
-    Recovery { name: "sink".to_owned(), job, part, fence, pending, latest, accepts_rollback: false }
+    Recovery {
+        name: "sink".to_owned(),
+        store: job,
+        job,
+        part,
+        fence,
+        pending,
+        latest,
+        accepts_rollback: false,
+        reopens: false,
+    }
 }
 
 /// Task `index` of `count`.

@@ -14,9 +14,10 @@ use rdkafka::mocking::MockCluster;
 use rdkafka::producer::{DefaultProducerContext, FutureProducer, FutureRecord};
 use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr};
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
-use standfast::{Commit, Config, Event, Job, Kafka, Mode, Timestamp, Watermarks};
+use standfast::{Commit, Config, Event, Job, Kafka, Mode, Output, Timestamp, Watermarks, Window};
 use standfast_examples::ledger::{self, Payment};
 
+use crate::postgres::old_copy_is_refused;
 use crate::support::*;
 
 struct Brokers {
@@ -138,25 +139,26 @@ async fn from_topic_to_topic_is_exact_through_failovers_restores_and_rescaling()
     scratch.check_ledger("rows");
 }
 
+/// Takes each message for a time, and counts those of every 100 ms.
+fn windowed_count(brokers: &Brokers, topic: &str, watermarks: Watermarks) -> (Job, Output<u32>) {
+    let (job, source) = (Job::new("test"), brokers.kafka.source::<i64>(topic));
+    let counts = job
+        .source("in", source.event_time(watermarks, |&it| Timestamp::from_millis(it)))
+        .key_by(|_| 0u8)
+        .window(Window::tumbling(Duration::from_millis(100)))
+        .aggregate("count", |count: &mut u32, _| *count += 1)
+        .map(|it| it.value)
+        .output("out");
+    (job, counts)
+}
+
 #[tokio::test]
 async fn each_partition_has_its_own_watermark_and_a_task_without_one_holds_nothing_back() {
     let brokers = Brokers::any();
     for parallelism in [1, 3] {
         let topic = brokers.topic(2).await;
         brokers.produce(&topic, 0, 0..1000).await;
-        let job = Job::new("test");
-        let source = brokers
-            .kafka
-            .source::<i64>(&topic)
-            .event_time(Watermarks::ordered(), |&it| Timestamp::from_millis(it));
-        let windows = job
-            .source("in", source)
-            .key_by(|_| 0u8)
-            .window(standfast::Window::tumbling(Duration::from_millis(100)));
-        let mut counts = windows
-            .aggregate("count", |count: &mut u32, _| *count += 1)
-            .map(|it| it.value)
-            .output("out");
+        let (job, mut counts) = windowed_count(&brokers, &topic, Watermarks::ordered());
         let running = job.start(Config::new().parallelism(parallelism)).await.unwrap();
         soon(async || running.report().records_in == 1000).await;
         kill_each_task(&running).await;
@@ -173,20 +175,8 @@ async fn a_silent_partition_stops_holding_windows_back() {
     let brokers = Brokers::any();
     let topic = brokers.topic(2).await;
     brokers.produce(&topic, 0, 0..150).await;
-    let (job, watermarks) =
-        (Job::new("test"), Watermarks::ordered().idle_after(Duration::from_millis(200)));
-    let source = brokers
-        .kafka
-        .source::<i64>(&topic)
-        .event_time(watermarks, |&it| Timestamp::from_millis(it));
-    let windows = job
-        .source("in", source)
-        .key_by(|_| 0u8)
-        .window(standfast::Window::tumbling(Duration::from_millis(100)));
-    let mut counts = windows
-        .aggregate("count", |count: &mut u32, _| *count += 1)
-        .map(|it| it.value)
-        .output("out");
+    let watermarks = Watermarks::ordered().idle_after(Duration::from_millis(200));
+    let (job, mut counts) = windowed_count(&brokers, &topic, watermarks);
     let _running = job.start(Config::new()).await.unwrap();
     assert_eq!(within(counts.next()).await, Some(Ok(100)));
 }
@@ -266,4 +256,12 @@ async fn a_commit_that_is_applied_and_reports_an_error_is_not_repeated_and_broke
     brokers.produce(&input, 0, 10..20).await;
     soon(async || brokers.values(&output, 1).last().is_some_and(|last| last == "19")).await;
     assert!(brokers.values(&output, 1).into_iter().eq((0..20).map(|n| n.to_string())));
+}
+
+#[tokio::test]
+async fn an_old_copy_of_the_store_is_refused() {
+    let brokers = Brokers::any();
+    let topic = brokers.topic(1).await;
+    old_copy_is_refused(&Scratch::new(), || brokers.kafka.sink(&topic)).await;
+    assert_eq!(brokers.values(&topic, 1).len(), 20);
 }

@@ -6,6 +6,7 @@ use async_nats::jetstream::{self, Context, stream};
 use standfast::{Commit, Config, Job, Mode, Nats, Poison};
 use standfast_examples::ledger::{self, Payment, Posting};
 
+use crate::postgres::old_copy_is_refused;
 use crate::support::*;
 
 const URL_VARIABLE: &str = "LEDGER_NATS_URL";
@@ -221,4 +222,12 @@ async fn a_sink_refuses_a_subject_that_is_not_its_own() {
         assert!(refused.contains(why), "{refused}");
     }
     assert_eq!(server.count("S").await, 1);
+}
+
+#[tokio::test]
+async fn an_old_copy_of_the_store_is_refused() {
+    let server = Server::new(Scratch::new(), "");
+    server.create("S").await;
+    old_copy_is_refused(&server.scratch, || Nats::new(&server.url()).sink("S", "S.out")).await;
+    assert_eq!(server.count("S").await, 20);
 }

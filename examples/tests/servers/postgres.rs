@@ -6,8 +6,8 @@ use std::process::Command;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use serde_json::json;
-use standfast::{Config, IterSource, Job, PostgresSink, State, Tls};
+use serde_json::{Value, json};
+use standfast::{Config, IterSource, Job, PostgresSink, Sink, State, Tls};
 
 use crate::support::*;
 
@@ -246,4 +246,42 @@ async fn a_column_that_a_record_leaves_out_is_left_alone() {
         "1|-1|7\n1|5|-2\n1|9|-2\n2|-1|6\n3|8|-2"
     );
     assert_eq!(server.query("SELECT * FROM latest ORDER BY 1"), "1|9|7\n2|-1|6\n3|8|-2");
+}
+
+#[tokio::test]
+async fn rows_whose_key_is_null_or_absent_are_not_taken_for_one() {
+    let (server, job) = (Postgres::new(Scratch::new(), ""), Job::new("test"));
+    let rows = json!([
+        {"a": 1, "b": null, "n": 1}, {"a": 1, "b": null, "n": 2}, {"a": 1, "n": 3}, {"a": 1, "n": 4},
+        {"a": 1, "b": "null", "n": 5}, {"a": 1, "b": "null", "n": 6},
+    ]);
+    let sink = PostgresSink::new(&server.url(), "pairs").unwrap();
+    let sink = sink.create_table("a int, b text, n int, UNIQUE (a, b)").upsert(["a", "b"]);
+    job.source("rows", IterSource::new(rows.as_array().unwrap().clone())).sink("upserts", sink);
+    within(job.start(Config::new()).await.unwrap().wait()).await.unwrap();
+    assert_eq!(server.query("SELECT n FROM pairs ORDER BY 1"), "1\n2\n3\n4\n6");
+}
+
+/// Writes 20 records in two runs. A copy of the store from between them must then be refused,
+/// even with `accept_rollback`. The sinks of the other servers are tried with this too.
+pub async fn old_copy_is_refused<S: Sink<Value>>(scratch: &Scratch, sink: impl Fn() -> S) {
+    let job = |count: u32| {
+        let job = Job::new("test");
+        job.source("in", IterSource::new(0..count)).map(|n| json!({ "n": n })).sink("out", sink());
+        job
+    };
+    let config = |store| Config::new().store(scratch.path(store)).accept_rollback(true);
+    within(job(10).start(config("store")).await.unwrap().wait()).await.unwrap();
+    succeeded(scratch.command("cp", "-r store copy").output().unwrap());
+    within(job(20).start(config("store")).await.unwrap().wait()).await.unwrap();
+    let refused = failure_of(job(30), config("copy")).await;
+    assert!(refused.contains("after this copy of the store was made"), "{refused}");
+}
+
+#[tokio::test]
+async fn an_old_copy_of_the_store_is_refused() {
+    let server = Postgres::new(Scratch::new(), "");
+    let sink = || PostgresSink::new(&server.url(), "log").unwrap().create_table("n int");
+    old_copy_is_refused(&server.scratch, sink).await;
+    assert_eq!(server.query("SELECT count(*), count(DISTINCT n) FROM log"), "20|20");
 }

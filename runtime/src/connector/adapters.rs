@@ -32,6 +32,55 @@ pub trait TransactionalTarget<T>: Send + Sync + 'static {
 }
 
 /// An exactly-once sink, for a [`TransactionalTarget`].
+///
+/// It does not ask [`Recovery::is_ahead`]: with an old copy of the store, or a savepoint, it cannot
+/// tell that the destination holds later output. It then repeats records, and may use the id of a
+/// committed transaction again.
+///
+/// ```
+/// # use std::collections::BTreeMap;
+/// # use std::sync::{Arc, Mutex};
+/// # use standfast::{BatchId, Config, Failure, IterSource, Job, Records, block_on};
+/// use standfast::{Transactional, TransactionalTarget};
+///
+/// /// Each prepared transaction, and whether it is committed.
+/// #[derive(Clone, Default)]
+/// struct Bank(Arc<Mutex<BTreeMap<BatchId, (u64, bool)>>>);
+///
+/// impl TransactionalTarget<u64> for Bank {
+///     type Transaction = (BatchId, u64);
+///
+///     async fn begin(&self, id: BatchId) -> Result<(BatchId, u64), Failure> {
+///         Ok((id, 0))
+///     }
+///     async fn write(&self, open: &mut (BatchId, u64), new: Records<u64>) -> Result<(), Failure> {
+///         open.1 += new.iter().sum::<u64>();
+///         Ok(())
+///     }
+///     async fn prepare(&self, (id, sum): (BatchId, u64)) -> Result<(), Failure> {
+///         self.0.lock().unwrap().insert(id, (sum, false));
+///         Ok(())
+///     }
+///     async fn commit(&self, id: BatchId) -> Result<(), Failure> {
+///         self.0.lock().unwrap().get_mut(&id).ok_or(Failure::fatal("it was aborted"))?.1 = true;
+///         Ok(())
+///     }
+///     async fn in_doubt(&self) -> Result<Vec<BatchId>, Failure> {
+///         Ok(self.0.lock().unwrap().iter().filter(|(_, it)| !it.1).map(|(id, _)| *id).collect())
+///     }
+///     async fn abort(&self, id: BatchId) -> Result<(), Failure> {
+///         self.0.lock().unwrap().retain(|other, it| *other != id || it.1);
+///         Ok(())
+///     }
+/// }
+///
+/// let bank = Bank::default();
+/// let job = Job::new("example");
+/// job.source("numbers", IterSource::new(1..=3)).sink("bank", Transactional::new(bank.clone()));
+/// block_on(block_on(job.start(Config::new()))?.wait())?;
+/// assert_eq!(bank.0.lock().unwrap().values().filter(|it| it.1).map(|it| it.0).sum::<u64>(), 6);
+/// # Ok::<(), standfast::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Transactional<D>(D);
 
@@ -89,6 +138,46 @@ pub trait RetractingTarget<T>: Send + Sync + 'static {
 }
 
 /// A sink whose readers see records at once, and whose confirmed records are exactly once.
+///
+/// It does not ask [`Recovery::is_ahead`]: with an old copy of the store, or a savepoint, it cannot
+/// tell that the destination holds later output. It then repeats records, and may use the id of a
+/// confirmed batch again.
+///
+/// ```
+/// # use std::collections::BTreeMap;
+/// # use std::sync::{Arc, Mutex};
+/// # use standfast::{BatchId, Config, Failure, IterSource, Job, Records, block_on};
+/// use standfast::{Retracting, RetractingTarget};
+///
+/// /// Each batch that is shown, and whether it is confirmed.
+/// #[derive(Clone, Default)]
+/// struct Board(Arc<Mutex<BTreeMap<BatchId, (u64, bool)>>>);
+///
+/// impl RetractingTarget<u64> for Board {
+///     async fn append(&self, new: Records<u64>) -> Result<(), Failure> {
+///         self.0.lock().unwrap().entry(new.batch()).or_default().0 += new.iter().sum::<u64>();
+///         Ok(())
+///     }
+///     async fn confirm(&self, id: BatchId) -> Result<(), Failure> {
+///         self.0.lock().unwrap().get_mut(&id).ok_or(Failure::fatal("it was withdrawn"))?.1 = true;
+///         Ok(())
+///     }
+///     async fn unconfirmed(&self) -> Result<Vec<BatchId>, Failure> {
+///         Ok(self.0.lock().unwrap().iter().filter(|(_, it)| !it.1).map(|(id, _)| *id).collect())
+///     }
+///     async fn retract(&self, id: BatchId) -> Result<(), Failure> {
+///         self.0.lock().unwrap().retain(|other, it| *other != id || it.1);
+///         Ok(())
+///     }
+/// }
+///
+/// let board = Board::default();
+/// let job = Job::new("example");
+/// job.source("numbers", IterSource::new(1..=3)).sink("board", Retracting::new(board.clone()));
+/// block_on(block_on(job.start(Config::new()))?.wait())?;
+/// assert_eq!(board.0.lock().unwrap().values().filter(|it| it.1).map(|it| it.0).sum::<u64>(), 6);
+/// # Ok::<(), standfast::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Retracting<D>(D);
 
@@ -184,10 +273,31 @@ holding_sinks! {
     /// A sink for a destination without transactions. It holds records in its own state until
     /// they are safe, so nothing delivered is ever contradicted. A batch whose delivery is cut
     /// short by a failure is delivered again, identically.
+    ///
+    /// It does not ask [`Recovery::is_ahead`]: with an old copy of the store, or a savepoint, it cannot
+    /// tell that the destination holds later output. It then delivers those records again.
+    ///
+    /// ```
+    /// # use standfast::{Config, IterSource, Job, WriteAhead, block_on};
+    /// let (sender, receiver) = std::sync::mpsc::channel();
+    /// let sink = WriteAhead::new(move |batch: Vec<u64>| {
+    ///     let sender = sender.clone();
+    ///     async move { Ok(sender.send(batch)?) }
+    /// });
+    /// let job = Job::new("example");
+    /// job.source("numbers", IterSource::new(1..=3)).sink("channel", sink);
+    /// block_on(block_on(job.start(Config::new()))?.wait())?;
+    /// assert_eq!(receiver.try_iter().flatten().collect::<Vec<_>>(), [1, 2, 3]);
+    /// # Ok::<(), standfast::Error>(())
+    /// ```
     WriteAhead holds T, AtLeastOnce, |records| records.iter().cloned();
 
     /// A [`WriteAhead`] sink that gives each record a stable id. It is exactly once if the
     /// destination ignores an id that it has seen.
+    ///
+    /// It does not ask [`Recovery::is_ahead`]: with an old copy of the store, or a savepoint, it cannot
+    /// tell that the destination holds later output. It then delivers those records again under
+    /// new ids, and an old copy may give a new record an id that the destination has seen.
     Idempotent holds (RecordId, T), ExactlyOnce,
         |records| records.with_ids().map(|(id, record)| (id, record.clone()));
 }

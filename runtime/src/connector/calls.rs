@@ -24,6 +24,8 @@ pub(super) struct Connection<C> {
     retry_for: Duration,
     /// Whether any attempt to open has returned.
     tried: bool,
+    /// Whether any has succeeded.
+    opened: bool,
     working_since: Option<Time>,
     /// When the call under way began, unless it is one that may rightly wait for ever.
     called_at: Option<Time>,
@@ -39,6 +41,7 @@ impl<C> Connection<C> {
             retry: Backoff::default(),
             retry_for,
             tried: false,
+            opened: false,
             working_since: None,
             called_at: None,
         }
@@ -46,6 +49,10 @@ impl<C> Connection<C> {
 
     pub(super) fn is_opening(&self) -> bool {
         !self.tried
+    }
+
+    pub(super) fn has_opened(&self) -> bool {
+        self.opened
     }
 
     pub(super) fn is_idle(&self) -> bool {
@@ -87,7 +94,7 @@ impl<C> Connection<C> {
         let worked_until = self.called_at.take().unwrap_or(outside.now);
         let failure = match outcome {
             Ok((connection, value)) => {
-                self.link = Link::Idle(connection);
+                (self.link, self.opened) = (Link::Idle(connection), true);
                 self.working_since.get_or_insert(outside.now);
                 return Ok(Some(value));
             }

@@ -9,6 +9,7 @@ use std::fmt;
 use std::time::Duration;
 
 use serde_json::value::RawValue;
+use standfast_replication::Fence;
 use tokio_postgres::config::SslMode;
 use tokio_postgres::{Client, NoTls};
 use tokio_postgres_rustls::MakeRustlsConnect;
@@ -31,7 +32,7 @@ const OURS: &str = "target = $1 AND sink = $2 AND job = $3";
 /// the table `standfast_progress`, which it creates beside yours. To choose their schema, end the
 /// URL with `?options=-csearch_path%3Dbilling`.
 ///
-/// ```no_run
+/// ```
 /// # #[derive(Clone, serde::Serialize, serde::Deserialize)]
 /// # struct Balance { account: String, cents: i64 }
 /// # fn save(balances: standfast::Stream<Balance>) -> standfast::Result<()> {
@@ -119,6 +120,10 @@ impl PostgresSink {
     }
 
     /// Replaces the row that has the same values in these columns, which need a unique index.
+    ///
+    /// A record in which one of them is null or absent is a row of its own. So give every record
+    /// its key if the index has `NULLS NOT DISTINCT`, or a column of it has a constant default: the
+    /// server refuses two rows of one batch that only it knows to be the same.
     pub fn upsert(self, key: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { key: key.into_iter().map(Into::into).collect(), ..self }
     }
@@ -174,12 +179,12 @@ impl PostgresSink {
             client.query(&trial, &[]).await.map_err(judge)?;
         }
         ensure(&client, "standfast_progress", Some(PROGRESS_COLUMNS)).await?;
-        let (generation, epoch) = recovery.fence();
+        let Fence { generation, epoch } = recovery.fence;
         let session = Session {
             client,
             sink: recovery.name().to_owned(),
             job: format!("{:016x}", recovery.job()),
-            fence: (generation as i64, epoch as i64),
+            fence: (generation.0 as i64, epoch.0 as i64),
             rows: Vec::new(),
         };
         self.check_history(&session, recovery).await?;
@@ -234,12 +239,12 @@ impl PostgresSink {
         let (mut merged, mut places) = (Vec::<Fields<'_>>::new(), BTreeMap::new());
         for row in rows {
             let fields: Fields<'_> = serde_json::from_str(row).map_err(Failure::fatal)?;
-            let key: Vec<_> =
-                self.key.iter().map(|it| fields.get(it).map(|&value| value.get())).collect();
-            let place = if key.is_empty() {
-                merged.len()
-            } else {
-                *places.entry(key).or_insert(merged.len())
+            // A null equals no other, and a default such as a serial number differs for each row.
+            let value =
+                |name| fields.get(name).map(|&value| value.get()).filter(|&it| it != "null");
+            let place = match self.key.iter().map(value).collect::<Option<Vec<_>>>() {
+                Some(key) if !key.is_empty() => *places.entry(key).or_insert(merged.len()),
+                _ => merged.len(),
             };
             match merged.get_mut(place) {
                 Some(earlier) => earlier.extend(fields),

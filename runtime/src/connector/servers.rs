@@ -18,13 +18,7 @@ impl Recovery {
                  repeat that; use that run's store, or set `output.accept_rollback`",
             ));
         }
-        if self.is_ahead(&last) {
-            return Err(Failure::fatal(
-                "it holds later output than the store knows of, and this run would repeat that; \
-                 use the latest store, or set `output.accept_rollback`",
-            ));
-        }
-        Ok(())
+        self.check_not_ahead(&last)
     }
 }
 

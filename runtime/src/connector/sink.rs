@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use standfast_replication::{Fence, Position};
 
 use super::{Failure, Guarantee};
+use crate::codec;
 use crate::data::{Data, Part};
 use crate::error::{Error, excerpt, fail};
 use crate::flow::{Chunk, Element};
@@ -24,6 +25,9 @@ use crate::time::Timestamp;
 /// Calls run one at a time, on a worker thread inside a tokio runtime, and must not block it.
 /// After a failure the writer is dropped, the sink is opened again, and what was not prepared is
 /// written again.
+///
+/// The `Writer` and `Token` of the built-in sinks and adapters are not part of the API, and may
+/// change in any release. To wrap one, name them as `<S as Sink<T>>::Writer`.
 ///
 /// ```
 /// use std::sync::{Arc, Mutex};
@@ -114,7 +118,7 @@ pub trait Sink<T>: Send + Sync + 'static {
     }
 }
 
-/// Names a batch of one sink. A task's later batches compare as greater.
+/// Names a batch, among those of all sinks and jobs. A task's later batches compare as greater.
 ///
 /// Its text has only digits, `a` to `f` and `-`, sorts like the id itself, and parses back.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -126,7 +130,7 @@ pub struct BatchId {
 }
 
 impl BatchId {
-    /// Tells one store's job from any other.
+    /// The [`Recovery::job`] of the sink that made it.
     pub fn job(&self) -> u64 {
         self.job
     }
@@ -135,6 +139,11 @@ impl BatchId {
     pub fn task(&self) -> usize {
         self.task
     }
+}
+
+/// What the ids of `sink` begin with, in the job whose store has the number `store`.
+pub(super) fn job_of_sink(store: u64, sink: &str) -> u64 {
+    codec::digest(&(store, sink))
 }
 
 impl fmt::Display for BatchId {
@@ -171,7 +180,7 @@ impl FromStr for BatchId {
     }
 }
 
-/// Names a record of one sink. The same id always comes with the same record.
+/// Names a record, among those of all sinks and jobs. The same id always comes with the same record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct RecordId {
     job: u64,
@@ -233,6 +242,8 @@ impl<T> fmt::Debug for Records<T> {
 #[derive(Clone, Debug)]
 pub struct Recovery {
     pub(crate) name: String,
+    /// The store's number, which all sinks of the job share.
+    pub(crate) store: u64,
     pub(crate) job: u64,
     pub(crate) part: Part,
     pub(crate) fence: Fence,
@@ -240,15 +251,18 @@ pub struct Recovery {
     /// The last batch of each task that this one answers for.
     pub(crate) latest: Vec<BatchId>,
     pub(crate) accepts_rollback: bool,
+    /// Whether this primary has had the sink open before.
+    pub(crate) reopens: bool,
 }
 
 impl Recovery {
-    /// The sink's name. Two sinks of one job give their batches the same ids.
+    /// The sink's name.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// Tells this store's job from any other. It is the same in every run from one store.
+    /// Tells this sink of this job from any other sink, of the same job or another. It is the same
+    /// in every run from one store, while the sink keeps its name.
     pub fn job(&self) -> u64 {
         self.job
     }
@@ -259,21 +273,18 @@ impl Recovery {
         self.part
     }
 
-    /// The task's generation and epoch. A destination that can should refuse lower pairs.
-    pub fn fence(&self) -> (u64, u64) {
-        (self.fence.generation.0, self.fence.epoch.0)
-    }
-
     /// Whether a batch that is not committed never will be, and is this task's to abort.
     pub fn is_abandoned(&self, batch: &BatchId) -> bool {
         self.answers_for(batch) && batch.fence <= self.fence && !self.pending.contains(batch)
     }
 
     /// Whether a committed batch is one that the task's state does not know of. The job would then
-    /// repeat it, so the sink should refuse to open. It is false if the settings accept that.
+    /// repeat it, so the sink should refuse to open.
+    ///
+    /// It is false if the settings accept that, unless the store is a copy so old that new batches
+    /// would not compare as greater than this one, and so would pass for committed.
     pub fn is_ahead(&self, batch: &BatchId) -> bool {
-        let known = self.latest.iter().any(|latest| latest.task == batch.task && batch <= latest);
-        self.answers_for(batch) && !known && !self.accepts_rollback
+        self.hides_new_batches(batch) || (self.is_unknown(batch) && !self.accepts_rollback)
     }
 
     /// Whether the destination must hold earlier output of this job. If it holds none, it is the
@@ -282,7 +293,76 @@ impl Recovery {
         !self.latest.is_empty() && !self.accepts_rollback
     }
 
+    /// Refuses a destination that has committed `batch`, if that [is ahead](Self::is_ahead).
+    pub(super) fn check_not_ahead(&self, batch: &BatchId) -> Result<(), Failure> {
+        if self.hides_new_batches(batch) {
+            return Err(Failure::fatal(
+                "it holds later output than the store knows of, from a run that began after this \
+                 copy of the store was made, so new output could be taken for that and be lost; \
+                 use the latest store, or a new destination and `output.accept_rollback`",
+            ));
+        }
+        if self.is_ahead(batch) {
+            return Err(Failure::fatal(
+                "it holds later output than the store knows of, and this run would repeat that; \
+                 use the latest store, or set `output.accept_rollback`",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Whether a committed batch shows that another run has used this primary's fence, or a higher.
+    ///
+    /// A higher fence that appears between two openings is a successor's. A primary that is deposed
+    /// before its first cannot tell, and may refuse: the supervisor no longer listens to it.
+    fn hides_new_batches(&self, batch: &BatchId) -> bool {
+        let is_successors = self.reopens && batch.fence > self.fence;
+        self.is_unknown(batch) && batch.fence >= self.fence && !is_successors
+    }
+
+    fn is_unknown(&self, batch: &BatchId) -> bool {
+        let known = self.latest.iter().any(|latest| latest.task == batch.task && batch <= latest);
+        self.answers_for(batch) && !known
+    }
+
     fn answers_for(&self, batch: &BatchId) -> bool {
         batch.job == self.job && self.part.owns(batch.task)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use standfast_replication::{Epoch, Generation};
+
+    use super::*;
+    use crate::internal::{batch_id, recovery};
+
+    #[test]
+    fn a_rollback_is_accepted_only_over_lower_fences_or_by_a_primary_that_sees_its_successor() {
+        let fence =
+            |generation, epoch| Fence { generation: Generation(generation), epoch: Epoch(epoch) };
+        let known = batch_id(7, 0, fence(3, 2), 10);
+        let strict = recovery(7, Part::new(0, 1), fence(3, 2), Vec::new(), vec![known]);
+        let first = Recovery { accepts_rollback: true, ..strict.clone() };
+        let again = Recovery { reopens: true, ..first.clone() };
+        for (batch, expected) in [
+            (known, [false, false, false]),
+            (batch_id(8, 0, fence(9, 9), 0), [false, false, false]),
+            (batch_id(7, 1, fence(2, 9), 0), [true, false, false]),
+            (batch_id(7, 0, fence(3, 2), 11), [true, true, true]),
+            (batch_id(7, 0, fence(3, 3), 0), [true, true, false]),
+            (batch_id(7, 1, fence(4, 1), 0), [true, true, false]),
+        ] {
+            assert_eq!(
+                [&strict, &first, &again].map(|it| it.is_ahead(&batch)),
+                expected,
+                "{batch}"
+            );
+        }
+    }
+
+    #[test]
+    fn the_number_of_a_sink_is_fixed_by_the_format() {
+        assert_eq!(job_of_sink(7, "out"), 11_192_683_168_951_279_084);
     }
 }

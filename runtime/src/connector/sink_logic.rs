@@ -13,6 +13,7 @@ use standfast_replication::{
 };
 
 use super::calls::{Connection, Outcome};
+use super::sink::job_of_sink;
 use super::{BatchId, Failure, Records, Recovery, Sink};
 use crate::codec;
 use crate::config::Commit;
@@ -72,6 +73,7 @@ impl Outlet for Staging {
 pub(crate) struct SinkLogic<S: Sink<T>, T> {
     sink: Arc<S>,
     name: String,
+    store: u64,
     job: u64,
     part: Part,
     commit: Commit,
@@ -94,7 +96,8 @@ impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
         Self {
             sink,
             name: setup.node.name.clone(),
-            job: setup.job,
+            store: setup.job,
+            job: job_of_sink(setup.job, &setup.node.name),
             part: setup.part,
             commit: setup.plan.shape.commit,
             accepts_rollback: config.accept_rollback,
@@ -175,12 +178,14 @@ impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
     fn open(&self, outside: &mut Outside<'_>) {
         let recovery = Recovery {
             name: self.name.clone(),
+            store: self.store,
             job: self.job,
             part: self.part,
             fence: outside.fence,
             pending: self.tokens().map(|((_, id), _)| *id).collect(),
             latest: self.latest.iter().map(|(_, id)| *id).collect(),
             accepts_rollback: self.accepts_rollback,
+            reopens: self.connection.has_opened(),
         };
         let sink = self.sink.clone();
         outside

@@ -15,6 +15,9 @@ use crate::time::Timestamp;
 /// a failure. Calls run on a worker thread inside a tokio runtime, and must not block it. A call
 /// is dropped if its replica dies.
 ///
+/// The `Position` and `Reader` of the built-in sources are not part of the API, and may change in
+/// any release. To wrap one, name them as `<S as Source>::Position`.
+///
 /// ```
 /// use standfast::{Batch, Failure, Part, Source};
 ///

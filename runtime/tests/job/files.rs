@@ -178,6 +178,63 @@ async fn store_input_and_output_that_do_not_belong_together_are_exact_or_refused
     assert_eq!(published::<Link>(&at("out")), expected_chain(0..200));
 }
 
+fn file_job(tap: &Tap, folder: &Path) -> Job {
+    let job = Job::new("test");
+    chain(job.source("numbers", tap.clone())).sink("files", JsonLinesSink::new(folder));
+    job
+}
+
+#[tokio::test]
+async fn a_copy_of_the_store_from_before_a_restart_is_refused_though_rollbacks_are_accepted() {
+    for restarts in [1, 3] {
+        let (root, tap) = (tempfile::tempdir().unwrap(), Tap::default());
+        let at = |name: &str| root.path().join(name);
+        let config = |store| Config::new().store(at(store)).accept_rollback(true);
+        tap.end();
+        for run in 0..=restarts {
+            let job = file_job(tap.open_to(100 * (run + 1)), &at("out"));
+            within(job.start(config("store")).await.unwrap().wait()).await.unwrap();
+            if run == 0 {
+                copy_folder(&at("store"), &at("copy"));
+            }
+        }
+        let refused = failure(file_job(&tap, &at("out")), config("copy")).await;
+        assert_says(refused, &["copy of the store", "use the latest store"]);
+        let all = expected_chain(0..100 * (restarts + 1));
+        assert_eq!(published::<Link>(&at("out")), all);
+
+        let elsewhere = file_job(&tap, &at("new")).start(config("copy")).await.unwrap();
+        within(elsewhere.wait()).await.unwrap();
+        assert_eq!(published::<Link>(&at("new")), all[100..]);
+    }
+}
+
+#[tokio::test]
+async fn a_savepoint_whose_files_have_gone_is_restored_if_rollbacks_are_accepted() {
+    for folder in ["out", "new"] {
+        let (root, tap) = (tempfile::tempdir().unwrap(), Tap::default());
+        let at = |name: &str| root.path().join(name);
+        let config = Config::new().store(at("store")).checkpoint_interval(ms(600_000));
+        let config = config.alignment(standfast::Alignment::Aligned);
+        let running = file_job(tap.open_to(50), &at("out")).start(config.clone()).await.unwrap();
+        until(|| running.report().records_in == 50).await;
+        running.savepoint("fifty").await.unwrap();
+        running.stop().await.unwrap();
+        assert_eq!(published::<Link>(&at("out")), expected_chain(0..50));
+        for file in std::fs::read_dir(at("out")).unwrap().map(|entry| entry.unwrap().path()) {
+            if file.extension().is_some_and(|it| it == "jsonl") {
+                std::fs::remove_file(file).unwrap();
+            }
+        }
+
+        let (job, config) = (|| file_job(&tap, &at(folder)), config.restore_savepoint("fifty"));
+        tap.open_to(80).end();
+        assert_says(failure(job(), config.clone()).await, &["accept_rollback"]);
+        within(job().start(config.accept_rollback(true)).await.unwrap().wait()).await.unwrap();
+        assert_eq!(published::<Link>(&at(folder)), expected_chain(0..80)[50..], "{folder}");
+    }
+}
+
 /// The file sink, until its call of a certain number, which does its work or not and then hangs.
 struct Dying {
     sink: JsonLinesSink,
@@ -202,7 +259,7 @@ impl Dying {
 }
 
 impl standfast::Sink<Link> for Dying {
-    type Writer = Option<std::fs::File>;
+    type Writer = <JsonLinesSink as standfast::Sink<Link>>::Writer;
     type Token = ();
 
     async fn open(
@@ -288,12 +345,7 @@ async fn the_file_sink_does_not_make_a_file_for_each_entry() {
 async fn a_restore_that_the_sink_refuses_costs_no_checkpoint() {
     let (root, tap) = (tempfile::tempdir().unwrap(), Tap::default());
     let config = Config::new().store(root.path().join("store"));
-    let job = || {
-        let job = Job::new("test");
-        chain(job.source("numbers", tap.clone()))
-            .sink("files", JsonLinesSink::new(root.path().join("out")));
-        job
-    };
+    let job = || file_job(&tap, &root.path().join("out"));
     let running = job().start(config.clone().checkpoint_interval(ms(10))).await.unwrap();
     running.savepoint("empty").await.unwrap();
     tap.open_to(50);

@@ -217,3 +217,46 @@ async fn an_output_repeats_nothing_through_failovers_rollbacks_and_a_finished_ru
         }
     }
 }
+
+/// Even numbers to one sink, and odd ones to another.
+fn split_job<S: standfast::Sink<u64>>(tap: &Tap, sink: impl Fn() -> S) -> Job {
+    let job = Job::new("test");
+    let numbers = job.source("numbers", tap.clone());
+    numbers.clone().map(|n| 2 * n).sink("even", sink());
+    numbers.map(|n| 2 * n + 1).sink("odd", sink());
+    job
+}
+
+#[tokio::test]
+async fn two_idempotent_sinks_into_one_table_share_no_id() {
+    let (tap, rows) = (Tap::default(), Arc::new(Mutex::new(BTreeMap::new())));
+    tap.open_to(100).end();
+    let sink = || {
+        let rows = rows.clone();
+        Idempotent::new(move |batch: Vec<(standfast::RecordId, u64)>| {
+            rows.lock().extend(batch.into_iter().map(|(id, number)| (id.to_string(), number)));
+            async { Ok(()) }
+        })
+    };
+    within(split_job(&tap, sink).start(config(Mode::Passive)).await.unwrap().wait()).await.unwrap();
+    assert_eq!(sorted(rows.lock().values().copied().collect()), Vec::from_iter(0..200));
+}
+
+#[tokio::test]
+async fn a_sink_that_opens_aborts_no_batch_of_another_on_the_same_destination() {
+    let (tap, vault) = (Tap::default(), Vault::new());
+    vault.refusing.set(true);
+    let job = split_job(tap.open_to(100), || vault.sink());
+    let config = config(Mode::Passive).checkpoint_interval(ms(600_000));
+    let running = job.start(config.alignment(standfast::Alignment::Aligned)).await.unwrap();
+    until(|| running.report().records_in == 100).await;
+    within(running.checkpoint()).await.unwrap();
+    for sink in ["even", "odd"] {
+        within(running.protected()).await.unwrap();
+        running.faults().kill_primary(sink).await.unwrap();
+    }
+    vault.refusing.set(false);
+    tap.end();
+    within(running.wait()).await.unwrap();
+    assert_eq!(sorted(vault.visible()), Vec::from_iter(0..200));
+}

@@ -9,6 +9,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use standfast_replication::Generation;
+
 use super::{blocking, io_failure};
 use crate::connector::{BatchId, Failure, Records, Recovery, Sink, json};
 use crate::data::Data;
@@ -22,6 +24,14 @@ use crate::data::Data;
 #[derive(Clone, Debug)]
 pub struct JsonLinesSink {
     folder: Arc<Path>,
+}
+
+/// The file that a task is writing.
+#[derive(Debug)]
+pub struct Draft {
+    file: Option<File>,
+    /// The files of generations before this one may be gone.
+    needed_from: Generation,
 }
 
 impl JsonLinesSink {
@@ -45,14 +55,23 @@ impl JsonLinesSink {
     fn recover(&self, recovery: &Recovery) -> Result<(), Failure> {
         let failure = io_failure(&self.folder);
         let refuse = |reason: &str| Err(Failure::fatal(reason).context(self.folder.display()));
-        let marker = self.folder.join(format!(".standfast-{:016x}", recovery.job()));
-        if recovery.expects_output() && !marker.try_exists().map_err(&failure)? {
+        let marker = self.folder.join(format!(".standfast-{:016x}", recovery.store));
+        let is_marked = marker.try_exists().map_err(&failure)?;
+        if recovery.expects_output() && !is_marked {
             return refuse(
                 "the store says that earlier output was written, but not to this folder; name the \
                  same folder, or use a new store, or set `output.accept_rollback`",
             );
         }
         fs::create_dir_all(&self.folder).map_err(&failure)?;
+        let claim = || match self.claim(&marker, recovery.name()).map_err(&failure)? {
+            true => Ok(()),
+            false => refuse("another sink of this job writes to it; give each a folder of its own"),
+        };
+        // Otherwise that sink's files would be taken for another run's.
+        if is_marked {
+            claim()?;
+        }
         let mut abandoned = Vec::new();
         for entry in fs::read_dir(&self.folder).map_err(&failure)? {
             let name = entry.map_err(&failure)?.file_name();
@@ -67,17 +86,16 @@ impl JsonLinesSink {
                          run would repeat that; use that run's store, or an empty folder",
                     );
                 }
-                Some(batch) if recovery.is_ahead(&batch) => {
-                    return refuse(
-                        "it holds later output than the store knows of, and this run would repeat \
-                         that; use the latest store, or set `output.accept_rollback`",
-                    );
+                Some(batch) => {
+                    recovery
+                        .check_not_ahead(&batch)
+                        .map_err(|it| it.context(self.folder.display()))?;
                 }
-                _ => {}
+                None => {}
             }
         }
-        if !self.claim(&marker, recovery.name()).map_err(&failure)? {
-            return refuse("another sink of this job writes to it; give each a folder of its own");
+        if !is_marked {
+            claim()?;
         }
         for batch in abandoned {
             match fs::remove_file(self.pending(batch)) {
@@ -108,15 +126,19 @@ impl JsonLinesSink {
         Ok(fs::read_to_string(marker)? == sink)
     }
 
-    fn publish(&self, batch: BatchId) -> Result<(), Failure> {
+    fn publish(&self, batch: BatchId, may_be_gone: bool) -> Result<(), Failure> {
         let (pending, published) = (self.pending(batch), self.published(batch));
         match fs::rename(&pending, &published) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => {
                 Err(io_failure(&pending)(error))
             }
-            Err(_) if !published.exists() => {
-                let message = "this file should have been published, but is gone; a file may be \
-                               moved away only after the next checkpoint";
+            Err(_) if !published.try_exists().map_err(io_failure(&published))? => {
+                if may_be_gone {
+                    tracing::warn!(file = %published.display(), "an earlier file is not here, and is taken as published");
+                    return Ok(());
+                }
+                let message = "this file should have been published, but is gone; put it back, or \
+                               if it was published and then moved, set `output.accept_rollback`";
                 Err(Failure::fatal(message).context(published.display()))
             }
             _ => self.sync_folder().map_err(io_failure(&self.folder)),
@@ -125,16 +147,20 @@ impl JsonLinesSink {
 }
 
 impl<T: Data> Sink<T> for JsonLinesSink {
-    type Writer = Option<File>;
+    type Writer = Draft;
     type Token = ();
 
-    async fn open(&self, recovery: &Recovery) -> Result<Option<File>, Failure> {
+    async fn open(&self, recovery: &Recovery) -> Result<Draft, Failure> {
+        // A savepoint names its last files for ever, wherever they have gone since.
+        let needed_from =
+            if recovery.accepts_rollback { recovery.fence.generation } else { Generation(0) };
         let (sink, recovery) = (self.clone(), recovery.clone());
-        blocking(move || sink.recover(&recovery).map(|()| None)).await
+        blocking(move || sink.recover(&recovery)).await?;
+        Ok(Draft { file: None, needed_from })
     }
 
-    async fn write(&self, writer: &mut Option<File>, records: Records<T>) -> Result<(), Failure> {
-        let (open, path) = (writer.take(), self.pending(records.batch()));
+    async fn write(&self, draft: &mut Draft, records: Records<T>) -> Result<(), Failure> {
+        let (open, path) = (draft.file.take(), self.pending(records.batch()));
         let written = blocking(move || {
             let mut lines = Vec::new();
             for record in records.iter() {
@@ -146,12 +172,12 @@ impl<T: Data> Sink<T> for JsonLinesSink {
             file.write_all(&lines).map_err(io_failure(&path))?;
             Ok(file)
         });
-        *writer = Some(written.await?);
+        draft.file = Some(written.await?);
         Ok(())
     }
 
-    async fn prepare(&self, writer: &mut Option<File>, batch: BatchId) -> Result<(), Failure> {
-        let (sink, file) = (self.clone(), writer.take());
+    async fn prepare(&self, draft: &mut Draft, batch: BatchId) -> Result<(), Failure> {
+        let (sink, file) = (self.clone(), draft.file.take());
         blocking(move || {
             let synced = file.iter().try_for_each(File::sync_all).and_then(|()| sink.sync_folder());
             synced.map_err(io_failure(&sink.pending(batch)))
@@ -159,9 +185,9 @@ impl<T: Data> Sink<T> for JsonLinesSink {
         .await
     }
 
-    async fn commit(&self, _: &mut Option<File>, batch: BatchId, (): &()) -> Result<(), Failure> {
-        let sink = self.clone();
-        blocking(move || sink.publish(batch)).await
+    async fn commit(&self, draft: &mut Draft, batch: BatchId, (): &()) -> Result<(), Failure> {
+        let (sink, may_be_gone) = (self.clone(), batch.fence.generation < draft.needed_from);
+        blocking(move || sink.publish(batch, may_be_gone)).await
     }
 
     fn gather(&self) -> Duration {

@@ -23,7 +23,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 
 /// How to reach a Kafka cluster.
 ///
-/// ```no_run
+/// ```
 /// use standfast::{Job, Kafka};
 ///
 /// let kafka = Kafka::new("localhost:9092");

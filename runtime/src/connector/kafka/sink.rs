@@ -16,6 +16,7 @@ use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 use rdkafka::producer::{DeliveryFuture, FutureProducer, FutureRecord, Producer};
 use rdkafka::{Message, Offset, TopicPartitionList};
 use serde::{Deserialize, Serialize};
+use standfast_replication::Fence;
 
 use super::{Client, Kafka, PATIENCE, is_harmless};
 use crate::connector::{BatchId, Failure, Records, Recovery, Sink, json};
@@ -36,7 +37,7 @@ pub struct KafkaSink<T> {
     key_of: Option<KeyOf<T>>,
     /// The latest primary of each task that has opened in this process. An earlier one is stopped
     /// here, before it can reopen and so have the broker fence its successor.
-    fences: Mutex<BTreeMap<usize, (u64, u64)>>,
+    fences: Mutex<BTreeMap<usize, Fence>>,
 }
 
 /// Messages that wait for their transaction.
@@ -93,8 +94,8 @@ impl<T> KafkaSink<T> {
     fn claim(&self, recovery: &Recovery) -> Result<(), Failure> {
         let mut fences = self.fences.lock();
         let latest = fences.entry(recovery.part().index()).or_default();
-        *latest = recovery.fence().max(*latest);
-        (*latest == recovery.fence())
+        *latest = recovery.fence.max(*latest);
+        (*latest == recovery.fence)
             .then_some(())
             .ok_or_else(|| Failure::fatal("a later primary has taken over"))
     }

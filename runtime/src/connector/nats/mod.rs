@@ -17,7 +17,7 @@ use crate::config::Tls;
 
 /// How to reach a NATS server.
 ///
-/// ```no_run
+/// ```
 /// use standfast::{Job, Nats};
 ///
 /// let nats = Nats::new("nats://localhost:4222").login("app", "secret");

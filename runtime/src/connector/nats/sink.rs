@@ -197,7 +197,7 @@ impl JetStreamSink {
     }
 }
 
-/// Two sinks of a job give their batches the same ids, and a name is not fit for a header.
+/// Tells another sink's messages from this one's of another run. A name is not fit for a header.
 fn id_ending(recovery: &Recovery) -> String {
     format!("{:08x}", crc32fast::hash(recovery.name().as_bytes()))
 }
