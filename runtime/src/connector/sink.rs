@@ -11,7 +11,7 @@ use super::{Failure, Guarantee};
 use crate::codec;
 use crate::data::{Data, Part};
 use crate::error::{Error, excerpt, fail};
-use crate::flow::{Chunk, Element};
+use crate::flow::{Chunk, Element, Stretch};
 use crate::time::Timestamp;
 
 /// A destination that takes part in output commit.
@@ -205,7 +205,7 @@ pub struct Records<T> {
 impl<T: Data> Records<T> {
     pub(crate) fn from_vec(batch: BatchId, at: Position, records: Vec<T>) -> Self {
         let elements = records.into_iter().map(|record| Element::Record(record, Timestamp::MIN));
-        Self { batch, runs: vec![(at, Chunk::new(elements.collect()))], record: Default::default() }
+        Self { batch, runs: vec![(at, Chunk::of(elements))], record: Default::default() }
     }
 
     /// The batch that they belong to.
@@ -215,20 +215,20 @@ impl<T: Data> Records<T> {
 
     /// The records, in order.
     pub fn iter(&self) -> impl Iterator<Item = &T> + Send {
-        self.elements().flat_map(|(_, elements)| elements).filter_map(Element::record)
+        self.stretches().flat_map(|(_, stretch)| stretch.records)
     }
 
     /// The records, each with its id.
     pub fn with_ids(&self) -> impl Iterator<Item = (RecordId, &T)> + Send {
         let BatchId { job, task, fence, .. } = self.batch;
         let id = move |position| RecordId { job, task, generation: fence.generation.0, position };
-        let numbered = self.elements().flat_map(|(at, elements)| (at.0..).zip(elements));
-        numbered.filter_map(move |(position, element)| Some((id(position), element.record()?)))
+        let numbered = self.stretches().flat_map(|(at, stretch)| (at.0..).zip(stretch.elements()));
+        numbered.filter_map(move |(position, element)| Some((id(position), *element.record()?)))
     }
 
-    fn elements(&self) -> impl Iterator<Item = (Position, &[Element<T>])> + Send {
+    fn stretches(&self) -> impl Iterator<Item = (Position, Stretch<'_, T>)> + Send {
         // They were decoded when they were counted, so this cannot fail.
-        self.runs.iter().map(|(at, chunk)| (*at, chunk.elements().unwrap_or_default()))
+        self.runs.iter().filter_map(|(at, chunk)| Some((*at, chunk.stretch().ok()?)))
     }
 }
 

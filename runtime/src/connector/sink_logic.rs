@@ -19,7 +19,7 @@ use crate::codec;
 use crate::config::Commit;
 use crate::data::{Data, Part};
 use crate::error::Result;
-use crate::flow::{Chunk, Element, Mark, Order, Outlet};
+use crate::flow::{Chunk, Mark, Order, Outlet};
 use crate::state::{AnyTable, Sorted, Table};
 use crate::task::{
     Answer, Consumed, KeepRecord, Logic, Outside, RewriteMark, Setup, Standing, Turn, predecessors,
@@ -248,7 +248,7 @@ impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
         let from = self.batch.as_ref().map_or(first, |batch| batch.end);
         let (mut runs, mut end, mut bytes, mut records) = (Vec::new(), from, 0, 0);
         for (at, chunk) in staged.queue().range(from, staged.released()) {
-            records += chunk.elements::<T>()?.iter().filter_map(Element::record).count() as u64;
+            records += chunk.stretch::<T>()?.records.len() as u64;
             (end, bytes) = (at + chunk.count(), bytes + chunk.bytes());
             runs.push((at, chunk));
             if bytes >= self.write_bytes {
@@ -308,11 +308,10 @@ impl<S: Sink<T>, T: Data> Logic for SinkLogic<S, T> {
 
     /// The whole chunk is staged as it is, with no copy. Of its marks only the end matters here.
     fn consume(&mut self, chunk: &Chunk, _: usize, turn: &mut Turn<'_>) -> Result<Consumed> {
-        let elements = chunk.elements::<T>()?;
-        let ends = matches!(elements.last(), Some(Element::Mark(Mark::End)));
+        let ends = chunk.stretch::<T>()?.has_end();
         turn.flow.bytes += chunk.bytes();
         self.staging.0.push(chunk.clone());
-        Ok(Consumed { count: elements.len(), mark: ends.then_some(Mark::End) })
+        Ok(Consumed { count: chunk.count() as usize, mark: ends.then_some(Mark::End) })
     }
 
     fn describe(&self, chunk: &Chunk) -> String {

@@ -6,7 +6,7 @@ use super::{Failure, Guarantee};
 use crate::data::{Data, Part};
 use crate::error::excerpt;
 use crate::event::DeadLetter;
-use crate::flow::Element;
+use crate::flow::Columns;
 use crate::time::Timestamp;
 
 /// Somewhere that records can be read from, and read again from a saved position.
@@ -99,8 +99,9 @@ pub trait Source: Send + Sync + 'static {
 
 /// The records of one [`Source::read`].
 pub struct Batch<T> {
-    pub(crate) elements: Vec<Element<T>>,
-    pub(crate) bytes: usize,
+    pub(crate) columns: Columns<T>,
+    /// The weight of the records, and of what was rejected.
+    bytes: usize,
     pub(crate) rejected: Vec<DeadLetter>,
     pub(crate) watermark: Option<Timestamp>,
     pub(crate) idle: bool,
@@ -115,7 +116,7 @@ impl<T: Data> Batch<T> {
     /// to test a source, or to wrap one.
     pub fn new(most_bytes: usize) -> Self {
         Self {
-            elements: Vec::new(),
+            columns: Columns::default(),
             bytes: 0,
             rejected: Vec::new(),
             watermark: None,
@@ -136,9 +137,7 @@ impl<T: Data> Batch<T> {
     /// Adds a record with its event time. See [`Source::has_event_time`].
     #[inline]
     pub fn push_at(&mut self, record: T, time: Timestamp) {
-        let element = Element::Record(record, time);
-        self.bytes += element.bytes();
-        self.elements.push(element);
+        self.bytes += self.columns.push(record, time);
     }
 
     /// Says that after this batch no record before `time` is expected. Say it again after each
@@ -188,7 +187,7 @@ impl<T: Data> Batch<T> {
     /// How many records were added or rejected.
     #[inline]
     pub fn len(&self) -> usize {
-        self.elements.len() + self.rejected.len()
+        self.columns.records().len() + self.rejected.len()
     }
 
     /// Whether none was.
@@ -203,7 +202,7 @@ impl<T: Data> Batch<T> {
 
     /// The records that were added.
     pub fn records(&self) -> impl Iterator<Item = &T> {
-        self.elements.iter().filter_map(Element::record)
+        self.columns.records().iter()
     }
 
     /// How many more records may be added, and roughly how many bytes.
@@ -214,7 +213,9 @@ impl<T: Data> Batch<T> {
 
 impl<T> fmt::Debug for Batch<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Batch").field("records", &self.elements.len()).finish_non_exhaustive()
+        f.debug_struct("Batch")
+            .field("records", &self.columns.records().len())
+            .finish_non_exhaustive()
     }
 }
 

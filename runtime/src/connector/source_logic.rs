@@ -13,7 +13,7 @@ use super::{Batch, Source};
 use crate::data::Part;
 use crate::error::{Result, fail};
 use crate::event::DeadLetter;
-use crate::flow::{Chunk, Element, Mark, Next, Outlet};
+use crate::flow::{Chunk, Columns, Element, Mark, Next, Outlet};
 use crate::state::{AnyTable, Table};
 use crate::task::{
     Answer, Consumed, KeepRecord, Logic, Outside, RewriteMark, Setup, Standing, Turn, predecessors,
@@ -82,7 +82,7 @@ impl<S: Source> SourceLogic<S> {
         self.place.get(&()).is_some_and(flag)
     }
 
-    fn admit(&mut self, (mut batch, position): Read<S>, outside: &mut Outside<'_>) -> Result<()> {
+    fn admit(&mut self, (batch, position): Read<S>, outside: &mut Outside<'_>) -> Result<()> {
         let mut place = self.place();
         if !batch.is_empty() {
             if place.ended_before && self.timed {
@@ -98,14 +98,11 @@ impl<S: Source> SourceLogic<S> {
             self.quiet_since = None;
         }
         self.wants_checkpoint = batch.wants_checkpoint;
-        self.last_count = batch.elements.len();
-        outside.counters.records_in += batch.elements.len() as u64;
+        self.last_count = batch.columns.records().len();
+        outside.counters.records_in += self.last_count as u64;
         let named = |letter| DeadLetter { operator: self.name.clone(), ..letter };
         outside.rejected.extend(batch.rejected.into_iter().map(named));
-        if batch.elements.capacity() > 2 * batch.elements.len() {
-            batch.elements.shrink_to_fit();
-        }
-        push(Chunk::weighed(batch.elements, batch.bytes), outside);
+        push(Chunk::new(batch.columns), outside);
         let idle = batch.idle && !std::mem::replace(&mut place.idle, true);
         let watermark = batch.watermark.filter(|&time| time > Timestamp::MIN).map(Mark::watermark);
         let marks = [watermark, idle.then_some(Mark::Idle), batch.ended.then_some(Mark::End)];
@@ -153,7 +150,7 @@ impl<S: Source> SourceLogic<S> {
                 .call::<Returned<S>>(async move { Ok((source.open(position, part).await?, None)) });
         } else if let Some(mut reader) = self.connection.lend_to_wait() {
             let mut batch = Batch::new(self.batch_bytes);
-            batch.elements.reserve(self.last_count);
+            batch.columns = Columns::with_capacity(self.last_count);
             outside.asks.call::<Returned<S>>(async move {
                 let position = source.read(&mut reader, &mut batch).await?;
                 Ok((reader, Some((batch, position))))
@@ -183,7 +180,7 @@ fn push(chunk: Chunk, outside: &mut Outside<'_>) {
 }
 
 fn push_marks<S: Source>(marks: &[Mark], outside: &mut Outside<'_>) {
-    push(Chunk::new::<S::Record>(marks.iter().copied().map(Element::Mark).collect()), outside);
+    push(Chunk::of::<S::Record>(marks.iter().copied().map(Element::Mark)), outside);
 }
 
 impl<S: Source> Logic for SourceLogic<S> {
@@ -196,7 +193,7 @@ impl<S: Source> Logic for SourceLogic<S> {
     }
 
     fn consume(&mut self, chunk: &Chunk, limit: usize, turn: &mut Turn<'_>) -> Result<Consumed> {
-        turn.each(chunk, limit, |record, time, turn| self.next.emit(record, time, turn.flow))
+        turn.relay(chunk, limit, &mut self.next)
     }
 
     fn describe(&self, chunk: &Chunk) -> String {

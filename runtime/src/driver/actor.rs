@@ -30,7 +30,7 @@ const TURN: Duration = Duration::from_micros(100);
 const LONGEST_STRIDE: usize = 4096;
 const PIECE_ROWS: usize = 1024;
 
-struct Deliver(Input, #[expect(dead_code, reason = "it acts by being dropped")] Option<Raised>);
+struct Deliver(Input, Option<Raised>);
 struct Kill(#[expect(dead_code, reason = "it acts by being dropped")] Raised);
 
 impl actix::Message for Deliver {
@@ -57,6 +57,10 @@ impl Address {
 
     pub(super) fn deliver(&self, input: Input) {
         let urgent = !matches!(&input, Input::Message(envelope) if !envelope.body.is_urgent());
+        self.deliver_as(input, urgent);
+    }
+
+    pub(super) fn deliver_as(&self, input: Input, urgent: bool) {
         self.addr.do_send(Deliver(input, urgent.then(|| self.signal.raise())));
     }
 
@@ -75,6 +79,8 @@ pub(super) struct ReplicaActor {
     calls: FuturesUnordered<BoxFuture<'static, Reply>>,
     alarm: Pin<Box<Sleep>>,
     stride: usize,
+    /// An urgent message has come, and is acted on before any more records.
+    pressed: bool,
     meter: Meter,
 }
 
@@ -95,6 +101,7 @@ impl ReplicaActor {
             calls: FuturesUnordered::new(),
             alarm: Box::pin(tokio::time::sleep(Duration::ZERO)),
             stride: 1,
+            pressed: false,
             meter: Meter::default(),
         });
     }
@@ -111,14 +118,19 @@ impl ReplicaActor {
             while let Poll::Ready(Some(reply)) = calls.poll_next_unpin(task) {
                 replica.handle(Input::Reply(reply), now);
                 now = shared.clock.now();
+                self.pressed |= replica.is_checkpointing();
             }
-            let pace = Pace { stride: self.stride, piece_rows: PIECE_ROWS, signal: &desk.signal };
+            let pressed = std::mem::take(&mut self.pressed);
+            let stride = if pressed { 0 } else { self.stride };
+            let pace = Pace { stride, piece_rows: PIECE_ROWS, signal: &desk.signal };
             let worked = replica.work(now, pace);
             self.meter.count(replica, &shared.board);
+            // A checkpoint takes many hops, and behind slow records each would wait for a stride.
+            let hurried = replica.is_checkpointing();
             let effects = replica.effects();
             let called = !effects.calls.is_empty();
             calls.extend(effects.calls.drain(..).map(|call| shared.start(call)));
-            effects.messages.drain(..).for_each(|(to, it)| shared.send(to, it));
+            effects.messages.drain(..).for_each(|(to, it)| shared.send(to, it, hurried));
             effects
                 .notifications
                 .drain(..)
@@ -126,7 +138,7 @@ impl ReplicaActor {
 
             let before = std::mem::replace(&mut now, shared.clock.now());
             self.stride = fit_stride(self.stride, worked.units as usize, now - before);
-            let rests = !worked.busy && !called;
+            let rests = !worked.busy && !called && !pressed;
             if rests || now - started >= TURN || desk.signal.is_raised() {
                 let reading = self.meter.turn((started, now), replica, &shared.board);
                 return if rests {
@@ -196,6 +208,7 @@ impl Handler<Deliver> for ReplicaActor {
 
     fn handle(&mut self, message: Deliver, _: &mut Context<Self>) {
         if let Some(replica) = &mut self.replica {
+            self.pressed |= message.1.is_some();
             replica.handle(message.0, self.shared.clock.now());
         }
     }

@@ -63,9 +63,10 @@ impl Shared {
         }
     }
 
-    fn send(&self, to: ReplicaId, envelope: Envelope<Message>) {
+    fn send(&self, to: ReplicaId, envelope: Envelope<Message>, hurried: bool) {
         if let Some(address) = self.addresses.get(&to) {
-            return address.deliver(Input::Message(envelope));
+            let urgent = hurried || envelope.body.is_urgent();
+            return address.deliver_as(Input::Message(envelope), urgent);
         }
         #[cfg(feature = "cluster")]
         {

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use super::{Chunk, Element, Emit, Flow, Order, Outlet, load_step, save_step};
+use super::columns::Extent;
+use super::{Chunk, Columns, Element, Emit, Flow, Order, Outlet, load_step, save_step};
 use crate::data::{Data, Key, Part, key_group};
 use crate::time::Timestamp;
 
@@ -42,29 +43,15 @@ impl<T> Route<T> for InTurn {
 }
 
 struct Batch<T> {
-    elements: Vec<Element<T>>,
-    bytes: usize,
-    remembered: (usize, usize),
+    columns: Columns<T>,
+    remembered: Extent,
 }
 
 impl<T: Data> Batch<T> {
-    /// The element is made once there is room for it, so that it is not first made on the stack.
-    #[inline(always)]
-    fn push_with(&mut self, make: impl FnOnce() -> Element<T>, flow: &mut Flow) {
-        self.elements.extend(std::iter::once_with(make));
-        let bytes = self.elements.last().map_or(0, Element::bytes);
-        self.bytes += bytes;
-        flow.bytes += bytes;
-    }
-
     fn take(&mut self) -> Chunk {
-        // The next batch is likely to be as long. A short one must not pin a long one's memory.
-        let next = Vec::with_capacity(self.elements.len());
-        let mut elements = std::mem::replace(&mut self.elements, next);
-        if elements.capacity() > 2 * elements.len() {
-            elements.shrink_to_fit();
-        }
-        Chunk::weighed(elements, std::mem::take(&mut self.bytes))
+        // The next batch is likely to be as long.
+        let next = Columns::with_capacity(self.columns.records().len());
+        Chunk::new(std::mem::replace(&mut self.columns, next))
     }
 }
 
@@ -79,7 +66,7 @@ pub(crate) struct Edge<T, R> {
 
 impl<T, R> Edge<T, R> {
     pub(crate) fn new(channels: Range<usize>) -> Self {
-        let batch = |_| Batch { elements: Vec::new(), bytes: 0, remembered: (0, 0) };
+        let batch = |_| Batch { columns: Columns::default(), remembered: Extent::default() };
         Self {
             first: channels.start,
             batches: channels.map(batch).collect(),
@@ -99,19 +86,26 @@ impl<T, R> Edge<T, R> {
     }
 }
 
+impl<T: Data, R: Route<T>> Edge<T, R> {
+    #[inline(never)]
+    fn route(&mut self, record: T, time: Timestamp, flow: &mut Flow) {
+        let channel = R::pick(&record, self.batches.len(), &mut self.turn).unwrap_or_else(|| {
+            for batch in &mut self.batches[1..] {
+                flow.bytes += batch.columns.push(record.clone(), time);
+            }
+            0
+        });
+        flow.bytes += self.batches[channel].columns.push(record, time);
+    }
+}
+
 impl<T: Data, R: Route<T>> Emit<T> for Edge<T, R> {
     #[inline(always)]
     fn emit(&mut self, record: T, time: Timestamp, flow: &mut Flow) {
-        let channel = match self.batches.len() {
-            1 => 0,
-            channels => R::pick(&record, channels, &mut self.turn).unwrap_or_else(|| {
-                for batch in &mut self.batches[1..] {
-                    batch.push_with(|| Element::Record(record.clone(), time), flow);
-                }
-                0
-            }),
-        };
-        self.batches[channel].push_with(|| Element::Record(record, time), flow);
+        match &mut self.batches[..] {
+            [only] => flow.bytes += only.columns.push(record, time),
+            _ => self.route(record, time, flow),
+        }
     }
 }
 
@@ -125,16 +119,17 @@ impl<T: Data, R: Route<T>> Outlet for Edge<T, R> {
             Order::Mark(mark, flow) => {
                 self.batches
                     .iter_mut()
-                    .for_each(|batch| batch.push_with(|| Element::Mark(*mark), flow));
+                    .for_each(|batch| flow.bytes += batch.columns.push_mark(*mark));
             }
             Order::Flush { into, digests } => {
                 let batches = (self.first..).zip(&mut self.batches);
-                for (channel, batch) in batches.filter(|(_, batch)| !batch.elements.is_empty()) {
+                for (channel, batch) in batches.filter(|(_, batch)| batch.columns.len() > 0) {
                     if let Some(digests) = digests {
-                        let fold = |sum: u64, element: &Element<T>| {
+                        let fold = |sum: u64, element: Element<&T>| {
                             sum.wrapping_mul(0x100_0000_01b3).wrapping_add(element.digest())
                         };
-                        digests[channel] = batch.elements.iter().fold(digests[channel], fold);
+                        digests[channel] =
+                            batch.columns.whole().elements().fold(digests[channel], fold);
                     }
                     into(channel, batch.take());
                 }
@@ -147,14 +142,13 @@ impl<T: Data, R: Route<T>> Outlet for Edge<T, R> {
             Order::Remember => {
                 self.remembered_turn = self.turn;
                 for batch in &mut self.batches {
-                    batch.remembered = (batch.elements.len(), batch.bytes);
+                    batch.remembered = batch.columns.extent();
                 }
             }
             Order::Undo => {
                 self.turn = self.remembered_turn;
                 for batch in &mut self.batches {
-                    batch.elements.truncate(batch.remembered.0);
-                    batch.bytes = batch.remembered.1;
+                    batch.columns.truncate(batch.remembered);
                 }
             }
             _ => {}

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use standfast_replication::{Run, Weigh};
 
-use super::columns::Elements;
+use super::columns::{Columns, Stretch};
 use crate::codec::{self, Packet};
 use crate::data::Data;
 use crate::error::Result;
@@ -38,12 +38,7 @@ pub(crate) enum Element<T> {
     Mark(Mark),
 }
 
-impl<T: Data> Element<T> {
-    #[inline]
-    pub(crate) fn bytes(&self) -> usize {
-        size_of::<Self>() + self.record().map_or(0, codec::heap_bytes)
-    }
-
+impl<T: Serialize> Element<T> {
     #[inline]
     pub(super) fn digest(&self) -> u64 {
         match self {
@@ -57,6 +52,15 @@ impl<T: Data> Element<T> {
         match self {
             Self::Record(record, _) => Some(record),
             Self::Mark(_) => None,
+        }
+    }
+}
+
+impl<T: Clone> Element<&T> {
+    fn cloned(self) -> Element<T> {
+        match self {
+            Self::Record(record, time) => Element::Record(record.clone(), time),
+            Self::Mark(mark) => Element::Mark(mark),
         }
     }
 }
@@ -77,16 +81,23 @@ pub struct Chunk {
 type Audit = fn(&Chunk) -> Result<Vec<u64>>;
 
 impl Chunk {
-    pub(crate) fn weighed<T: Data>(elements: Vec<Element<T>>, bytes: usize) -> Self {
-        let audit: Audit =
-            |chunk| chunk.elements::<T>()?.iter().map(codec::check_survives).collect();
+    pub(crate) fn new<T: Data>(mut columns: Columns<T>) -> Self {
+        let audit: Audit = |chunk| {
+            let elements = chunk.stretch::<T>()?.elements();
+            elements.map(|element| codec::check_survives(&element.cloned())).collect()
+        };
+        columns.shrink();
         Self {
             from: 0,
-            to: elements.len() as u64,
-            bytes,
-            batch: Packet::new(Elements(elements)),
+            to: columns.len() as u64,
+            bytes: size_of_val(&columns) + columns.bytes(),
+            batch: Packet::new(columns),
             audit: Some(audit),
         }
+    }
+
+    pub(crate) fn of<T: Data>(elements: impl IntoIterator<Item = Element<T>>) -> Self {
+        Self::new(elements.into_iter().collect())
     }
 
     /// A digest of each element, or an error if one would not survive being stored. It is empty
@@ -95,16 +106,11 @@ impl Chunk {
         self.audit.map_or(Ok(Vec::new()), |audit| audit(self))
     }
 
-    pub(crate) fn new<T: Data>(elements: Vec<Element<T>>) -> Self {
-        let bytes = elements.iter().map(Element::bytes).sum();
-        Self::weighed(elements, bytes)
-    }
-
-    pub(crate) fn elements<T: Data>(&self) -> Result<&[Element<T>]> {
-        let batch = self.batch.get::<Elements<T>>();
+    pub(crate) fn stretch<T: Data>(&self) -> Result<Stretch<'_, T>> {
+        let batch = self.batch.get::<Columns<T>>();
         let batch = batch.map_err(|error| error.within("a stored record does not fit its type"))?;
-        match batch.0.get(self.from as usize..self.to as usize) {
-            Some(elements) => Ok(elements),
+        match batch.stretch(self.from as usize, self.to as usize) {
+            Some(stretch) => Ok(stretch),
             None => crate::error::fail!(Corrupt, "a batch is shorter than its header says"),
         }
     }
@@ -116,19 +122,19 @@ impl Chunk {
         mark: &mut dyn FnMut(Mark) -> Vec<Mark>,
     ) -> Result<Self> {
         let mut kept = Vec::new();
-        for element in self.elements::<T>()? {
+        for element in self.stretch::<T>()?.elements() {
             match element {
-                Element::Record(record, _) if keep(record) => kept.push(element.clone()),
+                Element::Record(record, _) if keep(record) => kept.push(element.cloned()),
                 Element::Record(..) => {}
-                Element::Mark(old) => kept.extend(mark(*old).into_iter().map(Element::Mark)),
+                Element::Mark(old) => kept.extend(mark(old).into_iter().map(Element::Mark)),
             }
         }
-        Ok(Self::new(kept))
+        Ok(Self::of(kept))
     }
 
     /// The first record, in a form for people.
     pub(crate) fn describe<T: Data>(&self) -> String {
-        let first = self.elements::<T>().ok().and_then(|elements| elements.first()?.record());
+        let first = self.stretch::<T>().ok().and_then(|stretch| stretch.front().0.first());
         first.map(codec::preview).unwrap_or_default()
     }
 }

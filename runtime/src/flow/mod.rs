@@ -13,6 +13,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_bytes::ByteBuf;
 
+pub(crate) use self::columns::{Columns, Stretch};
 pub(crate) use self::edge::{ByKey, Edge, InTurn, Route, Routed};
 pub use self::element::Chunk;
 pub(crate) use self::element::{Element, Mark};

@@ -274,7 +274,8 @@ impl<K: Key, T: Data, U: Data> Logic for AsyncLogic<K, T, U> {
     }
 
     fn consume(&mut self, chunk: &Chunk, limit: usize, turn: &mut Turn<'_>) -> Result<Consumed> {
-        turn.each(chunk, limit, |(key, record): (K, T), time, turn| {
+        turn.each(chunk, limit, |pair: &(K, T), time, turn| {
+            let (key, record) = pair.clone();
             let number = codec::digest(&(self.salt, self.part.index(), self.counts().1));
             let call_key = [number, codec::digest(&(self.salt, &key, &record))];
             self.enqueue(Queued::Record { key, record, time, call_key });

@@ -10,9 +10,9 @@ use super::{Context, Expiry, Operator, Timer};
 use crate::codec::{self, Packet};
 use crate::data::{Data, Key, Part, key_group};
 use crate::error::{Result, fail};
-use crate::flow::{Chunk, Element, Next, Outlet, Routed};
+use crate::flow::{Chunk, Next, Outlet, Routed};
 use crate::graph::Routing;
-use crate::state::{self, AnyTable, Collection, Declare, LOOK_AHEAD, SharedTable, Slot, Table};
+use crate::state::{self, AnyTable, Collection, Declare, Lookahead, SharedTable, Slot, Table};
 use crate::task::{
     Answer, Consumed, EventClock, KeepRecord, Logic, Outside, RewriteMark, Setup, Standing, Turn,
     predecessors,
@@ -27,7 +27,7 @@ pub(crate) trait Wired<K, T>: Routed {
     fn key(&self) -> Option<&K>;
 
     /// The key and the record, unless it was something for the broadcast state.
-    fn unpack(self, shared: &mut Option<Box<dyn AnyTable>>) -> Option<(K, T)>;
+    fn unpack(&self, shared: &mut Option<Box<dyn AnyTable>>) -> Option<(&K, T)>;
 }
 
 impl<K: Key, T: Data> Wired<K, T> for (K, T) {
@@ -37,8 +37,8 @@ impl<K: Key, T: Data> Wired<K, T> for (K, T) {
     }
 
     #[inline]
-    fn unpack(self, _: &mut Option<Box<dyn AnyTable>>) -> Option<(K, T)> {
-        Some(self)
+    fn unpack(&self, _: &mut Option<Box<dyn AnyTable>>) -> Option<(&K, T)> {
+        Some((&self.0, self.1.clone()))
     }
 }
 
@@ -61,14 +61,14 @@ impl<K: Key, T: Data, I: Key, V: Data> Wired<K, T> for Broadcast<K, T, I, V> {
         if let Self::Record(key, _) = self { Some(key) } else { None }
     }
 
-    fn unpack(self, shared: &mut Option<Box<dyn AnyTable>>) -> Option<(K, T)> {
+    fn unpack(&self, shared: &mut Option<Box<dyn AnyTable>>) -> Option<(&K, T)> {
         let table = shared.as_deref_mut()?;
         let name = table.name();
         let items = || state::find::<SharedTable<I, V>>(std::iter::once(table), name);
         match self {
-            Self::Record(key, record) => return Some((key, record)),
-            Self::Put(item, value) => items().insert(&item, value),
-            Self::Remove(item) => items().remove(&item),
+            Self::Record(key, record) => return Some((key, record.clone())),
+            Self::Put(item, value) => items().insert(item, value.clone()),
+            Self::Remove(item) => items().remove(item),
         };
         None
     }
@@ -93,7 +93,6 @@ pub(crate) struct OperatorLogic<O: Operator, W> {
     next: Next<O::Out>,
     /// Whether a call is waiting for the operator to become available.
     waiting: bool,
-    guesses: Vec<Slot>,
     wired: PhantomData<fn(W)>,
 }
 
@@ -117,15 +116,7 @@ impl<O: Operator, W: Wired<O::Key, O::In>> OperatorLogic<O, W> {
             shared,
             collections: declared.collections,
         };
-        Self {
-            operator,
-            expiry,
-            tables,
-            next,
-            waiting: false,
-            guesses: Vec::new(),
-            wired: PhantomData,
-        }
+        Self { operator, expiry, tables, next, waiting: false, wired: PhantomData }
     }
 
     fn adopt_by_key(&mut self, old: Tables<O>, part: Part) {
@@ -218,16 +209,15 @@ impl<O: Operator, W: Wired<O::Key, O::In>> Logic for OperatorLogic<O, W> {
     }
 
     fn consume(&mut self, chunk: &Chunk, limit: usize, turn: &mut Turn<'_>) -> Result<Consumed> {
-        let Self { operator, expiry, tables, next, guesses, .. } = self;
+        let Self { operator, expiry, tables, next, .. } = self;
         tables.timers.searched = None;
-        let limit = limit.min(LOOK_AHEAD);
-        let records = chunk.elements::<W>()?.iter().take(limit).map_while(Element::record);
-        tables.values.guess(records.map(W::key), guesses);
-        let mut guesses = guesses.iter().copied();
-        turn.each(chunk, limit, |wired: W, time, turn| {
-            let guess = guesses.next().unwrap_or_default();
+        let records = chunk.stretch::<W>()?.front().0;
+        let mut ahead =
+            Lookahead::new(&records[..records.len().min(limit)], W::key, &tables.values);
+        turn.each(chunk, limit, |wired: &W, time, turn| {
+            let guess = ahead.guess(&tables.values);
             let Some((key, record)) = wired.unpack(&mut tables.shared) else { return };
-            Context::run((&key, guess, time), tables, next, turn, |cx| {
+            Context::run((key, guess, time), tables, next, turn, |cx| {
                 if let Some(expiry) = *expiry {
                     extend_life(expiry, cx);
                 }

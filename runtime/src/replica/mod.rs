@@ -246,6 +246,10 @@ impl Replica {
         self.guard(now, |replica| replica.step(pace)).unwrap_or_default()
     }
 
+    pub(crate) fn is_checkpointing(&self) -> bool {
+        self.cx.record.pending.is_some()
+    }
+
     /// Runs `body`, which may run user code. If it fails, the state is never touched again.
     fn guard<R>(
         &mut self,

@@ -7,7 +7,8 @@ use std::marker::PhantomData;
 use std::ops::RangeBounds;
 
 use super::AnyTable;
-use super::table::{Index, Slot, Sorted, Table};
+use super::directory::Slot;
+use super::table::{Index, Sorted, Table};
 use crate::data::{Data, Key, Part};
 
 macro_rules! handles {

@@ -1,12 +1,16 @@
 //! State that the runtime owns, so that it can ship, save, copy and undo it.
 
 mod collections;
+mod directory;
+mod lookahead;
 mod rows;
 mod table;
 mod value;
 
 pub use self::collections::{BroadcastState, Declare, ListState, ListView, MapState, MapView};
 pub(crate) use self::collections::{Collection, SharedTable, find};
+pub(crate) use self::directory::Slot;
+pub(crate) use self::lookahead::Lookahead;
 pub(crate) use self::rows::{AnyTable, Migration, Rows, Scan};
-pub(crate) use self::table::{LOOK_AHEAD, Slot, Sorted, Table};
+pub(crate) use self::table::{Sorted, Table};
 pub use self::value::State;

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use standfast_replication::CheckpointId;
 
-use super::table::{Index, LOOK_AHEAD, Table};
+use super::lookahead::Lookahead;
+use super::table::{Index, Table};
 use crate::codec::{self, Packet};
 use crate::data::{Data, Key};
 use crate::error::Result;
@@ -168,13 +169,10 @@ impl<K: Key, V: Data, X: Index<K>> AnyTable for Table<K, V, X> {
 
     fn apply(&mut self, rows: &Rows) -> Result<()> {
         let changes = rows.changes.get::<Changes<K, V>>()?;
-        let mut guesses = Vec::new();
-        for rows in changes.put.chunks(LOOK_AHEAD) {
-            self.guess(rows.iter().map(|(key, _)| Some(key)), &mut guesses);
-            for (index, (key, value)) in rows.iter().enumerate() {
-                let slot = self.confirm(key, guesses.get(index).copied().unwrap_or_default());
-                self.replace(slot, Some(value.clone()));
-            }
+        let mut ahead = Lookahead::new(&changes.put, |(key, _)| Some(key), self);
+        for (key, value) in &changes.put {
+            let slot = self.confirm(key, ahead.guess(self));
+            self.replace(slot, Some(value.clone()));
         }
         // A grave is dug even for an unknown key: our next checkpoint may have to delete it.
         for key in &changes.delete {

@@ -4,26 +4,20 @@
 //! - A slot's stamp holds its *era*, the last checkpoint cut before it was written, and whether it
 //!   is on the dirty list. Repeated writes to a row cost one comparison.
 //! - A deleted row stays as a grave until a checkpoint holds the deletion.
-//! - The index is in shards, so that growing it never takes long.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::hash::{BuildHasher, Hash};
+use std::hash::BuildHasher;
 
-use hashbrown::HashTable;
+use prefetch_index::prefetch_index;
 
+use super::directory::{Directory, KeyHash, Slot};
+use super::lookahead::Prefetcher;
 use super::rows::{Changes, Scan};
 use crate::data::{Data, Key};
 
-const SHARDS: usize = 256;
-/// How many keys to guess at a time.
-pub(crate) const LOOK_AHEAD: usize = 256;
 const DIRTY: u64 = 1;
 /// The stamp of a slot that was never written, or is free.
 const BLANK: u64 = u64::MAX - DIRTY;
-
-/// Where a row is.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Slot(u32);
 
 /// A second way to find rows, derived from the table and kept in step with it.
 pub(crate) trait Index<K>: Default + Send + 'static {
@@ -71,9 +65,8 @@ struct Capture<K, V> {
 pub(crate) struct Table<K, V, X = ()> {
     pub(super) name: &'static str,
     rows: Vec<Row<K, V>>,
-    expected_rows: usize,
     free: Vec<Slot>,
-    shards: Box<[HashTable<Slot>; SHARDS]>,
+    directory: Directory,
     hasher: foldhash::fast::RandomState,
     index: X,
     /// What a write stamps its row with.
@@ -90,9 +83,8 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         Self {
             name,
             rows: Vec::new(),
-            expected_rows: 0,
             free: Vec::new(),
-            shards: Box::new([const { HashTable::new() }; SHARDS]),
+            directory: Directory::new(),
             hasher: foldhash::fast::RandomState::default(),
             index: X::default(),
             stamp: 0,
@@ -106,7 +98,6 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
 
     /// How many slots there are, after making room for `slots`.
     pub(super) fn room_for(&mut self, slots: usize) -> usize {
-        self.expected_rows = slots;
         // Without the room it still works, but grows in steps.
         let _ = self.rows.try_reserve(slots.saturating_sub(self.rows.len()));
         self.rows.len()
@@ -121,7 +112,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     }
 
     pub(crate) fn get(&self, key: &K) -> Option<&V> {
-        self.at(self.find(self.hasher.hash_one(key), key)?)
+        self.at(self.find(self.hash(key), key)?)
     }
 
     #[inline]
@@ -144,12 +135,12 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     }
 
     pub(crate) fn remove(&mut self, key: &K) -> Option<V> {
-        let slot = self.find(self.hasher.hash_one(key), key)?;
+        let slot = self.find(self.hash(key), key)?;
         self.at(slot)?;
         self.replace(slot, None)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn replace(&mut self, slot: Slot, value: Option<V>) -> Option<V> {
         self.preserve(slot);
         let row = &mut self.rows[slot.0 as usize];
@@ -171,44 +162,46 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     }
 
     #[inline]
-    fn shard(hash: u64) -> usize {
-        // The shard's own table uses the lowest and the highest bits.
-        let even = (hash >> 36) & 0xffff;
-        // The first shard gets twice the keys of the last. With equal shares they would all grow
-        // at the same moment.
-        let skewed = (even + ((even * even) >> 17)) * SHARDS as u64 / (3 << 15);
-        skewed as usize % SHARDS
+    fn hash(&self, key: &K) -> KeyHash {
+        let hash = self.hasher.hash_one(key);
+        // Linear probing needs every bit well mixed, which foldhash's fast form does not promise.
+        let mixed = (hash ^ hash >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
+        KeyHash::new(mixed as u32).unwrap_or(KeyHash::MIN)
     }
 
     #[inline]
-    fn find(&self, hash: u64, key: &K) -> Option<Slot> {
-        let shard = &self.shards[Self::shard(hash)];
-        shard.find(hash, |slot| self.rows[slot.0 as usize].key == *key).copied()
+    fn find(&self, hash: KeyHash, key: &K) -> Option<Slot> {
+        self.directory.find(hash, |slot| self.rows[slot.0 as usize].key == *key)
     }
 
-    /// Guesses the slots of `keys`, and brings those rows into the cache.
-    ///
-    /// A lookup is a chain of loads. With a tight loop for each link, many chains overlap; between the
-    /// steps of real work, each would wait for the one before.
     #[inline]
-    pub(crate) fn guess<'k>(
-        &self,
-        keys: impl Iterator<Item = Option<&'k K>>,
-        into: &mut Vec<Slot>,
-    ) {
-        into.clear();
-        if self.rows.is_empty() {
-            return;
+    pub(super) fn prefetch_cell(&self, key: &K) -> KeyHash {
+        let hash = self.hash(key);
+        self.directory.prefetch(hash);
+        hash
+    }
+
+    /// Starts to load the row that most likely has this hash.
+    #[inline(always)]
+    pub(super) fn prefetch_row(&self, hash: KeyHash) -> Slot {
+        let slot = self.directory.guess(hash);
+        self.prefetch(slot);
+        slot
+    }
+
+    /// Starts to load what the key in `slot` points to, such as a string's text.
+    #[inline]
+    pub(super) fn prefetch_key(&self, slot: Slot) {
+        if let Some(row) = self.rows.get(slot.0 as usize) {
+            row.key.hash(&mut Prefetcher);
         }
-        let guess = |key: &K| {
-            let hash = self.hasher.hash_one(key);
-            self.shards[Self::shard(hash)].find(hash, |_| true).copied()
-        };
-        into.extend(keys.map(|key| key.and_then(guess).unwrap_or_default()));
-        let rows = into.iter().filter_map(|slot| self.rows.get(slot.0 as usize));
-        std::hint::black_box(
-            rows.fold(0, |any, row| any | row.stamp | u64::from(row.value.is_some())),
-        );
+    }
+
+    #[inline]
+    fn prefetch(&self, slot: Slot) {
+        // A row may run on into the cache line in which the next one begins.
+        prefetch_index(&self.rows, slot.0 as usize);
+        prefetch_index(&self.rows, slot.0 as usize + 1);
     }
 
     /// As [`Self::locate`], which it spares if `guess` is right.
@@ -222,12 +215,12 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
 
     /// The slot of `key`, which is made if there is none.
     pub(super) fn locate(&mut self, key: &K) -> Slot {
-        let hash = self.hasher.hash_one(key);
+        let hash = self.hash(key);
         self.find(hash, key).unwrap_or_else(|| self.allocate(hash, key.clone()))
     }
 
     #[cold]
-    fn allocate(&mut self, hash: u64, key: K) -> Slot {
+    fn allocate(&mut self, hash: KeyHash, key: K) -> Slot {
         let row = Row { key, value: None, stamp: BLANK };
         let slot = match self.free.pop() {
             Some(slot) => {
@@ -240,23 +233,14 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
                 Slot(slot)
             }
         };
-        let rehash = |slot: &Slot| hash_of(&self.hasher, &self.rows[slot.0 as usize].key);
-        let shard = &mut self.shards[Self::shard(hash)];
-        if shard.len() == shard.capacity() && shard.len() > 256 {
-            // It has seen enough keys to tell its share of those that are to come.
-            let share = shard.len() * self.expected_rows / self.rows.len();
-            let _ = shard.try_reserve(share.saturating_sub(shard.len()), rehash);
-        }
-        shard.insert_unique(hash, slot, rehash);
+        self.directory.insert(hash, slot);
         slot
     }
 
+    #[cold]
     fn release(&mut self, slot: Slot) {
-        let row = &mut self.rows[slot.0 as usize];
-        let hash = self.hasher.hash_one(&row.key);
-        row.stamp = BLANK;
-        if let Ok(entry) = self.shards[Self::shard(hash)].find_entry(hash, |&found| found == slot) {
-            entry.remove();
+        self.rows[slot.0 as usize].stamp = BLANK;
+        if self.directory.remove(self.hash(&self.rows[slot.0 as usize].key), slot) {
             self.free.push(slot);
         }
     }
@@ -311,13 +295,15 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
 
     pub(super) fn take_dirty(&mut self) -> Changes<K, V> {
         let mut changes = Changes::with_capacity(self.dirty.len());
-        for slot in self.dirty.drain(..) {
+        for (index, slot) in self.dirty.iter().enumerate() {
+            self.dirty.get(index + 16).inspect(|&&ahead| self.prefetch(ahead));
             let row = &mut self.rows[slot.0 as usize];
             row.stamp &= !DIRTY;
             if row.value.is_some() || !standfast_replication::Bug::MissDeletedKey.is_planted() {
                 changes.add(&row.key, row.value.as_ref());
             }
         }
+        self.dirty.clear();
         changes
     }
 
@@ -384,17 +370,16 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
 }
 
 impl<K, V, X> Drop for Table<K, V, X> {
-    /// While the kernel takes back one large block, no other thread can get memory from it.
+    /// While the kernel takes back a large block, no other thread can get memory from it. A table
+    /// is dropped just when its successor needs some, so it goes in small steps, with rests.
     fn drop(&mut self) {
-        while size_of_val(&self.rows[..]) > 8 << 20 {
-            self.rows.truncate(self.rows.len() - self.rows.len().div_ceil(16));
+        const STEP_BYTES: usize = 2 << 20;
+        while size_of_val(&self.rows[..]) > 4 * STEP_BYTES {
+            std::thread::sleep(std::time::Duration::from_micros(500));
+            self.rows.truncate(self.rows.len() - STEP_BYTES.div_ceil(size_of::<Row<K, V>>()));
             self.rows.shrink_to_fit();
         }
     }
-}
-
-fn hash_of(hasher: &foldhash::fast::RandomState, key: &impl Hash) -> u64 {
-    hasher.hash_one(key)
 }
 
 /// Lending a value to user code, which may or may not write it. No index could follow that.
@@ -411,7 +396,7 @@ impl<K: Key, V: Data> Table<K, V> {
         &mut self.rows[slot.0 as usize].value
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn close(&mut self, slot: Slot, written: bool) {
         let row = &self.rows[slot.0 as usize];
         if row.stamp == BLANK && row.value.is_none() {

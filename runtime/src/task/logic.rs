@@ -10,7 +10,7 @@ use crate::codec::Packet;
 use crate::data::{Data, Part};
 use crate::error::{Result, fail};
 use crate::event::DeadLetter;
-use crate::flow::{Chunk, Element, Flow, Mark, Next, Order, Outlet};
+use crate::flow::{Chunk, Flow, Mark, Next, Order, Outlet};
 use crate::graph::{Node, Plan};
 use crate::state::AnyTable;
 use crate::sync::Signal;
@@ -50,26 +50,35 @@ impl Turn<'_> {
         self.letters.obey(&mut Order::Mark(mark, self.flow));
     }
 
+    /// Passes the records at the front of `chunk` on as they are.
+    pub(crate) fn relay<T: Data>(
+        &mut self,
+        chunk: &Chunk,
+        limit: usize,
+        next: &mut Next<T>,
+    ) -> Result<Consumed> {
+        self.each(chunk, limit, |record: &T, time, turn| next.emit(record.clone(), time, turn.flow))
+    }
+
     /// Hands `process` the records at the front of `chunk`, until a mark or the end of the turn.
     #[inline]
     pub(crate) fn each<T: Data>(
         &mut self,
         chunk: &Chunk,
         limit: usize,
-        mut process: impl FnMut(T, Timestamp, &mut Self),
+        mut process: impl FnMut(&T, Timestamp, &mut Self),
     ) -> Result<Consumed> {
-        let mut count = 0;
-        for element in chunk.elements::<T>()?.iter().take(limit) {
-            count += 1;
-            match element {
-                Element::Record(record, time) => process(record.clone(), *time, self),
-                Element::Mark(mark) => return Ok(Consumed { count, mark: Some(*mark) }),
-            }
+        let stretch = chunk.stretch::<T>()?;
+        let (records, mark) = stretch.front();
+        let records = &records[..records.len().min(limit)];
+        for (index, record) in records.iter().enumerate() {
+            process(record, stretch.time(index), self);
             if self.is_over() {
-                break;
+                return Ok(Consumed { count: index + 1, mark: None });
             }
         }
-        Ok(Consumed { count, mark: None })
+        let mark = mark.filter(|_| records.len() < limit);
+        Ok(Consumed { count: records.len() + usize::from(mark.is_some()), mark })
     }
 }
 
@@ -254,7 +263,7 @@ impl<T: Data> Logic for Relay<T> {
     }
 
     fn consume(&mut self, chunk: &Chunk, limit: usize, turn: &mut Turn<'_>) -> Result<Consumed> {
-        turn.each(chunk, limit, |record, time, turn| self.next.emit(record, time, turn.flow))
+        turn.relay(chunk, limit, &mut self.next)
     }
 
     fn describe(&self, chunk: &Chunk) -> String {

@@ -38,7 +38,7 @@ impl Rig {
         let watermark = Element::Mark(Mark::Watermark(time));
         let element = record.map_or(watermark, |record| Element::Record(record, time));
         let inbox = &mut self.task.inboxes[0];
-        inbox.receive(inbox.queue().end(), Chunk::new(vec![element]));
+        inbox.receive(inbox.queue().end(), Chunk::of([element]));
     }
 
     /// Does all the work there is at `now`, and returns the records emitted.
@@ -52,9 +52,9 @@ impl Rig {
         self.task.seal(None, None, Form::Nothing)?;
         let (outbox, mut emitted) = (&mut self.task.outboxes[0], Vec::new());
         for chunk in outbox.queue().runs() {
-            for element in chunk.elements::<U>()? {
+            for element in chunk.stretch::<U>()?.elements() {
                 if let Element::Record(record, time) = element {
-                    emitted.push((record.clone(), *time));
+                    emitted.push((record.clone(), time));
                 }
             }
         }

@@ -16,7 +16,7 @@ use crate::time::Timestamp;
 /// How much a replica may do before it has to return to its driver.
 #[derive(Clone, Copy, Debug)]
 pub struct Pace<'a> {
-    /// The most units of work.
+    /// The most units of work. With none, a replica only serves control.
     pub stride: usize,
     /// The most rows to copy at a time, for a checkpoint or a joining standby.
     pub piece_rows: usize,
