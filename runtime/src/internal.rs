@@ -11,17 +11,19 @@ use standfast_replication::{Fence, Position};
 
 pub use crate::coordinator::{Coordinator, Effect, Fault, Mandate, Request, Stimulus, Stored};
 use crate::error::{Result, fail, suggest};
+use crate::graph::Node;
 pub use crate::graph::{Graph, Plan};
-use crate::graph::{Node, Role};
+pub use crate::logic::Counters;
 use crate::operator::Function;
 pub use crate::replica::{
     Call, Effects, Envelope, Input, Message, Notification, Replica, Reply, Stage, Worked,
 };
+use crate::shape::Role;
 #[cfg(feature = "cli")]
 pub use crate::store::{Archive, Listed};
 pub use crate::store::{Disk, Folder, Memory, Pending, Store, verify};
 pub use crate::sync::Signal;
-pub use crate::task::{Counters, Pace, Rig};
+pub use crate::task::{Pace, Rig};
 use crate::{
     AsyncCall, BatchId, Config, Data, Failure, Job, Part, Records, Recovery, Report, Running, Sink,
     Source,

@@ -55,10 +55,12 @@ mod flow;
 mod graph;
 #[doc(hidden)]
 pub mod internal;
+mod logic;
 mod monitor;
 mod operator;
 mod replica;
 mod running;
+mod shape;
 mod state;
 mod store;
 mod sync;

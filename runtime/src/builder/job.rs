@@ -13,8 +13,9 @@ use crate::data::Data;
 use crate::driver::Hook;
 use crate::error::Result;
 use crate::event::{DeadLetter, Event};
-use crate::graph::{Graph, Kind, Node, Plan, Role, Wire};
+use crate::graph::{Graph, Kind, Node, Plan, Wire};
 use crate::running::Running;
+use crate::shape::Role;
 
 /// A pipeline, before it starts.
 ///

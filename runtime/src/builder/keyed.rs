@@ -10,11 +10,12 @@ use parking_lot::Mutex;
 use super::{SessionWindows, Stream, Windows};
 use crate::connector::Failure;
 use crate::data::{Data, Key};
-use crate::graph::{Kind, MakeLogic, Node, Role, Wire};
+use crate::graph::{Kind, MakeLogic, Node, Wire};
 use crate::operator::{
     AsyncCall, AsyncLogic, AsyncOptions, Broadcast, Deduplicate, Either, Expiry, Function,
     IntervalJoin, Operator, OperatorLogic, StatefulMap, Window, WindowJoin, Wired,
 };
+use crate::shape::Role;
 use crate::state::{AnyTable, BroadcastState, Declare, SharedTable, State};
 
 /// Records of the type `T`, grouped by a key `K`. All records of one key go to one task.

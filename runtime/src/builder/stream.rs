@@ -8,8 +8,9 @@ use super::{Draft, Keyed};
 use crate::connector::{Closure, Failure, Output, Sink};
 use crate::data::{Data, Key};
 use crate::flow::{AnyNext, ByKey, EventTimeStep, FilterMap, FlatMap, Timeless, Watermarks};
-use crate::graph::{Kind, MakeStep, Node, NodeId, Role, Wire};
+use crate::graph::{Kind, MakeStep, Node, NodeId, Wire};
 use crate::operator::{AsyncCall, AsyncOptions, Either, Operator};
+use crate::shape::Role;
 use crate::time::Timestamp;
 
 /// Records of the type `T`, on their way through a job.

@@ -6,7 +6,7 @@ use standfast_replication::{Backoff, Time};
 
 use super::Failure;
 use crate::error::{Result, fail};
-use crate::task::Outside;
+use crate::logic::Outside;
 
 /// A connection that fails after this long has a new problem, not the old one again.
 const HEALED: Duration = Duration::from_secs(10);

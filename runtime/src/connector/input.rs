@@ -10,12 +10,11 @@ use futures::channel::oneshot;
 use futures::future::Shared;
 use parking_lot::Mutex;
 
-use super::{Batch, Failure, Source};
+use super::{Batch, Failure, Port, Source};
 use crate::codec;
 use crate::config::Config;
 use crate::data::{Data, Part};
 use crate::error::{Error, Result};
-use crate::graph::Port;
 use crate::sync::{Lane, Offer, Taken};
 
 /// The largest record that can be pushed, or read from a file.

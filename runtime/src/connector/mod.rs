@@ -41,6 +41,17 @@ pub use self::sink::{BatchId, RecordId, Records, Recovery, Sink};
 pub(crate) use self::sink_logic::SinkLogic;
 pub use self::source::{Batch, IterSource, Source};
 pub(crate) use self::source_logic::SourceLogic;
+use crate::config::Config;
+use crate::error::Error;
+
+/// The job's side of a handle that the application holds.
+pub(crate) trait Port: Send + Sync {
+    fn configure(&self, config: &Config);
+    /// A stop has been asked for.
+    fn stopping(&self);
+    /// The job is over.
+    fn close(&self, outcome: Option<&Error>);
+}
 
 /// What went wrong in the outside world.
 ///

@@ -11,12 +11,11 @@ use std::task::{Context, Poll, ready};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::{BatchId, Failure, Guarantee, Records, Recovery, Sink};
+use super::{BatchId, Failure, Guarantee, Port, Records, Recovery, Sink};
 use crate::codec;
 use crate::config::Config;
 use crate::data::Data;
 use crate::error::{Error, ErrorKind, Result};
-use crate::graph::Port;
 use crate::sync::{Lane, Offer};
 
 /// What the handle and the sink share.

@@ -20,10 +20,10 @@ use crate::config::Commit;
 use crate::data::{Data, Part};
 use crate::error::Result;
 use crate::flow::{Chunk, Mark, Order, Outlet};
-use crate::state::{AnyTable, Sorted, Table};
-use crate::task::{
+use crate::logic::{
     Answer, Consumed, KeepRecord, Logic, Outside, RewriteMark, Setup, Standing, Turn, predecessors,
 };
+use crate::state::{AnyTable, Sorted, Table};
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Prepared<K> {
@@ -92,14 +92,14 @@ pub(crate) struct SinkLogic<S: Sink<T>, T> {
 
 impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
     pub(crate) fn new(sink: Arc<S>, setup: &Setup<'_>) -> Self {
-        let config = &setup.plan.config;
+        let config = setup.config;
         Self {
             sink,
-            name: setup.node.name.clone(),
+            name: setup.name.to_owned(),
             store: setup.job,
-            job: job_of_sink(setup.job, &setup.node.name),
+            job: job_of_sink(setup.job, setup.name),
             part: setup.part,
-            commit: setup.plan.shape.commit,
+            commit: setup.commit,
             accepts_rollback: config.accept_rollback,
             write_bytes: config.channel_bytes,
             budget_bytes: config.outbox_bytes,

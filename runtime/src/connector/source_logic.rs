@@ -14,10 +14,10 @@ use crate::data::Part;
 use crate::error::{Result, fail};
 use crate::event::DeadLetter;
 use crate::flow::{Chunk, Columns, Element, Mark, Next, Outlet};
-use crate::state::{AnyTable, Table};
-use crate::task::{
+use crate::logic::{
     Answer, Consumed, KeepRecord, Logic, Outside, RewriteMark, Setup, Standing, Turn, predecessors,
 };
+use crate::state::{AnyTable, Table};
 use crate::time::Timestamp;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -54,14 +54,14 @@ pub(crate) struct SourceLogic<S: Source> {
 
 impl<S: Source> SourceLogic<S> {
     pub(crate) fn new(source: Arc<S>, setup: &Setup<'_>, next: Next<S::Record>) -> Self {
-        let config = &setup.plan.config;
+        let config = setup.config;
         Self {
             source,
-            name: setup.node.name.clone(),
+            name: setup.name.to_owned(),
             part: setup.part,
-            timed: setup.plan.graph.timed,
+            timed: setup.timed,
             batch_bytes: config.batch_bytes(),
-            idle_after: setup.node.idle_after,
+            idle_after: setup.idle_after,
             place: Table::new("position"),
             next,
             connection: Connection::new(config.retry_for),

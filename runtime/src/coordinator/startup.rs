@@ -6,7 +6,8 @@ use standfast_replication::{Placement, Seat};
 
 use crate::config::Commit;
 use crate::error::{Error, ErrorKind, Result, fail};
-use crate::graph::{Layout, Plan, Role};
+use crate::graph::Plan;
+use crate::shape::{Layout, Role};
 use crate::store::{Manifest, Saved, Savepoint, Store};
 
 /// What a coordinator may do if others could do the same.

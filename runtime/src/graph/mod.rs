@@ -2,27 +2,15 @@
 
 mod node;
 mod plan;
-mod shape;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub(crate) use self::node::{Kind, MakeLogic, MakeStep, Node, NodeId, Wire};
 pub use self::plan::Plan;
-pub use self::shape::Shape;
-pub(crate) use self::shape::{Layout, Link, OperatorShape, Role, Routing, TaskLayout};
-use crate::config::Config;
+use crate::connector::Port;
 use crate::error::Error;
 use crate::state::Migration;
-
-/// The job's side of a handle that the application holds.
-pub(crate) trait Port: Send + Sync {
-    fn configure(&self, config: &Config);
-    /// A stop has been asked for.
-    fn stopping(&self);
-    /// The job is over.
-    fn close(&self, outcome: Option<&Error>);
-}
 
 /// Nodes come after their inputs, so there is no cycle.
 #[derive(Clone, Default)]

@@ -5,11 +5,11 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Role, Routing};
 use crate::connector::{Guarantee, Sink, SinkLogic, Source, SourceLogic};
 use crate::data::Data;
 use crate::flow::{AnyNext, ByKey, Edge, InTurn, Route, Routed, Tee};
-use crate::task::{Logic, Relay, Setup};
+use crate::logic::{Logic, Relay, Setup};
+use crate::shape::{Role, Routing};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct NodeId(pub(crate) usize);

@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use standfast_replication::{JobRecord, ReplicaId, Seat, TaskId};
 
-use super::{Graph, Kind, Layout, NodeId, OperatorShape, Role, Routing, Shape, TaskLayout};
+use super::{Graph, Kind, NodeId};
 use crate::config::{Commit, Config, Mode, Overrides, variable_form};
 use crate::connector::{Guarantee, JobGuarantee};
 use crate::error::{Error, ErrorKind, Result, excerpt, fail, suggest};
 use crate::event::{DeadLetter, TaskName};
 use crate::flow::{AnyNext, Next, Tee};
-use crate::task::{Logic, Setup};
+use crate::logic::{Logic, Setup};
+use crate::shape::{Layout, Link, OperatorShape, Role, Routing, Shape, TaskLayout};
 
 const LONGEST_NAME_BYTES: usize = 200;
 
@@ -287,7 +288,16 @@ impl Plan {
         let layout = self.task(task);
         let head = self.heads[layout.operator];
         let node = &self.graph.nodes[head.0];
-        let setup = Setup { plan: self, node, part: layout.part, job };
+        let setup = Setup {
+            name: &node.name,
+            config: &self.config,
+            commit: self.shape.commit,
+            keyed: node.wire.routing == Routing::Keyed,
+            timed: self.graph.timed,
+            idle_after: node.idle_after,
+            part: layout.part,
+            job,
+        };
         let next = self.consumers_of(head, layout);
         let logic = match &node.kind {
             Kind::Head(_, logic) => logic(&setup, next),
@@ -319,7 +329,7 @@ impl Plan {
     }
 
     fn edge(&self, task: &TaskLayout, operator: usize, edge: usize) -> AnyNext {
-        let key = |link: &super::Link| (self.task(link.task).operator, link.edge);
+        let key = |link: &Link| (self.task(link.task).operator, link.edge);
         let first = task.outputs.partition_point(|link| key(link) < (operator, edge));
         let end = task.outputs.partition_point(|link| key(link) <= (operator, edge));
         (self.graph.nodes[self.heads[operator].0].wire.edge)(first..end)

@@ -20,8 +20,8 @@ use crate::config::Commit;
 use crate::error::Error;
 use crate::event::{Checkpoint, Event, Report, TaskName};
 use crate::graph::Plan;
+use crate::logic::Counters;
 use crate::replica::Vitals;
-use crate::task::Counters;
 use crate::time::Timestamp;
 
 const SAMPLE_PERIOD: Duration = Duration::from_secs(1);

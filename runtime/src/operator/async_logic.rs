@@ -18,12 +18,11 @@ use crate::data::{Data, Key, Part, key_group};
 use crate::error::{Result, contain_async};
 use crate::event::DeadLetter;
 use crate::flow::{Chunk, Mark, Next, Outlet};
-use crate::graph::Routing;
-use crate::state::{AnyTable, Sorted, Table};
-use crate::task::{
+use crate::logic::{
     Answer, Consumed, EventClock, KeepRecord, Logic, Outside, RewriteMark, Setup, Standing, Turn,
     predecessors,
 };
+use crate::state::{AnyTable, Sorted, Table};
 use crate::time::Timestamp;
 
 pub(crate) type Function<T, U> =
@@ -96,11 +95,11 @@ impl<K: Key, T: Data, U: Data> AsyncLogic<K, T, U> {
     ) -> Self {
         let (marks, lanes, uncalled, calls, alarms, ready, returned) = Default::default();
         Self {
-            name: setup.node.name.clone(),
-            salt: codec::digest(&(setup.job, &setup.node.name)),
+            name: setup.name.to_owned(),
+            salt: codec::digest(&(setup.job, setup.name)),
             part: setup.part,
-            keyed: setup.node.wire.routing == Routing::Keyed,
-            budget_bytes: setup.plan.config.outbox_bytes,
+            keyed: setup.keyed,
+            budget_bytes: setup.config.outbox_bytes,
             function,
             options,
             queue: Table::new("queue"),

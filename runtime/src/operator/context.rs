@@ -7,10 +7,10 @@ use super::timers::Owner;
 use super::{Operator, Timer};
 use crate::data::{Data, Key, Part, key_group};
 use crate::flow::Next;
+use crate::logic::{EventClock, Turn};
 use crate::state::{
     self, BroadcastState, ListState, ListView, MapState, MapView, SharedTable, Slot, State,
 };
-use crate::task::{EventClock, Turn};
 use crate::time::Timestamp;
 
 /// The current key's state and timers, the clocks, and the operator's output.

@@ -11,12 +11,11 @@ use crate::codec::{self, Packet};
 use crate::data::{Data, Key, Part, key_group};
 use crate::error::{Result, fail};
 use crate::flow::{Chunk, Next, Outlet, Routed};
-use crate::graph::Routing;
-use crate::state::{self, AnyTable, Collection, Declare, Lookahead, SharedTable, Slot, Table};
-use crate::task::{
+use crate::logic::{
     Answer, Consumed, EventClock, KeepRecord, Logic, Outside, RewriteMark, Setup, Standing, Turn,
     predecessors,
 };
+use crate::state::{self, AnyTable, Collection, Declare, Lookahead, SharedTable, Slot, Table};
 use crate::time::Timestamp;
 
 /// The table that holds [`Operator::State`].
@@ -108,7 +107,7 @@ impl<O: Operator, W: Wired<O::Key, O::In>> OperatorLogic<O, W> {
         operator.declare(&mut declared);
         let tables = Tables {
             part: setup.part,
-            keyed: setup.node.wire.routing == Routing::Keyed,
+            keyed: setup.keyed,
             default: O::State::default(),
             values: Table::new(STATE_TABLE),
             timers: Timers::new(),

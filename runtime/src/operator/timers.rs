@@ -5,8 +5,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::data::{Key, key_group};
+use crate::logic::EventClock;
 use crate::state::{Sorted, Table};
-use crate::task::EventClock;
 use crate::time::Timestamp;
 
 /// A moment at which [`Operator::on_timer`](crate::Operator::on_timer) is called for a key.

@@ -10,6 +10,7 @@ mod journaling;
 mod loading;
 mod message;
 mod primary;
+mod restoring;
 mod standby;
 
 use std::sync::Arc;
@@ -26,8 +27,9 @@ use self::standby::Standby;
 use crate::codec::Packet;
 use crate::error::{Error, Result, contain, contain_async};
 use crate::graph::Plan;
+use crate::logic::{Answer, Counters};
 use crate::store::Store;
-use crate::task::{Answer, Counters, Pace, Task};
+use crate::task::{Pace, Task};
 
 /// What all replicas of one generation share.
 pub struct Stage {

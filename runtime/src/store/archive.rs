@@ -12,8 +12,8 @@ use super::manifest::Savepoints;
 use super::{Folder, Manifest, Store, TaskPart, remote};
 use crate::codec;
 use crate::error::{Result, excerpt, fail, suggest};
-use crate::graph::Layout;
-use crate::task::Counters;
+use crate::logic::Counters;
+use crate::shape::{Layout, TaskLayout};
 
 /// A store that is only read. Its job may be running, and may clean up what is being read.
 pub struct Archive {
@@ -112,14 +112,14 @@ impl Archive {
     /// A description of a checkpoint, which is named by number or as a savepoint.
     pub async fn inspect(&self, which: Option<&str>) -> Result<Value> {
         let (id, Manifest { shape, tasks }, layout) = self.choose(which).await?;
-        let describe = |(task, part): (&crate::graph::TaskLayout, &TaskPart)| {
+        let describe = |(task, part): (&TaskLayout, &TaskPart)| {
             let operator = &shape.operators[task.operator];
             json!({
                 "operator": operator.name,
                 "task": task.part.index(),
                 "mode": operator.mode,
                 "state_version": operator.state_version,
-                "watermark": part.progress.watermark().map(|time| time.to_string()),
+                "watermark": part.progress.clock.shown().map(|time| time.to_string()),
                 "counts": part.progress.counters,
                 "in_flight_bytes": part.in_flight_bytes,
                 "files": part.rows.iter().chain(&part.in_flight).collect::<Vec<_>>(),

@@ -9,7 +9,7 @@ use super::{Store, failed, read, unseal, write};
 use crate::codec::Kind;
 use crate::error::{Error, Result, excerpt, fail, suggest};
 use crate::flow::Chunk;
-use crate::graph::Shape;
+use crate::shape::Shape;
 use crate::state::Rows;
 use crate::task::Progress;
 

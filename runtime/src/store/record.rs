@@ -11,7 +11,7 @@ use standfast_replication::{Completed, JobRecord};
 use super::{Manifest, Registry, Store, create, delete, list, numbers, seal, try_read, unseal};
 use crate::codec::Kind;
 use crate::error::{Error, ErrorKind, Result, fail};
-use crate::graph::Shape;
+use crate::shape::Shape;
 
 const FOLDER: &str = "job/";
 

@@ -87,11 +87,11 @@ impl Weigh for Entry {
 /// A task between two entries, but for its rows. A joining standby starts from this.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Image {
-    pub(super) progress: Progress,
-    pub(super) backlog: Queue<Chunk>,
-    pub(super) outboxes: Vec<Queue<Chunk>>,
+    pub(crate) progress: Progress,
+    pub(crate) backlog: Queue<Chunk>,
+    pub(crate) outboxes: Vec<Queue<Chunk>>,
     /// How many rows each table has, if that is known.
-    pub(super) sizes: Vec<usize>,
+    pub(crate) sizes: Vec<usize>,
 }
 
 /// The entry that is being made.
@@ -142,7 +142,7 @@ impl Task {
     }
 
     /// Moves the batches that steps have gathered into the outboxes.
-    pub(super) fn flush(&mut self) {
+    pub(crate) fn flush(&mut self) {
         let mut digests = std::mem::take(&mut self.open.digests);
         let mut order = Order::Flush {
             into: &mut |channel, chunk: Chunk| {

@@ -3,10 +3,7 @@
 //! A task is deterministic. Given the same elements and the same [`Step`]s, every replica of it
 //! writes the same state, and emits the same elements at the same positions.
 
-mod clock;
 mod entry;
-mod load;
-mod logic;
 mod replay;
 mod rig;
 mod run;
@@ -16,43 +13,20 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use standfast_replication::{CheckpointId, EntryIndex, Inbox, Outbox, Position, Queue, TaskId};
 
-pub(crate) use self::clock::EventClock;
 pub use self::entry::{Entry, Image};
 pub(crate) use self::entry::{Form, Piece};
 use self::entry::{Open, Step};
-pub(crate) use self::logic::{
-    Answer, Asks, Consumed, KeepRecord, Logic, Outside, Relay, RewriteMark, Setup, Standing, Turn,
-    View, predecessors,
-};
 pub(crate) use self::replay::Replayed;
 pub use self::rig::Rig;
 pub use self::run::Pace;
 use crate::error::{Result, fail};
 use crate::event::DeadLetter;
 use crate::flow::{Backlog, Chunk, Flow, Next, Order, StepStates};
-use crate::graph::{Plan, Role};
+use crate::graph::Plan;
+use crate::logic::{Counters, EventClock, Logic};
+use crate::shape::Role;
 use crate::state::Rows;
 use crate::time::Timestamp;
-
-/// A task's share of the job's record counts.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Counters {
-    pub(crate) records_in: u64,
-    pub(crate) records_out: u64,
-    pub(crate) late: u64,
-    pub(crate) dead_letters: u64,
-}
-
-impl std::iter::Sum for Counters {
-    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
-        all.fold(Self::default(), |sum, more| Self {
-            records_in: sum.records_in + more.records_in,
-            records_out: sum.records_out + more.records_out,
-            late: sum.late + more.late,
-            dead_letters: sum.dead_letters + more.dead_letters,
-        })
-    }
-}
 
 /// Where a task cut for a checkpoint.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -66,24 +40,17 @@ pub(crate) struct CutMark {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Progress {
     inputs: Vec<Position>,
-    clock: EventClock,
-    now: Timestamp,
-    steps: StepStates,
+    pub(crate) clock: EventClock,
+    pub(crate) now: Timestamp,
+    pub(crate) steps: StepStates,
     pub(crate) counters: Counters,
     pub(crate) cut: CutMark,
 }
 
-#[cfg(feature = "cli")]
-impl Progress {
-    pub(crate) fn watermark(&self) -> Option<Timestamp> {
-        self.clock.shown()
-    }
-}
-
 pub(crate) struct Task {
-    plan: Arc<Plan>,
-    id: TaskId,
-    job: u64,
+    pub(crate) plan: Arc<Plan>,
+    pub(crate) id: TaskId,
+    pub(crate) job: u64,
     pub(crate) logic: Box<dyn Logic>,
     letters: Next<DeadLetter>,
     /// One for each input channel, then the backlog: what a source read, or a restore left.
@@ -91,7 +58,7 @@ pub(crate) struct Task {
     /// One for each output channel. A sink has one for the outside world.
     pub(crate) outboxes: Vec<Outbox<Chunk>>,
     pub(crate) clock: EventClock,
-    now: Timestamp,
+    pub(crate) now: Timestamp,
     random: fastrand::Rng,
     pub(crate) counters: Counters,
     /// For monitoring alone: the records that this replica has processed.
@@ -186,19 +153,19 @@ impl Task {
         loaded
     }
 
-    fn order(&mut self, order: &mut Order<'_>) {
+    pub(crate) fn order(&mut self, order: &mut Order<'_>) {
         self.logic.outlet().obey(order);
         self.letters.obey(order);
     }
 
-    fn survey(&mut self) {
+    pub(crate) fn survey(&mut self) {
         let mut held = Backlog::default();
         self.order(&mut Order::Survey(&mut held));
         self.held = held;
     }
 }
 
-fn apply_rows(logic: &mut (dyn Logic + 'static), rows: &Rows) -> Result<()> {
+pub(crate) fn apply_rows(logic: &mut (dyn Logic + 'static), rows: &Rows) -> Result<()> {
     let mut applied = None;
     logic.each_table(|table| {
         if table.name() == rows.table {

@@ -5,11 +5,12 @@
 
 use standfast_replication::{CheckpointId, Probe, Time};
 
-use super::{Outside, Standing, Step, Task, Turn};
+use super::{Step, Task};
 use crate::config::Poison;
 use crate::error::{Error, ErrorKind, Result, contain};
 use crate::event::DeadLetter;
 use crate::flow::Order;
+use crate::logic::{Outside, Standing, Turn, View};
 use crate::sync::Signal;
 use crate::time::Timestamp;
 
@@ -238,7 +239,7 @@ impl Task {
     }
 
     /// Lets the logic of a primary deal with the outside world.
-    pub(crate) fn drive(&mut self, view: super::View<'_>) -> Result<Standing> {
+    pub(crate) fn drive(&mut self, view: View<'_>) -> Result<Standing> {
         let channels = self.plan.task(self.id).outputs.len();
         let backlog = self.backlog();
         let standing = self.logic.drive(&mut Outside {

@@ -112,7 +112,7 @@ async fn case_9_behind_a_stalled_sink_an_unaligned_checkpoint_and_a_stop_still_f
     for &mode in Mode::ALL {
         let (tap, vault, disk) = (Tap::default(), Vault::new(), Disk::default());
         let config = config(mode)
-            .channel_bytes(16 << 10)
+            .channel_bytes(8 << 10)
             .alignment(Alignment::Unaligned)
             .alignment_timeout(ms(5));
         vault.stalled.set(true);

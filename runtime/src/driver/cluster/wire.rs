@@ -13,8 +13,8 @@ use crate::codec::{self, HEADER_BYTES, Kind, Packet};
 use crate::coordinator::Request;
 use crate::error::{Error, ErrorKind, Result, contain, fail};
 use crate::event::Event;
-use crate::graph::Shape;
 use crate::replica::{Envelope, Message, Notification, Vitals};
+use crate::shape::Shape;
 
 /// It rises with any change to [`Hello`], to [`Word`], or to what they hold.
 pub(super) const VERSION: u16 = 1;

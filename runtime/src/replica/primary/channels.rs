@@ -3,8 +3,8 @@
 use standfast_replication::{CheckpointId, Mode, Outbox, Throttle};
 
 use super::Primary;
-use crate::graph::Link;
 use crate::replica::{Context, Message};
+use crate::shape::Link;
 use crate::task::Task;
 
 impl Primary {

@@ -3,9 +3,9 @@
 use standfast_replication::{Bug, EntryIndex, JobRecord, Probe, ReplicaId, TaskId};
 
 use super::Primary;
-use crate::graph::Link;
 use crate::replica::journaling::JOURNAL;
 use crate::replica::{Context, Envelope, Input, Message, Reply, Returned, Stop};
+use crate::shape::Link;
 use crate::task::Task;
 
 impl Primary {

@@ -23,8 +23,9 @@ use super::standby::diverged;
 use super::{Context, Message, Notification, Returned, Stop, Worked};
 use crate::codec::Packet;
 use crate::error::Result;
+use crate::logic::{Asks, Counters, Standing, View};
 use crate::store::Recovered;
-use crate::task::{Asks, Counters, CutMark, Entry, Form, Pace, Replayed, Standing, Task, View};
+use crate::task::{CutMark, Entry, Form, Pace, Replayed, Task};
 
 /// A busy task seals at least this often, as long as its followers keep up.
 const ENTRY_SPAN: Duration = Duration::from_millis(1);

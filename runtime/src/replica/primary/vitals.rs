@@ -7,9 +7,10 @@ use serde::{Deserialize, Serialize};
 use standfast_replication::{Fence, Outbox, Position, TaskId, Time, Weigh};
 
 use super::Primary;
-use crate::graph::Role;
+use crate::logic::Counters;
 use crate::replica::Context;
-use crate::task::{Counters, Task};
+use crate::shape::Role;
+use crate::task::Task;
 use crate::time::Timestamp;
 
 /// With this many samples unconsumed, the delay is that of the oldest anyway.

@@ -11,8 +11,8 @@ use crate::driver::Command;
 use crate::driver::cluster::wire::Word;
 use crate::error::{Error, ErrorKind, Result, fail};
 use crate::event::Event;
-use crate::graph::Shape;
 use crate::replica::{Input, Notification, Stage};
+use crate::shape::Shape;
 
 const VITALS_PERIOD: Duration = Duration::from_millis(250);
 

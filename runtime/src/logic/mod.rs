@@ -1,27 +1,57 @@
 //! What heads a task: a source, an operator, an async call, a sink, or nothing at all.
 
+mod clock;
+
 use std::any::Any;
+use std::time::Duration;
 
 use futures::future::BoxFuture;
+use serde::{Deserialize, Serialize};
 use standfast_replication::{CheckpointId, EntryIndex, Fence, Inbox, JobRecord, Outbox, Time};
 
-use super::{Counters, EventClock};
+pub(crate) use self::clock::EventClock;
 use crate::codec::Packet;
+use crate::config::{Commit, Config};
 use crate::data::{Data, Part};
 use crate::error::{Result, fail};
 use crate::event::DeadLetter;
 use crate::flow::{Chunk, Flow, Mark, Next, Order, Outlet};
-use crate::graph::{Node, Plan};
 use crate::state::AnyTable;
 use crate::sync::Signal;
 use crate::time::Timestamp;
 
 /// What logic is told when it is made.
 pub(crate) struct Setup<'a> {
-    pub(crate) plan: &'a Plan,
-    pub(crate) node: &'a Node,
+    pub(crate) name: &'a str,
+    pub(crate) config: &'a Config,
+    pub(crate) commit: Commit,
+    /// Whether its input is routed by key.
+    pub(crate) keyed: bool,
+    /// Whether any record of the job is given an event time.
+    pub(crate) timed: bool,
+    pub(crate) idle_after: Option<Duration>,
     pub(crate) part: Part,
     pub(crate) job: u64,
+}
+
+/// A task's share of the job's record counts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counters {
+    pub(crate) records_in: u64,
+    pub(crate) records_out: u64,
+    pub(crate) late: u64,
+    pub(crate) dead_letters: u64,
+}
+
+impl std::iter::Sum for Counters {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        all.fold(Self::default(), |sum, more| Self {
+            records_in: sum.records_in + more.records_in,
+            records_out: sum.records_out + more.records_out,
+            late: sum.late + more.late,
+            dead_letters: sum.dead_letters + more.dead_letters,
+        })
+    }
 }
 
 /// What logic works with while it processes elements. On every replica it is the same.
@@ -34,8 +64,8 @@ pub(crate) struct Turn<'a> {
     pub(crate) clock: &'a EventClock,
     pub(crate) now: Timestamp,
     pub(crate) random: &'a mut fastrand::Rng,
-    pub(super) signal: &'a Signal,
-    pub(super) batch_bytes: usize,
+    pub(crate) signal: &'a Signal,
+    pub(crate) batch_bytes: usize,
 }
 
 impl Turn<'_> {

@@ -7,12 +7,13 @@
 
 use standfast_replication::{CheckpointId, Completed, Generation, Probe};
 
-use super::{EventClock, Form, Image, Logic, Task, apply_rows};
 use crate::data::Part;
 use crate::error::{Result, fail};
 use crate::flow::{Chunk, Flow, Mark, Order};
-use crate::graph::{Layout, OperatorShape, Role};
+use crate::logic::{EventClock, Logic};
+use crate::shape::{Layout, OperatorShape, Role};
 use crate::store::{InFlight, Manifest, Store, TaskPart};
+use crate::task::{Form, Image, Task, apply_rows};
 
 /// A checkpoint of an earlier generation, seen from one new task.
 struct Ancestry<'a> {
@@ -26,7 +27,7 @@ struct Ancestry<'a> {
 
 impl Task {
     /// Loads `checkpoint`, if any. Returns the first journal segment that it does not cover.
-    pub(crate) async fn load(
+    pub(super) async fn load(
         &mut self,
         store: &dyn Store,
         checkpoint: Option<Completed>,
@@ -61,7 +62,7 @@ impl Task {
     }
 
     /// Loads only the rows of a checkpoint of this generation, for a standby that will catch up.
-    pub(crate) async fn load_for_join(
+    pub(super) async fn load_for_join(
         &mut self,
         store: &dyn Store,
         id: CheckpointId,
