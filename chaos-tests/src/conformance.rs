@@ -18,6 +18,12 @@ fn digests<T: Data>(records: &[T]) -> Vec<u64> {
 /// returns, also after that position has been stored.
 ///
 /// It reads as one task, and no further than `expected` goes, so an endless source will do.
+///
+/// ```
+/// # use standfast::{IterSource, block_on};
+/// block_on(standfast_chaos::check_source(IterSource::new(1..=3), &[1, 2, 3]))?;
+/// # Ok::<(), standfast_chaos::Violation>(())
+/// ```
 pub async fn check_source<S: Source>(source: S, expected: &[S::Record]) -> Result<(), Violation> {
     let positions = read_from(&source, S::Position::default(), expected, 0).await?;
     for (position, given) in positions.iter().step_by(positions.len().div_ceil(20).max(1)) {
@@ -63,6 +69,21 @@ async fn read_from<S: Source>(
 /// `records` must be at least ten distinct records, and the destination must be empty. `visible`
 /// reads what the destination shows as final, in any order. A sink that promises less than exactly
 /// once may show a record again, and show it early, but must lose none.
+///
+/// ```
+/// # use std::collections::BTreeMap;
+/// # use std::sync::{Arc, Mutex};
+/// # use standfast::{Idempotent, RecordId, block_on};
+/// let table = Arc::new(Mutex::new(BTreeMap::new()));
+/// let rows = table.clone();
+/// let sink = Idempotent::new(move |records: Vec<(RecordId, u32)>| {
+///     rows.lock().unwrap().extend(records.into_iter().map(|(_, n)| (n, n)));
+///     async { Ok(()) }
+/// });
+/// let visible = async || table.lock().unwrap().values().copied().collect();
+/// block_on(standfast_chaos::check_sink(sink, &Vec::from_iter(0..10), visible))?;
+/// # Ok::<(), standfast_chaos::Violation>(())
+/// ```
 pub async fn check_sink<T: Data, S: Sink<T>>(
     sink: S,
     records: &[T],

@@ -31,7 +31,7 @@ impl Outputs {
 
     /// The job's record counts at its end.
     pub fn report(&self) -> Report {
-        self.report.unwrap_or_default()
+        self.report.clone().unwrap_or_default()
     }
 }
 

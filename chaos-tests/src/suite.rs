@@ -21,8 +21,10 @@ use crate::{Outputs, Scenario, Summary, Violation, sim, threads};
 /// Reads what a sink has committed.
 type Collect = Box<dyn Fn() -> Result<Box<dyn Any>, String>>;
 /// Puts a stand-in into a graph. A sink writes below the folder, if one is given.
-type Swap = Box<dyn Fn(&mut Graph, &Weather, Option<&Path>) -> standfast::Result<Option<Collect>>>;
-type Check = Box<dyn Fn(&Outputs) -> Result<(), String>>;
+type Swap = Box<
+    dyn Fn(&mut Graph, &Weather, Option<&Path>) -> standfast::Result<Option<Collect>> + Send + Sync,
+>;
+type Check = Box<dyn Fn(&Outputs) -> Result<(), String> + Send + Sync>;
 /// A sink's records as text, by digest.
 type Describe = fn(&Outputs, &str) -> Vec<(u64, String)>;
 
@@ -33,7 +35,7 @@ type Describe = fn(&Outputs, &str) -> Vec<(u64, String)>;
 /// job whose results do not depend on the order in which streams merge, or on the clock.
 #[must_use = "a suite does nothing until it is run"]
 pub struct Chaos {
-    build: Box<dyn Fn() -> Job>,
+    build: Box<dyn Fn() -> Job + Send + Sync>,
     swaps: Vec<(String, Swap)>,
     describers: Vec<(String, Describe)>,
     check: Option<Check>,
@@ -41,7 +43,7 @@ pub struct Chaos {
     pub(crate) checks_partial_output: bool,
     /// In virtual time.
     pub(crate) patience: Duration,
-    configure: Box<dyn Fn(Config) -> Config>,
+    configure: Box<dyn Fn(Config) -> Config + Send + Sync>,
     seeds: Range<u64>,
     modes: Vec<Mode>,
 }
@@ -69,7 +71,7 @@ pub(crate) struct Run {
 
 impl Chaos {
     /// A suite for the job that `build` makes. It is called once for each run.
-    pub fn new(build: impl Fn() -> Job + 'static) -> Self {
+    pub fn new(build: impl Fn() -> Job + Send + Sync + 'static) -> Self {
         Self {
             build: Box::new(build),
             swaps: Vec::new(),
@@ -135,6 +137,8 @@ impl Chaos {
         mut self,
         name: &str,
         swap: impl Fn(&str, &mut Graph, &Weather, Option<&Path>) -> standfast::Result<Option<Collect>>
+        + Send
+        + Sync
         + 'static,
     ) -> Self {
         let own = name.to_owned();
@@ -147,13 +151,19 @@ impl Chaos {
 
     /// What must hold of every finished run, instead of equalling a run without faults. It may
     /// return an error, or panic.
-    pub fn check(mut self, check: impl Fn(&Outputs) -> Result<(), String> + 'static) -> Self {
+    pub fn check(
+        mut self,
+        check: impl Fn(&Outputs) -> Result<(), String> + Send + Sync + 'static,
+    ) -> Self {
         self.check = Some(Box::new(check));
         self
     }
 
     /// Has the last word on the settings that a seed picks.
-    pub fn configure(mut self, configure: impl Fn(Config) -> Config + 'static) -> Self {
+    pub fn configure(
+        mut self,
+        configure: impl Fn(Config) -> Config + Send + Sync + 'static,
+    ) -> Self {
         self.configure = Box::new(configure);
         self
     }
@@ -171,6 +181,10 @@ impl Chaos {
     }
 
     /// Runs every seed in the simulator, and stops at the first that fails.
+    ///
+    /// # Errors
+    /// That seed, with its timeline; an operator that is not deterministic; or a job that cannot
+    /// run as it is set up.
     pub fn run(&self) -> Result<Summary, Violation> {
         let clean = self.clean_run()?;
         self.probe_determinism()?;

@@ -7,7 +7,7 @@ use serde::Serialize;
 use crate::Scenario;
 
 /// What a suite that passed went through.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Summary {
     /// How many runs there were.
@@ -21,7 +21,8 @@ pub struct Summary {
     /// Runs that rightly ended in an error: with `commit = "replicated"`, a task lost all its
     /// replicas.
     pub refused: u64,
-    /// A hash of all that happened in the simulator. The same seeds give the same hash.
+    /// A hash of all that happened in the simulator. Within one release, the same seeds give the
+    /// same hash.
     pub trace_hash: u64,
 }
 

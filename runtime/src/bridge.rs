@@ -2,6 +2,40 @@
 //!
 //! Backpressure holds in both directions as long as senders await [`actix::Addr::send`].
 //! `do_send` ignores every bound.
+//!
+//! ```
+//! use actix::{Actor, Context, Handler};
+//! use standfast::bridge::{Committed, Inlet, Push, forward};
+//! use standfast::{Config, Job};
+//!
+//! struct Printer;
+//!
+//! impl Actor for Printer {
+//!     type Context = Context<Self>;
+//! }
+//!
+//! impl Handler<Committed<u32>> for Printer {
+//!     type Result = ();
+//!
+//!     fn handle(&mut self, Committed(square): Committed<u32>, _: &mut Context<Self>) {
+//!         println!("{square}");
+//!     }
+//! }
+//!
+//! actix::System::new().block_on(async {
+//!     let job = Job::new("squares");
+//!     let (input, numbers) = job.input::<u32>("numbers");
+//!     let squares = numbers.map(|n| n * n).output("squares");
+//!     let _running = job.start(Config::new()).await?;
+//!
+//!     let inlet = Inlet::new(input).start();
+//!     inlet.send(Push(7)).await??;
+//!     drop(inlet);
+//!     forward(squares, Printer.start().recipient()).await?;
+//!     Ok::<(), Box<dyn std::error::Error>>(())
+//! })?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 use actix::{Actor, AtomicResponse, Context, Handler, Message, Recipient, WrapFuture};
 
@@ -50,7 +84,10 @@ impl<T> Message for Committed<T> {
 }
 
 /// Sends `output` to an actor, each record once the one before has been handled. It returns when
-/// the job ends, or with an error if the job fails or the actor stops.
+/// the job ends. Cancelling it drops the output.
+///
+/// # Errors
+/// If the job fails, or the actor stops.
 pub async fn forward<T: Data>(mut output: Output<T>, to: Recipient<Committed<T>>) -> Result<()> {
     while let Some(record) = output.next().await {
         let sent = to.send(Committed(record?)).await;

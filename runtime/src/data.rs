@@ -3,8 +3,8 @@
 use std::hash::Hash;
 use std::ops::Range;
 
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
 use crate::codec;
 
@@ -38,7 +38,7 @@ pub(crate) fn key_group(key: &impl Serialize) -> usize {
 }
 
 /// Which of an operator's parallel tasks this is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Part {
     index: usize,
     count: usize,

@@ -158,7 +158,7 @@ pub enum Event {
 }
 
 /// A completed checkpoint.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Checkpoint {
     /// Its number.
@@ -211,7 +211,7 @@ impl fmt::Display for Event {
 ///
 /// The record counts are part of the job's state: they are exact through failures, and go on from
 /// a restored checkpoint. The others count from this start.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Report {
     /// Records that sources gave.

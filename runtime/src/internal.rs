@@ -41,7 +41,8 @@ pub async fn start(graph: Graph, config: Config, store: Option<Arc<dyn Store>>) 
 
 /// Checks settings as far as that is possible without a job.
 pub fn check(config: &Config) -> Result<()> {
-    config.check()
+    config.check()?;
+    config.check_modes()
 }
 
 /// The record counts of some tasks.

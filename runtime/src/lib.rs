@@ -24,7 +24,7 @@
 //!
 //! lines.send("to be or not to be".into()).await?;
 //! lines.close();
-//! assert_eq!(counts.to_vec().await?[4..], ["to 2", "be 2"]);
+//! assert_eq!(counts.into_vec().await?[4..], ["to 2", "be 2"]);
 //! assert_eq!(running.wait().await?.records_out, 6);
 //! # Ok(())
 //! # }
@@ -39,6 +39,9 @@
 //! | run on several machines (feature `cluster`) | [`Cluster`] |
 //! | choose what failures cost | [`Mode`], [`Commit`], [`Guarantee`] |
 //! | watch, steer and break a job | [`Running`], [`Handle`], [`Event`], [`Snapshot`], [`Faults`] |
+//!
+//! Events, snapshots, reports and errors can be serialised, for logs and dashboards. Later
+//! releases may add fields and variants to those forms.
 
 #[cfg(feature = "actix")]
 pub mod bridge;
@@ -104,7 +107,7 @@ pub use time::Timestamp;
 /// let job = Job::new("squares");
 /// let squares = job.source("numbers", IterSource::new(1..=3)).map(|n: u32| n * n).output("squares");
 /// let running = block_on(job.start(Config::new()))?;
-/// assert_eq!(block_on(squares.to_vec())?, [1, 4, 9]);
+/// assert_eq!(block_on(squares.into_vec())?, [1, 4, 9]);
 /// block_on(running.wait())?;
 /// # Ok::<(), standfast::Error>(())
 /// ```

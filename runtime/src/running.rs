@@ -7,9 +7,10 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use futures::StreamExt;
 use futures::channel::oneshot;
+use futures::future::Shared;
 use futures::stream::BoxStream;
+use futures::{FutureExt, StreamExt};
 use standfast_replication::Intent;
 use tokio::sync::{broadcast, mpsc};
 
@@ -32,7 +33,7 @@ use crate::store::Store;
 pub struct Running {
     handle: Handle,
     started: oneshot::Receiver<()>,
-    outcome: oneshot::Receiver<Result<()>>,
+    outcome: Shared<oneshot::Receiver<Result<()>>>,
     thread: Option<Thread>,
 }
 
@@ -45,7 +46,7 @@ impl Running {
         let Launched { commands, events, board, started, outcome, thread } =
             driver::launch(plan, hooks, store)?;
         let handle = Handle(Arc::new(Links { commands, events, board }));
-        Ok(Self { handle, started, outcome, thread: Some(thread) })
+        Ok(Self { handle, started, outcome: outcome.shared(), thread: Some(thread) })
     }
 
     pub(crate) async fn started(mut self) -> Result<Self> {
@@ -61,9 +62,31 @@ impl Running {
     }
 
     /// Waits until every input has ended and all output is committed, or until the job is stopped
-    /// or fails. Keep reading its outputs meanwhile. Cancelling this drops the job.
-    pub async fn wait(mut self) -> Result<Report> {
-        (&mut self.outcome).await.unwrap_or_else(|_| Err(Error::stopped()))?;
+    /// or fails. Keep reading its outputs meanwhile.
+    ///
+    /// Cancel-safe, so it can race a signal to stop:
+    ///
+    /// ```
+    /// # use standfast::{Config, Job};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> standfast::Result<()> {
+    /// # let job = Job::new("example");
+    /// # let (_input, numbers) = job.input::<u64>("numbers");
+    /// # numbers.for_each("end", drop);
+    /// # let shutdown = async {};
+    /// let running = job.start(Config::new()).await?;
+    /// let report = tokio::select! {
+    ///     ended = running.wait() => ended?,
+    ///     () = shutdown => running.stop().await?,
+    /// };
+    /// # Ok(())
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    /// The one that ended the job, each time it is asked.
+    pub async fn wait(&self) -> Result<Report> {
+        self.outcome.clone().await.unwrap_or_else(|_| Err(Error::stopped()))?;
         Ok(self.report())
     }
 
@@ -74,6 +97,12 @@ impl Running {
     ///
     /// In a cluster only this node ends, once it has handed its tasks to the others. The last
     /// node to go takes the last checkpoint.
+    ///
+    /// Cancelling this abandons the job. [`Handle::request_stop`] and `wait` do not.
+    ///
+    /// # Errors
+    /// The one that ended the job, or [`Timeout`](crate::ErrorKind::Timeout) after
+    /// [`Config::stop_timeout`].
     pub async fn stop(self) -> Result<Report> {
         self.request_stop();
         self.wait().await
@@ -112,7 +141,9 @@ struct Links {
 /// Watches and steers a running job. It does not keep the job alive.
 ///
 /// Once the job is over, requests fail with [`ErrorKind::Stopped`](crate::ErrorKind::Stopped).
-/// Cancelling a request stops the waiting, but may not stop the request.
+/// One that names no task or operator of the job fails with
+/// [`ErrorKind::Request`](crate::ErrorKind::Request). Cancelling a request stops the waiting, but
+/// may not stop the request.
 ///
 /// ```
 /// # use standfast::{Config, Job, State};
@@ -207,8 +238,8 @@ impl Handle {
     }
 
     /// Goes on under other settings, such as another mode or parallelism, through a checkpoint.
-    /// Returns how long processing paused. The store and `fuse` cannot change, and `threads` and
-    /// `hang_timeout` stay as they are. A cluster refuses this: restart its nodes in turn.
+    /// Returns how long processing paused. The store and `fuse` cannot change, and `threads`,
+    /// `hang_timeout` and `monitor` stay as they are. A cluster refuses this: restart its nodes in turn.
     pub async fn reconfigure(&self, config: Config) -> Result<Duration> {
         self.ask(Request::Reconfigure(Box::new(config))).await
     }

@@ -73,7 +73,7 @@ pub(super) fn check(blueprint: &Blueprint, outputs: &Outputs) -> Result<(), Stri
             finished,
         )?;
     }
-    let Some(report) = outputs.report else { return Ok(()) };
+    let Some(report) = &outputs.report else { return Ok(()) };
     histories.iter().try_for_each(|(&(stage, key), history)| replay(stage, key, history))?;
     let counted = [report.records_in, report.records_out, report.late, report.dead_letters];
     let truth =

@@ -39,7 +39,7 @@ fn sorted<T: Ord>(items: impl IntoIterator<Item = T>) -> Vec<T> {
 
 fn agrees<T: Data + Ord + Debug>(
     (seed, lag, events): (u64, i64, &[(Event, i64)]),
-    build: impl Fn(Stream<Event>) -> Stream<T> + 'static,
+    build: impl Fn(Stream<Event>) -> Stream<T> + Send + Sync + 'static,
     (expected, late): (Vec<T>, u64),
 ) {
     let job = move || {

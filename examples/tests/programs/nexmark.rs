@@ -58,7 +58,7 @@ async fn equals_sql(query: Query, mode: Mode, sql: &str) {
         Config::new().mode(mode).parallelism(2).checkpoint_interval(Duration::from_millis(100));
     let running = job.start(config).await.unwrap();
     tokio::spawn(kill_in_turn(running.handle(), Duration::from_millis(50)));
-    let mut rows = output.to_vec().await.unwrap();
+    let mut rows = output.into_vec().await.unwrap();
     let report = running.wait().await.unwrap();
     assert!(report.failovers + report.rollbacks >= 2 && report.late == 0, "{report:?}");
     rows.sort();

@@ -220,7 +220,8 @@ async fn a_job_moves_between_one_process_and_a_cluster_and_takes_new_settings_no
     rig.flows().await;
     within(nodes[1].savepoint("kept")).await.unwrap();
     nodes[2].request_stop_everywhere();
-    let reports = within(try_join_all(nodes.into_iter().map(Running::wait))).await.unwrap();
+    let reports =
+        within(try_join_all(nodes.into_iter().map(async |node| node.wait().await))).await.unwrap();
     assert!(reports.iter().all(|report| report.records_out == 500), "{reports:?}");
 
     let _alone = rig.start(rig.alone()).await;

@@ -17,7 +17,6 @@ use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
 use standfast::{Commit, Config, Event, Job, Kafka, Mode, Output, Timestamp, Watermarks, Window};
 use standfast_examples::ledger::{self, Payment};
 
-use crate::postgres::old_copy_is_refused;
 use crate::support::*;
 
 struct Brokers {

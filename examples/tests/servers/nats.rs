@@ -6,7 +6,6 @@ use async_nats::jetstream::{self, Context, stream};
 use standfast::{Commit, Config, Job, Mode, Nats, Poison};
 use standfast_examples::ledger::{self, Payment, Posting};
 
-use crate::postgres::old_copy_is_refused;
 use crate::support::*;
 
 const URL_VARIABLE: &str = "LEDGER_NATS_URL";

@@ -6,8 +6,8 @@ use std::process::Command;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
-use standfast::{Config, IterSource, Job, PostgresSink, Sink, State, Tls};
+use serde_json::json;
+use standfast::{Config, IterSource, Job, PostgresSink, State, Tls};
 
 use crate::support::*;
 
@@ -260,22 +260,6 @@ async fn rows_whose_key_is_null_or_absent_are_not_taken_for_one() {
     job.source("rows", IterSource::new(rows.as_array().unwrap().clone())).sink("upserts", sink);
     within(job.start(Config::new()).await.unwrap().wait()).await.unwrap();
     assert_eq!(server.query("SELECT n FROM pairs ORDER BY 1"), "1\n2\n3\n4\n6");
-}
-
-/// Writes 20 records in two runs. A copy of the store from between them must then be refused,
-/// even with `accept_rollback`. The sinks of the other servers are tried with this too.
-pub async fn old_copy_is_refused<S: Sink<Value>>(scratch: &Scratch, sink: impl Fn() -> S) {
-    let job = |count: u32| {
-        let job = Job::new("test");
-        job.source("in", IterSource::new(0..count)).map(|n| json!({ "n": n })).sink("out", sink());
-        job
-    };
-    let config = |store| Config::new().store(scratch.path(store)).accept_rollback(true);
-    within(job(10).start(config("store")).await.unwrap().wait()).await.unwrap();
-    succeeded(scratch.command("cp", "-r store copy").output().unwrap());
-    within(job(20).start(config("store")).await.unwrap().wait()).await.unwrap();
-    let refused = failure_of(job(30), config("copy")).await;
-    assert!(refused.contains("after this copy of the store was made"), "{refused}");
 }
 
 #[tokio::test]

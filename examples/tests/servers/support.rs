@@ -8,7 +8,8 @@ use std::sync::atomic::{AtomicU16, Ordering::SeqCst};
 use std::time::Duration;
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
-use standfast::Tls;
+use serde_json::{Value, json};
+use standfast::{Config, IterSource, Job, Sink, Tls};
 
 pub use crate::common::*;
 
@@ -138,4 +139,20 @@ pub async fn kill_each_task(job: &standfast::Handle) {
         within(job.protected()).await.unwrap();
         job.faults().kill_primary(task).await.unwrap();
     }
+}
+
+/// Writes 20 records in two runs. A copy of the store from between them must then be refused,
+/// even with `accept_rollback`.
+pub async fn old_copy_is_refused<S: Sink<Value>>(scratch: &Scratch, sink: impl Fn() -> S) {
+    let job = |count: u32| {
+        let job = Job::new("test");
+        job.source("in", IterSource::new(0..count)).map(|n| json!({ "n": n })).sink("out", sink());
+        job
+    };
+    let config = |store| Config::new().store(scratch.path(store)).accept_rollback(true);
+    within(job(10).start(config("store")).await.unwrap().wait()).await.unwrap();
+    succeeded(scratch.command("cp", "-r store copy").output().unwrap());
+    within(job(20).start(config("store")).await.unwrap().wait()).await.unwrap();
+    let refused = failure_of(job(30), config("copy")).await;
+    assert!(refused.contains("after this copy of the store was made"), "{refused}");
 }

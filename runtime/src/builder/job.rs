@@ -28,7 +28,7 @@ use crate::shape::Role;
 /// let names = job.source("names", IterSource::new(["ada".to_owned()]));
 /// let greetings = names.map(|name| format!("hello, {name}")).output("greetings");
 /// let _running = block_on(job.start(Config::new()))?;
-/// assert_eq!(block_on(greetings.to_vec())?, ["hello, ada"]);
+/// assert_eq!(block_on(greetings.into_vec())?, ["hello, ada"]);
 /// # Ok::<(), standfast::Error>(())
 /// ```
 pub struct Job {
@@ -63,6 +63,17 @@ impl Job {
 
     /// The records that tasks set aside under [`Poison::DeadLetter`](crate::Poison::DeadLetter),
     /// each exactly once. Its task is named `dead-letters`.
+    ///
+    /// ```
+    /// # use standfast::{Config, Job, JsonLinesSource, Poison, block_on};
+    /// # let job = Job::new("example");
+    /// let numbers = job.source("numbers", JsonLinesSource::<u32>::embedded("n", "1\ntwo\n3\n"));
+    /// numbers.for_each("print", |n| println!("{n}"));
+    /// let letters = job.dead_letters().map(|letter| letter.record).output("letters");
+    /// let _running = block_on(job.start(Config::new().poison(Poison::DeadLetter)))?;
+    /// assert_eq!(block_on(letters.into_vec())?, ["two"]);
+    /// # Ok::<(), standfast::Error>(())
+    /// ```
     pub fn dead_letters(&self) -> Stream<DeadLetter> {
         let mut graph = self.draft.0.lock();
         let collector = graph.letters.unwrap_or_else(|| {
@@ -83,6 +94,12 @@ impl Job {
     /// State starts at version 0. Declaring a migration from version `n` makes the present version
     /// at least `n + 1`. Each migration goes straight to the present type. A type that only gains
     /// fields needs none: give them `#[serde(default)]`.
+    ///
+    /// ```
+    /// # let job = standfast::Job::new("example");
+    /// // The state of `totals` was a sum, and is now a sum and a count.
+    /// job.migrate("totals", 0, |sum: u64| (sum, 0u32));
+    /// ```
     pub fn migrate<Old: Data, New: Data>(
         &self,
         operator: &str,
@@ -103,10 +120,14 @@ impl Job {
     }
 
     /// Starts the job on threads of its own, from what its store holds. It returns once every task
-    /// is running, or with the reason why the job cannot run.
+    /// is running.
     ///
     /// It can be awaited in any runtime, or in [`block_on`](crate::block_on). Cancelling it
     /// abandons the job.
+    ///
+    /// # Errors
+    /// If the graph or the settings have a mistake, or if the store cannot be opened, is damaged,
+    /// or holds state that does not fit the job. [`Error::kind`](crate::Error::kind) says which.
     pub async fn start(mut self, config: Config) -> Result<Running> {
         let hooks = std::mem::take(self.hooks.get_mut());
         let graph = Arc::new(self.take_graph());

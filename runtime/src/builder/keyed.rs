@@ -26,7 +26,7 @@ use crate::state::{AnyTable, BroadcastState, Declare, SharedTable, State};
 /// let visits = job.source("visits", IterSource::new([(7u32, 'a'), (8, 'b'), (7, 'c')]));
 /// let firsts = visits.key_by(|(user, _)| *user).deduplicate("seen").output("firsts");
 /// # let _running = block_on(job.start(Config::new()))?;
-/// assert_eq!(block_on(firsts.to_vec())?, [(7, 'a'), (8, 'b')]);
+/// assert_eq!(block_on(firsts.into_vec())?, [(7, 'a'), (8, 'b')]);
 /// # Ok::<(), standfast::Error>(())
 /// ```
 #[must_use = "a keyed stream does nothing until an operator is applied to it"]
@@ -68,6 +68,31 @@ impl<K: Key, T: Data> Keyed<K, T> {
     ///
     /// Each of `updates` sets an item, or removes it with `None`. Updates and records are applied
     /// as they arrive. Tasks agree on the order of updates if one task sends them all.
+    ///
+    /// ```
+    /// # use standfast::{BroadcastState, Context, Job, Operator};
+    /// const RATES: BroadcastState<String, u64> = BroadcastState::new("rates");
+    ///
+    /// struct Convert;
+    ///
+    /// impl Operator for Convert {
+    ///     type Key = String;
+    ///     type In = u64;
+    ///     type Out = Option<u64>;
+    ///     type State = ();
+    ///
+    ///     fn process(&self, amount: u64, cx: &mut Context<'_, Self>) {
+    ///         let currency = cx.key().clone();
+    ///         let converted = cx.broadcast_item(&RATES, &currency).map(|rate| rate * amount);
+    ///         cx.emit(converted);
+    ///     }
+    /// }
+    ///
+    /// # let job = Job::new("example");
+    /// let (_set_rate, rates) = job.input::<(String, Option<u64>)>("rates");
+    /// let (_pay, payments) = job.input::<(String, u64)>("payments");
+    /// let converted = payments.keyed().process_with("convert", Convert, &RATES, rates);
+    /// ```
     pub fn process_with<O: Operator<Key = K, In = T>, I: Key, V: Data>(
         self,
         name: &str,
@@ -132,6 +157,24 @@ impl<K: Key, T: Data> Keyed<K, T> {
 
     /// Pairs each record with those of `other` that have its key, and a time from `before` earlier
     /// to `after` later, both included. A record behind the watermark is late.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use standfast::{Config, IterSource, Job, Timestamp, Watermarks, block_on};
+    /// # let job = Job::new("example");
+    /// let by_order = |name, events: [(u32, i64); 2]| {
+    ///     job.source(name, IterSource::new(events))
+    ///         .event_time(Watermarks::ordered(), |&(_, millis)| Timestamp::from_millis(millis))
+    ///         .keyed()
+    /// };
+    /// let placed = by_order("placed", [(1, 0), (2, 0)]);
+    /// let paid = by_order("paid", [(1, 800), (2, 5000)]);
+    /// let prompt = placed.interval_join("prompt", paid, Duration::ZERO, Duration::from_secs(1));
+    /// let pairs = prompt.output("pairs");
+    /// # let _running = block_on(job.start(Config::new()))?;
+    /// assert_eq!(block_on(pairs.into_vec())?, [(0, 800)]);
+    /// # Ok::<(), standfast::Error>(())
+    /// ```
     pub fn interval_join<U: Data>(
         self,
         name: &str,

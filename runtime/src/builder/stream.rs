@@ -25,8 +25,8 @@ use crate::time::Timestamp;
 /// let evens = numbers.clone().filter(|n| n % 2 == 0).output("evens");
 /// let twice = numbers.flat_map(|n| [n, n]).output("twice");
 /// # let _running = block_on(job.start(Config::new()))?;
-/// assert_eq!(block_on(evens.to_vec())?, [2, 4]);
-/// assert_eq!(block_on(twice.to_vec())?.len(), 8);
+/// assert_eq!(block_on(evens.into_vec())?, [2, 4]);
+/// assert_eq!(block_on(twice.into_vec())?.len(), 8);
 /// # Ok::<(), standfast::Error>(())
 /// ```
 #[must_use = "a stream must end in `sink`, `output`, `for_each` or `discard`"]

@@ -11,6 +11,23 @@ use crate::operator::{Aggregate, Either, Sessions, Window, Windowed};
 ///
 /// A window is emitted when the watermark reaches its end. A record is late if all its windows
 /// have closed; late records are counted in the job's [`Report`](crate::Report).
+///
+/// ```
+/// # use std::time::Duration;
+/// # use standfast::{Config, IterSource, Job, Timestamp, Watermarks, Window, block_on};
+/// # let job = Job::new("example");
+/// let counts = job
+///     .source("clicks", IterSource::new([(7u32, 100), (7, 900), (7, 1200)]))
+///     .event_time(Watermarks::ordered(), |&(_, millis)| Timestamp::from_millis(millis))
+///     .key_by(|&(user, _)| user)
+///     .window(Window::tumbling(Duration::from_secs(1)))
+///     .aggregate("seconds", |clicks: &mut u32, _| *clicks += 1)
+///     .map(|second| second.value)
+///     .output("counts");
+/// # let _running = block_on(job.start(Config::new()))?;
+/// assert_eq!(block_on(counts.into_vec())?, [2, 1]);
+/// # Ok::<(), standfast::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use = "windows do nothing until they are aggregated"]
 pub struct Windows<K, T> {
@@ -69,7 +86,7 @@ impl<K: Key, T: Data> Windows<K, T> {
 ///     .map(|session| session.value)
 ///     .output("lengths");
 /// # let _running = block_on(job.start(Config::new()))?;
-/// assert_eq!(block_on(lengths.to_vec())?, [2, 1]);
+/// assert_eq!(block_on(lengths.into_vec())?, [2, 1]);
 /// # Ok::<(), standfast::Error>(())
 /// ```
 #[derive(Clone, Debug)]

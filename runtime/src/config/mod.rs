@@ -80,6 +80,18 @@ pub(crate) struct Overrides {
     pub(crate) standbys: Option<usize>,
 }
 
+impl Overrides {
+    /// These, and what they leave open from `under`.
+    pub(crate) fn over(&self, under: &Self) -> Self {
+        Self {
+            origin: None,
+            mode: self.mode.or(under.mode),
+            parallelism: self.parallelism.or(under.parallelism),
+            standbys: self.standbys.or(under.standbys),
+        }
+    }
+}
+
 impl Default for Config {
     fn default() -> Self {
         Self {
@@ -248,6 +260,35 @@ impl Config {
             );
         }
         self.check_ranges()
+    }
+
+    /// Checks that a task in a `mode` with followers can have this many.
+    pub(crate) fn check_standbys(&self, mode: Mode, standbys: usize) -> Result<()> {
+        if standbys == 0 {
+            fail!(Config, "mode `{mode}` needs a standby; for no standby, use mode `none`");
+        }
+        if standbys < self.min_in_sync {
+            fail!(Config, "`min_in_sync` is {}, but it has {standbys} standbys", self.min_in_sync);
+        }
+        if self.clustered().is_none() && self.threads.is_some_and(|it| it <= standbys) {
+            fail!(Config, "a primary and {standbys} standbys need {} threads", standbys + 1);
+        }
+        Ok(())
+    }
+
+    /// Checks the modes, for a job with the operators that are named here and one more.
+    pub(crate) fn check_modes(&self) -> Result<()> {
+        let check = |overrides: &Overrides| match overrides.mode.unwrap_or(self.mode) {
+            Mode::None if self.commit == Some(Commit::Replicated) => {
+                fail!(Config, "`commit = \"replicated\"` cannot be had with mode `none`")
+            }
+            Mode::None | Mode::Changelog => Ok(()),
+            // Sources and sinks have followers in all of these.
+            mode => self.check_standbys(mode, overrides.standbys.unwrap_or(self.standbys)),
+        };
+        check(&Overrides::default())?;
+        let mut named = self.operators.iter();
+        named.try_for_each(|(name, it)| check(it).map_err(|error| error.in_operator(name)))
     }
 
     /// Checks each value by itself.

@@ -65,8 +65,11 @@ impl<T: Data> Output<T> {
         futures::StreamExt::next(self).await
     }
 
-    /// All records until the job ends.
-    pub async fn to_vec(self) -> Result<Vec<T>> {
+    /// All records until the job ends. Cancelling this drops them.
+    ///
+    /// # Errors
+    /// The one that ended the job. To keep the records before it, use [`Self::next`].
+    pub async fn into_vec(self) -> Result<Vec<T>> {
         futures::TryStreamExt::try_collect(self).await
     }
 }

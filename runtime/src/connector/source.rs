@@ -113,7 +113,7 @@ pub struct Batch<T> {
 
 impl<T: Data> Batch<T> {
     /// An empty batch that is full at about `most_bytes`. The runtime makes these; make your own
-    /// to test a source, or to wrap one.
+    /// to read a source's records in a test, or in a source that wraps it.
     pub fn new(most_bytes: usize) -> Self {
         Self {
             columns: Columns::default(),

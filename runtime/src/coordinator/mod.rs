@@ -312,7 +312,7 @@ impl Coordinator {
             }
             Notice::CheckpointCompleted { checkpoint, took } => {
                 let sizes = Checkpoint { took, ..session.sizes };
-                self.answer_checkpoints(checkpoint, sizes);
+                self.answer_checkpoints(checkpoint, sizes.clone());
                 Event::CheckpointCompleted(sizes)
             }
             Notice::CheckpointAborted { id, reason } => {

@@ -91,6 +91,7 @@ impl Coordinator {
                 if let Some(Err(error)) = name.as_deref().map(Savepoint::check_name) {
                     return respond::<()>(responder, Err(error));
                 }
+                self.waiting.checkpoints.retain(|(.., responder)| !responder.is_canceled());
                 self.waiting.checkpoints.push((
                     session.supervisor.record().issued,
                     name,

@@ -111,6 +111,7 @@ impl Coordinator {
     pub(super) fn answer_checkpoints(&mut self, completed: Completed, sizes: Checkpoint) {
         let served = self.waiting.checkpoints.extract_if(.., |(after, ..)| *after < completed.id);
         for (_, name, responder) in served.collect::<Vec<_>>() {
+            let sizes = sizes.clone();
             let Some(name) = name else {
                 respond(responder, Ok(sizes));
                 continue;

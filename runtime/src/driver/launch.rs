@@ -9,7 +9,7 @@ use tokio::sync::{broadcast, mpsc};
 
 use super::crew::Crew;
 use super::events::{Herald, Hook};
-use super::threads::{self, Thread};
+use super::threads::{Parcel, Thread};
 use super::{Clock, Command, Shared, solo};
 use crate::error::{Error, ErrorKind, Result, contain, fail};
 use crate::event::Event;
@@ -90,14 +90,14 @@ pub(crate) fn launch(
     let board = Arc::new(Board::new(plan.clone(), clock.now()));
     #[cfg(feature = "monitor")]
     let server = super::server::Server::start(plan.config.monitor.as_deref(), &board)?;
-    let runtime = threads::runtime("standfast-store")?;
+    let runtime = Parcel::new("standfast-store")?;
     let (commands, queue) = mpsc::unbounded_channel();
     let shared = Arc::new(Shared {
         clock,
         addresses: DashMap::new(),
         board: board.clone(),
         supervisor: commands.clone(),
-        blocking: runtime.handle().clone(),
+        blocking: runtime.handle(),
         #[cfg(feature = "cluster")]
         mesh: Default::default(),
     });
@@ -108,7 +108,7 @@ pub(crate) fn launch(
     let mut home = Home { plan: plan.clone(), shared, crew, herald, queue, started: Some(start) };
     let thread = Thread::spawn("standfast", move || {
         let _span = tracing::info_span!("job", name = plan.graph.name).entered();
-        let mut lock = None;
+        let (runtime, mut lock) = (runtime.unpack(), None);
         let run = || {
             let opened = store.map_or_else(|| store::open(&plan.config), |store| Ok((store, None)));
             let store;

@@ -66,15 +66,19 @@ impl Shared {
     fn send(&self, to: ReplicaId, envelope: Envelope<Message>, hurried: bool) {
         if let Some(address) = self.addresses.get(&to) {
             let urgent = hurried || envelope.body.is_urgent();
-            return address.deliver_as(Input::Message(envelope), urgent);
+            address.deliver_as(Input::Message(envelope), urgent);
+        } else {
+            #[cfg(feature = "cluster")]
+            self.send_afar(to, envelope);
         }
-        #[cfg(feature = "cluster")]
-        {
-            let Envelope { from, task, fence, .. } = envelope;
-            if let Err(error) = self.mesh.send(to, envelope) {
-                let body = crate::replica::Notification::Failed(error);
-                self.stimulate(Stimulus::Notification(Envelope { from, task, fence, body }));
-            }
+    }
+
+    #[cfg(feature = "cluster")]
+    fn send_afar(&self, to: ReplicaId, envelope: Envelope<Message>) {
+        let Envelope { from, task, fence, .. } = envelope;
+        if let Err(error) = self.mesh.send(to, envelope) {
+            let body = crate::replica::Notification::Failed(error);
+            self.stimulate(Stimulus::Notification(Envelope { from, task, fence, body }));
         }
     }
 

@@ -10,9 +10,9 @@ use axum::routing::get;
 use axum::{Json, Router};
 use futures::channel::oneshot;
 
-use super::threads::{self, Thread};
+use super::threads::{Parcel, Thread};
 use crate::error::{Error, ErrorKind, Result};
-use crate::monitor::{Board, export};
+use crate::monitor::Board;
 
 const PAGE: &str = include_str!("../monitor/page.html");
 const SCRIPT: &str = include_str!("../monitor/page.js");
@@ -28,20 +28,17 @@ pub(super) struct Server {
 impl Server {
     pub(super) fn start(address: Option<&str>, board: &Arc<Board>) -> Result<Option<Self>> {
         let Some(address) = address else { return Ok(None) };
-        let runtime = threads::runtime("standfast-web")?;
+        let runtime = Parcel::new("standfast-web")?;
         let listener = std::net::TcpListener::bind(address).and_then(|listener| {
-            let _context = runtime.enter();
+            let handle = runtime.handle();
+            let _context = handle.enter();
             listener.set_nonblocking(true)?;
             tokio::net::TcpListener::from_std(listener)
         });
-        let listener = match listener {
-            Ok(listener) => listener,
-            Err(error) => {
-                runtime.shutdown_background();
-                let context = format!("`monitor.listen`: cannot listen on {address}");
-                return Err(Error::new(ErrorKind::Config, error).within(context));
-            }
-        };
+        let listener = listener.map_err(|error| {
+            let context = format!("`monitor.listen`: cannot listen on {address}");
+            Error::new(ErrorKind::Config, error).within(context)
+        })?;
         let routes = Router::new()
             .route("/", get(([(header::CONTENT_SECURITY_POLICY, POLICY)], Html(PAGE))))
             .route("/page.js", get(([(header::CONTENT_TYPE, "text/javascript")], SCRIPT)))
@@ -51,6 +48,7 @@ impl Server {
             .with_state(board.clone());
         let (stop, stopped) = oneshot::channel();
         let thread = Thread::spawn("standfast-web", move || {
+            let runtime = runtime.unpack();
             runtime.spawn(axum::serve(listener, routes).into_future());
             let _ = runtime.block_on(stopped);
         })?;
@@ -71,7 +69,7 @@ async fn page_data(State(board): State<Arc<Board>>) -> impl IntoResponse {
 
 async fn metrics(State(board): State<Arc<Board>>) -> impl IntoResponse {
     let kind = [(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")];
-    (kind, export::to_prometheus(&board.snapshot()))
+    (kind, board.exporter.to_prometheus(&board.snapshot()))
 }
 
 async fn health(State(board): State<Arc<Board>>) -> impl IntoResponse {

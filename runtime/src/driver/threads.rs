@@ -4,6 +4,8 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::JoinHandle;
 use std::time::Instant;
 
+use tokio::runtime::{Handle, Runtime};
+
 use crate::error::{Error, ErrorKind, Result};
 
 #[derive(Debug)]
@@ -37,11 +39,45 @@ impl Thread {
     }
 }
 
-pub(super) fn runtime(pool_name: &str) -> Result<tokio::runtime::Runtime> {
-    let mut builder = tokio::runtime::Builder::new_current_thread();
-    builder.enable_all().thread_name(pool_name).max_blocking_threads(64).build().map_err(refused)
+/// A runtime on its way to its thread. Should that never start, this can be dropped in async code,
+/// where dropping a bare runtime panics.
+pub(super) struct Parcel(Option<Runtime>);
+
+impl Parcel {
+    pub(super) fn new(pool_name: &str) -> Result<Self> {
+        let mut builder = tokio::runtime::Builder::new_current_thread();
+        builder.enable_all().thread_name(pool_name).max_blocking_threads(64);
+        Ok(Self(Some(builder.build().map_err(refused)?)))
+    }
+
+    pub(super) fn handle(&self) -> Handle {
+        self.0.as_ref().expect("only unpacking takes the runtime").handle().clone()
+    }
+
+    pub(super) fn unpack(mut self) -> Runtime {
+        self.0.take().expect("only unpacking takes the runtime")
+    }
+}
+
+impl Drop for Parcel {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(Runtime::shutdown_background);
+    }
 }
 
 fn refused(error: std::io::Error) -> Error {
     Error::new(ErrorKind::System, error).within("cannot start a thread")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_runtime_whose_thread_never_starts_is_shut_down_from_async_code() {
+        let parcel = Parcel::new("test").unwrap();
+        let task = parcel.handle().spawn(async {});
+        drop(parcel);
+        assert!(task.await.unwrap_err().is_cancelled());
+    }
 }

@@ -8,7 +8,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::Shared;
 use super::actor::{Address, Mailbox, ReplicaActor};
-use super::threads::{self, Thread};
+use super::threads::{Parcel, Thread};
 use crate::error::Result;
 use crate::replica::Replica;
 use crate::sync::{Raised, Signal};
@@ -38,10 +38,10 @@ impl Worker {
     pub(super) fn spawn(shared: &Arc<Shared>) -> Result<Self> {
         let (errands, mut queue) = mpsc::unbounded_channel();
         let desk = Arc::<Desk>::default();
-        let runtime = std::cell::Cell::new(Some(threads::runtime("standfast-files")?));
+        let runtime = std::cell::Cell::new(Some(Parcel::new("standfast-files")?));
         let (shared, its_desk) = (shared.clone(), desk.clone());
         let thread = Thread::spawn("standfast-work", move || {
-            let runtime = || runtime.take().expect("a system asks for one runtime");
+            let runtime = || runtime.take().expect("a system asks for one runtime").unpack();
             actix_rt::System::with_tokio_rt(runtime).block_on(async {
                 while let Some((errand, _raised)) = queue.recv().await {
                     match errand {

@@ -116,7 +116,10 @@ impl Plan {
                 let (name, nearest) = (excerpt(name, 100), suggest(name, names()));
                 fail!(Config, "{origin}: the job has no operator `{name}`{nearest}");
             };
-            all[operator] = overrides.clone();
+            // Both spellings are there if the builder named the operator after variables did.
+            let known = &all[operator];
+            let is_later = self.shape.find(name).is_some();
+            all[operator] = if is_later { overrides.over(known) } else { known.over(overrides) };
         }
         if let Some(name) =
             self.graph.migrations.keys().find(|name| self.shape.find(name).is_none())
@@ -162,19 +165,7 @@ impl Plan {
             return Ok((parallelism, mode, 0));
         }
         let standbys = overrides.standbys.unwrap_or(config.standbys);
-        if standbys == 0 {
-            fail!(Config, "mode `{mode}` needs a standby; for no standby, use mode `none`");
-        }
-        if standbys < config.min_in_sync {
-            fail!(
-                Config,
-                "`min_in_sync` is {}, but it has {standbys} standbys",
-                config.min_in_sync
-            );
-        }
-        if config.clustered().is_none() && config.threads.is_some_and(|it| it <= standbys) {
-            fail!(Config, "a primary and {standbys} standbys need {} threads", standbys + 1);
-        }
+        config.check_standbys(mode, standbys)?;
         Ok((parallelism, mode, standbys))
     }
 
@@ -380,4 +371,25 @@ fn check_graph(graph: &Graph) -> Result<()> {
         return Err(Error::new(ErrorKind::Graph, problem).in_operator(&name));
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{IterSource, Job};
+
+    #[test]
+    fn the_builder_overrides_an_operators_variables_key_by_key() {
+        let job = Job::new("test");
+        let numbers = job.source("numbers", IterSource::new(0..1));
+        numbers.key_by(|&n: &u8| n).deduplicate("first-seen").for_each("end", drop);
+        // So `STANDFAST_OPERATORS_FIRST_SEEN_…` is kept while no setting has the real name.
+        let config = Config::new()
+            .operator_parallelism("FIRST_SEEN", 3)
+            .operator_mode("FIRST_SEEN", Mode::None)
+            .operator_mode("first-seen", Mode::Active);
+        let plan = Plan::new(Arc::new(job.take_graph()), config).unwrap();
+        let operator = &plan.shape.operators[1];
+        assert_eq!((operator.parallelism, operator.mode), (3, Mode::Active));
+    }
 }

@@ -1,6 +1,9 @@
 //! A snapshot as metrics. One table serves the `metrics` facade and Prometheus alike.
 
+use std::collections::BTreeMap;
+
 use metrics::Label;
+use parking_lot::Mutex;
 
 use super::{Snapshot, TaskSnapshot};
 use crate::event::Event;
@@ -23,9 +26,9 @@ const OF_JOB: &[Metric<Snapshot>] = table! {
     "last_failover_gap_seconds", "From the latest failure until work went on.", |it| last_gap(it);
     "checkpoints_total", "Completed checkpoints.", |it| it.report.checkpoints as f64;
     "checkpoint_duration_seconds", "How long the latest checkpoint took.",
-        |it| it.checkpoint.map(|it| it.took.as_secs_f64());
+        |it| it.checkpoint.as_ref().map(|it| it.took.as_secs_f64());
     "checkpoint_bytes", "What the latest checkpoint wrote.",
-        |it| it.checkpoint.map(|it| (it.state_bytes + it.in_flight_bytes) as f64);
+        |it| it.checkpoint.as_ref().map(|it| (it.state_bytes + it.in_flight_bytes) as f64);
     "checkpoint_age_seconds", "The age of the latest checkpoint.",
         |it| it.checkpoint_age.as_secs_f64();
     "slack_seconds", "How far output is behind input.", |it| it.slack.as_secs_f64();
@@ -68,58 +71,80 @@ fn role(task: &TaskSnapshot, node: Option<&String>) -> f64 {
     }
 }
 
-/// Hands `take` every sample, those of one metric together.
-fn each(snapshot: &Snapshot, mut take: impl FnMut(&'static str, &'static str, &[Label], f64)) {
-    // Prometheus keeps the label `job` for itself.
-    let job = [Label::new("pipeline", snapshot.job.clone())];
-    for (name, help, value) in OF_JOB {
-        value(snapshot).into_iter().for_each(|value| take(name, help, &job, value));
-    }
-    let labels = |task: &TaskSnapshot| {
-        let operator = Label::new("operator", task.name.operator().to_owned());
-        [job[0].clone(), operator, Label::new("task", task.name.index().to_string())]
-    };
-    let tasks: Vec<_> = snapshot.tasks.iter().map(|task| (task, labels(task))).collect();
-    for (name, help, value) in OF_TASK {
-        for (task, labels) in &tasks {
-            value(task).into_iter().for_each(|value| take(name, help, labels, value));
-        }
-    }
-    for (task, labels) in &tasks {
-        take(ROLE.0, ROLE.1, labels, role(task, snapshot.node.as_ref()));
-    }
+#[derive(Default)]
+pub(crate) struct Exporter {
+    /// Of each counter. A rollback lowers the job's counts, and Prometheus would take a counter
+    /// that falls for one that has started again from 0.
+    highest: Mutex<BTreeMap<(&'static str, Vec<Label>), f64>>,
 }
 
-pub(super) fn to_facade(snapshot: &Snapshot) {
-    let mut described = "";
-    each(snapshot, |name, help, labels, value| {
-        let is_new = std::mem::replace(&mut described, name) != name;
-        if name.ends_with("_total") {
-            is_new.then(|| metrics::describe_counter!(name, help));
-            metrics::counter!(name, labels.iter()).absolute(value as u64);
-        } else {
-            is_new.then(|| metrics::describe_gauge!(name, help));
-            metrics::gauge!(name, labels.iter()).set(value);
-        }
-    });
-}
-
-/// The text that Prometheus scrapes.
-#[cfg(feature = "monitor")]
-pub(crate) fn to_prometheus(snapshot: &Snapshot) -> String {
-    let (mut text, mut described) = (String::new(), "");
-    each(snapshot, |name, help, labels, value| {
-        if std::mem::replace(&mut described, name) != name {
-            let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-            text += &format!("# HELP {name} {help}\n# TYPE {name} {kind}\n");
-        }
-        let quote = |label: &Label| {
-            let value =
-                label.value().replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
-            format!("{}=\"{value}\"", label.key())
+impl Exporter {
+    /// Hands `take` every sample, those of one metric together.
+    fn each(
+        &self,
+        snapshot: &Snapshot,
+        mut take: impl FnMut(&'static str, &'static str, &[Label], f64),
+    ) {
+        let mut take = |name: &'static str, help, labels: &[Label], mut value: f64| {
+            if name.ends_with("_total") {
+                let mut highest = self.highest.lock();
+                let highest = highest.entry((name, labels.to_vec())).or_default();
+                value = highest.max(value);
+                *highest = value;
+            }
+            take(name, help, labels, value);
         };
-        let labels: Vec<_> = labels.iter().map(quote).collect();
-        text += &format!("{name}{{{}}} {value}\n", labels.join(","));
-    });
-    text
+        // Prometheus keeps the label `job` for itself.
+        let job = [Label::new("pipeline", snapshot.job.clone())];
+        for (name, help, value) in OF_JOB {
+            value(snapshot).into_iter().for_each(|value| take(name, help, &job, value));
+        }
+        let labels = |task: &TaskSnapshot| {
+            let operator = Label::new("operator", task.name.operator().to_owned());
+            [job[0].clone(), operator, Label::new("task", task.name.index().to_string())]
+        };
+        let tasks: Vec<_> = snapshot.tasks.iter().map(|task| (task, labels(task))).collect();
+        for (name, help, value) in OF_TASK {
+            for (task, labels) in &tasks {
+                value(task).into_iter().for_each(|value| take(name, help, labels, value));
+            }
+        }
+        for (task, labels) in &tasks {
+            take(ROLE.0, ROLE.1, labels, role(task, snapshot.node.as_ref()));
+        }
+    }
+
+    pub(super) fn to_facade(&self, snapshot: &Snapshot) {
+        let mut described = "";
+        self.each(snapshot, |name, help, labels, value| {
+            let is_new = std::mem::replace(&mut described, name) != name;
+            if name.ends_with("_total") {
+                is_new.then(|| metrics::describe_counter!(name, help));
+                metrics::counter!(name, labels.iter()).absolute(value as u64);
+            } else {
+                is_new.then(|| metrics::describe_gauge!(name, help));
+                metrics::gauge!(name, labels.iter()).set(value);
+            }
+        });
+    }
+
+    /// The text that Prometheus scrapes.
+    #[cfg(feature = "monitor")]
+    pub(crate) fn to_prometheus(&self, snapshot: &Snapshot) -> String {
+        let (mut text, mut described) = (String::new(), "");
+        self.each(snapshot, |name, help, labels, value| {
+            if std::mem::replace(&mut described, name) != name {
+                let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+                text += &format!("# HELP {name} {help}\n# TYPE {name} {kind}\n");
+            }
+            let quote = |label: &Label| {
+                let value =
+                    label.value().replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
+                format!("{}=\"{value}\"", label.key())
+            };
+            let labels: Vec<_> = labels.iter().map(quote).collect();
+            text += &format!("{name}{{{}}} {value}\n", labels.join(","));
+        });
+        text
+    }
 }

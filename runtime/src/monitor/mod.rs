@@ -3,7 +3,7 @@
 //! Primaries and the main thread write to a board, and anyone can read a snapshot off it. Reading
 //! asks nothing of the job, so it works best when the job is stuck.
 
-pub(crate) mod export;
+mod export;
 mod health;
 mod snapshot;
 
@@ -15,6 +15,7 @@ use dashmap::DashMap;
 use parking_lot::Mutex;
 use standfast_replication::{Fence, HostId, JobRecord, TaskId, Time};
 
+use self::export::Exporter;
 pub use self::snapshot::{Health, Snapshot, TaskSnapshot, Wait};
 use crate::config::Commit;
 use crate::error::Error;
@@ -74,6 +75,7 @@ struct State {
 pub(crate) struct Board {
     vitals: DashMap<TaskId, Vitals>,
     state: Mutex<State>,
+    pub(crate) exporter: Exporter,
 }
 
 fn push_bounded<T>(queue: &mut VecDeque<T>, most: usize, item: T) {
@@ -100,7 +102,7 @@ impl Board {
             kept_up: Default::default(),
             ended: None,
         };
-        Self { vitals: DashMap::new(), state: Mutex::new(state) }
+        Self { vitals: DashMap::new(), state: Mutex::new(state), exporter: Exporter::default() }
     }
 
     /// Changes a task's vitals, unless a later primary has reported.
@@ -145,7 +147,7 @@ impl Board {
             Event::Rollback { .. } => state.tally.rollbacks += 1,
             Event::CheckpointCompleted(checkpoint) => {
                 state.tally.checkpoints += 1;
-                state.checkpoint = (Some(*checkpoint), now);
+                state.checkpoint = (Some(checkpoint.clone()), now);
                 kept = &mut state.checkpoints;
             }
             Event::Retrying { task, error } => {
@@ -182,7 +184,7 @@ impl Board {
             push_bounded(&mut state.slack, MOST_SAMPLES, (Timestamp::of(now), slack));
         }
         drop(state);
-        export::to_facade(&self.snapshot());
+        self.exporter.to_facade(&self.snapshot());
     }
 
     /// The vitals of the primaries that the record names.
@@ -200,7 +202,7 @@ impl Board {
         let current = tasks.iter().filter(|(_, it)| Some(it.fence.generation) == generation);
         let Counters { records_in, records_out, late, dead_letters } =
             current.map(|(_, vitals)| vitals.counters).sum();
-        Report { records_in, records_out, late, dead_letters, ..self.state.lock().tally }
+        Report { records_in, records_out, late, dead_letters, ..self.state.lock().tally.clone() }
     }
 
     pub(crate) fn snapshot(&self) -> Snapshot {

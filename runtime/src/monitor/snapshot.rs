@@ -144,7 +144,7 @@ impl State {
             health: self.health(&tasks, vitals),
             report,
             tasks,
-            checkpoint: self.checkpoint.0,
+            checkpoint: self.checkpoint.0.clone(),
             checkpoint_age: self.now - self.checkpoint.1,
             slack: self.slack_now(vitals),
             slack_history: self.slack.iter().copied().collect(),

@@ -24,7 +24,7 @@ pub(super) type Fallback<T, U> = Arc<dyn Fn(T, Failure) -> U + Send + Sync>;
 /// let payments = job.source("payments", IterSource::new([40, 500]));
 /// let scores = payments.map_async("score", options, score).output("scores");
 /// # let _running = block_on(job.start(Config::new()))?;
-/// assert_eq!(block_on(scores.to_vec())?, [4, 0]);
+/// assert_eq!(block_on(scores.into_vec())?, [4, 0]);
 /// # Ok::<(), standfast::Error>(())
 /// ```
 #[must_use]

@@ -4,6 +4,7 @@ use std::any::Any;
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::marker::PhantomData;
+use std::ops::Bound::{Excluded, Included, Unbounded};
 use std::ops::RangeBounds;
 
 use super::AnyTable;
@@ -176,9 +177,15 @@ impl<'a, K: Key, I: Key, V: Data> MapView<'a, K, I, V> {
         self.items.replace(slot, None)
     }
 
-    /// The items within `range`, in order.
+    /// The items within `range`, in order. A range that ends before it starts has none.
     pub fn range(&self, range: impl RangeBounds<I>) -> impl DoubleEndedIterator<Item = (&I, &V)> {
-        let slots = self.slots().map(|slots| slots.range(range)).unwrap_or_default();
+        let is_empty = match (range.start_bound(), range.end_bound()) {
+            (Unbounded, _) | (_, Unbounded) => false,
+            (Included(start), Included(end)) => start > end,
+            (Included(start) | Excluded(start), Included(end) | Excluded(end)) => start >= end,
+        };
+        let slots = self.slots().filter(|_| !is_empty);
+        let slots = slots.map(|slots| slots.range(range)).unwrap_or_default();
         slots.filter_map(|(item, &slot)| Some((item, self.items.at(slot)?)))
     }
 

@@ -12,7 +12,7 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::sync::OnceCell;
 
 use super::{Pending, Store};
-use crate::Failure;
+use crate::connector::Failure;
 use crate::error::{Error, ErrorKind, Result};
 
 pub(super) struct Bucket {

@@ -121,9 +121,9 @@ async fn failures_are_retried_then_go_to_the_fallback_or_are_set_aside() {
     let _running = job.start(config(Mode::Passive).poison(Poison::DeadLetter)).await.unwrap();
     let expected =
         ["ok 1", "ok 3", "attempt 3", "attempt 1", "no result within 1s", "panicked: a bug"];
-    assert_eq!(within(with.to_vec()).await.unwrap(), expected);
-    assert_eq!(without.to_vec().await.unwrap(), expected[..2]);
-    assert_eq!(letters.to_vec().await.unwrap(), ["2", "3", "4", "5"]);
+    assert_eq!(within(with.into_vec()).await.unwrap(), expected);
+    assert_eq!(without.into_vec().await.unwrap(), expected[..2]);
+    assert_eq!(letters.into_vec().await.unwrap(), ["2", "3", "4", "5"]);
 }
 
 #[tokio::test]
@@ -173,5 +173,5 @@ async fn an_attempt_that_hangs_is_retried_if_attempts_have_a_timeout() {
         .map_async("call", options, call)
         .output("out");
     let _running = job.start(config(Mode::Passive)).await.unwrap();
-    assert_eq!(within(attempts.to_vec()).await.unwrap(), [3]);
+    assert_eq!(within(attempts.into_vec()).await.unwrap(), [3]);
 }

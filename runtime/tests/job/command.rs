@@ -152,5 +152,10 @@ fn it_checks_settings() {
         &["job.toml, line 2", "`paired`"],
     );
     assert_says(check("[cluster]").unwrap_err(), &["needs `checkpoint.store`"]);
+    assert_says(check("replication.standbys = 0").unwrap_err(), &["use mode `none`"]);
+    assert_says(
+        check("output.commit = 'replicated'\noperators.sums.mode = 'none'").unwrap_err(),
+        &["`sums`", "mode `none`"],
+    );
     assert!(!folder.path().join("state").exists());
 }

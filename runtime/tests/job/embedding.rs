@@ -8,7 +8,7 @@ use crate::support::*;
 
 async fn finish(job: Job, output: Output<Link>) {
     let running = job.start(Config::new()).await.unwrap();
-    assert_eq!(output.to_vec().await.unwrap(), expected_chain(0..500));
+    assert_eq!(output.into_vec().await.unwrap(), expected_chain(0..500));
     assert_eq!(running.wait().await.unwrap().records_out, 500);
 }
 
@@ -41,7 +41,7 @@ async fn diamond(config: Config) -> Vec<u64> {
     let twice = numbers.rebalance("spread").flat_map(|n| [n, n]);
     let output = evens.merge(twice).filter_map(|n| n.checked_sub(1)).output("all");
     let _running = job.start(config.parallelism(3)).await.unwrap();
-    sorted(output.to_vec().await.unwrap())
+    sorted(output.into_vec().await.unwrap())
 }
 
 #[tokio::test]
@@ -136,4 +136,18 @@ async fn a_push_handle_is_bounded_and_refuses_what_could_not_be_stored() {
         vault.visible(),
         (0..accepted + 2000).map(serde_json::Value::from).collect::<Vec<_>>()
     );
+}
+
+#[tokio::test]
+async fn a_wait_that_is_cancelled_leaves_the_job_running() {
+    let job = Job::new("patient");
+    let (input, numbers) = job.input::<u64>("in");
+    let output = numbers.output("out");
+    let running = job.start(Config::new()).await.unwrap();
+    tokio::time::timeout(ms(5), running.wait()).await.unwrap_err();
+    input.send(7).await.unwrap();
+    input.close();
+    assert_eq!(within(output.into_vec()).await.unwrap(), [7]);
+    assert_eq!(running.wait().await, running.wait().await);
+    assert_eq!(running.stop().await.unwrap().records_out, 1);
 }

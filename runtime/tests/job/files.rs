@@ -33,7 +33,7 @@ async fn read<S: Source>(
     let records = job.source("sales", source(path)).output("records");
     let letters = job.dead_letters().output("letters");
     let _running = job.start(Config::new().poison(poison)).await?;
-    tokio::try_join!(records.to_vec(), letters.to_vec())
+    tokio::try_join!(records.into_vec(), letters.into_vec())
 }
 
 #[tokio::test]

@@ -213,7 +213,7 @@ async fn an_output_repeats_nothing_through_failovers_rollbacks_and_a_finished_ru
                 kill_each_task(&running).await;
                 tap.end();
             }
-            assert_eq!(within(output.to_vec()).await.unwrap(), expected, "{mode}");
+            assert_eq!(within(output.into_vec()).await.unwrap(), expected, "{mode}");
         }
     }
 }

@@ -30,6 +30,8 @@ impl Operator for Catalogue {
         }
         items.get_mut(&7).into_iter().for_each(|item| item.push('!'));
         items.remove(&(1000 + number));
+        assert_eq!([(5, 8), (5, 5), (8, 5)].map(|(a, b)| items.range(a..b).count()), [3, 0, 0]);
+        assert_eq!([(5, 5), (8, 5)].map(|(a, b)| items.range(a..=b).count()), [1, 0]);
         let (count, seventh) = (items.len(), items.get(&7).cloned());
         let mut recent = cx.list(&RECENT);
         recent.push(number);

@@ -64,7 +64,7 @@ async fn a_store_of_format_1_opens_whole_from_its_journals_and_from_its_savepoin
             })
             .await
             .unwrap();
-        assert_eq!(sorted(within(output.to_vec()).await.unwrap()), [0, 1, 2, 3, 4].map(sum));
+        assert_eq!(sorted(within(output.into_vec()).await.unwrap()), [0, 1, 2, 3, 4].map(sum));
         assert_eq!(running.wait().await.unwrap().records_in, RECORDS);
     }
 }

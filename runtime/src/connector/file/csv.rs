@@ -35,7 +35,7 @@ const HEADER_LINES: u64 = 50;
 /// let sales = job.source("sales", CsvSource::embedded("sales.csv", "Item;Unit Price\ntea;3\n"));
 /// let prices = sales.map(|sale: Sale| sale.unit_price).output("prices");
 /// # let _running = block_on(job.start(Config::new()))?;
-/// assert_eq!(block_on(prices.to_vec())?, [3]);
+/// assert_eq!(block_on(prices.into_vec())?, [3]);
 /// # Ok::<(), standfast::Error>(())
 /// ```
 #[derive(Clone, Debug)]

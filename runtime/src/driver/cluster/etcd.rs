@@ -14,9 +14,9 @@ use serde::{Deserialize, Serialize};
 use standfast_replication::HostId;
 use tokio::runtime::Handle;
 
-use crate::Failure;
 use crate::codec::{self, Kind};
 use crate::config::Cluster;
+use crate::connector::Failure;
 use crate::error::{Error, ErrorKind, Result, fail};
 use crate::store::{Pending, Registry};
 

@@ -27,7 +27,7 @@ use self::node::Node;
 use self::wire::Word;
 use super::Command;
 use super::launch::Home;
-use super::threads::{self, Thread};
+use super::threads::{Parcel, Thread};
 use crate::config::Cluster;
 use crate::error::{Error, Result};
 use crate::store::Store;
@@ -49,9 +49,9 @@ pub(super) async fn run(home: &mut Home, cluster: Cluster, store: Arc<dyn Store>
         joined = joining::join(&home.plan, &cluster, store) => joined?,
         () = abandoned => return Err(Error::stopped()),
     };
-    let (bulk, (end, ended)) = (threads::runtime("standfast-net")?, oneshot::channel::<()>());
-    let handle = bulk.handle().clone();
-    let thread = Thread::spawn("standfast-net", move || drop(bulk.block_on(ended)))?;
+    let (bulk, (end, ended)) = (Parcel::new("standfast-net")?, oneshot::channel::<()>());
+    let handle = bulk.handle();
+    let thread = Thread::spawn("standfast-net", move || drop(bulk.unpack().block_on(ended)))?;
     let outcome = Node::new(home, cluster, joined, handle).run().await;
     home.shared.mesh.cut_all();
     drop(end);
