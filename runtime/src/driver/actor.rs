@@ -29,6 +29,10 @@ use crate::task::Pace;
 const TURN: Duration = Duration::from_micros(100);
 const LONGEST_STRIDE: usize = 4096;
 const PIECE_ROWS: usize = 1024;
+/// A checkpoint takes many hops, and behind slow records each would wait for a stride, so what a
+/// replica sends meanwhile is urgent. Only so often: among quick records each interruption makes
+/// smaller batches, and those make more interruptions.
+const MOST_HURRIED: usize = 32;
 
 struct Deliver(Input, Option<Raised>);
 struct Kill(#[expect(dead_code, reason = "it acts by being dropped")] Raised);
@@ -81,6 +85,8 @@ pub(super) struct ReplicaActor {
     stride: usize,
     /// An urgent message has come, and is acted on before any more records.
     pressed: bool,
+    /// How often it has sent in a hurry during this checkpoint.
+    hurried: usize,
     meter: Meter,
 }
 
@@ -102,6 +108,7 @@ impl ReplicaActor {
             alarm: Box::pin(tokio::time::sleep(Duration::ZERO)),
             stride: 1,
             pressed: false,
+            hurried: 0,
             meter: Meter::default(),
         });
     }
@@ -125,11 +132,14 @@ impl ReplicaActor {
             let pace = Pace { stride, piece_rows: PIECE_ROWS, signal: &desk.signal };
             let worked = replica.work(now, pace);
             self.meter.count(replica, &shared.board);
-            // A checkpoint takes many hops, and behind slow records each would wait for a stride.
-            let hurried = replica.is_checkpointing();
+            if !replica.is_checkpointing() {
+                self.hurried = 0;
+            }
+            let hurried = replica.is_checkpointing() && self.hurried < MOST_HURRIED;
             let effects = replica.effects();
             let called = !effects.calls.is_empty();
             calls.extend(effects.calls.drain(..).map(|call| shared.start(call)));
+            self.hurried += usize::from(hurried && !effects.messages.is_empty());
             effects.messages.drain(..).for_each(|(to, it)| shared.send(to, it, hurried));
             effects
                 .notifications
