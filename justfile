@@ -45,7 +45,10 @@ loom:
 
 # Fuzz one decoder: stored, settings or text. Needs cargo-fuzz
 fuzz target seconds="60":
-    cd chaos-tests && cargo fuzz run --sanitizer none {{ target }} -- -max_total_time={{ seconds }}
+    mkdir -p chaos-tests/fuzz/corpus/stored
+    # Without their headers, whose checksums a fuzzer would not get past.
+    for file in runtime/tests/samples/format-1/*/*; do tail -c +21 "$file" >"chaos-tests/fuzz/corpus/stored/$(basename "$file")"; done
+    cd chaos-tests && cargo fuzz run --sanitizer none {{ target }} -- -len_control=0 -max_total_time={{ seconds }}
 
 # Every benchmark, with the peers', or one of ours such as `just bench keyed-sum`
 bench *arguments:

@@ -164,4 +164,8 @@ pub fn decode_everything(bytes: &[u8]) {
     let _ = (decode::<(String, Saved)>(bytes), decode::<(String, Manifest)>(bytes));
     let _ = (decode::<(String, InFlight)>(bytes), decode::<(String, Vec<Rows>)>(bytes));
     let _ = (decode::<Envelope<Message>>(bytes), decode::<Envelope<Notification>>(bytes));
+    if let Ok(batch) = decode::<crate::flow::Columns<i64>>(bytes) {
+        let stretches = (0..=batch.len()).filter_map(|from| batch.stretch(from, batch.len()));
+        stretches.take(8).for_each(|it| _ = (it.front(), it.elements().count()));
+    }
 }

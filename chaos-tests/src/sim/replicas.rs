@@ -71,6 +71,8 @@ impl World<'_> {
         }
         let (stride, piece_rows) =
             (self.random.usize(1..=self.stride), self.random.usize(1..=2 * self.stride));
+        // The driver makes such a pass after an urgent message.
+        let stride = if self.random.u8(..8) == 0 { 0 } else { stride };
         let skew = self.hosts[&occupant.host];
         let worked = occupant
             .replica
@@ -82,7 +84,7 @@ impl World<'_> {
         let alarm = deadline.filter(|&deadline| pending.is_none_or(|pending| deadline < pending));
         occupant.alarm = alarm.or(pending);
         alarm.into_iter().for_each(|alarm| self.at(alarm, Step::Alarm(Node::Replica(id))));
-        if worked.busy {
+        if worked.busy || stride == 0 {
             self.wake(id);
         }
         self.perform(id, effects);

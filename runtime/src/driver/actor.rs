@@ -30,9 +30,11 @@ const TURN: Duration = Duration::from_micros(100);
 const LONGEST_STRIDE: usize = 4096;
 const PIECE_ROWS: usize = 1024;
 /// A checkpoint takes many hops, and behind slow records each would wait for a stride, so what a
-/// replica sends meanwhile is urgent. Only so often: among quick records each interruption makes
-/// smaller batches, and those make more interruptions.
+/// replica sends meanwhile within the process is urgent. Only so often: among quick records each
+/// interruption makes smaller batches, and those make more interruptions.
 const MOST_HURRIED: usize = 32;
+/// So that a flood of queries cannot stop the records.
+const MOST_PUT_OFF: usize = 8;
 
 struct Deliver(Input, Option<Raised>);
 struct Kill(#[expect(dead_code, reason = "it acts by being dropped")] Raised);
@@ -85,6 +87,8 @@ pub(super) struct ReplicaActor {
     stride: usize,
     /// An urgent message has come, and is acted on before any more records.
     pressed: bool,
+    /// How often in a row that has put the next stride off.
+    put_off: usize,
     /// How often it has sent in a hurry during this checkpoint.
     hurried: usize,
     meter: Meter,
@@ -108,6 +112,7 @@ impl ReplicaActor {
             alarm: Box::pin(tokio::time::sleep(Duration::ZERO)),
             stride: 1,
             pressed: false,
+            put_off: 0,
             hurried: 0,
             meter: Meter::default(),
         });
@@ -127,7 +132,8 @@ impl ReplicaActor {
                 now = shared.clock.now();
                 self.pressed |= replica.is_checkpointing();
             }
-            let pressed = std::mem::take(&mut self.pressed);
+            let pressed = std::mem::take(&mut self.pressed) && self.put_off < MOST_PUT_OFF;
+            self.put_off = if pressed { self.put_off + 1 } else { 0 };
             let stride = if pressed { 0 } else { self.stride };
             let pace = Pace { stride, piece_rows: PIECE_ROWS, signal: &desk.signal };
             let worked = replica.work(now, pace);

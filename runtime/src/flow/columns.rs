@@ -11,7 +11,7 @@ use crate::time::Timestamp;
 
 pub(crate) struct Columns<T> {
     records: Vec<T>,
-    /// It ends with the last record that has a time.
+    /// Records past its end have no time.
     times: Vec<Timestamp>,
     /// Each with the number of elements before it.
     marks: Vec<(usize, Mark)>,
@@ -78,7 +78,7 @@ impl<T> Columns<T> {
     }
 
     /// How many elements there are.
-    pub(super) fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.records.len() + self.marks.len()
     }
 
@@ -106,7 +106,7 @@ impl<T> Columns<T> {
     }
 
     /// The elements `from..to`, if there are so many.
-    pub(super) fn stretch(&self, from: usize, to: usize) -> Option<Stretch<'_, T>> {
+    pub(crate) fn stretch(&self, from: usize, to: usize) -> Option<Stretch<'_, T>> {
         let [first, last] = [from, to].map(|at| self.marks.partition_point(|mark| mark.0 < at));
         Some(Stretch {
             from,

@@ -17,7 +17,7 @@ use crate::time::Timestamp;
 /// How much a replica may do before it has to return to its driver.
 #[derive(Clone, Copy, Debug)]
 pub struct Pace<'a> {
-    /// The most units of work. With none, a replica only serves control.
+    /// The most units of work. With none, no operator runs.
     pub stride: usize,
     /// The most rows to copy at a time, for a checkpoint or a joining standby.
     pub piece_rows: usize,
@@ -90,7 +90,7 @@ impl Task {
         self.random.seed(seed);
     }
 
-    /// Does up to `limit` units, and at least one if there is any.
+    /// Does up to `limit` units. A raised signal ends it only after the first.
     pub(super) fn run(&mut self, intake: Intake, limit: u64, signal: &Signal) -> Result<u64> {
         // Finishing a record gives the primary its chance to end the entry.
         let finishing = self.is_mid_record();

@@ -269,3 +269,28 @@ async fn an_unavailable_operator_takes_no_input_but_checkpoints_and_fails_over()
         assert_eq!(vault.visible(), (0..50).collect::<Vec<_>>(), "{mode}");
     }
 }
+
+#[tokio::test]
+async fn a_flood_of_queries_stops_neither_input_of_a_slow_operator() {
+    let job = Job::new("test");
+    let side = |name, side: usize| {
+        job.source(name, Tap::default().open_to(u64::MAX).clone()).map(move |_| side)
+    };
+    let count = |side: usize, mut counts: State<[u64; 2]>| {
+        std::thread::sleep(ms(1));
+        counts[side] += 1;
+    };
+    side("left", 0).merge(side("right", 1)).key_by(|_| 0u8).stateful_map("count", count).discard();
+    let running = job.start(config(Mode::None).channel_bytes(4096)).await.unwrap();
+    let ask_until = async |least: [u64; 2]| loop {
+        let counts: [u64; 2] = running.query("count", 0u8).await.unwrap().unwrap_or_default();
+        if counts[0] >= least[0] && counts[1] >= least[1] {
+            return counts;
+        }
+    };
+    let before = within(ask_until([1, 1])).await;
+    let flood = (0..8).map(|_| ask_until(before.map(|count| count + 100)));
+    let after = within(futures::future::join_all(flood)).await[0];
+    let [left, right] = [0, 1].map(|side| after[side] - before[side]);
+    assert!(left.max(right) < 4 * left.min(right), "the inputs gave {left} and {right}");
+}

@@ -202,7 +202,8 @@ impl Primary {
 
     fn advance(&mut self, task: &mut Task, cx: &mut Context, pace: Pace<'_>) -> Result<u64> {
         let paused = !self.intake(task, cx).0;
-        if paused && !task.is_mid_record() {
+        // A channel that is picked has had its turn, even if nothing is taken from it.
+        if pace.stride == 0 || (paused && !task.is_mid_record()) {
             return Ok(0);
         }
         let past = task.cut.id.max(cx.record.ended());
