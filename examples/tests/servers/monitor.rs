@@ -2,11 +2,13 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::{ChildStdin, ChildStdout, Stdio};
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use standfast::{Config, Input, Job, Mode, Running, State, Timestamp, Watermarks};
+use standfast::{
+    Batch, Config, Failure, Input, Job, Mode, Part, Running, Source, State, Timestamp, Watermarks,
+};
 
 use crate::support::*;
 
@@ -169,21 +171,38 @@ async fn the_page_follows_a_failover_and_shows_markup_as_text() {
     until(|| browser.texts("#verdict")[0].contains("out of date"));
 }
 
+/// Gives its record only the first time, so that after a rollback the job's count stays down.
+struct Once(AtomicBool);
+
+impl Source for Once {
+    type Record = u8;
+    type Position = ();
+    type Reader = ();
+
+    async fn open(&self, (): (), _: Part) -> Result<(), Failure> {
+        Ok(())
+    }
+
+    async fn read(&self, (): &mut (), batch: &mut Batch<u8>) -> Result<(), Failure> {
+        if self.0.swap(true, SeqCst) {
+            std::future::pending::<()>().await;
+        }
+        batch.push(1);
+        Ok(())
+    }
+}
+
 #[tokio::test]
 async fn a_rollback_does_not_lower_a_counter() {
     let (job, address) = (Job::new("counted"), format!("127.0.0.1:{}", free_port()));
-    // The record passes only the first time, so the job's count stays down.
-    let (input, numbers) = job.input::<u8>("in");
-    let is_first = std::sync::atomic::AtomicBool::new(true);
-    numbers.filter(move |_| is_first.swap(false, SeqCst)).for_each("end", drop);
+    job.source("in", Once(AtomicBool::new(false))).for_each("end", drop);
     let hourly = Config::new().checkpoint_interval(Duration::from_secs(3600));
     let running = job.start(hourly.mode(Mode::None).monitor(&address)).await.unwrap();
-    input.send(1).await.unwrap();
-    let sample = "standfast_records_out_total{pipeline=\"counted\"} 1\n";
+    let sample = "standfast_records_in_total{pipeline=\"counted\"} 1\n";
     let is_shown = || get(&address, "/metrics").unwrap().1.contains(sample);
     soon(async || is_shown()).await;
 
     running.faults().kill_primary("end").await.unwrap();
-    soon(async || running.report().records_out == 0).await;
+    soon(async || running.report().records_in == 0).await;
     assert!(running.report().rollbacks == 1 && is_shown());
 }
