@@ -38,6 +38,8 @@ pub(super) struct Control {
     pub(super) started: BTreeSet<ReplicaId>,
     pub(super) live_hosts: Vec<HostId>,
     pub(super) leaving: BTreeSet<HostId>,
+    /// Whether all nodes have wanted to leave at once. The job then stops, whoever joins meanwhile.
+    deserted: bool,
     alarm: Option<Time>,
     snapshots: usize,
     counters: BTreeMap<TaskId, (Fence, Counters)>,
@@ -68,6 +70,7 @@ impl Control {
             started: BTreeSet::new(),
             live_hosts: Vec::new(),
             leaving: BTreeSet::new(),
+            deserted: false,
             alarm: None,
             snapshots: 0,
             counters: BTreeMap::new(),
@@ -144,6 +147,7 @@ impl World<'_> {
         self.control.started.clear();
         self.control.live_hosts.clear();
         self.control.leaving.clear();
+        self.control.deserted = false;
         self.control.stage = None;
         self.calls.clear();
         // The next process may give its replicas the same ids.
@@ -159,6 +163,8 @@ impl World<'_> {
     }
 
     pub(super) fn stimulate(&mut self, stimulus: Option<Stimulus>) {
+        let Control { live_hosts, leaving, deserted, .. } = &mut self.control;
+        *deserted |= !leaving.is_empty() && live_hosts.iter().all(|host| leaving.contains(host));
         let Some(coordinator) = &mut self.control.coordinator else { return };
         stimulus.into_iter().for_each(|stimulus| coordinator.handle(stimulus, self.now));
         let number = self.control.number;
@@ -257,7 +263,7 @@ impl World<'_> {
 
     fn finish(&mut self, outcome: Result<(), Error>) {
         // A job whose last nodes leave stops, and their successors start it again.
-        let restarting = self.control.restarting || !self.control.leaving.is_empty();
+        let restarting = self.control.restarting || self.control.deserted;
         self.lose_process();
         match outcome {
             Ok(()) if restarting => {

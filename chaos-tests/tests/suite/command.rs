@@ -117,3 +117,9 @@ fn every_planted_bug_is_caught_shrunk_and_replayed() {
         println!("{bug}: seed {}, {} faults", counts["seeds"], text.matches("[[fault]]").count());
     }
 }
+
+#[test]
+fn a_job_that_all_nodes_leave_goes_on_with_one_that_joins_meanwhile() {
+    let file = concat!(env!("CARGO_MANIFEST_DIR"), "/scenarios/all-leave-as-one-joins.toml");
+    assert_eq!(passes(&["--scenario", file])["rollbacks"], 1);
+}
