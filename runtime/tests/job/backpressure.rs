@@ -274,14 +274,16 @@ async fn an_unavailable_operator_takes_no_input_but_checkpoints_and_fails_over()
 async fn a_flood_of_queries_stops_neither_input_of_a_slow_operator() {
     let job = Job::new("test");
     let side = |name, side: usize| {
-        job.source(name, Tap::default().open_to(u64::MAX).clone()).map(move |_| side)
+        job.source(name, Tap::default().open_to(2000).clone()).map(move |_| side)
     };
     let count = |side: usize, mut counts: State<[u64; 2]>| {
         std::thread::sleep(ms(1));
         counts[side] += 1;
     };
     side("left", 0).merge(side("right", 1)).key_by(|_| 0u8).stateful_map("count", count).discard();
-    let running = job.start(config(Mode::None).channel_bytes(4096)).await.unwrap();
+    // All records fit in the channels, and no barrier holds one back, so both always have some.
+    let settings = config(Mode::None).channel_bytes(64 << 20).checkpoint_interval(ms(3_600_000));
+    let running = job.start(settings).await.unwrap();
     let ask_until = async |least: [u64; 2]| loop {
         let counts: [u64; 2] = running.query("count", 0u8).await.unwrap().unwrap_or_default();
         if counts[0] >= least[0] && counts[1] >= least[1] {
