@@ -85,12 +85,10 @@ impl Flags {
         if let Some(period) = self.kill_every {
             tokio::spawn(kill_in_turn(handle.clone(), period));
         }
-        let mut ended = Box::pin(running.wait());
         let outcome = tokio::select! {
-            outcome = &mut ended => outcome,
+            outcome = running.wait() => outcome,
             () = async { if !stopping { stop.await } } => {
-                handle.request_stop();
-                ended.await
+                running.stop().await
             }
         };
         let report = handle.report();

@@ -5,7 +5,8 @@ use serde::de::DeserializeOwned;
 
 use crate::error::{Result, fail};
 
-const MAGIC: [u8; 4] = *b"SFST";
+/// What every file of ours begins with, in any version of the format.
+pub(crate) const MAGIC: [u8; 4] = *b"SFST";
 const VERSION: u16 = 1;
 pub(crate) const HEADER_BYTES: usize = 20;
 

@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 
 #[cfg(feature = "cluster")]
 pub(crate) use self::frame::{HEADER_BYTES, body_bytes};
-pub(crate) use self::frame::{Kind, seal, unseal};
+pub(crate) use self::frame::{Kind, MAGIC, seal, unseal};
 pub use self::packet::Packet;
 pub(crate) use self::walk::{digest, heap_bytes, measure, weigh};
 use crate::error::{Error, ErrorKind, Result, excerpt};

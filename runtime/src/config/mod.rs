@@ -282,8 +282,7 @@ impl Config {
             Mode::None if self.commit == Some(Commit::Replicated) => {
                 fail!(Config, "`commit = \"replicated\"` cannot be had with mode `none`")
             }
-            Mode::None | Mode::Changelog => Ok(()),
-            // Sources and sinks have followers in all of these.
+            mode if !mode.protocol().has_followers() => Ok(()),
             mode => self.check_standbys(mode, overrides.standbys.unwrap_or(self.standbys)),
         };
         check(&Overrides::default())?;

@@ -6,15 +6,12 @@ use serde::{Deserialize, Serialize};
 use standfast_replication::{CheckpointId, Completed, Fence, Position, Queue, TaskId};
 
 use super::{Store, failed, read, unseal, write};
-use crate::codec::Kind;
+use crate::codec::{Kind, MAGIC};
 use crate::error::{Error, Result, excerpt, fail, suggest};
 use crate::flow::Chunk;
 use crate::shape::Shape;
 use crate::state::Rows;
 use crate::task::Progress;
-
-/// What every file of ours begins with, in any version of the format.
-const MAGIC: &[u8] = b"SFST";
 
 /// Lists all that a checkpoint is made of.
 #[derive(Debug, Serialize, Deserialize)]
@@ -160,7 +157,7 @@ impl Savepoint {
             let place = store.locate(&file);
             let found = match store.get(&file).await {
                 Ok(None) => continue,
-                Ok(Some(bytes)) if bytes.starts_with(MAGIC) => {
+                Ok(Some(bytes)) if bytes.starts_with(&MAGIC) => {
                     unseal(Kind::Savepoint, &file, &place, &bytes)
                 }
                 Err(error) if error.kind() != io::ErrorKind::IsADirectory => {
