@@ -87,10 +87,7 @@ async fn sweep<const N: usize>(
     folder: &str,
     is_garbage: impl Fn(&String, [u64; N]) -> bool,
 ) -> Result<()> {
-    for name in list(store, folder).await? {
-        if numbers(&name).is_some_and(|numbers| is_garbage(&name, numbers)) {
-            delete(store, &name).await?;
-        }
-    }
-    Ok(())
+    let mut names = list(store, folder).await?;
+    names.retain(|name| numbers(name).is_some_and(|numbers| is_garbage(name, numbers)));
+    delete(store, &names).await
 }

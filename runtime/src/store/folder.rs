@@ -100,8 +100,14 @@ impl<D: Disk> Store for Folder<D> {
         })
     }
 
-    fn delete<'a>(&'a self, name: &'a str) -> Pending<'a, ()> {
-        Box::pin(async move { tolerate(self.disk.remove(name).await, NotFound).map(drop) })
+    fn delete<'a>(&'a self, names: &'a [String]) -> Pending<'a, ()> {
+        Box::pin(async move {
+            for name in names {
+                let named = |it: io::Error| io::Error::new(it.kind(), format!("{name}: {it}"));
+                tolerate(self.disk.remove(name).await, NotFound).map_err(named)?;
+            }
+            Ok(())
+        })
     }
 
     fn locate(&self, name: &str) -> String {

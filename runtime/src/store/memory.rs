@@ -35,8 +35,8 @@ impl Store for Memory {
         Box::pin(ready(Ok(names.take_while(|name| name.starts_with(prefix)).collect())))
     }
 
-    fn delete<'a>(&'a self, name: &'a str) -> Pending<'a, ()> {
-        self.0.lock().remove(name);
+    fn delete<'a>(&'a self, names: &'a [String]) -> Pending<'a, ()> {
+        names.iter().for_each(|name| drop(self.0.lock().remove(name)));
         Box::pin(ready(Ok(())))
     }
 

@@ -54,8 +54,9 @@ pub trait Store: Send + Sync + 'static {
     fn create<'a>(&'a self, name: &'a str, bytes: Vec<u8>) -> Pending<'a, bool>;
     /// The names that start with `prefix`, in order. A prefix includes a folder and its slash.
     fn list<'a>(&'a self, prefix: &'a str) -> Pending<'a, Vec<String>>;
-    /// Deletes an object, if it exists.
-    fn delete<'a>(&'a self, name: &'a str) -> Pending<'a, ()>;
+    /// Deletes those of the objects that exist, in any order. All tasks write at once, so where a
+    /// deletion costs as much as a write, deleting one by one would fall ever further behind.
+    fn delete<'a>(&'a self, names: &'a [String]) -> Pending<'a, ()>;
     /// Where a person would find the object.
     fn locate(&self, name: &str) -> String;
     /// Where the job record is kept, if that is not among the objects.
@@ -152,8 +153,10 @@ async fn list(store: &dyn Store, prefix: &str) -> Result<Vec<String>> {
     store.list(prefix).await.map_err(failed(store, "list", prefix))
 }
 
-async fn delete(store: &dyn Store, name: &str) -> Result<()> {
-    store.delete(name).await.map_err(failed(store, "delete", name))
+/// The `names` are all of one folder.
+async fn delete(store: &dyn Store, names: &[String]) -> Result<()> {
+    let Some(first) = names.first() else { return Ok(()) };
+    store.delete(names).await.map_err(failed(store, "delete from", folder_of(first)))
 }
 
 /// The numbers in a name like `journal/2-0-17`. A name that is not ours has none.

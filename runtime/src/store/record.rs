@@ -127,8 +127,6 @@ impl Saved {
 }
 
 async fn forget_before(store: &dyn Store, version: u64, versions: &[u64]) -> Result<()> {
-    for &old in versions.iter().filter(|&&old| old < version) {
-        delete(store, &name(old)).await?;
-    }
-    Ok(())
+    let old: Vec<_> = versions.iter().copied().filter(|&old| old < version).map(name).collect();
+    delete(store, &old).await
 }

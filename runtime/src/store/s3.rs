@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt, stream};
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::path::Path;
 use object_store::{ObjectStore, ObjectStoreExt, PutMode, RetryConfig};
@@ -28,6 +28,10 @@ pub(super) struct Bucket {
 impl Bucket {
     /// The store at `s3://{location}`. Endpoint, region and keys come from the `AWS_` variables.
     pub(super) fn open(location: &str) -> Result<Self> {
+        Self::open_with(AmazonS3Builder::from_env(), location)
+    }
+
+    fn open_with(builder: AmazonS3Builder, location: &str) -> Result<Self> {
         let url = format!("s3://{}", location.trim_end_matches('/'));
         let bad = |error: &dyn std::fmt::Display| {
             Error::new(ErrorKind::Config, error).within(format_args!("cannot use {url} as a store"))
@@ -41,7 +45,7 @@ impl Bucket {
         // The job does the patient retrying, and tells the application of it.
         let retry_timeout = Duration::from_secs(5);
         let retry = RetryConfig { max_retries: 2, retry_timeout, ..RetryConfig::default() };
-        let builder = AmazonS3Builder::from_env().with_bucket_name(bucket).with_retry(retry);
+        let builder = builder.with_bucket_name(bucket).with_retry(retry);
         let endpoint = builder.get_config_value(&AmazonS3ConfigKey::Endpoint);
         let builder = match endpoint.is_some_and(|url| url.starts_with("http://")) {
             true => builder.with_allow_http(true),
@@ -54,6 +58,19 @@ impl Bucket {
         Ok(Self { client, root, url, fences: OnceCell::new(), runtime })
     }
 
+    fn path(&self, name: &str) -> io::Result<Path> {
+        Path::parse(format!("{}/{name}", self.root)).map_err(io::Error::other)
+    }
+
+    async fn run<T: Send + 'static>(
+        &self,
+        transfer: impl Future<Output = object_store::Result<T>> + Send + 'static,
+    ) -> io::Result<T> {
+        let runtime = self.runtime.as_ref().ok_or(io::ErrorKind::NotConnected)?;
+        let outcome = runtime.spawn(transfer).await?;
+        outcome.map_err(|error| io::Error::other(Failure::from(error).to_string()))
+    }
+
     async fn call<T: Send + 'static, F>(
         &self,
         name: &str,
@@ -62,10 +79,7 @@ impl Bucket {
     where
         F: Future<Output = object_store::Result<T>> + Send + 'static,
     {
-        let path = Path::parse(format!("{}/{name}", self.root)).map_err(io::Error::other)?;
-        let runtime = self.runtime.as_ref().ok_or(io::ErrorKind::NotConnected)?;
-        let outcome = runtime.spawn(call(self.client.clone(), path)).await?;
-        outcome.map_err(|error| io::Error::other(Failure::from(error).to_string()))
+        self.run(call(self.client.clone(), self.path(name)?)).await
     }
 
     async fn create_if_absent(&self, name: &str, bytes: Vec<u8>) -> io::Result<bool> {
@@ -124,11 +138,13 @@ impl Store for Bucket {
         })
     }
 
-    fn delete<'a>(&'a self, name: &'a str) -> Pending<'a, ()> {
-        Box::pin(self.call(name, async |client, path| match client.delete(&path).await {
-            Err(object_store::Error::NotFound { .. }) => Ok(()),
-            outcome => outcome,
-        }))
+    fn delete<'a>(&'a self, names: &'a [String]) -> Pending<'a, ()> {
+        Box::pin(async move {
+            let paths: Vec<_> = names.iter().map(|it| self.path(it)).collect::<io::Result<_>>()?;
+            // A request takes a thousand keys, and one that is absent counts as deleted.
+            let deleted = self.client.delete_stream(stream::iter(paths).map(Ok).boxed());
+            self.run(deleted.try_for_each(async |_| Ok(()))).await
+        })
     }
 
     fn locate(&self, name: &str) -> String {
@@ -140,5 +156,50 @@ impl Drop for Bucket {
     fn drop(&mut self) {
         // The last holder may be inside another runtime, where waiting is not allowed.
         self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader, Write};
+    use std::net::{TcpListener, TcpStream};
+
+    use super::*;
+
+    /// Answers a request to delete, and returns its keys.
+    fn answer(mut stream: TcpStream) -> Vec<String> {
+        let (mut reader, mut request) = (BufReader::new(&stream), Vec::new());
+        while !request.ends_with(b"</Delete>") {
+            assert!(reader.read_until(b'>', &mut request).unwrap() > 0);
+        }
+        let request = String::from_utf8(request).unwrap();
+        let keys = request.split("<Key>").skip(1).map(|it| it.split_once('<').unwrap().0);
+        let keys: Vec<_> = keys.map(String::from).collect();
+        let each: String =
+            keys.iter().map(|it| format!("<Deleted><Key>{it}</Key></Deleted>")).collect();
+        write!(
+            stream,
+            "HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n<DeleteResult>{each}</DeleteResult>"
+        )
+        .unwrap();
+        keys
+    }
+
+    #[tokio::test]
+    async fn a_request_deletes_a_thousand_objects() {
+        let server = TcpListener::bind("127.0.0.1:0").unwrap();
+        let builder = AmazonS3Builder::new()
+            .with_endpoint(format!("http://{}", server.local_addr().unwrap()))
+            .with_access_key_id("dummy")
+            .with_secret_access_key("dummy-key");
+        let serving = std::thread::spawn(move || {
+            server.incoming().take(3).flat_map(|stream| answer(stream.unwrap())).collect::<Vec<_>>()
+        });
+
+        let names: Vec<_> = (0..2500).map(|number| format!("journal/1-0-{number:012}")).collect();
+        Bucket::open_with(builder, "bucket/job").unwrap().delete(&names).await.unwrap();
+        let mut deleted = serving.join().unwrap();
+        deleted.sort();
+        assert!(deleted.into_iter().eq(names.iter().map(|name| format!("job/{name}"))));
     }
 }

@@ -32,8 +32,8 @@ impl Store for WithRegistry {
         self.0.list(prefix)
     }
 
-    fn delete<'a>(&'a self, name: &'a str) -> Pending<'a, ()> {
-        self.0.delete(name)
+    fn delete<'a>(&'a self, names: &'a [String]) -> Pending<'a, ()> {
+        self.0.delete(names)
     }
 
     fn locate(&self, name: &str) -> String {

@@ -338,8 +338,8 @@ impl Store for Disk {
         self.objects.list(prefix)
     }
 
-    fn delete<'a>(&'a self, name: &'a str) -> Pending<'a, ()> {
-        self.objects.delete(name)
+    fn delete<'a>(&'a self, names: &'a [String]) -> Pending<'a, ()> {
+        self.objects.delete(names)
     }
 
     fn locate(&self, name: &str) -> String {
