@@ -289,7 +289,8 @@ async fn etcd_is_used_through_tls_with_a_login() {
     }
     let config = |tls: &Tls, password| {
         let node = rig.node("a").etcd_tls(tls.clone()).etcd_login("root", password);
-        rig.config(node).retry_for(Duration::from_secs(1))
+        // etcd checks a password slowly on purpose, and gets twice the failure timeout to answer.
+        rig.config(node.failure_timeout(Duration::from_secs(30))).retry_for(Duration::from_secs(1))
     };
     assert!(!format!("{:?}", config(&tls, "secret")).contains("secret"));
     let refused = failure_of(rig.job(), config(&tls, "wrong")).await;

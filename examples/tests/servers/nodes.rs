@@ -119,11 +119,15 @@ impl Rig {
         }
     }
 
+    fn running(&mut self) -> usize {
+        let statuses = self.nodes.iter_mut().flatten().map(|node| node.0.try_wait().unwrap());
+        statuses.filter(Option::is_none).count()
+    }
+
     fn wait(&mut self, mut holds: impl FnMut(&Self) -> bool) {
         until(|| {
             std::thread::sleep(Duration::from_millis(30));
-            let mut nodes = self.nodes.iter_mut().flatten();
-            assert!(nodes.all(|node| node.0.try_wait().unwrap().is_none()), "a node has ended");
+            assert_eq!(self.running(), self.nodes.iter().flatten().count(), "a node has ended");
             holds(self)
         });
     }
@@ -157,8 +161,17 @@ impl Rig {
                 && tasks.iter().all(is_whole)
                 && nodes.iter().all(is_used)
         };
-        self.wait(|rig| nodes.iter().all(|&node| is_settled(rig.snapshot(node))));
+        let hears_all =
+            |rig: &Self, node| nodes.iter().all(|&it| it == node || rig.hears(node, it));
+        self.wait(|rig| nodes.iter().all(|&it| hears_all(rig, it) && is_settled(rig.snapshot(it))));
         self.flows();
+    }
+
+    /// Whether the last that `node` said of `other` is that it has joined.
+    fn hears(&self, node: usize, other: usize) -> bool {
+        let log = self.scratch.read(&format!("n{node}.log"));
+        let last = |what| log.rfind(&format!("node n{other} {what}"));
+        last("has joined") > last("is out of touch")
     }
 
     fn said(&self, what: &str) -> usize {
@@ -174,14 +187,13 @@ impl Rig {
             (self.supervisor(), self.said("failed over") + self.said("rolled back"));
         for victim in NODES.into_iter().cycle().skip(first - 1).take(3) {
             let others: Vec<_> = NODES.into_iter().filter(|&node| node != victim).collect();
-            let missed = self.said(&format!("node n{victim} is out of touch"));
             match fault {
                 Fault::Kill => self.nodes[victim] = None,
                 Fault::Freeze => self.signal(victim, Signal::SIGSTOP),
                 Fault::CutFromNodes => self.network.cut(victim, others.iter().copied()),
                 Fault::CutFromAll => self.network.cut(victim, others.iter().copied().chain([HUB])),
             }
-            self.wait(|rig| rig.said(&format!("node n{victim} is out of touch")) >= missed + 2);
+            self.wait(|rig| others.iter().all(|&other| !rig.hears(other, victim)));
             self.settle(&others);
             match fault {
                 Fault::Kill => self.start(victim, "--rate 20"),
@@ -223,6 +235,14 @@ impl Rig {
         }
         assert!(self.published().len() < 3 * PAYMENTS as usize, "the input ran out too soon");
         NODES.into_iter().for_each(|node| self.start(node, ""));
+        // However long it takes, it is not stuck while its output grows.
+        while self.running() > 0 {
+            let before = self.published().len();
+            until(|| {
+                std::thread::sleep(Duration::from_millis(300));
+                self.running() == 0 || self.published().len() > before
+            });
+        }
         NODES.into_iter().for_each(|node| assert!(self.nodes[node].take().unwrap().ends_well()));
         self.scratch.write("all", self.published().join("\n"));
         self.scratch.check_ledger(if self.output == "-" { "--repeats all" } else { "out" });
@@ -317,7 +337,7 @@ fn without_etcd_output_flows_and_nobody_is_promoted() {
 fn an_outage_of_the_whole_network_rolls_nothing_back() {
     let mut rig = Rig::new(Mode::Passive, "replicated", "out");
     NODES.into_iter().for_each(|node| rig.network.cut(node, NODES.into_iter()));
-    rig.wait(|rig| rig.said("is out of touch") >= 6);
+    rig.wait(|rig| NODES.iter().all(|&node| NODES.iter().all(|&it| !rig.hears(node, it))));
     NODES.into_iter().for_each(|node| rig.network.heal(node));
     rig.settle(&NODES);
     assert_eq!(rig.said("rolled back"), 0);
