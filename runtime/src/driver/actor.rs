@@ -62,11 +62,12 @@ impl Address {
     }
 
     pub(super) fn deliver(&self, input: Input) {
-        let urgent = !matches!(&input, Input::Message(envelope) if !envelope.body.is_urgent());
-        self.deliver_as(input, urgent);
+        self.deliver_hurried(input, false);
     }
 
-    pub(super) fn deliver_as(&self, input: Input, urgent: bool) {
+    /// With `hurried`, it is urgent whatever it is.
+    pub(super) fn deliver_hurried(&self, input: Input, hurried: bool) {
+        let urgent = hurried || !matches!(&input, Input::Message(it) if !it.body.is_urgent());
         self.addr.do_send(Deliver(input, urgent.then(|| self.signal.raise())));
     }
 
@@ -138,10 +139,11 @@ impl ReplicaActor {
             let pace = Pace { stride, piece_rows: PIECE_ROWS, signal: &desk.signal };
             let worked = replica.work(now, pace);
             self.meter.count(replica, &shared.board);
-            if !replica.is_checkpointing() {
+            let checkpointing = replica.is_checkpointing();
+            if !checkpointing {
                 self.hurried = 0;
             }
-            let hurried = replica.is_checkpointing() && self.hurried < MOST_HURRIED;
+            let hurried = checkpointing && self.hurried < MOST_HURRIED;
             let effects = replica.effects();
             let called = !effects.calls.is_empty();
             calls.extend(effects.calls.drain(..).map(|call| shared.start(call)));

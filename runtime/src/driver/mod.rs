@@ -65,8 +65,7 @@ impl Shared {
 
     fn send(&self, to: ReplicaId, envelope: Envelope<Message>, hurried: bool) {
         if let Some(address) = self.addresses.get(&to) {
-            let urgent = hurried || envelope.body.is_urgent();
-            address.deliver_as(Input::Message(envelope), urgent);
+            address.deliver_hurried(Input::Message(envelope), hurried);
         } else {
             #[cfg(feature = "cluster")]
             self.send_afar(to, envelope);

@@ -76,9 +76,9 @@ pub async fn soak(config: Config, minutes: u64) -> Outcome<Value> {
         .sink("totals", totals.clone());
     let running = job.start(config).await?;
     tokio::spawn(kill_in_turn(running.handle(), Duration::from_millis(200)));
-    let (mut ended, mut memory) = (Box::pin(running.wait()), Vec::new());
+    let mut memory = Vec::new();
     let report = loop {
-        match tokio::time::timeout(Duration::from_secs(60), &mut ended).await {
+        match tokio::time::timeout(Duration::from_secs(60), running.wait()).await {
             Ok(report) => break report?,
             Err(_) => memory.push(memory_mib("VmRSS:")),
         }
