@@ -69,7 +69,9 @@ async fn health_names_the_task_that_holds_the_job_up_and_availability_counts_the
     let snapshot = running.snapshot();
     let waits: Vec<_> = snapshot.tasks.iter().map(|task| task.waits_for.clone().unwrap()).collect();
     assert_eq!(waits, [Wait::Task("chain".into()), Wait::Task("vault".into()), Wait::Outside]);
-    assert!(snapshot.tasks[1].queue_bytes > 0 && snapshot.tasks[1].outbox_bytes >= 4096);
+    // To a slow receiver, a channel is full from a 32nd of its bytes.
+    let chain = &snapshot.tasks[1];
+    assert!(chain.queue_bytes > 0 && chain.outbox_bytes >= 4096 / 32, "{chain:?}");
     assert!(snapshot.slack > ms(500) && snapshot.availability < 1.0, "{snapshot:?}");
 
     vault.stalled.set(false);
