@@ -7,12 +7,16 @@ use std::time::{Duration, Instant};
 
 use clap::Parser;
 use standfast::Mode;
+#[cfg(feature = "planted-bugs")]
+use standfast_replication::Bug;
 use standfast_replication::Probe;
 
 use crate::{Chaos, Scenario, Summary, Violation, processes, threads, workload};
 
 /// From this many seeds on, a run of all modes is a soak, and must reach every rare path.
 const SOAK_SEEDS: u64 = 2000;
+/// How many seeds a thread may run while another is still on a long one.
+const MOST_AHEAD: usize = 64;
 
 /// Runs made-up jobs under made-up faults, and checks that their output is exactly once.
 #[derive(Parser)]
@@ -49,7 +53,7 @@ struct Arguments {
     /// Switch this bug on
     #[cfg(feature = "planted-bugs")]
     #[arg(long, value_name = "NAME", conflicts_with_all = ["threads", "processes"],
-          value_parser = standfast_replication::Bug::ALL.map(|(_, name)| name))]
+          value_parser = Bug::ALL.map(|(_, name)| name))]
     plant: Option<String>,
     #[arg(long, hide = true, requires_all = ["seed", "life"])]
     child: Option<PathBuf>,
@@ -98,15 +102,27 @@ impl Arguments {
 
     fn run(&self, total: &mut Summary) -> Result<(), Violation> {
         if !self.scenario.is_empty() {
+            #[cfg(feature = "planted-bugs")]
+            self.plant_bug();
             return self
                 .scenario
                 .iter()
                 .try_for_each(|file| run_file(file).map(|it| total.add(it)));
         }
         let (first, count) = self.seed.map_or((self.first_seed, self.seeds), |seed| (seed, 1));
+        let is_simulated = !self.threads && !self.processes;
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let run = |offset| {
+            #[cfg(feature = "planted-bugs")]
+            self.plant_bug();
+            let outcome = self.run_seed(first.wrapping_add(offset));
+            (outcome, Vec::from_iter(Probe::ALL.iter().filter(|probe| probe.take() > 0)))
+        };
         let (start, mut shown) = (Instant::now(), Instant::now());
-        for seed in (0..count).map(|offset| first.wrapping_add(offset)) {
-            total.add(self.run_seed(seed)?);
+        let mut missed = Probe::ALL.to_vec();
+        in_order(count, if is_simulated { cores } else { 1 }, run, |(outcome, reached)| {
+            total.add(outcome?);
+            missed.retain(|probe| !reached.contains(&probe));
             if shown.elapsed() >= Duration::from_secs(2) {
                 shown = Instant::now();
                 let rate = total.seeds as f64 / start.elapsed().as_secs_f64();
@@ -115,15 +131,41 @@ impl Arguments {
                     total.seeds, total.failovers
                 );
             }
-        }
-        let is_soak =
-            count >= SOAK_SEEDS && self.mode.is_none() && !self.threads && !self.processes;
-        let missed: Vec<_> = Probe::ALL.iter().filter(|probe| probe.take() == 0).collect();
+            Ok(())
+        })?;
+        let is_soak = count >= SOAK_SEEDS && self.mode.is_none() && is_simulated;
         if is_soak && !missed.is_empty() {
             return Err(Violation::new(format!("no seed reached these rare paths: {missed:?}")));
         }
         Ok(())
     }
+
+    /// Switches the bug that was asked for on, for this thread.
+    #[cfg(feature = "planted-bugs")]
+    fn plant_bug(&self) {
+        let planted = Bug::ALL.iter().find(|(_, name)| self.plant.as_deref() == Some(name));
+        Bug::plant(planted.map(|(bug, _)| *bug));
+    }
+}
+
+/// Runs `0..count` on several threads, and takes the results in order until one is refused. So
+/// neither the hash nor the first seed to fail depends on the machine.
+fn in_order<T: Send>(
+    count: u64,
+    threads: usize,
+    run: impl Fn(u64) -> T + Sync,
+    take: impl FnMut(T) -> Result<(), Violation>,
+) -> Result<(), Violation> {
+    std::thread::scope(|scope| {
+        let start = |first| {
+            let ((sender, results), run) = (std::sync::mpsc::sync_channel(MOST_AHEAD), &run);
+            let mut numbers = (first..count).step_by(threads);
+            scope.spawn(move || numbers.all(|number| sender.send(run(number)).is_ok()));
+            results
+        };
+        let lanes: Vec<_> = (0..threads as u64).map(start).collect();
+        lanes.iter().cycle().map_while(|lane| lane.recv().ok()).try_for_each(take)
+    })
 }
 
 fn run_file(file: &Path) -> Result<Summary, Violation> {
@@ -143,14 +185,9 @@ fn run_file(file: &Path) -> Result<Summary, Violation> {
 pub fn main() -> ExitCode {
     let arguments = Arguments::parse();
     #[cfg(feature = "planted-bugs")]
-    {
-        use standfast_replication::Bug;
-        if arguments.list_bugs {
-            Bug::ALL.iter().for_each(|(_, name)| println!("{name}"));
-            return ExitCode::SUCCESS;
-        }
-        let planted = Bug::ALL.iter().find(|(_, name)| arguments.plant.as_deref() == Some(name));
-        Bug::plant(planted.map(|(bug, _)| *bug));
+    if arguments.list_bugs {
+        Bug::ALL.iter().for_each(|(_, name)| println!("{name}"));
+        return ExitCode::SUCCESS;
     }
     if let (Some(folder), Some(seed), Some(life)) =
         (&arguments.child, arguments.seed, arguments.life)
@@ -183,4 +220,27 @@ pub fn main() -> ExitCode {
         );
     }
     ExitCode::from(failed)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn results_come_in_order_up_to_the_first_failure_on_any_number_of_threads() {
+        for (count, threads) in [(0, 2), (2, 5), (100, 1), (100, 3), (u64::MAX, 4)] {
+            let mut taken = Vec::new();
+            let outcome = in_order(
+                count,
+                threads,
+                |number| number,
+                |number| {
+                    taken.push(number);
+                    if number < 500 { Ok(()) } else { Err(Violation::new("it failed")) }
+                },
+            );
+            assert!(taken.into_iter().eq(0..count.min(501)));
+            assert_eq!(outcome.is_ok(), count <= 500);
+        }
+    }
 }
