@@ -2,7 +2,7 @@
 //!
 //! Handlers only hand messages to the core, which queues them, so the mailbox drains at once and
 //! control is never stuck behind data. Credit is what bounds that data. One long-lived future does
-//! the work, about 100 µs at a time.
+//! the work, a short turn at a time.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -26,7 +26,9 @@ use crate::replica::{Input, Replica, Reply};
 use crate::sync::{Raised, Signal};
 use crate::task::Pace;
 
-const TURN: Duration = Duration::from_micros(100);
+/// A turn must be long beside the fixed cost of a stride, or strides shrink to one record. Without
+/// optimisation that cost alone is about 100 µs.
+const TURN: Duration = Duration::from_micros(if cfg!(debug_assertions) { 2000 } else { 100 });
 const LONGEST_STRIDE: usize = 4096;
 const PIECE_ROWS: usize = 1024;
 /// A checkpoint takes many hops, and behind slow records each would wait for a stride, so what a
@@ -240,5 +242,23 @@ impl Handler<Kill> for ReplicaActor {
         let replica = self.replica.take();
         self.shared.blocking.spawn_blocking(|| drop(replica));
         context.terminate();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Where strides come to rest if each takes `fixed`, and `each` more for a record.
+    fn settled(from: usize, fixed: Duration, each: Duration) -> usize {
+        (0..20).fold(from, |stride, _| fit_stride(stride, stride, fixed + each * stride as u32))
+    }
+
+    #[test]
+    fn quick_records_share_the_fixed_cost_of_a_stride_and_slow_ones_go_alone() {
+        let (fixed, each) = if cfg!(debug_assertions) { (100_000, 4000) } else { (5000, 200) };
+        let [fixed, each] = [fixed, each].map(Duration::from_nanos);
+        assert_eq!(settled(1, fixed, each), 256);
+        assert_eq!(settled(LONGEST_STRIDE, fixed, Duration::from_millis(5)), 1);
     }
 }
