@@ -37,7 +37,7 @@ chaos seeds="2000" *flags:
 
 # Show that the simulator catches every planted bug
 planted:
-    cargo test --release -p standfast-chaos --features planted-bugs --test suite planted -- --nocapture
+    cargo test --release -p standfast-chaos --features planted-bugs --test planted -- --nocapture
 
 # Every interleaving of our shared-memory handoffs
 loom:

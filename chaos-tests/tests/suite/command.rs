@@ -1,17 +1,8 @@
 //! The command line, and the built-in workloads.
 
-use std::process::Command;
-
 use serde_json::Value;
 
-/// The exit status, all that was printed, and its last line as JSON.
-fn chaos(arguments: &[&str]) -> (bool, String, Value) {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_standfast-chaos"));
-    let output = command.args(arguments).arg("--json").output().unwrap();
-    let text = String::from_utf8(output.stdout).unwrap();
-    let last = serde_json::from_str(text.lines().last().unwrap_or("")).unwrap_or_default();
-    (output.status.success(), text + &String::from_utf8_lossy(&output.stderr), last)
-}
+use crate::common::chaos;
 
 fn passes(arguments: &[&str]) -> Value {
     let (success, text, counts) = chaos(arguments);
@@ -96,25 +87,6 @@ fn a_bad_scenario_is_named() {
         std::fs::write(&file, text).unwrap();
         let (success, printed, _) = chaos(&["--scenario", file.path().to_str().unwrap()]);
         assert!(!success && printed.contains(says), "{printed}");
-    }
-}
-
-#[cfg(feature = "planted-bugs")]
-#[test]
-fn every_planted_bug_is_caught_shrunk_and_replayed() {
-    let (_, listed, _) = chaos(&["--list-bugs"]);
-    assert!(listed.lines().count() >= 14);
-    for bug in listed.lines() {
-        let (success, text, counts) = chaos(&["--seeds", "2000", "--plant", bug]);
-        assert!(
-            !success && counts["failed"] == 1 && text.contains("timeline:"),
-            "{bug} was missed"
-        );
-        let command =
-            text.lines().find_map(|line| line.strip_prefix("to repeat it: standfast-chaos "));
-        let (_, again, _) = chaos(&command.unwrap().split(' ').collect::<Vec<_>>());
-        assert_eq!(again.lines().next(), text.lines().next());
-        println!("{bug}: seed {}, {} faults", counts["seeds"], text.matches("[[fault]]").count());
     }
 }
 
