@@ -1,6 +1,6 @@
 //! The log as a standby or a keeper holds it.
 
-use crate::{Append, Bug, Entries, EntryIndex, Fence, Log, Probe, ReplicaId, Weigh};
+use crate::{Append, Bug, Entries, EntryIndex, Fence, Log, Probe, ReplicaId, Weigh, invariant};
 
 /// Holds entries for a primary, and refuses those of any earlier one.
 #[derive(Debug)]
@@ -41,6 +41,7 @@ impl<E: Weigh + Clone> Follower<E> {
         let Some(known) = self.entries.last().0.checked_sub(append.after.0) else { return false };
         append.entries.into_iter().skip(known as usize).for_each(|entry| self.entries.push(entry));
         self.commit = self.commit.max(append.commit.min(self.entries.last()));
+        invariant!(self.commit <= self.entries.last(), "a follower keeps what is committed");
         true
     }
 

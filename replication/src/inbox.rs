@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Barrier, Bug, CheckpointId, Position, Queue, Run};
+use crate::{Barrier, Bug, CheckpointId, Position, Queue, Run, invariant};
 
 /// All that a receiver has to tell its sender.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -68,6 +68,7 @@ impl<R: Run> Inbox<R> {
     /// Moves past elements that [`Self::peek`] showed.
     pub fn consume(&mut self, count: u64) {
         self.consumed = self.consumed + count;
+        invariant!(self.consumed <= self.queue.end(), "only what was received is consumed");
     }
 
     /// The position of the next element to consume.
@@ -103,6 +104,10 @@ impl<R: Run> Inbox<R> {
 
     /// Lets the sender forget all before `position`.
     pub fn acknowledge(&mut self, position: Position) {
+        invariant!(
+            position <= self.queue.start(),
+            "only what is in a sealed entry is acknowledged"
+        );
         self.acknowledged = self.acknowledged.max(position);
     }
 
@@ -120,7 +125,7 @@ impl<R: Run> Inbox<R> {
     /// A receipt, if there is news for the sender.
     pub fn receipt(&mut self) -> Option<Receipt> {
         if Bug::AcknowledgeOnReceipt.is_planted() {
-            self.acknowledge(self.queue.end());
+            self.acknowledged = self.queue.end();
         }
         let receipt = Receipt {
             received: self.queue.end(),

@@ -11,6 +11,7 @@ mod cut;
 mod follower;
 mod ids;
 mod inbox;
+mod invariant;
 mod log;
 mod outbox;
 mod probes;
@@ -29,6 +30,7 @@ pub use ids::{
     Time,
 };
 pub use inbox::{Inbox, Receipt};
+pub use invariant::BrokenInvariant;
 pub use log::{Append, Entries, Log};
 pub use outbox::Outbox;
 pub use probes::Probe;

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{EntryIndex, Probe, ReplicaId, Weigh};
+use crate::{EntryIndex, Probe, ReplicaId, Weigh, invariant};
 
 /// Consecutive entries: those above a floor.
 #[derive(Debug)]
@@ -208,5 +208,7 @@ impl<E: Weigh + Clone> Log<E> {
             self.commit = self.commit.max(held.min(self.entries.last()));
             self.fenced |= self.commit >= self.inherited;
         }
+        let held = self.entries.floor..=self.entries.last();
+        invariant!(held.contains(&self.commit), "the commit point lies within the log");
     }
 }

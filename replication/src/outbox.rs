@@ -1,6 +1,6 @@
 //! The sending end of a channel.
 
-use crate::{Barrier, CheckpointId, Position, Queue, Receipt, Run, Weigh};
+use crate::{Barrier, CheckpointId, Position, Queue, Receipt, Run, Weigh, invariant};
 
 /// Elements that are kept until they are acknowledged, and sent once they are committed.
 ///
@@ -53,6 +53,7 @@ impl<R: Run> Outbox<R> {
 
     /// Lets all before `position` leave.
     pub fn release(&mut self, position: Position) {
+        invariant!(position <= self.queue.end(), "only what was emitted is released");
         self.released = self.released.max(position);
     }
 
@@ -111,6 +112,7 @@ impl<R: Run> Outbox<R> {
             return None;
         }
         let (at, run) = self.queue.range(sent, self.released).next()?;
+        invariant!(at + run.count() <= self.released, "only what is released is sent");
         self.sent = Some(at + run.count());
         Some((at, run))
     }

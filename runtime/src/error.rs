@@ -4,6 +4,7 @@ use std::any::Any;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use standfast_replication::BrokenInvariant;
 
 /// A result whose error is, by default, [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -34,7 +35,7 @@ pub enum ErrorKind {
     Stopped,
     /// A deadline passed.
     Timeout,
-    /// The operating system refused a resource, such as a thread.
+    /// The operating system refused a resource, such as a thread, or this library has a bug.
     System,
 }
 
@@ -104,21 +105,58 @@ macro_rules! fail {
 }
 pub(crate) use fail;
 
-/// Runs user code, and turns a panic into its message.
-pub(crate) fn contain<R>(run: impl FnOnce() -> R) -> Result<R, String> {
-    std::panic::catch_unwind(std::panic::AssertUnwindSafe(run)).map_err(panic_message)
+/// Why contained code did not return.
+#[derive(Debug)]
+pub(crate) enum Caught {
+    /// A panic, with its message. It counts as the user's.
+    Panic(String),
+    /// One of our invariants does not hold. No failover or dead letter may hide that.
+    Bug(BrokenInvariant),
 }
 
-/// Awaits user code, and turns a panic into its message.
-pub(crate) async fn contain_async<F: Future>(future: F) -> Result<F::Output, String> {
+impl Caught {
+    fn of(payload: Box<dyn Any + Send>) -> Self {
+        if let Some(broken) = payload.downcast_ref::<BrokenInvariant>() {
+            return Self::Bug(broken.clone());
+        }
+        let text = payload.downcast_ref::<String>().map(String::as_str);
+        let text = text.or_else(|| payload.downcast_ref::<&str>().copied());
+        Self::Panic(text.unwrap_or("a panic without a message").to_owned())
+    }
+
+    /// The message of a panic, or the error that a bug ends the job with.
+    pub(crate) fn users(self) -> Result<String> {
+        match self {
+            Self::Panic(message) => Ok(message),
+            bug => Err(bug.into()),
+        }
+    }
+}
+
+impl fmt::Display for Caught {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Panic(message) => f.write_str(message),
+            Self::Bug(broken) => broken.fmt(f),
+        }
+    }
+}
+
+impl From<Caught> for Error {
+    fn from(caught: Caught) -> Self {
+        Self::new(ErrorKind::System, caught)
+    }
+}
+
+/// Runs code that may panic.
+pub(crate) fn contain<R>(run: impl FnOnce() -> R) -> Result<R, Caught> {
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(run)).map_err(Caught::of)
+}
+
+/// Awaits code that may panic.
+pub(crate) async fn contain_async<F: Future>(future: F) -> Result<F::Output, Caught> {
     let caught = futures::FutureExt::catch_unwind(std::panic::AssertUnwindSafe(future));
-    caught.await.map_err(panic_message)
-}
-
-fn panic_message(payload: Box<dyn Any + Send>) -> String {
-    let text = payload.downcast_ref::<String>().map(String::as_str);
-    let text = text.or_else(|| payload.downcast_ref::<&str>().copied());
-    text.unwrap_or("a panic without a message").to_owned()
+    caught.await.map_err(Caught::of)
 }
 
 /// "; did you mean `x`?", for the choice that is nearest to `found`.

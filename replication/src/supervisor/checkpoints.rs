@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{Action, Notice, Supervisor};
 use crate::{
     Alignment, Backoff, Bug, Chain, CheckpointId, Completed, Epoch, Fence, JobRecord, Pending,
-    TaskId, Time,
+    TaskId, Time, invariant,
 };
 
 /// What the supervisor needs to know of a task's synced snapshot.
@@ -38,6 +38,8 @@ pub(super) struct Naming {
 
 impl Naming {
     pub(super) fn apply(&self, record: &mut JobRecord) {
+        let is_later = record.latest().is_none_or(|latest| latest.id < self.completed.id);
+        invariant!(is_later, "the latest checkpoint never goes back");
         record.pending = None;
         record.completed.push(self.completed);
         record.completed.drain(..record.completed.len().saturating_sub(self.retain));

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Action, Halt, Notice, Supervisor, Watch};
 use crate::{
     Backoff, Bug, Chain, Epoch, HostId, Joiner, Mode, Probe, ReplicaId, Seat, Status, TaskId,
-    TaskRecord, TaskSpec, Time,
+    TaskRecord, TaskSpec, Time, invariant,
 };
 
 /// Followers that fail more often than this are replaced ever more slowly.
@@ -158,6 +158,10 @@ impl Supervisor {
     /// Makes `seat` the primary, under the next epoch.
     pub(super) fn install(&mut self, task: TaskId, seat: Seat) {
         let record = &mut self.record.tasks[task.0];
+        invariant!(
+            record.joiner(seat.replica).is_none() || Bug::ListBeforeWaiting.is_planted(),
+            "a joiner is never promoted"
+        );
         record.epoch = record.epoch.next();
         record.primary = seat;
         // A joiner's pieces may hold work that dies with the old primary.

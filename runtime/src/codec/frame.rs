@@ -7,11 +7,14 @@ use crate::error::{Result, fail};
 
 /// What every file of ours begins with, in any version of the format.
 pub(crate) const MAGIC: [u8; 4] = *b"SFST";
-const VERSION: u16 = 1;
 pub(crate) const HEADER_BYTES: usize = 20;
 
 /// What a file holds, so that one is never read as another.
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(
+    not(feature = "cluster"),
+    expect(dead_code, reason = "only a cluster has the last kinds")
+)]
 pub(crate) enum Kind {
     Record = 1,
     Manifest = 2,
@@ -19,20 +22,35 @@ pub(crate) enum Kind {
     InFlight = 4,
     Journal = 5,
     Savepoint = 6,
-    #[cfg(feature = "cluster")]
     Identity = 7,
-    #[cfg(feature = "cluster")]
     Member = 8,
-    #[cfg(feature = "cluster")]
     Greeting = 9,
-    #[cfg(feature = "cluster")]
     Word = 10,
+}
+
+impl Kind {
+    /// The version that this release writes. Each rises alone, with any change to what its kind
+    /// holds. That of a greeting never does, so that nodes can always tell why they differ.
+    pub(crate) const fn version(self) -> u16 {
+        match self {
+            Self::Record => 1,
+            Self::Manifest => 1,
+            Self::Rows => 1,
+            Self::InFlight => 1,
+            Self::Journal => 1,
+            Self::Savepoint => 1,
+            Self::Identity => 1,
+            Self::Member => 1,
+            Self::Greeting => 1,
+            Self::Word => 1,
+        }
+    }
 }
 
 fn header(kind: Kind, body: &[u8]) -> Vec<u8> {
     let mut header = Vec::with_capacity(HEADER_BYTES);
     header.extend(MAGIC);
-    header.extend(VERSION.to_le_bytes());
+    header.extend(kind.version().to_le_bytes());
     header.extend((kind as u16).to_le_bytes());
     header.extend((body.len() as u64).to_le_bytes());
     header.extend(crc32fast::hash(body).to_le_bytes());
@@ -59,16 +77,19 @@ pub(crate) fn unseal<T: DeserializeOwned>(kind: Kind, file: &[u8]) -> Result<T> 
     let Some((found, body)) = file.split_at_checked(HEADER_BYTES) else {
         fail!(Corrupt, "it is cut short");
     };
-    let expected = header(kind, body);
-    let version = u16::from_le_bytes([found[4], found[5]]);
-    match found.iter().zip(&expected).position(|(found, expected)| found != expected) {
-        None => super::decode(body),
-        Some(0..4) => fail!(Corrupt, "it is not a Standfast file"),
-        Some(4..6) => {
-            fail!(Incompatible, "it has format version {version}; this release reads {VERSION}")
-        }
-        Some(6..8) => fail!(Corrupt, "it is not a file of the kind {kind:?}"),
-        Some(8..16) => fail!(Corrupt, "it is not as long as its header says"),
-        Some(_) => fail!(Corrupt, "its checksum does not match"),
+    let (expected, version) = (header(kind, body), u16::from_le_bytes([found[4], found[5]]));
+    let differs = |range: std::ops::Range<usize>| found[range.clone()] != expected[range];
+    if differs(0..4) {
+        fail!(Corrupt, "it is not a Standfast file");
+    } else if differs(6..8) {
+        fail!(Corrupt, "it is not a file of the kind {kind:?}");
+    } else if !(1..=kind.version()).contains(&version) {
+        let latest = kind.version();
+        fail!(Incompatible, "it has format version {version}; this release reads up to {latest}");
+    } else if differs(8..16) {
+        fail!(Corrupt, "it is not as long as its header says");
+    } else if differs(16..HEADER_BYTES) {
+        fail!(Corrupt, "its checksum does not match");
     }
+    super::decode(body)
 }

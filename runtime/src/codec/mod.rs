@@ -4,6 +4,8 @@
 //! a word. Bytes are checked for length and depth before a decoder sees them.
 
 mod frame;
+#[cfg(test)]
+mod outline;
 mod packet;
 mod scan;
 mod walk;
@@ -14,6 +16,8 @@ use serde::de::DeserializeOwned;
 #[cfg(feature = "cluster")]
 pub(crate) use self::frame::{HEADER_BYTES, body_bytes};
 pub(crate) use self::frame::{Kind, MAGIC, seal, unseal};
+#[cfg(test)]
+pub(crate) use self::outline::assert_pinned;
 pub use self::packet::Packet;
 pub(crate) use self::walk::{digest, heap_bytes, measure, weigh};
 use crate::error::{Error, ErrorKind, Result, excerpt};

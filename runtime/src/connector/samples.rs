@@ -45,3 +45,20 @@ fn the_position_and_token_of_kafka() {
     let token = json!({ "messages": [["key", "1"], [null, "2"]], "follows": true });
     opens_whole::<<KafkaSink<u8> as Sink<u8>>::Token>(token);
 }
+
+#[test]
+fn the_names_in_positions_and_tokens_are_pinned() {
+    codec::assert_pinned::<<CsvSource<u8> as Source>::Position>("file-position-1");
+    codec::assert_pinned::<<FollowedFile<u8> as Source>::Position>("log-position-1");
+    codec::assert_pinned::<RecordId>("record-id-1");
+    #[cfg(feature = "nats")]
+    {
+        codec::assert_pinned::<<JetStreamSource<u8> as Source>::Position>("nats-position-1");
+        codec::assert_pinned::<<JetStreamSink as Sink<u8>>::Token>("nats-token-1");
+    }
+    #[cfg(feature = "kafka")]
+    {
+        codec::assert_pinned::<<KafkaSource<u8> as Source>::Position>("kafka-position-1");
+        codec::assert_pinned::<<KafkaSink<u8> as Sink<u8>>::Token>("kafka-token-1");
+    }
+}

@@ -379,3 +379,13 @@ impl<S: Sink<T>, T: Data> Logic for SinkLogic<S, T> {
         chunk.sift::<T>(|_| keep(None), mark)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn its_names_are_pinned() {
+        crate::codec::assert_pinned::<(TokenKey, Prepared<u8>)>("sink-token-1");
+    }
+}

@@ -259,3 +259,13 @@ impl<S: Source> Logic for SourceLogic<S> {
         chunk.sift::<S::Record>(|_| keep(None), mark)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn its_names_are_pinned() {
+        crate::codec::assert_pinned::<Place<u8>>("source-position-1");
+    }
+}

@@ -207,3 +207,11 @@ impl Coordinator {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_names_in_answers_are_pinned() {
+        crate::codec::assert_pinned::<crate::connector::JobGuarantee>("guarantee-1");
+    }
+}

@@ -7,7 +7,7 @@ use standfast_replication::{Backoff, CheckpointId, Completed, Generation, JobRec
 use super::requests::respond;
 use super::startup::{self, Opening};
 use super::{Coordinator, Effect, Session};
-use crate::error::{Error, ErrorKind, Result, contain_async};
+use crate::error::{Caught, Error, ErrorKind, Result, contain_async};
 use crate::event::{Checkpoint, Event};
 use crate::replica::Call;
 use crate::store::{self, Manifest, Savepoint};
@@ -21,7 +21,7 @@ enum Outcome {
     ManifestWritten(CheckpointId, Result<()>),
     SavepointWritten,
     CleanedUp(Result<()>),
-    Panicked(String),
+    Panicked(Caught),
 }
 
 impl std::fmt::Debug for Stored {
@@ -80,7 +80,7 @@ impl Coordinator {
                 self.retry_later(&error);
             }
             Outcome::Opened(Err(error)) => self.end(Err(error)),
-            Outcome::Panicked(message) => self.end(Err(Error::new(ErrorKind::System, message))),
+            Outcome::Panicked(caught) => self.end(Err(caught.into())),
             _ => {}
         }
     }
@@ -179,7 +179,7 @@ impl Coordinator {
                     error: format!("clean-up failed: {error}"),
                 });
             }
-            Outcome::Panicked(message) => self.end(Err(Error::new(ErrorKind::System, message))),
+            Outcome::Panicked(caught) => self.end(Err(caught.into())),
             Outcome::Opened(_) => {}
         }
     }

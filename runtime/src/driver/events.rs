@@ -27,7 +27,7 @@ impl Herald {
         let call_hooks = move || {
             while let Some(event) = futures::executor::block_on(next(&mut events)) {
                 for panic in hooks.iter_mut().filter_map(|hook| contain(|| hook(&event)).err()) {
-                    tracing::error!(panic, "an event hook panicked");
+                    tracing::error!(%panic, "an event hook panicked");
                 }
             }
         };

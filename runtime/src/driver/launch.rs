@@ -11,7 +11,7 @@ use super::crew::Crew;
 use super::events::{Herald, Hook};
 use super::threads::{Parcel, Thread};
 use super::{Clock, Command, Shared, solo};
-use crate::error::{Error, ErrorKind, Result, contain, fail};
+use crate::error::{ErrorKind, Result, contain, fail};
 use crate::event::Event;
 use crate::graph::Plan;
 use crate::monitor::Board;
@@ -115,8 +115,7 @@ pub(crate) fn launch(
             (store, lock) = opened?;
             runtime.block_on(home.run(store))
         };
-        let outcome =
-            contain(run).unwrap_or_else(|panic| Err(Error::new(ErrorKind::System, panic)));
+        let outcome = contain(run).unwrap_or_else(|panic| Err(panic.into()));
         match &outcome {
             Ok(()) => tracing::info!("the job has ended"),
             Err(error) if error.kind() == ErrorKind::Stopped => {

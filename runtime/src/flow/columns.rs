@@ -246,4 +246,9 @@ mod tests {
             }
         }
     }
+
+    #[test]
+    fn its_names_are_pinned() {
+        crate::codec::assert_pinned::<Columns<u8>>("batch-1");
+    }
 }

@@ -141,3 +141,13 @@ impl<F: Send + Sync, T> Outlet for EventTimeStep<F, T> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn its_names_are_pinned() {
+        crate::codec::assert_pinned::<Seen>("event-time-1");
+    }
+}

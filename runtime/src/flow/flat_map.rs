@@ -185,3 +185,13 @@ where
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn its_names_are_pinned() {
+        crate::codec::assert_pinned::<Held<u8>>("flat-map-1");
+    }
+}

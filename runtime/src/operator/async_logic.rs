@@ -390,3 +390,13 @@ impl<K: Key, T: Data, U: Data> Logic for AsyncLogic<K, T, U> {
         chunk.sift::<(K, T)>(|(key, _)| keep(self.keyed.then(|| key_group(key))), mark)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn its_names_are_pinned() {
+        crate::codec::assert_pinned::<Queued<u8, bool>>("async-queue-1");
+    }
+}

@@ -291,3 +291,13 @@ impl<O: Operator, W: Wired<O::Key, O::In>> Logic for OperatorLogic<O, W> {
         chunk.sift::<W>(|wired| keep(wired.group().filter(|_| self.tables.keyed)), mark)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn its_names_are_pinned() {
+        crate::codec::assert_pinned::<Broadcast<u8, u16, u32, u64>>("broadcast-1");
+    }
+}

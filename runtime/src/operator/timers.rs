@@ -152,3 +152,13 @@ impl<K: Key> Timers<K> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn its_names_are_pinned() {
+        crate::codec::assert_pinned::<Alarm<u8>>("timer-1");
+    }
+}

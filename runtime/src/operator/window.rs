@@ -232,3 +232,14 @@ where
         close(timer.time(), self.lateness, cx);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn its_names_are_pinned() {
+        crate::codec::assert_pinned::<Pane<u8>>("pane-1");
+        crate::codec::assert_pinned::<Either<Windowed<u8, bool>, u8>>("windowed-1");
+    }
+}

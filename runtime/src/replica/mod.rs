@@ -25,7 +25,7 @@ use self::primary::Primary;
 pub(crate) use self::primary::{Blocker, Vitals};
 use self::standby::Standby;
 use crate::codec::Packet;
-use crate::error::{Error, Result, contain, contain_async};
+use crate::error::{Caught, Error, Result, contain, contain_async};
 use crate::graph::Plan;
 use crate::logic::{Answer, Counters};
 use crate::store::Store;
@@ -46,7 +46,7 @@ impl std::fmt::Debug for Stage {
 }
 
 /// The outcome of a [`Call`].
-pub struct Reply(Result<Returned, String>);
+pub struct Reply(Result<Returned, Caught>);
 
 enum Returned {
     Loaded(Result<Option<Box<Loaded>>>),
@@ -95,6 +95,8 @@ enum Stop {
     Crash(Cause),
     /// None could.
     Fail(Error),
+    /// One of its calls did not return.
+    Unwound(Caught),
 }
 
 impl From<Error> for Stop {
@@ -261,7 +263,10 @@ impl Replica {
         self.cx.now = now;
         let last_words = match contain(|| body(self)) {
             Ok(Ok(value)) => return Some(value),
-            Err(message) => Notification::Crashed(Cause::Panicked(message)),
+            Err(caught) | Ok(Err(Stop::Unwound(caught))) => match caught.users() {
+                Ok(message) => Notification::Crashed(Cause::Panicked(message)),
+                Err(bug) => Notification::Failed(bug),
+            },
             Ok(Err(Stop::Crash(cause))) => Notification::Crashed(cause),
             Ok(Err(Stop::Fail(error))) if self.cx.is_primary() => Notification::Failed(error),
             Ok(Err(Stop::Fail(error))) => Notification::Crashed(Cause::Broken(error.to_string())),
@@ -280,9 +285,7 @@ impl Replica {
             }
             (_, Role::Gone(_), _) => {}
             (Input::Panic, ..) => std::panic::resume_unwind(Box::new("an injected fault")),
-            (Input::Reply(Reply(Err(message))), ..) => {
-                return Err(Stop::Crash(Cause::Panicked(message)));
-            }
+            (Input::Reply(Reply(Err(caught))), ..) => return Err(Stop::Unwound(caught)),
             (Input::Reply(Reply(Ok(Returned::Loaded(loaded)))), ..) => self.take_loaded(loaded)?,
             (input, Role::Following(standby), task) => standby.take(input, task, cx)?,
             (input, Role::Leading(primary), Some(task)) => primary.take(input, task, cx)?,

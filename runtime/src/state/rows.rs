@@ -293,4 +293,9 @@ mod tests {
             }
         }
     }
+
+    #[test]
+    fn its_names_are_pinned() {
+        crate::codec::assert_pinned::<Changes<u8, bool>>("changes-1");
+    }
 }

@@ -147,3 +147,13 @@ impl Journal {
         self.is_ours(store).await
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn its_names_are_pinned() {
+        crate::codec::assert_pinned::<Segment>("journal-1");
+    }
+}

@@ -201,3 +201,16 @@ pub(super) struct Savepoints {
     /// A warning for each file that is not ours.
     pub(super) strays: Vec<String>,
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn its_names_are_pinned() {
+        crate::codec::assert_pinned::<Manifest>("manifest-1");
+        crate::codec::assert_pinned::<Vec<Rows>>("rows-1");
+        crate::codec::assert_pinned::<InFlight>("in-flight-1");
+        crate::codec::assert_pinned::<Completed>("savepoint-1");
+    }
+}

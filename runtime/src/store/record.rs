@@ -130,3 +130,13 @@ async fn forget_before(store: &dyn Store, version: u64, versions: &[u64]) -> Res
     let old: Vec<_> = versions.iter().copied().filter(|&old| old < version).map(name).collect();
     delete(store, &old).await
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn its_names_are_pinned() {
+        crate::codec::assert_pinned::<Saved>("record-1");
+    }
+}

@@ -122,12 +122,13 @@ impl Task {
             match contain(|| self.unit(intake, 1, pace.signal)) {
                 Ok(Ok(0)) => break,
                 Ok(done) => units += done?,
-                Err(message) => {
+                Err(caught) => {
+                    panic = Some(caught.users()?);
                     self.logic.each_table(|table| table.undo());
                     self.order(&mut Order::Undo);
                     self.survey();
                     self.counters = counters;
-                    panic = Some(message);
+
                     break;
                 }
             }

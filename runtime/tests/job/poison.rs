@@ -1,6 +1,8 @@
 //! Case 21: a record that always panics.
 
-use standfast::{Context, DeadLetter, Job, Mode, Operator, Poison, State, Timer, Timestamp};
+use standfast::{
+    Context, DeadLetter, ErrorKind, Job, Mode, Operator, Poison, State, Timer, Timestamp,
+};
 
 use crate::support::*;
 
@@ -103,4 +105,20 @@ async fn a_push_into_a_failed_job_says_why_it_failed() {
     input.send(1).await.unwrap();
     let failure = within(running.wait()).await.unwrap_err();
     assert_eq!(standfast::Error::from(input.send(2).await.unwrap_err()), failure);
+}
+
+#[tokio::test]
+async fn a_broken_invariant_fails_the_job_as_the_librarys_fault_even_under_guard() {
+    for guarded in [false, true] {
+        let (job, panicked) = (Job::new("test"), Flag::default());
+        job.source("numbers", standfast::IterSource::new(0..10u64))
+            .map(move |number| {
+                assert!(!(guarded && panicked.first()), "so that the successor runs guarded");
+                standfast_replication::invariant!(number != 7, "seven never comes");
+            })
+            .for_each("end", drop);
+        let error = failure(job, config(Mode::Passive).poison(Poison::DeadLetter)).await;
+        assert_eq!(error.kind(), ErrorKind::System);
+        assert_says(error, &["a bug in Standfast", "seven never comes", "poison.rs"]);
+    }
 }

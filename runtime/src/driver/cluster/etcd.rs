@@ -254,4 +254,9 @@ mod tests {
         assert_eq!(serde_json::to_value(member).unwrap(), sample);
         assert_eq!(split(b"00000000000000000042SFST"), (42, b"SFST".to_vec()));
     }
+
+    #[test]
+    fn its_names_are_pinned() {
+        crate::codec::assert_pinned::<Member>("member-1");
+    }
 }

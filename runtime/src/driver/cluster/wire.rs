@@ -17,7 +17,7 @@ use crate::replica::{Envelope, Message, Notification, Vitals};
 use crate::shape::Shape;
 
 /// It rises with any change to [`Hello`], to [`Word`], or to what they hold.
-pub(super) const VERSION: u16 = 1;
+pub(super) const VERSION: u16 = Kind::Word.version();
 /// A stranger gets no further than this.
 pub(super) const LARGEST_GREETING_BYTES: usize = 4 << 20;
 pub(super) const LARGEST_WORD_BYTES: usize = 1 << 30;
@@ -198,5 +198,12 @@ mod tests {
             damaged[bit / 8] ^= 1 << (bit % 8);
             assert!(next::<Word>(&mut &damaged[..], Kind::Word).await.is_err());
         }
+    }
+
+    #[test]
+    fn its_names_are_pinned() {
+        crate::codec::assert_pinned::<Greeting>("greeting-1");
+        crate::codec::assert_pinned::<Hello>("hello-1");
+        crate::codec::assert_pinned::<Word>("message-1");
     }
 }
