@@ -33,6 +33,7 @@ pub mod cli;
 mod conformance;
 mod feed;
 mod harness;
+mod judge;
 mod processes;
 mod recorder;
 mod scenario;

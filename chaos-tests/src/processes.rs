@@ -1,11 +1,10 @@
 //! The built-in workloads in real processes, on a real disk, with SIGKILL.
 
-use std::any::Any;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use standfast::{Commit, Data, Report, block_on, internal};
+use standfast::{Commit, Report, block_on, internal};
 
 use crate::suite::Run;
 use crate::{Chaos, Scenario, Summary, Violation};
@@ -66,23 +65,4 @@ pub(crate) fn run(
         Err(_) => Err(format!("a process failed: {}", String::from_utf8_lossy(&stderr))),
     };
     Ok(Run { summary, outputs, timeline })
-}
-
-/// The records that a file sink has published, as a `Vec<T>`.
-pub(crate) fn read_lines<T: Data>(folder: &Path) -> Result<Box<dyn Any>, String> {
-    let read = || -> std::io::Result<Vec<T>> {
-        let mut files = std::fs::read_dir(folder)?
-            .map(|it| Ok(it?.path()))
-            .collect::<std::io::Result<Vec<PathBuf>>>()?;
-        files.retain(|file| file.extension().is_some_and(|extension| extension == "jsonl"));
-        files.sort();
-        let mut records = Vec::new();
-        for file in files {
-            for line in std::fs::read_to_string(file)?.lines() {
-                records.push(serde_json::from_str(line)?);
-            }
-        }
-        Ok(records)
-    };
-    Ok(Box::new(read().map_err(|error| format!("{}: {error}", folder.display()))?))
 }

@@ -1,7 +1,7 @@
 //! One run: its settings and its faults. A seed makes one up, or a person writes one.
 
 use std::fmt;
-use std::str::FromStr;
+
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -9,8 +9,6 @@ use serde::{Deserialize, Serialize};
 use standfast::internal::Plan;
 use standfast::{Mode, Placement};
 use toml::{Table, toml};
-
-use crate::Violation;
 
 /// Settings, and a list of faults to strike in turn. Its text is TOML.
 ///
@@ -259,23 +257,6 @@ impl Maker<'_> {
         let after = Duration::from_micros(self.random.u64(..latest_us));
         let lasts = Duration::from_millis(pick(&mut self.random, &[1, 5, 20, 60]));
         Fault { kind, during, after, lasts, task: None, settings }
-    }
-}
-
-impl FromStr for Scenario {
-    type Err = Violation;
-
-    fn from_str(text: &str) -> Result<Self, Violation> {
-        const LARGEST_BYTES: usize = 1 << 20;
-        if text.len() > LARGEST_BYTES {
-            return Err(Violation::new("a scenario may have at most 1 MiB"));
-        }
-        let scenario: Self =
-            toml::from_str(text.trim_start_matches('\u{feff}')).map_err(Violation::new)?;
-        match scenario.cluster.is_none_or(|cluster| (1..=1000).contains(&cluster.nodes)) {
-            true => Ok(scenario),
-            false => Err(Violation::new("`cluster.nodes` must be from 1 to 1000")),
-        }
     }
 }
 

@@ -1,10 +1,10 @@
 //! A user's job, the stand-ins for its connectors, and what must hold of its output.
 
 use std::any::Any;
-use std::collections::BTreeMap;
+
 use std::fmt;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,9 +14,9 @@ use standfast::{Config, Data, Failure, Job, JsonLinesSink, Mode, Transactional};
 
 use crate::feed::Feed;
 use crate::recorder::Recorder;
-use crate::verdict::Details;
+
 use crate::weather::Weather;
-use crate::{Outputs, Scenario, Summary, Violation, sim, threads};
+use crate::{Outputs, Scenario, Summary, Violation};
 
 /// Reads what a sink has committed.
 type Collect = Box<dyn Fn() -> Result<Box<dyn Any>, String>>;
@@ -37,15 +37,15 @@ type Describe = fn(&Outputs, &str) -> Vec<(u64, String)>;
 pub struct Chaos {
     build: Box<dyn Fn() -> Job + Send + Sync>,
     swaps: Vec<(String, Swap)>,
-    describers: Vec<(String, Describe)>,
-    check: Option<Check>,
+    pub(crate) describers: Vec<(String, Describe)>,
+    pub(crate) check: Option<Check>,
     /// Whether the check also suits a run that rightly ended early.
     pub(crate) checks_partial_output: bool,
     /// In virtual time.
     pub(crate) patience: Duration,
     configure: Box<dyn Fn(Config) -> Config + Send + Sync>,
-    seeds: Range<u64>,
-    modes: Vec<Mode>,
+    pub(crate) seeds: Range<u64>,
+    pub(crate) modes: Vec<Mode>,
 }
 
 /// The job with its stand-ins, for one run.
@@ -103,7 +103,7 @@ impl Chaos {
         self.swap(name, |name, graph, weather, folder| {
             if let Some(folder) = folder.map(|folder| folder.join(name)) {
                 graph.swap_sink::<T>(name, JsonLinesSink::new(&folder))?;
-                return Ok(Some(Box::new(move || crate::processes::read_lines::<T>(&folder))));
+                return Ok(Some(Box::new(move || read_lines::<T>(&folder))));
             }
             let recorder = Recorder::<T>::new(weather.clone());
             let books = recorder.books.clone();
@@ -180,46 +180,6 @@ impl Chaos {
         self
     }
 
-    /// Runs every seed in the simulator, and stops at the first that fails.
-    ///
-    /// # Errors
-    /// That seed, with its timeline; an operator that is not deterministic; or a job that cannot
-    /// run as it is set up.
-    pub fn run(&self) -> Result<Summary, Violation> {
-        let clean = self.clean_run()?;
-        self.probe_determinism()?;
-        self.each_seed(|scenario| self.simulate(&scenario, clean.as_ref()))
-    }
-
-    /// Runs one scenario in the simulator.
-    pub fn run_scenario(&self, scenario: &Scenario) -> Result<Summary, Violation> {
-        let summary = self.simulate(scenario, self.clean_run()?.as_ref())?;
-        match scenario.faults.len() as u64 - summary.faults {
-            0 => Ok(summary),
-            missed => Err(Violation::new(format!("{missed} faults of the scenario never struck"))),
-        }
-    }
-
-    /// Runs every seed on real actix threads, in real time. Only faults that can be injected from
-    /// outside strike, and a failure may not replay.
-    pub fn run_on_threads(&self) -> Result<Summary, Violation> {
-        let clean = self.clean_run()?;
-        self.each_seed(|scenario| {
-            self.judge(&scenario, threads::run(self, &scenario)?, clean.as_ref())
-        })
-    }
-
-    fn each_seed(
-        &self,
-        run: impl Fn(Scenario) -> Result<Summary, Violation>,
-    ) -> Result<Summary, Violation> {
-        let mut total = Summary::default();
-        for seed in self.seeds.clone() {
-            total.add(run(self.scenario(seed)?)?);
-        }
-        Ok(total)
-    }
-
     pub(crate) fn scenario(&self, seed: u64) -> Result<Scenario, Violation> {
         if self.modes.is_empty() {
             return Err(Violation::new("the suite has no mode to pick from"));
@@ -249,116 +209,6 @@ impl Chaos {
         let config = Config::from_toml(&settings.to_string())?;
         Ok((self.configure)(config.max_restarts(200)))
     }
-
-    /// The output that other runs must equal, unless there is a check.
-    fn clean_run(&self) -> Result<Option<Outputs>, Violation> {
-        if self.check.is_some() {
-            return Ok(None);
-        }
-        let outputs = sim::run(self, &Scenario::default())?.outputs;
-        outputs.map(Some).map_err(|it| Violation::new(format!("even without faults, {it}")))
-    }
-
-    /// Runs the job with an active standby for each operator, and no fault that could be blamed.
-    /// Then again with standbys that start from a checkpoint, whose state has been through its
-    /// encoding.
-    fn probe_determinism(&self) -> Result<(), Violation> {
-        let mut scenario = Scenario::default();
-        let failure =
-            |scenario: &Scenario| Ok::<_, Violation>(sim::run(self, scenario)?.outputs.err());
-        scenario.settings = toml::toml! {
-            replication = { mode = "active", catch_up = "checkpoint" }
-            checkpoint = { interval = "5ms" }
-        };
-        if let Some(message) = failure(&scenario)? {
-            let tolerated =
-                !self.modes.iter().any(|it| matches!(it, Mode::Active | Mode::UpstreamBackup));
-            return if tolerated { Ok(()) } else { Err(Violation::new(message)) };
-        }
-        let restart = "[[fault]]\ndo = 'kill-standby'\nafter = '12ms'\n";
-        let plan =
-            Plan::new(Arc::new(self.subject(0, None)?.graph), self.config(&scenario.settings)?)?;
-        for task in plan.names() {
-            scenario.faults = restart.repeat(5).parse::<Scenario>()?.faults;
-            scenario
-                .faults
-                .iter_mut()
-                .for_each(|fault| fault.task = Some(task.operator().to_owned()));
-            if let Some(message) = failure(&scenario)? {
-                let lossy = "has state that does not survive encoding: a replica that loaded it";
-                return Err(Violation::new(message.replace(sim::NOT_DETERMINISTIC, lossy)));
-            }
-        }
-        Ok(())
-    }
-
-    /// Runs a scenario. If it fails, drops every fault that it fails without.
-    pub(crate) fn simulate(
-        &self,
-        scenario: &Scenario,
-        clean: Option<&Outputs>,
-    ) -> Result<Summary, Violation> {
-        let attempt = |scenario: &Scenario| self.judge(scenario, sim::run(self, scenario)?, clean);
-        let mut violation = match attempt(scenario) {
-            Ok(summary) => return Ok(summary),
-            Err(violation) => violation,
-        };
-        let (mut least, mut index) = (scenario.clone(), 0);
-        while index < least.faults.len() {
-            let mut fewer = least.clone();
-            fewer.faults.remove(index);
-            match attempt(&fewer) {
-                Err(simpler) => (violation, least, index) = (simpler, fewer, 0),
-                Ok(_) => index += 1,
-            }
-        }
-        Err(violation)
-    }
-
-    pub(crate) fn judge(
-        &self,
-        scenario: &Scenario,
-        run: Run,
-        clean: Option<&Outputs>,
-    ) -> Result<Summary, Violation> {
-        let checked = run.outputs.and_then(|outputs| match (&self.check, clean) {
-            _ if outputs.report.is_none() && !self.checks_partial_output => Ok(()),
-            (Some(check), _) => {
-                std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| check(&outputs)))
-                    .unwrap_or_else(|_| Err("the check panicked".to_owned()))
-            }
-            (None, clean) => clean.map_or(Ok(()), |clean| self.compare(&outputs, clean)),
-        });
-        let Err(message) = checked else { return Ok(run.summary) };
-        let seed = scenario.seed;
-        Err(Violation(Box::new(Details {
-            message: format!("seed {seed}: {message}"),
-            scenario: Some(scenario.clone()),
-            timeline: run.timeline,
-            repeat: format!(
-                "`.seeds({seed}..{})`, or `run_scenario` with that file",
-                seed.wrapping_add(1)
-            ),
-        })))
-    }
-
-    fn compare(&self, outputs: &Outputs, clean: &Outputs) -> Result<(), String> {
-        for (name, describe) in &self.describers {
-            let mut counts = BTreeMap::<u64, (String, [u64; 2])>::new();
-            for (side, outputs) in [outputs, clean].into_iter().enumerate() {
-                for (digest, text) in describe(outputs, name) {
-                    counts.entry(digest).or_insert((text, [0, 0])).1[side] += 1;
-                }
-            }
-            if let Some((text, [found, expected])) = counts.values().find(|(_, [a, b])| a != b) {
-                return Err(format!(
-                    "the sink `{name}` committed {text} {found} times, but {expected} times in a run \
-                     without faults (if results depend on merge order or the clock, give a `check`)"
-                ));
-            }
-        }
-        Ok(())
-    }
 }
 
 fn describe(record: &impl Serialize) -> (u64, String) {
@@ -372,4 +222,23 @@ impl fmt::Debug for Chaos {
             .field("modes", &self.modes)
             .finish_non_exhaustive()
     }
+}
+
+/// The records that a file sink has published, as a `Vec<T>`.
+fn read_lines<T: Data>(folder: &Path) -> Result<Box<dyn Any>, String> {
+    let read = || -> std::io::Result<Vec<T>> {
+        let mut files = std::fs::read_dir(folder)?
+            .map(|it| Ok(it?.path()))
+            .collect::<std::io::Result<Vec<PathBuf>>>()?;
+        files.retain(|file| file.extension().is_some_and(|extension| extension == "jsonl"));
+        files.sort();
+        let mut records = Vec::new();
+        for file in files {
+            for line in std::fs::read_to_string(file)?.lines() {
+                records.push(serde_json::from_str(line)?);
+            }
+        }
+        Ok(records)
+    };
+    Ok(Box::new(read().map_err(|error| format!("{}: {error}", folder.display()))?))
 }

@@ -1,6 +1,7 @@
 //! What a suite comes to.
 
 use std::fmt;
+use std::str::FromStr;
 
 use serde::Serialize;
 
@@ -107,5 +108,22 @@ impl std::error::Error for Violation {}
 impl From<standfast::Error> for Violation {
     fn from(error: standfast::Error) -> Self {
         Self::new(error)
+    }
+}
+
+impl FromStr for Scenario {
+    type Err = Violation;
+
+    fn from_str(text: &str) -> Result<Self, Violation> {
+        const LARGEST_BYTES: usize = 1 << 20;
+        if text.len() > LARGEST_BYTES {
+            return Err(Violation::new("a scenario may have at most 1 MiB"));
+        }
+        let scenario: Self =
+            toml::from_str(text.trim_start_matches('\u{feff}')).map_err(Violation::new)?;
+        match scenario.cluster.is_none_or(|cluster| (1..=1000).contains(&cluster.nodes)) {
+            true => Ok(scenario),
+            false => Err(Violation::new("`cluster.nodes` must be from 1 to 1000")),
+        }
     }
 }

@@ -3,24 +3,7 @@
 //! Sender and receiver each cut a channel, the receiver never later than the sender. The sender
 //! stores what lies between the two cuts. An aligned checkpoint is the case where nothing does.
 
-use serde::{Deserialize, Serialize};
-
-use crate::{Bug, CheckpointId, Inbox, Outbox, Position, Probe, Queue, Run};
-
-/// "For this checkpoint, I cut the channel here." Both ends say it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Barrier {
-    /// Compared first, so that a later checkpoint replaces an earlier one.
-    pub checkpoint: CheckpointId,
-    /// Elements before it are inside the cut.
-    pub position: Position,
-}
-
-impl Barrier {
-    pub(crate) fn position_in(self, id: CheckpointId) -> Option<Position> {
-        (self.checkpoint == id).then_some(self.position)
-    }
-}
+use crate::{Barrier, Bug, CheckpointId, Inbox, Outbox, Position, Probe, Queue, Run};
 
 /// What a sender has to store.
 #[derive(Debug)]

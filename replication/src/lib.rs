@@ -6,6 +6,7 @@
 //! is absolute ("forget up to p", never "forget n more"), so repeating one is harmless.
 
 mod backoff;
+mod barrier;
 mod bugs;
 mod cut;
 mod follower;
@@ -22,8 +23,9 @@ mod supervisor;
 mod throttle;
 
 pub use backoff::Backoff;
+pub use barrier::Barrier;
 pub use bugs::Bug;
-pub use cut::{Barrier, Cut, Stored};
+pub use cut::{Cut, Stored};
 pub use follower::Follower;
 pub use ids::{
     CheckpointId, EntryIndex, Epoch, Fence, Generation, HostId, Position, ReplicaId, TaskId, Term,

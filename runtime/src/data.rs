@@ -28,6 +28,9 @@ pub trait Key: Data + Hash + Ord {}
 
 impl<T: Data + Hash + Ord> Key for T {}
 
+/// The largest record that can be pushed, or read from a file.
+pub(crate) const LARGEST_RECORD_BYTES: usize = 16 << 20;
+
 /// Keys move between tasks in this many groups, so it is also the highest parallelism.
 pub(crate) const KEY_GROUPS: usize = 256;
 

@@ -10,6 +10,8 @@ use parking_lot::Mutex;
 use standfast_replication::{Fence, Position};
 
 pub use crate::coordinator::{Coordinator, Effect, Fault, Mandate, Request, Stimulus, Stored};
+#[cfg(feature = "cli")]
+pub use crate::driver::{Archive, Listed};
 use crate::error::{Result, fail, suggest};
 use crate::graph::Node;
 pub use crate::graph::{Graph, Plan};
@@ -19,8 +21,6 @@ pub use crate::replica::{
     Call, Effects, Envelope, Input, Message, Notification, Replica, Reply, Stage, Worked,
 };
 use crate::shape::Role;
-#[cfg(feature = "cli")]
-pub use crate::store::{Archive, Listed};
 pub use crate::store::{Disk, Folder, Memory, Pending, Store, verify};
 pub use crate::sync::Signal;
 pub use crate::task::{Pace, Rig};

@@ -52,10 +52,13 @@ mod connector;
 mod coordinator;
 mod data;
 mod driver;
+mod endpoint;
 mod error;
 mod event;
+mod failure;
 mod flow;
 mod graph;
+mod handles;
 #[doc(hidden)]
 pub mod internal;
 mod logic;
@@ -77,19 +80,22 @@ pub use config::{Alignment, CatchUp, Cluster, Commit, Config, Mode, Placement, P
 #[cfg(feature = "postgres")]
 pub use connector::PostgresSink;
 pub use connector::{
-    Batch, BatchId, CsvSource, Failure, FollowedFile, Guarantee, Idempotent, Input, IterSource,
-    JobGuarantee, JsonLinesSink, JsonLinesSource, Output, RecordId, Records, Recovery, Retracting,
-    RetractingTarget, SendError, SendErrorKind, Sink, Source, Transactional, TransactionalTarget,
-    WriteAhead,
+    CsvSource, FollowedFile, Idempotent, IterSource, JsonLinesSink, JsonLinesSource, Retracting,
+    RetractingTarget, Transactional, TransactionalTarget, WriteAhead,
 };
 #[cfg(feature = "nats")]
 pub use connector::{JetStreamSink, JetStreamSource, Nats};
 #[cfg(feature = "kafka")]
 pub use connector::{Kafka, KafkaSink, KafkaSource};
 pub use data::{Data, Key, Part};
+pub use endpoint::{
+    Batch, BatchId, Guarantee, JobGuarantee, RecordId, Records, Recovery, Sink, Source,
+};
 pub use error::{Error, ErrorKind, Result};
 pub use event::{Cause, Checkpoint, DeadLetter, Event, Report, TaskName};
+pub use failure::Failure;
 pub use flow::Watermarks;
+pub use handles::{Input, Output, SendError, SendErrorKind};
 pub use monitor::{Health, Snapshot, TaskSnapshot, Wait};
 pub use operator::{
     AsyncCall, AsyncOptions, Context, Either, Expiry, Operator, Timer, Window, Windowed,

@@ -16,10 +16,10 @@ use tokio::sync::{broadcast, mpsc};
 
 use crate::codec::Packet;
 use crate::config::Config;
-use crate::connector::JobGuarantee;
 use crate::coordinator::{Fault, Request, Stimulus};
 use crate::data::{Data, Key, key_group};
 use crate::driver::{self, Command, Hook, Launched, Thread};
+use crate::endpoint::JobGuarantee;
 use crate::error::{Error, Result};
 use crate::event::{Checkpoint, Event, Report, TaskName};
 use crate::graph::Plan;

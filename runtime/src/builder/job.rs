@@ -8,12 +8,13 @@ use parking_lot::Mutex;
 use super::{Draft, Stream};
 use crate::codec;
 use crate::config::Config;
-use crate::connector::{Input, Source};
 use crate::data::Data;
 use crate::driver::Hook;
+use crate::endpoint::Source;
 use crate::error::Result;
 use crate::event::{DeadLetter, Event};
 use crate::graph::{Graph, Kind, Node, Plan, Wire};
+use crate::handles::Input;
 use crate::running::Running;
 use crate::shape::Role;
 

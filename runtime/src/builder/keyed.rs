@@ -8,8 +8,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::{SessionWindows, Stream, Windows};
-use crate::connector::Failure;
 use crate::data::{Data, Key};
+use crate::failure::Failure;
 use crate::graph::{Kind, MakeLogic, Node, Wire};
 use crate::operator::{
     AsyncCall, AsyncLogic, AsyncOptions, Broadcast, Deduplicate, Either, Expiry, Function,

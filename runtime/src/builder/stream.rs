@@ -5,10 +5,13 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use super::{Draft, Keyed};
-use crate::connector::{Closure, Failure, Output, Sink};
+use crate::connector::Closure;
 use crate::data::{Data, Key};
+use crate::endpoint::Sink;
+use crate::failure::Failure;
 use crate::flow::{AnyNext, ByKey, EventTimeStep, FilterMap, FlatMap, Timeless, Watermarks};
 use crate::graph::{Kind, MakeStep, Node, NodeId, Wire};
+use crate::handles::Output;
 use crate::operator::{AsyncCall, AsyncOptions, Either, Operator};
 use crate::shape::Role;
 use crate::time::Timestamp;

@@ -2,8 +2,9 @@
 
 use std::fmt;
 
-use super::{BatchId, Failure, Guarantee, RecordId, Records, Recovery, Sink};
 use crate::data::Data;
+use crate::endpoint::{BatchId, Guarantee, RecordId, Records, Recovery, Sink};
+use crate::failure::Failure;
 
 type Done = Result<(), Failure>;
 

@@ -15,10 +15,12 @@ use tokio_postgres::{Client, NoTls};
 use tokio_postgres_rustls::MakeRustlsConnect;
 use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 
-use super::{BatchId, Failure, Records, Recovery, Sink, blocking, json};
+use super::{blocking, json};
 use crate::config::Tls;
 use crate::data::Data;
+use crate::endpoint::{BatchId, Records, Recovery, Sink};
 use crate::error::{Error, ErrorKind, Result, fail};
+use crate::failure::Failure;
 use crate::tls;
 
 const PROGRESS_COLUMNS: &str = "target text, sink text, job text, task bigint, generation bigint NOT NULL, \

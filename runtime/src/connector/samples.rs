@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use super::*;
 use crate::codec;
 use crate::data::Data;
+use crate::endpoint::{RecordId, Sink, Source};
 
 fn opens_whole<T: Data>(sample: Value) {
     let opened: T = codec::decode(&codec::encode(&sample).unwrap()).unwrap();

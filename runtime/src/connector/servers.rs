@@ -1,6 +1,7 @@
 //! What the connectors to servers share.
 
-use super::{BatchId, Failure, Recovery};
+use crate::endpoint::{BatchId, Recovery};
+use crate::failure::Failure;
 
 impl Recovery {
     /// This task, and the former tasks that it answers for.

@@ -212,6 +212,6 @@ impl Coordinator {
 mod tests {
     #[test]
     fn the_names_in_answers_are_pinned() {
-        crate::codec::assert_pinned::<crate::connector::JobGuarantee>("guarantee-1");
+        crate::codec::assert_pinned::<crate::endpoint::JobGuarantee>("guarantee-1");
     }
 }

@@ -6,7 +6,7 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::task::{self, Poll};
 use std::time::Duration;
 
@@ -20,7 +20,7 @@ use tokio::time::Sleep;
 
 use super::Shared;
 use super::meter::Meter;
-use super::worker::Desk;
+
 use crate::coordinator::Stimulus;
 use crate::replica::{Input, Replica, Reply};
 use crate::sync::{Raised, Signal};
@@ -37,6 +37,14 @@ const PIECE_ROWS: usize = 1024;
 const MOST_HURRIED: usize = 32;
 /// So that a flood of queries cannot stop the records.
 const MOST_PUT_OFF: usize = 8;
+
+/// What the replicas on one thread share.
+#[derive(Default)]
+pub(super) struct Desk {
+    pub(super) signal: Signal,
+    /// The replica that is working now, or 0.
+    pub(super) occupant: AtomicU64,
+}
 
 struct Deliver(Input, Option<Raised>);
 struct Kill(#[expect(dead_code, reason = "it acts by being dropped")] Raised);

@@ -9,13 +9,14 @@ use tokio::sync::{broadcast, mpsc};
 
 use super::crew::Crew;
 use super::events::{Herald, Hook};
+use super::main_thread::Home;
 use super::threads::{Parcel, Thread};
-use super::{Clock, Command, Shared, solo};
+use super::{Clock, Command, Shared, solo, store};
 use crate::error::{ErrorKind, Result, contain, fail};
 use crate::event::Event;
 use crate::graph::Plan;
 use crate::monitor::Board;
-use crate::store::{self, Store};
+use crate::store::Store;
 
 /// The application's hold on a job's threads.
 pub(crate) struct Launched {
@@ -29,34 +30,12 @@ pub(crate) struct Launched {
     pub(crate) thread: Thread,
 }
 
-/// What the main thread works with, alone or in a cluster.
-pub(super) struct Home {
-    pub(super) plan: Arc<Plan>,
-    pub(super) shared: Arc<Shared>,
-    pub(super) crew: Crew,
-    pub(super) herald: Herald,
-    pub(super) queue: mpsc::UnboundedReceiver<Command>,
-    started: Option<oneshot::Sender<()>>,
-}
-
-impl Home {
-    /// Lets `Job::start` return.
-    pub(super) fn start(&mut self) {
-        self.started.take().map(|started| started.send(()));
-    }
-
+async fn run(home: &mut Home, store: Arc<dyn Store>) -> Result<()> {
     #[cfg(feature = "cluster")]
-    pub(super) fn has_started(&self) -> bool {
-        self.started.is_none()
+    if let Some(cluster) = home.plan.config.clustered().cloned() {
+        return super::cluster::run(home, cluster, store).await;
     }
-
-    async fn run(&mut self, store: Arc<dyn Store>) -> Result<()> {
-        #[cfg(feature = "cluster")]
-        if let Some(cluster) = self.plan.config.clustered().cloned() {
-            return super::cluster::run(self, cluster, store).await;
-        }
-        solo::run(self, store).await
-    }
+    solo::run(home, store).await
 }
 
 fn check_fit(Plan { graph, config, .. }: &Plan) -> Result<()> {
@@ -109,13 +88,13 @@ pub(crate) fn launch(
     let thread = Thread::spawn("standfast", move || {
         let _span = tracing::info_span!("job", name = plan.graph.name).entered();
         let (runtime, mut lock) = (runtime.unpack(), None);
-        let run = || {
+        let live = || {
             let opened = store.map_or_else(|| store::open(&plan.config), |store| Ok((store, None)));
             let store;
             (store, lock) = opened?;
-            runtime.block_on(home.run(store))
+            runtime.block_on(run(&mut home, store))
         };
-        let outcome = contain(run).unwrap_or_else(|panic| Err(panic.into()));
+        let outcome = contain(live).unwrap_or_else(|panic| Err(panic.into()));
         match &outcome {
             Ok(()) => tracing::info!("the job has ended"),
             Err(error) if error.kind() == ErrorKind::Stopped => {

@@ -9,10 +9,12 @@ mod cluster;
 mod crew;
 mod events;
 mod launch;
+mod main_thread;
 mod meter;
 #[cfg(feature = "monitor")]
 mod server;
 mod solo;
+mod store;
 mod threads;
 mod worker;
 
@@ -27,6 +29,8 @@ use tokio::sync::mpsc;
 use self::actor::Address;
 pub(crate) use self::events::{Hook, next as next_event};
 pub(crate) use self::launch::{Launched, launch};
+#[cfg(feature = "cli")]
+pub use self::store::{Archive, Listed};
 pub(crate) use self::threads::Thread;
 use crate::coordinator::Stimulus;
 use crate::monitor::Board;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Command;
-use super::launch::Home;
+use super::main_thread::Home;
 use crate::coordinator::{Coordinator, Effect, Stimulus};
 use crate::error::{Error, Result};
 use crate::event::Event;

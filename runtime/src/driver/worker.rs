@@ -1,25 +1,17 @@
 //! A worker thread, and the watchdog's view of it.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 use standfast_replication::ReplicaId;
 use tokio::sync::{mpsc, oneshot};
 
 use super::Shared;
-use super::actor::{Address, Mailbox, ReplicaActor};
+use super::actor::{Address, Desk, Mailbox, ReplicaActor};
 use super::threads::{Parcel, Thread};
 use crate::error::Result;
 use crate::replica::Replica;
-use crate::sync::{Raised, Signal};
-
-/// What the replicas on one thread share.
-#[derive(Default)]
-pub(super) struct Desk {
-    pub(super) signal: Signal,
-    /// The replica that is working now, or 0.
-    pub(super) occupant: AtomicU64,
-}
+use crate::sync::Raised;
 
 enum Errand {
     Start(Box<Replica>, Mailbox),

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 pub(crate) use self::node::{Kind, MakeLogic, MakeStep, Node, NodeId, Wire};
 pub use self::plan::Plan;
-use crate::connector::Port;
+use crate::endpoint::Port;
 use crate::error::Error;
 use crate::state::Migration;
 

@@ -5,8 +5,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::connector::{Guarantee, Sink, SinkLogic, Source, SourceLogic};
 use crate::data::Data;
+use crate::endpoint::{Guarantee, Sink, SinkLogic, Source, SourceLogic};
 use crate::flow::{AnyNext, ByKey, Edge, InTurn, Route, Routed, Tee};
 use crate::logic::{Logic, Relay, Setup};
 use crate::shape::{Role, Routing};

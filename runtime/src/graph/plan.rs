@@ -7,7 +7,7 @@ use standfast_replication::{JobRecord, ReplicaId, Seat, TaskId};
 
 use super::{Graph, Kind, NodeId};
 use crate::config::{Commit, Config, Mode, Overrides, variable_form};
-use crate::connector::{Guarantee, JobGuarantee};
+use crate::endpoint::{Guarantee, JobGuarantee};
 use crate::error::{Error, ErrorKind, Result, excerpt, fail, suggest};
 use crate::event::{DeadLetter, TaskName};
 use crate::flow::{AnyNext, Next, Tee};

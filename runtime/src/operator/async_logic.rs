@@ -13,10 +13,10 @@ use standfast_replication::{EntryIndex, Time};
 
 use super::{AsyncCall, AsyncOptions};
 use crate::codec;
-use crate::connector::Failure;
 use crate::data::{Data, Key, Part, key_group};
 use crate::error::{Result, contain_async};
 use crate::event::DeadLetter;
+use crate::failure::Failure;
 use crate::flow::{Chunk, Mark, Next, Outlet};
 use crate::logic::{
     Answer, Consumed, EventClock, KeepRecord, Logic, Outside, RewriteMark, Setup, Standing, Turn,

@@ -3,10 +3,7 @@
 //! A lookup is two loads that miss the cache: the directory's bucket, then the row. While one
 //! group of keys is worked on, the rows of the next and the buckets of the one after are loading.
 
-use std::hash::Hasher;
 use std::slice::Chunks;
-
-use prefetch_index::prefetch_index;
 
 use super::directory::{KeyHash, Slot};
 use super::table::{Index, Table};
@@ -61,19 +58,5 @@ impl<'a, T, K: Key, F: Fn(&T) -> Option<&K>> Lookahead<'a, T, F> {
         for (far, item) in self.far.iter_mut().zip(self.groups.next().unwrap_or_default()) {
             *far = (self.key_of)(item).map(|key| table.prefetch_cell(key));
         }
-    }
-}
-
-/// Hashing is the one way to learn where the bytes of a key of any type are.
-pub(super) struct Prefetcher;
-
-impl Hasher for Prefetcher {
-    #[inline]
-    fn write(&mut self, bytes: &[u8]) {
-        prefetch_index(bytes, 0);
-    }
-
-    fn finish(&self) -> u64 {
-        0
     }
 }

@@ -1,5 +1,6 @@
 //! State that the runtime owns, so that it can ship, save, copy and undo it.
 
+mod any_table;
 mod collections;
 mod directory;
 mod lookahead;
@@ -7,10 +8,11 @@ mod rows;
 mod table;
 mod value;
 
+pub(crate) use self::any_table::AnyTable;
 pub use self::collections::{BroadcastState, Declare, ListState, ListView, MapState, MapView};
 pub(crate) use self::collections::{Collection, SharedTable, find};
 pub(crate) use self::directory::Slot;
 pub(crate) use self::lookahead::Lookahead;
-pub(crate) use self::rows::{AnyTable, Migration, Rows, Scan};
+pub(crate) use self::rows::{Migration, Rows, Scan};
 pub(crate) use self::table::{Sorted, Table};
 pub use self::value::State;

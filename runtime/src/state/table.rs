@@ -6,12 +6,12 @@
 //! - A deleted row stays as a grave until a checkpoint holds the deletion.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::hash::BuildHasher;
+use std::hash::{BuildHasher, Hasher};
 
 use prefetch_index::prefetch_index;
 
 use super::directory::{Directory, KeyHash, Slot};
-use super::lookahead::Prefetcher;
+
 use super::rows::{Changes, Scan};
 use crate::data::{Data, Key};
 
@@ -404,5 +404,19 @@ impl<K: Key, V: Data> Table<K, V> {
         } else if written {
             self.note_write(slot);
         }
+    }
+}
+
+/// Hashing is the one way to learn where the bytes of a key of any type are.
+struct Prefetcher;
+
+impl Hasher for Prefetcher {
+    #[inline]
+    fn write(&mut self, bytes: &[u8]) {
+        prefetch_index(bytes, 0);
+    }
+
+    fn finish(&self) -> u64 {
+        0
     }
 }

@@ -9,12 +9,12 @@ use super::manifest::Savepoints;
 use super::{IDENTITY, Journal, Manifest, Saved, Savepoint, Store, list, numbers};
 use crate::error::Result;
 
-pub(super) struct Inventory {
+pub(crate) struct Inventory {
     /// There is none before a job's first start, or while a cluster has it in etcd.
     record: Option<Arc<JobRecord>>,
     /// The retained checkpoints and those of savepoints, each with its names.
-    pub(super) checkpoints: BTreeMap<CheckpointId, Vec<String>>,
-    pub(super) savepoints: Savepoints,
+    pub(crate) checkpoints: BTreeMap<CheckpointId, Vec<String>>,
+    pub(crate) savepoints: Savepoints,
 }
 
 /// How much was read, and found whole.
@@ -36,7 +36,7 @@ pub async fn verify(store: &dyn Store) -> Result<Verified> {
 
 impl Inventory {
     /// `None` means that no job has used the store.
-    pub(super) async fn take(store: &dyn Store) -> Result<Option<Self>> {
+    pub(crate) async fn take(store: &dyn Store) -> Result<Option<Self>> {
         let is_shared = list(store, IDENTITY).await?.iter().any(|name| name == IDENTITY);
         let saved = match is_shared {
             true => Saved::read_object(store).await?,
@@ -62,7 +62,7 @@ impl Inventory {
         Ok(Some(Self { record, checkpoints, savepoints }))
     }
 
-    pub(super) async fn verify(&self, store: &dyn Store) -> Result<Verified> {
+    pub(crate) async fn verify(&self, store: &dyn Store) -> Result<Verified> {
         if let Some((_, error)) = self.savepoints.damaged.first() {
             return Err(error.clone());
         }

@@ -194,12 +194,12 @@ impl Savepoint {
 
 /// What the folder of savepoints holds.
 #[derive(Default)]
-pub(super) struct Savepoints {
-    pub(super) whole: Vec<(String, Completed)>,
+pub(crate) struct Savepoints {
+    pub(crate) whole: Vec<(String, Completed)>,
     /// These cannot be read, so each may name any checkpoint.
-    pub(super) damaged: Vec<(String, Error)>,
+    pub(crate) damaged: Vec<(String, Error)>,
     /// A warning for each file that is not ours.
-    pub(super) strays: Vec<String>,
+    pub(crate) strays: Vec<String>,
 }
 
 #[cfg(test)]

@@ -1,7 +1,5 @@
 //! Where checkpoints, journals and the job record are kept.
 
-#[cfg(feature = "cli")]
-mod archive;
 mod cleanup;
 mod folder;
 mod inventory;
@@ -9,23 +7,22 @@ mod journal;
 mod manifest;
 mod memory;
 mod record;
-#[cfg(feature = "s3")]
-mod s3;
+
 #[cfg(feature = "cluster")]
 mod shared;
 
 use std::io;
-use std::sync::Arc;
 
 use futures::future::BoxFuture;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-#[cfg(feature = "cli")]
-pub use self::archive::{Archive, Listed};
 pub(crate) use self::cleanup::clean_up;
 pub use self::folder::{Disk, Folder};
+pub(crate) use self::folder::{TEMPORARY, tolerate};
 pub use self::inventory::verify;
+#[cfg(feature = "cli")]
+pub(crate) use self::inventory::{Inventory, Verified};
 pub(crate) use self::journal::{Journal, Recovered};
 pub use self::manifest::TaskPart;
 pub(crate) use self::manifest::{InFlight, Manifest, Savepoint};
@@ -34,7 +31,7 @@ pub(crate) use self::record::Saved;
 #[cfg(feature = "cluster")]
 pub(crate) use self::shared::{WithRegistry, identity};
 use crate::codec::{self, Kind};
-use crate::config::Config;
+
 use crate::error::{Error, ErrorKind, Result, fail};
 
 /// The file by which the nodes of a cluster know their store.
@@ -73,32 +70,6 @@ pub trait Registry: Send + Sync + 'static {
     fn swap(&self, version: u64, bytes: Vec<u8>) -> Pending<'_, Option<Vec<u8>>>;
     /// Where a person would find the value.
     fn locate(&self) -> String;
-}
-
-/// The store that the settings name, and the lock by which this job owns it.
-pub(crate) fn open(config: &Config) -> Result<(Arc<dyn Store>, Option<std::fs::File>)> {
-    let Some(path) = &config.store else {
-        return Ok((Arc::new(Memory::default()), None));
-    };
-    if let Some(remote) = remote(path)? {
-        return Ok((remote, None));
-    }
-    let (folder, lock) = Folder::open(path, config.clustered().is_some())?;
-    Ok((Arc::new(folder), Some(lock)))
-}
-
-/// The store at `location`, if that is a URL.
-fn remote(location: &std::path::Path) -> Result<Option<Arc<dyn Store>>> {
-    match location.to_str().and_then(|location| location.split_once("://")) {
-        None => Ok(None),
-        #[cfg(feature = "s3")]
-        Some(("s3", rest)) => Ok(Some(Arc::new(s3::Bucket::open(rest)?))),
-        #[cfg(not(feature = "s3"))]
-        Some(("s3", _)) => fail!(Config, "a store at an s3:// URL needs the cargo feature `s3`"),
-        Some((scheme, _)) => {
-            fail!(Config, "`checkpoint.store` must be a folder or an s3:// URL, not `{scheme}://`")
-        }
-    }
 }
 
 fn failed(store: &dyn Store, verb: &str, name: &str) -> impl FnOnce(io::Error) -> Error + use<> {
@@ -165,12 +136,12 @@ fn numbers<const N: usize>(name: &str) -> Option<[u64; N]> {
     numbers.collect::<Option<Vec<_>>>()?.try_into().ok()
 }
 
-fn folder_of(name: &str) -> &str {
+pub(crate) fn folder_of(name: &str) -> &str {
     name.rsplit_once('/').map_or("", |(folder, _)| folder)
 }
 
 /// The full names, in order, of those `files` in the folder of `prefix` that start with it.
-fn matching<'a>(prefix: &str, files: impl Iterator<Item = &'a str>) -> Vec<String> {
+pub(crate) fn matching<'a>(prefix: &str, files: impl Iterator<Item = &'a str>) -> Vec<String> {
     let names = files.map(|file| format!("{}/{file}", folder_of(prefix)));
     let mut names: Vec<_> = names.filter(|name| name.starts_with(prefix)).collect();
     names.sort();

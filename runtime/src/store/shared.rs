@@ -6,9 +6,9 @@ use super::{IDENTITY, Pending, Registry, Store, create, read};
 use crate::codec::Kind;
 use crate::error::Result;
 
-/// A random number that belongs to the store, by which nodes know that they have the same one.
-pub(crate) async fn identity(store: &dyn Store) -> Result<u64> {
-    create(store, Kind::Identity, IDENTITY, &fastrand::u64(..)).await?;
+/// The number by which nodes know that they have the same store. A new store takes `random`.
+pub(crate) async fn identity(store: &dyn Store, random: u64) -> Result<u64> {
+    create(store, Kind::Identity, IDENTITY, &random).await?;
     read(store, Kind::Identity, IDENTITY).await
 }
 

@@ -7,8 +7,10 @@ use std::time::Duration;
 
 use super::lines::too_long;
 use super::rotation::{Mark, Trail};
-use crate::connector::{Batch, Failure, Source, blocking, json};
+use crate::connector::{blocking, json};
 use crate::data::{Data, Part};
+use crate::endpoint::{Batch, Source};
+use crate::failure::Failure;
 
 const POLL_PERIOD: Duration = Duration::from_millis(50);
 

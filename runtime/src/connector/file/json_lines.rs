@@ -4,8 +4,10 @@ use std::marker::PhantomData;
 use std::path::PathBuf;
 
 use super::lines::{FilePosition, Line, Lines, Text, line_break, too_long};
-use crate::connector::{Batch, Failure, Source, json};
+use crate::connector::json;
 use crate::data::{Data, Part};
+use crate::endpoint::{Batch, Source};
+use crate::failure::Failure;
 
 /// Reads a JSON Lines file to its end.
 ///

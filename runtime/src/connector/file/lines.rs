@@ -10,8 +10,8 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::{blocking, io_failure};
-use crate::connector::Failure;
-use crate::connector::input::LARGEST_RECORD_BYTES;
+use crate::data::LARGEST_RECORD_BYTES;
+use crate::failure::Failure;
 
 const BLOCK_BYTES: u64 = 256 << 10;
 pub(super) const BOM: &[u8] = b"\xef\xbb\xbf";

@@ -11,7 +11,8 @@ pub use self::csv::CsvSource;
 pub use self::follow::FollowedFile;
 pub use self::json_lines::JsonLinesSource;
 pub use self::sink::JsonLinesSink;
-use super::{Failure, blocking};
+use super::blocking;
+use crate::failure::Failure;
 
 /// An I/O error on `path`. It is retried unless it says that the path itself is wrong.
 fn io_failure(path: &std::path::Path) -> impl Fn(std::io::Error) -> Failure + '_ {

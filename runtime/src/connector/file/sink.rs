@@ -12,8 +12,10 @@ use std::time::Duration;
 use standfast_replication::Generation;
 
 use super::{blocking, io_failure};
-use crate::connector::{BatchId, Failure, Records, Recovery, Sink, json};
+use crate::connector::json;
 use crate::data::Data;
+use crate::endpoint::{BatchId, Records, Recovery, Sink};
+use crate::failure::Failure;
 
 /// Writes records to `*.jsonl` files in a folder, exactly once.
 ///

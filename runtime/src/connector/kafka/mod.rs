@@ -15,8 +15,9 @@ use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 
 pub use self::sink::KafkaSink;
 pub use self::source::KafkaSource;
-use super::{Failure, blocking};
+use super::blocking;
 use crate::config::Tls;
+use crate::failure::Failure;
 
 /// How long a broker may take over one request.
 const PATIENCE: Duration = Duration::from_secs(10);

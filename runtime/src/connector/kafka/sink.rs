@@ -19,8 +19,10 @@ use serde::{Deserialize, Serialize};
 use standfast_replication::Fence;
 
 use super::{Client, Kafka, PATIENCE, is_harmless};
-use crate::connector::{BatchId, Failure, Records, Recovery, Sink, json};
+use crate::connector::json;
 use crate::data::Data;
+use crate::endpoint::{BatchId, Records, Recovery, Sink};
+use crate::failure::Failure;
 
 type KeyOf<T> = Arc<dyn Fn(&T) -> String + Send + Sync>;
 

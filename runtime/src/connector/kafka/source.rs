@@ -13,9 +13,11 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::{Client, Kafka, PATIENCE, is_harmless};
+use crate::connector::json;
 use crate::connector::servers::gap;
-use crate::connector::{Batch, Failure, Source, json};
 use crate::data::{Data, Part};
+use crate::endpoint::{Batch, Source};
+use crate::failure::Failure;
 use crate::flow::{Seen, Watermarks};
 use crate::time::Timestamp;
 

@@ -12,8 +12,8 @@ use async_nats::{ConnectErrorKind, ConnectOptions};
 
 pub use self::sink::JetStreamSink;
 pub use self::source::JetStreamSource;
-use super::Failure;
 use crate::config::Tls;
+use crate::failure::Failure;
 
 /// How to reach a NATS server.
 ///

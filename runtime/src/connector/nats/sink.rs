@@ -14,8 +14,10 @@ use async_nats::jetstream::stream::{LastRawMessageErrorKind, RetentionPolicy, St
 use serde::{Deserialize, Serialize};
 
 use super::Nats;
-use crate::connector::{BatchId, Failure, Records, Recovery, Sink, json};
+use crate::connector::json;
 use crate::data::Data;
+use crate::endpoint::{BatchId, Records, Recovery, Sink};
+use crate::failure::Failure;
 
 const LONGEST_BURST: usize = 512;
 

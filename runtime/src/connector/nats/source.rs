@@ -9,9 +9,11 @@ use futures::{FutureExt, StreamExt};
 use serde::{Deserialize, Serialize};
 
 use super::Nats;
+use crate::connector::json;
 use crate::connector::servers::gap;
-use crate::connector::{Batch, Failure, Source, json};
 use crate::data::{Data, Part};
+use crate::endpoint::{Batch, Source};
+use crate::failure::Failure;
 
 /// Reads a JetStream stream from its first message on, without end. See [`Nats::source`].
 ///

@@ -16,8 +16,8 @@ use tokio::runtime::Handle;
 
 use crate::codec::{self, Kind};
 use crate::config::Cluster;
-use crate::connector::Failure;
 use crate::error::{Error, ErrorKind, Result, fail};
+use crate::failure::Failure;
 use crate::store::{Pending, Registry};
 
 /// The record's value begins with its version in so many digits, which is what a swap compares.

@@ -56,7 +56,7 @@ async fn bind(cluster: &Cluster, private: bool) -> Result<(TcpListener, String)>
 
 pub(super) async fn join(plan: &Plan, cluster: &Cluster, store: Arc<dyn Store>) -> Result<Joined> {
     let name = cluster.name.as_ref().unwrap_or(&plan.graph.name);
-    let identity = store::identity(&*store).await?;
+    let identity = store::identity(&*store, fastrand::u64(..)).await?;
     let (guard, etcd) = (Guard::new(&cluster.tls)?, Arc::new(Etcd::new(cluster, name, identity)?));
     let (listener, address) = bind(cluster, guard.is_on()).await?;
     let give_up = Instant::now() + WAIT_FOR_ETCD.min(plan.config.retry_for);

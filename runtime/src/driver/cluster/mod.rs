@@ -26,7 +26,7 @@ pub(super) use self::mesh::Mesh;
 use self::node::Node;
 use self::wire::Word;
 use super::Command;
-use super::launch::Home;
+use super::main_thread::Home;
 use super::threads::{Parcel, Thread};
 use crate::config::Cluster;
 use crate::error::{Error, Result};

@@ -21,7 +21,7 @@ use super::peers::Peers;
 use super::wire::Word;
 use crate::config::Cluster;
 use crate::coordinator::{Coordinator, Mandate, Request, Responder};
-use crate::driver::launch::Home;
+use crate::driver::main_thread::Home;
 use crate::error::{Error, ErrorKind, Result};
 use crate::event::Event;
 use crate::monitor::Nodes;

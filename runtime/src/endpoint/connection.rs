@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use standfast_replication::{Backoff, Time};
 
-use super::Failure;
 use crate::error::{Result, fail};
+use crate::failure::Failure;
 use crate::logic::Outside;
 
 /// A connection that fails after this long has a new problem, not the old one again.

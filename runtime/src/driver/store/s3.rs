@@ -11,9 +11,9 @@ use object_store::{ObjectStore, ObjectStoreExt, PutMode, RetryConfig};
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::OnceCell;
 
-use super::{Pending, Store};
-use crate::connector::Failure;
 use crate::error::{Error, ErrorKind, Result};
+use crate::failure::Failure;
+use crate::store::{Pending, Store, folder_of, matching};
 
 pub(super) struct Bucket {
     client: Arc<AmazonS3>,
@@ -129,12 +129,12 @@ impl Store for Bucket {
 
     fn list<'a>(&'a self, prefix: &'a str) -> Pending<'a, Vec<String>> {
         Box::pin(async move {
-            let folder = super::folder_of(prefix);
+            let folder = folder_of(prefix);
             let list =
                 async |client: Arc<AmazonS3>, path| client.list(Some(&path)).try_collect().await;
             let objects: Vec<object_store::ObjectMeta> = self.call(folder, list).await?;
             let names = objects.iter().filter_map(|object| object.location.filename());
-            Ok(super::matching(prefix, names))
+            Ok(matching(prefix, names))
         })
     }
 

@@ -10,15 +10,13 @@ use futures::channel::oneshot;
 use futures::future::Shared;
 use parking_lot::Mutex;
 
-use super::{Batch, Failure, Port, Source};
 use crate::codec;
 use crate::config::Config;
-use crate::data::{Data, Part};
+use crate::data::{Data, LARGEST_RECORD_BYTES, Part};
+use crate::endpoint::{Batch, Port, Source};
 use crate::error::{Error, Result};
+use crate::failure::Failure;
 use crate::sync::{Lane, Offer, Taken};
-
-/// The largest record that can be pushed, or read from a file.
-pub(crate) const LARGEST_RECORD_BYTES: usize = 16 << 20;
 
 /// What the handles and the source share.
 pub(crate) struct Pushed<T> {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use standfast_replication::{CheckpointId, EntryIndex, Time};
 
-use super::calls::{Connection, Outcome};
+use super::connection::{Connection, Outcome};
 use super::{Batch, Source};
 use crate::data::Part;
 use crate::error::{Result, fail};

@@ -11,11 +11,12 @@ use std::task::{Context, Poll, ready};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::{BatchId, Failure, Guarantee, Port, Records, Recovery, Sink};
 use crate::codec;
 use crate::config::Config;
 use crate::data::Data;
+use crate::endpoint::{BatchId, Guarantee, Port, Records, Recovery, Sink};
 use crate::error::{Error, ErrorKind, Result};
+use crate::failure::Failure;
 use crate::sync::{Lane, Offer};
 
 /// What the handle and the sink share.

@@ -12,13 +12,14 @@ use standfast_replication::{
     Bug, CheckpointId, EntryIndex, Generation, Outbox, Position, Probe, Receipt, Run, Time, Weigh,
 };
 
-use super::calls::{Connection, Outcome};
+use super::connection::{Connection, Outcome};
 use super::sink::job_of_sink;
-use super::{BatchId, Failure, Records, Recovery, Sink};
+use super::{BatchId, Records, Recovery, Sink};
 use crate::codec;
 use crate::config::Commit;
 use crate::data::{Data, Part};
 use crate::error::Result;
+use crate::failure::Failure;
 use crate::flow::{Chunk, Mark, Order, Outlet};
 use crate::logic::{
     Answer, Consumed, KeepRecord, Logic, Outside, RewriteMark, Setup, Standing, Turn, predecessors,

@@ -7,10 +7,11 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use standfast_replication::{Fence, Position};
 
-use super::{Failure, Guarantee};
+use super::Guarantee;
 use crate::codec;
 use crate::data::{Data, Part};
 use crate::error::{Error, excerpt, fail};
+use crate::failure::Failure;
 use crate::flow::{Chunk, Element, Stretch};
 use crate::time::Timestamp;
 
@@ -294,7 +295,7 @@ impl Recovery {
     }
 
     /// Refuses a destination that has committed `batch`, if that [is ahead](Self::is_ahead).
-    pub(super) fn check_not_ahead(&self, batch: &BatchId) -> Result<(), Failure> {
+    pub(crate) fn check_not_ahead(&self, batch: &BatchId) -> Result<(), Failure> {
         if self.hides_new_batches(batch) {
             return Err(Failure::fatal(
                 "it holds later output than the store knows of, from a run that began after this \

@@ -7,13 +7,12 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 use standfast_replication::CheckpointId;
 
-use super::inventory::{Inventory, Verified};
-use super::manifest::Savepoints;
-use super::{Folder, Manifest, Store, TaskPart, remote};
+use super::remote;
 use crate::codec;
 use crate::error::{Result, excerpt, fail, suggest};
 use crate::logic::Counters;
 use crate::shape::{Layout, TaskLayout};
+use crate::store::{Folder, Inventory, Manifest, Store, TaskPart, Verified};
 
 /// A store that is only read. Its job may be running, and may clean up what is being read.
 pub struct Archive {
@@ -56,7 +55,8 @@ impl Archive {
 
     /// What is wrong among the savepoints. Only [`verify`](Self::verify) fails over a damaged one.
     pub fn warnings(&self) -> Vec<String> {
-        let Savepoints { damaged, strays, .. } = &self.inventory.savepoints;
+        let (damaged, strays) =
+            (&self.inventory.savepoints.damaged, &self.inventory.savepoints.strays);
         damaged.iter().map(|(_, error)| error.to_string()).chain(strays.iter().cloned()).collect()
     }
 

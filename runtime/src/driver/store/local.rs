@@ -1,0 +1,113 @@
+//! A folder of the real file system, as a store.
+
+use std::fs::{self, File, TryLockError};
+use std::future::ready;
+use std::io::{self, ErrorKind::NotFound};
+use std::path::{Path, PathBuf};
+
+use crate::error::{Error, ErrorKind, Result, fail};
+use crate::store::{Disk, Folder, Pending, TEMPORARY, tolerate};
+
+const FOLDERS: [&str; 7] =
+    ["job", "checkpoints", "state", "savepoints", "journal", "seals", TEMPORARY];
+/// The real file system below `root`.
+#[derive(Debug)]
+pub(crate) struct LocalDisk {
+    root: PathBuf,
+}
+
+fn is_store(root: &Path) -> bool {
+    root.join("job").is_dir() && root.join("seals").is_dir()
+}
+
+impl Folder<LocalDisk> {
+    /// A folder that may have an owner, and is left as it is.
+    #[cfg(feature = "cli")]
+    pub(crate) fn open_to_read(root: &Path) -> Result<Self> {
+        if !is_store(root) {
+            fail!(Request, "{} is not a store", root.display());
+        }
+        Ok(Self::new(LocalDisk { root: root.to_owned() }, 0))
+    }
+
+    /// Creates the folder if need be, and owns it while the returned lock is open. The operating
+    /// system lets go of that when the process dies. The nodes of a cluster own it as `shared`.
+    pub(crate) fn open(root: &Path, shared: bool) -> Result<(Self, File)> {
+        let cannot = |error| {
+            let context = format!("cannot use {} as a store", root.display());
+            Error::new(ErrorKind::Store, error).within(context)
+        };
+        // Clean-up deletes files in here, so they must all be ours.
+        let is_used =
+            |name: &&&str| fs::read_dir(root.join(name)).is_ok_and(|mut it| it.next().is_some());
+        if let Some(name) = FOLDERS.iter().find(is_used).filter(|_| !is_store(root)) {
+            let root = root.display();
+            fail!(
+                Incompatible,
+                "{root} is not a store, and has files in `{name}`; give the store a folder of its own"
+            );
+        }
+        FOLDERS.iter().try_for_each(|name| fs::create_dir_all(root.join(name))).map_err(cannot)?;
+        let lock = File::create(root.join("lock")).map_err(cannot)?;
+        match if shared { lock.try_lock_shared() } else { lock.try_lock() } {
+            Ok(()) => {}
+            Err(TryLockError::Error(error)) => return Err(cannot(error)),
+            Err(TryLockError::WouldBlock) => {
+                fail!(Incompatible, "the store {} is in use by another job", root.display())
+            }
+        }
+        let tidy = || {
+            for leftover in fs::read_dir(root.join(TEMPORARY))? {
+                let path = leftover?.path();
+                let age = || path.metadata().ok()?.modified().ok()?.elapsed().ok();
+                // Another node may be writing a young one.
+                if !shared || age().is_some_and(|age| age.as_secs() > 3600) {
+                    tolerate(fs::remove_file(&path), NotFound)?;
+                }
+            }
+            let root = root.canonicalize()?;
+            root.ancestors().take(2).try_for_each(|folder| File::open(folder)?.sync_all())?;
+            Ok(root)
+        };
+        let root = tidy().map_err(cannot)?;
+        Ok((Self::new(LocalDisk { root }, fastrand::u64(..)), lock))
+    }
+}
+
+impl Disk for LocalDisk {
+    fn read<'a>(&'a self, path: &'a str) -> Pending<'a, Vec<u8>> {
+        Box::pin(ready(fs::read(self.root.join(path))))
+    }
+
+    fn write<'a>(&'a self, path: &'a str, bytes: Vec<u8>) -> Pending<'a, ()> {
+        Box::pin(ready(fs::write(self.root.join(path), bytes)))
+    }
+
+    fn sync<'a>(&'a self, path: &'a str) -> Pending<'a, ()> {
+        Box::pin(ready(File::open(self.root.join(path)).and_then(|file| file.sync_all())))
+    }
+
+    fn rename<'a>(&'a self, from: &'a str, to: &'a str) -> Pending<'a, ()> {
+        Box::pin(ready(fs::rename(self.root.join(from), self.root.join(to))))
+    }
+
+    fn link<'a>(&'a self, from: &'a str, to: &'a str) -> Pending<'a, ()> {
+        Box::pin(ready(fs::hard_link(self.root.join(from), self.root.join(to))))
+    }
+
+    fn remove<'a>(&'a self, path: &'a str) -> Pending<'a, ()> {
+        Box::pin(ready(fs::remove_file(self.root.join(path))))
+    }
+
+    fn names<'a>(&'a self, folder: &'a str) -> Pending<'a, Vec<String>> {
+        let name =
+            |entry: io::Result<fs::DirEntry>| Ok(entry?.file_name().to_string_lossy().into());
+        Box::pin(ready(
+            fs::read_dir(self.root.join(folder)).and_then(|all| all.map(name).collect()),
+        ))
+    }
+
+    fn locate(&self, path: &str) -> String {
+        self.root.join(path).display().to_string()
+    }
+}

@@ -1,0 +1,41 @@
+//! The stores that do real I/O.
+
+#[cfg(feature = "cli")]
+mod archive;
+mod local;
+#[cfg(feature = "s3")]
+mod s3;
+
+use std::sync::Arc;
+
+#[cfg(feature = "cli")]
+pub use self::archive::{Archive, Listed};
+use crate::config::Config;
+use crate::error::{Result, fail};
+use crate::store::{Folder, Memory, Store};
+
+/// The store that the settings name, and the lock by which this job owns it.
+pub(crate) fn open(config: &Config) -> Result<(Arc<dyn Store>, Option<std::fs::File>)> {
+    let Some(path) = &config.store else {
+        return Ok((Arc::new(Memory::default()), None));
+    };
+    if let Some(remote) = remote(path)? {
+        return Ok((remote, None));
+    }
+    let (folder, lock) = Folder::open(path, config.clustered().is_some())?;
+    Ok((Arc::new(folder), Some(lock)))
+}
+
+/// The store at `location`, if that is a URL.
+fn remote(location: &std::path::Path) -> Result<Option<Arc<dyn Store>>> {
+    match location.to_str().and_then(|location| location.split_once("://")) {
+        None => Ok(None),
+        #[cfg(feature = "s3")]
+        Some(("s3", rest)) => Ok(Some(Arc::new(s3::Bucket::open(rest)?))),
+        #[cfg(not(feature = "s3"))]
+        Some(("s3", _)) => fail!(Config, "a store at an s3:// URL needs the cargo feature `s3`"),
+        Some((scheme, _)) => {
+            fail!(Config, "`checkpoint.store` must be a folder or an s3:// URL, not `{scheme}://`")
+        }
+    }
+}
