@@ -9,21 +9,23 @@ use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use standfast_replication::{Fence, Position};
 
-pub use crate::coordinator::{Coordinator, Effect, Fault, Mandate, Request, Stimulus, Stored};
+use crate::base::error::{Result, fail, suggest};
+pub use crate::base::sync::Signal;
+use crate::dataflow::graph::Node;
+pub use crate::dataflow::graph::{Graph, Plan};
+pub use crate::dataflow::logic::Counters;
+use crate::dataflow::operator::Function;
+use crate::dataflow::shape::Role;
 #[cfg(feature = "cli")]
 pub use crate::driver::{Archive, Listed};
-use crate::error::{Result, fail, suggest};
-use crate::graph::Node;
-pub use crate::graph::{Graph, Plan};
-pub use crate::logic::Counters;
-use crate::operator::Function;
-pub use crate::replica::{
+pub use crate::engine::coordinator::{
+    Coordinator, Effect, Fault, Mandate, Request, Stimulus, Stored,
+};
+pub use crate::engine::replica::{
     Call, Effects, Envelope, Input, Message, Notification, Replica, Reply, Stage, Worked,
 };
-use crate::shape::Role;
-pub use crate::store::{Disk, Folder, Memory, Pending, Store, verify};
-pub use crate::sync::Signal;
-pub use crate::task::{Pace, Rig};
+pub use crate::engine::store::{Disk, Folder, Memory, Pending, Store, verify};
+pub use crate::engine::task::{Pace, Rig};
 use crate::{
     AsyncCall, BatchId, Config, Data, Failure, Job, Part, Records, Recovery, Report, Running, Sink,
     Source,
@@ -144,27 +146,27 @@ pub fn part(index: usize, count: usize) -> Part {
 
 /// `value` after a trip through the stored form.
 pub fn round_trip<T: Data>(value: &T) -> Result<T> {
-    crate::codec::decode(&crate::codec::encode(value)?)
+    crate::base::codec::decode(&crate::base::codec::encode(value)?)
 }
 
 /// A hash of `value` that ignores the order of maps.
 pub fn digest<T: serde::Serialize>(value: &T) -> u64 {
-    crate::codec::digest(value)
+    crate::base::codec::digest(value)
 }
 
 /// Decodes `bytes` as every kind of stored file and of message, for the fuzzer. Any outcome will
 /// do but a panic, a hang, or an allocation out of proportion.
 pub fn decode_everything(bytes: &[u8]) {
-    use crate::codec::{Kind, decode, unseal};
-    use crate::state::Rows;
-    use crate::store::{InFlight, Manifest, Saved};
+    use crate::base::codec::{Kind, decode, unseal};
+    use crate::dataflow::state::Rows;
+    use crate::engine::store::{InFlight, Manifest, Saved};
 
     let _ = unseal::<rmpv::Value>(Kind::Record, bytes);
     let _ = (decode::<rmpv::Value>(bytes), decode::<serde_json::Value>(bytes));
     let _ = (decode::<(String, Saved)>(bytes), decode::<(String, Manifest)>(bytes));
     let _ = (decode::<(String, InFlight)>(bytes), decode::<(String, Vec<Rows>)>(bytes));
     let _ = (decode::<Envelope<Message>>(bytes), decode::<Envelope<Notification>>(bytes));
-    if let Ok(batch) = decode::<crate::flow::Columns<i64>>(bytes) {
+    if let Ok(batch) = decode::<crate::dataflow::flow::Columns<i64>>(bytes) {
         let stretches = (0..=batch.len()).filter_map(|from| batch.stretch(from, batch.len()));
         stretches.take(8).for_each(|it| _ = (it.front(), it.elements().count()));
     }

@@ -43,40 +43,27 @@
 //! Events, snapshots, reports and errors can be serialised, for logs and dashboards. Later
 //! releases may add fields and variants to those forms.
 
-#[cfg(feature = "actix")]
-pub mod bridge;
-mod builder;
-mod codec;
-mod config;
+mod api;
+mod base;
 mod connector;
-mod coordinator;
-mod data;
+mod dataflow;
 mod driver;
-mod endpoint;
-mod error;
-mod event;
-mod failure;
-mod flow;
-mod graph;
-mod handles;
+mod engine;
 #[doc(hidden)]
 pub mod internal;
-mod logic;
-mod monitor;
-mod operator;
-mod replica;
-mod running;
-mod shape;
-mod state;
-mod store;
-mod sync;
-mod task;
-mod time;
-#[cfg(any(feature = "cluster", feature = "postgres"))]
-mod tls;
 
-pub use builder::{Job, Keyed, SessionWindows, Stream, Windows};
-pub use config::{Alignment, CatchUp, Cluster, Commit, Config, Mode, Placement, Poison, Tls};
+#[cfg(feature = "actix")]
+pub use api::bridge;
+pub use api::builder::{Job, Keyed, SessionWindows, Stream, Windows};
+pub use api::handles::{Input, Output, SendError, SendErrorKind};
+pub use api::running::{Events, Faults, Handle, Running};
+pub use base::config::{Alignment, CatchUp, Cluster, Commit, Config, Mode, Placement, Poison, Tls};
+pub use base::data::{Data, Key, Part};
+pub use base::error::{Error, ErrorKind, Result};
+pub use base::event::{Cause, Checkpoint, DeadLetter, Event, Report, TaskName};
+pub use base::failure::Failure;
+pub use base::sync::Availability;
+pub use base::time::Timestamp;
 #[cfg(feature = "postgres")]
 pub use connector::PostgresSink;
 pub use connector::{
@@ -87,23 +74,15 @@ pub use connector::{
 pub use connector::{JetStreamSink, JetStreamSource, Nats};
 #[cfg(feature = "kafka")]
 pub use connector::{Kafka, KafkaSink, KafkaSource};
-pub use data::{Data, Key, Part};
-pub use endpoint::{
+pub use dataflow::endpoint::{
     Batch, BatchId, Guarantee, JobGuarantee, RecordId, Records, Recovery, Sink, Source,
 };
-pub use error::{Error, ErrorKind, Result};
-pub use event::{Cause, Checkpoint, DeadLetter, Event, Report, TaskName};
-pub use failure::Failure;
-pub use flow::Watermarks;
-pub use handles::{Input, Output, SendError, SendErrorKind};
-pub use monitor::{Health, Snapshot, TaskSnapshot, Wait};
-pub use operator::{
+pub use dataflow::flow::Watermarks;
+pub use dataflow::operator::{
     AsyncCall, AsyncOptions, Context, Either, Expiry, Operator, Timer, Window, Windowed,
 };
-pub use running::{Events, Faults, Handle, Running};
-pub use state::{BroadcastState, Declare, ListState, ListView, MapState, MapView, State};
-pub use sync::Availability;
-pub use time::Timestamp;
+pub use dataflow::state::{BroadcastState, Declare, ListState, ListView, MapState, MapView, State};
+pub use driver::monitor::{Health, Snapshot, TaskSnapshot, Wait};
 
 /// Waits for a future on the current thread, for programs that have no async runtime.
 ///

@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use crate::data::Data;
-use crate::endpoint::{BatchId, Guarantee, RecordId, Records, Recovery, Sink};
-use crate::failure::Failure;
+use crate::base::data::Data;
+use crate::base::failure::Failure;
+use crate::dataflow::endpoint::{BatchId, Guarantee, RecordId, Records, Recovery, Sink};
 
 type Done = Result<(), Failure>;
 

@@ -1,8 +1,8 @@
 //! Records from memory.
 
-use crate::data::{Data, Part};
-use crate::endpoint::{Batch, Source};
-use crate::failure::Failure;
+use crate::base::data::{Data, Part};
+use crate::base::failure::Failure;
+use crate::dataflow::endpoint::{Batch, Source};
 
 /// A source of records that are already in memory.
 #[derive(Clone, Debug)]

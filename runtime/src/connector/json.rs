@@ -2,9 +2,9 @@
 
 use serde::Serialize;
 
-use crate::codec;
-use crate::data::Data;
-use crate::failure::Failure;
+use crate::base::codec;
+use crate::base::data::Data;
+use crate::base::failure::Failure;
 
 pub(super) fn encode(record: &impl Serialize) -> Result<String, Failure> {
     codec::measure(record).map_err(Failure::fatal)?;
@@ -28,7 +28,7 @@ pub(super) fn decode<T: Data>(text: &[u8]) -> Result<T, String> {
 pub(super) fn decode_or_reject<T: Data>(
     payload: &[u8],
     place: std::fmt::Arguments<'_>,
-    batch: &mut crate::endpoint::Batch<T>,
+    batch: &mut crate::dataflow::endpoint::Batch<T>,
 ) -> Option<T> {
     let shown = &payload[..payload.len().min(4096)];
     decode(payload)

@@ -26,7 +26,7 @@ pub use self::kafka::{Kafka, KafkaSink, KafkaSource};
 pub use self::nats::{JetStreamSink, JetStreamSource, Nats};
 #[cfg(feature = "postgres")]
 pub use self::postgres::PostgresSink;
-use crate::failure::Failure;
+use crate::base::failure::Failure;
 
 /// Runs work that blocks off the worker thread.
 async fn blocking<T: Send + 'static>(

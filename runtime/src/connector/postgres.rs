@@ -16,12 +16,12 @@ use tokio_postgres_rustls::MakeRustlsConnect;
 use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 
 use super::{blocking, json};
-use crate::config::Tls;
-use crate::data::Data;
-use crate::endpoint::{BatchId, Records, Recovery, Sink};
-use crate::error::{Error, ErrorKind, Result, fail};
-use crate::failure::Failure;
-use crate::tls;
+use crate::base::config::Tls;
+use crate::base::data::Data;
+use crate::base::error::{Error, ErrorKind, Result, fail};
+use crate::base::failure::Failure;
+use crate::base::tls;
+use crate::dataflow::endpoint::{BatchId, Records, Recovery, Sink};
 
 const PROGRESS_COLUMNS: &str = "target text, sink text, job text, task bigint, generation bigint NOT NULL, \
      epoch bigint NOT NULL, batch text COLLATE \"C\" NOT NULL, PRIMARY KEY (target, sink, job, task)";

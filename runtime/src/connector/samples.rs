@@ -3,9 +3,9 @@
 use serde_json::{Value, json};
 
 use super::*;
-use crate::codec;
-use crate::data::Data;
-use crate::endpoint::{RecordId, Sink, Source};
+use crate::base::codec;
+use crate::base::data::Data;
+use crate::dataflow::endpoint::{RecordId, Sink, Source};
 
 fn opens_whole<T: Data>(sample: Value) {
     let opened: T = codec::decode(&codec::encode(&sample).unwrap()).unwrap();

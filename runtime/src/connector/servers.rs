@@ -1,7 +1,7 @@
 //! What the connectors to servers share.
 
-use crate::endpoint::{BatchId, Recovery};
-use crate::failure::Failure;
+use crate::base::failure::Failure;
+use crate::dataflow::endpoint::{BatchId, Recovery};
 
 impl Recovery {
     /// This task, and the former tasks that it answers for.

@@ -21,10 +21,10 @@ use tokio::time::Sleep;
 use super::Shared;
 use super::meter::Meter;
 
-use crate::coordinator::Stimulus;
-use crate::replica::{Input, Replica, Reply};
-use crate::sync::{Raised, Signal};
-use crate::task::Pace;
+use crate::base::sync::{Raised, Signal};
+use crate::engine::coordinator::Stimulus;
+use crate::engine::replica::{Input, Replica, Reply};
+use crate::engine::task::Pace;
 
 /// A turn must be long beside the fixed cost of a stride, or strides shrink to one record. Without
 /// optimisation that cost alone is about 100 µs.

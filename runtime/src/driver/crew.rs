@@ -8,10 +8,10 @@ use standfast_replication::{HostId, JobRecord, ReplicaId, Time};
 
 use super::Shared;
 use super::worker::Worker;
-use crate::error::Result;
-use crate::event::TaskName;
-use crate::graph::Plan;
-use crate::replica::{Input, Replica, Stage};
+use crate::base::error::Result;
+use crate::base::event::TaskName;
+use crate::dataflow::graph::Plan;
+use crate::engine::replica::{Input, Replica, Stage};
 
 struct Tenant {
     thread: HostId,

@@ -6,9 +6,9 @@ use standfast_replication::Time;
 use tokio::sync::broadcast;
 
 use super::Thread;
-use crate::error::{Result, contain};
-use crate::event::Event;
-use crate::monitor::Board;
+use crate::base::error::{Result, contain};
+use crate::base::event::Event;
+use crate::driver::monitor::Board;
 
 const BACKLOG_EVENTS: usize = 1024;
 

@@ -12,11 +12,11 @@ use super::events::{Herald, Hook};
 use super::main_thread::Home;
 use super::threads::{Parcel, Thread};
 use super::{Clock, Command, Shared, solo, store};
-use crate::error::{ErrorKind, Result, contain, fail};
-use crate::event::Event;
-use crate::graph::Plan;
-use crate::monitor::Board;
-use crate::store::Store;
+use crate::base::error::{ErrorKind, Result, contain, fail};
+use crate::base::event::Event;
+use crate::dataflow::graph::Plan;
+use crate::driver::monitor::Board;
+use crate::engine::store::Store;
 
 /// The application's hold on a job's threads.
 pub(crate) struct Launched {

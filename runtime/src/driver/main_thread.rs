@@ -8,7 +8,7 @@ use tokio::sync::mpsc;
 use super::crew::Crew;
 use super::events::Herald;
 use super::{Command, Shared};
-use crate::graph::Plan;
+use crate::dataflow::graph::Plan;
 
 /// What the main thread works with, alone or in a cluster.
 pub(super) struct Home {

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use standfast_replication::Time;
 
-use crate::logic::Counters;
-use crate::monitor::Board;
-use crate::replica::Replica;
+use crate::dataflow::logic::Counters;
+use crate::driver::monitor::Board;
+use crate::engine::replica::Replica;
 
 const PERIOD: Duration = Duration::from_millis(200);
 

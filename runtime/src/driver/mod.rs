@@ -11,6 +11,7 @@ mod events;
 mod launch;
 mod main_thread;
 mod meter;
+pub(crate) mod monitor;
 #[cfg(feature = "monitor")]
 mod server;
 mod solo;
@@ -32,9 +33,9 @@ pub(crate) use self::launch::{Launched, launch};
 #[cfg(feature = "cli")]
 pub use self::store::{Archive, Listed};
 pub(crate) use self::threads::Thread;
-use crate::coordinator::Stimulus;
-use crate::monitor::Board;
-use crate::replica::{Call, Envelope, Input, Message};
+use crate::driver::monitor::Board;
+use crate::engine::coordinator::Stimulus;
+use crate::engine::replica::{Call, Envelope, Input, Message};
 
 /// What the main thread waits for.
 pub(crate) enum Command {
@@ -80,7 +81,7 @@ impl Shared {
     fn send_afar(&self, to: ReplicaId, envelope: Envelope<Message>) {
         let Envelope { from, task, fence, .. } = envelope;
         if let Err(error) = self.mesh.send(to, envelope) {
-            let body = crate::replica::Notification::Failed(error);
+            let body = crate::engine::replica::Notification::Failed(error);
             self.stimulate(Stimulus::Notification(Envelope { from, task, fence, body }));
         }
     }

@@ -11,11 +11,11 @@ use axum::{Json, Router};
 use futures::channel::oneshot;
 
 use super::threads::{Parcel, Thread};
-use crate::error::{Error, ErrorKind, Result};
-use crate::monitor::Board;
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::driver::monitor::Board;
 
-const PAGE: &str = include_str!("../monitor/page.html");
-const SCRIPT: &str = include_str!("../monitor/page.js");
+const PAGE: &str = include_str!("monitor/page.html");
+const SCRIPT: &str = include_str!("monitor/page.js");
 /// The page loads nothing from elsewhere, and runs no script but its own.
 const POLICY: &str =
     "default-src 'none'; script-src 'self'; connect-src 'self'; style-src 'unsafe-inline'";

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use super::Command;
 use super::main_thread::Home;
-use crate::coordinator::{Coordinator, Effect, Stimulus};
-use crate::error::{Error, Result};
-use crate::event::Event;
-use crate::store::Store;
+use crate::base::error::{Error, Result};
+use crate::base::event::Event;
+use crate::engine::coordinator::{Coordinator, Effect, Stimulus};
+use crate::engine::store::Store;
 
 pub(super) async fn run(home: &mut Home, store: Arc<dyn Store>) -> Result<()> {
     let mut coordinator = Coordinator::new(home.plan.clone(), store, fastrand::u64(..));

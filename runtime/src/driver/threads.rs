@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use tokio::runtime::{Handle, Runtime};
 
-use crate::error::{Error, ErrorKind, Result};
+use crate::base::error::{Error, ErrorKind, Result};
 
 #[derive(Debug)]
 pub(crate) struct Thread {

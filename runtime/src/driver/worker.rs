@@ -9,9 +9,9 @@ use tokio::sync::{mpsc, oneshot};
 use super::Shared;
 use super::actor::{Address, Desk, Mailbox, ReplicaActor};
 use super::threads::{Parcel, Thread};
-use crate::error::Result;
-use crate::replica::Replica;
-use crate::sync::Raised;
+use crate::base::error::Result;
+use crate::base::sync::Raised;
+use crate::engine::replica::Replica;
 
 enum Errand {
     Start(Box<Replica>, Mailbox),

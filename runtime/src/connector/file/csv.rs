@@ -8,10 +8,10 @@ use csv::{ByteRecord, StringRecord};
 use serde::de::{self, DeserializeOwned, Visitor};
 
 use super::lines::{FilePosition, Line, Lines, Text, line_break, too_long};
-use crate::data::{Data, Part};
-use crate::endpoint::{Batch, Source};
-use crate::error::excerpt;
-use crate::failure::Failure;
+use crate::base::data::{Data, Part};
+use crate::base::error::excerpt;
+use crate::base::failure::Failure;
+use crate::dataflow::endpoint::{Batch, Source};
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
 /// The header must be among so many lines at the top.

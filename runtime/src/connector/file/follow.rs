@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use super::lines::too_long;
 use super::rotation::{Mark, Trail};
+use crate::base::data::{Data, Part};
+use crate::base::failure::Failure;
 use crate::connector::{blocking, json};
-use crate::data::{Data, Part};
-use crate::endpoint::{Batch, Source};
-use crate::failure::Failure;
+use crate::dataflow::endpoint::{Batch, Source};
 
 const POLL_PERIOD: Duration = Duration::from_millis(50);
 

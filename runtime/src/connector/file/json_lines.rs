@@ -4,10 +4,10 @@ use std::marker::PhantomData;
 use std::path::PathBuf;
 
 use super::lines::{FilePosition, Line, Lines, Text, line_break, too_long};
+use crate::base::data::{Data, Part};
+use crate::base::failure::Failure;
 use crate::connector::json;
-use crate::data::{Data, Part};
-use crate::endpoint::{Batch, Source};
-use crate::failure::Failure;
+use crate::dataflow::endpoint::{Batch, Source};
 
 /// Reads a JSON Lines file to its end.
 ///

@@ -10,8 +10,8 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::{blocking, io_failure};
-use crate::data::LARGEST_RECORD_BYTES;
-use crate::failure::Failure;
+use crate::base::data::LARGEST_RECORD_BYTES;
+use crate::base::failure::Failure;
 
 const BLOCK_BYTES: u64 = 256 << 10;
 pub(super) const BOM: &[u8] = b"\xef\xbb\xbf";

@@ -12,7 +12,7 @@ pub use self::follow::FollowedFile;
 pub use self::json_lines::JsonLinesSource;
 pub use self::sink::JsonLinesSink;
 use super::blocking;
-use crate::failure::Failure;
+use crate::base::failure::Failure;
 
 /// An I/O error on `path`. It is retried unless it says that the path itself is wrong.
 fn io_failure(path: &std::path::Path) -> impl Fn(std::io::Error) -> Failure + '_ {

@@ -12,8 +12,8 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use super::lines::BOM;
-use crate::data::LARGEST_RECORD_BYTES;
-use crate::failure::Failure;
+use crate::base::data::LARGEST_RECORD_BYTES;
+use crate::base::failure::Failure;
 
 /// So much of a file's start, and of what precedes the mark, is checked.
 const SAMPLE_BYTES: u64 = 1024;

@@ -12,10 +12,10 @@ use std::time::Duration;
 use standfast_replication::Generation;
 
 use super::{blocking, io_failure};
+use crate::base::data::Data;
+use crate::base::failure::Failure;
 use crate::connector::json;
-use crate::data::Data;
-use crate::endpoint::{BatchId, Records, Recovery, Sink};
-use crate::failure::Failure;
+use crate::dataflow::endpoint::{BatchId, Records, Recovery, Sink};
 
 /// Writes records to `*.jsonl` files in a folder, exactly once.
 ///

@@ -16,8 +16,8 @@ use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 pub use self::sink::KafkaSink;
 pub use self::source::KafkaSource;
 use super::blocking;
-use crate::config::Tls;
-use crate::failure::Failure;
+use crate::base::config::Tls;
+use crate::base::failure::Failure;
 
 /// How long a broker may take over one request.
 const PATIENCE: Duration = Duration::from_secs(10);

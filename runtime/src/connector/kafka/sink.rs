@@ -19,10 +19,10 @@ use serde::{Deserialize, Serialize};
 use standfast_replication::Fence;
 
 use super::{Client, Kafka, PATIENCE, is_harmless};
+use crate::base::data::Data;
+use crate::base::failure::Failure;
 use crate::connector::json;
-use crate::data::Data;
-use crate::endpoint::{BatchId, Records, Recovery, Sink};
-use crate::failure::Failure;
+use crate::dataflow::endpoint::{BatchId, Records, Recovery, Sink};
 
 type KeyOf<T> = Arc<dyn Fn(&T) -> String + Send + Sync>;
 

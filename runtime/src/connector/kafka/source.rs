@@ -13,13 +13,13 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::{Client, Kafka, PATIENCE, is_harmless};
+use crate::base::data::{Data, Part};
+use crate::base::failure::Failure;
+use crate::base::time::Timestamp;
 use crate::connector::json;
 use crate::connector::servers::gap;
-use crate::data::{Data, Part};
-use crate::endpoint::{Batch, Source};
-use crate::failure::Failure;
-use crate::flow::{Seen, Watermarks};
-use crate::time::Timestamp;
+use crate::dataflow::endpoint::{Batch, Source};
+use crate::dataflow::flow::{Seen, Watermarks};
 
 type TimeOf<T> = Arc<dyn Fn(&T) -> Timestamp + Send + Sync>;
 

@@ -12,8 +12,8 @@ use async_nats::{ConnectErrorKind, ConnectOptions};
 
 pub use self::sink::JetStreamSink;
 pub use self::source::JetStreamSource;
-use crate::config::Tls;
-use crate::failure::Failure;
+use crate::base::config::Tls;
+use crate::base::failure::Failure;
 
 /// How to reach a NATS server.
 ///

@@ -14,10 +14,10 @@ use async_nats::jetstream::stream::{LastRawMessageErrorKind, RetentionPolicy, St
 use serde::{Deserialize, Serialize};
 
 use super::Nats;
+use crate::base::data::Data;
+use crate::base::failure::Failure;
 use crate::connector::json;
-use crate::data::Data;
-use crate::endpoint::{BatchId, Records, Recovery, Sink};
-use crate::failure::Failure;
+use crate::dataflow::endpoint::{BatchId, Records, Recovery, Sink};
 
 const LONGEST_BURST: usize = 512;
 

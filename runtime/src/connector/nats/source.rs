@@ -9,11 +9,11 @@ use futures::{FutureExt, StreamExt};
 use serde::{Deserialize, Serialize};
 
 use super::Nats;
+use crate::base::data::{Data, Part};
+use crate::base::failure::Failure;
 use crate::connector::json;
 use crate::connector::servers::gap;
-use crate::data::{Data, Part};
-use crate::endpoint::{Batch, Source};
-use crate::failure::Failure;
+use crate::dataflow::endpoint::{Batch, Source};
 
 /// Reads a JetStream stream from its first message on, without end. See [`Nats::source`].
 ///

@@ -16,8 +16,8 @@ use super::News;
 use super::etcd::Member;
 use super::tls::{Guard, Stream};
 use super::wire::{self, Greeting, Hello, LARGEST_GREETING_BYTES};
-use crate::codec::{self, Kind, Packet};
-use crate::error::{Error, ErrorKind};
+use crate::base::codec::{self, Kind, Packet};
+use crate::base::error::{Error, ErrorKind};
 
 /// With more, the oldest is dropped, so that silent strangers cannot keep a node out.
 const MOST_HANDSHAKES: usize = 64;

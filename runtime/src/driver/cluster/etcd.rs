@@ -14,11 +14,11 @@ use serde::{Deserialize, Serialize};
 use standfast_replication::HostId;
 use tokio::runtime::Handle;
 
-use crate::codec::{self, Kind};
-use crate::config::Cluster;
-use crate::error::{Error, ErrorKind, Result, fail};
-use crate::failure::Failure;
-use crate::store::{Pending, Registry};
+use crate::base::codec::{self, Kind};
+use crate::base::config::Cluster;
+use crate::base::error::{Error, ErrorKind, Result, fail};
+use crate::base::failure::Failure;
+use crate::engine::store::{Pending, Registry};
 
 /// The record's value begins with its version in so many digits, which is what a swap compares.
 const VERSION_DIGITS: usize = 20;
@@ -257,6 +257,6 @@ mod tests {
 
     #[test]
     fn its_names_are_pinned() {
-        crate::codec::assert_pinned::<Member>("member-1");
+        crate::base::codec::assert_pinned::<Member>("member-1");
     }
 }

@@ -12,10 +12,10 @@ use super::door::Door;
 use super::etcd::{Etcd, Member};
 use super::tls::Guard;
 use super::wire::Hello;
-use crate::config::Cluster;
-use crate::error::{Error, ErrorKind, Result, fail};
-use crate::graph::Plan;
-use crate::store::{self, Store, WithRegistry};
+use crate::base::config::Cluster;
+use crate::base::error::{Error, ErrorKind, Result, fail};
+use crate::dataflow::graph::Plan;
+use crate::engine::store::{self, Store, WithRegistry};
 
 /// etcd may be restarting too. A wrong address should not take much longer to show.
 const WAIT_FOR_ETCD: Duration = Duration::from_secs(15);

@@ -20,10 +20,10 @@ use super::News;
 use super::door::Connected;
 use super::tls::Stream;
 use super::wire::{self, LARGEST_WORD_BYTES, Word};
-use crate::codec::Kind;
+use crate::base::codec::Kind;
+use crate::base::error::Result;
 use crate::driver::Shared;
-use crate::error::Result;
-use crate::replica::{Envelope, Input, Message};
+use crate::engine::replica::{Envelope, Input, Message};
 
 const BUFFER_BYTES: usize = 64 << 10;
 /// Credit keeps a queue far below this. One that gets here all the same breaks its link.

@@ -28,9 +28,9 @@ use self::wire::Word;
 use super::Command;
 use super::main_thread::Home;
 use super::threads::{Parcel, Thread};
-use crate::config::Cluster;
-use crate::error::{Error, Result};
-use crate::store::Store;
+use crate::base::config::Cluster;
+use crate::base::error::{Error, Result};
+use crate::engine::store::Store;
 
 /// What the node's loop hears from its helpers. Peers' words are bounded by the protocol.
 enum News {

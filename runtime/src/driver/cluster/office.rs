@@ -10,12 +10,12 @@ use futures::{FutureExt, StreamExt};
 use standfast_replication::{HostId, Intent, ReplicaId, Term, Time};
 
 use super::wire::Word;
-use crate::codec::Packet;
-use crate::coordinator::{Coordinator, Effect, Request, Stimulus, Stored};
+use crate::base::codec::Packet;
+use crate::base::error::Result;
+use crate::base::event::Event;
 use crate::driver::Shared;
-use crate::error::Result;
-use crate::event::Event;
-use crate::replica::Input;
+use crate::engine::coordinator::{Coordinator, Effect, Request, Stimulus, Stored};
+use crate::engine::replica::Input;
 
 /// What the node has to do for its coordinator.
 pub(super) enum Duty {

@@ -13,8 +13,8 @@ use super::News;
 use super::door::{Connected, Door, Miss};
 use super::etcd::Member;
 use super::mesh::Pump;
+use crate::base::error::Error;
 use crate::driver::Shared;
-use crate::error::Error;
 
 #[derive(Default)]
 struct Dialling {

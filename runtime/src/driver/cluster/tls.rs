@@ -10,9 +10,9 @@ use tokio_rustls::rustls::server::WebPkiClientVerifier;
 use tokio_rustls::rustls::{ClientConfig, ServerConfig, version};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use crate::config::Tls;
-use crate::error::{Result, fail};
-use crate::tls::{self, bad};
+use crate::base::config::Tls;
+use crate::base::error::{Result, fail};
+use crate::base::tls::{self, bad};
 
 pub(super) trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
 

@@ -9,12 +9,12 @@ use serde::{Deserialize, Serialize};
 use standfast_replication::{Beat, HostId, JobRecord, ReplicaId, TaskId};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use crate::codec::{self, HEADER_BYTES, Kind, Packet};
-use crate::coordinator::Request;
-use crate::error::{Error, ErrorKind, Result, contain, fail};
-use crate::event::Event;
-use crate::replica::{Envelope, Message, Notification, Vitals};
-use crate::shape::Shape;
+use crate::base::codec::{self, HEADER_BYTES, Kind, Packet};
+use crate::base::error::{Error, ErrorKind, Result, contain, fail};
+use crate::base::event::Event;
+use crate::dataflow::shape::Shape;
+use crate::engine::coordinator::Request;
+use crate::engine::replica::{Envelope, Message, Notification, Vitals};
 
 /// It rises with any change to [`Hello`], to [`Word`], or to what they hold.
 pub(super) const VERSION: u16 = Kind::Word.version();
@@ -202,8 +202,8 @@ mod tests {
 
     #[test]
     fn its_names_are_pinned() {
-        crate::codec::assert_pinned::<Greeting>("greeting-1");
-        crate::codec::assert_pinned::<Hello>("hello-1");
-        crate::codec::assert_pinned::<Word>("message-1");
+        crate::base::codec::assert_pinned::<Greeting>("greeting-1");
+        crate::base::codec::assert_pinned::<Hello>("hello-1");
+        crate::base::codec::assert_pinned::<Word>("message-1");
     }
 }

@@ -8,11 +8,11 @@ use serde_json::{Value, json};
 use standfast_replication::CheckpointId;
 
 use super::remote;
-use crate::codec;
-use crate::error::{Result, excerpt, fail, suggest};
-use crate::logic::Counters;
-use crate::shape::{Layout, TaskLayout};
-use crate::store::{Folder, Inventory, Manifest, Store, TaskPart, Verified};
+use crate::base::codec;
+use crate::base::error::{Result, excerpt, fail, suggest};
+use crate::dataflow::logic::Counters;
+use crate::dataflow::shape::{Layout, TaskLayout};
+use crate::engine::store::{Folder, Inventory, Manifest, Store, TaskPart, Verified};
 
 /// A store that is only read. Its job may be running, and may clean up what is being read.
 pub struct Archive {

@@ -5,8 +5,8 @@ use std::future::ready;
 use std::io::{self, ErrorKind::NotFound};
 use std::path::{Path, PathBuf};
 
-use crate::error::{Error, ErrorKind, Result, fail};
-use crate::store::{Disk, Folder, Pending, TEMPORARY, tolerate};
+use crate::base::error::{Error, ErrorKind, Result, fail};
+use crate::engine::store::{Disk, Folder, Pending, TEMPORARY, tolerate};
 
 const FOLDERS: [&str; 7] =
     ["job", "checkpoints", "state", "savepoints", "journal", "seals", TEMPORARY];

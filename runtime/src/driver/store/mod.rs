@@ -10,9 +10,9 @@ use std::sync::Arc;
 
 #[cfg(feature = "cli")]
 pub use self::archive::{Archive, Listed};
-use crate::config::Config;
-use crate::error::{Result, fail};
-use crate::store::{Folder, Memory, Store};
+use crate::base::config::Config;
+use crate::base::error::{Result, fail};
+use crate::engine::store::{Folder, Memory, Store};
 
 /// The store that the settings name, and the lock by which this job owns it.
 pub(crate) fn open(config: &Config) -> Result<(Arc<dyn Store>, Option<std::fs::File>)> {

@@ -11,9 +11,9 @@ use object_store::{ObjectStore, ObjectStoreExt, PutMode, RetryConfig};
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::OnceCell;
 
-use crate::error::{Error, ErrorKind, Result};
-use crate::failure::Failure;
-use crate::store::{Pending, Store, folder_of, matching};
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::failure::Failure;
+use crate::engine::store::{Pending, Store, folder_of, matching};
 
 pub(super) struct Bucket {
     client: Arc<AmazonS3>,

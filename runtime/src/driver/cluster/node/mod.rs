@@ -19,14 +19,14 @@ use super::joining::{Joined, attend};
 use super::office::{Duty, Office};
 use super::peers::Peers;
 use super::wire::Word;
-use crate::config::Cluster;
-use crate::coordinator::{Coordinator, Mandate, Request, Responder};
+use crate::base::config::Cluster;
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::event::Event;
 use crate::driver::main_thread::Home;
-use crate::error::{Error, ErrorKind, Result};
-use crate::event::Event;
-use crate::monitor::Nodes;
-use crate::replica::Stage;
-use crate::store::{Saved, Store};
+use crate::driver::monitor::Nodes;
+use crate::engine::coordinator::{Coordinator, Mandate, Request, Responder};
+use crate::engine::replica::Stage;
+use crate::engine::store::{Saved, Store};
 
 pub(super) struct Node<'a> {
     home: &'a mut Home,

@@ -6,13 +6,13 @@ use std::time::Duration;
 use standfast_replication::{HostId, JobRecord, Seat, TaskId, Time};
 
 use super::Node;
-use crate::coordinator::{Request, Responder, Stimulus};
+use crate::base::error::{Error, ErrorKind, Result, fail};
+use crate::base::event::Event;
+use crate::dataflow::shape::Shape;
 use crate::driver::Command;
 use crate::driver::cluster::wire::Word;
-use crate::error::{Error, ErrorKind, Result, fail};
-use crate::event::Event;
-use crate::replica::{Input, Notification, Stage};
-use crate::shape::Shape;
+use crate::engine::coordinator::{Request, Responder, Stimulus};
+use crate::engine::replica::{Input, Notification, Stage};
 
 const VITALS_PERIOD: Duration = Duration::from_millis(250);
 

@@ -1,0 +1,160 @@
+//! A job that is being built.
+
+use std::fmt;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::{Draft, Stream};
+use crate::api::handles::Input;
+use crate::api::running::Running;
+use crate::base::codec;
+use crate::base::config::Config;
+use crate::base::data::Data;
+use crate::base::error::Result;
+use crate::base::event::{DeadLetter, Event};
+use crate::dataflow::endpoint::Source;
+use crate::dataflow::graph::{Graph, Kind, Node, Plan, Wire};
+use crate::dataflow::shape::Role;
+use crate::driver::Hook;
+
+/// A pipeline, before it starts.
+///
+/// Every source, operator and sink has a name, which identifies its state across restarts.
+///
+/// ```
+/// use standfast::{Config, IterSource, Job, block_on};
+///
+/// let job = Job::new("greetings");
+/// let names = job.source("names", IterSource::new(["ada".to_owned()]));
+/// let greetings = names.map(|name| format!("hello, {name}")).output("greetings");
+/// let _running = block_on(job.start(Config::new()))?;
+/// assert_eq!(block_on(greetings.into_vec())?, ["hello, ada"]);
+/// # Ok::<(), standfast::Error>(())
+/// ```
+pub struct Job {
+    draft: Draft,
+    hooks: Mutex<Vec<Hook>>,
+}
+
+impl Job {
+    /// An empty job. A store belongs to the job whose name it first saw.
+    pub fn new(name: &str) -> Self {
+        let draft = Draft::default();
+        name.clone_into(&mut draft.0.lock().name);
+        Self { draft, hooks: Mutex::default() }
+    }
+
+    /// A stream of what `source` gives.
+    pub fn source<S: Source>(&self, name: &str, source: S) -> Stream<S::Record> {
+        let timed = source.has_event_time();
+        self.draft.0.lock().timed |= timed;
+        self.draft.add(Node::source(name, source), timed)
+    }
+
+    /// A handle for pushing records in, and the stream of those records.
+    pub fn input<T: Data>(&self, name: &str) -> (Input<T>, Stream<T>) {
+        let (input, pushed) = Input::new();
+        let mut graph = self.draft.0.lock();
+        graph.ports.push(pushed.clone());
+        graph.pushed = true;
+        drop(graph);
+        (input, self.source(name, pushed))
+    }
+
+    /// The records that tasks set aside under [`Poison::DeadLetter`](crate::Poison::DeadLetter),
+    /// each exactly once. Its task is named `dead-letters`.
+    ///
+    /// ```
+    /// # use standfast::{Config, Job, JsonLinesSource, Poison, block_on};
+    /// # let job = Job::new("example");
+    /// let numbers = job.source("numbers", JsonLinesSource::<u32>::embedded("n", "1\ntwo\n3\n"));
+    /// numbers.for_each("print", |n| println!("{n}"));
+    /// let letters = job.dead_letters().map(|letter| letter.record).output("letters");
+    /// let _running = block_on(job.start(Config::new().poison(Poison::DeadLetter)))?;
+    /// assert_eq!(block_on(letters.into_vec())?, ["two"]);
+    /// # Ok::<(), standfast::Error>(())
+    /// ```
+    pub fn dead_letters(&self) -> Stream<DeadLetter> {
+        let mut graph = self.draft.0.lock();
+        let collector = graph.letters.unwrap_or_else(|| {
+            let kind = Kind::Head(Role::Relay, Kind::relay::<DeadLetter>());
+            graph.add(Node::new::<DeadLetter>(
+                "dead-letters",
+                kind,
+                &[],
+                Wire::forward::<DeadLetter>(),
+            ))
+        });
+        graph.letters = Some(collector);
+        Stream::new(self.draft.clone(), vec![collector], false)
+    }
+
+    /// Says how to read `operator`'s state as it was stored under an older `version`.
+    ///
+    /// State starts at version 0. Declaring a migration from version `n` makes the present version
+    /// at least `n + 1`. Each migration goes straight to the present type. A type that only gains
+    /// fields needs none: give them `#[serde(default)]`.
+    ///
+    /// ```
+    /// # let job = standfast::Job::new("example");
+    /// // The state of `totals` was a sum, and is now a sum and a count.
+    /// job.migrate("totals", 0, |sum: u64| (sum, 0u32));
+    /// ```
+    pub fn migrate<Old: Data, New: Data>(
+        &self,
+        operator: &str,
+        version: u32,
+        migrate: impl Fn(Old) -> New + Send + Sync + 'static,
+    ) {
+        let migration = Arc::new(move |old: &[u8]| codec::encode(&migrate(codec::decode(old)?)));
+        let mut graph = self.draft.0.lock();
+        graph.migrations.entry(operator.to_owned()).or_default().insert(version, migration);
+    }
+
+    /// Calls `hook` with every [`Event`], in order, from the very start.
+    ///
+    /// Hooks run on a thread of their own, so a slow or panicking one does not harm the job. One
+    /// that falls 1,024 events behind is told how many it missed.
+    pub fn on_event(&self, hook: impl FnMut(&Event) + Send + 'static) {
+        self.hooks.lock().push(Box::new(hook));
+    }
+
+    /// Starts the job on threads of its own, from what its store holds. It returns once every task
+    /// is running.
+    ///
+    /// It can be awaited in any runtime, or in [`block_on`](crate::block_on). Cancelling it
+    /// abandons the job.
+    ///
+    /// # Errors
+    /// If the graph or the settings have a mistake, or if the store cannot be opened, is damaged,
+    /// or holds state that does not fit the job. [`Error::kind`](crate::Error::kind) says which.
+    pub async fn start(mut self, config: Config) -> Result<Running> {
+        let hooks = std::mem::take(self.hooks.get_mut());
+        let graph = Arc::new(self.take_graph());
+        let launched =
+            Plan::new(graph.clone(), config).and_then(|plan| Running::launch(plan, hooks, None));
+        let closing = |error: &_| graph.ports.iter().for_each(|port| port.close(Some(error)));
+        launched.inspect_err(closing)?.started().await
+    }
+
+    pub(crate) fn take_graph(&self) -> Graph {
+        let mut graph = self.draft.0.lock();
+        // Streams may outlive the start. What is done with them then goes nowhere.
+        let husk = Graph { nodes: graph.nodes.clone(), ..Graph::default() };
+        std::mem::replace(&mut graph, husk)
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        let never_started = crate::Error::stopped();
+        self.take_graph().ports.iter().for_each(|port| port.close(Some(&never_started)));
+    }
+}
+
+impl fmt::Debug for Job {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.draft.0.lock().fmt(f)
+    }
+}

@@ -1,0 +1,292 @@
+//! A stream whose records are grouped by key.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::{SessionWindows, Stream, Windows};
+use crate::base::data::{Data, Key};
+use crate::base::failure::Failure;
+use crate::dataflow::graph::{Kind, MakeLogic, Node, Wire};
+use crate::dataflow::operator::{
+    AsyncCall, AsyncLogic, AsyncOptions, Broadcast, Deduplicate, Either, Expiry, Function,
+    IntervalJoin, Operator, OperatorLogic, StatefulMap, Window, WindowJoin, Wired,
+};
+use crate::dataflow::shape::Role;
+use crate::dataflow::state::{AnyTable, BroadcastState, Declare, SharedTable, State};
+
+/// Records of the type `T`, grouped by a key `K`. All records of one key go to one task.
+///
+/// ```
+/// # use standfast::{Config, IterSource, Job, block_on};
+/// # let job = Job::new("example");
+/// let visits = job.source("visits", IterSource::new([(7u32, 'a'), (8, 'b'), (7, 'c')]));
+/// let firsts = visits.key_by(|(user, _)| *user).deduplicate("seen").output("firsts");
+/// # let _running = block_on(job.start(Config::new()))?;
+/// assert_eq!(block_on(firsts.into_vec())?, [(7, 'a'), (8, 'b')]);
+/// # Ok::<(), standfast::Error>(())
+/// ```
+#[must_use = "a keyed stream does nothing until an operator is applied to it"]
+pub struct Keyed<K, T> {
+    pairs: Stream<(K, T)>,
+    expiry: Option<Expiry>,
+}
+
+impl<K: Key, T: Data> Keyed<K, T> {
+    pub(super) fn new(pairs: Stream<(K, T)>) -> Self {
+        Self { pairs, expiry: None }
+    }
+
+    /// Makes the next operator drop the state, maps and lists of keys that have fallen silent.
+    pub fn expire(self, expiry: Expiry) -> Self {
+        Self { expiry: Some(expiry), ..self }
+    }
+
+    /// Turns each record into another, using and changing the state of its key.
+    pub fn stateful_map<S: Data + Default, U: Data>(
+        self,
+        name: &str,
+        function: impl Fn(T, State<'_, S>) -> U + Send + Sync + 'static,
+    ) -> Stream<U> {
+        self.process(name, StatefulMap(function, PhantomData))
+    }
+
+    /// Keeps the first record of each key. Use [`Self::expire`] to forget keys in time.
+    pub fn deduplicate(self, name: &str) -> Stream<T> {
+        self.process(name, Deduplicate(PhantomData))
+    }
+
+    /// Runs an operator of your own.
+    pub fn process<O: Operator<Key = K, In = T>>(self, name: &str, operator: O) -> Stream<O::Out> {
+        self.operate(name, operator, Wire::keyed::<(K, T)>())
+    }
+
+    /// Runs an operator that can also read `state`, a map that every task holds whole.
+    ///
+    /// Each of `updates` sets an item, or removes it with `None`. Updates and records are applied
+    /// as they arrive. Tasks agree on the order of updates if one task sends them all.
+    ///
+    /// ```
+    /// # use standfast::{BroadcastState, Context, Job, Operator};
+    /// const RATES: BroadcastState<String, u64> = BroadcastState::new("rates");
+    ///
+    /// struct Convert;
+    ///
+    /// impl Operator for Convert {
+    ///     type Key = String;
+    ///     type In = u64;
+    ///     type Out = Option<u64>;
+    ///     type State = ();
+    ///
+    ///     fn process(&self, amount: u64, cx: &mut Context<'_, Self>) {
+    ///         let currency = cx.key().clone();
+    ///         let converted = cx.broadcast_item(&RATES, &currency).map(|rate| rate * amount);
+    ///         cx.emit(converted);
+    ///     }
+    /// }
+    ///
+    /// # let job = Job::new("example");
+    /// let (_set_rate, rates) = job.input::<(String, Option<u64>)>("rates");
+    /// let (_pay, payments) = job.input::<(String, u64)>("payments");
+    /// let converted = payments.keyed().process_with("convert", Convert, &RATES, rates);
+    /// ```
+    pub fn process_with<O: Operator<Key = K, In = T>, I: Key, V: Data>(
+        self,
+        name: &str,
+        operator: O,
+        state: &BroadcastState<I, V>,
+        updates: Stream<(I, Option<V>)>,
+    ) -> Stream<O::Out> {
+        let updates = updates.glue(|(item, value)| {
+            Some(match value {
+                Some(value) => Broadcast::Put(item, value),
+                None => Broadcast::Remove(item),
+            })
+        });
+        let records = self.pairs.glue(|(key, record)| Some(Broadcast::Record(key, record)));
+        // Updates often have no event time, and must not hold the records' back.
+        let timed = records.timed;
+        let updates = if timed && !updates.timed { updates.timeless() } else { updates };
+        let input = Stream { timed, ..records.merge(updates) };
+        let table = state.name;
+        let shared = move || Some(Box::new(SharedTable::<I, V>::new(table)) as Box<dyn AnyTable>);
+        let wire = Wire::keyed::<Broadcast<K, T, I, V>>();
+        add_operator(input, name, operator, self.expiry, shared, wire)
+    }
+
+    pub(super) fn operate<O: Operator<Key = K, In = T>>(
+        self,
+        name: &str,
+        operator: O,
+        wire: Wire,
+    ) -> Stream<O::Out> {
+        add_operator(self.pairs, name, operator, self.expiry, || None, wire)
+    }
+
+    /// The records of both streams, for an operator with two inputs that share each key's state.
+    pub fn connect<U: Data>(self, other: Keyed<K, U>) -> Keyed<K, Either<T, U>> {
+        let left = self.pairs.glue(|(key, record)| Some((key, Either::Left(record))));
+        let right = other.pairs.glue(|(key, record)| Some((key, Either::Right(record))));
+        Keyed { pairs: left.merge(right), expiry: self.expiry.or(other.expiry) }
+    }
+
+    /// Groups each key's records into windows of event time.
+    pub fn window(self, window: Window) -> Windows<K, T> {
+        Windows::new(self, window)
+    }
+
+    /// Groups each key's records into sessions. One ends after `gap` of event time with no record.
+    pub fn sessions(self, gap: Duration) -> SessionWindows<K, T> {
+        SessionWindows::new(self, gap)
+    }
+
+    /// Pairs each record with those of `other` that have its key and are in its window.
+    pub fn window_join<U: Data>(
+        self,
+        name: &str,
+        other: Keyed<K, U>,
+        window: Window,
+    ) -> Stream<(T, U)> {
+        let both = self.connect(other);
+        both.check_window(name, window);
+        both.process(name, WindowJoin(window, PhantomData))
+    }
+
+    /// Pairs each record with those of `other` that have its key, and a time from `before` earlier
+    /// to `after` later, both included. A record behind the watermark is late.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use standfast::{Config, IterSource, Job, Timestamp, Watermarks, block_on};
+    /// # let job = Job::new("example");
+    /// let by_order = |name, events: [(u32, i64); 2]| {
+    ///     job.source(name, IterSource::new(events))
+    ///         .event_time(Watermarks::ordered(), |&(_, millis)| Timestamp::from_millis(millis))
+    ///         .keyed()
+    /// };
+    /// let placed = by_order("placed", [(1, 0), (2, 0)]);
+    /// let paid = by_order("paid", [(1, 800), (2, 5000)]);
+    /// let prompt = placed.interval_join("prompt", paid, Duration::ZERO, Duration::from_secs(1));
+    /// let pairs = prompt.output("pairs");
+    /// # let _running = block_on(job.start(Config::new()))?;
+    /// assert_eq!(block_on(pairs.into_vec())?, [(0, 800)]);
+    /// # Ok::<(), standfast::Error>(())
+    /// ```
+    pub fn interval_join<U: Data>(
+        self,
+        name: &str,
+        other: Keyed<K, U>,
+        before: Duration,
+        after: Duration,
+    ) -> Stream<(T, U)> {
+        let both = self.connect(other);
+        both.check_timed(name);
+        both.process(name, IntervalJoin { before, after, types: PhantomData })
+    }
+
+    /// As [`Stream::map_async`], but results keep their order only within each key.
+    pub fn map_async<U: Data, F>(
+        self,
+        name: &str,
+        options: AsyncOptions<T, U>,
+        call: impl Fn(T, AsyncCall) -> F + Send + Sync + 'static,
+    ) -> Stream<U>
+    where
+        F: Future<Output = Result<U, Failure>> + Send + 'static,
+    {
+        self.call(name, options, call, Wire::keyed::<(K, T)>())
+    }
+
+    pub(super) fn call<U: Data, F>(
+        self,
+        name: &str,
+        options: AsyncOptions<T, U>,
+        call: impl Fn(T, AsyncCall) -> F + Send + Sync + 'static,
+        wire: Wire,
+    ) -> Stream<U>
+    where
+        F: Future<Output = Result<U, Failure>> + Send + 'static,
+    {
+        if options.capacity == 0 {
+            self.mistake(name, "its capacity must be at least 1");
+        }
+        let function: Function<T, U> = Arc::new(move |record, it| Box::pin(call(record, it)));
+        let function = Arc::new(Mutex::new(function));
+        let replaceable = function.clone();
+        let logic: MakeLogic = Arc::new(move |setup, next| {
+            let function = function.lock().clone();
+            Box::new(AsyncLogic::<K, T, U>::new(function, options.clone(), setup, next.typed()))
+        });
+        let mut node =
+            Node::new::<U>(name, Kind::Head(Role::Async, logic), &self.pairs.tails, wire);
+        node.function = Some(replaceable);
+        self.pairs.draft.add(node, self.pairs.timed)
+    }
+
+    pub(super) fn mistake(&self, name: &str, message: impl fmt::Display) {
+        self.pairs.draft.mistake(name, message);
+    }
+
+    pub(super) fn check_timed(&self, name: &str) {
+        if !self.pairs.timed {
+            self.mistake(name, NO_EVENT_TIME);
+        }
+    }
+
+    pub(super) fn check_window(&self, name: &str, window: Window) {
+        self.check_timed(name);
+        window.check().unwrap_or_else(|error| self.mistake(name, error));
+    }
+}
+
+const NO_EVENT_TIME: &str = "it needs event time; call `event_time` on each stream that feeds it";
+
+fn add_operator<O: Operator, W: Wired<O::Key, O::In>>(
+    input: Stream<W>,
+    name: &str,
+    operator: O,
+    expiry: Option<Expiry>,
+    shared: impl Fn() -> Option<Box<dyn AnyTable>> + Send + Sync + 'static,
+    wire: Wire,
+) -> Stream<O::Out> {
+    if expiry.is_some_and(|expiry| expiry.event) && !input.timed {
+        input.draft.mistake(name, NO_EVENT_TIME);
+    }
+    let mut declared = Declare { collections: Vec::new() };
+    operator.declare(&mut declared);
+    let tables = declared.collections.iter().map(|table| table.name());
+    let tables: Vec<_> = tables.chain(shared().map(|table| table.name())).collect();
+    for (index, table) in tables.iter().enumerate() {
+        if table.starts_with('#') || tables[..index].contains(table) {
+            let message = format!("the state name `{table}` is used twice, or starts with `#`");
+            input.draft.mistake(name, message);
+        }
+    }
+    let operator = Arc::new(operator);
+    let logic: MakeLogic = Arc::new(move |setup, next| {
+        Box::new(OperatorLogic::<O, W>::new(
+            operator.clone(),
+            expiry,
+            shared(),
+            setup,
+            next.typed(),
+        ))
+    });
+    let node = Node::new::<O::Out>(name, Kind::Head(Role::Operator, logic), &input.tails, wire);
+    input.draft.add(node, input.timed)
+}
+
+impl<K, T> Clone for Keyed<K, T> {
+    fn clone(&self) -> Self {
+        Self { pairs: self.pairs.clone(), expiry: self.expiry }
+    }
+}
+
+impl<K, T> fmt::Debug for Keyed<K, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Keyed").field(&self.pairs).finish()
+    }
+}

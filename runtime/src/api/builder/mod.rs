@@ -1,0 +1,34 @@
+//! The typed builder. It only records a graph; nothing runs until the job starts.
+
+mod job;
+mod keyed;
+mod stream;
+mod windows;
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+pub use self::job::Job;
+pub use self::keyed::Keyed;
+pub use self::stream::Stream;
+pub use self::windows::{SessionWindows, Windows};
+use crate::base::data::Data;
+use crate::base::error::{Error, ErrorKind};
+use crate::dataflow::graph::{Graph, Node};
+
+/// The graph that a job and its streams share.
+#[derive(Clone, Debug, Default)]
+struct Draft(Arc<Mutex<Graph>>);
+
+impl Draft {
+    fn add<T: Data>(&self, node: Node, timed: bool) -> Stream<T> {
+        let id = self.0.lock().add(node);
+        Stream::new(self.clone(), vec![id], timed)
+    }
+
+    /// Builder methods cannot fail, so that they chain. The start reports the first mistake.
+    fn mistake(&self, operator: &str, message: impl std::fmt::Display) {
+        self.0.lock().mistakes.push(Error::new(ErrorKind::Graph, message).in_operator(operator));
+    }
+}

@@ -1,0 +1,255 @@
+//! A stream of records, and what can be done with it without keys.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use super::{Draft, Keyed};
+use crate::api::handles::Output;
+use crate::base::data::{Data, Key};
+use crate::base::failure::Failure;
+use crate::base::time::Timestamp;
+use crate::connector::Closure;
+use crate::dataflow::endpoint::Sink;
+use crate::dataflow::flow::{
+    AnyNext, ByKey, EventTimeStep, FilterMap, FlatMap, Timeless, Watermarks,
+};
+use crate::dataflow::graph::{Kind, MakeStep, Node, NodeId, Wire};
+use crate::dataflow::operator::{AsyncCall, AsyncOptions, Either, Operator};
+use crate::dataflow::shape::Role;
+
+/// Records of the type `T`, on their way through a job.
+///
+/// Clone it to give every record to several consumers. Records from one task reach the next in
+/// order. Functions are `Fn`: state that changes belongs in an operator, where it is protected.
+///
+/// ```
+/// # use standfast::{Config, IterSource, Job, block_on};
+/// # let job = Job::new("example");
+/// let numbers = job.source("numbers", IterSource::new(1..=4u32));
+/// let evens = numbers.clone().filter(|n| n % 2 == 0).output("evens");
+/// let twice = numbers.flat_map(|n| [n, n]).output("twice");
+/// # let _running = block_on(job.start(Config::new()))?;
+/// assert_eq!(block_on(evens.into_vec())?, [2, 4]);
+/// assert_eq!(block_on(twice.into_vec())?.len(), 8);
+/// # Ok::<(), standfast::Error>(())
+/// ```
+#[must_use = "a stream must end in `sink`, `output`, `for_each` or `discard`"]
+pub struct Stream<T> {
+    pub(super) draft: Draft,
+    /// The nodes whose outputs, merged, are this stream.
+    pub(super) tails: Vec<NodeId>,
+    pub(super) timed: bool,
+    pub(super) record: PhantomData<fn() -> T>,
+}
+
+impl<T> Stream<T> {
+    pub(super) fn new(draft: Draft, tails: Vec<NodeId>, timed: bool) -> Self {
+        Self { draft, tails, timed, record: PhantomData }
+    }
+}
+
+impl<T: Data> Stream<T> {
+    /// Adds a step after each tail. One without a `kind` is our own glue, and is always fused.
+    fn step<U: Data>(self, kind: Option<&str>, step: MakeStep) -> Stream<U> {
+        let mut graph = self.draft.0.lock();
+        let add = |&tail: &NodeId| {
+            let name = graph.name_step(tail, kind.unwrap_or("glue"));
+            let kind = Kind::Step(step.clone(), kind.map(|_| Kind::relay::<T>()));
+            graph.add(Node::new::<U>(&name, kind, &[tail], Wire::forward::<T>()))
+        };
+        Stream::new(self.draft.clone(), self.tails.iter().map(add).collect(), self.timed)
+    }
+
+    fn each<U: Data>(
+        self,
+        kind: Option<&str>,
+        function: impl Fn(T) -> Option<U> + Send + Sync + 'static,
+    ) -> Stream<U> {
+        let function = Arc::new(function);
+        self.step(
+            kind,
+            Arc::new(move |_, next| {
+                AnyNext::new::<T>(FilterMap::new(&function, next.typed::<U>()))
+            }),
+        )
+    }
+
+    pub(super) fn glue<U: Data>(
+        self,
+        function: impl Fn(T) -> Option<U> + Send + Sync + 'static,
+    ) -> Stream<U> {
+        self.each(None, function)
+    }
+
+    /// This stream, as one that holds no watermark back.
+    pub(super) fn timeless(self) -> Self {
+        self.step(None, Arc::new(|_, next| AnyNext::new::<T>(Timeless::new(next.typed()))))
+    }
+
+    /// Turns each record into another.
+    pub fn map<U: Data>(self, function: impl Fn(T) -> U + Send + Sync + 'static) -> Stream<U> {
+        self.each(Some("map"), move |record| Some(function(record)))
+    }
+
+    /// Keeps the records for which `keep` is true.
+    pub fn filter(self, keep: impl Fn(&T) -> bool + Send + Sync + 'static) -> Self {
+        self.each(Some("filter"), move |record| keep(&record).then_some(record))
+    }
+
+    /// Turns each record into another, or drops it.
+    pub fn filter_map<U: Data>(
+        self,
+        function: impl Fn(T) -> Option<U> + Send + Sync + 'static,
+    ) -> Stream<U> {
+        self.each(Some("filter_map"), function)
+    }
+
+    /// Turns each record into any number of others.
+    ///
+    /// The outputs are drawn lazily, under backpressure, so there may be more than fit in memory.
+    /// If those of one record exceed `limits.channel_bytes`, `function` must give the same ones
+    /// when it is called again after a failure. The job fails if it does not.
+    pub fn flat_map<I>(self, function: impl Fn(T) -> I + Send + Sync + 'static) -> Stream<I::Item>
+    where
+        I: IntoIterator<Item: Data, IntoIter: Send> + 'static,
+    {
+        let function = Arc::new(function);
+        self.step(
+            Some("flat_map"),
+            Arc::new(move |name, next| {
+                AnyNext::new::<T>(FlatMap::<_, T, I>::new(name, function.clone(), next.typed()))
+            }),
+        )
+    }
+
+    /// Gives each record its event time, and derives watermarks from those times.
+    ///
+    /// Put it straight after a source. If that is one task, which records are late depends only
+    /// on their order, never on timing.
+    pub fn event_time(
+        self,
+        watermarks: Watermarks,
+        time_of: impl Fn(&T) -> Timestamp + Send + Sync + 'static,
+    ) -> Self {
+        let mut graph = self.draft.0.lock();
+        graph.timed = true;
+        let upstream = graph.upstream_of(&self.tails);
+        for (node, _) in graph.nodes.iter_mut().zip(upstream).filter(|(_, upstream)| *upstream) {
+            node.idle_after = watermarks.idle_after.or(node.idle_after);
+        }
+        drop(graph);
+        let time_of = Arc::new(time_of);
+        Self { timed: true, ..self }.step(
+            Some("event_time"),
+            Arc::new(move |name, next| {
+                AnyNext::new::<T>(EventTimeStep::new(
+                    name,
+                    time_of.clone(),
+                    watermarks,
+                    next.typed(),
+                ))
+            }),
+        )
+    }
+
+    /// Groups records by a key, so that each key has state of its own.
+    pub fn key_by<K: Key>(self, key_of: impl Fn(&T) -> K + Send + Sync + 'static) -> Keyed<K, T> {
+        let pair = Arc::new(move |record| Some((key_of(&record), record)));
+        let step = move |_: &str, next: AnyNext| match next.into_edge::<(K, T), ByKey>() {
+            Ok(edge) => AnyNext::new::<T>(FilterMap::new(&pair, edge)),
+            Err(next) => AnyNext::new::<T>(FilterMap::new(&pair, next)),
+        };
+        Keyed::new(self.step(None, Arc::new(step)))
+    }
+
+    /// The records of both streams, in the order in which they arrive.
+    pub fn merge(mut self, other: Self) -> Self {
+        if Arc::ptr_eq(&self.draft.0, &other.draft.0) {
+            self.tails.extend(other.tails);
+        } else {
+            self.draft.mistake("merge", "streams of two jobs cannot be merged");
+        }
+        Self { timed: self.timed && other.timed, ..self }
+    }
+
+    /// Deals records in turn to as many tasks as the job's parallelism. The steps that follow run
+    /// there. Their order is lost.
+    pub fn rebalance(self, name: &str) -> Self {
+        let kind = Kind::Head(Role::Relay, Kind::relay::<T>());
+        self.draft.add(Node::new::<T>(name, kind, &self.tails, Wire::rebalance::<T>()), self.timed)
+    }
+
+    /// Runs an operator that has one state for each task.
+    pub fn process<O: Operator<Key = (), In = T>>(self, name: &str, operator: O) -> Stream<O::Out> {
+        let wire = Wire::forward::<((), T)>();
+        Keyed::new(self.glue(|record| Some(((), record)))).operate(name, operator, wire)
+    }
+
+    /// Turns each record into the result of an async call. Many calls are under way at once.
+    ///
+    /// Only the primary calls, on a worker thread inside a tokio runtime. After a failure a call
+    /// may be repeated; see [`AsyncCall::idempotency_key`]. Its result is emitted exactly once.
+    pub fn map_async<U: Data, F>(
+        self,
+        name: &str,
+        options: AsyncOptions<T, U>,
+        call: impl Fn(T, AsyncCall) -> F + Send + Sync + 'static,
+    ) -> Stream<U>
+    where
+        F: Future<Output = Result<U, Failure>> + Send + 'static,
+    {
+        let wire = Wire::forward::<((), T)>();
+        Keyed::new(self.glue(|record| Some(((), record)))).call(name, options, call, wire)
+    }
+
+    /// Ends the stream in a sink.
+    pub fn sink(self, name: &str, sink: impl Sink<T>) {
+        self.draft.0.lock().add(Node::sink(name, &self.tails, sink));
+    }
+
+    /// Ends the stream in the application, which reads its records as they are committed.
+    pub fn output(self, name: &str) -> Output<T> {
+        let (output, delivery) = Output::new();
+        self.draft.0.lock().ports.push(delivery.clone());
+        self.sink(name, delivery);
+        output
+    }
+
+    /// Ends the stream in a function, which sees each record at least once and without delay.
+    pub fn for_each(self, name: &str, function: impl Fn(T) + Send + Sync + 'static) {
+        self.sink(name, Closure(function));
+    }
+
+    /// Ends the stream by dropping its records, as for an operator that is only queried.
+    pub fn discard(self) {
+        let mut graph = self.draft.0.lock();
+        self.tails.iter().for_each(|tail| graph.nodes[tail.0].discarded = true);
+    }
+}
+
+impl<K: Key, T: Data> Stream<(K, T)> {
+    /// Groups pairs by their first half.
+    pub fn keyed(self) -> Keyed<K, T> {
+        Keyed::new(self)
+    }
+}
+
+impl<L: Data, R: Data> Stream<Either<L, R>> {
+    /// Parts the two kinds of record. This is how an operator has a side output.
+    pub fn split(self) -> (Stream<L>, Stream<R>) {
+        (self.clone().glue(Either::left), self.glue(Either::right))
+    }
+}
+
+impl<T> Clone for Stream<T> {
+    fn clone(&self) -> Self {
+        Self::new(self.draft.clone(), self.tails.clone(), self.timed)
+    }
+}
+
+impl<T> fmt::Debug for Stream<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Stream<{}>", std::any::type_name::<T>())
+    }
+}

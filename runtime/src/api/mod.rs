@@ -1,0 +1,7 @@
+//! What an application holds: the builder, and the handles of a running job.
+
+#[cfg(feature = "actix")]
+pub mod bridge;
+pub(crate) mod builder;
+pub(crate) mod handles;
+pub(crate) mod running;

@@ -1,0 +1,324 @@
+//! A job that has started.
+
+use std::fmt;
+use std::ops::Deref;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use futures::channel::oneshot;
+use futures::future::Shared;
+use futures::stream::BoxStream;
+use futures::{FutureExt, StreamExt};
+use standfast_replication::Intent;
+use tokio::sync::{broadcast, mpsc};
+
+use crate::base::codec::Packet;
+use crate::base::config::Config;
+use crate::base::data::{Data, Key, key_group};
+use crate::base::error::{Error, Result};
+use crate::base::event::{Checkpoint, Event, Report, TaskName};
+use crate::dataflow::endpoint::JobGuarantee;
+use crate::dataflow::graph::Plan;
+use crate::driver::monitor::{Board, Snapshot};
+use crate::driver::{self, Command, Hook, Launched, Thread};
+use crate::engine::coordinator::{Fault, Request, Stimulus};
+use crate::engine::store::Store;
+
+/// A job that has started. It also has the methods of [`Handle`].
+///
+/// Dropping it abandons the job at once, as if the process had died, and waits for its threads.
+#[must_use = "dropping a running job abandons it"]
+pub struct Running {
+    handle: Handle,
+    started: oneshot::Receiver<()>,
+    outcome: Shared<oneshot::Receiver<Result<()>>>,
+    thread: Option<Thread>,
+}
+
+impl Running {
+    pub(crate) fn launch(
+        plan: Plan,
+        hooks: Vec<Hook>,
+        store: Option<Arc<dyn Store>>,
+    ) -> Result<Self> {
+        let Launched { commands, events, board, started, outcome, thread } =
+            driver::launch(plan, hooks, store)?;
+        let handle = Handle(Arc::new(Links { commands, events, board }));
+        Ok(Self { handle, started, outcome: outcome.shared(), thread: Some(thread) })
+    }
+
+    pub(crate) async fn started(mut self) -> Result<Self> {
+        match (&mut self.started).await {
+            Ok(()) => Ok(self),
+            Err(_) => self.wait().await.and(Err(Error::stopped())),
+        }
+    }
+
+    /// A handle that can be cloned and sent elsewhere.
+    pub fn handle(&self) -> Handle {
+        self.handle.clone()
+    }
+
+    /// Waits until every input has ended and all output is committed, or until the job is stopped
+    /// or fails. Keep reading its outputs meanwhile.
+    ///
+    /// Cancel-safe, so it can race a signal to stop:
+    ///
+    /// ```
+    /// # use standfast::{Config, Job};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> standfast::Result<()> {
+    /// # let job = Job::new("example");
+    /// # let (_input, numbers) = job.input::<u64>("numbers");
+    /// # numbers.for_each("end", drop);
+    /// # let shutdown = async {};
+    /// let running = job.start(Config::new()).await?;
+    /// let report = tokio::select! {
+    ///     ended = running.wait() => ended?,
+    ///     () = shutdown => running.stop().await?,
+    /// };
+    /// # Ok(())
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    /// The one that ended the job, each time it is asked.
+    pub async fn wait(&self) -> Result<Report> {
+        self.outcome.clone().await.unwrap_or_else(|_| Err(Error::stopped()))?;
+        Ok(self.report())
+    }
+
+    /// Takes a last checkpoint, commits the output that it covers, and ends the job.
+    ///
+    /// It does not wait for records that are still queued; they are in the checkpoint, or not yet
+    /// durable. To process everything, end the inputs and [`wait`](Self::wait).
+    ///
+    /// In a cluster only this node ends, once it has handed its tasks to the others. The last
+    /// node to go takes the last checkpoint.
+    ///
+    /// Cancelling this abandons the job. [`Handle::request_stop`] and `wait` do not.
+    ///
+    /// # Errors
+    /// The one that ended the job, or [`Timeout`](crate::ErrorKind::Timeout) after
+    /// [`Config::stop_timeout`].
+    pub async fn stop(self) -> Result<Report> {
+        self.request_stop();
+        self.wait().await
+    }
+}
+
+impl Deref for Running {
+    type Target = Handle;
+
+    fn deref(&self) -> &Handle {
+        &self.handle
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.handle.0.commands.send(Command::Abandon);
+        // The main thread gives up on stuck ones well before this.
+        let deadline = Instant::now() + Duration::from_secs(3600);
+        self.thread.take().into_iter().for_each(|thread| thread.join(deadline));
+    }
+}
+
+impl fmt::Debug for Running {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Running").field(&self.report()).finish()
+    }
+}
+
+struct Links {
+    commands: mpsc::UnboundedSender<Command>,
+    events: broadcast::Receiver<Event>,
+    board: Arc<Board>,
+}
+
+/// Watches and steers a running job. It does not keep the job alive.
+///
+/// Once the job is over, requests fail with [`ErrorKind::Stopped`](crate::ErrorKind::Stopped).
+/// One that names no task or operator of the job fails with
+/// [`ErrorKind::Request`](crate::ErrorKind::Request). Cancelling a request stops the waiting, but
+/// may not stop the request.
+///
+/// ```
+/// # use standfast::{Config, Job, State};
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> standfast::Result<()> {
+/// # let job = Job::new("example");
+/// let (input, words) = job.input::<String>("words");
+/// let count = |_, mut count: State<u64>| *count += 1;
+/// let mut counted = words.key_by(String::clone).stateful_map("count", count).output("counted");
+/// let running = job.start(Config::new()).await?;
+/// let handle = running.handle();
+///
+/// input.send("rust".into()).await?;
+/// counted.next().await;
+/// handle.switch_over("count").await?;
+/// assert_eq!(handle.query::<String, u64>("count", "rust".into()).await?, Some(1));
+/// assert_eq!(handle.snapshot().tasks[1].epoch, 2);
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Clone)]
+pub struct Handle(Arc<Links>);
+
+impl Handle {
+    fn tell(&self, command: Command) {
+        // If the job is over, a responder is dropped with the command, which says so.
+        let _ = self.0.commands.send(command);
+    }
+
+    async fn ask<T: Data>(&self, request: Request) -> Result<T> {
+        self.fetch(request).await?.get().cloned()
+    }
+
+    async fn fetch(&self, request: Request) -> Result<Packet> {
+        let (responder, response) = oneshot::channel();
+        self.tell(Command::Stimulus(Stimulus::Request(request, responder)));
+        response.await.unwrap_or_else(|_| Err(Error::stopped()))
+    }
+
+    /// Begins what [`Running::stop`] does. [`Running::wait`] then gives the outcome.
+    pub fn request_stop(&self) {
+        self.tell(Command::Stop(Intent::Leave));
+    }
+
+    /// As [`Self::request_stop`], but in a cluster the job stops on all nodes.
+    pub fn request_stop_everywhere(&self) {
+        self.tell(Command::Stop(Intent::StopAll));
+    }
+
+    /// What the job has done so far.
+    pub fn report(&self) -> Report {
+        self.0.board.report()
+    }
+
+    /// What every task is doing, where it runs, and what holds the job up. It asks nothing of the
+    /// job, so it answers at once even when that is stuck.
+    pub fn snapshot(&self) -> Snapshot {
+        self.0.board.snapshot()
+    }
+
+    /// The events from now on.
+    pub fn events(&self) -> Events {
+        let events = futures::stream::unfold(self.0.events.resubscribe(), |mut events| async {
+            Some((driver::next_event(&mut events).await?, events))
+        });
+        Events(events.fuse().boxed())
+    }
+
+    /// The job's tasks.
+    pub async fn tasks(&self) -> Result<Vec<TaskName>> {
+        self.ask(Request::Tasks).await
+    }
+
+    /// What the job guarantees, and the name of the source, sink or setting that holds it to that.
+    pub async fn guarantee(&self) -> Result<JobGuarantee> {
+        self.ask(Request::Guarantee).await
+    }
+
+    /// Waits until every task is running, with all its standbys in sync.
+    pub async fn protected(&self) -> Result<()> {
+        self.ask(Request::Protected).await
+    }
+
+    /// Waits for a checkpoint that starts after this call, and starts one as soon as it can.
+    pub async fn checkpoint(&self) -> Result<Checkpoint> {
+        self.ask(Request::Checkpoint(None)).await
+    }
+
+    /// Takes a checkpoint that is never cleaned up. Start from it with [`Config::restore_savepoint`].
+    pub async fn savepoint(&self, name: &str) -> Result<Checkpoint> {
+        self.ask(Request::Checkpoint(Some(name.to_owned()))).await
+    }
+
+    /// Goes on under other settings, such as another mode or parallelism, through a checkpoint.
+    /// Returns how long processing paused. The store and `fuse` cannot change, and `threads`,
+    /// `hang_timeout` and `monitor` stay as they are. A cluster refuses this: restart its nodes in turn.
+    pub async fn reconfigure(&self, config: Config) -> Result<Duration> {
+        self.ask(Request::Reconfigure(Box::new(config))).await
+    }
+
+    /// Hands a task over to its standby. It fails if the task has no successor at hand.
+    pub async fn switch_over(&self, task: impl Into<TaskName>) -> Result<()> {
+        self.inject(Fault::Switchover, task.into()).await
+    }
+
+    /// The state that a keyed operator has for `key`. `K` and `S` must be its key and state types.
+    ///
+    /// The answer is one that no failover can undo, though a rollback can. A query that meets a
+    /// failover is asked again.
+    pub async fn query<K: Key, S: Data>(&self, operator: &str, key: K) -> Result<Option<S>> {
+        let (group, key) = (key_group(&key), Packet::new(key));
+        let found = self.fetch(Request::Query(operator.to_owned(), group, key)).await?;
+        let wrong_type = |error: Error| error.within("wrong type of state").in_operator(operator);
+        Ok(found.get::<Vec<S>>().map_err(wrong_type)?.first().cloned())
+    }
+
+    /// Ways to break the job on purpose.
+    pub fn faults(&self) -> Faults<'_> {
+        Faults(self)
+    }
+
+    async fn inject(&self, fault: Fault, task: TaskName) -> Result<()> {
+        self.ask(Request::Inject(fault, task)).await
+    }
+}
+
+impl fmt::Debug for Handle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Handle").finish_non_exhaustive()
+    }
+}
+
+/// Injects faults. Each returns once the replica has been replaced, and uses up no restart.
+///
+/// Wait for [`Handle::protected`] between two faults in one task, or the job rolls back.
+#[derive(Clone, Copy, Debug)]
+pub struct Faults<'a>(&'a Handle);
+
+impl Faults<'_> {
+    /// Ends a task's primary without warning.
+    pub async fn kill_primary(self, task: impl Into<TaskName>) -> Result<()> {
+        self.0.inject(Fault::KillPrimary, task.into()).await
+    }
+
+    /// Makes a task's primary panic.
+    pub async fn panic_primary(self, task: impl Into<TaskName>) -> Result<()> {
+        self.0.inject(Fault::PanicPrimary, task.into()).await
+    }
+
+    /// Ends one of a task's standbys without warning.
+    pub async fn kill_standby(self, task: impl Into<TaskName>) -> Result<()> {
+        self.0.inject(Fault::KillStandby, task.into()).await
+    }
+}
+
+/// A job's events, as a [`Stream`](futures::Stream) that ends when the job does.
+pub struct Events(BoxStream<'static, Event>);
+
+impl Events {
+    /// The next event. Cancel-safe.
+    pub async fn next(&mut self) -> Option<Event> {
+        self.0.next().await
+    }
+}
+
+impl futures::Stream for Events {
+    type Item = Event;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Event>> {
+        self.0.poll_next_unpin(cx)
+    }
+}
+
+impl fmt::Debug for Events {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Events").finish_non_exhaustive()
+    }
+}

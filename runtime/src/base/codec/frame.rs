@@ -1,0 +1,95 @@
+//! The envelope of every stored file and network frame: magic, kind, format version, length and checksum.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::base::error::{Result, fail};
+
+/// What every file of ours begins with, in any version of the format.
+pub(crate) const MAGIC: [u8; 4] = *b"SFST";
+pub(crate) const HEADER_BYTES: usize = 20;
+
+/// What a file holds, so that one is never read as another.
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(
+    not(feature = "cluster"),
+    expect(dead_code, reason = "only a cluster has the last kinds")
+)]
+pub(crate) enum Kind {
+    Record = 1,
+    Manifest = 2,
+    Rows = 3,
+    InFlight = 4,
+    Journal = 5,
+    Savepoint = 6,
+    Identity = 7,
+    Member = 8,
+    Greeting = 9,
+    Word = 10,
+}
+
+impl Kind {
+    /// The version that this release writes. Each rises alone, with any change to what its kind
+    /// holds. That of a greeting never does, so that nodes can always tell why they differ.
+    pub(crate) const fn version(self) -> u16 {
+        match self {
+            Self::Record => 1,
+            Self::Manifest => 1,
+            Self::Rows => 1,
+            Self::InFlight => 1,
+            Self::Journal => 1,
+            Self::Savepoint => 1,
+            Self::Identity => 1,
+            Self::Member => 1,
+            Self::Greeting => 1,
+            Self::Word => 1,
+        }
+    }
+}
+
+fn header(kind: Kind, body: &[u8]) -> Vec<u8> {
+    let mut header = Vec::with_capacity(HEADER_BYTES);
+    header.extend(MAGIC);
+    header.extend(kind.version().to_le_bytes());
+    header.extend((kind as u16).to_le_bytes());
+    header.extend((body.len() as u64).to_le_bytes());
+    header.extend(crc32fast::hash(body).to_le_bytes());
+    header
+}
+
+pub(crate) fn seal(kind: Kind, value: &impl Serialize) -> Result<Vec<u8>> {
+    // What users wrote is in packets, each of which checks its own depth.
+    let mut file = vec![0; HEADER_BYTES];
+    rmp_serde::encode::write_named(&mut file, value).map_err(super::encoding)?;
+    let header = header(kind, &file[HEADER_BYTES..]);
+    file[..HEADER_BYTES].copy_from_slice(&header);
+    Ok(file)
+}
+
+/// The length of the body that follows `found`, if that is the header of a frame of this kind.
+#[cfg(feature = "cluster")]
+pub(crate) fn body_bytes(kind: Kind, found: &[u8; HEADER_BYTES]) -> Option<u64> {
+    let length = found[8..16].try_into().ok().map(u64::from_le_bytes);
+    length.filter(|_| found[..8] == header(kind, &[])[..8])
+}
+
+pub(crate) fn unseal<T: DeserializeOwned>(kind: Kind, file: &[u8]) -> Result<T> {
+    let Some((found, body)) = file.split_at_checked(HEADER_BYTES) else {
+        fail!(Corrupt, "it is cut short");
+    };
+    let (expected, version) = (header(kind, body), u16::from_le_bytes([found[4], found[5]]));
+    let differs = |range: std::ops::Range<usize>| found[range.clone()] != expected[range];
+    if differs(0..4) {
+        fail!(Corrupt, "it is not a Standfast file");
+    } else if differs(6..8) {
+        fail!(Corrupt, "it is not a file of the kind {kind:?}");
+    } else if !(1..=kind.version()).contains(&version) {
+        let latest = kind.version();
+        fail!(Incompatible, "it has format version {version}; this release reads up to {latest}");
+    } else if differs(8..16) {
+        fail!(Corrupt, "it is not as long as its header says");
+    } else if differs(16..HEADER_BYTES) {
+        fail!(Corrupt, "its checksum does not match");
+    }
+    super::decode(body)
+}

@@ -1,0 +1,114 @@
+//! Turning values into bytes and back, safely.
+//!
+//! Values are MessagePack with named fields: the compact form misreads reordered fields without
+//! a word. Bytes are checked for length and depth before a decoder sees them.
+
+mod frame;
+#[cfg(test)]
+mod outline;
+mod packet;
+mod scan;
+mod walk;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+#[cfg(feature = "cluster")]
+pub(crate) use self::frame::{HEADER_BYTES, body_bytes};
+pub(crate) use self::frame::{Kind, MAGIC, seal, unseal};
+#[cfg(test)]
+pub(crate) use self::outline::assert_pinned;
+pub use self::packet::Packet;
+pub(crate) use self::walk::{digest, heap_bytes, measure, weigh};
+use crate::base::error::{Error, ErrorKind, Result, excerpt};
+
+pub(crate) fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Vec<u8>> {
+    // Measuring first refuses a depth that would overflow the encoder's stack.
+    let mut bytes = Vec::with_capacity(walk::measure_wrapped(value)?);
+    match rmp_serde::encode::write_named(&mut bytes, value) {
+        Ok(()) => Ok(bytes),
+        Err(error) => Err(encoding(error).within("a value cannot be encoded")),
+    }
+}
+
+pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    scan::check(bytes).map_err(encoding)?;
+    rmp_serde::from_slice(bytes).map_err(encoding)
+}
+
+/// The digest of `value`, if it would have the same one after being stored.
+pub(crate) fn check_survives<T: Serialize + DeserializeOwned>(value: &T) -> Result<u64> {
+    let restored = decode::<T>(&encode(value)?).map_err(|error| error.within(preview(value)))?;
+    if digest(&restored) != digest(value) {
+        let (before, after) = (preview(value), preview(&restored));
+        return Err(encoding(format!("{before} is read back as another value, {after}")));
+    }
+    Ok(digest(value))
+}
+
+/// A short, readable form of a value, for messages and dead letters.
+pub(crate) fn preview(value: &impl Serialize) -> String {
+    let text = measure(value)
+        .map_err(|error| error.to_string())
+        .and_then(|_| serde_json::to_string(value).map_err(|error| error.to_string()));
+    excerpt(&text.unwrap_or_else(|reason| format!("(not shown: {reason})")), 4096)
+}
+
+fn encoding(reason: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Encoding, excerpt(&reason.to_string(), 500))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::{BTreeMap, HashMap, HashSet};
+
+    use serde::Deserialize;
+
+    use super::*;
+
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+    enum Tree {
+        Leaf,
+        Node { child: Box<Tree> },
+    }
+
+    fn tree(depth: usize) -> Tree {
+        (0..depth).fold(Tree::Leaf, |child, _| Tree::Node { child: Box::new(child) })
+    }
+
+    #[test]
+    fn whatever_is_encoded_can_be_decoded() {
+        let encodable: Vec<_> = (0..300).map(tree).filter(|tree| encode(tree).is_ok()).collect();
+        assert!((walk::DEEPEST..300).contains(&encodable.len()));
+        for tree in encodable {
+            assert_eq!(decode::<Tree>(&encode(&tree).unwrap()).unwrap(), tree);
+        }
+    }
+
+    #[test]
+    fn forged_lengths_depths_and_trailing_bytes_are_refused() {
+        let message = |bytes: &[u8]| decode::<rmpv::Value>(bytes).unwrap_err().to_string();
+        assert!(message(&[0xdd, 0xff, 0xff, 0xff, 0xff, 0]).contains("cut short"));
+        assert!(message(&[0x91; 100_000]).contains("nested"));
+        assert!(message(&[1, 2]).contains("follow"));
+        assert!(message(&[]).contains("cut short"));
+    }
+
+    #[test]
+    fn a_digest_ignores_the_order_of_maps_and_sets_but_not_of_lists() {
+        let pairs = || (0..50u32).map(|n| (n, n * n));
+        let sorted = digest(&pairs().collect::<BTreeMap<_, _>>());
+        assert_eq!(digest(&pairs().collect::<HashMap<_, _>>()), sorted);
+        assert_ne!(digest(&pairs().map(|(a, b)| (b, a)).collect::<HashMap<_, _>>()), sorted);
+        let set = || digest(&pairs().collect::<HashSet<_>>());
+        assert_eq!(set(), set());
+        assert_ne!(digest(&vec![1, 2]), digest(&vec![2, 1]));
+        assert_ne!(digest(&("ab", "c")), digest(&("a", "bc")));
+    }
+
+    #[test]
+    fn a_large_record_weighs_what_it_holds() {
+        assert!((1_000_000..1_000_100).contains(&weigh(&(1u8, vec![0u8; 1_000_000]))));
+        assert!((1_000_000..1_000_100).contains(&weigh(&Some("x".repeat(1_000_000)))));
+    }
+}

@@ -1,0 +1,88 @@
+//! A value of a user's type, passed through code that does not know the type.
+
+use std::any::{Any, type_name};
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_bytes::ByteBuf;
+
+use crate::base::error::{Result, fail};
+
+trait Typed: Any + Send + Sync {
+    fn encode(&self) -> Result<Vec<u8>>;
+}
+
+impl<T: Serialize + Send + Sync + 'static> Typed for T {
+    fn encode(&self) -> Result<Vec<u8>> {
+        super::encode(self)
+    }
+}
+
+enum Form {
+    /// A batch often goes both to a follower and downstream, and is encoded once for both.
+    Typed(Box<dyn Typed>, OnceLock<Vec<u8>>),
+    Encoded(ByteBuf, OnceLock<Box<dyn Typed>>),
+}
+
+/// A shared value. It is encoded only if it leaves the process, and decoded only when it is used.
+#[derive(Clone)]
+pub struct Packet(Arc<Form>);
+
+impl Packet {
+    pub(crate) fn new<T: Serialize + Send + Sync + 'static>(value: T) -> Self {
+        Self(Arc::new(Form::Typed(Box::new(value), OnceLock::new())))
+    }
+
+    pub(crate) fn get<T: Serialize + DeserializeOwned + Send + Sync + 'static>(
+        &self,
+    ) -> Result<&T> {
+        let value: &dyn Any = match &*self.0 {
+            Form::Typed(value, _) => &**value,
+            Form::Encoded(bytes, decoded) => match decoded.get() {
+                Some(value) => &**value,
+                None => {
+                    let value = super::decode::<T>(bytes)?;
+                    &**decoded.get_or_init(|| Box::new(value))
+                }
+            },
+        };
+        match value.downcast_ref() {
+            Some(value) => Ok(value),
+            None => fail!(Encoding, "the value is not a `{}`", type_name::<T>()),
+        }
+    }
+
+    pub(crate) fn bytes(&self) -> Result<&[u8]> {
+        match &*self.0 {
+            Form::Typed(value, encoded) => match encoded.get() {
+                Some(bytes) => Ok(bytes),
+                None => (**value).encode().map(|bytes| &encoded.get_or_init(|| bytes)[..]),
+            },
+            Form::Encoded(bytes, _) => Ok(bytes),
+        }
+    }
+
+    pub(crate) fn encoded(bytes: Vec<u8>) -> Self {
+        Self(Arc::new(Form::Encoded(bytes.into(), OnceLock::new())))
+    }
+}
+
+impl Serialize for Packet {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(self.bytes().map_err(serde::ser::Error::custom)?)
+    }
+}
+
+impl<'de> Deserialize<'de> for Packet {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Ok(Self::encoded(ByteBuf::deserialize(deserializer)?.into_vec()))
+    }
+}
+
+impl fmt::Debug for Packet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Packet")
+    }
+}

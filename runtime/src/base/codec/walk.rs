@@ -1,0 +1,340 @@
+//! A serialiser that writes nothing: it sizes and hashes a value on the way through.
+//!
+//! For a type of fixed size the walk folds to a constant, so every record can be weighed. The hash
+//! places keys in groups, so **changing it changes the stored format**.
+
+use std::fmt;
+
+use serde::ser::{self, Serialize};
+
+use crate::base::error::{Error, ErrorKind};
+
+/// The deepest nesting of a record or of state.
+pub(super) const DEEPEST: usize = 64;
+/// The same, with room for the runtime's own wrapping.
+pub(super) const DEEPEST_WRAPPED: usize = DEEPEST + 16;
+
+/// Roughly the bytes that `value` holds, or why it cannot be stored.
+pub(crate) fn measure<T: Serialize + ?Sized>(value: &T) -> Result<usize, Error> {
+    Walk::<false>::new(DEEPEST).size_of(value)
+}
+
+pub(super) fn measure_wrapped<T: Serialize + ?Sized>(value: &T) -> Result<usize, Error> {
+    Walk::<false>::new(DEEPEST_WRAPPED).size_of(value)
+}
+
+/// Roughly the bytes that `value` holds. A fault in it is left for encoding to report.
+#[inline]
+pub(crate) fn weigh<T: Serialize + ?Sized>(value: &T) -> usize {
+    let mut walk = Walk::<false>::new(DEEPEST_WRAPPED);
+    let _ = value.serialize(&mut walk);
+    walk.bytes
+}
+
+/// Roughly the bytes that `value` holds outside itself. A type with nothing to drop has none.
+#[inline]
+pub(crate) fn heap_bytes<T: Serialize>(value: &T) -> usize {
+    if std::mem::needs_drop::<T>() { weigh(value) } else { 0 }
+}
+
+/// A hash that is the same in every process, and ignores the order of maps and hash sets.
+#[inline]
+pub(crate) fn digest<T: Serialize + ?Sized>(value: &T) -> u64 {
+    let mut walk = Walk::<true>::new(DEEPEST_WRAPPED);
+    let _ = value.serialize(&mut walk);
+    finish(walk.hash)
+}
+
+const SEED: u64 = 0x243f_6a88_85a3_08d3;
+const MULTIPLIER: u64 = 0x9e37_79b9_7f4a_7c15;
+
+#[inline]
+fn finish(hash: u64) -> u64 {
+    (hash ^ hash >> 32).wrapping_mul(MULTIPLIER)
+}
+
+#[derive(Debug)]
+enum Stop {
+    TooDeep,
+    Refused(Box<str>),
+}
+
+impl fmt::Display for Stop {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::TooDeep => write!(f, "a value is nested more than {DEEPEST} levels deep"),
+            Self::Refused(reason) => write!(f, "a value cannot be encoded: {reason}"),
+        }
+    }
+}
+
+impl std::error::Error for Stop {}
+
+impl ser::Error for Stop {
+    fn custom<T: fmt::Display>(reason: T) -> Self {
+        Self::Refused(reason.to_string().into())
+    }
+}
+
+type Walked = Result<(), Stop>;
+
+struct Walk<const HASH: bool> {
+    hash: u64,
+    bytes: usize,
+    levels_left: usize,
+}
+
+impl<const HASH: bool> Walk<HASH> {
+    #[inline]
+    fn new(levels_left: usize) -> Self {
+        Self { hash: SEED, bytes: 0, levels_left }
+    }
+
+    fn size_of<T: Serialize + ?Sized>(mut self, value: &T) -> Result<usize, Error> {
+        let walked = value.serialize(&mut self);
+        walked.map(|()| self.bytes).map_err(|stop| Error::new(ErrorKind::Encoding, stop))
+    }
+
+    #[inline]
+    fn word(&mut self, word: u64, bytes: usize) -> Walked {
+        self.bytes += bytes;
+        if HASH {
+            self.hash = (self.hash.rotate_left(23) ^ word).wrapping_mul(MULTIPLIER);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn text(&mut self, text: &[u8], bytes: usize) -> Walked {
+        if HASH {
+            for piece in text.chunks(8) {
+                let mut word = [0; 8];
+                word[..piece.len()].copy_from_slice(piece);
+                self.word(u64::from_le_bytes(word), 0)?;
+            }
+        }
+        self.word(text.len() as u64, bytes)
+    }
+
+    #[inline]
+    fn enter(&mut self, variant: &str) -> Result<Level<'_, HASH>, Stop> {
+        self.levels_left = self.levels_left.checked_sub(1).ok_or(Stop::TooDeep)?;
+        if !variant.is_empty() {
+            self.text(variant.as_bytes(), 1)?;
+        }
+        Ok(Level { outer: self.hash, walk: self, items: 0, sum: 0 })
+    }
+
+    #[inline]
+    fn wrap<T: Serialize + ?Sized>(&mut self, variant: &str, value: &T) -> Walked {
+        let mut level = self.enter(variant)?;
+        level.item(value)?;
+        level.leave()
+    }
+}
+
+/// The inside of a list, a map or a struct.
+struct Level<'a, const HASH: bool> {
+    walk: &'a mut Walk<HASH>,
+    outer: u64,
+    items: u64,
+    sum: u64,
+}
+
+impl<const HASH: bool> Level<'_, HASH> {
+    #[inline]
+    fn item<T: Serialize + ?Sized>(&mut self, value: &T) -> Walked {
+        self.items += 1;
+        value.serialize(&mut *self.walk)
+    }
+
+    /// Ends an entry whose place among the others has no meaning.
+    #[inline]
+    fn set_aside(&mut self) {
+        self.sum = self.sum.wrapping_add(finish(self.walk.hash));
+        self.walk.hash = self.outer;
+    }
+
+    #[inline]
+    fn leave(self) -> Walked {
+        self.walk.levels_left += 1;
+        Ok(())
+    }
+
+    #[inline]
+    fn leave_counted(self) -> Walked {
+        self.walk.word(self.sum.wrapping_add(self.items), 8)?;
+        self.leave()
+    }
+}
+
+macro_rules! scalars {
+    ($($method:ident($value:ident: $type:ty) => $word:expr,)*) => {$(
+        #[inline]
+        fn $method(self, $value: $type) -> Walked {
+            self.word($word, size_of::<$type>())
+        }
+    )*};
+}
+
+macro_rules! containers {
+    ($($method:ident($($name:tt: $type:ty),*) => $variant:expr,)*) => {$(
+        #[inline]
+        fn $method(self, $($name: $type),*) -> Result<Level<'a, HASH>, Stop> {
+            self.enter($variant)
+        }
+    )*};
+}
+
+type Name = &'static str;
+
+impl<'a, const HASH: bool> ser::Serializer for &'a mut Walk<HASH> {
+    type Ok = ();
+    type Error = Stop;
+    type SerializeSeq = Level<'a, HASH>;
+    type SerializeTuple = Level<'a, HASH>;
+    type SerializeTupleStruct = Level<'a, HASH>;
+    type SerializeTupleVariant = Level<'a, HASH>;
+    type SerializeMap = Level<'a, HASH>;
+    type SerializeStruct = Level<'a, HASH>;
+    type SerializeStructVariant = Level<'a, HASH>;
+
+    scalars! {
+        serialize_bool(value: bool) => value.into(),
+        serialize_char(value: char) => value.into(),
+        serialize_i8(value: i8) => value as u64,
+        serialize_i16(value: i16) => value as u64,
+        serialize_i32(value: i32) => value as u64,
+        serialize_i64(value: i64) => value as u64,
+        serialize_i128(value: i128) => value as u64 ^ finish((value >> 64) as u64),
+        serialize_u8(value: u8) => value.into(),
+        serialize_u16(value: u16) => value.into(),
+        serialize_u32(value: u32) => value.into(),
+        serialize_u64(value: u64) => value,
+        serialize_u128(value: u128) => value as u64 ^ finish((value >> 64) as u64),
+        serialize_f32(value: f32) => value.to_bits().into(),
+        serialize_f64(value: f64) => value.to_bits(),
+    }
+
+    containers! {
+        serialize_seq(_: Option<usize>) => "",
+        serialize_tuple(_: usize) => "",
+        serialize_tuple_struct(_: Name, _: usize) => "",
+        serialize_tuple_variant(_: Name, _: u32, variant: Name, _: usize) => variant,
+        serialize_map(_: Option<usize>) => "",
+        serialize_struct(_: Name, _: usize) => "",
+        serialize_struct_variant(_: Name, _: u32, variant: Name, _: usize) => variant,
+    }
+
+    #[inline]
+    fn serialize_str(self, value: &str) -> Walked {
+        self.serialize_bytes(value.as_bytes())
+    }
+
+    #[inline]
+    fn serialize_bytes(self, value: &[u8]) -> Walked {
+        self.text(value, value.len() + 8)
+    }
+
+    #[inline]
+    fn serialize_none(self) -> Walked {
+        self.word(0, 1)
+    }
+
+    #[inline]
+    fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Walked {
+        self.wrap("Some", value)
+    }
+
+    #[inline]
+    fn serialize_unit(self) -> Walked {
+        Ok(())
+    }
+
+    #[inline]
+    fn serialize_unit_struct(self, _: Name) -> Walked {
+        Ok(())
+    }
+
+    #[inline]
+    fn serialize_unit_variant(self, _: Name, _: u32, variant: Name) -> Walked {
+        self.text(variant.as_bytes(), 1)
+    }
+
+    #[inline]
+    fn serialize_newtype_struct<T: Serialize + ?Sized>(self, _: Name, value: &T) -> Walked {
+        self.wrap("", value)
+    }
+
+    #[inline]
+    fn serialize_newtype_variant<T>(self, _: Name, _: u32, variant: Name, value: &T) -> Walked
+    where
+        T: Serialize + ?Sized,
+    {
+        self.wrap(variant, value)
+    }
+
+    #[inline]
+    fn collect_seq<I: IntoIterator<Item: Serialize>>(self, items: I) -> Walked {
+        // serde presents a hash set as a list. Only its type tells it apart.
+        let outer_type = std::any::type_name::<I>().split('<').next();
+        let unordered = HASH && outer_type.is_some_and(|name| name.ends_with("HashSet"));
+        let mut level = self.enter("")?;
+        for item in items {
+            level.item(&item)?;
+            if unordered {
+                level.set_aside();
+            }
+        }
+        level.leave_counted()
+    }
+
+    fn is_human_readable(&self) -> bool {
+        false
+    }
+}
+
+macro_rules! levels {
+    ($($trait:ident::$method:ident($($name:ty)?) => $leave:ident,)*) => {$(
+        impl<const HASH: bool> ser::$trait for Level<'_, HASH> {
+            type Ok = ();
+            type Error = Stop;
+
+            #[inline]
+            fn $method<T: Serialize + ?Sized>(&mut self, $(_: $name,)? value: &T) -> Walked {
+                self.item(value)
+            }
+
+            #[inline]
+            fn end(self) -> Walked {
+                self.$leave()
+            }
+        }
+    )*};
+}
+
+levels! {
+    SerializeSeq::serialize_element() => leave_counted,
+    SerializeTuple::serialize_element() => leave,
+    SerializeTupleStruct::serialize_field() => leave,
+    SerializeTupleVariant::serialize_field() => leave,
+    SerializeStruct::serialize_field(Name) => leave,
+    SerializeStructVariant::serialize_field(Name) => leave,
+}
+
+impl<const HASH: bool> ser::SerializeMap for Level<'_, HASH> {
+    type Ok = ();
+    type Error = Stop;
+
+    fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Walked {
+        self.item(key)
+    }
+
+    fn serialize_value<T: Serialize + ?Sized>(&mut self, value: &T) -> Walked {
+        self.item(value).map(|()| self.set_aside())
+    }
+
+    fn end(self) -> Walked {
+        self.leave_counted()
+    }
+}

@@ -1,0 +1,328 @@
+//! A job's settings.
+
+macro_rules! setters {
+    ($($(#[$doc:meta])* $name:ident: $type:ty,)*) => {$(
+        $(#[$doc])*
+        pub fn $name(mut self, $name: $type) -> Self {
+            self.$name = $name.into();
+            self
+        }
+    )*};
+}
+
+mod choices;
+mod cluster;
+mod parse;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+pub use self::choices::{Alignment, CatchUp, Commit, Mode, Placement, Poison};
+pub use self::cluster::{Cluster, Tls};
+pub(crate) use self::parse::variable_form;
+use crate::base::data::KEY_GROUPS;
+use crate::base::error::{Result, fail};
+
+/// How a job runs. Every setting has a default.
+///
+/// ```
+/// use standfast::{Config, Mode};
+///
+/// let built = Config::new().parallelism(2).operator_mode("accounts", Mode::Active);
+/// let parsed = Config::from_toml("parallelism = 2\n[operators.accounts]\nmode = 'active'")?;
+/// # Ok::<(), standfast::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Config {
+    pub(crate) parallelism: usize,
+    pub(crate) threads: Option<usize>,
+    pub(crate) fuse: bool,
+    pub(crate) mode: Mode,
+    pub(crate) standbys: usize,
+    pub(crate) min_in_sync: usize,
+    pub(crate) catch_up: CatchUp,
+    pub(crate) store: Option<PathBuf>,
+    pub(crate) checkpoint_interval: Duration,
+    pub(crate) alignment: Alignment,
+    pub(crate) alignment_timeout: Duration,
+    pub(crate) checkpoint_timeout: Duration,
+    pub(crate) retain_checkpoints: usize,
+    pub(crate) restore: Option<String>,
+    pub(crate) drop_state: Vec<String>,
+    pub(crate) commit: Option<Commit>,
+    pub(crate) accept_rollback: bool,
+    pub(crate) poison: Poison,
+    pub(crate) max_restarts: usize,
+    pub(crate) restart_window: Duration,
+    pub(crate) hang_timeout: Duration,
+    pub(crate) retry_for: Duration,
+    pub(crate) stop_timeout: Duration,
+    pub(crate) channel_bytes: usize,
+    pub(crate) channel_time: Duration,
+    pub(crate) outbox_bytes: usize,
+    pub(crate) monitor: Option<String>,
+    pub(crate) monitor_slack: Duration,
+    pub(crate) operators: BTreeMap<String, Overrides>,
+    /// It applies only if `in_cluster`.
+    cluster: Cluster,
+    in_cluster: bool,
+}
+
+/// Settings for one operator.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Overrides {
+    /// Where the operator was first named, for messages.
+    pub(crate) origin: Option<String>,
+    pub(crate) mode: Option<Mode>,
+    pub(crate) parallelism: Option<usize>,
+    pub(crate) standbys: Option<usize>,
+}
+
+impl Overrides {
+    /// These, and what they leave open from `under`.
+    pub(crate) fn over(&self, under: &Self) -> Self {
+        Self {
+            origin: None,
+            mode: self.mode.or(under.mode),
+            parallelism: self.parallelism.or(under.parallelism),
+            standbys: self.standbys.or(under.standbys),
+        }
+    }
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            parallelism: 1,
+            threads: None,
+            fuse: true,
+            mode: Mode::Passive,
+            standbys: 1,
+            min_in_sync: 0,
+            catch_up: CatchUp::Primary,
+            store: None,
+            checkpoint_interval: Duration::from_secs(1),
+            alignment: Alignment::Auto,
+            alignment_timeout: Duration::from_millis(100),
+            checkpoint_timeout: Duration::from_secs(600),
+            retain_checkpoints: 2,
+            restore: None,
+            drop_state: Vec::new(),
+            commit: None,
+            accept_rollback: false,
+            poison: Poison::Fail,
+            max_restarts: 10,
+            restart_window: Duration::from_secs(60),
+            hang_timeout: Duration::from_secs(5),
+            retry_for: Duration::from_secs(300),
+            stop_timeout: Duration::from_secs(30),
+            channel_bytes: 1 << 20,
+            channel_time: Duration::from_millis(250),
+            outbox_bytes: 64 << 20,
+            monitor: None,
+            monitor_slack: Duration::from_secs(5),
+            operators: BTreeMap::new(),
+            cluster: Cluster::new(),
+            in_cluster: false,
+        }
+    }
+}
+
+impl Config {
+    /// The defaults: one standby in `passive` mode, and checkpoints in memory.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    setters! {
+        /// Tasks per keyed operator and per parallel source. Default 1, at most 256.
+        parallelism: usize,
+        /// Worker threads. By default one a core, and at least one for each replica of a task.
+        threads: usize,
+        /// Whether stateless steps run inside the task before them. Default true.
+        fuse: bool,
+        /// How tasks are protected. Default [`Mode::Passive`].
+        mode: Mode,
+        /// Followers per task, in the modes that have them. Default 1.
+        standbys: usize,
+        /// A task with fewer followers in sync waits instead of running on. Default 0.
+        min_in_sync: usize,
+        /// Where a new standby gets its state. Default [`CatchUp::Primary`].
+        catch_up: CatchUp,
+        /// The time between checkpoints. Default 1 s.
+        checkpoint_interval: Duration,
+        /// What checkpoints do about queued records. Default [`Alignment::Auto`].
+        alignment: Alignment,
+        /// How long [`Alignment::Auto`] waits. Default 100 ms.
+        alignment_timeout: Duration,
+        /// How long a checkpoint may take before it is aborted. Default 10 minutes.
+        checkpoint_timeout: Duration,
+        /// How many checkpoints are kept. Default 2.
+        retain_checkpoints: usize,
+        /// When output becomes visible. The default is [`Commit::Checkpoint`] if there is a store
+        /// or any task has [`Mode::None`], and otherwise [`Commit::Replicated`].
+        commit: Commit,
+        /// Whether to go on when that may repeat or contradict published output. Default false.
+        accept_rollback: bool,
+        /// What becomes of a bad record. Default [`Poison::Fail`].
+        poison: Poison,
+        /// How many panics and hangs the job survives in a restart window. Default 10.
+        max_restarts: usize,
+        /// The span over which restarts are counted. Default 1 minute.
+        restart_window: Duration,
+        /// How long one call of an operator may take before it counts as hung. Default 5 s.
+        hang_timeout: Duration,
+        /// How long a failing source or sink is retried before the job fails. Default 5 minutes.
+        retry_for: Duration,
+        /// How long a stop may take. Default 30 s.
+        stop_timeout: Duration,
+        /// How far a task may run ahead of each task that it feeds. Default 1 MiB.
+        channel_bytes: usize,
+        /// It also runs no further ahead than that task gets in this time. Default 250 ms.
+        channel_time: Duration,
+        /// How much a task keeps for the sake of recovery. Default 64 MiB.
+        outbox_bytes: usize,
+        /// How far output may be behind input while the job counts as available. Default 5 s.
+        monitor_slack: Duration,
+    }
+
+    /// Serves `/metrics`, `/healthz` and a status page at this host and port, to anyone who can
+    /// reach it. It needs the feature `monitor`.
+    pub fn monitor(self, address: impl Into<String>) -> Self {
+        Self { monitor: Some(address.into()), ..self }
+    }
+
+    /// Makes this process one node of a cluster. It needs the feature `cluster`, and a
+    /// [`store`](Self::store) that all nodes share.
+    pub fn cluster(self, cluster: Cluster) -> Self {
+        Self { cluster, in_cluster: true, ..self }
+    }
+
+    pub(crate) fn clustered(&self) -> Option<&Cluster> {
+        self.in_cluster.then_some(&self.cluster)
+    }
+
+    /// The folder for checkpoints and journals, or with the feature `s3` a URL like
+    /// `s3://bucket/prefix`. Without one, they are kept in memory.
+    pub fn store(mut self, location: impl Into<PathBuf>) -> Self {
+        self.store = Some(location.into());
+        self
+    }
+
+    /// Starts from this savepoint instead of the latest checkpoint. It applies once: later starts
+    /// with the same name go on from the latest checkpoint.
+    pub fn restore_savepoint(mut self, savepoint: impl Into<String>) -> Self {
+        self.restore = Some(savepoint.into());
+        self
+    }
+
+    /// Allows the stored state of an operator that the job no longer has to be dropped.
+    pub fn drop_state(mut self, operator: impl Into<String>) -> Self {
+        self.drop_state.push(operator.into());
+        self
+    }
+
+    /// Overrides the mode for one operator.
+    pub fn operator_mode(mut self, operator: &str, mode: Mode) -> Self {
+        self.overrides(operator).mode = Some(mode);
+        self
+    }
+
+    /// Overrides the parallelism for one operator.
+    pub fn operator_parallelism(mut self, operator: &str, parallelism: usize) -> Self {
+        self.overrides(operator).parallelism = Some(parallelism);
+        self
+    }
+
+    /// Overrides the number of standbys for one operator.
+    pub fn operator_standbys(mut self, operator: &str, standbys: usize) -> Self {
+        self.overrides(operator).standbys = Some(standbys);
+        self
+    }
+
+    /// The size at which records that have been gathered are passed on.
+    pub(crate) fn batch_bytes(&self) -> usize {
+        (self.channel_bytes / 8).min(128 << 10)
+    }
+
+    fn overrides(&mut self, operator: &str) -> &mut Overrides {
+        self.operators.entry(operator.to_owned()).or_default()
+    }
+
+    /// Checks what can be checked without a job.
+    pub(crate) fn check(&self) -> Result<()> {
+        if self.in_cluster && self.store.is_none() {
+            fail!(
+                Config,
+                "a cluster needs `checkpoint.store`: a folder that all nodes share, or an s3:// URL"
+            );
+        }
+        self.check_ranges()
+    }
+
+    /// Checks that a task in a `mode` with followers can have this many.
+    pub(crate) fn check_standbys(&self, mode: Mode, standbys: usize) -> Result<()> {
+        if standbys == 0 {
+            fail!(Config, "mode `{mode}` needs a standby; for no standby, use mode `none`");
+        }
+        if standbys < self.min_in_sync {
+            fail!(Config, "`min_in_sync` is {}, but it has {standbys} standbys", self.min_in_sync);
+        }
+        if self.clustered().is_none() && self.threads.is_some_and(|it| it <= standbys) {
+            fail!(Config, "a primary and {standbys} standbys need {} threads", standbys + 1);
+        }
+        Ok(())
+    }
+
+    /// Checks the modes, for a job with the operators that are named here and one more.
+    pub(crate) fn check_modes(&self) -> Result<()> {
+        let check = |overrides: &Overrides| match overrides.mode.unwrap_or(self.mode) {
+            Mode::None if self.commit == Some(Commit::Replicated) => {
+                fail!(Config, "`commit = \"replicated\"` cannot be had with mode `none`")
+            }
+            mode if !mode.protocol().has_followers() => Ok(()),
+            mode => self.check_standbys(mode, overrides.standbys.unwrap_or(self.standbys)),
+        };
+        check(&Overrides::default())?;
+        let mut named = self.operators.iter();
+        named.try_for_each(|(name, it)| check(it).map_err(|error| error.in_operator(name)))
+    }
+
+    /// Checks each value by itself.
+    pub(crate) fn check_ranges(&self) -> Result<()> {
+        let within = |key: &str, value: usize, least: usize, most: usize| {
+            if !(least..=most).contains(&value) {
+                fail!(Config, "`{key}` is {value}; it must be from {least} to {most}");
+            }
+            Ok(())
+        };
+        within("parallelism", self.parallelism, 1, KEY_GROUPS)?;
+        within("threads", self.threads.unwrap_or(1), 1, 1024)?;
+        within("replication.standbys", self.standbys, 0, 8)?;
+        within("replication.min_in_sync", self.min_in_sync, 0, 8)?;
+        within("checkpoint.retain", self.retain_checkpoints, 1, 1000)?;
+        within("limits.channel_bytes", self.channel_bytes, 64, 1 << 30)?;
+        within("limits.outbox_bytes", self.outbox_bytes, 64, 1 << 30)?;
+        for (name, operator) in &self.operators {
+            let parallelism = operator.parallelism.unwrap_or(1);
+            within(&format!("operators.{name}.parallelism"), parallelism, 1, KEY_GROUPS)?;
+            within(&format!("operators.{name}.standbys"), operator.standbys.unwrap_or(1), 0, 8)?;
+        }
+        let spans = [
+            ("checkpoint.interval", self.checkpoint_interval),
+            ("checkpoint.timeout", self.checkpoint_timeout),
+            ("limits.channel_time", self.channel_time),
+            ("failure.hang_timeout", self.hang_timeout),
+            ("failure.stop_timeout", self.stop_timeout),
+        ];
+        if let Some((key, _)) = spans.iter().find(|(_, span)| *span < Duration::from_millis(1)) {
+            fail!(Config, "`{key}` must be at least 1ms");
+        }
+        if self.store.as_ref().is_some_and(|store| store.as_os_str().is_empty()) {
+            fail!(Config, "`checkpoint.store` is empty; name a folder, or leave the key out");
+        }
+        self.cluster.check_ranges()
+    }
+}

@@ -1,0 +1,12 @@
+//! What every layer uses: errors, encoding, time, events and settings.
+
+pub(crate) mod codec;
+pub(crate) mod config;
+pub(crate) mod data;
+pub(crate) mod error;
+pub(crate) mod event;
+pub(crate) mod failure;
+pub(crate) mod sync;
+pub(crate) mod time;
+#[cfg(any(feature = "cluster", feature = "postgres"))]
+pub(crate) mod tls;

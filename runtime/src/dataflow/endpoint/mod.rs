@@ -1,0 +1,25 @@
+//! The two ends of a job: what a source and a sink must do, and the logic that calls them.
+
+mod connection;
+mod guarantee;
+mod sink;
+mod sink_logic;
+mod source;
+mod source_logic;
+
+pub use self::guarantee::{Guarantee, JobGuarantee};
+pub use self::sink::{BatchId, RecordId, Records, Recovery, Sink};
+pub(crate) use self::sink_logic::SinkLogic;
+pub use self::source::{Batch, Source};
+pub(crate) use self::source_logic::SourceLogic;
+use crate::base::config::Config;
+use crate::base::error::Error;
+
+/// The job's side of a handle that the application holds.
+pub(crate) trait Port: Send + Sync {
+    fn configure(&self, config: &Config);
+    /// A stop has been asked for.
+    fn stopping(&self);
+    /// The job is over.
+    fn close(&self, outcome: Option<&Error>);
+}

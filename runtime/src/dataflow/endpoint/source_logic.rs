@@ -1,0 +1,271 @@
+//! The head of a source's task. What is read goes into the task's backlog, in the same entry as
+//! the position after it.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use standfast_replication::{CheckpointId, EntryIndex, Time};
+
+use super::connection::{Connection, Outcome};
+use super::{Batch, Source};
+use crate::base::data::Part;
+use crate::base::error::{Result, fail};
+use crate::base::event::DeadLetter;
+use crate::base::time::Timestamp;
+use crate::dataflow::flow::{Chunk, Columns, Element, Mark, Next, Outlet};
+use crate::dataflow::logic::{
+    Answer, Consumed, KeepRecord, Logic, Outside, RewriteMark, Setup, Standing, Turn, predecessors,
+};
+use crate::dataflow::state::{AnyTable, Table};
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Place<P> {
+    position: P,
+    idle: bool,
+    ended: bool,
+    /// An earlier generation reached the end, and closed its windows.
+    ended_before: bool,
+}
+
+type Read<S> = (Batch<<S as Source>::Record>, <S as Source>::Position);
+type Returned<S> = Outcome<<S as Source>::Reader, Option<Read<S>>>;
+
+pub(crate) struct SourceLogic<S: Source> {
+    source: Arc<S>,
+    name: String,
+    part: Part,
+    timed: bool,
+    batch_bytes: usize,
+    idle_after: Option<Duration>,
+    place: Table<(), Place<S::Position>>,
+    next: Next<S::Record>,
+    connection: Connection<S::Reader>,
+    returned: Option<Returned<S>>,
+    /// One batch is read ahead.
+    read: Option<Read<S>>,
+    last_count: usize,
+    quiet_since: Option<Time>,
+    /// Positions that the source has not been told are durable, with the entry and era of each.
+    undurable: VecDeque<(EntryIndex, CheckpointId, S::Position)>,
+    wants_checkpoint: bool,
+}
+
+impl<S: Source> SourceLogic<S> {
+    pub(crate) fn new(source: Arc<S>, setup: &Setup<'_>, next: Next<S::Record>) -> Self {
+        let config = setup.config;
+        Self {
+            source,
+            name: setup.name.to_owned(),
+            part: setup.part,
+            timed: setup.timed,
+            batch_bytes: config.batch_bytes(),
+            idle_after: setup.idle_after,
+            place: Table::new("position"),
+            next,
+            connection: Connection::new(config.retry_for),
+            returned: None,
+            read: None,
+            last_count: 0,
+            quiet_since: None,
+            undurable: VecDeque::new(),
+            wants_checkpoint: false,
+        }
+    }
+
+    fn place(&self) -> Place<S::Position> {
+        self.place.get(&()).cloned().unwrap_or_default()
+    }
+
+    fn is(&self, flag: impl Fn(&Place<S::Position>) -> bool) -> bool {
+        self.place.get(&()).is_some_and(flag)
+    }
+
+    fn admit(&mut self, (batch, position): Read<S>, outside: &mut Outside<'_>) -> Result<()> {
+        let mut place = self.place();
+        if !batch.is_empty() {
+            if place.ended_before && self.timed {
+                fail!(
+                    Incompatible,
+                    "its input has grown since the job finished, but the job's windows closed \
+                     then; use a new store, and stop a job instead of ending its input"
+                );
+            }
+            if std::mem::take(&mut place.idle) {
+                push_marks::<S>(&[Mark::Active], outside);
+            }
+            self.quiet_since = None;
+        }
+        self.wants_checkpoint = batch.wants_checkpoint;
+        self.last_count = batch.columns.records().len();
+        outside.counters.records_in += self.last_count as u64;
+        let named = |letter| DeadLetter { operator: self.name.clone(), ..letter };
+        outside.rejected.extend(batch.rejected.into_iter().map(named));
+        push(Chunk::new(batch.columns), outside);
+        let idle = batch.idle && !std::mem::replace(&mut place.idle, true);
+        let watermark = batch.watermark.filter(|&time| time > Timestamp::MIN).map(Mark::watermark);
+        let marks = [watermark, idle.then_some(Mark::Idle), batch.ended.then_some(Mark::End)];
+        marks.into_iter().flatten().for_each(|mark| push_marks::<S>(&[mark], outside));
+        self.note_undurable(outside.open_entry, outside.era, position.clone(), outside);
+        self.place.insert(&(), Place { position, ended: batch.ended, ..place });
+        outside.asks.changed = true;
+        Ok(())
+    }
+
+    fn note_undurable(
+        &mut self,
+        entry: EntryIndex,
+        era: CheckpointId,
+        at: S::Position,
+        outside: &Outside<'_>,
+    ) {
+        // Without journals, all that was read in one era becomes durable at once.
+        self.undurable.pop_back_if(|last| last.1 == era && !outside.record.is_journaled());
+        self.undurable.push_back((entry, era, at));
+    }
+
+    fn report_durable(&mut self, outside: &Outside<'_>) {
+        let checkpoint = outside.record.latest().map(|latest| latest.id).unwrap_or_default();
+        let journaled = outside.record.is_journaled();
+        let is_durable = |(entry, era, _): &mut (EntryIndex, CheckpointId, S::Position)| {
+            *era < checkpoint
+                || entry.0 == 0
+                || (journaled && outside.record.settled && *entry <= outside.committed)
+        };
+        if let Some((.., position)) =
+            std::iter::from_fn(|| self.undurable.pop_front_if(is_durable)).last()
+        {
+            self.source.on_durable(&position, self.part);
+        }
+        self.wants_checkpoint &= !self.undurable.is_empty();
+    }
+
+    fn call(&mut self, outside: &mut Outside<'_>) {
+        let source = self.source.clone();
+        if self.connection.begin_open(outside.now) {
+            let (position, part) = (self.place().position, self.part);
+            outside
+                .asks
+                .call::<Returned<S>>(async move { Ok((source.open(position, part).await?, None)) });
+        } else if let Some(mut reader) = self.connection.lend_to_wait() {
+            let mut batch = Batch::new(self.batch_bytes);
+            batch.columns = Columns::with_capacity(self.last_count);
+            outside.asks.call::<Returned<S>>(async move {
+                let position = source.read(&mut reader, &mut batch).await?;
+                Ok((reader, Some((batch, position))))
+            });
+        }
+    }
+
+    /// Silence counts only while the task is waiting for the source, and not the other way round.
+    fn watch_silence(&mut self, outside: &mut Outside<'_>) -> Option<Time> {
+        let waiting =
+            outside.backlog.is_drained() && !outside.frozen && !self.is(|it| it.idle || it.ended);
+        // A source that waits for a checkpoint is blocked, not silent.
+        self.quiet_since.take_if(|_| self.wants_checkpoint);
+        let after = self.idle_after.filter(|_| waiting && !self.wants_checkpoint)?;
+        let deadline = *self.quiet_since.get_or_insert(outside.now) + after;
+        if outside.now >= deadline {
+            push_marks::<S>(&[Mark::Idle], outside);
+            self.place.insert(&(), Place { idle: true, ..self.place() });
+            outside.asks.changed = true;
+        }
+        Some(deadline)
+    }
+}
+
+fn push(chunk: Chunk, outside: &mut Outside<'_>) {
+    outside.backlog.receive(outside.backlog.queue().end(), chunk);
+}
+
+fn push_marks<S: Source>(marks: &[Mark], outside: &mut Outside<'_>) {
+    push(Chunk::of::<S::Record>(marks.iter().copied().map(Element::Mark)), outside);
+}
+
+impl<S: Source> Logic for SourceLogic<S> {
+    fn table(&mut self, index: usize) -> Option<&mut dyn AnyTable> {
+        (index == 0).then_some(&mut self.place)
+    }
+
+    fn outlet(&mut self) -> &mut dyn Outlet {
+        &mut *self.next
+    }
+
+    fn consume(&mut self, chunk: &Chunk, limit: usize, turn: &mut Turn<'_>) -> Result<Consumed> {
+        turn.relay(chunk, limit, &mut self.next)
+    }
+
+    fn describe(&self, chunk: &Chunk) -> String {
+        chunk.describe::<S::Record>()
+    }
+
+    fn answer(&mut self, answer: Answer) {
+        self.returned = answer.downcast().ok().map(|returned| *returned);
+    }
+
+    fn drive(&mut self, outside: &mut Outside<'_>) -> Result<Standing> {
+        if self.connection.is_opening() && self.undurable.is_empty() && self.returned.is_none() {
+            // What the task inherited. If it has done nothing since its cut, that cut holds it.
+            let era = CheckpointId(outside.era.0.saturating_sub(u64::from(outside.frozen)));
+            self.note_undurable(outside.committed, era, self.place().position, outside);
+        }
+        if let Some(returned) = self.returned.take()
+            && let Some(read) = self.connection.finish(returned, outside)?.flatten()
+        {
+            self.connection.progressed();
+            self.read = Some(read);
+        }
+        let has_room = outside.backlog.is_drained() && !outside.frozen;
+        if let Some(read) = self.read.take_if(|_| has_room) {
+            self.admit(read, outside)?;
+        }
+        let ended = self.is(|place| place.ended);
+        if self.read.is_none() && !ended {
+            self.call(outside);
+        }
+        self.report_durable(outside);
+        let deadlines = [self.watch_silence(outside), self.connection.deadline(outside.now)];
+        Ok(Standing {
+            opening: self.connection.is_opening() && !ended,
+            wants_checkpoint: self.wants_checkpoint,
+            deadline: deadlines.into_iter().flatten().min(),
+            ..Standing::default()
+        })
+    }
+
+    fn adopt(&mut self, old: Vec<(Part, Box<dyn Logic>)>) -> Result<()> {
+        let old: Vec<_> = predecessors::<Self>(old).iter().map(|(_, old)| old.place()).collect();
+        let ended_before = old.iter().all(|place| place.ended || place.ended_before);
+        let positions: Vec<_> = old.into_iter().map(|place| place.position).collect();
+        let Some(position) = self.source.rescale(&positions, self.part) else {
+            fail!(
+                Incompatible,
+                "this source cannot change its parallelism from {}",
+                positions.len()
+            );
+        };
+        self.place.insert(&(), Place { position, ended_before, ..Place::default() });
+        Ok(())
+    }
+
+    fn restart(&mut self, _: bool) {
+        let Place { position, ended, ended_before, .. } = self.place();
+        let ended_before = ended || ended_before;
+        self.place.insert(&(), Place { position, ended_before, ..Place::default() });
+    }
+
+    fn sift(&self, chunk: &Chunk, keep: KeepRecord<'_>, mark: RewriteMark<'_>) -> Result<Chunk> {
+        chunk.sift::<S::Record>(|_| keep(None), mark)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn its_names_are_pinned() {
+        crate::base::codec::assert_pinned::<Place<u8>>("source-position-1");
+    }
+}

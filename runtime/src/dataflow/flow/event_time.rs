@@ -1,0 +1,153 @@
+//! The step that gives records their time, and derives watermarks from it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Emit, Flow, Mark, Next, Order, Outlet, load_step, save_step};
+use crate::base::time::Timestamp;
+
+/// How watermarks follow from records' times. See [`Stream::event_time`](crate::Stream::event_time).
+///
+/// A watermark says that no earlier record is expected. Windows close when it reaches their end.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[must_use]
+pub struct Watermarks {
+    lag: Duration,
+    pub(crate) idle_after: Option<Duration>,
+    max_jump: Option<Duration>,
+}
+
+impl Watermarks {
+    /// For records that come in order: the watermark is the greatest time so far.
+    pub fn ordered() -> Self {
+        Self::default()
+    }
+
+    /// For records that are out of order by at most `lag`.
+    pub fn lagging(lag: Duration) -> Self {
+        Self { lag, ..Self::default() }
+    }
+
+    /// A source that has had nothing to give for this long stops holding windows back, until it
+    /// speaks again. Time spent blocked by backpressure does not count.
+    ///
+    /// Windows then follow the other sources. With none, they stay open until records come; to
+    /// close something by the clock, use [`Timer::processing`](crate::Timer::processing).
+    pub fn idle_after(mut self, silence: Duration) -> Self {
+        self.idle_after = Some(silence);
+        self
+    }
+
+    /// Guards against one far-future timestamp, which would make all later records late.
+    ///
+    /// A record more than `jump` ahead of the greatest time so far passes as usual, but moves the
+    /// watermark only if the next record is far ahead too. So does the very first record.
+    pub fn max_jump(mut self, jump: Duration) -> Self {
+        self.max_jump = Some(jump);
+        self
+    }
+}
+
+/// The times that have come by, on a stream or in one partition of a source.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Seen {
+    greatest: Timestamp,
+    /// The time of the last record, if it was too far ahead to be believed.
+    doubted: Option<Timestamp>,
+}
+
+impl Seen {
+    pub(crate) const NOTHING: Self = Self { greatest: Timestamp::MIN, doubted: None };
+
+    /// Takes a record's time. Returns whether the watermark has moved.
+    #[inline]
+    pub(crate) fn observe(&mut self, time: Timestamp, rules: &Watermarks) -> bool {
+        let doubted = self.doubted.take();
+        let mut believed = Some(time);
+        if rules.max_jump.is_some_and(|jump| time > self.greatest + jump) {
+            (self.doubted, believed) = (Some(time), doubted.map(|doubted| doubted.min(time)));
+        }
+        let later = believed.filter(|&time| time > self.greatest);
+        self.greatest = later.unwrap_or(self.greatest);
+        later.is_some()
+    }
+
+    pub(crate) fn watermark(&self, rules: &Watermarks) -> Timestamp {
+        self.greatest - rules.lag
+    }
+}
+
+pub(crate) struct EventTimeStep<F, T> {
+    name: String,
+    time_of: Arc<F>,
+    rules: Watermarks,
+    seen: Seen,
+    remembered: Seen,
+    next: Next<T>,
+}
+
+impl<F, T> EventTimeStep<F, T> {
+    pub(crate) fn new(name: &str, time_of: Arc<F>, rules: Watermarks, next: Next<T>) -> Self {
+        Self {
+            name: name.to_owned(),
+            time_of,
+            rules,
+            seen: Seen::NOTHING,
+            remembered: Seen::NOTHING,
+            next,
+        }
+    }
+
+    fn announce(&mut self, flow: &mut Flow) {
+        self.next.obey(&mut Order::Mark(Mark::watermark(self.seen.watermark(&self.rules)), flow));
+    }
+}
+
+impl<T, F: Fn(&T) -> Timestamp + Send + Sync> Emit<T> for EventTimeStep<F, T> {
+    #[inline]
+    fn emit(&mut self, record: T, _: Timestamp, flow: &mut Flow) {
+        let time = (self.time_of)(&record);
+        self.next.emit(record, time, flow);
+        if self.seen.observe(time, &self.rules) {
+            self.announce(flow);
+        }
+    }
+}
+
+impl<F: Send + Sync, T> Outlet for EventTimeStep<F, T> {
+    fn obey(&mut self, order: &mut Order<'_>) {
+        match order {
+            Order::Mark(Mark::Watermark(_), _) => return,
+            Order::Save(states) => save_step(states, &self.name, &self.seen),
+            Order::Load(states, result) => {
+                self.seen = load_step(states, &self.name, result).unwrap_or(Seen::NOTHING);
+            }
+            Order::Inherit { old, result, .. } => {
+                let seen = old.iter().filter_map(|old| load_step::<Seen>(old, &self.name, result));
+                self.seen = seen.min_by_key(|seen| seen.greatest).unwrap_or(Seen::NOTHING);
+            }
+            Order::Remember => self.remembered = self.seen,
+            Order::Undo => self.seen = self.remembered,
+            _ => {}
+        }
+        self.next.obey(order);
+        // Receivers in a new generation have heard nothing yet.
+        if let Order::Begin(flow) = order
+            && self.seen.greatest > Timestamp::MIN
+        {
+            self.announce(flow);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn its_names_are_pinned() {
+        crate::base::codec::assert_pinned::<Seen>("event-time-1");
+    }
+}

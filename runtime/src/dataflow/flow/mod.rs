@@ -1,0 +1,132 @@
+//! How records leave an operator: through the stateless steps fused to it, into batches.
+
+mod columns;
+mod edge;
+mod element;
+mod event_time;
+mod flat_map;
+mod steps;
+
+use std::any::Any;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_bytes::ByteBuf;
+
+pub(crate) use self::columns::{Columns, Stretch};
+pub(crate) use self::edge::{ByKey, Edge, InTurn, Route, Routed};
+pub use self::element::Chunk;
+pub(crate) use self::element::{Element, Mark};
+pub(crate) use self::event_time::EventTimeStep;
+#[cfg(feature = "kafka")]
+pub(crate) use self::event_time::Seen;
+pub use self::event_time::Watermarks;
+pub(crate) use self::flat_map::FlatMap;
+pub(crate) use self::steps::{FilterMap, Tee, Timeless};
+use crate::base::codec;
+use crate::base::data::Data;
+use crate::base::error::Result;
+use crate::base::time::Timestamp;
+
+/// What emitting has done since the last flush.
+#[derive(Debug, Default)]
+pub(crate) struct Flow {
+    /// The weight of the elements that wait in batches.
+    pub(crate) bytes: usize,
+    /// Something has to be done before the next record is taken.
+    pub(crate) pause: bool,
+}
+
+/// The stored state of fused steps, by step name.
+pub(crate) type StepStates = Vec<(String, ByteBuf)>;
+
+/// An order to every step of an outlet. A step that it does not concern passes it on.
+pub(crate) enum Order<'a> {
+    /// Pass on a mark, behind the records so far.
+    Mark(Mark, &'a mut Flow),
+    /// Hand over the batches. With digests, fold each channel's elements into its own.
+    Flush { into: &'a mut dyn FnMut(usize, Chunk), digests: Option<&'a mut [u64]> },
+    /// Add your state.
+    Save(&'a mut Result<StepStates>),
+    /// Take on this state, within one generation.
+    Load(&'a StepStates, &'a mut Result<()>),
+    /// Take on the state of old tasks, in a new generation. `alike` means that the parallelism
+    /// is unchanged, and that the one old task is your own.
+    Inherit { old: &'a [&'a StepStates], alike: bool, result: &'a mut Result<()> },
+    /// A generation is beginning.
+    Begin(&'a mut Flow),
+    /// Note where you are, for `Undo`.
+    Remember,
+    /// Go back to where you were at `Remember`.
+    Undo,
+    /// Say whether you hold records that are not yet expanded.
+    Survey(&'a mut Backlog),
+    /// Do one piece of held work, unless a step further down has done so.
+    Resume { flow: &'a mut Flow, done: &'a mut bool, result: &'a mut Result<()> },
+    /// Drop the record that `Resume` would work on, and describe it.
+    Skip(&'a mut Option<String>),
+}
+
+/// The work that `flat_map` steps have put off.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Backlog {
+    pub(crate) any: bool,
+    /// The least output so far, in bytes, of a record that is partly expanded.
+    pub(crate) youngest_bytes: Option<usize>,
+}
+
+/// The side of a step that does not depend on the record type.
+pub(crate) trait Outlet: Send {
+    fn obey(&mut self, order: &mut Order<'_>);
+
+    /// Itself, if it is an edge.
+    fn as_any(&mut self) -> Option<&mut dyn Any> {
+        None
+    }
+}
+
+/// Takes records of one type.
+pub(crate) trait Emit<T>: Outlet {
+    fn emit(&mut self, record: T, time: Timestamp, flow: &mut Flow);
+}
+
+pub(crate) type Next<T> = Box<dyn Emit<T>>;
+
+/// A [`Next`] whose record type is known only to the graph node that made it.
+pub(crate) struct AnyNext(Box<dyn Any>);
+
+impl AnyNext {
+    pub(crate) fn new<T: 'static>(next: impl Emit<T> + 'static) -> Self {
+        Self(Box::new(Box::new(next) as Next<T>))
+    }
+
+    pub(crate) fn typed<T: 'static>(self) -> Next<T> {
+        *self.0.downcast().expect("the builder's types match a stream to its consumers")
+    }
+
+    /// The edge inside, if that is what it is. A step that calls it directly can write its result
+    /// straight into the batch; through a `dyn` call the copy stalls the processor.
+    pub(crate) fn into_edge<T: Data, R: Route<T>>(self) -> Result<Box<Edge<T, R>>, Next<T>> {
+        let mut next = self.typed::<T>();
+        let edge =
+            next.as_any().and_then(|it| it.downcast_mut::<Edge<T, R>>()).map(Edge::unused_twin);
+        edge.map(Box::new).ok_or(next)
+    }
+}
+
+fn save_step(states: &mut Result<StepStates>, name: &str, state: &impl Serialize) {
+    match (states.as_mut(), codec::encode(state)) {
+        (Ok(states), Ok(bytes)) => states.push((name.to_owned(), bytes.into())),
+        (_, Err(error)) => *states = Err(error),
+        (Err(_), _) => {}
+    }
+}
+
+fn load_step<S: DeserializeOwned>(
+    states: &StepStates,
+    name: &str,
+    result: &mut Result<()>,
+) -> Option<S> {
+    let (_, bytes) = states.iter().find(|(step, _)| step == name)?;
+    codec::decode(bytes).map_err(|error| *result = Err(error.in_operator(name))).ok()
+}

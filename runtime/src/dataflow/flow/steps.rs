@@ -1,0 +1,80 @@
+//! The steps that hold nothing.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use super::{Emit, Flow, Mark, Next, Order, Outlet};
+use crate::base::time::Timestamp;
+
+/// `map`, `filter` and `key_by` are all this.
+pub(crate) struct FilterMap<F, N: ?Sized, U> {
+    function: Arc<F>,
+    next: Box<N>,
+    output: PhantomData<fn(U)>,
+}
+
+impl<F, N: ?Sized, U> FilterMap<F, N, U> {
+    pub(crate) fn new(function: &Arc<F>, next: Box<N>) -> Self {
+        Self { function: function.clone(), next, output: PhantomData }
+    }
+}
+
+impl<T, U, F: Fn(T) -> Option<U> + Send + Sync, N: Emit<U> + ?Sized> Emit<T>
+    for FilterMap<F, N, U>
+{
+    #[inline]
+    fn emit(&mut self, record: T, time: Timestamp, flow: &mut Flow) {
+        if let Some(output) = (self.function)(record) {
+            self.next.emit(output, time, flow);
+        }
+    }
+}
+
+impl<U, F: Send + Sync, N: Outlet + ?Sized> Outlet for FilterMap<F, N, U> {
+    fn obey(&mut self, order: &mut Order<'_>) {
+        self.next.obey(order);
+    }
+}
+
+/// Gives each record to any number of consumers.
+pub(crate) struct Tee<T>(pub(crate) Vec<Next<T>>);
+
+impl<T: Clone> Emit<T> for Tee<T> {
+    fn emit(&mut self, record: T, time: Timestamp, flow: &mut Flow) {
+        if let Some((last, others)) = self.0.split_last_mut() {
+            others.iter_mut().for_each(|next| next.emit(record.clone(), time, flow));
+            last.emit(record, time, flow);
+        }
+    }
+}
+
+impl<T> Outlet for Tee<T> {
+    fn obey(&mut self, order: &mut Order<'_>) {
+        self.0.iter_mut().for_each(|next| next.obey(order));
+    }
+}
+
+/// Tells its receivers once and for all not to wait for it in event time.
+pub(crate) struct Timeless<T>(Next<T>);
+
+impl<T> Timeless<T> {
+    pub(crate) fn new(next: Next<T>) -> Self {
+        Self(next)
+    }
+}
+
+impl<T> Emit<T> for Timeless<T> {
+    fn emit(&mut self, record: T, time: Timestamp, flow: &mut Flow) {
+        self.0.emit(record, time, flow);
+    }
+}
+
+impl<T> Outlet for Timeless<T> {
+    fn obey(&mut self, order: &mut Order<'_>) {
+        match order {
+            Order::Begin(flow) => self.0.obey(&mut Order::Mark(Mark::Idle, flow)),
+            Order::Mark(Mark::Watermark(_) | Mark::Idle | Mark::Active, _) => {}
+            order => self.0.obey(order),
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! One source, step, operator or sink, with its types erased.
+
+use std::any::{Any, TypeId, type_name};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::base::data::Data;
+use crate::dataflow::endpoint::{Guarantee, Sink, SinkLogic, Source, SourceLogic};
+use crate::dataflow::flow::{AnyNext, ByKey, Edge, InTurn, Route, Routed, Tee};
+use crate::dataflow::logic::{Logic, Relay, Setup};
+use crate::dataflow::shape::{Role, Routing};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct NodeId(pub(crate) usize);
+
+/// How records of one type get to a node that heads a task.
+#[derive(Clone, Copy)]
+pub(crate) struct Wire {
+    pub(crate) routing: Routing,
+    pub(super) edge: fn(Range<usize>) -> AnyNext,
+    /// For a source, this is the type that it gives.
+    pub(crate) record: (TypeId, &'static str),
+}
+
+impl Wire {
+    pub(crate) fn forward<T: Data>() -> Self {
+        Self::new::<T, InTurn>(Routing::Forward)
+    }
+
+    pub(crate) fn rebalance<T: Data>() -> Self {
+        Self::new::<T, InTurn>(Routing::Rebalance)
+    }
+
+    pub(crate) fn keyed<T: Routed>() -> Self {
+        Self::new::<T, ByKey>(Routing::Keyed)
+    }
+
+    fn new<T: Data, R: Route<T>>(routing: Routing) -> Self {
+        let edge = |channels| AnyNext::new(Edge::<T, R>::new(channels));
+        Self { routing, edge, record: (TypeId::of::<T>(), type_name::<T>()) }
+    }
+}
+
+pub(crate) type MakeLogic = Arc<dyn Fn(&Setup<'_>, AnyNext) -> Box<dyn Logic> + Send + Sync>;
+pub(crate) type MakeStep = Arc<dyn Fn(&str, AnyNext) -> AnyNext + Send + Sync>;
+
+#[derive(Clone)]
+pub(crate) enum Kind {
+    /// Heads tasks of its own.
+    Head(Role, MakeLogic),
+    /// Runs inside the task before it, unless it has a relay to head it and fusing is off.
+    Step(MakeStep, Option<MakeLogic>),
+}
+
+impl Kind {
+    pub(crate) fn relay<T: Data>() -> MakeLogic {
+        Arc::new(|_, next| Box::new(Relay::<T>::new(next.typed())))
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Node {
+    pub(crate) name: String,
+    pub(crate) kind: Kind,
+    pub(crate) inputs: Vec<NodeId>,
+    pub(crate) wire: Wire,
+    /// Joins the consumers of this node's output.
+    pub(crate) tee: fn(Vec<AnyNext>) -> AnyNext,
+    /// Whether its output may go unused.
+    pub(crate) discarded: bool,
+    /// For a source: whether it can run as several tasks.
+    pub(crate) parallel: bool,
+    pub(crate) idle_after: Option<Duration>,
+    pub(crate) guarantee: Guarantee,
+    /// For an async operator: its function, which a test may replace.
+    pub(crate) function: Option<Arc<dyn Any + Send + Sync>>,
+}
+
+impl Node {
+    pub(crate) fn new<Out: Data>(name: &str, kind: Kind, inputs: &[NodeId], wire: Wire) -> Self {
+        Self {
+            name: name.to_owned(),
+            kind,
+            inputs: inputs.to_vec(),
+            wire,
+            tee: |mut nexts| match nexts.len() {
+                1 => nexts.remove(0),
+                _ => AnyNext::new(Tee::<Out>(nexts.into_iter().map(AnyNext::typed).collect())),
+            },
+            discarded: false,
+            parallel: false,
+            idle_after: None,
+            guarantee: Guarantee::ExactlyOnce,
+            function: None,
+        }
+    }
+
+    pub(crate) fn source<S: Source>(name: &str, source: S) -> Self {
+        let (parallel, guarantee, source) =
+            (source.is_parallel(), source.guarantee(), Arc::new(source));
+        let logic: MakeLogic = Arc::new(move |setup, next| {
+            Box::new(SourceLogic::new(source.clone(), setup, next.typed()))
+        });
+        let (kind, wire) = (Kind::Head(Role::Source, logic), Wire::forward::<S::Record>());
+        Self { parallel, guarantee, ..Self::new::<S::Record>(name, kind, &[], wire) }
+    }
+
+    pub(crate) fn sink<T: Data>(name: &str, inputs: &[NodeId], sink: impl Sink<T>) -> Self {
+        let (guarantee, sink) = (sink.guarantee(), Arc::new(sink));
+        let logic: MakeLogic =
+            Arc::new(move |setup, _| Box::new(SinkLogic::new(sink.clone(), setup)));
+        let node =
+            Self::new::<()>(name, Kind::Head(Role::Sink, logic), inputs, Wire::forward::<T>());
+        Self { guarantee, discarded: true, ..node }
+    }
+
+    pub(crate) fn role(&self) -> Option<Role> {
+        if let Kind::Head(role, _) = self.kind { Some(role) } else { None }
+    }
+}

@@ -1,0 +1,395 @@
+//! From a graph and settings to tasks. All that can be refused before a start is refused here.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use standfast_replication::{JobRecord, ReplicaId, Seat, TaskId};
+
+use super::{Graph, Kind, NodeId};
+use crate::base::config::{Commit, Config, Mode, Overrides, variable_form};
+use crate::base::error::{Error, ErrorKind, Result, excerpt, fail, suggest};
+use crate::base::event::{DeadLetter, TaskName};
+use crate::dataflow::endpoint::{Guarantee, JobGuarantee};
+use crate::dataflow::flow::{AnyNext, Next, Tee};
+use crate::dataflow::logic::{Logic, Setup};
+use crate::dataflow::shape::{Layout, Link, OperatorShape, Role, Routing, Shape, TaskLayout};
+
+const LONGEST_NAME_BYTES: usize = 200;
+
+/// Where a node's output goes.
+#[derive(Clone, Copy, Debug)]
+enum Consumer {
+    Fused(NodeId),
+    Edge { operator: usize, edge: usize },
+}
+
+/// A job that can run.
+#[derive(Debug)]
+pub struct Plan {
+    pub(crate) graph: Arc<Graph>,
+    pub(crate) config: Config,
+    pub(crate) shape: Shape,
+    pub(crate) layout: Layout,
+    /// The node that heads each operator.
+    heads: Vec<NodeId>,
+    consumers: Vec<Vec<Consumer>>,
+}
+
+impl Plan {
+    /// Checks `graph` and `config` against each other.
+    pub fn new(graph: Arc<Graph>, config: Config) -> Result<Self> {
+        config.check()?;
+        check_graph(&graph)?;
+        let mut plan = Self::group(graph, config);
+        plan.settle_operators()?;
+        plan.settle_commit()?;
+        plan.layout = Layout::new(&plan.shape);
+        Ok(plan)
+    }
+
+    /// This plan with the settings of `shape`, if that is a shape of the same graph.
+    pub(crate) fn in_shape(&self, shape: &Shape) -> Option<Self> {
+        let mut plan = Self::group(self.graph.clone(), self.config.clone().fuse(shape.fuse));
+        plan.shape.has_graph_of(shape).then(|| {
+            plan.shape = shape.clone();
+            plan.layout = Layout::new(shape);
+            plan
+        })
+    }
+
+    /// The graph in a form that does not depend on any setting.
+    #[cfg(feature = "cluster")]
+    pub(crate) fn fused_shape(&self) -> Shape {
+        Self::group(self.graph.clone(), Config::new()).shape
+    }
+
+    /// Groups nodes into operators: each a head, with steps fused to it.
+    fn group(graph: Arc<Graph>, config: Config) -> Self {
+        let mut shape =
+            Shape { operators: Vec::new(), commit: Commit::Checkpoint, fuse: config.fuse };
+        let (mut heads, mut operator_of) = (Vec::new(), Vec::<usize>::new());
+        let mut consumers = vec![Vec::new(); graph.nodes.len()];
+        for (index, node) in graph.nodes.iter().enumerate() {
+            let role = match &node.kind {
+                Kind::Head(role, _) => *role,
+                Kind::Step(_, Some(_)) if !config.fuse => Role::Relay,
+                Kind::Step(..) => {
+                    let before = node.inputs[0];
+                    consumers[before.0].push(Consumer::Fused(NodeId(index)));
+                    shape.operators[operator_of[before.0]].steps.push(node.name.clone());
+                    operator_of.push(operator_of[before.0]);
+                    continue;
+                }
+            };
+            let operator = shape.operators.len();
+            for (edge, input) in node.inputs.iter().enumerate() {
+                consumers[input.0].push(Consumer::Edge { operator, edge });
+            }
+            let versions = graph.migrations.get(&node.name).and_then(|all| all.keys().last());
+            shape.operators.push(OperatorShape {
+                name: node.name.clone(),
+                role,
+                routing: node.wire.routing,
+                inputs: node.inputs.iter().map(|input| operator_of[input.0]).collect(),
+                steps: Vec::new(),
+                state_version: versions.map_or(0, |last| last.saturating_add(1)),
+                parallelism: 1,
+                mode: config.mode,
+                standbys: 0,
+            });
+            heads.push(NodeId(index));
+            operator_of.push(operator);
+        }
+        if let Some(letters) = graph.letters {
+            wire_letters(&mut shape, operator_of[letters.0]);
+        }
+        Self { layout: Layout::new(&shape), graph, config, shape, heads, consumers }
+    }
+
+    fn overrides(&self) -> Result<Vec<Overrides>> {
+        let names = || self.shape.operators.iter().map(|operator| &operator.name);
+        let mut all = vec![Overrides::default(); self.heads.len()];
+        for (name, overrides) in &self.config.operators {
+            let spelled = || names().position(|known| variable_form(known) == *name);
+            let Some(operator) = self.shape.find(name).or_else(spelled) else {
+                let origin = overrides.origin.as_deref().unwrap_or("settings");
+                let (name, nearest) = (excerpt(name, 100), suggest(name, names()));
+                fail!(Config, "{origin}: the job has no operator `{name}`{nearest}");
+            };
+            // Both spellings are there if the builder named the operator after variables did.
+            let known = &all[operator];
+            let is_later = self.shape.find(name).is_some();
+            all[operator] = if is_later { overrides.over(known) } else { known.over(overrides) };
+        }
+        if let Some(name) =
+            self.graph.migrations.keys().find(|name| self.shape.find(name).is_none())
+        {
+            fail!(Graph, "a migration names no operator: `{name}`{}", suggest(name, names()));
+        }
+        Ok(all)
+    }
+
+    fn settle_operators(&mut self) -> Result<()> {
+        for (index, overrides) in self.overrides()?.into_iter().enumerate() {
+            let settled = self.settle(index, &overrides);
+            let operator = &mut self.shape.operators[index];
+            (operator.parallelism, operator.mode, operator.standbys) =
+                settled.map_err(|error| error.in_operator(&operator.name))?;
+        }
+        Ok(())
+    }
+
+    fn settle(&self, index: usize, overrides: &Overrides) -> Result<(usize, Mode, usize)> {
+        let (config, operator) = (&self.config, &self.shape.operators[index]);
+        let node = &self.graph.nodes[self.heads[index].0];
+        let upstream = node.inputs.iter().zip(&operator.inputs);
+        let usual = match (operator.role, operator.routing) {
+            (Role::Source, _) if node.parallel => config.parallelism,
+            // Staying as narrow as its input keeps each sender's records in order.
+            (_, Routing::Forward) => {
+                upstream.map(|(_, &from)| self.shape.operators[from].parallelism).min().unwrap_or(1)
+            }
+            _ => config.parallelism,
+        };
+        let parallelism = overrides.parallelism.unwrap_or(usual);
+        if operator.role == Role::Source && !node.parallel && parallelism > 1 {
+            fail!(Config, "this source cannot be split, so its parallelism must be 1");
+        }
+        // What touches the outside world cannot be computed again from its input.
+        let outside = matches!(operator.role, Role::Source | Role::Async | Role::Sink);
+        let mode = match overrides.mode.unwrap_or(config.mode) {
+            Mode::Active | Mode::UpstreamBackup if outside => Mode::Passive,
+            mode => mode,
+        };
+        if !mode.protocol().has_followers() {
+            return Ok((parallelism, mode, 0));
+        }
+        let standbys = overrides.standbys.unwrap_or(config.standbys);
+        config.check_standbys(mode, standbys)?;
+        Ok((parallelism, mode, standbys))
+    }
+
+    fn settle_commit(&mut self) -> Result<()> {
+        let exposed = self.shape.operators.iter().find(|operator| operator.mode == Mode::None);
+        self.shape.commit = match (self.config.commit, exposed) {
+            (Some(Commit::Replicated), Some(operator)) => fail!(
+                Config,
+                "`commit = \"replicated\"` needs every task to be protected, but `{}` has mode `none`",
+                operator.name
+            ),
+            (Some(commit), _) => commit,
+            (None, None) if self.config.store.is_none() => Commit::Replicated,
+            (None, _) => Commit::Checkpoint,
+        };
+        Ok(())
+    }
+
+    /// When output becomes visible.
+    pub fn commit(&self) -> Commit {
+        self.shape.commit
+    }
+
+    /// The operators whose parallelism may be set freely.
+    pub fn scalable(&self) -> Vec<String> {
+        let scalable = self.shape.operators.iter().filter(|it| it.routing != Routing::Forward);
+        scalable.map(|operator| operator.name.clone()).collect()
+    }
+
+    /// How many hosts it takes to keep a task's replicas apart.
+    pub fn hosts_needed(&self) -> usize {
+        1 + self.shape.operators.iter().map(|operator| operator.standbys).max().unwrap_or(0)
+    }
+
+    pub(crate) fn task(&self, task: TaskId) -> &TaskLayout {
+        &self.layout.tasks[task.0]
+    }
+
+    pub(crate) fn operator(&self, task: TaskId) -> &OperatorShape {
+        &self.shape.operators[self.task(task).operator]
+    }
+
+    /// The replicas that exchange messages with the one in `seat`.
+    pub fn peers_of(&self, record: &JobRecord, task: TaskId, seat: Seat) -> BTreeSet<ReplicaId> {
+        let (own, layout) = (&record.tasks[task.0], self.task(task));
+        if seat != own.primary {
+            return BTreeSet::from([own.primary.replica]);
+        }
+        let links = layout.inputs.iter().chain(&layout.outputs);
+        let neighbours = links.map(|link| record.tasks[link.task.0].primary);
+        neighbours.chain(own.seats().skip(1)).map(|seat| seat.replica).collect()
+    }
+
+    /// The name of a task.
+    pub fn name(&self, task: TaskId) -> TaskName {
+        TaskName::from((self.operator(task).name.as_str(), self.task(task).part.index()))
+    }
+
+    /// The names of all tasks.
+    pub fn names(&self) -> Vec<TaskName> {
+        (0..self.layout.tasks.len()).map(|task| self.name(TaskId(task))).collect()
+    }
+
+    pub(crate) fn tasks_of(&self, operator: &str) -> Result<std::ops::Range<usize>> {
+        match self.shape.find(operator) {
+            Some(index) => Ok(self.layout.ranges[index].clone()),
+            None => {
+                let nearest = suggest(operator, self.shape.operators.iter().map(|op| &op.name));
+                fail!(Request, "the job has no operator `{}`{nearest}", excerpt(operator, 100))
+            }
+        }
+    }
+
+    /// The task of this name.
+    pub fn find(&self, name: &TaskName) -> Result<TaskId> {
+        let mut tasks = self.tasks_of(name.operator())?;
+        let count = tasks.len();
+        match tasks.nth(name.index()) {
+            Some(task) => Ok(TaskId(task)),
+            None => fail!(Request, "there is no task {name}; the operator has {count}"),
+        }
+    }
+
+    /// The weakest guarantee of any part of the job, and what that part is.
+    pub(crate) fn guarantee(&self) -> JobGuarantee {
+        let journaled =
+            self.shape.operators.iter().all(|operator| operator.mode == Mode::Changelog);
+        let replicated = self.shape.commit == Commit::Replicated && !journaled;
+        let settings = [
+            replicated.then_some((Guarantee::ExactlyOnceUntilRollback, "output.commit")),
+            self.config
+                .store
+                .is_none()
+                .then_some((Guarantee::ExactlyOnceInProcess, "checkpoint.store")),
+        ];
+        // Its memory of what it delivered does not move with its task.
+        let across_nodes = |guarantee| match (guarantee, self.config.clustered()) {
+            (Guarantee::ExactlyOnceInProcess, Some(_)) => Guarantee::AtLeastOnce,
+            _ => guarantee,
+        };
+        let nodes = self.graph.nodes.iter();
+        let nodes = nodes.map(|node| (across_nodes(node.guarantee), node.name.as_str()));
+        let weakest = settings.into_iter().flatten().chain(nodes).min_by_key(|part| part.0);
+        let weakest = weakest.filter(|(level, _)| *level < Guarantee::ExactlyOnce);
+        let level = weakest.map_or(Guarantee::ExactlyOnce, |(level, _)| level);
+        JobGuarantee { level, limited_by: weakest.map(|(_, part)| part.to_owned()) }
+    }
+
+    /// A task's logic with empty state, and the outlet for its dead letters.
+    pub(crate) fn build(&self, task: TaskId, job: u64) -> (Box<dyn Logic>, Next<DeadLetter>) {
+        let layout = self.task(task);
+        let head = self.heads[layout.operator];
+        let node = &self.graph.nodes[head.0];
+        let setup = Setup {
+            name: &node.name,
+            config: &self.config,
+            commit: self.shape.commit,
+            keyed: node.wire.routing == Routing::Keyed,
+            timed: self.graph.timed,
+            idle_after: node.idle_after,
+            part: layout.part,
+            job,
+        };
+        let next = self.consumers_of(head, layout);
+        let logic = match &node.kind {
+            Kind::Head(_, logic) => logic(&setup, next),
+            Kind::Step(step, relay) => {
+                let relay = relay.as_ref().expect("only a step with a relay heads a task");
+                relay(&setup, step(&node.name, next))
+            }
+        };
+        let collector = self.graph.letters.and_then(|node| {
+            let operator = self.heads.iter().position(|&head| head == node)?;
+            let inputs = &self.shape.operators[operator].inputs;
+            let edge = inputs.iter().position(|&from| from == layout.operator)?;
+            Some(self.edge(layout, operator, edge).typed())
+        });
+        (logic, collector.unwrap_or_else(|| Box::new(Tee(Vec::new()))))
+    }
+
+    fn consumers_of(&self, node: NodeId, task: &TaskLayout) -> AnyNext {
+        let consumer = |&consumer: &Consumer| match consumer {
+            Consumer::Edge { operator, edge } => self.edge(task, operator, edge),
+            Consumer::Fused(id) => match &self.graph.nodes[id.0] {
+                super::Node { name, kind: Kind::Step(step, _), .. } => {
+                    step(name, self.consumers_of(id, task))
+                }
+                _ => unreachable!("only steps are fused"),
+            },
+        };
+        (self.graph.nodes[node.0].tee)(self.consumers[node.0].iter().map(consumer).collect())
+    }
+
+    fn edge(&self, task: &TaskLayout, operator: usize, edge: usize) -> AnyNext {
+        let key = |link: &Link| (self.task(link.task).operator, link.edge);
+        let first = task.outputs.partition_point(|link| key(link) < (operator, edge));
+        let end = task.outputs.partition_point(|link| key(link) <= (operator, edge));
+        (self.graph.nodes[self.heads[operator].0].wire.edge)(first..end)
+    }
+}
+
+/// Feeds `collector` from every operator that could have dead letters and that it does not feed.
+fn wire_letters(shape: &mut Shape, collector: usize) {
+    let mut downstream = BTreeSet::from([collector]);
+    let mut senders = Vec::new();
+    for (index, operator) in shape.operators.iter().enumerate() {
+        if operator.inputs.iter().any(|input| downstream.contains(input)) {
+            downstream.insert(index);
+        } else if index != collector && operator.role != Role::Sink {
+            senders.push(index);
+        }
+    }
+    shape.operators[collector].inputs = senders;
+}
+
+fn check_graph(graph: &Graph) -> Result<()> {
+    const MOST_NODES: usize = 2000;
+    if let Some(mistake) = graph.mistakes.first() {
+        return Err(mistake.clone());
+    }
+    if !graph.nodes.iter().any(|node| matches!(node.kind, Kind::Head(Role::Source, _))) {
+        fail!(Graph, "the job `{}` has no source or input", graph.name);
+    }
+    if graph.nodes.len() > MOST_NODES {
+        fail!(Graph, "a job may have at most {MOST_NODES} operators and steps");
+    }
+    let used: BTreeSet<_> =
+        graph.nodes.iter().flat_map(|node| &node.inputs).map(|id| id.0).collect();
+    let mut names = BTreeSet::new();
+    for (index, node) in graph.nodes.iter().enumerate() {
+        let is_head = matches!(node.kind, Kind::Head(..));
+        let too_long = is_head && node.name.len() > LONGEST_NAME_BYTES;
+        let problem = if node.name.is_empty() || too_long || node.name.contains(char::is_control) {
+            "a name must have 1 to 200 bytes, and no control character"
+        } else if !names.insert(&node.name) {
+            "the name is used twice; names identify state, so each must be unique"
+        } else if !used.contains(&index) && !node.discarded {
+            "its output goes nowhere; end the stream with `sink`, `output` or `discard`"
+        } else {
+            continue;
+        };
+        let name = excerpt(&node.name.escape_debug().to_string(), LONGEST_NAME_BYTES);
+        return Err(Error::new(ErrorKind::Graph, problem).in_operator(&name));
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{IterSource, Job};
+
+    #[test]
+    fn the_builder_overrides_an_operators_variables_key_by_key() {
+        let job = Job::new("test");
+        let numbers = job.source("numbers", IterSource::new(0..1));
+        numbers.key_by(|&n: &u8| n).deduplicate("first-seen").for_each("end", drop);
+        // So `STANDFAST_OPERATORS_FIRST_SEEN_…` is kept while no setting has the real name.
+        let config = Config::new()
+            .operator_parallelism("FIRST_SEEN", 3)
+            .operator_mode("FIRST_SEEN", Mode::None)
+            .operator_mode("first-seen", Mode::Active);
+        let plan = Plan::new(Arc::new(job.take_graph()), config).unwrap();
+        let operator = &plan.shape.operators[1];
+        assert_eq!((operator.parallelism, operator.mode), (3, Mode::Active));
+    }
+}

@@ -1,0 +1,306 @@
+//! What heads a task: a source, an operator, an async call, a sink, or nothing at all.
+
+mod clock;
+
+use std::any::Any;
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+use serde::{Deserialize, Serialize};
+use standfast_replication::{CheckpointId, EntryIndex, Fence, Inbox, JobRecord, Outbox, Time};
+
+pub(crate) use self::clock::EventClock;
+use crate::base::codec::Packet;
+use crate::base::config::{Commit, Config};
+use crate::base::data::{Data, Part};
+use crate::base::error::{Result, fail};
+use crate::base::event::DeadLetter;
+use crate::base::sync::Signal;
+use crate::base::time::Timestamp;
+use crate::dataflow::flow::{Chunk, Flow, Mark, Next, Order, Outlet};
+use crate::dataflow::state::AnyTable;
+
+/// What logic is told when it is made.
+pub(crate) struct Setup<'a> {
+    pub(crate) name: &'a str,
+    pub(crate) config: &'a Config,
+    pub(crate) commit: Commit,
+    /// Whether its input is routed by key.
+    pub(crate) keyed: bool,
+    /// Whether any record of the job is given an event time.
+    pub(crate) timed: bool,
+    pub(crate) idle_after: Option<Duration>,
+    pub(crate) part: Part,
+    pub(crate) job: u64,
+}
+
+/// A task's share of the job's record counts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counters {
+    pub(crate) records_in: u64,
+    pub(crate) records_out: u64,
+    pub(crate) late: u64,
+    pub(crate) dead_letters: u64,
+}
+
+impl std::iter::Sum for Counters {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        all.fold(Self::default(), |sum, more| Self {
+            records_in: sum.records_in + more.records_in,
+            records_out: sum.records_out + more.records_out,
+            late: sum.late + more.late,
+            dead_letters: sum.dead_letters + more.dead_letters,
+        })
+    }
+}
+
+/// What logic works with while it processes elements. On every replica it is the same.
+pub(crate) struct Turn<'a> {
+    pub(crate) flow: &'a mut Flow,
+    pub(crate) letters: &'a mut Next<DeadLetter>,
+    /// Records that the logic gave up on. The policy decides what becomes of them.
+    pub(crate) rejected: &'a mut Vec<DeadLetter>,
+    pub(crate) counters: &'a mut Counters,
+    pub(crate) clock: &'a EventClock,
+    pub(crate) now: Timestamp,
+    pub(crate) random: &'a mut fastrand::Rng,
+    pub(crate) signal: &'a Signal,
+    pub(crate) batch_bytes: usize,
+}
+
+impl Turn<'_> {
+    /// Whether to stop before the next record. Where a replica stops has no effect on its results.
+    #[inline]
+    pub(crate) fn is_over(&self) -> bool {
+        self.flow.pause || self.flow.bytes >= self.batch_bytes || self.signal.is_raised()
+    }
+
+    pub(crate) fn forward(&mut self, outlet: &mut dyn Outlet, mark: Mark) {
+        outlet.obey(&mut Order::Mark(mark, self.flow));
+        self.letters.obey(&mut Order::Mark(mark, self.flow));
+    }
+
+    /// Passes the records at the front of `chunk` on as they are.
+    pub(crate) fn relay<T: Data>(
+        &mut self,
+        chunk: &Chunk,
+        limit: usize,
+        next: &mut Next<T>,
+    ) -> Result<Consumed> {
+        self.each(chunk, limit, |record: &T, time, turn| next.emit(record.clone(), time, turn.flow))
+    }
+
+    /// Hands `process` the records at the front of `chunk`, until a mark or the end of the turn.
+    #[inline]
+    pub(crate) fn each<T: Data>(
+        &mut self,
+        chunk: &Chunk,
+        limit: usize,
+        mut process: impl FnMut(&T, Timestamp, &mut Self),
+    ) -> Result<Consumed> {
+        let stretch = chunk.stretch::<T>()?;
+        let (records, mark) = stretch.front();
+        let records = &records[..records.len().min(limit)];
+        for (index, record) in records.iter().enumerate() {
+            process(record, stretch.time(index), self);
+            if self.is_over() {
+                return Ok(Consumed { count: index + 1, mark: None });
+            }
+        }
+        let mark = mark.filter(|_| records.len() < limit);
+        Ok(Consumed { count: records.len() + usize::from(mark.is_some()), mark })
+    }
+}
+
+/// How many elements were taken, and the last of them if it was a mark.
+pub(crate) struct Consumed {
+    pub(crate) count: usize,
+    pub(crate) mark: Option<Mark>,
+}
+
+/// What comes back from a call to the outside world.
+pub(crate) type Answer = Box<dyn Any + Send>;
+
+/// A primary's logic's view of the outside world.
+pub(crate) struct Outside<'a> {
+    pub(crate) now: Time,
+    pub(crate) record: &'a JobRecord,
+    pub(crate) fence: Fence,
+    /// The entry that a change to state will be in.
+    pub(crate) open_entry: EntryIndex,
+    /// The entry that holds the latest change to state.
+    pub(crate) last_change: EntryIndex,
+    /// What is in this entry or an earlier one may be acted on.
+    pub(crate) committed: EntryIndex,
+    /// The last checkpoint that the task cut.
+    pub(crate) era: CheckpointId,
+    /// The job is stopping, and state must stay as it was at the last cut.
+    pub(crate) frozen: bool,
+    /// The task waits to cut.
+    pub(crate) cutting: bool,
+    /// The end of input has been passed on.
+    pub(crate) ended: bool,
+    /// The task's own queue, which it consumes before any channel.
+    pub(crate) backlog: &'a mut Inbox<Chunk>,
+    /// A sink's records that no token covers yet.
+    pub(crate) staged: Option<&'a mut Outbox<Chunk>>,
+    pub(crate) counters: &'a mut Counters,
+    pub(crate) rejected: &'a mut Vec<DeadLetter>,
+    pub(crate) asks: &'a mut Asks,
+}
+
+/// The part of [`Outside`] that only the primary knows.
+pub(crate) struct View<'a> {
+    pub(crate) now: Time,
+    pub(crate) record: &'a JobRecord,
+    pub(crate) committed: EntryIndex,
+    pub(crate) frozen: bool,
+    pub(crate) cutting: bool,
+    pub(crate) asks: &'a mut Asks,
+}
+
+/// What logic asks of its primary.
+#[derive(Default)]
+pub(crate) struct Asks {
+    pub(crate) calls: Vec<BoxFuture<'static, Answer>>,
+    /// Errors that are being retried.
+    pub(crate) setbacks: Vec<String>,
+    /// State changed, so an entry is due.
+    pub(crate) changed: bool,
+    /// There is work to do now that there was not before.
+    pub(crate) again: bool,
+}
+
+impl Asks {
+    pub(crate) fn call<T: Send + 'static>(
+        &mut self,
+        call: impl Future<Output = T> + Send + 'static,
+    ) {
+        self.calls.push(Box::pin(async move { Box::new(call.await) as Answer }));
+    }
+}
+
+/// What logic is waiting for. The default is nothing.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Standing {
+    /// Its first attempt to reach the outside world has not returned.
+    pub(crate) opening: bool,
+    /// It holds records that it has yet to pass on.
+    pub(crate) holds_records: bool,
+    pub(crate) holds_tokens: bool,
+    pub(crate) holds_old_tokens: bool,
+    pub(crate) wants_checkpoint: bool,
+    /// It takes no input until a checkpoint completes.
+    pub(crate) starved: bool,
+    pub(crate) deadline: Option<Time>,
+}
+
+/// Decides which restored records a task keeps, by their key group if they have one.
+pub(crate) type KeepRecord<'a> = &'a dyn Fn(Option<usize>) -> bool;
+pub(crate) type RewriteMark<'a> = &'a mut dyn FnMut(Mark) -> Vec<Mark>;
+
+/// All of a logic's replicated state is in its tables.
+pub(crate) trait Logic: Any + Send {
+    fn table(&mut self, _index: usize) -> Option<&mut dyn AnyTable> {
+        None
+    }
+
+    fn outlet(&mut self) -> &mut dyn Outlet;
+
+    fn accepts_input(&self) -> bool {
+        true
+    }
+
+    /// Takes at least one element from the front of `chunk`.
+    fn consume(&mut self, chunk: &Chunk, limit: usize, turn: &mut Turn<'_>) -> Result<Consumed>;
+
+    /// Passes on a mark, which all inputs have now reached.
+    fn forward(&mut self, mark: Mark, turn: &mut Turn<'_>) {
+        turn.forward(self.outlet(), mark);
+    }
+
+    /// Whether there is work to do before any more input, such as a timer to fire.
+    fn is_due(&self, _clock: &EventClock, _now: Timestamp) -> bool {
+        false
+    }
+
+    /// Does one piece of the work that is due.
+    fn fire(&mut self, _turn: &mut Turn<'_>) {}
+
+    /// Drops the piece of work that [`Self::fire`] would do, and describes it.
+    fn skip_due(&mut self, _clock: &EventClock) -> String {
+        String::new()
+    }
+
+    /// The first record of `chunk`, for people.
+    fn describe(&self, chunk: &Chunk) -> String;
+
+    /// Only on a primary: starts calls, and takes in their results.
+    fn drive(&mut self, _outside: &mut Outside<'_>) -> Result<Standing> {
+        Ok(Standing::default())
+    }
+
+    /// A call has returned.
+    fn answer(&mut self, _answer: Answer) {}
+
+    fn query(&self, _key: &Packet) -> Result<Packet> {
+        fail!(Request, "it has no keyed state to query")
+    }
+
+    /// Takes over its share of the state of the operator's old tasks, after a rescale.
+    fn adopt(&mut self, _old: Vec<(Part, Box<dyn Logic>)>) -> Result<()> {
+        Ok(())
+    }
+
+    /// The state has been restored for a new generation. `published` is whether the tokens in it
+    /// are known to be committed.
+    fn restart(&mut self, _published: bool) {}
+
+    /// Filters restored input. See [`Chunk::sift`].
+    fn sift(&self, chunk: &Chunk, keep: KeepRecord<'_>, mark: RewriteMark<'_>) -> Result<Chunk>;
+}
+
+impl dyn Logic {
+    pub(crate) fn each_table(&mut self, mut visit: impl FnMut(&mut dyn AnyTable)) {
+        let mut index = 0;
+        while let Some(table) = self.table(index) {
+            visit(table);
+            index += 1;
+        }
+    }
+}
+
+/// The old tasks that [`Logic::adopt`] is given, as the type that they are.
+pub(crate) fn predecessors<L: Logic>(old: Vec<(Part, Box<dyn Logic>)>) -> Vec<(Part, Box<L>)> {
+    let typed = |(part, logic)| Some((part, (logic as Box<dyn Any>).downcast().ok()?));
+    old.into_iter().filter_map(typed).collect()
+}
+
+/// Gives stateless steps a task of their own.
+pub(crate) struct Relay<T> {
+    next: Next<T>,
+}
+
+impl<T> Relay<T> {
+    pub(crate) fn new(next: Next<T>) -> Self {
+        Self { next }
+    }
+}
+
+impl<T: Data> Logic for Relay<T> {
+    fn outlet(&mut self) -> &mut dyn Outlet {
+        &mut *self.next
+    }
+
+    fn consume(&mut self, chunk: &Chunk, limit: usize, turn: &mut Turn<'_>) -> Result<Consumed> {
+        turn.relay(chunk, limit, &mut self.next)
+    }
+
+    fn describe(&self, chunk: &Chunk) -> String {
+        chunk.describe::<T>()
+    }
+
+    fn sift(&self, chunk: &Chunk, keep: KeepRecord<'_>, mark: RewriteMark<'_>) -> Result<Chunk> {
+        chunk.sift::<T>(|_| keep(None), mark)
+    }
+}

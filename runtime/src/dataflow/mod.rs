@@ -1,0 +1,11 @@
+//! What a job computes: its graph, operators and state, and the records between them.
+//!
+//! Nothing here knows of replicas or failures.
+
+pub(crate) mod endpoint;
+pub(crate) mod flow;
+pub(crate) mod graph;
+pub(crate) mod logic;
+pub(crate) mod operator;
+pub(crate) mod shape;
+pub(crate) mod state;

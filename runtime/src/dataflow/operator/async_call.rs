@@ -1,0 +1,135 @@
+//! What users see of an async operator.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::base::failure::Failure;
+
+pub(super) type Fallback<T, U> = Arc<dyn Fn(T, Failure) -> U + Send + Sync>;
+
+/// How [`Stream::map_async`](crate::Stream::map_async) makes its calls.
+///
+/// A record whose calls fail for good, or run out of time, goes to the fallback. Without one it is
+/// a poison record.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use standfast::{AsyncOptions, Config, Failure, IterSource, Job, block_on};
+/// # let job = Job::new("example");
+/// let options = AsyncOptions::new().retries(2, Duration::from_millis(1)).fallback(|_, _| 0);
+/// let score = |amount: u32, _| async move {
+///     if amount < 100 { Ok(amount / 10) } else { Err(Failure::transient("no answer")) }
+/// };
+/// let payments = job.source("payments", IterSource::new([40, 500]));
+/// let scores = payments.map_async("score", options, score).output("scores");
+/// # let _running = block_on(job.start(Config::new()))?;
+/// assert_eq!(block_on(scores.into_vec())?, [4, 0]);
+/// # Ok::<(), standfast::Error>(())
+/// ```
+#[must_use]
+pub struct AsyncOptions<T, U> {
+    pub(crate) capacity: usize,
+    pub(super) ordered: bool,
+    pub(super) timeout: Duration,
+    pub(super) attempt_timeout: Option<Duration>,
+    pub(super) retries: u32,
+    pub(super) backoff: Duration,
+    pub(super) fallback: Option<Fallback<T, U>>,
+}
+
+impl<T, U> AsyncOptions<T, U> {
+    /// Results in order, 100 records at a time, one minute each, and no retry.
+    pub fn new() -> Self {
+        Self {
+            capacity: 100,
+            ordered: true,
+            timeout: Duration::from_secs(60),
+            attempt_timeout: None,
+            retries: 0,
+            backoff: Duration::ZERO,
+            fallback: None,
+        }
+    }
+
+    /// Lets results leave as they come, though never across a watermark.
+    pub fn unordered(mut self) -> Self {
+        self.ordered = false;
+        self
+    }
+
+    /// How many records a task may hold, from the call until the result leaves.
+    pub fn capacity(mut self, records: usize) -> Self {
+        self.capacity = records;
+        self
+    }
+
+    /// How long all attempts for one record may take. It starts again after a failover.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// How long one attempt may take before it counts as failed, and so is retried.
+    pub fn attempt_timeout(mut self, timeout: Duration) -> Self {
+        self.attempt_timeout = Some(timeout);
+        self
+    }
+
+    /// Repeats a failed call up to `times`, after `backoff` and then twice as long each time.
+    pub fn retries(mut self, times: u32, backoff: Duration) -> Self {
+        (self.retries, self.backoff) = (times, backoff);
+        self
+    }
+
+    /// Gives the result for a record whose calls failed or ran out of time.
+    pub fn fallback(mut self, fallback: impl Fn(T, Failure) -> U + Send + Sync + 'static) -> Self {
+        self.fallback = Some(Arc::new(fallback));
+        self
+    }
+}
+
+impl<T, U> Default for AsyncOptions<T, U> {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl<T, U> Clone for AsyncOptions<T, U> {
+    fn clone(&self) -> Self {
+        Self { fallback: self.fallback.clone(), ..*self }
+    }
+}
+
+impl<T, U> fmt::Debug for AsyncOptions<T, U> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("AsyncOptions")
+            .field("capacity", &self.capacity)
+            .field("ordered", &self.ordered)
+            .field("timeout", &self.timeout)
+            .field("retries", &self.retries)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Which call this is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct AsyncCall {
+    pub(super) key: [u64; 2],
+    pub(super) attempt: u32,
+}
+
+impl AsyncCall {
+    /// 32 hexadecimal digits that stand for this record, for the other side to deduplicate by.
+    ///
+    /// It stays the same through retries, failovers and restores. After a rollback it stays the
+    /// same if the task meets its records in the same order as before.
+    pub fn idempotency_key(&self) -> String {
+        format!("{:016x}{:016x}", self.key[0], self.key[1])
+    }
+
+    /// 1 for this replica's first call for the record, 2 for its first retry, and so on.
+    pub fn attempt(&self) -> u32 {
+        self.attempt
+    }
+}

@@ -1,0 +1,305 @@
+//! The head of an operator's task: its tables, and the calls into user code.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::timers::{Owner, Timers};
+use super::{Context, Expiry, Operator, Timer};
+use crate::base::codec::{self, Packet};
+use crate::base::data::{Data, Key, Part, key_group};
+use crate::base::error::{Result, fail};
+use crate::base::time::Timestamp;
+use crate::dataflow::flow::{Chunk, Next, Outlet, Routed};
+use crate::dataflow::logic::{
+    Answer, Consumed, EventClock, KeepRecord, Logic, Outside, RewriteMark, Setup, Standing, Turn,
+    predecessors,
+};
+use crate::dataflow::state::{
+    self, AnyTable, Collection, Declare, Lookahead, SharedTable, Slot, Table,
+};
+
+/// The table that holds [`Operator::State`].
+pub(crate) const STATE_TABLE: &str = "#state";
+
+/// An operator's input as it travels.
+pub(crate) trait Wired<K, T>: Routed {
+    fn key(&self) -> Option<&K>;
+
+    /// The key and the record, unless it was something for the broadcast state.
+    fn unpack(&self, shared: &mut Option<Box<dyn AnyTable>>) -> Option<(&K, T)>;
+}
+
+impl<K: Key, T: Data> Wired<K, T> for (K, T) {
+    #[inline]
+    fn key(&self) -> Option<&K> {
+        Some(&self.0)
+    }
+
+    #[inline]
+    fn unpack(&self, _: &mut Option<Box<dyn AnyTable>>) -> Option<(&K, T)> {
+        Some((&self.0, self.1.clone()))
+    }
+}
+
+/// The input of an operator with broadcast state.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) enum Broadcast<K, T, I, V> {
+    Record(K, T),
+    Put(I, V),
+    Remove(I),
+}
+
+impl<K: Key, T: Data, I: Key, V: Data> Routed for Broadcast<K, T, I, V> {
+    fn group(&self) -> Option<usize> {
+        self.key().map(key_group)
+    }
+}
+
+impl<K: Key, T: Data, I: Key, V: Data> Wired<K, T> for Broadcast<K, T, I, V> {
+    fn key(&self) -> Option<&K> {
+        if let Self::Record(key, _) = self { Some(key) } else { None }
+    }
+
+    fn unpack(&self, shared: &mut Option<Box<dyn AnyTable>>) -> Option<(&K, T)> {
+        let table = shared.as_deref_mut()?;
+        let name = table.name();
+        let items = || state::find::<SharedTable<I, V>>(std::iter::once(table), name);
+        match self {
+            Self::Record(key, record) => return Some((key, record.clone())),
+            Self::Put(item, value) => items().insert(item, value.clone()),
+            Self::Remove(item) => items().remove(item),
+        };
+        None
+    }
+}
+
+pub(super) struct Tables<O: Operator> {
+    pub(super) part: Part,
+    pub(super) keyed: bool,
+    pub(super) default: O::State,
+    pub(super) values: Table<O::Key, O::State>,
+    pub(super) timers: Timers<O::Key>,
+    /// When each key expires. Its timer is moved there only when it fires.
+    expiries: Table<O::Key, Timestamp>,
+    pub(super) shared: Option<Box<dyn AnyTable>>,
+    pub(super) collections: Vec<Box<dyn Collection<O::Key>>>,
+}
+
+pub(crate) struct OperatorLogic<O: Operator, W> {
+    operator: Arc<O>,
+    expiry: Option<Expiry>,
+    tables: Tables<O>,
+    next: Next<O::Out>,
+    /// Whether a call is waiting for the operator to become available.
+    waiting: bool,
+    wired: PhantomData<fn(W)>,
+}
+
+impl<O: Operator, W: Wired<O::Key, O::In>> OperatorLogic<O, W> {
+    pub(crate) fn new(
+        operator: Arc<O>,
+        expiry: Option<Expiry>,
+        shared: Option<Box<dyn AnyTable>>,
+        setup: &Setup<'_>,
+        next: Next<O::Out>,
+    ) -> Self {
+        let mut declared = Declare { collections: Vec::new() };
+        operator.declare(&mut declared);
+        let tables = Tables {
+            part: setup.part,
+            keyed: setup.keyed,
+            default: O::State::default(),
+            values: Table::new(STATE_TABLE),
+            timers: Timers::new(),
+            expiries: Table::new("#expiries"),
+            shared,
+            collections: declared.collections,
+        };
+        Self { operator, expiry, tables, next, waiting: false, wired: PhantomData }
+    }
+
+    fn adopt_by_key(&mut self, old: Tables<O>, part: Part) {
+        let tables = &mut self.tables;
+        let me = tables.part;
+        for (key, value) in old.values.into_rows().filter(|(key, _)| me.owns_key(key)) {
+            tables.values.insert(&key, value);
+        }
+        for (key, time) in old.expiries.into_rows().filter(|(key, _)| me.owns_key(key)) {
+            tables.expiries.insert(&key, time);
+        }
+        tables.timers.adopt(old.timers, |key| me.owns_key(key));
+        for (ours, theirs) in tables.collections.iter_mut().zip(old.collections) {
+            ours.adopt(theirs, me);
+        }
+        // The broadcasts that were on their way to this old task come here too.
+        if part.owns(me.index()) {
+            tables.shared = old.shared;
+        }
+    }
+
+    fn adopt_whole(&mut self, old: Vec<Tables<O>>) -> Result<()> {
+        let (mut key, mut states) = (None, Vec::new());
+        for tables in old {
+            if let Some(held) = tables.collections.iter().find(|held| !held.is_empty()) {
+                fail!(Incompatible, "without keys, its state `{}` cannot be rescaled", held.name());
+            }
+            self.tables.timers.adopt(tables.timers, |_| true);
+            let row = tables.values.into_rows().next();
+            let (its_key, state) = row.map_or((None, O::State::default()), |(k, v)| (Some(k), v));
+            key = key.or(its_key);
+            states.push(state);
+        }
+        let (Some(key), count) = (key, states.len()) else { return Ok(()) };
+        let Some(state) = self.operator.rescale(states, self.tables.part) else {
+            fail!(
+                Incompatible,
+                "it had {count} tasks, and needs `Operator::rescale` to change that"
+            );
+        };
+        self.tables.values.insert(&key, state);
+        Ok(())
+    }
+}
+
+fn extend_life<O: Operator>(expiry: Expiry, cx: &mut Context<'_, O>) {
+    let (key, from) = (cx.key(), if expiry.event { cx.time() } else { cx.now() });
+    let (until, expiries) = (from + expiry.after, &mut cx.tables().expiries);
+    let before = expiries.get(key).copied();
+    if before < Some(until) {
+        expiries.insert(key, until);
+    }
+    if before.is_none() {
+        cx.set_timer_for(Owner::Expiry, expiry.timer(until));
+    }
+}
+
+fn expire<O: Operator>(timer: Timer, expiry: Option<Expiry>, cx: &mut Context<'_, O>) {
+    let key = cx.key();
+    match (cx.tables().expiries.get(key).copied(), expiry) {
+        (Some(until), Some(expiry)) if until > timer.time() => {
+            return cx.set_timer_for(Owner::Expiry, expiry.timer(until));
+        }
+        (_, Some(_)) => {
+            cx.state().discard();
+            cx.tables().collections.iter_mut().for_each(|collection| collection.clear(key));
+        }
+        // The job no longer asks for expiry.
+        (_, None) => {}
+    }
+    cx.tables().expiries.remove(key);
+}
+
+impl<O: Operator, W: Wired<O::Key, O::In>> Logic for OperatorLogic<O, W> {
+    fn table(&mut self, index: usize) -> Option<&mut dyn AnyTable> {
+        let Tables { values, timers, expiries, shared, collections, .. } = &mut self.tables;
+        timers.searched = None;
+        let fixed: [&mut dyn AnyTable; 4] =
+            [values, &mut timers.event, &mut timers.processing, expiries];
+        let collections = collections.iter_mut().map(|table| &mut **table as &mut dyn AnyTable);
+        fixed.into_iter().chain(shared.as_deref_mut()).chain(collections).nth(index)
+    }
+
+    fn outlet(&mut self) -> &mut dyn Outlet {
+        &mut *self.next
+    }
+
+    fn accepts_input(&self) -> bool {
+        self.operator.availability().is_none_or(|switch| switch.is_available())
+    }
+
+    fn consume(&mut self, chunk: &Chunk, limit: usize, turn: &mut Turn<'_>) -> Result<Consumed> {
+        let Self { operator, expiry, tables, next, .. } = self;
+        tables.timers.searched = None;
+        let records = chunk.stretch::<W>()?.front().0;
+        let mut ahead =
+            Lookahead::new(&records[..records.len().min(limit)], W::key, &tables.values);
+        turn.each(chunk, limit, |wired: &W, time, turn| {
+            let guess = ahead.guess(&tables.values);
+            let Some((key, record)) = wired.unpack(&mut tables.shared) else { return };
+            Context::run((key, guess, time), tables, next, turn, |cx| {
+                if let Some(expiry) = *expiry {
+                    extend_life(expiry, cx);
+                }
+                operator.process(record, cx);
+            });
+            turn.flow.pause |= operator.availability().is_some_and(|it| !it.is_available());
+        })
+    }
+
+    fn is_due(&self, clock: &EventClock, now: Timestamp) -> bool {
+        self.tables.timers.due(clock, now).is_some()
+    }
+
+    fn fire(&mut self, turn: &mut Turn<'_>) {
+        let watermark = turn.clock.watermark();
+        let Some((timer, owner, key)) = self.tables.timers.pop_due(turn.clock, turn.now) else {
+            return;
+        };
+        let time = if timer.is_event_time() { timer.time() } else { watermark };
+        Context::run((&key, Slot::default(), time), &mut self.tables, &mut self.next, turn, |cx| {
+            match owner {
+                Owner::Operator => self.operator.on_timer(timer, cx),
+                Owner::Expiry => expire(timer, self.expiry, cx),
+            }
+        });
+    }
+
+    fn skip_due(&mut self, clock: &EventClock) -> String {
+        let due = self.tables.timers.pop_due(clock, Timestamp::MAX);
+        let describe = |(timer, _, key): (Timer, _, _)| {
+            format!("the timer of key {} for {}", codec::preview(&key), timer.time())
+        };
+        due.map(describe).unwrap_or_default()
+    }
+
+    fn describe(&self, chunk: &Chunk) -> String {
+        chunk.describe::<W>()
+    }
+
+    fn drive(&mut self, outside: &mut Outside<'_>) -> Result<Standing> {
+        let paused = self.operator.availability().filter(|switch| !switch.is_available());
+        if let Some(switch) = paused.filter(|_| !self.waiting).cloned() {
+            self.waiting = true;
+            outside.asks.call(std::future::poll_fn(move |cx| switch.poll_available(cx)));
+        }
+        let deadline = self.tables.timers.next_on_wall_clock().map(Timestamp::to_time);
+        Ok(Standing { deadline, ..Standing::default() })
+    }
+
+    fn answer(&mut self, _: Answer) {
+        self.waiting = false;
+    }
+
+    fn query(&self, key: &Packet) -> Result<Packet> {
+        if !self.tables.keyed {
+            fail!(Request, "it has no keyed state to query");
+        }
+        let key = key.get::<O::Key>().map_err(|error| error.within("wrong type of key"))?;
+        Ok(Packet::new(Vec::from_iter(self.tables.values.get(key).cloned())))
+    }
+
+    fn adopt(&mut self, old: Vec<(Part, Box<dyn Logic>)>) -> Result<()> {
+        let old = predecessors::<Self>(old).into_iter().map(|(part, old)| (part, old.tables));
+        if !self.tables.keyed {
+            return self.adopt_whole(old.map(|(_, tables)| tables).collect());
+        }
+        old.for_each(|(part, tables)| self.adopt_by_key(tables, part));
+        Ok(())
+    }
+
+    fn sift(&self, chunk: &Chunk, keep: KeepRecord<'_>, mark: RewriteMark<'_>) -> Result<Chunk> {
+        chunk.sift::<W>(|wired| keep(wired.group().filter(|_| self.tables.keyed)), mark)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn its_names_are_pinned() {
+        crate::base::codec::assert_pinned::<Broadcast<u8, u16, u32, u64>>("broadcast-1");
+    }
+}

@@ -1,0 +1,116 @@
+//! Operators: the trait that users implement, and those that are built in.
+
+mod async_call;
+mod async_logic;
+mod context;
+mod join;
+mod logic;
+mod simple;
+mod timers;
+mod window;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::async_call::{AsyncCall, AsyncOptions};
+pub(crate) use self::async_logic::{AsyncLogic, Function};
+pub use self::context::Context;
+pub(crate) use self::join::{IntervalJoin, WindowJoin};
+pub(crate) use self::logic::{Broadcast, OperatorLogic, STATE_TABLE, Wired};
+pub(crate) use self::simple::{Deduplicate, StatefulMap};
+pub use self::timers::{Expiry, Timer};
+pub(crate) use self::window::{Aggregate, Sessions};
+pub use self::window::{Window, Windowed};
+use crate::base::data::{Data, Key, Part};
+use crate::base::sync::Availability;
+use crate::dataflow::state::Declare;
+
+/// Stateful logic of your own. Add it with [`Keyed::process`](crate::Keyed::process), or with
+/// `Key = ()` and [`Stream::process`](crate::Stream::process) for one state a task.
+///
+/// Methods take `&self`: all that changes must be in the [`Context`], where the runtime replicates
+/// and saves it. In the modes `active` and `upstream-backup` the same calls must give the same
+/// results, so take time and randomness from the context too.
+///
+/// ```
+/// use std::time::Duration;
+/// use standfast::{Context, Operator, Timer};
+///
+/// /// Reports each user's clicks a minute after their first.
+/// struct Clicks;
+///
+/// impl Operator for Clicks {
+///     type Key = String;
+///     type In = ();
+///     type Out = (String, u64);
+///     type State = u64;
+///
+///     fn process(&self, (): (), cx: &mut Context<'_, Self>) {
+///         if cx.state().is_vacant() {
+///             cx.set_timer(Timer::processing(cx.now() + Duration::from_secs(60)));
+///         }
+///         *cx.state() += 1;
+///     }
+///
+///     fn on_timer(&self, _: Timer, cx: &mut Context<'_, Self>) {
+///         let clicks = cx.state().discard().unwrap_or(0);
+///         cx.emit((cx.key().clone(), clicks));
+///     }
+/// }
+/// ```
+pub trait Operator: Sized + Send + Sync + 'static {
+    /// What its records are grouped by.
+    type Key: Key;
+    /// What it takes.
+    type In: Data;
+    /// What it emits.
+    type Out: Data;
+    /// What it keeps for each key.
+    type State: Data + Default;
+
+    /// Handles one record.
+    fn process(&self, record: Self::In, cx: &mut Context<'_, Self>);
+
+    /// Handles a timer that the current key set.
+    fn on_timer(&self, timer: Timer, cx: &mut Context<'_, Self>) {
+        let _ = (timer, cx);
+    }
+
+    /// Lists the maps and lists that it keeps for each key, besides its state.
+    fn declare(&self, state: &mut Declare<Self::Key>) {
+        let _ = state;
+    }
+
+    /// A switch with which it pauses its own input.
+    fn availability(&self) -> Option<&Availability> {
+        None
+    }
+
+    /// Only without keys: the state for `part`, given that of every task under another
+    /// parallelism. Take a share of it, with [`Part::split`], or take it whole. `None`, the
+    /// default, refuses the change.
+    fn rescale(&self, old: Vec<Self::State>, part: Part) -> Option<Self::State> {
+        let _ = (old, part);
+        None
+    }
+}
+
+/// One of two things: a record of either input of an operator, or for either of its outputs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Either<L, R> {
+    /// The first.
+    Left(L),
+    /// The second.
+    Right(R),
+}
+
+impl<L, R> Either<L, R> {
+    /// The value, if it is the first kind.
+    pub fn left(self) -> Option<L> {
+        if let Self::Left(left) = self { Some(left) } else { None }
+    }
+
+    /// The value, if it is the second kind.
+    pub fn right(self) -> Option<R> {
+        if let Self::Right(right) = self { Some(right) } else { None }
+    }
+}

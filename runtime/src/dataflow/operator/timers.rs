@@ -1,0 +1,164 @@
+//! Timers, and the expiry of state, which rests on them.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::base::data::{Key, key_group};
+use crate::base::time::Timestamp;
+use crate::dataflow::logic::EventClock;
+use crate::dataflow::state::{Sorted, Table};
+
+/// A moment at which [`Operator::on_timer`](crate::Operator::on_timer) is called for a key.
+/// Setting the same timer twice sets it once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Timer {
+    time: Timestamp,
+    event: bool,
+}
+
+impl Timer {
+    /// Fires when the watermark reaches `time`. At the end of input all of these fire.
+    pub fn event(time: Timestamp) -> Self {
+        Self { time, event: true }
+    }
+
+    /// Fires when the wall clock reaches `time`, unless the input has ended.
+    pub fn processing(time: Timestamp) -> Self {
+        Self { time, event: false }
+    }
+
+    /// The time that it was set for.
+    pub fn time(self) -> Timestamp {
+        self.time
+    }
+
+    /// Whether it is in event time.
+    pub fn is_event_time(self) -> bool {
+        self.event
+    }
+}
+
+/// When a key that gets no more records loses its state. See
+/// [`Keyed::expire`](crate::Keyed::expire).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Expiry {
+    pub(crate) after: Duration,
+    pub(crate) event: bool,
+}
+
+impl Expiry {
+    /// When the watermark is `span` past the time of the key's latest record.
+    pub fn event_time(span: Duration) -> Self {
+        Self { after: span, event: true }
+    }
+
+    /// When the wall clock is `span` past the arrival of the key's last record.
+    pub fn processing_time(span: Duration) -> Self {
+        Self { after: span, event: false }
+    }
+
+    pub(super) fn timer(self, time: Timestamp) -> Timer {
+        Timer { time, event: self.event }
+    }
+}
+
+/// Whose timer it is. At the same moment, the operator's goes first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub(super) enum Owner {
+    Operator,
+    Expiry,
+}
+
+/// Timers fire in the order of this key, which is the same on every replica.
+type Alarm<K> = (Timestamp, Owner, K);
+type Alarms<K> = Table<Alarm<K>, (), Sorted<Alarm<K>>>;
+
+pub(super) struct Timers<K> {
+    pub(super) event: Alarms<K>,
+    pub(super) processing: Alarms<K>,
+    /// No event timer before this is due. It spares a search, and is dropped when in doubt.
+    pub(super) searched: Option<Alarm<K>>,
+}
+
+impl<K: Key> Timers<K> {
+    pub(super) fn new() -> Self {
+        Self {
+            event: Table::new("#event-timers"),
+            processing: Table::new("#processing-timers"),
+            searched: None,
+        }
+    }
+
+    fn table(&mut self, timer: Timer) -> &mut Alarms<K> {
+        if timer.event { &mut self.event } else { &mut self.processing }
+    }
+
+    pub(super) fn set(&mut self, timer: Timer, owner: Owner, key: &K) {
+        self.searched.take_if(|searched| timer.time <= searched.0);
+        let (table, alarm) = (self.table(timer), (timer.time, owner, key.clone()));
+        if table.get(&alarm).is_none() {
+            table.insert(&alarm, ());
+        }
+    }
+
+    pub(super) fn cancel(&mut self, timer: Timer, owner: Owner, key: &K) {
+        self.table(timer).remove(&(timer.time, owner, key.clone()));
+    }
+
+    pub(super) fn due(&self, clock: &EventClock, now: Timestamp) -> Option<(Timer, Owner, &K)> {
+        let event = self.due_in_event_time(clock).map(|alarm| (alarm, true));
+        let on_wall_clock = || self.processing.index().first().filter(|first| first.0 <= now);
+        let ((time, owner, key), event) = event.or_else(|| Some((on_wall_clock()?, false)))?;
+        Some((Timer { time: *time, event }, *owner, key))
+    }
+
+    /// After a rescale some key groups are ahead of the task's watermark, and so are their timers.
+    fn due_in_event_time(&self, clock: &EventClock) -> Option<&Alarm<K>> {
+        let alarms = self.event.index();
+        let first = alarms.first()?;
+        if first.0 <= clock.watermark() {
+            return Some(first);
+        }
+        let furthest = clock.furthest_floor()?;
+        let unsearched = alarms.range(self.searched.as_ref().unwrap_or(first)..);
+        let mut near = unsearched.take_while(|alarm| alarm.0 <= furthest);
+        near.find(|(time, _, key)| *time <= clock.watermark_of(|| key_group(key)))
+    }
+
+    pub(super) fn pop_due(
+        &mut self,
+        clock: &EventClock,
+        now: Timestamp,
+    ) -> Option<(Timer, Owner, K)> {
+        let (timer, owner, key) = self.due(clock, now)?;
+        let key = key.clone();
+        self.cancel(timer, owner, &key);
+        let is_ahead = timer.event && timer.time > clock.watermark();
+        self.searched = is_ahead.then(|| (timer.time, owner, key.clone()));
+        Some((timer, owner, key))
+    }
+
+    pub(super) fn next_on_wall_clock(&self) -> Option<Timestamp> {
+        self.processing.index().first().map(|first| first.0)
+    }
+
+    pub(super) fn adopt(&mut self, old: Self, keep: impl Fn(&K) -> bool) {
+        for (ours, theirs) in [(&mut self.event, old.event), (&mut self.processing, old.processing)]
+        {
+            for (alarm, ()) in theirs.into_rows().filter(|(alarm, ())| keep(&alarm.2)) {
+                ours.insert(&alarm, ());
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn its_names_are_pinned() {
+        crate::base::codec::assert_pinned::<Alarm<u8>>("timer-1");
+    }
+}

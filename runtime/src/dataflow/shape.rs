@@ -1,0 +1,175 @@
+//! A job's operators and how they are wired, without their code.
+//!
+//! Checkpoints hold the shape, and number tasks and channels by its [`Layout`]. So the order in
+//! which a layout lists them is part of the stored format.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+use standfast_replication::{TaskId, TaskSpec};
+
+use crate::base::config::{Commit, Mode};
+use crate::base::data::{KEY_GROUPS, Part};
+
+/// What heads a task.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Role {
+    Source,
+    /// Passes records on, and holds no state.
+    Relay,
+    Operator,
+    Async,
+    Sink,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Routing {
+    /// Each sender has the fewest receivers that leave none idle.
+    Forward,
+    /// Each sender deals to all receivers in turn.
+    Rebalance,
+    Keyed,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct OperatorShape {
+    pub(crate) name: String,
+    pub(crate) role: Role,
+    pub(crate) routing: Routing,
+    /// The operator at the other end of each input edge.
+    pub(crate) inputs: Vec<usize>,
+    /// The names of the steps fused to it.
+    pub(crate) steps: Vec<String>,
+    pub(crate) state_version: u32,
+    pub(crate) parallelism: usize,
+    pub(crate) mode: Mode,
+    pub(crate) standbys: usize,
+}
+
+impl OperatorShape {
+    pub(crate) fn is_keyed(&self) -> bool {
+        self.routing == Routing::Keyed
+    }
+
+    /// The key groups whose event time a task keeps. Without keys, that is all of them.
+    pub(crate) fn groups(&self, part: Part) -> Range<usize> {
+        if self.is_keyed() { part.groups() } else { 0..KEY_GROUPS }
+    }
+}
+
+/// All about a running job that its stored files depend on.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shape {
+    pub(crate) operators: Vec<OperatorShape>,
+    pub(crate) commit: Commit,
+    pub(crate) fuse: bool,
+}
+
+impl Shape {
+    pub(crate) fn find(&self, name: &str) -> Option<usize> {
+        self.operators.iter().position(|operator| operator.name == name)
+    }
+
+    /// Whether the two differ in nothing but parallelism, modes and standbys.
+    pub(crate) fn has_graph_of(&self, other: &Self) -> bool {
+        self.first_difference(other).is_none()
+    }
+
+    /// The first operator at which they differ in more than that.
+    pub(crate) fn first_difference<'a>(&'a self, other: &'a Self) -> Option<&'a str> {
+        let bare = |operator: &OperatorShape| OperatorShape {
+            parallelism: 1,
+            mode: Mode::None,
+            standbys: 0,
+            ..operator.clone()
+        };
+        let mut pairs = self.operators.iter().zip(&other.operators);
+        let same = pairs.position(|(ours, theirs)| bare(ours) != bare(theirs));
+        let same = same.unwrap_or(self.operators.len().min(other.operators.len()));
+        self.operators.get(same).or(other.operators.get(same)).map(|operator| &*operator.name)
+    }
+
+    /// Whether this shape has the edge that is input `edge` of `other`'s operator `to`.
+    pub(crate) fn has_edge(&self, other: &Self, to: usize, edge: usize) -> bool {
+        let theirs = &other.operators[to];
+        let from = &other.operators[theirs.inputs[edge]].name;
+        let Some(ours) = self.find(&theirs.name).map(|to| &self.operators[to]) else {
+            return false;
+        };
+        let twins = theirs.inputs[..edge].iter().filter(|&&input| input == theirs.inputs[edge]);
+        let mut edges = ours.inputs.iter().filter(|&&input| self.operators[input].name == *from);
+        edges.nth(twins.count()).is_some()
+    }
+}
+
+/// The other end of a channel.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Link {
+    pub(crate) task: TaskId,
+    /// The channel's number at that end.
+    pub(crate) channel: usize,
+    /// Which of the receiving operator's inputs this is.
+    pub(crate) edge: usize,
+}
+
+#[derive(Debug)]
+pub(crate) struct TaskLayout {
+    pub(crate) operator: usize,
+    pub(crate) part: Part,
+    pub(crate) inputs: Vec<Link>,
+    pub(crate) outputs: Vec<Link>,
+}
+
+/// The tasks and channels of a shape.
+#[derive(Debug)]
+pub(crate) struct Layout {
+    pub(crate) tasks: Vec<TaskLayout>,
+    /// The tasks of each operator.
+    pub(crate) ranges: Vec<Range<usize>>,
+}
+
+impl Layout {
+    pub(crate) fn new(shape: &Shape) -> Self {
+        let mut layout = Self { tasks: Vec::new(), ranges: Vec::new() };
+        for (index, operator) in shape.operators.iter().enumerate() {
+            let first = layout.tasks.len();
+            layout.tasks.extend((0..operator.parallelism).map(|part| TaskLayout {
+                operator: index,
+                part: Part::new(part, operator.parallelism),
+                inputs: Vec::new(),
+                outputs: Vec::new(),
+            }));
+            layout.ranges.push(first..layout.tasks.len());
+        }
+        for (index, operator) in shape.operators.iter().enumerate() {
+            for (edge, &from) in operator.inputs.iter().enumerate() {
+                layout.wire(from, index, edge, operator.routing);
+            }
+        }
+        layout
+    }
+
+    fn wire(&mut self, from: usize, to: usize, edge: usize, routing: Routing) {
+        let (senders, receivers) = (self.ranges[from].clone(), self.ranges[to].clone());
+        let fewer = senders.len().min(receivers.len());
+        for (i, sender) in senders.enumerate() {
+            for (j, receiver) in receivers.clone().enumerate() {
+                if routing != Routing::Forward || i % fewer == j % fewer {
+                    let output = self.tasks[sender].outputs.len();
+                    let input = self.tasks[receiver].inputs.len();
+                    let link = |task, channel| Link { task: TaskId(task), channel, edge };
+                    self.tasks[sender].outputs.push(link(receiver, input));
+                    self.tasks[receiver].inputs.push(link(sender, output));
+                }
+            }
+        }
+    }
+
+    pub(crate) fn specs(&self, shape: &Shape) -> Vec<TaskSpec> {
+        let spec = |task: &TaskLayout| {
+            let operator = &shape.operators[task.operator];
+            TaskSpec { mode: operator.mode.protocol(), followers: operator.standbys }
+        };
+        self.tasks.iter().map(spec).collect()
+    }
+}

@@ -1,0 +1,194 @@
+//! A table without its types.
+
+use std::any::Any;
+
+use standfast_replication::CheckpointId;
+
+use super::lookahead::Lookahead;
+use super::rows::{Changes, Rows, Scan};
+use super::table::{Index, Table};
+use crate::base::codec;
+use crate::base::data::{Data, Key};
+use crate::base::error::Result;
+
+/// What the runtime does with a table, whatever its types.
+pub(crate) trait AnyTable: Any + Send {
+    fn name(&self) -> &'static str;
+
+    /// Starts an entry: writes fall after the cut `era`, and go into a delta if `tracked`.
+    fn begin_entry(&mut self, era: CheckpointId, tracked: bool);
+    fn dirty_rows(&self) -> usize;
+    fn take_delta(&mut self) -> Option<Rows>;
+    fn apply(&mut self, rows: &Rows) -> Result<()>;
+
+    /// Makes room for so many rows, so that no large array moves while they arrive. Returns the
+    /// room that a copy of this table needs.
+    fn reserve(&mut self, rows: usize) -> usize;
+
+    /// Starts a copy of the rows written since the cut `since`, each as it is when it is reached.
+    fn begin_copy(&self, since: CheckpointId) -> Scan;
+    fn copy(&self, scan: &mut Scan, most_rows: usize) -> Option<Rows>;
+
+    /// Starts to capture the rows written since the cut `since`, as they are now; or gives up.
+    fn begin_capture(&mut self, since: Option<CheckpointId>);
+    /// The next piece, which may be empty. `None` is the end.
+    fn capture(&mut self, most_rows: usize) -> Option<Option<Rows>>;
+
+    fn rows(&self) -> usize;
+    fn graves(&self) -> usize;
+    /// Frees some of the graves that `checkpoint` holds, and returns whether there are more.
+    fn reclaim(&mut self, checkpoint: CheckpointId) -> bool;
+
+    /// Checks that every row would survive being stored.
+    fn audit(&self) -> Result<()>;
+
+    /// Starts or stops remembering old values.
+    fn remember(&mut self, on: bool);
+    /// Takes back all writes since [`Self::remember`].
+    fn undo(&mut self);
+}
+
+impl<K: Key, V: Data, X: Index<K>> AnyTable for Table<K, V, X> {
+    fn name(&self) -> &'static str {
+        self.name
+    }
+
+    fn begin_entry(&mut self, era: CheckpointId, tracked: bool) {
+        self.set_stamp(era.0, tracked);
+    }
+
+    fn dirty_rows(&self) -> usize {
+        self.dirty.len()
+    }
+
+    fn take_delta(&mut self) -> Option<Rows> {
+        self.take_dirty().into_rows(self.name)
+    }
+
+    fn apply(&mut self, rows: &Rows) -> Result<()> {
+        let changes = rows.changes.get::<Changes<K, V>>()?;
+        let mut ahead = Lookahead::new(&changes.put, |(key, _)| Some(key), self);
+        for (key, value) in &changes.put {
+            let slot = self.confirm(key, ahead.guess(self));
+            self.replace(slot, Some(value.clone()));
+        }
+        // A grave is dug even for an unknown key: our next checkpoint may have to delete it.
+        for key in &changes.delete {
+            let slot = self.locate(key);
+            self.replace(slot, None);
+        }
+        Ok(())
+    }
+
+    fn reserve(&mut self, rows: usize) -> usize {
+        self.room_for(rows)
+    }
+
+    fn begin_copy(&self, since: CheckpointId) -> Scan {
+        self.scan(since.0, u64::MAX)
+    }
+
+    fn copy(&self, scan: &mut Scan, most_rows: usize) -> Option<Rows> {
+        let mut changes = Changes::with_capacity(0);
+        self.read(scan, most_rows, &mut changes);
+        changes.into_rows(self.name)
+    }
+
+    fn begin_capture(&mut self, since: Option<CheckpointId>) {
+        self.set_capture(since.map(|since| since.0));
+    }
+
+    fn capture(&mut self, most_rows: usize) -> Option<Option<Rows>> {
+        Some(self.read_capture(most_rows)?.into_rows(self.name))
+    }
+
+    fn rows(&self) -> usize {
+        self.slots_in_use()
+    }
+
+    fn graves(&self) -> usize {
+        self.graves.len()
+    }
+
+    fn reclaim(&mut self, checkpoint: CheckpointId) -> bool {
+        self.free_graves(checkpoint.0)
+    }
+
+    fn audit(&self) -> Result<()> {
+        self.iter().try_for_each(|(key, value)| {
+            codec::check_survives(key).and(codec::check_survives(value)).map(drop)
+        })
+    }
+
+    fn remember(&mut self, on: bool) {
+        self.set_undo(on);
+    }
+
+    fn undo(&mut self) {
+        self.undo_writes();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use super::*;
+
+    type Model = BTreeMap<u8, u32>;
+
+    fn contents(table: &Table<u8, u32>) -> Model {
+        table.iter().map(|(key, value)| (*key, *value)).collect()
+    }
+
+    fn write(table: &mut Table<u8, u32>, model: &mut Model, random: &mut fastrand::Rng) {
+        let (key, value) = (random.u8(..40), random.u32(..));
+        match random.u8(..4) {
+            0 => assert_eq!(table.remove(&key), model.remove(&key)),
+            1 => assert_eq!(table.insert(&key, value), model.insert(key, value)),
+            kind => {
+                let (slot, written) = (table.open(&key, Default::default()), kind == 2);
+                assert_eq!(table.lend(slot).as_ref(), model.get(&key));
+                if written {
+                    *table.lend(slot) = Some(value);
+                    model.insert(key, value);
+                }
+                table.close(slot, written);
+            }
+        }
+    }
+
+    #[test]
+    fn deltas_and_increments_rebuild_a_table_that_is_written_while_it_is_captured() {
+        for seed in 0..200 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let [mut table, mut standby] = [(); 2].map(|()| Table::<u8, u32>::new("test"));
+            let (mut model, mut files, mut completed) = (Model::new(), Vec::new(), CheckpointId(0));
+            for id in (1..10).map(CheckpointId) {
+                table.begin_entry(id, true);
+                table.begin_capture(Some(completed));
+                let (at_cut, mut pieces) = (model.clone(), Vec::new());
+                while let Some(piece) = table.capture(random.usize(1..4)) {
+                    pieces.extend(piece);
+                    write(&mut table, &mut model, &mut random);
+                }
+                // Some checkpoints are aborted, and the next must make up for them.
+                if random.u8(..3) > 0 {
+                    files.extend(pieces);
+                    completed = id;
+                    table.reclaim(id);
+                    let mut restored = Table::<u8, u32>::new("test");
+                    files.iter().for_each(|rows| restored.apply(rows).unwrap());
+                    assert_eq!(contents(&restored), at_cut, "seed {seed}");
+                }
+                (0..random.u8(..30)).for_each(|_| write(&mut table, &mut model, &mut random));
+                table.remember(true);
+                table.insert(&random.u8(..40), 0);
+                table.remove(&random.u8(..40));
+                table.undo();
+                table.take_delta().iter().for_each(|rows| standby.apply(rows).unwrap());
+                assert_eq!((contents(&table), contents(&standby)), (model.clone(), model.clone()));
+            }
+        }
+    }
+}

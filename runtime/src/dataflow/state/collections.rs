@@ -1,0 +1,265 @@
+//! Maps and lists under a key. Each item is a row of its own, so a delta holds only what changed.
+
+use std::any::Any;
+use std::collections::{BTreeMap, HashMap};
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::Bound::{Excluded, Included, Unbounded};
+use std::ops::RangeBounds;
+
+use super::AnyTable;
+use super::directory::Slot;
+use super::table::{Index, Sorted, Table};
+use crate::base::data::{Data, Key, Part};
+
+macro_rules! handles {
+    ($($(#[$doc:meta])* $name:ident<$($param:ident),*>;)*) => {$(
+        $(#[$doc])*
+        pub struct $name<$($param),*> {
+            pub(crate) name: &'static str,
+            types: PhantomData<fn() -> ($($param,)*)>,
+        }
+
+        impl<$($param),*> $name<$($param),*> {
+            /// A handle for the state of this name. The name identifies it across restarts.
+            pub const fn new(name: &'static str) -> Self {
+                Self { name, types: PhantomData }
+            }
+        }
+
+        impl<$($param),*> fmt::Debug for $name<$($param),*> {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.debug_tuple(stringify!($name)).field(&self.name).finish()
+            }
+        }
+    )*};
+}
+
+handles! {
+    /// Names a sorted map that each key has. See [`Context::map`](crate::Context::map).
+    MapState<I, V>;
+    /// Names a list that each key has. See [`Context::list`](crate::Context::list).
+    ListState<V>;
+    /// Names a map that every task holds whole. See
+    /// [`Keyed::process_with`](crate::Keyed::process_with).
+    BroadcastState<I, V>;
+}
+
+/// Each key's items, in order.
+pub(crate) struct ByOwner<K, I>(HashMap<K, BTreeMap<I, Slot>, foldhash::fast::RandomState>);
+
+impl<K, I> Default for ByOwner<K, I> {
+    fn default() -> Self {
+        Self(HashMap::default())
+    }
+}
+
+impl<K: Key, I: Key> Index<(K, I)> for ByOwner<K, I> {
+    fn add(&mut self, (owner, item): &(K, I), slot: Slot) {
+        self.0.entry(owner.clone()).or_default().insert(item.clone(), slot);
+    }
+
+    fn remove(&mut self, (owner, item): &(K, I)) {
+        if let Some(items) = self.0.get_mut(owner) {
+            items.remove(item);
+            if items.is_empty() {
+                self.0.remove(owner);
+            }
+        }
+    }
+}
+
+type ItemTable<K, I, V> = Table<(K, I), V, ByOwner<K, I>>;
+pub(crate) type SharedTable<I, V> = Table<I, V, Sorted<I>>;
+
+/// What an operator does with any of its collections.
+pub(crate) trait Collection<K>: AnyTable {
+    /// Deletes all that `owner` has.
+    fn clear(&mut self, owner: &K);
+    fn is_empty(&self) -> bool;
+    /// Takes over what `part` owns of the same collection of an old task.
+    fn adopt(&mut self, old: Box<dyn Collection<K>>, part: Part);
+}
+
+impl<K: Key, I: Key, V: Data> Collection<K> for ItemTable<K, I, V> {
+    fn clear(&mut self, owner: &K) {
+        MapView { items: self, owner }.clear();
+    }
+
+    fn is_empty(&self) -> bool {
+        self.index().0.is_empty()
+    }
+
+    fn adopt(&mut self, old: Box<dyn Collection<K>>, part: Part) {
+        let rows =
+            (old as Box<dyn Any>).downcast::<Self>().into_iter().flat_map(|old| old.into_rows());
+        for (key, value) in rows.filter(|((owner, _), _)| part.owns_key(owner)) {
+            self.insert(&key, value);
+        }
+    }
+}
+
+/// The table of this name and type among `tables`.
+pub(crate) fn find<'a, T: AnyTable>(
+    mut tables: impl Iterator<Item = &'a mut dyn AnyTable>,
+    name: &str,
+) -> &'a mut T {
+    let table = tables.find(|table| table.name() == name);
+    match table.and_then(|table| (table as &mut dyn Any).downcast_mut()) {
+        Some(table) => table,
+        None => panic!("the state `{name}` is used, but was not declared with these types"),
+    }
+}
+
+/// Where an operator lists its maps and lists. See [`Operator::declare`](crate::Operator::declare).
+pub struct Declare<K> {
+    pub(crate) collections: Vec<Box<dyn Collection<K>>>,
+}
+
+impl<K: Key> Declare<K> {
+    /// Gives each key this map.
+    pub fn map<I: Key, V: Data>(&mut self, state: &MapState<I, V>) -> &mut Self {
+        self.collections.push(Box::new(ItemTable::<K, I, V>::new(state.name)));
+        self
+    }
+
+    /// Gives each key this list.
+    pub fn list<V: Data>(&mut self, state: &ListState<V>) -> &mut Self {
+        self.map(&MapState::<u64, V>::new(state.name))
+    }
+}
+
+impl<K: Key> fmt::Debug for Declare<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.collections.iter().map(|table| table.name())).finish()
+    }
+}
+
+/// The current key's map, sorted by item.
+pub struct MapView<'a, K, I, V> {
+    items: &'a mut ItemTable<K, I, V>,
+    owner: &'a K,
+}
+
+impl<'a, K: Key, I: Key, V: Data> MapView<'a, K, I, V> {
+    pub(crate) fn new(all: &'a mut [Box<dyn Collection<K>>], name: &str, owner: &'a K) -> Self {
+        let tables = all.iter_mut().map(|table| &mut **table as &mut dyn AnyTable);
+        Self { items: find(tables, name), owner }
+    }
+
+    fn slots(&self) -> Option<&BTreeMap<I, Slot>> {
+        self.items.index().0.get(self.owner)
+    }
+
+    fn slot(&self, item: &I) -> Option<Slot> {
+        self.slots()?.get(item).copied()
+    }
+
+    /// The value of `item`.
+    pub fn get(&self, item: &I) -> Option<&V> {
+        self.items.at(self.slot(item)?)
+    }
+
+    /// The value of `item`, which counts as written.
+    pub fn get_mut(&mut self, item: &I) -> Option<&mut V> {
+        let slot = self.slot(item)?;
+        self.items.modify(slot)
+    }
+
+    /// Sets the value of `item`, and returns the old one.
+    pub fn insert(&mut self, item: I, value: V) -> Option<V> {
+        self.items.insert(&(self.owner.clone(), item), value)
+    }
+
+    /// Deletes `item`, and returns its value.
+    pub fn remove(&mut self, item: &I) -> Option<V> {
+        let slot = self.slot(item)?;
+        self.items.replace(slot, None)
+    }
+
+    /// The items within `range`, in order. A range that ends before it starts has none.
+    pub fn range(&self, range: impl RangeBounds<I>) -> impl DoubleEndedIterator<Item = (&I, &V)> {
+        let is_empty = match (range.start_bound(), range.end_bound()) {
+            (Unbounded, _) | (_, Unbounded) => false,
+            (Included(start), Included(end)) => start > end,
+            (Included(start) | Excluded(start), Included(end) | Excluded(end)) => start >= end,
+        };
+        let slots = self.slots().filter(|_| !is_empty);
+        let slots = slots.map(|slots| slots.range(range)).unwrap_or_default();
+        slots.filter_map(|(item, &slot)| Some((item, self.items.at(slot)?)))
+    }
+
+    /// All items, in order.
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = (&I, &V)> {
+        self.range(..)
+    }
+
+    /// Deletes the first item, and returns it.
+    pub fn pop_first(&mut self) -> Option<(I, V)> {
+        let item = self.iter().next()?.0.clone();
+        self.remove(&item).map(|value| (item, value))
+    }
+
+    /// How many items there are.
+    pub fn len(&self) -> usize {
+        self.slots().map_or(0, BTreeMap::len)
+    }
+
+    /// Whether there is no item.
+    pub fn is_empty(&self) -> bool {
+        self.slots().is_none()
+    }
+
+    /// Deletes every item.
+    pub fn clear(&mut self) {
+        while self.pop_first().is_some() {}
+    }
+}
+
+impl<K: Key, I: Key + fmt::Debug, V: Data + fmt::Debug> fmt::Debug for MapView<'_, K, I, V> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_map().entries(self.iter()).finish()
+    }
+}
+
+/// The current key's list.
+pub struct ListView<'a, K, V>(pub(crate) MapView<'a, K, u64, V>);
+
+impl<K: Key, V: Data> ListView<'_, K, V> {
+    /// Adds a value at the end.
+    pub fn push(&mut self, value: V) {
+        let next = self.0.iter().next_back().map_or(0, |(last, _)| last + 1);
+        self.0.insert(next, value);
+    }
+
+    /// Deletes the oldest value, and returns it.
+    pub fn pop_front(&mut self) -> Option<V> {
+        self.0.pop_first().map(|(_, value)| value)
+    }
+
+    /// The values, oldest first.
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = &V> {
+        self.0.iter().map(|(_, value)| value)
+    }
+
+    /// How many values there are.
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Whether there is no value.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Deletes every value.
+    pub fn clear(&mut self) {
+        self.0.clear();
+    }
+}
+
+impl<K: Key, V: Data + fmt::Debug> fmt::Debug for ListView<'_, K, V> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.iter()).finish()
+    }
+}

@@ -1,0 +1,120 @@
+//! Rows on the move. Deltas, a joiner's pieces and checkpoints all have this one form.
+
+use std::borrow::Cow;
+use std::ops::Range;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::base::codec::{self, Packet};
+use crate::base::data::{Data, Key};
+use crate::base::error::Result;
+
+/// Rows to put, and keys to delete. No key is in both.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Changes<K, V> {
+    pub(super) put: Vec<(K, V)>,
+    pub(super) delete: Vec<K>,
+    #[serde(skip)]
+    bytes: usize,
+}
+
+impl<K: Key, V: Data> Changes<K, V> {
+    pub(super) fn with_capacity(rows: usize) -> Self {
+        Self { put: Vec::with_capacity(rows), delete: Vec::new(), bytes: 0 }
+    }
+
+    #[inline]
+    pub(super) fn add(&mut self, key: &K, value: Option<&V>) {
+        self.bytes += size_of::<(K, V)>() + codec::heap_bytes(key);
+        match value {
+            Some(value) => {
+                self.bytes += codec::heap_bytes(value);
+                self.put.push((key.clone(), value.clone()));
+            }
+            None => self.delete.push(key.clone()),
+        }
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub(super) fn into_rows(self, table: &'static str) -> Option<Rows> {
+        let any = !self.put.is_empty() || !self.delete.is_empty();
+        any.then(|| Rows { table: table.into(), bytes: self.bytes, changes: Packet::new(self) })
+    }
+}
+
+/// [`Changes`] to one table, without their type.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Rows {
+    pub(crate) table: Cow<'static, str>,
+    pub(crate) bytes: usize,
+    pub(super) changes: Packet,
+}
+
+/// Turns an encoded value of an older type into an encoded value of the current one.
+pub(crate) type Migration = Arc<dyn Fn(&[u8]) -> Result<Vec<u8>> + Send + Sync>;
+
+impl Rows {
+    fn untyped(&self) -> Result<Changes<rmpv::Value, rmpv::Value>> {
+        codec::decode(self.changes.bytes()?)
+    }
+
+    /// Each key with its new value, or with `None` if it is deleted.
+    #[cfg(feature = "cli")]
+    pub(crate) fn plain(&self) -> Result<impl Iterator<Item = (rmpv::Value, Option<rmpv::Value>)>> {
+        let Changes { put, delete, .. } = self.untyped()?;
+        let put = put.into_iter().map(|(key, value)| (key, Some(value)));
+        Ok(put.chain(delete.into_iter().map(|key| (key, None))))
+    }
+
+    pub(crate) fn migrate(&mut self, migration: &Migration) -> Result<()> {
+        let mut changes = self.untyped()?;
+        for (_, value) in &mut changes.put {
+            *value = codec::decode(&migration(&codec::encode(value)?)?)?;
+        }
+        self.changes = Packet::encoded(codec::encode(&changes)?);
+        Ok(())
+    }
+}
+
+/// A walk over a table's slots that can pause.
+#[derive(Debug)]
+pub(crate) struct Scan {
+    slots: Range<usize>,
+    eras: Range<u64>,
+}
+
+impl Scan {
+    pub(super) fn new(slots: usize, eras: Range<u64>) -> Self {
+        Self { slots: 0..slots, eras }
+    }
+
+    pub(super) fn next(&mut self) -> Option<usize> {
+        self.slots.next()
+    }
+
+    pub(super) fn wants(&self, era: u64) -> bool {
+        self.eras.contains(&era)
+    }
+
+    pub(super) fn has_yet_to_reach(&self, slot: usize) -> bool {
+        self.slots.contains(&slot)
+    }
+
+    pub(crate) fn is_done(&self) -> bool {
+        self.slots.is_empty()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn its_names_are_pinned() {
+        crate::base::codec::assert_pinned::<Changes<u8, bool>>("changes-1");
+    }
+}

@@ -1,0 +1,422 @@
+//! A map that knows what was written to it, and when.
+//!
+//! - Rows live in slots that never move, so a scan by slot can pause between pieces.
+//! - A slot's stamp holds its *era*, the last checkpoint cut before it was written, and whether it
+//!   is on the dirty list. Repeated writes to a row cost one comparison.
+//! - A deleted row stays as a grave until a checkpoint holds the deletion.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::hash::{BuildHasher, Hasher};
+
+use prefetch_index::prefetch_index;
+
+use super::directory::{Directory, KeyHash, Slot};
+
+use super::rows::{Changes, Scan};
+use crate::base::data::{Data, Key};
+
+const DIRTY: u64 = 1;
+/// The stamp of a slot that was never written, or is free.
+const BLANK: u64 = u64::MAX - DIRTY;
+
+/// A second way to find rows, derived from the table and kept in step with it.
+pub(crate) trait Index<K>: Default + Send + 'static {
+    fn add(&mut self, key: &K, slot: Slot);
+    fn remove(&mut self, key: &K);
+}
+
+impl<K> Index<K> for () {
+    fn add(&mut self, _: &K, _: Slot) {}
+    fn remove(&mut self, _: &K) {}
+}
+
+/// The keys in order.
+pub(crate) type Sorted<K> = BTreeSet<K>;
+
+impl<K: Key> Index<K> for Sorted<K> {
+    fn add(&mut self, key: &K, _: Slot) {
+        self.insert(key.clone());
+    }
+
+    fn remove(&mut self, key: &K) {
+        Self::remove(self, key);
+    }
+}
+
+struct Row<K, V> {
+    key: K,
+    value: Option<V>,
+    stamp: u64,
+}
+
+impl<K, V> Row<K, V> {
+    fn era(&self) -> Option<u64> {
+        (self.stamp != BLANK).then_some(self.stamp >> 1)
+    }
+}
+
+/// A checkpoint's view of the table: the rows as they stood at the cut.
+struct Capture<K, V> {
+    scan: Scan,
+    /// Rows that were about to change before the scan reached them.
+    rescued: Changes<K, V>,
+}
+
+pub(crate) struct Table<K, V, X = ()> {
+    pub(super) name: &'static str,
+    rows: Vec<Row<K, V>>,
+    free: Vec<Slot>,
+    directory: Directory,
+    hasher: foldhash::fast::RandomState,
+    index: X,
+    /// What a write stamps its row with.
+    stamp: u64,
+    last_written_era: u64,
+    pub(super) dirty: Vec<Slot>,
+    pub(super) graves: VecDeque<(u64, Slot)>,
+    capture: Option<Capture<K, V>>,
+    undo: Option<Vec<(Slot, Option<V>)>>,
+}
+
+impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
+    pub(crate) fn new(name: &'static str) -> Self {
+        Self {
+            name,
+            rows: Vec::new(),
+            free: Vec::new(),
+            directory: Directory::new(),
+            hasher: foldhash::fast::RandomState::default(),
+            index: X::default(),
+            stamp: 0,
+            last_written_era: 0,
+            dirty: Vec::new(),
+            graves: VecDeque::new(),
+            capture: None,
+            undo: None,
+        }
+    }
+
+    /// How many slots there are, after making room for `slots`.
+    pub(super) fn room_for(&mut self, slots: usize) -> usize {
+        // Without the room it still works, but grows in steps.
+        let _ = self.rows.try_reserve(slots.saturating_sub(self.rows.len()));
+        self.rows.len()
+    }
+
+    pub(super) fn slots_in_use(&self) -> usize {
+        self.rows.len() - self.free.len()
+    }
+
+    pub(crate) fn index(&self) -> &X {
+        &self.index
+    }
+
+    pub(crate) fn get(&self, key: &K) -> Option<&V> {
+        self.at(self.find(self.hash(key), key)?)
+    }
+
+    #[inline]
+    pub(crate) fn at(&self, slot: Slot) -> Option<&V> {
+        self.rows[slot.0 as usize].value.as_ref()
+    }
+
+    /// The rows that exist, in no meaningful order.
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (&K, &V)> {
+        self.rows.iter().filter_map(|row| Some((&row.key, row.value.as_ref()?)))
+    }
+
+    pub(crate) fn into_rows(mut self) -> impl Iterator<Item = (K, V)> {
+        std::mem::take(&mut self.rows).into_iter().filter_map(|row| Some((row.key, row.value?)))
+    }
+
+    pub(crate) fn insert(&mut self, key: &K, value: V) -> Option<V> {
+        let slot = self.locate(key);
+        self.replace(slot, Some(value))
+    }
+
+    pub(crate) fn remove(&mut self, key: &K) -> Option<V> {
+        let slot = self.find(self.hash(key), key)?;
+        self.at(slot)?;
+        self.replace(slot, None)
+    }
+
+    #[inline(always)]
+    pub(super) fn replace(&mut self, slot: Slot, value: Option<V>) -> Option<V> {
+        self.preserve(slot);
+        let row = &mut self.rows[slot.0 as usize];
+        let old = std::mem::replace(&mut row.value, value);
+        match (&old, &row.value) {
+            (None, Some(_)) => self.index.add(&row.key, slot),
+            (Some(_), None) => self.index.remove(&row.key),
+            _ => {}
+        }
+        self.note_write(slot);
+        old
+    }
+
+    /// The value in `slot`, counted as written.
+    pub(super) fn modify(&mut self, slot: Slot) -> Option<&mut V> {
+        self.preserve(slot);
+        self.note_write(slot);
+        self.rows[slot.0 as usize].value.as_mut()
+    }
+
+    #[inline]
+    fn hash(&self, key: &K) -> KeyHash {
+        let hash = self.hasher.hash_one(key);
+        // Linear probing needs every bit well mixed, which foldhash's fast form does not promise.
+        let mixed = (hash ^ hash >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
+        KeyHash::new(mixed as u32).unwrap_or(KeyHash::MIN)
+    }
+
+    #[inline]
+    fn find(&self, hash: KeyHash, key: &K) -> Option<Slot> {
+        self.directory.find(hash, |slot| self.rows[slot.0 as usize].key == *key)
+    }
+
+    #[inline]
+    pub(super) fn prefetch_cell(&self, key: &K) -> KeyHash {
+        let hash = self.hash(key);
+        self.directory.prefetch(hash);
+        hash
+    }
+
+    /// Starts to load the row that most likely has this hash.
+    #[inline(always)]
+    pub(super) fn prefetch_row(&self, hash: KeyHash) -> Slot {
+        let slot = self.directory.guess(hash);
+        self.prefetch(slot);
+        slot
+    }
+
+    /// Starts to load what the key in `slot` points to, such as a string's text.
+    #[inline]
+    pub(super) fn prefetch_key(&self, slot: Slot) {
+        if let Some(row) = self.rows.get(slot.0 as usize) {
+            row.key.hash(&mut Prefetcher);
+        }
+    }
+
+    #[inline]
+    fn prefetch(&self, slot: Slot) {
+        // A row may run on into the cache line in which the next one begins.
+        prefetch_index(&self.rows, slot.0 as usize);
+        prefetch_index(&self.rows, slot.0 as usize + 1);
+    }
+
+    /// As [`Self::locate`], which it spares if `guess` is right.
+    #[inline]
+    pub(super) fn confirm(&mut self, key: &K, guess: Slot) -> Slot {
+        match self.rows.get(guess.0 as usize) {
+            Some(row) if row.stamp != BLANK && row.key == *key => guess,
+            _ => self.locate(key),
+        }
+    }
+
+    /// The slot of `key`, which is made if there is none.
+    pub(super) fn locate(&mut self, key: &K) -> Slot {
+        let hash = self.hash(key);
+        self.find(hash, key).unwrap_or_else(|| self.allocate(hash, key.clone()))
+    }
+
+    #[cold]
+    fn allocate(&mut self, hash: KeyHash, key: K) -> Slot {
+        let row = Row { key, value: None, stamp: BLANK };
+        let slot = match self.free.pop() {
+            Some(slot) => {
+                self.rows[slot.0 as usize] = row;
+                slot
+            }
+            None => {
+                let slot = u32::try_from(self.rows.len()).expect("a task holds under 2^32 keys");
+                self.rows.push(row);
+                Slot(slot)
+            }
+        };
+        self.directory.insert(hash, slot);
+        slot
+    }
+
+    #[cold]
+    fn release(&mut self, slot: Slot) {
+        self.rows[slot.0 as usize].stamp = BLANK;
+        if self.directory.remove(self.hash(&self.rows[slot.0 as usize].key), slot) {
+            self.free.push(slot);
+        }
+    }
+
+    #[inline]
+    fn note_write(&mut self, slot: Slot) {
+        let row = &mut self.rows[slot.0 as usize];
+        if row.stamp != self.stamp {
+            if self.stamp & DIRTY > row.stamp & DIRTY {
+                self.dirty.push(slot);
+            }
+            row.stamp = self.stamp;
+            self.last_written_era = self.stamp >> 1;
+        }
+        if row.value.is_none() {
+            self.graves.push_back((self.stamp >> 1, slot));
+        }
+    }
+
+    /// Saves the value in `slot` for whoever needs it as it is now.
+    #[inline]
+    fn preserve(&mut self, slot: Slot) {
+        if self.capture.is_some() || self.undo.is_some() {
+            self.preserve_slowly(slot);
+        }
+    }
+
+    #[inline(never)]
+    fn preserve_slowly(&mut self, slot: Slot) {
+        let (row, era) = (&mut self.rows[slot.0 as usize], self.stamp >> 1);
+        if let Some(undo) = &mut self.undo {
+            undo.push((slot, row.value.clone()));
+        }
+        if let Some(Capture { scan, rescued }) = &mut self.capture
+            && scan.has_yet_to_reach(slot.0 as usize)
+            && row.era().is_some_and(|written| scan.wants(written))
+        {
+            standfast_replication::Probe::CopiedOnWrite.hit();
+            rescued.add(&row.key, row.value.as_ref());
+            row.stamp = era << 1;
+            self.last_written_era = era;
+            if row.value.is_none() {
+                self.graves.push_back((era, slot));
+            }
+        }
+    }
+
+    /// Between entries: says whether writes go on the dirty list, and in which era they fall.
+    pub(super) fn set_stamp(&mut self, era: u64, tracked: bool) {
+        self.stamp = era << 1 | u64::from(tracked);
+    }
+
+    pub(super) fn take_dirty(&mut self) -> Changes<K, V> {
+        let mut changes = Changes::with_capacity(self.dirty.len());
+        for (index, slot) in self.dirty.iter().enumerate() {
+            self.dirty.get(index + 16).inspect(|&&ahead| self.prefetch(ahead));
+            let row = &mut self.rows[slot.0 as usize];
+            row.stamp &= !DIRTY;
+            if row.value.is_some() || !standfast_replication::Bug::MissDeletedKey.is_planted() {
+                changes.add(&row.key, row.value.as_ref());
+            }
+        }
+        self.dirty.clear();
+        changes
+    }
+
+    /// A scan of the rows written in `since..until`.
+    pub(super) fn scan(&self, since: u64, until: u64) -> Scan {
+        let slots = if self.last_written_era < since { 0 } else { self.rows.len() };
+        Scan::new(slots, since..until)
+    }
+
+    /// Adds the next piece of `scan` to `changes`.
+    pub(super) fn read(&self, scan: &mut Scan, most_rows: usize, changes: &mut Changes<K, V>) {
+        let most_bytes = changes.bytes() + (256 << 10);
+        let mut rows_left = most_rows;
+        // Passing over a row costs far less than copying one.
+        for _ in 0..most_rows * 16 {
+            let Some(row) = scan.next().map(|slot| &self.rows[slot]) else { break };
+            if row.era().is_some_and(|written| scan.wants(written)) {
+                changes.add(&row.key, row.value.as_ref());
+                rows_left -= 1;
+                if rows_left == 0 || changes.bytes() >= most_bytes {
+                    break;
+                }
+            }
+        }
+    }
+
+    pub(super) fn set_capture(&mut self, since: Option<u64>) {
+        let scan = since.map(|since| self.scan(since, self.stamp >> 1));
+        self.capture = scan.map(|scan| Capture { scan, rescued: Changes::with_capacity(0) });
+    }
+
+    pub(super) fn read_capture(&mut self, most_rows: usize) -> Option<Changes<K, V>> {
+        let Capture { mut scan, mut rescued } = self.capture.take()?;
+        self.read(&mut scan, most_rows, &mut rescued);
+        if !scan.is_done() {
+            self.capture = Some(Capture { scan, rescued: Changes::with_capacity(0) });
+        }
+        Some(rescued)
+    }
+
+    /// Frees some graves from before `era`, and returns whether there are more.
+    pub(super) fn free_graves(&mut self, era: u64) -> bool {
+        for _ in 0..4096 {
+            let Some((_, slot)) = self.graves.pop_front_if(|(dug, _)| *dug < era) else {
+                return false;
+            };
+            let row = &self.rows[slot.0 as usize];
+            if row.value.is_none() && row.era().is_some_and(|written| written < era) {
+                self.release(slot);
+            }
+        }
+        true
+    }
+
+    pub(super) fn set_undo(&mut self, on: bool) {
+        self.undo = on.then(Vec::new);
+    }
+
+    pub(super) fn undo_writes(&mut self) {
+        for (slot, value) in self.undo.take().into_iter().flatten().rev() {
+            self.replace(slot, value);
+        }
+    }
+}
+
+impl<K, V, X> Drop for Table<K, V, X> {
+    /// While the kernel takes back a large block, no other thread can get memory from it. A table
+    /// is dropped just when its successor needs some, so it goes in small steps, with rests.
+    fn drop(&mut self) {
+        const STEP_BYTES: usize = 2 << 20;
+        while size_of_val(&self.rows[..]) > 4 * STEP_BYTES {
+            std::thread::sleep(std::time::Duration::from_micros(500));
+            self.rows.truncate(self.rows.len() - STEP_BYTES.div_ceil(size_of::<Row<K, V>>()));
+            self.rows.shrink_to_fit();
+        }
+    }
+}
+
+/// Lending a value to user code, which may or may not write it. No index could follow that.
+impl<K: Key, V: Data> Table<K, V> {
+    #[inline]
+    pub(crate) fn open(&mut self, key: &K, guess: Slot) -> Slot {
+        let slot = self.confirm(key, guess);
+        self.preserve(slot);
+        slot
+    }
+
+    #[inline]
+    pub(crate) fn lend(&mut self, slot: Slot) -> &mut Option<V> {
+        &mut self.rows[slot.0 as usize].value
+    }
+
+    #[inline(always)]
+    pub(crate) fn close(&mut self, slot: Slot, written: bool) {
+        let row = &self.rows[slot.0 as usize];
+        if row.stamp == BLANK && row.value.is_none() {
+            self.release(slot);
+        } else if written {
+            self.note_write(slot);
+        }
+    }
+}
+
+/// Hashing is the one way to learn where the bytes of a key of any type are.
+struct Prefetcher;
+
+impl Hasher for Prefetcher {
+    #[inline]
+    fn write(&mut self, bytes: &[u8]) {
+        prefetch_index(bytes, 0);
+    }
+
+    fn finish(&self) -> u64 {
+        0
+    }
+}

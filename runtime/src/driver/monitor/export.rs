@@ -1,0 +1,150 @@
+//! A snapshot as metrics. One table serves the `metrics` facade and Prometheus alike.
+
+use std::collections::BTreeMap;
+
+use metrics::Label;
+use parking_lot::Mutex;
+
+use super::{Snapshot, TaskSnapshot};
+use crate::base::event::Event;
+
+/// A name, what it means, and its value. A name that ends in `_total` is a counter.
+type Metric<T> = (&'static str, &'static str, fn(&T) -> Option<f64>);
+
+macro_rules! table {
+    ($($name:literal, $help:literal, |$it:ident| $value:expr;)*) => {
+        &[$((concat!("standfast_", $name), $help, |$it| Option::<f64>::from($value)),)*]
+    };
+}
+
+const OF_JOB: &[Metric<Snapshot>] = table! {
+    "healthy", "1 if the job makes progress.", |it| f64::from(it.health.problems.is_empty());
+    "records_in_total", "Records that sources gave.", |it| it.report.records_in as f64;
+    "records_out_total", "Records that sinks took.", |it| it.report.records_out as f64;
+    "failovers_total", "Tasks that got a new primary.", |it| it.report.failovers as f64;
+    "rollbacks_total", "Returns to a checkpoint.", |it| it.report.rollbacks as f64;
+    "last_failover_gap_seconds", "From the latest failure until work went on.", |it| last_gap(it);
+    "checkpoints_total", "Completed checkpoints.", |it| it.report.checkpoints as f64;
+    "checkpoint_duration_seconds", "How long the latest checkpoint took.",
+        |it| it.checkpoint.as_ref().map(|it| it.took.as_secs_f64());
+    "checkpoint_bytes", "What the latest checkpoint wrote.",
+        |it| it.checkpoint.as_ref().map(|it| (it.state_bytes + it.in_flight_bytes) as f64);
+    "checkpoint_age_seconds", "The age of the latest checkpoint.",
+        |it| it.checkpoint_age.as_secs_f64();
+    "slack_seconds", "How far output is behind input.", |it| it.slack.as_secs_f64();
+    "availability_ratio", "The share of time with the slack in its limit.", |it| it.availability;
+};
+
+const OF_TASK: &[Metric<TaskSnapshot>] = table! {
+    "task_records_per_second", "Records taken in.", |it| it.records_per_second;
+    "task_busy_ratio", "The share of time at work.", |it| it.busy;
+    "task_backpressured_ratio", "The share of time without room.", |it| it.backpressured;
+    "task_queue_bytes", "Input that is not yet processed.", |it| it.queue_bytes as f64;
+    "task_outbox_bytes", "Output that is not yet acknowledged.", |it| it.outbox_bytes as f64;
+    "task_watermark_timestamp_seconds", "Event time, since 1970.",
+        |it| it.watermark.map(|time| time.as_millis() as f64 / 1000.0);
+    "task_late_total", "Records that came too late.", |it| it.late as f64;
+    "task_dead_letters_total", "Records that were set aside.", |it| it.dead_letters as f64;
+    "task_state_rows", "Keys, items and timers in state.", |it| it.state_rows as f64;
+    "task_state_bytes", "State in the latest checkpoint.", |it| it.state_bytes as f64;
+    "task_standbys", "Followers in sync.", |it| it.standbys.len() as f64;
+    "task_standby_lag_entries", "Entries that followers lack.", |it| it.standby_lag as f64;
+    "task_epoch", "Rises with each failover.", |it| it.epoch as f64;
+};
+
+const ROLE: (&str, &str) = (
+    "standfast_task_role",
+    "What this process has of the task: 2 the primary, 1 a follower, 0 nothing.",
+);
+
+fn last_gap(snapshot: &Snapshot) -> Option<f64> {
+    snapshot.timeline.iter().rev().find_map(|(_, event)| match event {
+        Event::Recovered { gap, .. } => Some(gap.as_secs_f64()),
+        _ => None,
+    })
+}
+
+fn role(task: &TaskSnapshot, node: Option<&String>) -> f64 {
+    match node {
+        Some(node) if *node != task.primary => f64::from(task.standbys.contains(node)),
+        _ => 2.0,
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Exporter {
+    /// Of each counter. A rollback lowers the job's counts, and Prometheus would take a counter
+    /// that falls for one that has started again from 0.
+    highest: Mutex<BTreeMap<(&'static str, Vec<Label>), f64>>,
+}
+
+impl Exporter {
+    /// Hands `take` every sample, those of one metric together.
+    fn each(
+        &self,
+        snapshot: &Snapshot,
+        mut take: impl FnMut(&'static str, &'static str, &[Label], f64),
+    ) {
+        let mut take = |name: &'static str, help, labels: &[Label], mut value: f64| {
+            if name.ends_with("_total") {
+                let mut highest = self.highest.lock();
+                let highest = highest.entry((name, labels.to_vec())).or_default();
+                value = highest.max(value);
+                *highest = value;
+            }
+            take(name, help, labels, value);
+        };
+        // Prometheus keeps the label `job` for itself.
+        let job = [Label::new("pipeline", snapshot.job.clone())];
+        for (name, help, value) in OF_JOB {
+            value(snapshot).into_iter().for_each(|value| take(name, help, &job, value));
+        }
+        let labels = |task: &TaskSnapshot| {
+            let operator = Label::new("operator", task.name.operator().to_owned());
+            [job[0].clone(), operator, Label::new("task", task.name.index().to_string())]
+        };
+        let tasks: Vec<_> = snapshot.tasks.iter().map(|task| (task, labels(task))).collect();
+        for (name, help, value) in OF_TASK {
+            for (task, labels) in &tasks {
+                value(task).into_iter().for_each(|value| take(name, help, labels, value));
+            }
+        }
+        for (task, labels) in &tasks {
+            take(ROLE.0, ROLE.1, labels, role(task, snapshot.node.as_ref()));
+        }
+    }
+
+    pub(super) fn to_facade(&self, snapshot: &Snapshot) {
+        let mut described = "";
+        self.each(snapshot, |name, help, labels, value| {
+            let is_new = std::mem::replace(&mut described, name) != name;
+            if name.ends_with("_total") {
+                is_new.then(|| metrics::describe_counter!(name, help));
+                metrics::counter!(name, labels.iter()).absolute(value as u64);
+            } else {
+                is_new.then(|| metrics::describe_gauge!(name, help));
+                metrics::gauge!(name, labels.iter()).set(value);
+            }
+        });
+    }
+
+    /// The text that Prometheus scrapes.
+    #[cfg(feature = "monitor")]
+    pub(crate) fn to_prometheus(&self, snapshot: &Snapshot) -> String {
+        let (mut text, mut described) = (String::new(), "");
+        self.each(snapshot, |name, help, labels, value| {
+            if std::mem::replace(&mut described, name) != name {
+                let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+                text += &format!("# HELP {name} {help}\n# TYPE {name} {kind}\n");
+            }
+            let quote = |label: &Label| {
+                let value =
+                    label.value().replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
+                format!("{}=\"{value}\"", label.key())
+            };
+            let labels: Vec<_> = labels.iter().map(quote).collect();
+            text += &format!("{name}{{{}}} {value}\n", labels.join(","));
+        });
+        text
+    }
+}

@@ -1,0 +1,259 @@
+//! Seeing what a job is doing.
+//!
+//! Primaries and the main thread write to a board, and anyone can read a snapshot off it. Reading
+//! asks nothing of the job, so it works best when the job is stuck.
+
+mod export;
+mod health;
+mod snapshot;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use dashmap::DashMap;
+use parking_lot::Mutex;
+use standfast_replication::{Fence, HostId, JobRecord, TaskId, Time};
+
+use self::export::Exporter;
+pub use self::snapshot::{Health, Snapshot, TaskSnapshot, Wait};
+use crate::base::config::Commit;
+use crate::base::error::Error;
+use crate::base::event::{Checkpoint, Event, Report, TaskName};
+use crate::base::time::Timestamp;
+use crate::dataflow::graph::Plan;
+use crate::dataflow::logic::Counters;
+use crate::engine::replica::Vitals;
+
+const SAMPLE_PERIOD: Duration = Duration::from_secs(1);
+const MOST_SAMPLES: usize = 300;
+/// Of checkpoints, and again of other events, so that the one kind does not crowd out the other.
+const MOST_EVENTS: usize = 200;
+
+/// How a task changed over the last sample period.
+#[derive(Clone, Copy, Default)]
+struct Trend {
+    last: Vitals,
+    records_per_second: f64,
+    busy: f64,
+    blocked: f64,
+    /// When its watermark was last seen to move.
+    advanced: Time,
+}
+
+/// The nodes of a cluster that this one knows of.
+#[derive(Clone, Default, PartialEq)]
+pub(crate) struct Nodes {
+    pub(crate) me: HostId,
+    pub(crate) names: BTreeMap<HostId, String>,
+    pub(crate) supervisor: Option<HostId>,
+}
+
+struct State {
+    plan: Arc<Plan>,
+    record: Arc<JobRecord>,
+    nodes: Option<Nodes>,
+    now: Time,
+    /// The counts that come from events.
+    tally: Report,
+    /// The latest checkpoint, and when it completed or else the job began.
+    checkpoint: (Option<Checkpoint>, Time),
+    checkpoints: VecDeque<(Timestamp, Event)>,
+    incidents: VecDeque<(Timestamp, Event)>,
+    /// The last error of each task's connector, and of the job's store, and when it came.
+    setbacks: BTreeMap<Option<TaskName>, (Time, String)>,
+    /// Since when some task has had no primary that reports.
+    recovering: Option<Time>,
+    trends: BTreeMap<TaskId, Trend>,
+    slack: VecDeque<(Timestamp, Duration)>,
+    sampled: Time,
+    /// The time in which the slack was within its limit, and all time, since the job first ran.
+    kept_up: (Duration, Duration),
+    ended: Option<String>,
+}
+
+pub(crate) struct Board {
+    vitals: DashMap<TaskId, Vitals>,
+    state: Mutex<State>,
+    pub(crate) exporter: Exporter,
+}
+
+fn push_bounded<T>(queue: &mut VecDeque<T>, most: usize, item: T) {
+    queue.drain(..(queue.len() + 1).saturating_sub(most));
+    queue.push_back(item);
+}
+
+impl Board {
+    pub(crate) fn new(plan: Arc<Plan>, now: Time) -> Self {
+        let state = State {
+            plan,
+            record: Arc::default(),
+            nodes: None,
+            now,
+            tally: Report::default(),
+            checkpoint: (None, now),
+            checkpoints: VecDeque::new(),
+            incidents: VecDeque::new(),
+            setbacks: BTreeMap::new(),
+            recovering: None,
+            trends: BTreeMap::new(),
+            slack: VecDeque::new(),
+            sampled: now,
+            kept_up: Default::default(),
+            ended: None,
+        };
+        Self { vitals: DashMap::new(), state: Mutex::new(state), exporter: Exporter::default() }
+    }
+
+    /// Changes a task's vitals, unless a later primary has reported.
+    pub(crate) fn update(&self, task: TaskId, fence: Fence, change: impl FnOnce(&mut Vitals)) {
+        let mut known = self.vitals.entry(task).or_default();
+        if known.fence < fence {
+            *known = Vitals { fence, watermark: known.watermark, ..Vitals::default() };
+        }
+        if known.fence == fence {
+            change(&mut known);
+        }
+    }
+
+    /// The latest vitals of the tasks that `wanted` picks.
+    pub(crate) fn vitals(&self, wanted: impl Fn(TaskId, &Vitals) -> bool) -> Vec<(TaskId, Vitals)> {
+        let all = self.vitals.iter().map(|entry| (*entry.key(), *entry.value()));
+        all.filter(|(task, vitals)| wanted(*task, vitals)).collect()
+    }
+
+    pub(crate) fn show(&self, record: Arc<JobRecord>, plan: Arc<Plan>) {
+        let mut state = self.state.lock();
+        (state.record, state.plan) = (record, plan);
+    }
+
+    #[cfg(feature = "cluster")]
+    pub(crate) fn show_nodes(&self, nodes: Nodes) {
+        self.state.lock().nodes = Some(nodes);
+    }
+
+    pub(crate) fn close(&self, error: Option<&Error>) {
+        let ended =
+            error.map_or("the job has ended".into(), |it| format!("the job has failed: {it}"));
+        self.state.lock().ended = Some(ended);
+    }
+
+    pub(crate) fn note(&self, event: &Event, now: Time) {
+        let state = &mut *self.state.lock();
+        state.now = state.now.max(now);
+        let mut kept = &mut state.incidents;
+        match event {
+            Event::Failover { .. } => state.tally.failovers += 1,
+            Event::Rollback { .. } => state.tally.rollbacks += 1,
+            Event::CheckpointCompleted(checkpoint) => {
+                state.tally.checkpoints += 1;
+                state.checkpoint = (Some(checkpoint.clone()), now);
+                kept = &mut state.checkpoints;
+            }
+            Event::Retrying { task, error } => {
+                return drop(state.setbacks.insert(task.clone(), (now, error.clone())));
+            }
+            Event::CheckpointStarted { .. } | Event::DeadLetter(_) => return,
+            _ => {}
+        }
+        push_bounded(kept, MOST_EVENTS, (Timestamp::of(now), event.clone()));
+    }
+
+    /// Moves the board's clock, and once a second takes a sample.
+    pub(crate) fn tick(&self, now: Time) {
+        let mut state = self.state.lock();
+        state.now = now;
+        let vitals = self.current(&state);
+        let is_whole = !vitals.is_empty() && vitals.len() == state.record.tasks.len();
+        state.recovering = (!is_whole).then(|| state.recovering.unwrap_or(now));
+        let span = now - state.sampled;
+        if span < SAMPLE_PERIOD {
+            return;
+        }
+        state.sampled = now;
+        let old = std::mem::take(&mut state.trends);
+        let trend = |(&task, &vitals): (&TaskId, &Vitals)| {
+            (task, Trend::after(old.get(&task), vitals, now))
+        };
+        state.trends = vitals.iter().map(trend).collect();
+        if is_whole || !state.slack.is_empty() {
+            let slack = state.slack_now(&vitals);
+            let within =
+                if slack <= state.plan.config.monitor_slack { span } else { Duration::ZERO };
+            state.kept_up = (state.kept_up.0 + within, state.kept_up.1 + span);
+            push_bounded(&mut state.slack, MOST_SAMPLES, (Timestamp::of(now), slack));
+        }
+        drop(state);
+        self.exporter.to_facade(&self.snapshot());
+    }
+
+    /// The vitals of the primaries that the record names.
+    fn current(&self, state: &State) -> BTreeMap<TaskId, Vitals> {
+        let record = &state.record;
+        let is_current = |task: TaskId, vitals: &Vitals| {
+            task.0 < record.tasks.len() && record.fence(task) == vitals.fence
+        };
+        self.vitals(is_current).into_iter().collect()
+    }
+
+    pub(crate) fn report(&self) -> Report {
+        let tasks = self.vitals(|_, _| true);
+        let generation = tasks.iter().map(|(_, vitals)| vitals.fence.generation).max();
+        let current = tasks.iter().filter(|(_, it)| Some(it.fence.generation) == generation);
+        let Counters { records_in, records_out, late, dead_letters } =
+            current.map(|(_, vitals)| vitals.counters).sum();
+        Report { records_in, records_out, late, dead_letters, ..self.state.lock().tally.clone() }
+    }
+
+    pub(crate) fn snapshot(&self) -> Snapshot {
+        let report = self.report();
+        let state = self.state.lock();
+        state.snapshot(report, &self.current(&state))
+    }
+}
+
+impl Trend {
+    fn after(old: Option<&Self>, last: Vitals, now: Time) -> Self {
+        let mut trend = Self { last, advanced: now, ..Self::default() };
+        let Some(old) = old else { return trend };
+        if old.last.watermark == last.watermark {
+            trend.advanced = old.advanced;
+        }
+        // A task that rests takes no reading, so one after a rest spans all of it.
+        let span = (last.at - old.last.at).as_secs_f64();
+        if old.last.fence == last.fence && span > 0.0 {
+            let share =
+                |new: Duration, old| (new.saturating_sub(old).as_secs_f64() / span).min(1.0);
+            trend.records_per_second = last.records.saturating_sub(old.last.records) as f64 / span;
+            trend.busy = share(last.busy, old.last.busy);
+            trend.blocked = share(last.blocked, old.last.blocked);
+        }
+        trend
+    }
+}
+
+impl State {
+    /// By how much the checkpoint that should have come by now is late.
+    fn checkpoint_overdue(&self) -> Duration {
+        (self.now - self.checkpoint.1).saturating_sub(self.plan.config.checkpoint_interval)
+    }
+
+    /// How far output is behind input.
+    fn slack_now(&self, vitals: &BTreeMap<TaskId, Vitals>) -> Duration {
+        let now = Timestamp::of(self.now).as_millis();
+        let behind = |watermark: Timestamp| {
+            Duration::from_millis(now.saturating_sub(watermark.as_millis()).max(0) as u64)
+        };
+        let in_event_time = vitals.values().filter_map(|it| it.watermark).map(behind);
+        let in_queues = vitals.values().map(|it| it.delay);
+        let recovering = self.recovering.map(|since| self.now - since);
+        let uncommitted =
+            (self.plan.commit() == Commit::Checkpoint).then(|| self.checkpoint_overdue());
+        in_event_time
+            .chain(in_queues)
+            .chain(recovering)
+            .chain(uncommitted)
+            .max()
+            .unwrap_or_default()
+    }
+}

@@ -1,0 +1,201 @@
+//! A job at one moment, as the application sees it.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+use serde::Serialize;
+use standfast_replication::{HostId, TaskId};
+
+use super::State;
+use crate::base::config::Mode;
+use crate::base::event::{Checkpoint, Event, Report, TaskName};
+use crate::base::time::Timestamp;
+use crate::engine::replica::{Blocker, Vitals};
+
+/// What a job is doing. See [`Handle::snapshot`](crate::Handle::snapshot).
+///
+/// Figures of tasks are up to half a second old, and rates are those of the last second.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Snapshot {
+    /// The job's name.
+    pub job: String,
+    /// When the snapshot was taken.
+    pub time: Timestamp,
+    /// In a cluster: this node.
+    pub node: Option<String>,
+    /// In a cluster: the node that supervises, if this one hears any.
+    pub supervisor: Option<String>,
+    /// Whether the job makes progress, and why not.
+    pub health: Health,
+    /// The job's counts.
+    pub report: Report,
+    /// Every task, sources first.
+    pub tasks: Vec<TaskSnapshot>,
+    /// The latest checkpoint since this start.
+    pub checkpoint: Option<Checkpoint>,
+    /// The time since that completed, or else since this start.
+    pub checkpoint_age: Duration,
+    /// How far output is behind input: the clock less the lowest watermark, or the longest time
+    /// that a record has waited for a task or for an overdue checkpoint, whichever is greater.
+    pub slack: Duration,
+    /// The slack once a second, for the last five minutes.
+    pub slack_history: Vec<(Timestamp, Duration)>,
+    /// The share of time, from 0 to 1, in which the slack was within
+    /// [`Config::monitor_slack`](crate::Config::monitor_slack).
+    pub availability: f64,
+    /// The last 200 checkpoints, and the last 200 failovers and other incidents, oldest first.
+    pub timeline: Vec<(Timestamp, Event)>,
+}
+
+/// Whether a job makes progress.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Health {
+    /// Why the job, or part of it, makes no progress. It is healthy if there is nothing here.
+    pub problems: Vec<String>,
+    /// What else an operator of the job would want to know.
+    pub notes: Vec<String>,
+}
+
+/// One task of a [`Snapshot`].
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct TaskSnapshot {
+    /// Which task.
+    pub name: TaskName,
+    /// The operators that feed its operator.
+    pub inputs: Vec<String>,
+    /// How it is protected.
+    pub mode: Mode,
+    /// It rises with each failover.
+    pub epoch: u64,
+    /// The node that has its primary, or in one process the thread.
+    pub primary: String,
+    /// Those that have a follower in sync.
+    pub standbys: Vec<String>,
+    /// Those that have one that is catching up.
+    pub joining: Vec<String>,
+    /// How many entries its slowest follower, or its journal, has yet to confirm.
+    pub standby_lag: u64,
+    /// The records that it takes in.
+    pub records_per_second: f64,
+    /// The share of time, from 0 to 1, in which its primary works.
+    pub busy: f64,
+    /// The share of time in which it may not take input.
+    pub backpressured: f64,
+    /// Why it may not now.
+    pub waits_for: Option<Wait>,
+    /// The input that it has yet to process.
+    pub queue_bytes: u64,
+    /// The output that it keeps until that is acknowledged.
+    pub outbox_bytes: u64,
+    /// Its event time. Sources and sinks have none.
+    pub watermark: Option<Timestamp>,
+    /// Records that came too late.
+    pub late: u64,
+    /// Records that it set aside.
+    pub dead_letters: u64,
+    /// Keys, items and timers in its state. Deleted ones count until the next checkpoint.
+    pub state_rows: u64,
+    /// The size of its state in the latest checkpoint.
+    pub state_bytes: u64,
+}
+
+/// Why a task takes no input.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub enum Wait {
+    /// This task has yet to process its output.
+    Task(TaskName),
+    /// Its standbys, or its journal, have yet to confirm its work.
+    Standby,
+    /// Only a checkpoint can free what it keeps.
+    Checkpoint,
+    /// Its destination is slow, its calls are all under way, or its operator is unavailable.
+    Outside,
+}
+
+impl fmt::Display for Wait {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Task(task) => task.fmt(f),
+            Self::Standby => f.write_str("its standby or journal"),
+            Self::Checkpoint => f.write_str("a checkpoint"),
+            Self::Outside => f.write_str("the world outside the job"),
+        }
+    }
+}
+
+impl State {
+    pub(super) fn snapshot(&self, report: Report, vitals: &BTreeMap<TaskId, Vitals>) -> Snapshot {
+        let task = |task| self.task(task, vitals.get(&task).copied().unwrap_or_default());
+        let tasks: Vec<_> = (0..self.record.tasks.len()).map(TaskId).map(task).collect();
+        let mut timeline: Vec<_> =
+            self.checkpoints.iter().chain(&self.incidents).cloned().collect();
+        timeline.sort_by_key(|(time, _)| *time);
+        let (kept_up, all) = self.kept_up;
+        Snapshot {
+            job: self.plan.graph.name.clone(),
+            time: Timestamp::of(self.now),
+            node: self.nodes.as_ref().map(|nodes| self.host(nodes.me)),
+            supervisor: self.nodes.as_ref().and_then(|it| it.supervisor).map(|it| self.host(it)),
+            health: self.health(&tasks, vitals),
+            report,
+            tasks,
+            checkpoint: self.checkpoint.0.clone(),
+            checkpoint_age: self.now - self.checkpoint.1,
+            slack: self.slack_now(vitals),
+            slack_history: self.slack.iter().copied().collect(),
+            availability: if all.is_zero() { 1.0 } else { kept_up.div_duration_f64(all) },
+            timeline,
+        }
+    }
+
+    fn host(&self, host: HostId) -> String {
+        match &self.nodes {
+            Some(nodes) => {
+                nodes.names.get(&host).cloned().unwrap_or_else(|| format!("node {host}"))
+            }
+            None => format!("thread {host}"),
+        }
+    }
+
+    fn task(&self, task: TaskId, vitals: Vitals) -> TaskSnapshot {
+        let (plan, record) = (&self.plan, &self.record.tasks[task.0]);
+        let (operator, trend) =
+            (plan.operator(task), self.trends.get(&task).copied().unwrap_or_default());
+        let wait = |blocker| match blocker {
+            Blocker::Task(task) => Wait::Task(plan.name(task)),
+            Blocker::Followers => Wait::Standby,
+            Blocker::Checkpoint => Wait::Checkpoint,
+            Blocker::Outside => Wait::Outside,
+        };
+        TaskSnapshot {
+            name: plan.name(task),
+            inputs: operator
+                .inputs
+                .iter()
+                .map(|&it| plan.shape.operators[it].name.clone())
+                .collect(),
+            mode: operator.mode,
+            epoch: record.epoch.0,
+            primary: self.host(record.primary.host),
+            standbys: record.in_sync.iter().map(|seat| self.host(seat.host)).collect(),
+            joining: record.joining.iter().map(|joiner| self.host(joiner.seat.host)).collect(),
+            standby_lag: vitals.uncommitted_entries,
+            records_per_second: trend.records_per_second,
+            busy: trend.busy,
+            backpressured: trend.blocked,
+            waits_for: vitals.blocker.map(wait),
+            queue_bytes: vitals.queue_bytes,
+            outbox_bytes: vitals.outbox_bytes,
+            watermark: vitals.watermark,
+            late: vitals.counters.late,
+            dead_letters: vitals.counters.dead_letters,
+            state_rows: vitals.state_rows,
+            state_bytes: record.chain.base_bytes + record.chain.added_bytes,
+        }
+    }
+}

@@ -1,0 +1,270 @@
+//! A primary's part in one checkpoint: deciding when to cut, then capturing and writing.
+
+use std::time::Duration;
+
+use standfast_replication::{
+    Alignment, Barrier, CheckpointId, Cut, EntryIndex, Pending, Position, Probe, Queue, Receipt,
+    Snapshot, Stored, Time,
+};
+
+use super::{Context, Notification, Returned};
+use crate::base::config::Commit;
+use crate::base::error::{ErrorKind, Result};
+use crate::dataflow::flow::Chunk;
+use crate::dataflow::state::Rows;
+use crate::engine::store::{InFlight, TaskPart};
+use crate::engine::task::Task;
+
+/// Rows are written in files of about this size, one at a time, which bounds the memory they take.
+const FILE_BYTES: usize = 8 << 20;
+
+/// Before the cut.
+pub(super) struct Approach {
+    pub(super) id: CheckpointId,
+    heard: Time,
+    /// When the task could first have cut. It takes no input from then on.
+    arrived: Option<Time>,
+    /// Whether every channel is at its barrier, so that even the backlog can wait.
+    pub(super) aligned: bool,
+}
+
+impl Approach {
+    pub(super) fn new(id: CheckpointId, now: Time) -> Self {
+        Self { id, heard: now, arrived: None, aligned: false }
+    }
+
+    pub(super) fn has_arrived(&self) -> bool {
+        self.arrived.is_some()
+    }
+
+    /// Whether to cut now, or else when to ask again at the latest.
+    pub(super) fn check(
+        &mut self,
+        pending: Pending,
+        task: &Task,
+        cx: &Context,
+    ) -> Result<(), Option<Time>> {
+        let timeout = cx.config().alignment_timeout;
+        if self.arrived.is_none() {
+            let aligned = is_aligned(self.id, task);
+            self.aligned = aligned;
+            match pending.alignment {
+                Alignment::Unaligned => {}
+                Alignment::Aligned | Alignment::Auto if aligned => {}
+                Alignment::Drained if aligned && !task.is_suspended() => {}
+                Alignment::Auto if cx.now >= self.heard + timeout => Probe::AlignmentTimedOut.hit(),
+                Alignment::Auto => return Err(Some(self.heard + timeout)),
+                Alignment::Aligned | Alignment::Drained => return Err(None),
+            }
+        }
+        // A sink waits for a token that covers all it has, so that this checkpoint publishes it.
+        // If the sink is stalled, the records are stored instead.
+        let arrived = *self.arrived.get_or_insert(cx.now);
+        let channels = cx.stage.plan.task(cx.task).outputs.len();
+        let staged = task.outboxes.get(channels).is_some_and(|staged| !staged.queue().is_empty());
+        if !staged || !waits_for_token(pending, cx) {
+            return Ok(());
+        }
+        let patience = match pending.alignment {
+            Alignment::Aligned | Alignment::Drained => return Err(None),
+            _ if pending.last => timeout.saturating_mul(10),
+            _ => timeout.max(Duration::from_millis(1)),
+        };
+        if cx.now >= arrived + patience { Ok(()) } else { Err(Some(arrived + patience)) }
+    }
+}
+
+pub(super) fn waits_for_token(pending: Pending, cx: &Context) -> bool {
+    pending.last || cx.stage.plan.shape.commit == Commit::Checkpoint
+}
+
+fn is_aligned(id: CheckpointId, task: &Task) -> bool {
+    let channels = &task.inboxes[..task.backlog()];
+    channels.iter().all(|inbox| inbox.barrier(id).is_some_and(|at| inbox.consumed() >= at))
+}
+
+/// Which file a write was for.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum File {
+    Rows,
+    InFlight,
+}
+
+/// After the cut.
+pub(super) struct Snapshotting {
+    pub(super) cut: Cut<Chunk>,
+    entry: EntryIndex,
+    summary: Snapshot,
+    part: TaskPart,
+    /// The table being captured. `None` when all are.
+    table: Option<usize>,
+    rows: Vec<Rows>,
+    writing_rows: bool,
+    /// Taken once every receiver has answered.
+    backlog: Option<Queue<Chunk>>,
+    writing_in_flight: bool,
+    /// What the supervisor is to hear, and whether it has.
+    outcome: Option<Notification>,
+    pub(super) told: bool,
+}
+
+impl Snapshotting {
+    /// Starts on the cut that the task has just sealed.
+    pub(super) fn new(
+        task: &mut Task,
+        journal_from: u64,
+        poisoned: bool,
+        cx: &Context,
+    ) -> Result<Self> {
+        let id = task.cut.id;
+        let base = cx.record.latest_own().filter(|_| !cx.own().chain.is_worn());
+        task.logic.each_table(|table| table.begin_capture(Some(base.unwrap_or_default())));
+        let backlog = task.inboxes[task.backlog()].waiting(Position(0));
+        let calm = !poisoned && backlog.is_empty() && !task.is_due() && is_aligned(id, task);
+        // A sink's receiver is the outside world, which has what the tokens cover.
+        let channels = cx.stage.plan.task(cx.task).outputs.len();
+        if let Some(staged) = task.outboxes.get_mut(channels) {
+            let position = staged.queue().start();
+            let answer = Some(Barrier { checkpoint: id, position });
+            staged.receive(Receipt {
+                received: position,
+                credit: position,
+                acknowledged: position,
+                answer,
+            });
+        }
+        let part = TaskPart {
+            progress: task.progress()?,
+            ends: task.output_positions(),
+            rows: Vec::new(),
+            is_base: base.is_none(),
+            in_flight: None,
+            in_flight_bytes: 0,
+            stored_channels: Vec::new(),
+            suspended: task.is_suspended(),
+            journal_from,
+        };
+        Ok(Self {
+            cut: Cut::new(id, &task.inboxes[..task.backlog()], &task.outboxes),
+            entry: task.entry,
+            summary: Snapshot { id, is_base: part.is_base, row_bytes: 0, calm },
+            part,
+            table: Some(0),
+            rows: Vec::new(),
+            writing_rows: false,
+            backlog: Some(backlog),
+            writing_in_flight: false,
+            outcome: None,
+            told: false,
+        })
+    }
+
+    pub(super) fn id(&self) -> CheckpointId {
+        self.summary.id
+    }
+
+    /// Does a bounded amount of work, and returns whether there is more to do at once.
+    pub(super) fn work(
+        &mut self,
+        task: &mut Task,
+        released: EntryIndex,
+        most_rows: usize,
+        cx: &mut Context,
+    ) -> bool {
+        let mut busy = false;
+        if released >= self.entry {
+            let channels = task.backlog();
+            self.cut.announce(&mut task.inboxes[..channels], &mut task.outboxes);
+        }
+        if self.outcome.is_none() {
+            busy = self.capture(task, most_rows, cx);
+            self.store_in_flight(task, cx);
+            let captured = self.table.is_none() && self.rows.is_empty() && !self.writing_rows;
+            let stored = self.backlog.is_none() && !self.writing_in_flight;
+            if captured && stored && released >= self.entry {
+                let snapshot = || Notification::Snapshot(self.summary, Box::new(self.part.clone()));
+                self.outcome.get_or_insert_with(snapshot);
+            }
+        }
+        if let Some(outcome) = self.outcome.as_ref().filter(|_| !self.told) {
+            self.told = true;
+            cx.notify(outcome.clone());
+        }
+        busy
+    }
+
+    fn capture(&mut self, task: &mut Task, most_rows: usize, cx: &mut Context) -> bool {
+        let is_full =
+            |rows: &[Rows]| rows.iter().map(|rows| rows.bytes).sum::<usize>() >= FILE_BYTES;
+        if let Some(index) = self.table.filter(|_| !is_full(&self.rows)) {
+            match task.logic.table(index).map(|table| table.capture(most_rows)) {
+                Some(Some(piece)) => self.rows.extend(piece),
+                Some(None) => self.table = Some(index + 1),
+                None => self.table = None,
+            }
+        }
+        let more = self.table.is_some() && !is_full(&self.rows);
+        if more || self.writing_rows || self.rows.is_empty() {
+            return more;
+        }
+        let (id, rows, store) = (self.id(), std::mem::take(&mut self.rows), cx.stage.store.clone());
+        let name =
+            TaskPart::file_name(id, cx.task, cx.fence(), &format!("rows{}", self.part.rows.len()));
+        self.part.rows.push(name.clone());
+        self.writing_rows = true;
+        cx.call(true, async move {
+            Returned::Written(id, File::Rows, TaskPart::write_rows(&*store, &name, &rows).await)
+        });
+        self.table.is_some()
+    }
+
+    fn store_in_flight(&mut self, task: &Task, cx: &mut Context) {
+        if self.backlog.is_none() {
+            return;
+        }
+        let outputs = match self.cut.stored(&task.outboxes) {
+            Stored::Waiting => return,
+            Stored::Mismatch => {
+                return self.decline("a receiver cut outside what its sender holds");
+            }
+            Stored::Ready(outputs) => outputs,
+        };
+        let in_flight = InFlight { outputs, backlog: self.backlog.take().unwrap_or_default() };
+        let channels = 0..in_flight.outputs.len();
+        self.part.stored_channels =
+            channels.filter(|&n| !in_flight.outputs[n].is_empty()).collect();
+        if self.part.stored_channels.is_empty() && in_flight.backlog.is_empty() {
+            return;
+        }
+        let (id, store) = (self.id(), cx.stage.store.clone());
+        let name = TaskPart::file_name(id, cx.task, cx.fence(), "in-flight");
+        self.part.in_flight = Some(name.clone());
+        self.writing_in_flight = true;
+        cx.call(true, async move {
+            let written = TaskPart::write_in_flight(&*store, &name, &in_flight).await;
+            Returned::Written(id, File::InFlight, written)
+        });
+    }
+
+    /// Takes a write's outcome. What cannot be encoded never will be, so that fails the job.
+    pub(super) fn written(&mut self, file: File, outcome: Result<u64>) -> Result<()> {
+        match (file, outcome) {
+            (File::Rows, Ok(bytes)) => {
+                self.writing_rows = false;
+                self.summary.row_bytes += bytes;
+            }
+            (File::InFlight, Ok(bytes)) => {
+                self.writing_in_flight = false;
+                self.part.in_flight_bytes = bytes;
+            }
+            (_, Err(error)) if error.kind() == ErrorKind::Store => self.decline(&error.to_string()),
+            (_, Err(error)) => return Err(error),
+        }
+        Ok(())
+    }
+
+    fn decline(&mut self, reason: &str) {
+        let declined = Notification::Declined(self.id(), reason.to_owned());
+        self.outcome.get_or_insert(declined);
+    }
+}

@@ -1,0 +1,103 @@
+//! Getting a replica its task, off the worker's thread.
+
+use std::sync::Arc;
+
+use standfast_replication::{Backoff, Cause, CheckpointId, Completed, Fence, Mode, TaskId, Time};
+
+use super::{Context, Notification, Returned, Stage, Stop};
+use crate::base::error::{ErrorKind, Result};
+use crate::engine::store::{Journal, Recovered};
+use crate::engine::task::Task;
+
+pub(super) struct Loaded {
+    pub(super) task: Box<Task>,
+    pub(super) recovered: Option<Recovered>,
+}
+
+#[derive(Clone, Copy)]
+enum Origin {
+    /// The task as this checkpoint has it, or a fresh one.
+    Whole(Option<Completed>),
+    /// Only rows, to join from.
+    Rows(Option<CheckpointId>),
+}
+
+pub(super) struct Loader {
+    /// Fixed by the first record, as the log that a standby is sent begins there.
+    origin: Origin,
+    under_way: bool,
+    retry: Backoff,
+}
+
+impl Loader {
+    pub(super) fn new(cx: &Context) -> Self {
+        let origin = match cx.own().joiner(cx.me) {
+            Some(joiner) => Origin::Rows(joiner.from),
+            None => Origin::Whole(cx.record.latest()),
+        };
+        Self { origin, under_way: false, retry: Backoff::default() }
+    }
+
+    pub(super) fn start(&mut self, cx: &mut Context) {
+        let is_keeper = cx.mode() == Mode::UpstreamBackup;
+        if self.under_way || !self.retry.is_over(cx.now) || (is_keeper && !cx.is_primary()) {
+            return;
+        }
+        self.under_way = true;
+        let origin = if is_keeper { Origin::Whole(cx.record.latest()) } else { self.origin };
+        let journaled = cx.mode() == Mode::Changelog;
+        let reads = journaled || !matches!(origin, Origin::Whole(None) | Origin::Rows(None));
+        let load = load(cx.stage.clone(), cx.task, cx.fence(), origin, journaled);
+        cx.call(reads, async { Returned::Loaded(load.await) });
+    }
+
+    /// The task, unless loading has to be tried again.
+    pub(super) fn finish(
+        &mut self,
+        loaded: Result<Option<Box<Loaded>>>,
+        cx: &mut Context,
+    ) -> Result<Option<Box<Loaded>>, Stop> {
+        self.under_way = false;
+        match loaded {
+            Ok(Some(loaded)) => Ok(Some(loaded)),
+            Ok(None) => Err(Stop::Crash(Cause::Killed)),
+            Err(error) => {
+                let failing_for = self.retry.fail(cx.now);
+                if error.kind() != ErrorKind::Store || failing_for > cx.config().retry_for {
+                    return Err(error.into());
+                }
+                cx.notify(Notification::Retrying(error.to_string()));
+                Ok(None)
+            }
+        }
+    }
+
+    pub(super) fn deadline(&self, now: Time) -> Option<Time> {
+        self.retry.deadline(now)
+    }
+}
+
+/// `None` means that a later primary has the journal.
+async fn load(
+    stage: Arc<Stage>,
+    id: TaskId,
+    fence: Fence,
+    origin: Origin,
+    journaled: bool,
+) -> Result<Option<Box<Loaded>>> {
+    let store = &*stage.store;
+    let mut task = Box::new(Task::new(stage.plan.clone(), id, stage.job));
+    let mut segment = 0;
+    match origin {
+        Origin::Whole(checkpoint) => {
+            segment = task.load(store, checkpoint, fence.generation).await?;
+        }
+        Origin::Rows(Some(checkpoint)) => task.load_for_join(store, checkpoint).await?,
+        Origin::Rows(None) => {}
+    }
+    if !journaled {
+        return Ok(Some(Box::new(Loaded { task, recovered: None })));
+    }
+    let recovered = Journal::recover(store, (id, fence), segment, task.entry).await?;
+    Ok(recovered.map(|recovered| Box::new(Loaded { task, recovered: Some(recovered) })))
+}

@@ -1,0 +1,362 @@
+//! A replica: one copy of a task, as a pure state machine.
+//!
+//! It takes [`Input`]s, does a bounded amount of work when asked to, and leaves [`Effects`]. It
+//! reads no clock and does no I/O, so actix and the simulator drive the very same code. Every
+//! replica starts as a follower, and becomes the primary when the job record says so.
+
+mod checkpointing;
+mod joining;
+mod journaling;
+mod loading;
+mod message;
+mod primary;
+mod restoring;
+mod standby;
+
+use std::sync::Arc;
+
+use standfast_replication::{
+    Cause, CheckpointId, Fence, JobRecord, Mode, ReplicaId, TaskId, TaskRecord, Time,
+};
+
+use self::loading::{Loaded, Loader};
+pub use self::message::{Call, Effects, Envelope, Message, Notification};
+use self::primary::Primary;
+pub(crate) use self::primary::{Blocker, Vitals};
+use self::standby::Standby;
+use crate::base::codec::Packet;
+use crate::base::error::{Caught, Error, Result, contain, contain_async};
+use crate::dataflow::graph::Plan;
+use crate::dataflow::logic::{Answer, Counters};
+use crate::engine::store::Store;
+use crate::engine::task::{Pace, Task};
+
+/// What all replicas of one generation share.
+pub struct Stage {
+    /// The tasks.
+    pub plan: Arc<Plan>,
+    pub(crate) store: Arc<dyn Store>,
+    pub(crate) job: u64,
+}
+
+impl std::fmt::Debug for Stage {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Stage").field("plan", &self.plan).finish_non_exhaustive()
+    }
+}
+
+/// The outcome of a [`Call`].
+pub struct Reply(Result<Returned, Caught>);
+
+enum Returned {
+    Loaded(Result<Option<Box<Loaded>>>),
+    Logic(Answer),
+    Journaled(Result<bool>),
+    Written(CheckpointId, checkpointing::File, Result<u64>),
+}
+
+impl std::fmt::Debug for Reply {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Reply")
+    }
+}
+
+/// Something that happened to a replica.
+#[derive(Debug)]
+pub enum Input {
+    /// A job record.
+    Record(Arc<JobRecord>),
+    /// A message from another replica.
+    Message(Envelope<Message>),
+    /// A call returned.
+    Reply(Reply),
+    /// Messages to or from this replica, or else the supervisor, may have been lost.
+    Reconnected(Option<ReplicaId>),
+    /// A numbered request for one key's state.
+    Query(u64, Packet),
+    /// An injected fault.
+    Panic,
+}
+
+/// What one call of [`Replica::work`] came to.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Worked {
+    /// The units of work done, by which the driver fits the stride to its time budget.
+    pub units: u64,
+    /// Whether to call again without waiting for an input.
+    pub busy: bool,
+    /// When to call again at the latest.
+    pub deadline: Option<Time>,
+}
+
+/// Why a replica stops.
+enum Stop {
+    /// Another replica can carry on.
+    Crash(Cause),
+    /// None could.
+    Fail(Error),
+    /// One of its calls did not return.
+    Unwound(Caught),
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::Fail(error)
+    }
+}
+
+/// Who a replica is, what it knows of the job, and what it wants done.
+struct Context {
+    me: ReplicaId,
+    task: TaskId,
+    stage: Arc<Stage>,
+    record: Arc<JobRecord>,
+    now: Time,
+    effects: Effects,
+}
+
+impl Context {
+    fn own(&self) -> &TaskRecord {
+        &self.record.tasks[self.task.0]
+    }
+
+    fn mode(&self) -> Mode {
+        self.own().spec.mode
+    }
+
+    fn config(&self) -> &crate::Config {
+        &self.stage.plan.config
+    }
+
+    fn fence(&self) -> Fence {
+        self.record.fence(self.task)
+    }
+
+    fn is_primary(&self) -> bool {
+        self.own().primary.replica == self.me
+    }
+
+    fn envelope<T>(&self, body: T) -> Envelope<T> {
+        Envelope { from: self.me, task: self.task, fence: self.fence(), body }
+    }
+
+    fn send(&mut self, to: ReplicaId, message: Message) {
+        self.effects.messages.push((to, self.envelope(message)));
+    }
+
+    fn notify(&mut self, notification: Notification) {
+        self.effects.notifications.push(self.envelope(notification));
+    }
+
+    fn call(&mut self, blocking: bool, call: impl Future<Output = Returned> + Send + 'static) {
+        let future = Box::pin(async move { Reply(contain_async(call).await) });
+        self.effects.calls.push(Call { blocking, future });
+    }
+
+    /// The checkpoint before whose cut deleted rows need no longer be remembered. A standby that
+    /// joins from an older one still has to hear of them.
+    fn horizon(&self) -> CheckpointId {
+        let joiners = self.own().joining.iter().filter_map(|joiner| joiner.from);
+        joiners.chain(self.record.latest_own()).min().unwrap_or_default()
+    }
+}
+
+enum Role {
+    Following(Standby),
+    Leading(Box<Primary>),
+    /// It does nothing more, but repeats why to each new supervisor.
+    Gone(Option<Notification>),
+}
+
+/// One copy of a task.
+pub struct Replica {
+    cx: Context,
+    role: Role,
+    loader: Loader,
+    /// Absent until it is loaded, which a keeper leaves until it is promoted.
+    task: Option<Box<Task>>,
+    seed: u64,
+}
+
+impl std::fmt::Debug for Replica {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Replica").field("id", &self.cx.me).finish_non_exhaustive()
+    }
+}
+
+impl Replica {
+    /// The replica that `record` names `me`. All its randomness comes from `seed`.
+    pub fn new(
+        me: ReplicaId,
+        task: TaskId,
+        stage: Arc<Stage>,
+        record: Arc<JobRecord>,
+        seed: u64,
+    ) -> Self {
+        let mut cx = Context { me, task, stage, record, now: Time(0), effects: Effects::default() };
+        let role = Role::Following(Standby::new(&mut cx));
+        Self { loader: Loader::new(&cx), cx, role, task: None, seed }
+    }
+
+    /// What the replica wants done. The driver drains this after each call.
+    pub fn effects(&mut self) -> &mut Effects {
+        &mut self.cx.effects
+    }
+
+    /// Who it is.
+    pub fn id(&self) -> ReplicaId {
+        self.cx.me
+    }
+
+    /// The task that it is a copy of.
+    pub fn name(&self) -> crate::TaskName {
+        self.cx.stage.plan.name(self.cx.task)
+    }
+
+    /// Its task's record counts as far as they are committed, if it is the primary.
+    pub fn counters(&self) -> Option<(TaskId, Fence, Counters)> {
+        let Role::Leading(primary) = &self.role else { return None };
+        Some((self.cx.task, self.cx.fence(), primary.counters()?))
+    }
+
+    /// Whether it is a primary that may not take input.
+    pub(crate) fn is_blocked(&self) -> bool {
+        let (Role::Leading(primary), Some(task)) = (&self.role, &self.task) else { return false };
+        primary.blocker(task, &self.cx).is_some()
+    }
+
+    /// A reading of its condition, if it is the primary.
+    pub(crate) fn vitals(&mut self) -> Option<(TaskId, Vitals)> {
+        let Role::Leading(primary) = &mut self.role else { return None };
+        Some((self.cx.task, primary.vitals(self.task.as_mut()?, &self.cx)?))
+    }
+
+    /// Checks that all its state would survive being stored.
+    pub fn audit(&mut self) -> Result<()> {
+        let mut outcome = Ok(());
+        if let (Some(task), Role::Leading(_)) = (&mut self.task, &self.role) {
+            task.logic.each_table(|table| outcome = outcome.clone().and_then(|()| table.audit()));
+        }
+        outcome
+    }
+
+    /// Takes an input. This is quick; call [`Self::work`] afterwards.
+    pub fn handle(&mut self, input: Input, now: Time) {
+        self.guard(now, |replica| replica.take(input));
+    }
+
+    /// Does a bounded amount of work.
+    pub fn work(&mut self, now: Time, pace: Pace<'_>) -> Worked {
+        self.guard(now, |replica| replica.step(pace)).unwrap_or_default()
+    }
+
+    pub(crate) fn is_checkpointing(&self) -> bool {
+        self.cx.record.pending.is_some()
+    }
+
+    /// Runs `body`, which may run user code. If it fails, the state is never touched again.
+    fn guard<R>(
+        &mut self,
+        now: Time,
+        body: impl FnOnce(&mut Self) -> Result<R, Stop>,
+    ) -> Option<R> {
+        self.cx.now = now;
+        let last_words = match contain(|| body(self)) {
+            Ok(Ok(value)) => return Some(value),
+            Err(caught) | Ok(Err(Stop::Unwound(caught))) => match caught.users() {
+                Ok(message) => Notification::Crashed(Cause::Panicked(message)),
+                Err(bug) => Notification::Failed(bug),
+            },
+            Ok(Err(Stop::Crash(cause))) => Notification::Crashed(cause),
+            Ok(Err(Stop::Fail(error))) if self.cx.is_primary() => Notification::Failed(error),
+            Ok(Err(Stop::Fail(error))) => Notification::Crashed(Cause::Broken(error.to_string())),
+        };
+        self.cx.notify(last_words.clone());
+        self.role = Role::Gone(Some(last_words));
+        None
+    }
+
+    fn take(&mut self, input: Input) -> Result<(), Stop> {
+        let (cx, task) = (&mut self.cx, self.task.as_deref_mut());
+        match (input, &mut self.role, task) {
+            (Input::Record(record), ..) => self.take_record(record),
+            (Input::Reconnected(None), Role::Gone(Some(last_words)), _) => {
+                cx.notify(last_words.clone());
+            }
+            (_, Role::Gone(_), _) => {}
+            (Input::Panic, ..) => std::panic::resume_unwind(Box::new("an injected fault")),
+            (Input::Reply(Reply(Err(caught))), ..) => return Err(Stop::Unwound(caught)),
+            (Input::Reply(Reply(Ok(Returned::Loaded(loaded)))), ..) => self.take_loaded(loaded)?,
+            (input, Role::Following(standby), task) => standby.take(input, task, cx)?,
+            (input, Role::Leading(primary), Some(task)) => primary.take(input, task, cx)?,
+            (_, Role::Leading(_), None) => {}
+        }
+        Ok(())
+    }
+
+    fn take_record(&mut self, record: Arc<JobRecord>) {
+        let cx = &mut self.cx;
+        if !record.supersedes(&cx.record) {
+            return;
+        }
+        let named =
+            record.generation == cx.record.generation && record.tasks[cx.task.0].names(cx.me);
+        if !named {
+            self.role = Role::Gone(None);
+            return;
+        }
+        let old = std::mem::replace(&mut cx.record, record);
+        match (&mut self.role, &mut self.task) {
+            (Role::Following(standby), _) => standby.take_record(cx),
+            (Role::Leading(primary), Some(task)) => primary.take_record(&old, task, cx),
+            (Role::Gone(Some(last_words)), _) if old.term != cx.record.term => {
+                cx.notify(last_words.clone());
+            }
+            _ => {}
+        }
+    }
+
+    fn take_loaded(&mut self, loaded: Result<Option<Box<Loaded>>>) -> Result<(), Stop> {
+        let Some(loaded) = self.loader.finish(loaded, &mut self.cx)? else { return Ok(()) };
+        let Loaded { task, recovered } = *loaded;
+        let task = self.task.insert(task);
+        match (recovered, &mut self.role) {
+            (Some(recovered), role) => {
+                let primary = Primary::from_journal(recovered, task, &mut self.cx, self.seed);
+                *role = Role::Leading(Box::new(primary));
+            }
+            (None, Role::Following(standby)) => standby.greet(true, &mut self.cx),
+            (None, _) => {}
+        }
+        Ok(())
+    }
+
+    fn step(&mut self, pace: Pace<'_>) -> Result<Worked, Stop> {
+        let cx = &mut self.cx;
+        if self.task.is_none() && !matches!(self.role, Role::Gone(_)) {
+            self.loader.start(cx);
+        }
+        if let Some(task) = self.task.as_deref_mut().filter(|_| cx.is_primary()) {
+            self.role = match std::mem::replace(&mut self.role, Role::Gone(None)) {
+                Role::Following(standby) => Role::Leading(Box::new(Primary::promoted(
+                    standby.into_log(cx),
+                    task,
+                    cx,
+                    self.seed,
+                ))),
+                role => role,
+            };
+        }
+        let mut worked = match (&mut self.role, self.task.as_deref_mut()) {
+            (Role::Following(standby), task) => standby.work(task, cx, pace)?,
+            (Role::Leading(primary), Some(task)) => primary.work(task, cx, pace)?,
+            _ => return Ok(Worked::default()),
+        };
+        if let Some(task) = &mut self.task {
+            let horizon = cx.horizon();
+            task.logic.each_table(|table| worked.busy |= table.reclaim(horizon));
+        }
+        worked.deadline = worked.deadline.or(self.loader.deadline(cx.now));
+        Ok(worked)
+    }
+}

@@ -1,0 +1,116 @@
+//! What a primary can tell of its own condition.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use standfast_replication::{Fence, Outbox, Position, TaskId, Time, Weigh};
+
+use super::Primary;
+use crate::base::time::Timestamp;
+use crate::dataflow::logic::Counters;
+use crate::dataflow::shape::Role;
+use crate::engine::replica::Context;
+use crate::engine::task::Task;
+
+/// With this many samples unconsumed, the delay is that of the oldest anyway.
+const MOST_MARKS: usize = 64;
+
+/// Why a task takes no input.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Blocker {
+    Task(TaskId),
+    Followers,
+    Checkpoint,
+    Outside,
+}
+
+/// One reading of a primary. The totals count from when it took over.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Vitals {
+    pub(crate) fence: Fence,
+    pub(crate) counters: Counters,
+    /// By the clock of its own node.
+    pub(crate) at: Time,
+    pub(crate) records: u64,
+    pub(crate) busy: Duration,
+    pub(crate) blocked: Duration,
+    pub(crate) blocker: Option<Blocker>,
+    pub(crate) queue_bytes: u64,
+    pub(crate) outbox_bytes: u64,
+    pub(crate) state_rows: u64,
+    pub(crate) uncommitted_entries: u64,
+    pub(crate) watermark: Option<Timestamp>,
+    /// The task whose watermark is the lowest, and whether another input is ahead of it.
+    pub(crate) slowest: Option<(TaskId, bool)>,
+    /// How long its oldest output that is not consumed has waited.
+    pub(crate) delay: Duration,
+}
+
+/// Where the outboxes ended at earlier readings, for as long as that is not consumed.
+#[derive(Default)]
+pub(super) struct Marks(VecDeque<(Time, Vec<Position>)>);
+
+impl Marks {
+    fn delay(&mut self, task: &Task, now: Time) -> Duration {
+        let ends = task.output_positions();
+        if self.0.len() < MOST_MARKS && self.0.back().is_none_or(|(_, last)| *last != ends) {
+            self.0.push_back((now, ends));
+        }
+        let is_consumed = |(_, ends): &mut (Time, Vec<Position>)| {
+            task.outboxes.iter().map(Outbox::credit).zip(ends).all(|(credit, end)| credit >= *end)
+        };
+        while self.0.pop_front_if(is_consumed).is_some() {}
+        self.0.front().map_or(Duration::ZERO, |(since, _)| now - *since)
+    }
+}
+
+impl Primary {
+    pub(in crate::engine::replica) fn blocker(&self, task: &Task, cx: &Context) -> Option<Blocker> {
+        let outputs = &cx.stage.plan.task(cx.task).outputs;
+        if self.has_room(task, cx) {
+            (!task.logic.accepts_input()).then_some(Blocker::Outside)
+        } else if !self.is_quorate(cx) {
+            Some(Blocker::Followers)
+        } else if let Some(channel) = self.full_channel(task, cx) {
+            let outbox = &task.outboxes[channel];
+            let receiver =
+                outputs.get(channel).map_or(Blocker::Outside, |it| Blocker::Task(it.task));
+            Some(if outbox.credit() < outbox.released() { receiver } else { Blocker::Followers })
+        } else if self.pinned_bytes(task, cx) > 0 {
+            Some(Blocker::Checkpoint)
+        } else {
+            Some(Blocker::Followers)
+        }
+    }
+
+    pub(in crate::engine::replica) fn vitals(
+        &mut self,
+        task: &mut Task,
+        cx: &Context,
+    ) -> Option<Vitals> {
+        let (plan, counters) = (&cx.stage.plan, self.counters()?);
+        let mut state_rows = 0;
+        task.logic.each_table(|table| state_rows += table.rows());
+        let queued = task.inboxes.iter().map(|inbox| inbox.queue().bytes_from(inbox.consumed()));
+        let outboxes = task.outboxes.iter().map(|outbox| outbox.queue().bytes());
+        let sender = |(channel, lags): (usize, bool)| {
+            Some((plan.task(cx.task).inputs.get(channel)?.task, lags))
+        };
+        let is_sink = plan.operator(cx.task).role == Role::Sink;
+        Some(Vitals {
+            fence: cx.fence(),
+            counters,
+            records: if is_sink { counters.records_out } else { task.records_taken },
+            blocker: self.blocker(task, cx),
+            queue_bytes: queued.sum::<usize>() as u64,
+            outbox_bytes: outboxes.sum::<usize>() as u64,
+            state_rows: state_rows as u64,
+            uncommitted_entries: task.entry.0.saturating_sub(self.log.commit().0),
+            watermark: task.clock.shown(),
+            slowest: task.clock.slowest().and_then(sender),
+            delay: self.marks.delay(task, cx.now),
+            ..Vitals::default()
+        })
+    }
+}

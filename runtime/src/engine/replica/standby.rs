@@ -1,0 +1,114 @@
+//! A replica while it follows: a standby applies committed entries, and a keeper only holds them.
+
+use standfast_replication::{Cause, EntryIndex, Fence, Follower, Log, Mode, ReplicaId};
+
+use super::{Context, Envelope, Input, Message, Stop, Worked};
+use crate::engine::task::{Entry, Pace, Replayed, Task};
+
+pub(super) struct Standby {
+    log: Follower<Entry>,
+    /// A joining standby has no place in the log until it is sent an image.
+    needs_image: bool,
+    /// Who sent the entries. The job record may not have told us yet.
+    primary: Option<ReplicaId>,
+    told: Option<(Fence, EntryIndex)>,
+}
+
+pub(super) fn diverged() -> Stop {
+    let reason = "it computed other output than its primary did; in this mode an operator must be \
+                  deterministic, and take time and randomness from its context";
+    Stop::Crash(Cause::Diverged(reason.to_owned()))
+}
+
+impl Standby {
+    pub(super) fn new(cx: &mut Context) -> Self {
+        let joining = cx.own().joiner(cx.me).is_some();
+        let needs_image = joining && cx.mode() != Mode::UpstreamBackup;
+        let log = Follower::new(cx.fence(), joining);
+        let mut standby = Self { log, needs_image, primary: None, told: None };
+        standby.greet(false, cx);
+        standby
+    }
+
+    /// Asks for the log. A joiner waits until it has loaded, as the primary will wait for it.
+    pub(super) fn greet(&mut self, loaded: bool, cx: &mut Context) {
+        self.told = None;
+        if !cx.is_primary() && (loaded || !self.needs_image) {
+            cx.send(cx.own().primary.replica, Message::Follow);
+        }
+    }
+
+    pub(super) fn take_record(&mut self, cx: &Context) {
+        self.log.promise(cx.fence());
+    }
+
+    pub(super) fn take(
+        &mut self,
+        input: Input,
+        task: Option<&mut Task>,
+        cx: &mut Context,
+    ) -> Result<(), Stop> {
+        match input {
+            Input::Message(Envelope { body: Message::Hail, .. }) | Input::Reconnected(Some(_)) => {
+                self.greet(task.is_some(), cx);
+            }
+            Input::Message(Envelope {
+                from,
+                task: of,
+                fence,
+                body: Message::Append { append, image },
+            }) if of == cx.task && fence.generation == cx.record.generation => {
+                let (after, floor) = (append.after, append.floor);
+                if self.needs_image {
+                    let (Some(task), Some(image)) = (task, image) else { return Ok(()) };
+                    if !self.log.accept(fence, append) {
+                        return Ok(());
+                    }
+                    task.set_image(&image, after)?;
+                    self.needs_image = false;
+                } else if !self.log.accept(fence, append) {
+                    return Ok(());
+                }
+                self.primary = Some(from);
+                if cx.mode() == Mode::UpstreamBackup {
+                    self.log.trim(floor);
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    pub(super) fn work(
+        &mut self,
+        task: Option<&mut Task>,
+        cx: &mut Context,
+        pace: Pace<'_>,
+    ) -> Result<Worked, Stop> {
+        let mut worked = Worked::default();
+        let mut caught_up = cx.mode() == Mode::UpstreamBackup;
+        if let Some(task) = task {
+            if let Some(entry) = self.log.committed(task.entry.next()) {
+                match task.replay(entry, cx.me, pace)? {
+                    Replayed::Done => self.log.trim(task.entry),
+                    Replayed::Partly(units) => worked.units = units,
+                    Replayed::Starved | Replayed::Diverged => return Err(diverged()),
+                }
+            }
+            worked.busy = self.log.committed(task.entry.next()).is_some();
+            caught_up = !worked.busy;
+        }
+        // Speaking only when caught up is what bounds a slow standby's lag.
+        let held = self.log.held().filter(|&held| caught_up && self.told != Some(held));
+        if let (Some((fence, index)), Some(primary)) = (held, self.primary) {
+            self.told = held;
+            let held = Envelope { fence, ..cx.envelope(Message::Held(index)) };
+            cx.effects.messages.push((primary, held));
+        }
+        Ok(worked)
+    }
+
+    pub(super) fn into_log(self, cx: &Context) -> Log<Entry> {
+        self.log.promote(cx.own().in_sync.iter().map(|seat| seat.replica))
+    }
+}

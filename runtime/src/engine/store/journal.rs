@@ -1,0 +1,159 @@
+//! A task's log in the store, for the mode `changelog`.
+//!
+//! Segments are numbered, and each number can be created once. A successor takes the next number
+//! with an empty segment, which settles what it inherits. Clean-up frees old numbers again, so a
+//! successor also leaves a seal, and a writer looks for a newer seal after every write.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use standfast_replication::{Bug, EntryIndex, Fence, Generation, Probe, TaskId};
+
+use super::{Store, create, list, numbers, read, try_read, write};
+use crate::base::codec::Kind;
+use crate::base::error::{Result, fail};
+use crate::engine::task::Entry;
+
+#[derive(Serialize, Deserialize)]
+struct Segment {
+    fence: Fence,
+    after: EntryIndex,
+    entries: Vec<Entry>,
+}
+
+/// One primary's hold on a journal.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Journal {
+    task: TaskId,
+    fence: Fence,
+    /// The segment to write next.
+    pub(crate) next: u64,
+}
+
+/// A sealed journal, and the entries in it that a checkpoint does not cover.
+pub(crate) struct Recovered {
+    pub(crate) journal: Journal,
+    pub(crate) entries: Vec<Entry>,
+}
+
+impl Journal {
+    pub(super) const SEGMENTS: &str = "journal/";
+    pub(super) const SEALS: &str = "seals/";
+
+    /// Reads every segment of `generation`, and returns how many there are. From the segment that
+    /// `needed_from` gives for a task, up to its last, none may be missing.
+    pub(super) async fn verify(
+        store: &dyn Store,
+        generation: Generation,
+        needed_from: impl Fn(TaskId) -> Option<u64>,
+    ) -> Result<usize> {
+        let names = list(store, &format!("{}{generation}-", Self::SEGMENTS)).await?;
+        let mut tasks = BTreeMap::<_, Vec<_>>::new();
+        for [_, task, number] in names.iter().filter_map(|name| numbers(name)) {
+            tasks.entry(TaskId(task as usize)).or_default().push(number);
+        }
+        let mut count = 0;
+        for (task, listed) in tasks {
+            let journal = Self { task, fence: Fence { generation, ..Fence::default() }, next: 0 };
+            let from = needed_from(task).unwrap_or(u64::MAX);
+            // Clean-up may take these at any time.
+            for &number in listed.iter().filter(|&&number| number < from) {
+                let name = journal.name(Self::SEGMENTS, number);
+                count += try_read::<Segment>(store, Kind::Journal, &name).await?.iter().count();
+            }
+            for number in from..=listed.into_iter().max().unwrap_or_default() {
+                read::<Segment>(store, Kind::Journal, &journal.name(Self::SEGMENTS, number))
+                    .await?;
+                count += 1;
+            }
+        }
+        Ok(count)
+    }
+
+    fn prefix(&self, folder: &str) -> String {
+        format!("{folder}{}-{}-", self.fence.generation, self.task.0)
+    }
+
+    fn name(&self, folder: &str, number: u64) -> String {
+        format!("{}{number:012}", self.prefix(folder))
+    }
+
+    async fn highest(&self, store: &dyn Store, folder: &str) -> Result<Option<u64>> {
+        let names = list(store, &self.prefix(folder)).await?;
+        Ok(names.iter().filter_map(|name| numbers(name)).map(|[_, _, number]| number).max())
+    }
+
+    async fn is_ours(&self, store: &dyn Store) -> Result<bool> {
+        let ours = self.highest(store, Self::SEALS).await? == Some(self.fence.epoch.0);
+        if !ours {
+            Probe::JournalFenced.hit();
+        }
+        Ok(ours)
+    }
+
+    /// Shuts out earlier primaries, and reads the entries after `after`, from segment `from` on.
+    /// `None` means that a later primary has done so already.
+    pub(crate) async fn recover(
+        store: &dyn Store,
+        (task, fence): (TaskId, Fence),
+        from: u64,
+        after: EntryIndex,
+    ) -> Result<Option<Recovered>> {
+        let mut journal = Self { task, fence, next: from };
+        write(store, Kind::Journal, &journal.name(Self::SEALS, fence.epoch.0), &()).await?;
+        let listed = journal.highest(store, Self::SEGMENTS).await?;
+        let mut entries = Vec::new();
+        while journal.is_ours(store).await? {
+            let last = EntryIndex(after.0 + entries.len() as u64);
+            let name = journal.name(Self::SEGMENTS, journal.next);
+            let empty = Segment { fence, after: last, entries: Vec::new() };
+            let past_the_end = Some(journal.next) > listed;
+            if past_the_end && Bug::UnsealedJournal.is_planted() {
+                return Ok(Some(Recovered { journal, entries }));
+            }
+            journal.next += 1;
+            if past_the_end && create(store, Kind::Journal, &name, &empty).await? {
+                let ours = journal.is_ours(store).await?;
+                return Ok(ours.then_some(Recovered { journal, entries }));
+            }
+            let segment: Segment = read(store, Kind::Journal, &name).await?;
+            let Some(known) = last.0.checked_sub(segment.after.0) else {
+                fail!(Corrupt, "{} does not follow on from entry {last}", store.locate(&name));
+            };
+            entries.extend(segment.entries.into_iter().skip(known as usize));
+        }
+        Ok(None)
+    }
+
+    /// Writes the next segment. Returns false if this primary is fenced. It may be retried.
+    pub(crate) async fn append(
+        self,
+        store: &dyn Store,
+        after: EntryIndex,
+        entries: Vec<Entry>,
+    ) -> Result<bool> {
+        let name = self.name(Self::SEGMENTS, self.next);
+        let segment = Segment { fence: self.fence, after, entries };
+        if Bug::UnsealedJournal.is_planted() {
+            return write(store, Kind::Journal, &name, &segment).await.map(|_| true);
+        }
+        if !create(store, Kind::Journal, &name, &segment).await? {
+            let found = try_read::<Segment>(store, Kind::Journal, &name).await?;
+            if found.is_none_or(|found| found.fence != self.fence) {
+                Probe::JournalFenced.hit();
+                return Ok(false);
+            }
+        }
+        self.is_ours(store).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn its_names_are_pinned() {
+        crate::base::codec::assert_pinned::<Segment>("journal-1");
+    }
+}

@@ -1,0 +1,149 @@
+//! Where checkpoints, journals and the job record are kept.
+
+mod cleanup;
+mod folder;
+mod inventory;
+mod journal;
+mod manifest;
+mod memory;
+mod record;
+
+#[cfg(feature = "cluster")]
+mod shared;
+
+use std::io;
+
+use futures::future::BoxFuture;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub(crate) use self::cleanup::clean_up;
+pub use self::folder::{Disk, Folder};
+pub(crate) use self::folder::{TEMPORARY, tolerate};
+pub use self::inventory::verify;
+#[cfg(feature = "cli")]
+pub(crate) use self::inventory::{Inventory, Verified};
+pub(crate) use self::journal::{Journal, Recovered};
+pub use self::manifest::TaskPart;
+pub(crate) use self::manifest::{InFlight, Manifest, Savepoint};
+pub use self::memory::Memory;
+pub(crate) use self::record::Saved;
+#[cfg(feature = "cluster")]
+pub(crate) use self::shared::{WithRegistry, identity};
+use crate::base::codec::{self, Kind};
+
+use crate::base::error::{Error, ErrorKind, Result, fail};
+
+/// The file by which the nodes of a cluster know their store.
+const IDENTITY: &str = "job/identity";
+
+/// The outcome of one store operation.
+pub type Pending<'a, T> = BoxFuture<'a, io::Result<T>>;
+
+/// Named objects, each written whole. A write that succeeds is durable. One that fails may or
+/// may not have happened. Calls may block their thread.
+pub trait Store: Send + Sync + 'static {
+    /// An object's bytes, if it exists.
+    fn get<'a>(&'a self, name: &'a str) -> Pending<'a, Option<Vec<u8>>>;
+    /// Writes an object, replacing any of that name.
+    fn put<'a>(&'a self, name: &'a str, bytes: Vec<u8>) -> Pending<'a, ()>;
+    /// Writes an object unless one has that name, and returns whether it did.
+    fn create<'a>(&'a self, name: &'a str, bytes: Vec<u8>) -> Pending<'a, bool>;
+    /// The names that start with `prefix`, in order. A prefix includes a folder and its slash.
+    fn list<'a>(&'a self, prefix: &'a str) -> Pending<'a, Vec<String>>;
+    /// Deletes those of the objects that exist, in any order. All tasks write at once, so where a
+    /// deletion costs as much as a write, deleting one by one would fall ever further behind.
+    fn delete<'a>(&'a self, names: &'a [String]) -> Pending<'a, ()>;
+    /// Where a person would find the object.
+    fn locate(&self, name: &str) -> String;
+    /// Where the job record is kept, if that is not among the objects.
+    fn registry(&self) -> Option<&dyn Registry> {
+        None
+    }
+}
+
+/// One value with a version, changed by compare-and-swap.
+pub trait Registry: Send + Sync + 'static {
+    /// The value, if there is one.
+    fn read(&self) -> Pending<'_, Option<Vec<u8>>>;
+    /// Writes `bytes`, unless the value has this version or a later one, which is then returned.
+    fn swap(&self, version: u64, bytes: Vec<u8>) -> Pending<'_, Option<Vec<u8>>>;
+    /// Where a person would find the value.
+    fn locate(&self) -> String;
+}
+
+fn failed(store: &dyn Store, verb: &str, name: &str) -> impl FnOnce(io::Error) -> Error + use<> {
+    let context = format!("cannot {verb} {}", store.locate(name));
+    |error| Error::new(ErrorKind::Store, error).within(context)
+}
+
+/// Each file holds its own name, so that one in the wrong place is noticed.
+fn seal(kind: Kind, name: &str, value: &impl Serialize) -> Result<Vec<u8>> {
+    codec::seal(kind, &(name, value))
+}
+
+/// Writes a file, and returns its size.
+async fn write(store: &dyn Store, kind: Kind, name: &str, value: &impl Serialize) -> Result<u64> {
+    let bytes = seal(kind, name, value)?;
+    let size = bytes.len() as u64;
+    store.put(name, bytes).await.map_err(failed(store, "write", name))?;
+    Ok(size)
+}
+
+async fn create(store: &dyn Store, kind: Kind, name: &str, value: &impl Serialize) -> Result<bool> {
+    store.create(name, seal(kind, name, value)?).await.map_err(failed(store, "write", name))
+}
+
+async fn try_read<T: DeserializeOwned>(
+    store: &dyn Store,
+    kind: Kind,
+    name: &str,
+) -> Result<Option<T>> {
+    let Some(bytes) = store.get(name).await.map_err(failed(store, "read", name))? else {
+        return Ok(None);
+    };
+    unseal(kind, name, &store.locate(name), &bytes).map(Some)
+}
+
+fn unseal<T: DeserializeOwned>(kind: Kind, name: &str, place: &str, bytes: &[u8]) -> Result<T> {
+    let unsealed = codec::unseal::<(String, T)>(kind, bytes);
+    match unsealed.map_err(|error| error.within(format_args!("cannot use {place}")))? {
+        (written_as, value) if written_as == name => Ok(value),
+        (written_as, _) => fail!(Corrupt, "{place} was written as `{written_as}`"),
+    }
+}
+
+async fn read<T: DeserializeOwned>(store: &dyn Store, kind: Kind, name: &str) -> Result<T> {
+    match try_read(store, kind, name).await? {
+        Some(value) => Ok(value),
+        None => fail!(Corrupt, "{} is missing", store.locate(name)),
+    }
+}
+
+async fn list(store: &dyn Store, prefix: &str) -> Result<Vec<String>> {
+    store.list(prefix).await.map_err(failed(store, "list", prefix))
+}
+
+/// The `names` are all of one folder.
+async fn delete(store: &dyn Store, names: &[String]) -> Result<()> {
+    let Some(first) = names.first() else { return Ok(()) };
+    store.delete(names).await.map_err(failed(store, "delete from", folder_of(first)))
+}
+
+/// The numbers in a name like `journal/2-0-17`. A name that is not ours has none.
+fn numbers<const N: usize>(name: &str) -> Option<[u64; N]> {
+    let numbers = name.rsplit('/').next()?.split('-').take(N).map(|number| number.parse().ok());
+    numbers.collect::<Option<Vec<_>>>()?.try_into().ok()
+}
+
+pub(crate) fn folder_of(name: &str) -> &str {
+    name.rsplit_once('/').map_or("", |(folder, _)| folder)
+}
+
+/// The full names, in order, of those `files` in the folder of `prefix` that start with it.
+pub(crate) fn matching<'a>(prefix: &str, files: impl Iterator<Item = &'a str>) -> Vec<String> {
+    let names = files.map(|file| format!("{}/{file}", folder_of(prefix)));
+    let mut names: Vec<_> = names.filter(|name| name.starts_with(prefix)).collect();
+    names.sort();
+    names
+}

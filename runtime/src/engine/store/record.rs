@@ -1,0 +1,142 @@
+//! The job record in the store. Each version is a new object, so creating it is the swap.
+//!
+//! A cluster keeps it in a registry instead. The store then holds one only while no cluster is
+//! running, so that a job can move between one process and several.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use standfast_replication::{Completed, JobRecord};
+
+use super::{Manifest, Registry, Store, create, delete, list, numbers, seal, try_read, unseal};
+use crate::base::codec::Kind;
+use crate::base::error::{Error, ErrorKind, Result, fail};
+use crate::dataflow::shape::Shape;
+
+const FOLDER: &str = "job/";
+
+/// The job record, and what it takes to read it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Saved {
+    pub(crate) version: u64,
+    /// Chosen at random with the first record, to tell this store's output from any other.
+    pub(crate) job: u64,
+    pub(crate) name: String,
+    /// Chosen at random by each supervisor, to tell its own writes from a rival's.
+    pub(crate) writer: u64,
+    pub(crate) shape: Shape,
+    /// The savepoint that was last restored.
+    pub(crate) restored: Option<String>,
+    /// What that restore displaced, until the job has started from it.
+    pub(crate) displaced: Option<(Option<String>, Vec<Completed>)>,
+    pub(crate) record: Arc<JobRecord>,
+}
+
+fn name(version: u64) -> String {
+    format!("{FOLDER}{version:012}")
+}
+
+async fn versions(store: &dyn Store) -> Result<Vec<u64>> {
+    let names = list(store, FOLDER).await?;
+    Ok(names.iter().filter_map(|name| numbers(name)).map(|[version]| version).collect())
+}
+
+fn registered(
+    registry: &dyn Registry,
+    found: std::io::Result<Option<Vec<u8>>>,
+) -> Result<Option<Saved>> {
+    let place = registry.locate();
+    let failed = |error| Error::new(ErrorKind::Store, error).within(&place);
+    found.map_err(failed)?.map(|bytes| unseal(Kind::Record, FOLDER, &place, &bytes)).transpose()
+}
+
+impl Saved {
+    pub(crate) async fn read(store: &dyn Store) -> Result<Option<Self>> {
+        // In this order, a record that a rival is moving to the registry is not missed.
+        let (stored, mut saved) = (Self::read_object(store).await, None);
+        if let Some(registry) = store.registry() {
+            saved = registered(registry, registry.read().await)?;
+        }
+        let saved = saved.into_iter().chain(stored?).max_by_key(|saved| saved.version);
+        if saved.is_none() && !list(store, Manifest::FOLDER).await?.is_empty() {
+            let place = store.registry().map_or_else(|| store.locate(FOLDER), Registry::locate);
+            fail!(
+                Corrupt,
+                "the store has checkpoints, but the job record in {place} is missing; if a cluster \
+                 was running on it, start with that cluster's etcd and name"
+            );
+        }
+        Ok(saved)
+    }
+
+    pub(super) async fn read_object(store: &dyn Store) -> Result<Option<Self>> {
+        // A version can vanish after it is listed, but only because there is a newer one.
+        let mut missing = None;
+        while let Some(&version) = versions(store).await?.last() {
+            if let Some(saved) = try_read(store, Kind::Record, &name(version)).await? {
+                return Ok(Some(saved));
+            }
+            if missing.replace(version) == Some(version) {
+                fail!(Corrupt, "{} is listed but cannot be opened", store.locate(&name(version)));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Swaps this version in. Returns false if a rival got there first. It may be retried.
+    /// `first` says that this writer has swapped none in before.
+    pub(crate) async fn swap(&self, store: &dyn Store, first: bool) -> Result<bool> {
+        let Some(registry) = store.registry() else { return self.swap_object(store).await };
+        let found = registry.swap(self.version, seal(Kind::Record, FOLDER, self)?).await;
+        if registered(registry, found)?.is_some_and(|found| found.writer != self.writer) {
+            return Ok(false);
+        }
+        if first {
+            forget_before(store, self.version, &versions(store).await?).await?;
+        }
+        Ok(true)
+    }
+
+    /// Leaves a copy of the registry's record in the store, if it is that of a stopped job.
+    #[cfg(feature = "cluster")]
+    pub(crate) async fn deposit(store: &dyn Store) -> Result<()> {
+        let Some(saved) = Self::read(store).await?.filter(|it| it.record.stopped) else {
+            return Ok(());
+        };
+        saved.swap_object(store).await?;
+        // A node that has started the job again meanwhile has not seen the copy.
+        let latest = Self::read(store).await?.map_or(0, |latest| latest.version);
+        forget_before(store, latest, &[saved.version]).await
+    }
+
+    async fn swap_object(&self, store: &dyn Store) -> Result<bool> {
+        let file = name(self.version);
+        if !create(store, Kind::Record, &file, self).await? {
+            let found = try_read::<Self>(store, Kind::Record, &file).await?;
+            if found.is_none_or(|found| found.writer != self.writer) {
+                return Ok(false);
+            }
+        }
+        // The name may have been free only because a rival has moved on and deleted it.
+        let versions = versions(store).await?;
+        if versions.last() != Some(&self.version) {
+            return Ok(false);
+        }
+        forget_before(store, self.version, &versions).await.map(|()| true)
+    }
+}
+
+async fn forget_before(store: &dyn Store, version: u64, versions: &[u64]) -> Result<()> {
+    let old: Vec<_> = versions.iter().copied().filter(|&old| old < version).map(name).collect();
+    delete(store, &old).await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn its_names_are_pinned() {
+        crate::base::codec::assert_pinned::<Saved>("record-1");
+    }
+}

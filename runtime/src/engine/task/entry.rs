@@ -1,0 +1,229 @@
+//! Entries: a primary's work, in the form that its followers need.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use standfast_replication::{CheckpointId, Inbox, Position, Queue, ReplicaId, Weigh};
+
+use super::{CutMark, Progress, Task};
+use crate::base::codec;
+use crate::base::error::Result;
+use crate::base::event::DeadLetter;
+use crate::base::time::Timestamp;
+use crate::dataflow::flow::{Chunk, Order};
+use crate::dataflow::state::Rows;
+
+/// What an entry holds. This is all that the modes differ in, besides the follower.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Form {
+    #[default]
+    Nothing,
+    Delta,
+    /// Decisions, with the elements that they were about.
+    Mirrored,
+    Decisions,
+}
+
+impl Form {
+    fn has_steps(self) -> bool {
+        matches!(self, Self::Mirrored | Self::Decisions)
+    }
+}
+
+/// A decision of the runtime.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) enum Step {
+    /// Do so many units of work: whatever is due, or else the next element of `channel`.
+    Work { channel: Option<usize>, units: u64, now: Timestamp, seed: u64 },
+    /// Pass over the next unit, which panicked.
+    Skip { channel: Option<usize>, now: Timestamp, letter: Box<DeadLetter> },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Body {
+    Delta {
+        rows: Vec<Rows>,
+        progress: Box<Progress>,
+        /// What was added to the backlog, and is still in it.
+        admitted: Queue<Chunk>,
+        outputs: Vec<Queue<Chunk>>,
+    },
+    Steps {
+        steps: Vec<Step>,
+        inputs: Vec<Queue<Chunk>>,
+        /// Of the output, so that a replica knows if it computed something else.
+        digest: u64,
+    },
+}
+
+/// Part of the state, for one joining standby.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Piece {
+    pub(crate) to: ReplicaId,
+    pub(crate) rows: Rows,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Contents {
+    pub(super) body: Body,
+    /// What downstream has acknowledged, so that followers trim their outboxes too.
+    pub(super) acknowledged: Vec<Position>,
+    /// The task cut for this checkpoint at the end of the entry.
+    pub(super) cut: Option<CheckpointId>,
+    pub(super) piece: Option<Piece>,
+    bytes: usize,
+}
+
+/// One numbered piece of a primary's work.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Entry(pub(super) Arc<Contents>);
+
+impl Weigh for Entry {
+    fn bytes(&self) -> usize {
+        self.0.bytes
+    }
+}
+
+/// A task between two entries, but for its rows. A joining standby starts from this.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Image {
+    pub(crate) progress: Progress,
+    pub(crate) backlog: Queue<Chunk>,
+    pub(crate) outboxes: Vec<Queue<Chunk>>,
+    /// How many rows each table has, if that is known.
+    pub(crate) sizes: Vec<usize>,
+}
+
+/// The entry that is being made.
+#[derive(Default)]
+pub(super) struct Open {
+    pub(super) form: Form,
+    pub(super) steps: Vec<Step>,
+    pub(super) digests: Vec<u64>,
+    pub(super) changed: bool,
+    output_bytes: usize,
+    /// Where the outboxes and the backlog ended when it was opened.
+    outputs: Vec<Position>,
+    backlog: Position,
+}
+
+impl Task {
+    /// Opens the next entry. The one before must be sealed or applied.
+    pub(crate) fn begin_entry(&mut self, form: Form) {
+        let era = self.cut.id;
+        self.logic.each_table(|table| table.begin_entry(era, form == Form::Delta));
+        self.open = Open {
+            form,
+            digests: if form.has_steps() { vec![0; self.outboxes.len()] } else { Vec::new() },
+            outputs: self.output_positions(),
+            backlog: self.inboxes[self.backlog()].queue().end(),
+            ..Open::default()
+        };
+    }
+
+    /// Whether anything has happened since the last entry.
+    pub(crate) fn has_changed(&self) -> bool {
+        self.open.changed
+    }
+
+    /// Whether the open entry should be sealed for its size alone.
+    pub(crate) fn entry_is_large(&mut self) -> bool {
+        const MOST_ROWS: usize = 32 << 10;
+        let mut rows = self.open.steps.len();
+        self.logic.each_table(|table| rows += table.dirty_rows());
+        rows >= MOST_ROWS || self.open.output_bytes >= self.plan.config.channel_bytes / 4
+    }
+
+    pub(super) fn record(&mut self, step: Step) {
+        self.open.changed = true;
+        if self.open.form.has_steps() {
+            self.open.steps.push(step);
+        }
+    }
+
+    /// Moves the batches that steps have gathered into the outboxes.
+    pub(crate) fn flush(&mut self) {
+        let mut digests = std::mem::take(&mut self.open.digests);
+        let mut order = Order::Flush {
+            into: &mut |channel, chunk: Chunk| {
+                self.open.output_bytes += chunk.bytes();
+                self.outboxes[channel].push(chunk);
+            },
+            digests: Some(&mut digests[..]).filter(|digests| !digests.is_empty()),
+        };
+        self.logic.outlet().obey(&mut order);
+        self.letters.obey(&mut order);
+        self.open.digests = digests;
+        self.flow.bytes = 0;
+    }
+
+    pub(super) fn digest(&self) -> u64 {
+        codec::digest(&self.open.digests)
+    }
+
+    /// Ends the open entry, or a replayed one.
+    pub(super) fn end_entry(&mut self, cut: Option<CheckpointId>) {
+        self.entry = self.entry.next();
+        if let Some(id) = cut {
+            self.cut = CutMark { id, entry: self.entry, inputs: self.input_positions() };
+        }
+    }
+
+    pub(super) fn forget_consumed(&mut self) {
+        self.inboxes.iter_mut().for_each(|inbox| inbox.forget(inbox.consumed()));
+    }
+
+    /// Ends the open entry, and opens one in the form `next`.
+    pub(crate) fn seal(
+        &mut self,
+        cut: Option<CheckpointId>,
+        piece: Option<Piece>,
+        next: Form,
+    ) -> Result<Entry> {
+        self.flush();
+        self.end_entry(cut);
+        let (body, body_bytes) = match self.open.form {
+            Form::Delta => self.delta()?,
+            _ => self.decisions(),
+        };
+        let acknowledged = self.outboxes.iter().map(|outbox| outbox.queue().start()).collect();
+        let piece_bytes = piece.as_ref().map_or(0, |piece| piece.rows.bytes);
+        let bytes = size_of::<Contents>() + body_bytes + piece_bytes;
+        self.forget_consumed();
+        self.begin_entry(next);
+        Ok(Entry(Arc::new(Contents { body, acknowledged, cut, piece, bytes })))
+    }
+
+    fn delta(&mut self) -> Result<(Body, usize)> {
+        let mut rows = Vec::new();
+        self.logic.each_table(|table| rows.extend(table.take_delta()));
+        let admitted = self.inboxes[self.backlog()].waiting(self.open.backlog);
+        let outputs = self.outboxes.iter().zip(&self.open.outputs);
+        let outputs =
+            outputs.map(|(outbox, &from)| outbox.queue().part(from, outbox.queue().end()));
+        let outputs = outputs.collect();
+        let row_bytes: usize = rows.iter().map(|rows| rows.bytes).sum();
+        let bytes = row_bytes + admitted.bytes() + self.open.output_bytes;
+        Ok((Body::Delta { rows, progress: Box::new(self.progress()?), admitted, outputs }, bytes))
+    }
+
+    fn decisions(&mut self) -> (Body, usize) {
+        let mirrored = if self.open.form == Form::Mirrored { self.backlog() } else { 0 };
+        let inputs: Vec<_> = self.inboxes[..mirrored].iter().map(Inbox::recent).collect();
+        let steps = std::mem::take(&mut self.open.steps);
+        let bytes = size_of_val(&steps[..]) + inputs.iter().map(Queue::bytes).sum::<usize>();
+        (Body::Steps { steps, inputs, digest: self.digest() }, bytes)
+    }
+
+    /// The task as it stands. No change may be unsealed.
+    pub(crate) fn image(&mut self) -> Result<Image> {
+        let mut sizes = Vec::new();
+        self.logic.each_table(|table| sizes.push(table.reserve(0)));
+        Ok(Image {
+            sizes,
+            progress: self.progress()?,
+            backlog: self.inboxes[self.backlog()].waiting(Position(0)),
+            outboxes: self.outboxes.iter().map(|outbox| outbox.queue().clone()).collect(),
+        })
+    }
+}

@@ -1,0 +1,122 @@
+//! Applying a primary's entries, on a standby or on its successor.
+
+use standfast_replication::{CheckpointId, EntryIndex, Inbox, Outbox, Queue, ReplicaId};
+
+use super::entry::{Body, Contents};
+use super::run::Intake;
+use super::{Entry, Form, Image, Pace, Step, Task, apply_rows};
+use crate::base::error::Result;
+use crate::dataflow::flow::Chunk;
+
+/// How far [`Task::replay`] came.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Replayed {
+    Done,
+    /// So many units were done, and there are more.
+    Partly(u64),
+    /// It needs input that upstream has yet to send again.
+    Starved,
+    /// The output differs from the primary's.
+    Diverged,
+}
+
+fn receive(inbox: &mut Inbox<Chunk>, queue: &Queue<Chunk>) {
+    queue.range(queue.start(), queue.end()).for_each(|(at, chunk)| inbox.receive(at, chunk));
+}
+
+impl Task {
+    /// Starts from where a primary stood after entry `entry`. The rows follow in pieces.
+    pub(crate) fn set_image(&mut self, image: &Image, entry: EntryIndex) -> Result<()> {
+        self.set_progress(&image.progress)?;
+        let backlog = self.backlog();
+        receive(&mut self.inboxes[backlog], &image.backlog);
+        self.outboxes = image.outboxes.iter().cloned().map(Outbox::new).collect();
+        let mut sizes = image.sizes.iter().copied();
+        self.logic.each_table(|table| _ = table.reserve(sizes.next().unwrap_or(0)));
+        self.entry = entry;
+        self.begin_entry(Form::Nothing);
+        Ok(())
+    }
+
+    /// Applies some or all of the entry after [`Self::entry`], as the replica `me`.
+    pub(crate) fn replay(
+        &mut self,
+        entry: &Entry,
+        me: ReplicaId,
+        pace: Pace<'_>,
+    ) -> Result<Replayed> {
+        let Contents { body, acknowledged, cut, piece, .. } = &*entry.0;
+        match body {
+            Body::Delta { rows, progress, admitted, outputs } => {
+                let piece = piece.iter().filter(|piece| piece.to == me).map(|piece| &piece.rows);
+                rows.iter().chain(piece).try_for_each(|rows| apply_rows(&mut *self.logic, rows))?;
+                self.set_progress(progress)?;
+                let backlog = self.backlog();
+                receive(&mut self.inboxes[backlog], admitted);
+                for (outbox, output) in self.outboxes.iter_mut().zip(outputs) {
+                    output.runs().for_each(|chunk| outbox.push(chunk));
+                }
+            }
+            Body::Steps { steps, inputs, digest } => {
+                if self.replayed.is_none() {
+                    self.begin_entry(Form::Decisions);
+                    self.inboxes.iter_mut().zip(inputs).for_each(|(to, from)| receive(to, from));
+                }
+                match self.replay_steps(steps, pace)? {
+                    Replayed::Done => self.flush(),
+                    // Mirrored input is all there, so the task must have done other work.
+                    Replayed::Starved if !inputs.is_empty() => return Ok(Replayed::Diverged),
+                    unfinished => return Ok(unfinished),
+                }
+                if self.digest() != *digest {
+                    return Ok(Replayed::Diverged);
+                }
+            }
+        }
+        for (outbox, &position) in self.outboxes.iter_mut().zip(acknowledged) {
+            outbox.acknowledge(position);
+        }
+        self.end_entry(*cut);
+        self.forget_consumed();
+        self.set_aside.clear();
+        self.begin_entry(Form::Nothing);
+        Ok(Replayed::Done)
+    }
+
+    fn replay_steps(&mut self, steps: &[Step], pace: Pace<'_>) -> Result<Replayed> {
+        let (mut index, mut done) = self.replayed.unwrap_or_default();
+        let intake = |channel| Intake { channel, past: CheckpointId(u64::MAX), replaying: true };
+        let mut spent = 0;
+        while let Some(step) = steps.get(index) {
+            self.replayed = Some((index, done));
+            if spent >= pace.stride as u64 || (spent > 0 && pace.signal.is_raised()) {
+                return Ok(Replayed::Partly(spent));
+            }
+            let (channel, units, ran) = match step {
+                &Step::Work { channel, units, now, seed } => {
+                    if done == 0 {
+                        self.decide(now, seed);
+                    }
+                    let limit = (units - done).min(pace.stride as u64 - spent);
+                    (channel, units, self.run(intake(channel), limit, pace.signal)?)
+                }
+                Step::Skip { channel, now, letter } => {
+                    self.decide(*now, 0);
+                    let skipped = self.skip(intake(*channel)).is_some();
+                    if skipped {
+                        self.reject((**letter).clone())?;
+                    }
+                    (*channel, 1, u64::from(skipped))
+                }
+            };
+            if ran == 0 {
+                let resent = channel.is_some_and(|channel| channel < self.backlog());
+                return Ok(if resent { Replayed::Starved } else { Replayed::Diverged });
+            }
+            spent += ran;
+            (index, done) = if done + ran >= units { (index + 1, 0) } else { (index, done + ran) };
+        }
+        self.replayed = None;
+        Ok(Replayed::Done)
+    }
+}

@@ -1,0 +1,267 @@
+//! Doing the work: one unit at a time, in an order that the state alone decides.
+//!
+//! A unit is the first of these that exists: a slice of a `flat_map`, a timer or a finished call,
+//! a mark to pass on, an element of input.
+
+use standfast_replication::{CheckpointId, Probe, Time};
+
+use super::{Step, Task};
+use crate::base::config::Poison;
+use crate::base::error::{Error, ErrorKind, Result, contain};
+use crate::base::event::DeadLetter;
+use crate::base::sync::Signal;
+use crate::base::time::Timestamp;
+use crate::dataflow::flow::Order;
+use crate::dataflow::logic::{Outside, Standing, Turn, View};
+
+/// How much a replica may do before it has to return to its driver.
+#[derive(Clone, Copy, Debug)]
+pub struct Pace<'a> {
+    /// The most units of work. With none, no operator runs.
+    pub stride: usize,
+    /// The most rows to copy at a time, for a checkpoint or a joining standby.
+    pub piece_rows: usize,
+    /// Ends the work after the current record.
+    pub signal: &'a Signal,
+}
+
+/// Which input a stretch of work may take.
+#[derive(Clone, Copy)]
+pub(super) struct Intake {
+    pub(super) channel: Option<usize>,
+    /// Barriers of later checkpoints than this stop the input.
+    pub(super) past: CheckpointId,
+    /// A replay does what the primary did, whatever the logic would like now.
+    pub(super) replaying: bool,
+}
+
+impl Task {
+    /// Whether a record is partly expanded, and so little of it that the entry should wait.
+    pub(crate) fn is_mid_record(&self) -> bool {
+        self.held.youngest_bytes.is_some_and(|bytes| bytes < self.plan.config.channel_bytes)
+    }
+
+    fn batch_bytes(&self) -> usize {
+        self.plan.config.batch_bytes()
+    }
+
+    fn logic_is_due(&self) -> bool {
+        // Nothing may follow the end, so timers on the wall clock stay set for a later run.
+        let now = if self.clock.has_ended() { Timestamp::MIN } else { self.now };
+        self.logic.is_due(&self.clock, now)
+    }
+
+    /// Whether there is work that needs no input.
+    pub(crate) fn is_due(&self) -> bool {
+        self.held.any || self.logic_is_due() || self.clock.has_news()
+    }
+
+    /// Works as a primary, and records what it decided. Returns the units done.
+    pub(crate) fn work(
+        &mut self,
+        channel: Option<usize>,
+        past: CheckpointId,
+        (now, seed): (Time, u64),
+        guarded: bool,
+        pace: Pace<'_>,
+    ) -> Result<u64> {
+        let intake = Intake { channel, past, replaying: false };
+        let now = self.now.max(Timestamp::of(now));
+        self.decide(now, seed);
+        let (units, panic) = match guarded {
+            false => (self.run(intake, pace.stride as u64, pace.signal)?, None),
+            true => self.run_guarded(intake, pace)?,
+        };
+        if units > 0 {
+            self.record(Step::Work { channel, units, now, seed });
+        }
+        let Some(cause) = panic else { return Ok(units) };
+        Probe::PoisonUndone.hit();
+        let (position, record) = self.skip(intake).unwrap_or_default();
+        let operator = self.plan.operator(self.id).name.clone();
+        let letter = DeadLetter { operator, position, record, cause: format!("panicked: {cause}") };
+        self.reject(letter.clone())?;
+        self.record(Step::Skip { channel, now, letter: Box::new(letter) });
+        Ok(units + 1)
+    }
+
+    pub(super) fn decide(&mut self, now: Timestamp, seed: u64) {
+        self.now = now;
+        self.random.seed(seed);
+    }
+
+    /// Does up to `limit` units. A raised signal ends it only after the first.
+    pub(super) fn run(&mut self, intake: Intake, limit: u64, signal: &Signal) -> Result<u64> {
+        // Finishing a record gives the primary its chance to end the entry.
+        let finishing = self.is_mid_record();
+        let mut units = 0;
+        while units < limit {
+            match self.unit(intake, (limit - units) as usize, signal)? {
+                0 => break,
+                done => units += done,
+            }
+            let full = self.flow.bytes >= self.batch_bytes();
+            if full || signal.is_raised() || (finishing && !self.is_mid_record()) {
+                break;
+            }
+        }
+        if self.flow.bytes >= self.batch_bytes() {
+            self.flush();
+        }
+        Ok(units)
+    }
+
+    /// Runs so that a panic takes back the one unit that raised it. Returns its message.
+    fn run_guarded(&mut self, intake: Intake, pace: Pace<'_>) -> Result<(u64, Option<String>)> {
+        let finishing = self.is_mid_record();
+        let (mut units, mut panic) = (0, None);
+        while units < pace.stride as u64 {
+            let counters = self.counters;
+            self.logic.each_table(|table| table.remember(true));
+            self.order(&mut Order::Remember);
+            match contain(|| self.unit(intake, 1, pace.signal)) {
+                Ok(Ok(0)) => break,
+                Ok(done) => units += done?,
+                Err(caught) => {
+                    panic = Some(caught.users()?);
+                    self.logic.each_table(|table| table.undo());
+                    self.order(&mut Order::Undo);
+                    self.survey();
+                    self.counters = counters;
+
+                    break;
+                }
+            }
+            let full = self.flow.bytes >= self.batch_bytes();
+            if full || pace.signal.is_raised() || (finishing && !self.is_mid_record()) {
+                break;
+            }
+        }
+        self.logic.each_table(|table| table.remember(false));
+        if self.flow.bytes >= self.batch_bytes() {
+            self.flush();
+        }
+        Ok((units, panic))
+    }
+
+    /// Does the next unit. If that is input, it goes on for up to `limit` elements.
+    fn unit(&mut self, intake: Intake, limit: usize, signal: &Signal) -> Result<u64> {
+        if self.held.any {
+            let (mut flow, mut result) = (std::mem::take(&mut self.flow), Ok(()));
+            self.order(&mut Order::Resume {
+                flow: &mut flow,
+                done: &mut false,
+                result: &mut result,
+            });
+            self.flow.bytes = flow.bytes;
+            self.survey();
+            return result.map(|()| 1);
+        }
+        let due = self.logic_is_due();
+        let news = if due { None } else { self.clock.take_news() };
+        let batch_bytes = self.batch_bytes();
+        let mut turn = Turn {
+            flow: &mut self.flow,
+            letters: &mut self.letters,
+            rejected: &mut self.rejected,
+            counters: &mut self.counters,
+            clock: &self.clock,
+            now: self.now,
+            random: &mut self.random,
+            signal,
+            batch_bytes,
+        };
+        let mut units = 1;
+        if due {
+            self.logic.fire(&mut turn);
+        } else if let Some(mark) = news {
+            self.logic.forward(mark, &mut turn);
+        } else {
+            let accepts = intake.replaying || self.logic.accepts_input();
+            let Some(channel) = intake.channel.filter(|_| accepts) else { return Ok(0) };
+            let Some(chunk) = self.inboxes[channel].peek(intake.past) else { return Ok(0) };
+            let consumed = self.logic.consume(&chunk, limit, &mut turn)?;
+            units = consumed.count as u64;
+            self.records_taken += units - u64::from(consumed.mark.is_some());
+            self.inboxes[channel].consume(units);
+            consumed.mark.into_iter().for_each(|mark| self.clock.observe(channel, mark));
+        }
+        self.settle_rejected()?;
+        if std::mem::take(&mut self.flow.pause) {
+            self.survey();
+        }
+        Ok(units)
+    }
+
+    /// Passes over the next unit. Returns where it was from and what it was, if it exists.
+    pub(super) fn skip(&mut self, intake: Intake) -> Option<(String, String)> {
+        if self.held.any {
+            let mut record = None;
+            self.order(&mut Order::Skip(&mut record));
+            self.survey();
+            return Some(("a record inside `flat_map`".to_owned(), record?));
+        }
+        if self.logic_is_due() {
+            let work = self.logic.skip_due(&self.clock);
+            return Some(("a timer or a call's result".to_owned(), work));
+        }
+        let channel = intake.channel?;
+        let chunk = self.inboxes[channel].peek(intake.past)?;
+        let number = self.inboxes[channel].consumed().next();
+        self.inboxes[channel].consume(1);
+        let position = match self.plan.task(self.id).inputs.get(channel) {
+            Some(link) => format!("element {number} from {}", self.plan.name(link.task)),
+            None => format!("element {number} of this run"),
+        };
+        Some((position, self.logic.describe(&chunk)))
+    }
+
+    fn settle_rejected(&mut self) -> Result<()> {
+        std::mem::take(&mut self.rejected).into_iter().try_for_each(|letter| self.reject(letter))
+    }
+
+    /// Applies the policy for poison records.
+    pub(super) fn reject(&mut self, letter: DeadLetter) -> Result<()> {
+        if self.plan.config.poison == Poison::Fail {
+            let DeadLetter { position, record, cause, .. } = letter;
+            let record = crate::base::error::excerpt(&record, 200);
+            let hint =
+                self.plan.graph.letters.map_or("", |_| " (to set it aside, set `failure.poison`)");
+            let message = format!("{position}: {cause}; the record is {record}{hint}");
+            let from_source = self.backlog() == 0 && !cause.starts_with("panicked");
+            let kind = if from_source { ErrorKind::Connector } else { ErrorKind::Operator };
+            return Err(Error::new(kind, message));
+        }
+        self.counters.dead_letters += 1;
+        self.set_aside.push(letter.clone());
+        self.letters.emit(letter, self.clock.watermark(), &mut self.flow);
+        self.survey();
+        Ok(())
+    }
+
+    /// Lets the logic of a primary deal with the outside world.
+    pub(crate) fn drive(&mut self, view: View<'_>) -> Result<Standing> {
+        let channels = self.plan.task(self.id).outputs.len();
+        let backlog = self.backlog();
+        let standing = self.logic.drive(&mut Outside {
+            now: view.now,
+            record: view.record,
+            fence: view.record.fence(self.id),
+            open_entry: self.entry.next(),
+            last_change: if self.open.changed { self.entry.next() } else { self.entry },
+            committed: view.committed,
+            era: self.cut.id,
+            frozen: view.frozen,
+            cutting: view.cutting,
+            ended: self.clock.has_ended(),
+            backlog: &mut self.inboxes[backlog],
+            staged: self.outboxes.get_mut(channels),
+            counters: &mut self.counters,
+            rejected: &mut self.rejected,
+            asks: view.asks,
+        })?;
+        self.open.changed |= view.asks.changed;
+        self.settle_rejected()?;
+        Ok(standing)
+    }
+}
