@@ -7,7 +7,7 @@ use crate::{Barrier, Bug, CheckpointId, Inbox, Outbox, Position, Probe, Queue, R
 
 /// What a sender has to store.
 #[derive(Debug)]
-pub enum Stored<R> {
+pub enum ToStore<R> {
     /// A receiver has not answered yet.
     Waiting,
     /// For each channel, the elements between the two cuts.
@@ -59,14 +59,14 @@ impl<R: Run> Cut<R> {
     }
 
     /// The elements to store, once every receiver has answered.
-    pub fn stored(&self, outboxes: &[Outbox<R>]) -> Stored<R> {
+    pub fn stored(&self, outboxes: &[Outbox<R>]) -> ToStore<R> {
         let answers: Option<Vec<_>> = outboxes.iter().map(|out| out.answer(self.id)).collect();
-        let Some(answers) = answers else { return Stored::Waiting };
+        let Some(answers) = answers else { return ToStore::Waiting };
         let mut stored = Vec::new();
         for (pinned, mut answer) in self.pinned.iter().zip(answers) {
             let outside = answer < pinned.start() || answer > pinned.end();
             if outside && !Bug::NoWithheldAcknowledgement.is_planted() {
-                return Stored::Mismatch;
+                return ToStore::Mismatch;
             }
             if Bug::OmitStoredElements.is_planted() {
                 answer = pinned.end();
@@ -76,6 +76,6 @@ impl<R: Run> Cut<R> {
             }
             stored.push(pinned.part(answer, pinned.end()));
         }
-        Stored::Ready(stored)
+        ToStore::Ready(stored)
     }
 }

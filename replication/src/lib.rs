@@ -25,7 +25,7 @@ mod throttle;
 pub use backoff::Backoff;
 pub use barrier::Barrier;
 pub use bugs::Bug;
-pub use cut::{Cut, Stored};
+pub use cut::{Cut, ToStore};
 pub use follower::Follower;
 pub use ids::{
     CheckpointId, EntryIndex, Epoch, Fence, Generation, HostId, Position, ReplicaId, TaskId, Term,
@@ -42,6 +42,6 @@ pub use record::{
 };
 pub use roster::{Beat, Intent, Roster, Stance};
 pub use supervisor::{
-    Action, Cause, Halt, Notice, Placement, Policy, Snapshot, Status, Supervisor,
+    Action, Captured, Cause, Halt, Notice, Placement, Policy, Status, Supervisor,
 };
 pub use throttle::Throttle;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use standfast_replication::{
-    Action, Alignment, Cause, CheckpointId, HostId, JobRecord, Mode, Policy, Snapshot, Status,
+    Action, Alignment, Captured, Cause, CheckpointId, HostId, JobRecord, Mode, Policy, Status,
     Supervisor, TaskId, TaskSpec, Time,
 };
 
@@ -45,7 +45,7 @@ fn lose_while_naming(mode: Mode, cause: Cause) -> Supervisor {
         assert!(supervisor.snapshot(
             TASK,
             fence,
-            Snapshot { id, is_base: true, row_bytes: 1, calm: true }
+            Captured { id, is_base: true, row_bytes: 1, calm: true }
         ));
         supervisor.written(id);
         published(&mut supervisor);

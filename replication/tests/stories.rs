@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use standfast_replication::{
     Append, Barrier, CheckpointId, Cut, Entries, EntryIndex, Epoch, Fence, Follower, Inbox, Log,
-    Outbox, Position, Queue, ReplicaId, Run, Stored, Weigh,
+    Outbox, Position, Queue, ReplicaId, Run, ToStore, Weigh,
 };
 
 /// Elements that are their own numbers, and weigh a byte each.
@@ -83,12 +83,12 @@ fn the_sender_stores_what_lies_between_the_two_cuts() {
     let sender = Cut::new(id, &[], &outboxes);
     sender.announce(&mut [], &mut outboxes);
     assert_eq!(outboxes[0].barrier(), Some(Barrier { checkpoint: id, position: Position(6) }));
-    assert!(matches!(sender.stored(&outboxes), Stored::Waiting));
+    assert!(matches!(sender.stored(&outboxes), ToStore::Waiting));
     inboxes[0].receive_barrier(outboxes[0].barrier().unwrap());
     assert_eq!(receiver.acknowledgeable(0, &inboxes[0], Position(6)), Position(6));
     receiver.announce(&mut inboxes, &mut []);
     outboxes[0].receive(inboxes[0].receipt().unwrap());
-    let Stored::Ready(stored) = sender.stored(&outboxes) else { panic!("the answer has come") };
+    let ToStore::Ready(stored) = sender.stored(&outboxes) else { panic!("the answer has come") };
     assert_eq!(stored[0].runs().collect::<Vec<_>>(), [Numbers(2..6)]);
 }
 

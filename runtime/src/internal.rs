@@ -11,7 +11,7 @@ use standfast_replication::{Fence, Position};
 
 use crate::base::error::{Result, fail, suggest};
 pub use crate::base::sync::Signal;
-use crate::dataflow::graph::Node;
+use crate::dataflow::graph::Vertex;
 pub use crate::dataflow::graph::{Graph, Plan};
 pub use crate::dataflow::logic::Counters;
 use crate::dataflow::operator::Function;
@@ -19,12 +19,13 @@ use crate::dataflow::shape::Role;
 #[cfg(feature = "cli")]
 pub use crate::driver::{Archive, Listed};
 pub use crate::engine::coordinator::{
-    Coordinator, Effect, Fault, Mandate, Request, Stimulus, Stored,
+    Coordinator, CoordinatorEffect, CoordinatorInput, Fault, Mandate, Request, StoreReply,
 };
 pub use crate::engine::replica::{
-    Call, Effects, Envelope, Input, Message, Notification, Replica, Reply, Stage, Worked,
+    Call, Deployment, Envelope, Message, Notification, Replica, ReplicaEffects, ReplicaInput,
+    ReplicaReply, Worked,
 };
-pub use crate::engine::store::{Disk, Folder, Memory, Pending, Store, verify};
+pub use crate::engine::store::{Disk, Folder, Memory, Store, StoreFuture, verify};
 pub use crate::engine::task::{Pace, Rig};
 use crate::{
     AsyncCall, BatchId, Config, Data, Failure, Job, Part, Records, Recovery, Report, Running, Sink,
@@ -54,27 +55,31 @@ pub fn report(tasks: impl Iterator<Item = Counters>) -> Report {
 }
 
 impl Graph {
-    fn node(&mut self, name: &str, role: Role) -> Result<&mut Node> {
+    fn vertex(&mut self, name: &str, role: Role) -> Result<&mut Vertex> {
         let nearest = suggest(name, self.names(role));
-        match self.nodes.iter_mut().find(|node| node.name == name && node.role() == Some(role)) {
-            Some(node) => Ok(node),
+        match self
+            .vertices
+            .iter_mut()
+            .find(|vertex| vertex.name == name && vertex.role() == Some(role))
+        {
+            Some(vertex) => Ok(vertex),
             None => fail!(Graph, "the job has no {role:?} named `{name}`{nearest}"),
         }
     }
 
     fn names(&self, role: Role) -> Vec<String> {
-        let nodes = self.nodes.iter().filter(|node| node.role() == Some(role));
-        nodes.map(|node| node.name.clone()).collect()
+        let vertices = self.vertices.iter().filter(|vertex| vertex.role() == Some(role));
+        vertices.map(|vertex| vertex.name.clone()).collect()
     }
 
-    fn replace(&mut self, role: Role, new: Node) -> Result<()> {
-        let old = self.node(&new.name, role)?;
+    fn replace(&mut self, role: Role, new: Vertex) -> Result<()> {
+        let old = self.vertex(&new.name, role)?;
         let ((ours, found), (theirs, expected)) = (new.wire.record, old.wire.record);
         if ours != theirs {
             fail!(Graph, "`{}` has records of the type `{expected}`, not `{found}`", old.name);
         }
         let (inputs, discarded) = (old.inputs.clone(), old.discarded);
-        *old = Node { inputs, discarded, idle_after: old.idle_after, ..new };
+        *old = Vertex { inputs, discarded, idle_after: old.idle_after, ..new };
         Ok(())
     }
 
@@ -85,12 +90,12 @@ impl Graph {
 
     /// Puts `source` in the place of the one of this name.
     pub fn swap_source(&mut self, name: &str, source: impl Source) -> Result<()> {
-        self.replace(Role::Source, Node::source(name, source))
+        self.replace(Role::Source, Vertex::source(name, source))
     }
 
     /// Puts `sink` in the place of the one of this name.
     pub fn swap_sink<T: Data>(&mut self, name: &str, sink: impl Sink<T>) -> Result<()> {
-        self.replace(Role::Sink, Node::sink(name, &[], sink))
+        self.replace(Role::Sink, Vertex::sink(name, &[], sink))
     }
 
     /// Puts `call` in the place of an async operator's function.
@@ -99,7 +104,7 @@ impl Graph {
         name: &str,
         call: impl Fn(T, AsyncCall) -> BoxFuture<'static, Result<U, Failure>> + Send + Sync + 'static,
     ) -> Result<()> {
-        let function = self.node(name, Role::Async)?.function.as_ref();
+        let function = self.vertex(name, Role::Async)?.function.as_ref();
         match function.and_then(|function| function.downcast_ref::<Mutex<Function<T, U>>>()) {
             Some(function) => *function.lock() = Arc::new(call),
             None => fail!(Graph, "`{name}` takes or gives other types than its stub does"),
@@ -157,11 +162,11 @@ pub fn digest<T: serde::Serialize>(value: &T) -> u64 {
 /// Decodes `bytes` as every kind of stored file and of message, for the fuzzer. Any outcome will
 /// do but a panic, a hang, or an allocation out of proportion.
 pub fn decode_everything(bytes: &[u8]) {
-    use crate::base::codec::{Kind, decode, unseal};
+    use crate::base::codec::{FrameKind, decode, unframe};
     use crate::dataflow::state::Rows;
     use crate::engine::store::{InFlight, Manifest, Saved};
 
-    let _ = unseal::<rmpv::Value>(Kind::Record, bytes);
+    let _ = unframe::<rmpv::Value>(FrameKind::Record, bytes);
     let _ = (decode::<rmpv::Value>(bytes), decode::<serde_json::Value>(bytes));
     let _ = (decode::<(String, Saved)>(bytes), decode::<(String, Manifest)>(bytes));
     let _ = (decode::<(String, InFlight)>(bytes), decode::<(String, Vec<Rows>)>(bytes));

@@ -7,14 +7,14 @@ use std::task::{Context, Poll, Wake, Waker};
 use futures::future::BoxFuture;
 use futures::task::AtomicWaker;
 use parking_lot::Mutex;
-use standfast::internal::{Reply, Stored};
+use standfast::internal::{ReplicaReply, StoreReply};
 
-use super::network::Node;
+use super::network::Address;
 
 pub(super) enum Outcome {
-    Reply(Reply),
+    Reply(ReplicaReply),
     /// For the coordinator of this number.
-    Stored(u64, Stored),
+    Stored(u64, StoreReply),
 }
 
 #[derive(Default)]
@@ -33,7 +33,7 @@ impl Wake for Alarm {
 }
 
 struct Call {
-    owner: Node,
+    owner: Address,
     blocking: bool,
     future: BoxFuture<'static, Outcome>,
     waker: Waker,
@@ -49,7 +49,7 @@ pub(super) struct Calls {
 impl Calls {
     pub(super) fn start(
         &mut self,
-        owner: Node,
+        owner: Address,
         blocking: bool,
         future: BoxFuture<'static, Outcome>,
     ) {
@@ -72,7 +72,7 @@ impl Calls {
         })
     }
 
-    pub(super) fn owner(&self, call: u64) -> Option<Node> {
+    pub(super) fn owner(&self, call: u64) -> Option<Address> {
         self.running.get(&call).map(|call| call.owner)
     }
 
@@ -87,7 +87,7 @@ impl Calls {
     }
 
     /// As under actix, a call on the blocking pool outlives whoever made it.
-    pub(super) fn orphan(&mut self, owner: Node) {
+    pub(super) fn orphan(&mut self, owner: Address) {
         self.running.retain(|_, call| call.owner != owner || call.blocking);
     }
 

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use standfast::internal::{Disk, Pending};
+use standfast::internal::{Disk, StoreFuture};
 
 use crate::weather::{Weather, pause};
 
@@ -85,7 +85,7 @@ impl SimDisk {
     fn operate<'a, T: 'a>(
         &'a self,
         operation: impl FnOnce(&mut Names) -> io::Result<T> + Send + 'a,
-    ) -> Pending<'a, T> {
+    ) -> StoreFuture<'a, T> {
         Box::pin(async move {
             let slow = self.weather.now().slow_disk > 0;
             if slow {
@@ -112,11 +112,11 @@ fn is_in(folder: &str, path: &str) -> bool {
 }
 
 impl Disk for SimDisk {
-    fn read<'a>(&'a self, path: &'a str) -> Pending<'a, Vec<u8>> {
+    fn read<'a>(&'a self, path: &'a str) -> StoreFuture<'a, Vec<u8>> {
         self.operate(|names| Ok(names.get(path)?.lock().bytes.clone()))
     }
 
-    fn write<'a>(&'a self, path: &'a str, mut bytes: Vec<u8>) -> Pending<'a, ()> {
+    fn write<'a>(&'a self, path: &'a str, mut bytes: Vec<u8>) -> StoreFuture<'a, ()> {
         self.operate(move |names| {
             let room = self.unless_full().inspect_err(|_| bytes.truncate(bytes.len() / 2));
             names.set(path, Some(Arc::new(Mutex::new(Contents { bytes, synced: false }))));
@@ -124,7 +124,7 @@ impl Disk for SimDisk {
         })
     }
 
-    fn sync<'a>(&'a self, path: &'a str) -> Pending<'a, ()> {
+    fn sync<'a>(&'a self, path: &'a str) -> StoreFuture<'a, ()> {
         self.operate(|names| {
             self.unless_full()?;
             if let Ok(file) = names.get(path) {
@@ -137,7 +137,7 @@ impl Disk for SimDisk {
         })
     }
 
-    fn rename<'a>(&'a self, from: &'a str, to: &'a str) -> Pending<'a, ()> {
+    fn rename<'a>(&'a self, from: &'a str, to: &'a str) -> StoreFuture<'a, ()> {
         self.operate(|names| {
             names.set(to, Some(names.get(from)?));
             names.set(from, None);
@@ -145,7 +145,7 @@ impl Disk for SimDisk {
         })
     }
 
-    fn link<'a>(&'a self, from: &'a str, to: &'a str) -> Pending<'a, ()> {
+    fn link<'a>(&'a self, from: &'a str, to: &'a str) -> StoreFuture<'a, ()> {
         self.operate(|names| {
             if names.visible.contains_key(to) {
                 return Err(ErrorKind::AlreadyExists.into());
@@ -154,11 +154,11 @@ impl Disk for SimDisk {
         })
     }
 
-    fn remove<'a>(&'a self, path: &'a str) -> Pending<'a, ()> {
+    fn remove<'a>(&'a self, path: &'a str) -> StoreFuture<'a, ()> {
         self.operate(|names| names.get(path).map(|_| names.set(path, None)))
     }
 
-    fn names<'a>(&'a self, folder: &'a str) -> Pending<'a, Vec<String>> {
+    fn names<'a>(&'a self, folder: &'a str) -> StoreFuture<'a, Vec<String>> {
         self.operate(|names| {
             let inside = names.visible.keys().filter(|name| is_in(folder, name));
             Ok(inside.map(|name| name[folder.len() + 1..].to_owned()).collect())

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::channel::oneshot;
-use standfast::internal::{self, Input, Plan, Request, Stimulus};
+use standfast::internal::{self, CoordinatorInput, Plan, ReplicaInput, Request};
 use standfast_replication::{HostId, Mode, ReplicaId, TaskId, Time};
 
-use super::network::{Link, Node};
+use super::network::{Address, Link};
 use super::{Step, World};
 use crate::Scenario;
 use crate::scenario::{Fault, Kind, Moment};
@@ -130,7 +130,7 @@ impl World<'_> {
                 format!("a follower of {name} is killed")
             }
             Kind::Panic => {
-                self.hand(victim, Input::Panic);
+                self.hand(victim, ReplicaInput::Panic);
                 format!("the primary of {name} panics")
             }
             Kind::Hang => {
@@ -147,7 +147,7 @@ impl World<'_> {
             Kind::Suspect => {
                 let pause = self.random.bool().then_some(self.now + lasts / 2);
                 self.forsake(victim, pause, until + lasts);
-                self.soon(200, Step::Notice(Stimulus::Lost(victim)));
+                self.soon(200, Step::Notice(CoordinatorInput::Lost(victim)));
                 format!("the primary of {name} is wrongly thought dead, and works on")
             }
             Kind::Switchover => {
@@ -189,12 +189,12 @@ impl World<'_> {
     }
 
     fn request(&mut self, request: Request) {
-        self.stimulate(Some(Stimulus::Request(request, oneshot::channel().0)));
+        self.tell_coordinator(Some(CoordinatorInput::Request(request, oneshot::channel().0)));
     }
 
     fn kill(&mut self, replica: ReplicaId) {
         self.remove(replica);
-        self.soon(500, Step::Notice(Stimulus::Lost(replica)));
+        self.soon(500, Step::Notice(CoordinatorInput::Lost(replica)));
     }
 
     /// Cuts a replica off from the supervisor for the rest of its life.
@@ -209,10 +209,10 @@ impl World<'_> {
     }
 
     fn disturb_links(&mut self, fault: &Fault, victim: ReplicaId) -> Option<String> {
-        let (node, name) = (Node::Replica(victim), self.replicas[&victim].name());
+        let (node, name) = (Address::Replica(victim), self.replicas[&victim].name());
         let is_live = |node| {
-            matches!(node, Node::Replica(id) if self.replicas.contains_key(&id))
-                || node == Node::Supervisor
+            matches!(node, Address::Replica(id) if self.replicas.contains_key(&id))
+                || node == Address::Supervisor
         };
         let mut links = self
             .network
@@ -256,7 +256,7 @@ impl World<'_> {
             }
             Kind::Restart => {
                 self.control.restarting = true;
-                self.stimulate(Some(Stimulus::Stop));
+                self.tell_coordinator(Some(CoordinatorInput::Stop));
                 Some(format!("the job is stopped{under}"))
             }
             _ => {
@@ -291,7 +291,7 @@ impl World<'_> {
             Remedy::Bury(id) => self.remove(id),
             Remedy::GiveUp(host, culprit) => {
                 self.add_host();
-                self.stimulate(Some(Stimulus::HostDown(host, Some(culprit))));
+                self.tell_coordinator(Some(CoordinatorInput::HostDown(host, Some(culprit))));
             }
             Remedy::Mend(links) => {
                 links.iter().for_each(|&link| self.network.mend(link));
@@ -302,7 +302,7 @@ impl World<'_> {
             }
             Remedy::AddNode => {
                 self.add_host();
-                self.stimulate(None);
+                self.tell_coordinator(None);
             }
             Remedy::Start if self.control.is_running() => {}
             Remedy::Start => self.start_coordinator(),
@@ -311,16 +311,18 @@ impl World<'_> {
     }
 
     /// Tells `node` that its link with `peer` is new.
-    fn reconnect(&mut self, node: Node, peer: Node) {
+    fn reconnect(&mut self, node: Address, peer: Address) {
         match (node, peer) {
-            (Node::Replica(id), Node::Replica(peer)) => {
-                self.hand(id, Input::Reconnected(Some(peer)))
+            (Address::Replica(id), Address::Replica(peer)) => {
+                self.hand(id, ReplicaInput::Reconnected(Some(peer)))
             }
-            (Node::Replica(id), Node::Supervisor) => self.hand(id, Input::Reconnected(None)),
-            (Node::Supervisor, Node::Replica(id)) => {
-                self.tell(id, Input::Record(self.control.record.clone()))
+            (Address::Replica(id), Address::Supervisor) => {
+                self.hand(id, ReplicaInput::Reconnected(None))
             }
-            (Node::Supervisor, Node::Supervisor) => {}
+            (Address::Supervisor, Address::Replica(id)) => {
+                self.tell(id, ReplicaInput::Record(self.control.record.clone()))
+            }
+            (Address::Supervisor, Address::Supervisor) => {}
         }
     }
 }

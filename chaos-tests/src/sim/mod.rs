@@ -17,14 +17,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use standfast::internal::{self, Folder, Graph, Input, Stimulus};
+use standfast::internal::{self, CoordinatorInput, Folder, Graph, ReplicaInput};
 use standfast_replication::{HostId, ReplicaId, Time};
 
 use self::calls::{Calls, Outcome};
 use self::disk::SimDisk;
 use self::faults::{Director, Remedy};
 use self::invariants::Invariants;
-use self::network::{Link, Network, Node};
+use self::network::{Address, Link, Network};
 use self::replicas::Occupant;
 use self::supervisor::Control;
 pub(crate) use self::supervisor::{NOT_DETERMINISTIC, is_rightful_refusal};
@@ -39,8 +39,8 @@ const MOST_STEPS: u64 = 5_000_000;
 
 /// What travels on a link.
 enum Parcel {
-    Replica(Input),
-    Supervisor(Stimulus),
+    Replica(ReplicaInput),
+    Supervisor(CoordinatorInput),
 }
 
 enum Step {
@@ -51,10 +51,10 @@ enum Step {
     /// A replica hears that another has started.
     Meet(ReplicaId, ReplicaId),
     /// A deadline of a replica or the coordinator.
-    Alarm(Node),
+    Alarm(Address),
     Poll(u64),
     /// The supervisor notices something.
-    Notice(Stimulus),
+    Notice(CoordinatorInput),
     Strike(usize),
     Remedy(Remedy),
 }
@@ -189,16 +189,18 @@ impl World<'_> {
     fn take(&mut self, step: Step) {
         match step {
             Step::Arrive(link, connection, _) if !self.network.arrives(link, connection) => {}
-            Step::Arrive((_, Node::Replica(to)), _, Parcel::Replica(input)) => self.hand(to, input),
-            Step::Arrive(_, _, Parcel::Supervisor(stimulus)) | Step::Notice(stimulus) => {
-                self.stimulate(Some(stimulus))
+            Step::Arrive((_, Address::Replica(to)), _, Parcel::Replica(input)) => {
+                self.hand(to, input)
+            }
+            Step::Arrive(_, _, Parcel::Supervisor(input)) | Step::Notice(input) => {
+                self.tell_coordinator(Some(input))
             }
             Step::Arrive(..) => {}
             Step::Adopt(host) => self.adopt(|it| it == host),
-            Step::Meet(replica, new) => self.hand(replica, Input::Reconnected(Some(new))),
+            Step::Meet(replica, new) => self.hand(replica, ReplicaInput::Reconnected(Some(new))),
             Step::Work(replica) => self.work(replica),
-            Step::Alarm(Node::Replica(replica)) => self.wake(replica),
-            Step::Alarm(Node::Supervisor) => self.stimulate(None),
+            Step::Alarm(Address::Replica(replica)) => self.wake(replica),
+            Step::Alarm(Address::Supervisor) => self.tell_coordinator(None),
             Step::Poll(call) => self.poll(call),
             Step::Strike(index) => self.strike(index),
             Step::Remedy(remedy) => self.remedy(remedy),
@@ -211,11 +213,11 @@ impl World<'_> {
             return self.at(until, Step::Poll(call));
         }
         match (self.calls.poll(call), owner) {
-            (Some(Outcome::Reply(reply)), Node::Replica(replica)) => {
-                self.hand(replica, Input::Reply(reply))
+            (Some(Outcome::Reply(reply)), Address::Replica(replica)) => {
+                self.hand(replica, ReplicaInput::Reply(reply))
             }
             (Some(Outcome::Stored(number, stored)), _) if number == self.control.number => {
-                self.stimulate(Some(Stimulus::Stored(stored)));
+                self.tell_coordinator(Some(CoordinatorInput::Reply(stored)));
             }
             _ => {}
         }
@@ -232,7 +234,8 @@ impl World<'_> {
     }
 
     fn send(&mut self, link: Link, parcel: Parcel) {
-        let is_bulk = matches!(&parcel, Parcel::Replica(Input::Message(it)) if it.body.is_bulk());
+        let is_bulk =
+            matches!(&parcel, Parcel::Replica(ReplicaInput::Message(it)) if it.body.is_bulk());
         let bulk = is_bulk && self.control.cluster.is_some();
         if let Some((arrival, connection)) =
             self.network.send(link, bulk, self.now, &mut self.random)

@@ -8,12 +8,12 @@ use fastrand::Rng;
 use standfast_replication::{ReplicaId, Time};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Node {
+pub(super) enum Address {
     Supervisor,
     Replica(ReplicaId),
 }
 
-pub(super) type Link = (Node, Node);
+pub(super) type Link = (Address, Address);
 
 #[derive(Default)]
 struct State {

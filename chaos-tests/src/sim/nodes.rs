@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use standfast::internal::{Mandate, Replica, Stimulus};
+use standfast::internal::{CoordinatorInput, Mandate, Replica};
 use standfast_replication::{HostId, Placement};
 
 use super::replicas::Occupant;
@@ -43,7 +43,8 @@ impl World<'_> {
     }
 
     pub(super) fn adopt(&mut self, is_here: impl Fn(HostId) -> bool) {
-        let (record, Some(stage)) = (self.control.record.clone(), self.control.stage.clone())
+        let (record, Some(deployment)) =
+            (self.control.record.clone(), self.control.deployment.clone())
         else {
             return;
         };
@@ -55,14 +56,14 @@ impl World<'_> {
             // A replica that is put on a host which has hung, but is not given up yet, is lost.
             if self.control.live_hosts.contains(&seat.host) {
                 let replica =
-                    Replica::new(id, task, stage.clone(), record.clone(), self.random.u64(..));
+                    Replica::new(id, task, deployment.clone(), record.clone(), self.random.u64(..));
                 self.replicas.insert(id, Occupant::new(replica, task, seat.host));
                 self.wake(id);
             } else {
-                self.soon(1000, Step::Notice(Stimulus::Lost(id)));
+                self.soon(1000, Step::Notice(CoordinatorInput::Lost(id)));
             }
             if self.control.cluster.is_some() {
-                let peers = stage.plan.peers_of(&record, task, seat);
+                let peers = deployment.plan.peers_of(&record, task, seat);
                 peers.into_iter().for_each(|peer| self.soon(500, Step::Meet(peer, id)));
             }
             if record.tasks[task.0].joiner(id).is_some() {
@@ -82,7 +83,7 @@ impl World<'_> {
             }
             Kind::DrainNode => {
                 self.control.leaving.insert(host);
-                self.stimulate(Some(Stimulus::Leaving(host)));
+                self.tell_coordinator(Some(CoordinatorInput::Leaving(host)));
                 format!("node {host} wants to leave")
             }
             _ => "a node joins".to_owned(),
@@ -94,7 +95,7 @@ impl World<'_> {
         tenants.collect::<Vec<_>>().into_iter().for_each(|id| self.remove(id));
         self.control.live_hosts.retain(|&live| live != host);
         self.control.leaving.remove(&host);
-        self.soon(500, Step::Notice(Stimulus::HostDown(host, None)));
+        self.soon(500, Step::Notice(CoordinatorInput::HostDown(host, None)));
     }
 
     pub(super) fn release(&mut self, host: HostId) {

@@ -3,11 +3,13 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use standfast::internal::{self, Effects, Input, Notification, Pace, Replica, Signal, Stimulus};
+use standfast::internal::{
+    self, CoordinatorInput, Notification, Pace, Replica, ReplicaEffects, ReplicaInput, Signal,
+};
 use standfast_replication::{HostId, ReplicaId, TaskId, Time};
 
 use super::calls::Outcome;
-use super::network::Node;
+use super::network::Address;
 use super::{Parcel, Step, World};
 use crate::scenario::Moment;
 
@@ -18,7 +20,7 @@ pub(super) struct Occupant {
     scheduled: bool,
     alarm: Option<Time>,
     /// While it is frozen, its inputs wait here.
-    pub(super) frozen: Option<(Time, VecDeque<Input>)>,
+    pub(super) frozen: Option<(Time, VecDeque<ReplicaInput>)>,
     /// The supervisor has given it up, and it hears nothing of that.
     pub(super) zombie: bool,
 }
@@ -34,20 +36,20 @@ impl Occupant {
 }
 
 impl World<'_> {
-    pub(super) fn frozen_until(&self, node: Node) -> Option<Time> {
-        let Node::Replica(id) = node else { return None };
+    pub(super) fn frozen_until(&self, node: Address) -> Option<Time> {
+        let Address::Replica(id) = node else { return None };
         self.replicas.get(&id)?.frozen.as_ref().map(|(until, _)| *until + Duration::from_micros(1))
     }
 
     pub(super) fn remove(&mut self, id: ReplicaId) {
         self.replicas.remove(&id);
-        self.calls.orphan(Node::Replica(id));
+        self.calls.orphan(Address::Replica(id));
     }
 
-    pub(super) fn hand(&mut self, id: ReplicaId, input: Input) {
+    pub(super) fn hand(&mut self, id: ReplicaId, input: ReplicaInput) {
         let Some(occupant) = self.replicas.get_mut(&id) else { return };
         match (&mut occupant.frozen, input) {
-            (_, Input::Record(_)) if occupant.zombie => {}
+            (_, ReplicaInput::Record(_)) if occupant.zombie => {}
             (Some((_, waiting)), input) => waiting.push_back(input),
             (None, input) => {
                 occupant.replica.handle(input, self.now + self.hosts[&occupant.host]);
@@ -83,15 +85,15 @@ impl World<'_> {
         let pending = occupant.alarm.filter(|&alarm| alarm > self.now);
         let alarm = deadline.filter(|&deadline| pending.is_none_or(|pending| deadline < pending));
         occupant.alarm = alarm.or(pending);
-        alarm.into_iter().for_each(|alarm| self.at(alarm, Step::Alarm(Node::Replica(id))));
+        alarm.into_iter().for_each(|alarm| self.at(alarm, Step::Alarm(Address::Replica(id))));
         if worked.busy || stride == 0 {
             self.wake(id);
         }
         self.perform(id, effects);
     }
 
-    fn perform(&mut self, id: ReplicaId, effects: Effects) {
-        let me = Node::Replica(id);
+    fn perform(&mut self, id: ReplicaId, effects: ReplicaEffects) {
+        let me = Address::Replica(id);
         for call in effects.calls {
             self.calls.start(
                 me,
@@ -116,11 +118,11 @@ impl World<'_> {
             }
             if self.network.duplicating > 0 && self.random.bool() {
                 self.send(
-                    (me, Node::Replica(to)),
-                    Parcel::Replica(Input::Message(envelope.clone())),
+                    (me, Address::Replica(to)),
+                    Parcel::Replica(ReplicaInput::Message(envelope.clone())),
                 );
             }
-            self.send((me, Node::Replica(to)), Parcel::Replica(Input::Message(envelope)));
+            self.send((me, Address::Replica(to)), Parcel::Replica(ReplicaInput::Message(envelope)));
         }
         for envelope in effects.notifications {
             if matches!(envelope.body, Notification::Snapshot(..)) {
@@ -129,7 +131,10 @@ impl World<'_> {
                     self.cue(Moment::Naming, None);
                 }
             }
-            self.send((me, Node::Supervisor), Parcel::Supervisor(Stimulus::Notification(envelope)));
+            self.send(
+                (me, Address::Supervisor),
+                Parcel::Supervisor(CoordinatorInput::Notification(envelope)),
+            );
         }
     }
 

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use standfast::internal::{
-    self, Coordinator, Counters, Effect, Folder, Graph, Input, Plan, Stage, Stimulus,
+    self, Coordinator, CoordinatorEffect, CoordinatorInput, Counters, Deployment, Folder, Graph,
+    Plan, ReplicaInput,
 };
 use standfast::{Commit, Error, Event, Report};
 use standfast_replication::{Fence, HostId, JobRecord, ReplicaId, TaskId, Time};
 
 use super::calls::Outcome;
-use super::network::Node;
+use super::network::Address;
 use super::{End, Parcel, Remedy, Step, World};
 use crate::scenario::{Kind, Moment, Nodes};
 use crate::{Chaos, Scenario};
@@ -33,7 +34,7 @@ pub(super) struct Control {
     /// Whether the job was asked to stop, and is to be started again when it has.
     pub(super) restarting: bool,
     pub(super) record: Arc<JobRecord>,
-    pub(super) stage: Option<Arc<Stage>>,
+    pub(super) deployment: Option<Arc<Deployment>>,
     /// The replicas that were ever started.
     pub(super) started: BTreeSet<ReplicaId>,
     pub(super) live_hosts: Vec<HostId>,
@@ -66,7 +67,7 @@ impl Control {
                 || scenario.faults.iter().any(|fault| fault.kind == Kind::LoseSupervisor),
             restarting: false,
             record: Arc::default(),
-            stage: None,
+            deployment: None,
             started: BTreeSet::new(),
             live_hosts: Vec::new(),
             leaving: BTreeSet::new(),
@@ -121,13 +122,13 @@ impl World<'_> {
             coordinator = coordinator.shared(self.mandate());
         }
         for &host in &self.control.live_hosts {
-            coordinator.handle(Stimulus::HostUp(host), self.now);
+            coordinator.handle(CoordinatorInput::HostUp(host), self.now);
         }
         for &host in &self.control.leaving {
-            coordinator.handle(Stimulus::Leaving(host), self.now);
+            coordinator.handle(CoordinatorInput::Leaving(host), self.now);
         }
         self.control.coordinator = Some(coordinator);
-        self.stimulate(None);
+        self.tell_coordinator(None);
     }
 
     pub(super) fn add_host(&mut self) {
@@ -135,7 +136,7 @@ impl World<'_> {
         self.hosts.insert(host, Duration::from_micros(self.random.u64(..3000)));
         self.control.live_hosts.push(host);
         if let Some(coordinator) = &mut self.control.coordinator {
-            coordinator.handle(Stimulus::HostUp(host), self.now);
+            coordinator.handle(CoordinatorInput::HostUp(host), self.now);
         }
     }
 
@@ -148,7 +149,7 @@ impl World<'_> {
         self.control.live_hosts.clear();
         self.control.leaving.clear();
         self.control.deserted = false;
-        self.control.stage = None;
+        self.control.deployment = None;
         self.calls.clear();
         // The next process may give its replicas the same ids.
         let is_about_them = |step: &Step| {
@@ -162,11 +163,11 @@ impl World<'_> {
         self.steps.retain(|_, step| !is_about_them(step));
     }
 
-    pub(super) fn stimulate(&mut self, stimulus: Option<Stimulus>) {
+    pub(super) fn tell_coordinator(&mut self, input: Option<CoordinatorInput>) {
         let Control { live_hosts, leaving, deserted, .. } = &mut self.control;
         *deserted |= !leaving.is_empty() && live_hosts.iter().all(|host| leaving.contains(host));
         let Some(coordinator) = &mut self.control.coordinator else { return };
-        stimulus.into_iter().for_each(|stimulus| coordinator.handle(stimulus, self.now));
+        input.into_iter().for_each(|input| coordinator.handle(input, self.now));
         let number = self.control.number;
         while let Some(coordinator) =
             self.control.coordinator.as_mut().filter(|_| self.control.number == number)
@@ -178,38 +179,38 @@ impl World<'_> {
                 self.control.alarm = alarm.or(pending);
                 return alarm
                     .into_iter()
-                    .for_each(|alarm| self.at(alarm, Step::Alarm(Node::Supervisor)));
+                    .for_each(|alarm| self.at(alarm, Step::Alarm(Address::Supervisor)));
             }
             effects.into_iter().for_each(|effect| self.obey(effect));
         }
     }
 
-    pub(super) fn tell(&mut self, replica: ReplicaId, input: Input) {
-        self.send((Node::Supervisor, Node::Replica(replica)), Parcel::Replica(input));
+    pub(super) fn tell(&mut self, replica: ReplicaId, input: ReplicaInput) {
+        self.send((Address::Supervisor, Address::Replica(replica)), Parcel::Replica(input));
     }
 
-    fn obey(&mut self, effect: Effect) {
+    fn obey(&mut self, effect: CoordinatorEffect) {
         match effect {
-            Effect::Kill(id) => self.dismiss(id),
-            Effect::Publish(record, stage) => self.publish(record, stage),
-            Effect::Released(host) => self.release(host),
-            Effect::Deliver(to, input) => self.tell(to, input),
-            Effect::Call(call) => {
+            CoordinatorEffect::Kill(id) => self.dismiss(id),
+            CoordinatorEffect::Publish(record, deployment) => self.publish(record, deployment),
+            CoordinatorEffect::Released(host) => self.release(host),
+            CoordinatorEffect::Deliver(to, input) => self.tell(to, input),
+            CoordinatorEffect::Call(call) => {
                 let number = self.control.number;
                 let stored = async move { Outcome::Stored(number, call.future.await) };
-                self.calls.start(Node::Supervisor, true, Box::pin(stored));
+                self.calls.start(Address::Supervisor, true, Box::pin(stored));
             }
-            Effect::NeedHosts(hosts) => {
+            CoordinatorEffect::NeedHosts(hosts) => {
                 let usual = self.control.cluster.map_or(3, |cluster| cluster.nodes);
                 (self.control.live_hosts.len()..hosts.max(usual)).for_each(|_| self.add_host())
             }
-            Effect::Event(event) => self.witness(&event),
-            Effect::Started => self.log("the job is running"),
-            Effect::Deposed => {
+            CoordinatorEffect::Event(event) => self.witness(&event),
+            CoordinatorEffect::Started => self.log("the job is running"),
+            CoordinatorEffect::Deposed => {
                 self.log("the supervisor lost a race for the job record");
                 self.start_coordinator();
             }
-            Effect::Done(outcome) => self.finish(outcome),
+            CoordinatorEffect::Done(outcome) => self.finish(outcome),
         }
     }
 
@@ -220,17 +221,17 @@ impl World<'_> {
         }
     }
 
-    fn publish(&mut self, record: Arc<JobRecord>, stage: Arc<Stage>) {
+    fn publish(&mut self, record: Arc<JobRecord>, deployment: Arc<Deployment>) {
         let holds = self.invariants.check_record(&record, &self.disk);
         self.require(holds);
         let named: BTreeSet<_> = record.seats().map(|(_, seat)| seat.replica).collect();
         let gone: Vec<_> = self.replicas.keys().copied().filter(|id| !named.contains(id)).collect();
         gone.into_iter().for_each(|id| self.dismiss(id));
         for id in self.replicas.keys().copied().collect::<Vec<_>>() {
-            self.tell(id, Input::Record(record.clone()));
+            self.tell(id, ReplicaInput::Record(record.clone()));
         }
         let old = std::mem::replace(&mut self.control.record, record.clone());
-        self.control.stage = Some(stage);
+        self.control.deployment = Some(deployment);
         self.settle_in();
         let mut epochs =
             old.tasks.iter().zip(&record.tasks).map(|(old, new)| old.epoch < new.epoch);

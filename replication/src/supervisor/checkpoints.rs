@@ -13,7 +13,7 @@ use crate::{
 
 /// What the supervisor needs to know of a task's synced snapshot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Snapshot {
+pub struct Captured {
     /// The checkpoint that it is part of.
     pub id: CheckpointId,
     /// Whether it holds all rows, and not only the changed ones.
@@ -31,7 +31,7 @@ pub(super) struct Naming {
     completed: Completed,
     last: bool,
     retain: usize,
-    snapshots: BTreeMap<TaskId, Snapshot>,
+    snapshots: BTreeMap<TaskId, Captured>,
     /// Those of the primaries that took the snapshots.
     epochs: Vec<Epoch>,
 }
@@ -66,7 +66,7 @@ pub(super) struct Checkpoints {
     started: Time,
     requested: bool,
     failures: Backoff,
-    snapshots: BTreeMap<TaskId, Snapshot>,
+    snapshots: BTreeMap<TaskId, Captured>,
     untidy: bool,
     pub(super) naming: Option<Naming>,
     pub(super) stopping: Option<Alignment>,
@@ -107,7 +107,7 @@ impl Supervisor {
     }
 
     /// Takes a task's report that its snapshot is synced. Returns whether it counts.
-    pub fn snapshot(&mut self, task: TaskId, fence: Fence, snapshot: Snapshot) -> bool {
+    pub fn snapshot(&mut self, task: TaskId, fence: Fence, snapshot: Captured) -> bool {
         if !self.is_current(task, fence) || !self.is_open(snapshot.id) {
             return false;
         }

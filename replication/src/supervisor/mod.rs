@@ -14,8 +14,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::checkpoints::Captured;
 use self::checkpoints::Checkpoints;
-pub use self::checkpoints::Snapshot;
 pub use self::failover::Cause;
 pub use self::placement::Placement;
 use self::publishing::Publishing;

@@ -23,7 +23,7 @@ use crate::dataflow::endpoint::JobGuarantee;
 use crate::dataflow::graph::Plan;
 use crate::driver::monitor::{Board, Snapshot};
 use crate::driver::{self, Command, Hook, Launched, Thread};
-use crate::engine::coordinator::{Fault, Request, Stimulus};
+use crate::engine::coordinator::{CoordinatorInput, Fault, Request};
 use crate::engine::store::Store;
 
 /// A job that has started. It also has the methods of [`Handle`].
@@ -179,7 +179,7 @@ impl Handle {
 
     async fn fetch(&self, request: Request) -> Result<Packet> {
         let (responder, response) = oneshot::channel();
-        self.tell(Command::Stimulus(Stimulus::Request(request, responder)));
+        self.tell(Command::Coordinator(CoordinatorInput::Request(request, responder)));
         response.await.unwrap_or_else(|_| Err(Error::stopped()))
     }
 

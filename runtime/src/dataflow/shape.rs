@@ -104,7 +104,7 @@ impl Shape {
 
 /// The other end of a channel.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Link {
+pub(crate) struct ChannelEnd {
     pub(crate) task: TaskId,
     /// The channel's number at that end.
     pub(crate) channel: usize,
@@ -116,8 +116,8 @@ pub(crate) struct Link {
 pub(crate) struct TaskLayout {
     pub(crate) operator: usize,
     pub(crate) part: Part,
-    pub(crate) inputs: Vec<Link>,
-    pub(crate) outputs: Vec<Link>,
+    pub(crate) inputs: Vec<ChannelEnd>,
+    pub(crate) outputs: Vec<ChannelEnd>,
 }
 
 /// The tasks and channels of a shape.
@@ -157,7 +157,7 @@ impl Layout {
                 if routing != Routing::Forward || i % fewer == j % fewer {
                     let output = self.tasks[sender].outputs.len();
                     let input = self.tasks[receiver].inputs.len();
-                    let link = |task, channel| Link { task: TaskId(task), channel, edge };
+                    let link = |task, channel| ChannelEnd { task: TaskId(task), channel, edge };
                     self.tasks[sender].outputs.push(link(receiver, input));
                     self.tasks[receiver].inputs.push(link(sender, output));
                 }

@@ -22,8 +22,8 @@ use super::Shared;
 use super::meter::Meter;
 
 use crate::base::sync::{Raised, Signal};
-use crate::engine::coordinator::Stimulus;
-use crate::engine::replica::{Input, Replica, Reply};
+use crate::engine::coordinator::CoordinatorInput;
+use crate::engine::replica::{Replica, ReplicaInput, ReplicaReply};
 use crate::engine::task::Pace;
 
 /// A turn must be long beside the fixed cost of a stride, or strides shrink to one record. Without
@@ -40,13 +40,13 @@ const MOST_PUT_OFF: usize = 8;
 
 /// What the replicas on one thread share.
 #[derive(Default)]
-pub(super) struct Desk {
+pub(super) struct WorkerState {
     pub(super) signal: Signal,
     /// The replica that is working now, or 0.
     pub(super) occupant: AtomicU64,
 }
 
-struct Deliver(Input, Option<Raised>);
+struct Deliver(ReplicaInput, Option<Raised>);
 struct Kill(#[expect(dead_code, reason = "it acts by being dropped")] Raised);
 
 impl actix::Message for Deliver {
@@ -71,13 +71,14 @@ impl Address {
         (Self { addr: Addr::new(sender), signal }, mailbox)
     }
 
-    pub(super) fn deliver(&self, input: Input) {
+    pub(super) fn deliver(&self, input: ReplicaInput) {
         self.deliver_hurried(input, false);
     }
 
     /// With `hurried`, it is urgent whatever it is.
-    pub(super) fn deliver_hurried(&self, input: Input, hurried: bool) {
-        let urgent = hurried || !matches!(&input, Input::Message(it) if !it.body.is_urgent());
+    pub(super) fn deliver_hurried(&self, input: ReplicaInput, hurried: bool) {
+        let urgent =
+            hurried || !matches!(&input, ReplicaInput::Message(it) if !it.body.is_urgent());
         self.addr.do_send(Deliver(input, urgent.then(|| self.signal.raise())));
     }
 
@@ -91,9 +92,9 @@ pub(super) struct ReplicaActor {
     /// `None` once it is killed. It says no goodbye.
     replica: Option<Box<Replica>>,
     shared: Arc<Shared>,
-    desk: Arc<Desk>,
+    worker: Arc<WorkerState>,
     span: tracing::Span,
-    calls: FuturesUnordered<BoxFuture<'static, Reply>>,
+    calls: FuturesUnordered<BoxFuture<'static, ReplicaReply>>,
     alarm: Pin<Box<Sleep>>,
     stride: usize,
     /// An urgent message has come, and is acted on before any more records.
@@ -110,7 +111,7 @@ impl ReplicaActor {
         replica: Box<Replica>,
         mailbox: Mailbox,
         shared: Arc<Shared>,
-        desk: Arc<Desk>,
+        worker: Arc<WorkerState>,
     ) {
         let id = replica.id();
         Context::with_receiver(mailbox).run(Self {
@@ -118,7 +119,7 @@ impl ReplicaActor {
             span: tracing::info_span!("replica", task = %replica.name(), id = id.0),
             replica: Some(replica),
             shared,
-            desk,
+            worker,
             calls: FuturesUnordered::new(),
             alarm: Box::pin(tokio::time::sleep(Duration::ZERO)),
             stride: 1,
@@ -132,21 +133,21 @@ impl ReplicaActor {
     /// Works for one turn. Returns whether there is more to do at once, or else until when there
     /// is nothing.
     fn turn(&mut self, task: &mut task::Context<'_>) -> Result<(), Option<Time>> {
-        let Self { replica: Some(replica), shared, desk, calls, .. } = self else {
+        let Self { replica: Some(replica), shared, worker, calls, .. } = self else {
             return Err(None);
         };
         let started = shared.clock.now();
         let mut now = started;
         loop {
             while let Poll::Ready(Some(reply)) = calls.poll_next_unpin(task) {
-                replica.handle(Input::Reply(reply), now);
+                replica.handle(ReplicaInput::Reply(reply), now);
                 now = shared.clock.now();
                 self.pressed |= replica.is_checkpointing();
             }
             let pressed = std::mem::take(&mut self.pressed) && self.put_off < MOST_PUT_OFF;
             self.put_off = if pressed { self.put_off + 1 } else { 0 };
             let stride = if pressed { 0 } else { self.stride };
-            let pace = Pace { stride, piece_rows: PIECE_ROWS, signal: &desk.signal };
+            let pace = Pace { stride, piece_rows: PIECE_ROWS, signal: &worker.signal };
             let worked = replica.work(now, pace);
             self.meter.count(replica, &shared.board);
             let checkpointing = replica.is_checkpointing();
@@ -162,12 +163,12 @@ impl ReplicaActor {
             effects
                 .notifications
                 .drain(..)
-                .for_each(|it| shared.stimulate(Stimulus::Notification(it)));
+                .for_each(|it| shared.tell_coordinator(CoordinatorInput::Notification(it)));
 
             let before = std::mem::replace(&mut now, shared.clock.now());
             self.stride = fit_stride(self.stride, worked.units as usize, now - before);
             let rests = !worked.busy && !called && !pressed;
-            if rests || now - started >= TURN || desk.signal.is_raised() {
+            if rests || now - started >= TURN || worker.signal.is_raised() {
                 let reading = self.meter.turn((started, now), replica, &shared.board);
                 return if rests {
                     Err(worked.deadline.into_iter().chain(reading).min())
@@ -202,7 +203,7 @@ impl ActorFuture<ReplicaActor> for Work {
         task: &mut task::Context<'_>,
     ) -> Poll<()> {
         let _span = actor.span.clone().entered();
-        actor.desk.occupant.store(actor.id.0, Relaxed);
+        actor.worker.occupant.store(actor.id.0, Relaxed);
         let again = match actor.turn(task) {
             Ok(()) => true,
             Err(None) => false,
@@ -214,7 +215,7 @@ impl ActorFuture<ReplicaActor> for Work {
                 actor.alarm.poll_unpin(task).is_ready()
             }
         };
-        actor.desk.occupant.store(0, Relaxed);
+        actor.worker.occupant.store(0, Relaxed);
         if again {
             // Polled once, this has us woken only after timers and neighbours have had their turn.
             let _ = std::pin::pin!(tokio::task::yield_now()).poll(task);

@@ -14,13 +14,13 @@ const BACKLOG_EVENTS: usize = 1024;
 
 pub(crate) type Hook = Box<dyn FnMut(&Event) + Send>;
 
-pub(super) struct Herald {
+pub(super) struct EventBus {
     pub(super) sender: broadcast::Sender<Event>,
     board: Arc<Board>,
     hooks: Option<Thread>,
 }
 
-impl Herald {
+impl EventBus {
     pub(super) fn new(mut hooks: Vec<Hook>, board: Arc<Board>) -> Result<Self> {
         let (sender, mut events) = broadcast::channel(BACKLOG_EVENTS);
         let wanted = !hooks.is_empty();

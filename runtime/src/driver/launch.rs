@@ -7,10 +7,10 @@ use dashmap::DashMap;
 use futures::channel::oneshot;
 use tokio::sync::{broadcast, mpsc};
 
-use super::crew::Crew;
-use super::events::{Herald, Hook};
-use super::main_thread::Home;
-use super::threads::{Parcel, Thread};
+use super::events::{EventBus, Hook};
+use super::main_thread::MainThread;
+use super::pool::WorkerPool;
+use super::threads::{Thread, UnstartedRuntime};
 use super::{Clock, Command, Shared, solo, store};
 use crate::base::error::{ErrorKind, Result, contain, fail};
 use crate::base::event::Event;
@@ -30,12 +30,12 @@ pub(crate) struct Launched {
     pub(crate) thread: Thread,
 }
 
-async fn run(home: &mut Home, store: Arc<dyn Store>) -> Result<()> {
+async fn run(main: &mut MainThread, store: Arc<dyn Store>) -> Result<()> {
     #[cfg(feature = "cluster")]
-    if let Some(cluster) = home.plan.config.clustered().cloned() {
-        return super::cluster::run(home, cluster, store).await;
+    if let Some(cluster) = main.plan.config.clustered().cloned() {
+        return super::cluster::run(main, cluster, store).await;
     }
-    solo::run(home, store).await
+    solo::run(main, store).await
 }
 
 fn check_fit(Plan { graph, config, .. }: &Plan) -> Result<()> {
@@ -69,7 +69,7 @@ pub(crate) fn launch(
     let board = Arc::new(Board::new(plan.clone(), clock.now()));
     #[cfg(feature = "monitor")]
     let server = super::server::Server::start(plan.config.monitor.as_deref(), &board)?;
-    let runtime = Parcel::new("standfast-store")?;
+    let runtime = UnstartedRuntime::new("standfast-store")?;
     let (commands, queue) = mpsc::unbounded_channel();
     let shared = Arc::new(Shared {
         clock,
@@ -80,11 +80,12 @@ pub(crate) fn launch(
         #[cfg(feature = "cluster")]
         mesh: Default::default(),
     });
-    let herald = Herald::new(hooks, board.clone())?;
-    let events = herald.sender.subscribe();
+    let bus = EventBus::new(hooks, board.clone())?;
+    let events = bus.sender.subscribe();
     let ((start, started), (end, outcome)) = (oneshot::channel(), oneshot::channel());
-    let crew = Crew::new(shared.clone(), &plan);
-    let mut home = Home { plan: plan.clone(), shared, crew, herald, queue, started: Some(start) };
+    let workers = WorkerPool::new(shared.clone(), &plan);
+    let mut main =
+        MainThread { plan: plan.clone(), shared, workers, bus, queue, started: Some(start) };
     let thread = Thread::spawn("standfast", move || {
         let _span = tracing::info_span!("job", name = plan.graph.name).entered();
         let (runtime, mut lock) = (runtime.unpack(), None);
@@ -92,7 +93,7 @@ pub(crate) fn launch(
             let opened = store.map_or_else(|| store::open(&plan.config), |store| Ok((store, None)));
             let store;
             (store, lock) = opened?;
-            runtime.block_on(run(&mut home, store))
+            runtime.block_on(run(&mut main, store))
         };
         let outcome = contain(live).unwrap_or_else(|panic| Err(panic.into()));
         match &outcome {
@@ -102,18 +103,18 @@ pub(crate) fn launch(
             }
             Err(error) => tracing::error!(%error, "the job has failed"),
         }
-        let Home { crew, herald, queue, shared, .. } = home;
+        let MainThread { workers, bus, queue, shared, .. } = main;
         drop(queue);
         let patience =
             plan.config.hang_timeout.clamp(Duration::from_secs(5), Duration::from_secs(60));
-        crew.shut_down(Instant::now() + patience);
+        workers.shut_down(Instant::now() + patience);
         runtime.shutdown_timeout(patience);
         shared.board.close(outcome.as_ref().err());
         #[cfg(feature = "monitor")]
         server.into_iter().for_each(|server| server.stop(Instant::now() + patience));
         drop(lock);
         plan.graph.ports.iter().for_each(|port| port.close(outcome.as_ref().err()));
-        herald.close().into_iter().for_each(|hooks| hooks.join(Instant::now() + patience));
+        bus.close().into_iter().for_each(|hooks| hooks.join(Instant::now() + patience));
         let _ = end.send(outcome);
     })?;
     Ok(Launched { commands, events, board, started, outcome, thread })

@@ -6,12 +6,12 @@
 mod actor;
 #[cfg(feature = "cluster")]
 mod cluster;
-mod crew;
 mod events;
 mod launch;
 mod main_thread;
 mod meter;
 pub(crate) mod monitor;
+mod pool;
 #[cfg(feature = "monitor")]
 mod server;
 mod solo;
@@ -34,12 +34,12 @@ pub(crate) use self::launch::{Launched, launch};
 pub use self::store::{Archive, Listed};
 pub(crate) use self::threads::Thread;
 use crate::driver::monitor::Board;
-use crate::engine::coordinator::Stimulus;
-use crate::engine::replica::{Call, Envelope, Input, Message};
+use crate::engine::coordinator::CoordinatorInput;
+use crate::engine::replica::{Call, Envelope, Message, ReplicaInput};
 
 /// What the main thread waits for.
 pub(crate) enum Command {
-    Stimulus(Stimulus),
+    Coordinator(CoordinatorInput),
     Stop(
         #[cfg_attr(not(feature = "cluster"), expect(dead_code, reason = "one process is all"))]
         Intent,
@@ -62,7 +62,7 @@ struct Shared {
 }
 
 impl Shared {
-    fn deliver(&self, to: ReplicaId, input: Input) {
+    fn deliver(&self, to: ReplicaId, input: ReplicaInput) {
         if let Some(address) = self.addresses.get(&to) {
             address.deliver(input);
         }
@@ -70,7 +70,7 @@ impl Shared {
 
     fn send(&self, to: ReplicaId, envelope: Envelope<Message>, hurried: bool) {
         if let Some(address) = self.addresses.get(&to) {
-            address.deliver_hurried(Input::Message(envelope), hurried);
+            address.deliver_hurried(ReplicaInput::Message(envelope), hurried);
         } else {
             #[cfg(feature = "cluster")]
             self.send_afar(to, envelope);
@@ -82,7 +82,12 @@ impl Shared {
         let Envelope { from, task, fence, .. } = envelope;
         if let Err(error) = self.mesh.send(to, envelope) {
             let body = crate::engine::replica::Notification::Failed(error);
-            self.stimulate(Stimulus::Notification(Envelope { from, task, fence, body }));
+            self.tell_coordinator(CoordinatorInput::Notification(Envelope {
+                from,
+                task,
+                fence,
+                body,
+            }));
         }
     }
 
@@ -90,9 +95,9 @@ impl Shared {
         self.addresses.remove(&replica).into_iter().for_each(|(_, address)| address.kill());
     }
 
-    fn stimulate(&self, stimulus: Stimulus) {
+    fn tell_coordinator(&self, input: CoordinatorInput) {
         // It fails only when the job is over.
-        let _ = self.supervisor.send(Command::Stimulus(stimulus));
+        let _ = self.supervisor.send(Command::Coordinator(input));
     }
 
     /// The call as a future that any thread may poll. A blocking one is started on the pool.

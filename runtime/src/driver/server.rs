@@ -10,7 +10,7 @@ use axum::routing::get;
 use axum::{Json, Router};
 use futures::channel::oneshot;
 
-use super::threads::{Parcel, Thread};
+use super::threads::{Thread, UnstartedRuntime};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::driver::monitor::Board;
 
@@ -28,7 +28,7 @@ pub(super) struct Server {
 impl Server {
     pub(super) fn start(address: Option<&str>, board: &Arc<Board>) -> Result<Option<Self>> {
         let Some(address) = address else { return Ok(None) };
-        let runtime = Parcel::new("standfast-web")?;
+        let runtime = UnstartedRuntime::new("standfast-web")?;
         let listener = std::net::TcpListener::bind(address).and_then(|listener| {
             let handle = runtime.handle();
             let _context = handle.enter();

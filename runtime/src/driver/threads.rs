@@ -41,9 +41,9 @@ impl Thread {
 
 /// A runtime on its way to its thread. Should that never start, this can be dropped in async code,
 /// where dropping a bare runtime panics.
-pub(super) struct Parcel(Option<Runtime>);
+pub(super) struct UnstartedRuntime(Option<Runtime>);
 
-impl Parcel {
+impl UnstartedRuntime {
     pub(super) fn new(pool_name: &str) -> Result<Self> {
         let mut builder = tokio::runtime::Builder::new_current_thread();
         builder.enable_all().thread_name(pool_name).max_blocking_threads(64);
@@ -59,7 +59,7 @@ impl Parcel {
     }
 }
 
-impl Drop for Parcel {
+impl Drop for UnstartedRuntime {
     fn drop(&mut self) {
         self.0.take().into_iter().for_each(Runtime::shutdown_background);
     }
@@ -75,7 +75,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_runtime_whose_thread_never_starts_is_shut_down_from_async_code() {
-        let parcel = Parcel::new("test").unwrap();
+        let parcel = UnstartedRuntime::new("test").unwrap();
         let task = parcel.handle().spawn(async {});
         drop(parcel);
         assert!(task.await.unwrap_err().is_cancelled());

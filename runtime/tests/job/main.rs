@@ -13,6 +13,7 @@ mod embedding;
 mod failover;
 mod files;
 mod following;
+mod layout;
 mod monitoring;
 mod poison;
 mod settings;

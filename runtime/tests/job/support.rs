@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use standfast::internal::{Memory, Pending, Store};
+use standfast::internal::{Memory, Store, StoreFuture};
 use standfast::{
     Batch, BatchId, Commit, Config, Data, Event, Events, Failure, Handle, Job, Mode, Part, Records,
     Source, State, Stream, Transactional, TransactionalTarget,
@@ -316,29 +316,29 @@ impl Disk {
 }
 
 impl Store for Disk {
-    fn get<'a>(&'a self, name: &'a str) -> Pending<'a, Option<Vec<u8>>> {
+    fn get<'a>(&'a self, name: &'a str) -> StoreFuture<'a, Option<Vec<u8>>> {
         self.objects.get(name)
     }
 
-    fn put<'a>(&'a self, name: &'a str, bytes: Vec<u8>) -> Pending<'a, ()> {
+    fn put<'a>(&'a self, name: &'a str, bytes: Vec<u8>) -> StoreFuture<'a, ()> {
         Box::pin(async move {
             self.admit(name, &bytes)?;
             self.objects.put(name, bytes).await
         })
     }
 
-    fn create<'a>(&'a self, name: &'a str, bytes: Vec<u8>) -> Pending<'a, bool> {
+    fn create<'a>(&'a self, name: &'a str, bytes: Vec<u8>) -> StoreFuture<'a, bool> {
         Box::pin(async move {
             self.admit(name, &bytes)?;
             self.objects.create(name, bytes).await
         })
     }
 
-    fn list<'a>(&'a self, prefix: &'a str) -> Pending<'a, Vec<String>> {
+    fn list<'a>(&'a self, prefix: &'a str) -> StoreFuture<'a, Vec<String>> {
         self.objects.list(prefix)
     }
 
-    fn delete<'a>(&'a self, names: &'a [String]) -> Pending<'a, ()> {
+    fn delete<'a>(&'a self, names: &'a [String]) -> StoreFuture<'a, ()> {
         self.objects.delete(names)
     }
 

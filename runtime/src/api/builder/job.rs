@@ -14,7 +14,7 @@ use crate::base::data::Data;
 use crate::base::error::Result;
 use crate::base::event::{DeadLetter, Event};
 use crate::dataflow::endpoint::Source;
-use crate::dataflow::graph::{Graph, Kind, Node, Plan, Wire};
+use crate::dataflow::graph::{Graph, Plan, Vertex, VertexKind, Wire};
 use crate::dataflow::shape::Role;
 use crate::driver::Hook;
 
@@ -49,7 +49,7 @@ impl Job {
     pub fn source<S: Source>(&self, name: &str, source: S) -> Stream<S::Record> {
         let timed = source.has_event_time();
         self.draft.0.lock().timed |= timed;
-        self.draft.add(Node::source(name, source), timed)
+        self.draft.add(Vertex::source(name, source), timed)
     }
 
     /// A handle for pushing records in, and the stream of those records.
@@ -78,8 +78,8 @@ impl Job {
     pub fn dead_letters(&self) -> Stream<DeadLetter> {
         let mut graph = self.draft.0.lock();
         let collector = graph.letters.unwrap_or_else(|| {
-            let kind = Kind::Head(Role::Relay, Kind::relay::<DeadLetter>());
-            graph.add(Node::new::<DeadLetter>(
+            let kind = VertexKind::Head(Role::Relay, VertexKind::relay::<DeadLetter>());
+            graph.add(Vertex::new::<DeadLetter>(
                 "dead-letters",
                 kind,
                 &[],
@@ -141,7 +141,7 @@ impl Job {
     pub(crate) fn take_graph(&self) -> Graph {
         let mut graph = self.draft.0.lock();
         // Streams may outlive the start. What is done with them then goes nowhere.
-        let husk = Graph { nodes: graph.nodes.clone(), ..Graph::default() };
+        let husk = Graph { vertices: graph.vertices.clone(), ..Graph::default() };
         std::mem::replace(&mut graph, husk)
     }
 }

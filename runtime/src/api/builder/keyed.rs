@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::{SessionWindows, Stream, Windows};
 use crate::base::data::{Data, Key};
 use crate::base::failure::Failure;
-use crate::dataflow::graph::{Kind, MakeLogic, Node, Wire};
+use crate::dataflow::graph::{MakeLogic, Vertex, VertexKind, Wire};
 use crate::dataflow::operator::{
     AsyncCall, AsyncLogic, AsyncOptions, Broadcast, Deduplicate, Either, Expiry, Function,
     IntervalJoin, Operator, OperatorLogic, StatefulMap, Window, WindowJoin, Wired,
@@ -220,10 +220,10 @@ impl<K: Key, T: Data> Keyed<K, T> {
             let function = function.lock().clone();
             Box::new(AsyncLogic::<K, T, U>::new(function, options.clone(), setup, next.typed()))
         });
-        let mut node =
-            Node::new::<U>(name, Kind::Head(Role::Async, logic), &self.pairs.tails, wire);
-        node.function = Some(replaceable);
-        self.pairs.draft.add(node, self.pairs.timed)
+        let mut vertex =
+            Vertex::new::<U>(name, VertexKind::Head(Role::Async, logic), &self.pairs.tails, wire);
+        vertex.function = Some(replaceable);
+        self.pairs.draft.add(vertex, self.pairs.timed)
     }
 
     pub(super) fn mistake(&self, name: &str, message: impl fmt::Display) {
@@ -275,8 +275,9 @@ fn add_operator<O: Operator, W: Wired<O::Key, O::In>>(
             next.typed(),
         ))
     });
-    let node = Node::new::<O::Out>(name, Kind::Head(Role::Operator, logic), &input.tails, wire);
-    input.draft.add(node, input.timed)
+    let vertex =
+        Vertex::new::<O::Out>(name, VertexKind::Head(Role::Operator, logic), &input.tails, wire);
+    input.draft.add(vertex, input.timed)
 }
 
 impl<K, T> Clone for Keyed<K, T> {

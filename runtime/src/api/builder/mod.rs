@@ -15,15 +15,15 @@ pub use self::stream::Stream;
 pub use self::windows::{SessionWindows, Windows};
 use crate::base::data::Data;
 use crate::base::error::{Error, ErrorKind};
-use crate::dataflow::graph::{Graph, Node};
+use crate::dataflow::graph::{Graph, Vertex};
 
 /// The graph that a job and its streams share.
 #[derive(Clone, Debug, Default)]
 struct Draft(Arc<Mutex<Graph>>);
 
 impl Draft {
-    fn add<T: Data>(&self, node: Node, timed: bool) -> Stream<T> {
-        let id = self.0.lock().add(node);
+    fn add<T: Data>(&self, vertex: Vertex, timed: bool) -> Stream<T> {
+        let id = self.0.lock().add(vertex);
         Stream::new(self.clone(), vec![id], timed)
     }
 

@@ -14,7 +14,7 @@ use crate::dataflow::endpoint::Sink;
 use crate::dataflow::flow::{
     AnyNext, ByKey, EventTimeStep, FilterMap, FlatMap, Timeless, Watermarks,
 };
-use crate::dataflow::graph::{Kind, MakeStep, Node, NodeId, Wire};
+use crate::dataflow::graph::{MakeStep, Vertex, VertexId, VertexKind, Wire};
 use crate::dataflow::operator::{AsyncCall, AsyncOptions, Either, Operator};
 use crate::dataflow::shape::Role;
 
@@ -37,14 +37,14 @@ use crate::dataflow::shape::Role;
 #[must_use = "a stream must end in `sink`, `output`, `for_each` or `discard`"]
 pub struct Stream<T> {
     pub(super) draft: Draft,
-    /// The nodes whose outputs, merged, are this stream.
-    pub(super) tails: Vec<NodeId>,
+    /// The vertices whose outputs, merged, are this stream.
+    pub(super) tails: Vec<VertexId>,
     pub(super) timed: bool,
     pub(super) record: PhantomData<fn() -> T>,
 }
 
 impl<T> Stream<T> {
-    pub(super) fn new(draft: Draft, tails: Vec<NodeId>, timed: bool) -> Self {
+    pub(super) fn new(draft: Draft, tails: Vec<VertexId>, timed: bool) -> Self {
         Self { draft, tails, timed, record: PhantomData }
     }
 }
@@ -53,10 +53,10 @@ impl<T: Data> Stream<T> {
     /// Adds a step after each tail. One without a `kind` is our own glue, and is always fused.
     fn step<U: Data>(self, kind: Option<&str>, step: MakeStep) -> Stream<U> {
         let mut graph = self.draft.0.lock();
-        let add = |&tail: &NodeId| {
+        let add = |&tail: &VertexId| {
             let name = graph.name_step(tail, kind.unwrap_or("glue"));
-            let kind = Kind::Step(step.clone(), kind.map(|_| Kind::relay::<T>()));
-            graph.add(Node::new::<U>(&name, kind, &[tail], Wire::forward::<T>()))
+            let kind = VertexKind::Step(step.clone(), kind.map(|_| VertexKind::relay::<T>()));
+            graph.add(Vertex::new::<U>(&name, kind, &[tail], Wire::forward::<T>()))
         };
         Stream::new(self.draft.clone(), self.tails.iter().map(add).collect(), self.timed)
     }
@@ -135,8 +135,9 @@ impl<T: Data> Stream<T> {
         let mut graph = self.draft.0.lock();
         graph.timed = true;
         let upstream = graph.upstream_of(&self.tails);
-        for (node, _) in graph.nodes.iter_mut().zip(upstream).filter(|(_, upstream)| *upstream) {
-            node.idle_after = watermarks.idle_after.or(node.idle_after);
+        for (vertex, _) in graph.vertices.iter_mut().zip(upstream).filter(|(_, upstream)| *upstream)
+        {
+            vertex.idle_after = watermarks.idle_after.or(vertex.idle_after);
         }
         drop(graph);
         let time_of = Arc::new(time_of);
@@ -176,8 +177,9 @@ impl<T: Data> Stream<T> {
     /// Deals records in turn to as many tasks as the job's parallelism. The steps that follow run
     /// there. Their order is lost.
     pub fn rebalance(self, name: &str) -> Self {
-        let kind = Kind::Head(Role::Relay, Kind::relay::<T>());
-        self.draft.add(Node::new::<T>(name, kind, &self.tails, Wire::rebalance::<T>()), self.timed)
+        let kind = VertexKind::Head(Role::Relay, VertexKind::relay::<T>());
+        self.draft
+            .add(Vertex::new::<T>(name, kind, &self.tails, Wire::rebalance::<T>()), self.timed)
     }
 
     /// Runs an operator that has one state for each task.
@@ -205,7 +207,7 @@ impl<T: Data> Stream<T> {
 
     /// Ends the stream in a sink.
     pub fn sink(self, name: &str, sink: impl Sink<T>) {
-        self.draft.0.lock().add(Node::sink(name, &self.tails, sink));
+        self.draft.0.lock().add(Vertex::sink(name, &self.tails, sink));
     }
 
     /// Ends the stream in the application, which reads its records as they are committed.
@@ -224,7 +226,7 @@ impl<T: Data> Stream<T> {
     /// Ends the stream by dropping its records, as for an operator that is only queried.
     pub fn discard(self) {
         let mut graph = self.draft.0.lock();
-        self.tails.iter().for_each(|tail| graph.nodes[tail.0].discarded = true);
+        self.tails.iter().for_each(|tail| graph.vertices[tail.0].discarded = true);
     }
 }
 

@@ -15,7 +15,7 @@ pub(crate) const HEADER_BYTES: usize = 20;
     not(feature = "cluster"),
     expect(dead_code, reason = "only a cluster has the last kinds")
 )]
-pub(crate) enum Kind {
+pub(crate) enum FrameKind {
     Record = 1,
     Manifest = 2,
     Rows = 3,
@@ -25,10 +25,10 @@ pub(crate) enum Kind {
     Identity = 7,
     Member = 8,
     Greeting = 9,
-    Word = 10,
+    Message = 10,
 }
 
-impl Kind {
+impl FrameKind {
     /// The version that this release writes. Each rises alone, with any change to what its kind
     /// holds. That of a greeting never does, so that nodes can always tell why they differ.
     pub(crate) const fn version(self) -> u16 {
@@ -42,12 +42,12 @@ impl Kind {
             Self::Identity => 1,
             Self::Member => 1,
             Self::Greeting => 1,
-            Self::Word => 1,
+            Self::Message => 1,
         }
     }
 }
 
-fn header(kind: Kind, body: &[u8]) -> Vec<u8> {
+fn header(kind: FrameKind, body: &[u8]) -> Vec<u8> {
     let mut header = Vec::with_capacity(HEADER_BYTES);
     header.extend(MAGIC);
     header.extend(kind.version().to_le_bytes());
@@ -57,7 +57,7 @@ fn header(kind: Kind, body: &[u8]) -> Vec<u8> {
     header
 }
 
-pub(crate) fn seal(kind: Kind, value: &impl Serialize) -> Result<Vec<u8>> {
+pub(crate) fn frame(kind: FrameKind, value: &impl Serialize) -> Result<Vec<u8>> {
     // What users wrote is in packets, each of which checks its own depth.
     let mut file = vec![0; HEADER_BYTES];
     rmp_serde::encode::write_named(&mut file, value).map_err(super::encoding)?;
@@ -68,12 +68,12 @@ pub(crate) fn seal(kind: Kind, value: &impl Serialize) -> Result<Vec<u8>> {
 
 /// The length of the body that follows `found`, if that is the header of a frame of this kind.
 #[cfg(feature = "cluster")]
-pub(crate) fn body_bytes(kind: Kind, found: &[u8; HEADER_BYTES]) -> Option<u64> {
+pub(crate) fn body_bytes(kind: FrameKind, found: &[u8; HEADER_BYTES]) -> Option<u64> {
     let length = found[8..16].try_into().ok().map(u64::from_le_bytes);
     length.filter(|_| found[..8] == header(kind, &[])[..8])
 }
 
-pub(crate) fn unseal<T: DeserializeOwned>(kind: Kind, file: &[u8]) -> Result<T> {
+pub(crate) fn unframe<T: DeserializeOwned>(kind: FrameKind, file: &[u8]) -> Result<T> {
     let Some((found, body)) = file.split_at_checked(HEADER_BYTES) else {
         fail!(Corrupt, "it is cut short");
     };

@@ -13,9 +13,9 @@ mod walk;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub(crate) use self::frame::{FrameKind, MAGIC, frame, unframe};
 #[cfg(feature = "cluster")]
 pub(crate) use self::frame::{HEADER_BYTES, body_bytes};
-pub(crate) use self::frame::{Kind, MAGIC, seal, unseal};
 #[cfg(test)]
 pub(crate) use self::outline::assert_pinned;
 pub use self::packet::Packet;

@@ -116,7 +116,7 @@ fn row_end(bytes: &[u8], delimiter: u8) -> Result<Option<usize>, Unclosed> {
 
 /// An open CSV file.
 #[derive(Debug)]
-pub struct Table {
+pub struct CsvReader {
     lines: Lines,
     splitter: Splitter,
     /// The header, spelled as the fields of the record type are.
@@ -138,7 +138,7 @@ fn respell(header: &StringRecord, fields: &[&'static str]) -> StringRecord {
 }
 
 /// Reads up to and including the header: the line that names most of `fields`.
-async fn find_header(text: &Text, fields: &[&'static str]) -> Result<Table, Failure> {
+async fn find_header(text: &Text, fields: &[&'static str]) -> Result<CsvReader, Failure> {
     let mut lines = text.open(FilePosition::default()).await?;
     let mut splitters = DELIMITERS.map(Splitter::new);
     let mut best: Option<(usize, FilePosition, u8, StringRecord)> = None;
@@ -179,10 +179,10 @@ async fn find_header(text: &Text, fields: &[&'static str]) -> Result<Table, Fail
         let message = format!("the header names the column `{field}` twice");
         return Err(Failure::fatal(message).context(lines.place(position.lines)));
     }
-    Ok(Table { lines: text.open(position).await?, splitter: Splitter::new(delimiter), columns })
+    Ok(CsvReader { lines: text.open(position).await?, splitter: Splitter::new(delimiter), columns })
 }
 
-impl Table {
+impl CsvReader {
     /// The record in a row, or nothing if the row is blank or repeats the header.
     fn decode<T: Data>(
         &self,
@@ -226,20 +226,24 @@ impl Table {
 impl<T: Data> Source for CsvSource<T> {
     type Record = T;
     type Position = FilePosition;
-    type Reader = Table;
+    type Reader = CsvReader;
 
-    async fn open(&self, position: FilePosition, _: Part) -> Result<Table, Failure> {
+    async fn open(&self, position: FilePosition, _: Part) -> Result<CsvReader, Failure> {
         // The saved position goes first, as it is the one that has to be checked.
         let resumed = self.text.open(position).await?;
-        let table = find_header(&self.text, field_names::<T>()).await?;
-        Ok(if position.offset > 0 { Table { lines: resumed, ..table } } else { table })
+        let reader = find_header(&self.text, field_names::<T>()).await?;
+        Ok(if position.offset > 0 { CsvReader { lines: resumed, ..reader } } else { reader })
     }
 
-    async fn read(&self, table: &mut Table, batch: &mut Batch<T>) -> Result<FilePosition, Failure> {
-        let (delimiter, fields) = (table.splitter.delimiter, field_names::<T>());
+    async fn read(
+        &self,
+        reader: &mut CsvReader,
+        batch: &mut Batch<T>,
+    ) -> Result<FilePosition, Failure> {
+        let (delimiter, fields) = (reader.splitter.delimiter, field_names::<T>());
         // Blank rows fill no batch, so their number has a bound of its own.
         for _ in 0..4096 {
-            let (number, row) = match table.lines.next(|it| row_end(it, delimiter).ok()?).await? {
+            let (number, row) = match reader.lines.next(|it| row_end(it, delimiter).ok()?).await? {
                 Line::End => {
                     batch.end();
                     break;
@@ -247,7 +251,7 @@ impl<T: Data> Source for CsvSource<T> {
                 Line::TooLong(number) => (number, Err((String::new(), too_long()))),
                 Line::Text(_, row) if row.trim_ascii().is_empty() => continue,
                 Line::Text(number, row) => {
-                    let split = table.splitter.split(row);
+                    let split = reader.splitter.split(row);
                     (
                         number,
                         split.map_err(|cause| (String::from_utf8_lossy(row).into_owned(), cause)),
@@ -258,16 +262,16 @@ impl<T: Data> Source for CsvSource<T> {
                 row.iter().collect::<Vec<_>>().join(&char::from(delimiter).to_string())
             };
             match row
-                .and_then(|row| table.decode(&row, fields).map_err(|cause| (joined(&row), cause)))
+                .and_then(|row| reader.decode(&row, fields).map_err(|cause| (joined(&row), cause)))
             {
                 Ok(record) => record.into_iter().for_each(|record| batch.push(record)),
-                Err((text, cause)) => batch.reject(table.lines.place(number), &text, cause),
+                Err((text, cause)) => batch.reject(reader.lines.place(number), &text, cause),
             }
             if batch.is_full() {
                 break;
             }
         }
-        Ok(table.lines.position)
+        Ok(reader.lines.position)
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::lines::too_long;
-use super::rotation::{Mark, Trail};
+use super::rotation::{LogPosition, LogReader};
 use crate::base::data::{Data, Part};
 use crate::base::failure::Failure;
 use crate::connector::{blocking, json};
@@ -66,35 +66,34 @@ impl<T: Data> FollowedFile<T> {
 
 impl<T: Data> Source for FollowedFile<T> {
     type Record = T;
-    type Position = Mark;
-    type Reader = Option<Trail>;
+    type Position = LogPosition;
+    type Reader = Option<LogReader>;
 
-    async fn open(&self, mark: Mark, _: Part) -> Result<Option<Trail>, Failure> {
+    async fn open(&self, mark: LogPosition, _: Part) -> Result<Option<LogReader>, Failure> {
         let (path, skips_gaps) = (self.path.clone(), self.skips_gaps);
-        blocking(move || Trail::find(path, mark, skips_gaps).map(Some)).await
+        blocking(move || LogReader::find(path, mark, skips_gaps).map(Some)).await
     }
 
     async fn read(
         &self,
-        reader: &mut Option<Trail>,
+        reader: &mut Option<LogReader>,
         batch: &mut Batch<T>,
-    ) -> Result<Mark, Failure> {
-        let mut trail =
-            reader.take().ok_or_else(|| Failure::transient("an earlier read failed"))?;
+    ) -> Result<LogPosition, Failure> {
+        let mut log = reader.take().ok_or_else(|| Failure::transient("an earlier read failed"))?;
         let (most_lines, most_bytes) = batch.room();
         let lines = loop {
-            let before = trail.mark();
+            let before = log.mark();
             let lines;
-            (trail, lines) =
-                blocking(move || trail.read(most_lines.max(1), most_bytes).map(|it| (trail, it)))
+            (log, lines) =
+                blocking(move || log.read(most_lines.max(1), most_bytes).map(|it| (log, it)))
                     .await?;
-            if trail.mark() != before {
+            if log.mark() != before {
                 break lines;
             }
             tokio::time::sleep(POLL_PERIOD).await;
         };
         for (number, line) in lines {
-            let place = format_args!("{}:{number}", trail.name().display());
+            let place = format_args!("{}:{number}", log.name().display());
             match line {
                 None => batch.reject(place, "", too_long()),
                 Some(line) if line.trim_ascii().is_empty() => {}
@@ -104,7 +103,7 @@ impl<T: Data> Source for FollowedFile<T> {
                 },
             }
         }
-        Ok(reader.insert(trail).mark())
+        Ok(reader.insert(log).mark())
     }
 }
 

@@ -21,7 +21,7 @@ const COMPRESSED: [&str; 6] = ["gz", "bz2", "xz", "zst", "zip", "lz4"];
 
 /// How much of which file has been read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Mark {
+pub struct LogPosition {
     offset: u64,
     lines: u64,
     /// The CRC-32 of the two samples.
@@ -37,7 +37,7 @@ type Lines = Vec<(u64, Option<Vec<u8>>)>;
 
 /// A file of the log, as it was listed.
 #[derive(Clone, PartialEq)]
-struct Member {
+struct LogFile {
     path: PathBuf,
     born: SystemTime,
     /// When it was last written. The live file has none.
@@ -47,12 +47,12 @@ struct Member {
 
 /// An open log.
 #[derive(Debug)]
-pub struct Trail {
+pub struct LogReader {
     live: Arc<Path>,
     /// It stays readable if it is deleted or moved away.
     file: File,
     name: PathBuf,
-    mark: Mark,
+    mark: LogPosition,
     /// How long the file was at the last look.
     length: u64,
     skips_gaps: bool,
@@ -83,7 +83,7 @@ fn sample(file: &File, offset: u64) -> io::Result<Option<u32>> {
     Ok((both.len() as u64 == 2 * length).then(|| crc32fast::hash(&both)))
 }
 
-impl Mark {
+impl LogPosition {
     fn fits(&self, file: &File) -> io::Result<bool> {
         Ok(sample(file, self.offset)? == Some(self.sample))
     }
@@ -123,11 +123,11 @@ fn is_compressed(path: &Path) -> bool {
 }
 
 /// The files of the log, oldest first.
-fn family(live: &Path) -> io::Result<Vec<Member>> {
+fn family(live: &Path) -> io::Result<Vec<LogFile>> {
     let member = |path: PathBuf| {
         let metadata = fs::metadata(&path).ok().filter(Metadata::is_file)?;
         let written = metadata.modified().ok().filter(|_| path != live);
-        Some(Member { written, born: born(&metadata).ok()?, is_empty: metadata.len() == 0, path })
+        Some(LogFile { written, born: born(&metadata).ok()?, is_empty: metadata.len() == 0, path })
     };
     let mut members = Vec::new();
     let folder = live.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
@@ -146,7 +146,7 @@ fn family(live: &Path) -> io::Result<Vec<Member>> {
 }
 
 /// The file that `mark` is in. Of several that fit, the same inode goes first, then the youngest.
-fn locate(live: &Path, mark: Mark) -> io::Result<Option<(PathBuf, File)>> {
+fn locate(live: &Path, mark: LogPosition) -> io::Result<Option<(PathBuf, File)>> {
     let mut fitting = Vec::new();
     for member in family(live)? {
         let file = File::open(&member.path)?;
@@ -161,10 +161,10 @@ fn locate(live: &Path, mark: Mark) -> io::Result<Option<(PathBuf, File)>> {
 /// In a file that is `closed`, the last line needs no line break.
 fn scan(
     file: &File,
-    mark: Mark,
+    mark: LogPosition,
     closed: bool,
     (most_lines, most_bytes): (usize, usize),
-) -> io::Result<Option<(Lines, Mark)>> {
+) -> io::Result<Option<(Lines, LogPosition)>> {
     let (mut start, mut wanted) = (mark.offset, most_bytes.clamp(4096, 1 << 20) as u64);
     let (bytes, at_end) = loop {
         let bytes = read_at(file, start, wanted)?;
@@ -177,7 +177,7 @@ fn scan(
             wanted *= 2;
         }
     };
-    let mut next = Mark { inode: inode(&file.metadata()?), since: None, ..mark };
+    let mut next = LogPosition { inode: inode(&file.metadata()?), since: None, ..mark };
     let mut lines = Lines::new();
     let is_whole = |line: &&[u8]| line.ends_with(b"\n") || (closed && at_end);
     for line in bytes.split_inclusive(|&byte| byte == b'\n').take_while(is_whole).take(most_lines) {
@@ -191,12 +191,16 @@ fn scan(
     }
     // Checked last, so that a truncation in the midst of all this is noticed.
     let Some(sample) = sample(file, next.offset)? else { return Ok(None) };
-    Ok(mark.fits(file)?.then_some((lines, Mark { sample, ..next })))
+    Ok(mark.fits(file)?.then_some((lines, LogPosition { sample, ..next })))
 }
 
-impl Trail {
+impl LogReader {
     /// Opens the log at `mark`.
-    pub(super) fn find(live: Arc<Path>, mark: Mark, skips_gaps: bool) -> Result<Self, Failure> {
+    pub(super) fn find(
+        live: Arc<Path>,
+        mark: LogPosition,
+        skips_gaps: bool,
+    ) -> Result<Self, Failure> {
         // In the midst of a rotation the live file may be missing, so any such error is retried.
         let failed = |error| Failure::transient(error).context(live.display());
         if mark.offset > 0 {
@@ -218,7 +222,7 @@ impl Trail {
             tracing::warn!(file = %live.display(), "{message}");
         }
         // If nothing has been read yet, all that was written since the first look is still to come.
-        let is_unread = |member: &Member| {
+        let is_unread = |member: &LogFile| {
             let written = fs::metadata(&member.path).and_then(|it| it.modified()).ok();
             mark.since.is_some()
                 && written >= mark.since
@@ -227,12 +231,14 @@ impl Trail {
         };
         let unread = family(&live).map_err(failed)?.into_iter().find(is_unread);
         let name = unread.map_or(live.to_path_buf(), |member| member.path);
-        let (file, mark) =
-            (File::open(&name).map_err(failed)?, Mark { since: mark.since, ..Mark::default() });
+        let (file, mark) = (
+            File::open(&name).map_err(failed)?,
+            LogPosition { since: mark.since, ..LogPosition::default() },
+        );
         Ok(Self { live, file, name, mark, length: 0, skips_gaps })
     }
 
-    pub(super) fn mark(&self) -> Mark {
+    pub(super) fn mark(&self) -> LogPosition {
         self.mark
     }
 
@@ -276,7 +282,7 @@ impl Trail {
         }
         let file = File::open(&next.path)?;
         let is_closed = members.iter().skip_while(|it| *it != next).skip(1).any(|it| !it.is_empty);
-        match scan(&file, Mark::default(), is_closed, most)? {
+        match scan(&file, LogPosition::default(), is_closed, most)? {
             Some((lines, mark)) if !lines.is_empty() && members == family(&self.live)? => {
                 (self.file, self.name, self.length) = (file, next.path.clone(), 0);
                 Ok(self.reach(mark, lines))
@@ -285,17 +291,18 @@ impl Trail {
         }
     }
 
-    fn reach(&mut self, mark: Mark, lines: Lines) -> Lines {
+    fn reach(&mut self, mark: LogPosition, lines: Lines) -> Lines {
         self.mark = mark;
         lines
     }
 
-    fn successor<'a>(&self, members: &'a [Member]) -> io::Result<Option<&'a Member>> {
+    fn successor<'a>(&self, members: &'a [LogFile]) -> io::Result<Option<&'a LogFile>> {
         let ours = self.file.metadata()?;
-        let is_ours =
-            |member: &Member| fs::metadata(&member.path).is_ok_and(|it| inode(&it) == inode(&ours));
+        let is_ours = |member: &LogFile| {
+            fs::metadata(&member.path).is_ok_and(|it| inode(&it) == inode(&ours))
+        };
         let (own, since) = (members.iter().position(is_ours), ours.modified()?);
-        let is_later = |(index, member): &(usize, &Member)| match own {
+        let is_later = |(index, member): &(usize, &LogFile)| match own {
             Some(own) => *index > own,
             None => member.written.is_none_or(|written| written > since),
         };
@@ -306,7 +313,7 @@ impl Trail {
 
     /// Refuses to pass over a later file that is compressed. Most tools keep a file's time when
     /// they compress it. If this one's did not, one such file is this very file.
-    fn check_compressed(&self, members: &[Member], is_listed: bool) -> io::Result<()> {
+    fn check_compressed(&self, members: &[LogFile], is_listed: bool) -> io::Result<()> {
         let seconds = |time: SystemTime| {
             time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs()
         };
@@ -337,7 +344,7 @@ impl Trail {
             return Err(io::Error::new(io::ErrorKind::Unsupported, message));
         }
         tracing::warn!(file = %self.name.display(), lines = self.mark.lines, "the file was truncated, and no copy is here");
-        self.mark = Mark::default();
+        self.mark = LogPosition::default();
         Ok(())
     }
 }

@@ -30,7 +30,7 @@ pub struct JsonLinesSink {
 
 /// The file that a task is writing.
 #[derive(Debug)]
-pub struct Draft {
+pub struct FileWriter {
     file: Option<File>,
     /// The files of generations before this one may be gone.
     needed_from: Generation,
@@ -149,19 +149,19 @@ impl JsonLinesSink {
 }
 
 impl<T: Data> Sink<T> for JsonLinesSink {
-    type Writer = Draft;
+    type Writer = FileWriter;
     type Token = ();
 
-    async fn open(&self, recovery: &Recovery) -> Result<Draft, Failure> {
+    async fn open(&self, recovery: &Recovery) -> Result<FileWriter, Failure> {
         // A savepoint names its last files for ever, wherever they have gone since.
         let needed_from =
             if recovery.accepts_rollback { recovery.fence.generation } else { Generation(0) };
         let (sink, recovery) = (self.clone(), recovery.clone());
         blocking(move || sink.recover(&recovery)).await?;
-        Ok(Draft { file: None, needed_from })
+        Ok(FileWriter { file: None, needed_from })
     }
 
-    async fn write(&self, draft: &mut Draft, records: Records<T>) -> Result<(), Failure> {
+    async fn write(&self, draft: &mut FileWriter, records: Records<T>) -> Result<(), Failure> {
         let (open, path) = (draft.file.take(), self.pending(records.batch()));
         let written = blocking(move || {
             let mut lines = Vec::new();
@@ -178,7 +178,7 @@ impl<T: Data> Sink<T> for JsonLinesSink {
         Ok(())
     }
 
-    async fn prepare(&self, draft: &mut Draft, batch: BatchId) -> Result<(), Failure> {
+    async fn prepare(&self, draft: &mut FileWriter, batch: BatchId) -> Result<(), Failure> {
         let (sink, file) = (self.clone(), draft.file.take());
         blocking(move || {
             let synced = file.iter().try_for_each(File::sync_all).and_then(|()| sink.sync_folder());
@@ -187,7 +187,7 @@ impl<T: Data> Sink<T> for JsonLinesSink {
         .await
     }
 
-    async fn commit(&self, draft: &mut Draft, batch: BatchId, (): &()) -> Result<(), Failure> {
+    async fn commit(&self, draft: &mut FileWriter, batch: BatchId, (): &()) -> Result<(), Failure> {
         let (sink, may_be_gone) = (self.clone(), batch.fence.generation < draft.needed_from);
         blocking(move || sink.publish(batch, may_be_gone)).await
     }

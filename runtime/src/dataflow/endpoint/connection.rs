@@ -6,12 +6,12 @@ use standfast_replication::{Backoff, Time};
 
 use crate::base::error::{Result, fail};
 use crate::base::failure::Failure;
-use crate::dataflow::logic::Outside;
+use crate::dataflow::logic::IoContext;
 
 /// A connection that fails after this long has a new problem, not the old one again.
 const HEALED: Duration = Duration::from_secs(10);
 
-enum Link<C> {
+enum Holder<C> {
     Closed,
     /// A call has the connection.
     Busy,
@@ -19,7 +19,7 @@ enum Link<C> {
 }
 
 pub(super) struct Connection<C> {
-    link: Link<C>,
+    holder: Holder<C>,
     retry: Backoff,
     retry_for: Duration,
     /// Whether any attempt to open has returned.
@@ -37,7 +37,7 @@ pub(super) type Outcome<C, T> = Result<(C, T), Failure>;
 impl<C> Connection<C> {
     pub(super) fn new(retry_for: Duration) -> Self {
         Self {
-            link: Link::Closed,
+            holder: Holder::Closed,
             retry: Backoff::default(),
             retry_for,
             tried: false,
@@ -56,14 +56,14 @@ impl<C> Connection<C> {
     }
 
     pub(super) fn is_idle(&self) -> bool {
-        matches!(self.link, Link::Idle(_))
+        matches!(self.holder, Holder::Idle(_))
     }
 
     /// Whether it is time to open it. If so, the caller must.
     pub(super) fn begin_open(&mut self, now: Time) -> bool {
-        let due = matches!(self.link, Link::Closed) && self.retry.is_over(now);
+        let due = matches!(self.holder, Holder::Closed) && self.retry.is_over(now);
         if due {
-            self.link = Link::Busy;
+            self.holder = Holder::Busy;
         }
         due
     }
@@ -75,10 +75,10 @@ impl<C> Connection<C> {
 
     /// The connection, for a call that waits for something to happen.
     pub(super) fn lend_to_wait(&mut self) -> Option<C> {
-        match std::mem::replace(&mut self.link, Link::Busy) {
-            Link::Idle(connection) => Some(connection),
+        match std::mem::replace(&mut self.holder, Holder::Busy) {
+            Holder::Idle(connection) => Some(connection),
             other => {
-                self.link = other;
+                self.holder = other;
                 None
             }
         }
@@ -88,29 +88,29 @@ impl<C> Connection<C> {
     pub(super) fn finish<T>(
         &mut self,
         outcome: Outcome<C, T>,
-        outside: &mut Outside<'_>,
+        io: &mut IoContext<'_>,
     ) -> Result<Option<T>> {
         self.tried = true;
-        let worked_until = self.called_at.take().unwrap_or(outside.now);
+        let worked_until = self.called_at.take().unwrap_or(io.now);
         let failure = match outcome {
             Ok((connection, value)) => {
-                (self.link, self.opened) = (Link::Idle(connection), true);
-                self.working_since.get_or_insert(outside.now);
+                (self.holder, self.opened) = (Holder::Idle(connection), true);
+                self.working_since.get_or_insert(io.now);
                 return Ok(Some(value));
             }
             Err(failure) => failure,
         };
-        self.link = Link::Closed;
+        self.holder = Holder::Closed;
         if self.working_since.take().is_some_and(|since| worked_until - since > HEALED) {
             self.progressed();
         }
         if failure.is_fatal() {
             fail!(Connector, "{failure}");
         }
-        if self.retry.fail(outside.now) >= self.retry_for {
+        if self.retry.fail(io.now) >= self.retry_for {
             fail!(Connector, "{failure} (tried for {:?})", self.retry_for);
         }
-        outside.asks.setbacks.push(failure.to_string());
+        io.requests.retries.push(failure.to_string());
         Ok(None)
     }
 

@@ -20,9 +20,10 @@ use crate::base::config::Commit;
 use crate::base::data::{Data, Part};
 use crate::base::error::Result;
 use crate::base::failure::Failure;
-use crate::dataflow::flow::{Chunk, Mark, Order, Outlet};
+use crate::dataflow::flow::{Chunk, Mark, Outlet, StepCommand};
 use crate::dataflow::logic::{
-    Answer, Consumed, KeepRecord, Logic, Outside, RewriteMark, Setup, Standing, Turn, predecessors,
+    Answer, Consumed, IoContext, KeepRecord, Logic, LogicStatus, RewriteMark, Setup, Turn,
+    predecessors,
 };
 use crate::dataflow::state::{AnyTable, Sorted, Table};
 
@@ -31,7 +32,8 @@ struct Prepared<K> {
     token: Arc<K>,
     /// The entry that holds it, and the last cut before that.
     entry: EntryIndex,
-    era: CheckpointId,
+    #[serde(rename = "era")]
+    last_cut: CheckpointId,
     bytes: usize,
 }
 
@@ -52,7 +54,7 @@ enum Done<K> {
 type Returned<S, T> = Outcome<<S as Sink<T>>::Writer, Done<<S as Sink<T>>::Token>>;
 
 /// The batch that is being written.
-struct Batch<K> {
+struct OpenBatch<K> {
     id: BatchId,
     since: Time,
     end: Position,
@@ -64,8 +66,8 @@ struct Batch<K> {
 struct Staging(Vec<Chunk>);
 
 impl Outlet for Staging {
-    fn obey(&mut self, order: &mut Order<'_>) {
-        if let Order::Flush { into, .. } = order {
+    fn apply(&mut self, command: &mut StepCommand<'_>) {
+        if let StepCommand::Flush { into, .. } = command {
             self.0.drain(..).for_each(|chunk| into(0, chunk));
         }
     }
@@ -87,7 +89,7 @@ pub(crate) struct SinkLogic<S: Sink<T>, T> {
     staging: Staging,
     connection: Connection<S::Writer>,
     returned: Option<Returned<S, T>>,
-    batch: Option<Batch<S::Token>>,
+    batch: Option<OpenBatch<S::Token>>,
     token_bytes: usize,
 }
 
@@ -118,8 +120,8 @@ impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
         self.tokens.index().iter().filter_map(|key| Some((key, self.tokens.get(key)?)))
     }
 
-    fn awaits_checkpoint(&self, prepared: &Prepared<S::Token>, outside: &Outside<'_>) -> bool {
-        let held = outside.record.latest_own().is_some_and(|latest| prepared.era < latest);
+    fn awaits_checkpoint(&self, prepared: &Prepared<S::Token>, io: &IoContext<'_>) -> bool {
+        let held = io.record.latest_own().is_some_and(|latest| prepared.last_cut < latest);
         self.commit == Commit::Checkpoint && !held && prepared.entry.0 > 0
     }
 
@@ -127,25 +129,25 @@ impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
         &self,
         key: &TokenKey,
         prepared: &Prepared<S::Token>,
-        outside: &Outside<'_>,
+        io: &IoContext<'_>,
     ) -> bool {
-        let is_safe = outside.record.settled
-            && prepared.entry <= outside.committed
-            && !self.awaits_checkpoint(prepared, outside);
-        key.0 < outside.fence.generation || is_safe || Bug::CommitSinkEarly.is_planted()
+        let is_safe = io.record.settled
+            && prepared.entry <= io.committed
+            && !self.awaits_checkpoint(prepared, io);
+        key.0 < io.fence.generation || is_safe || Bug::CommitSinkEarly.is_planted()
     }
 
-    fn take_returned(&mut self, outside: &mut Outside<'_>) -> Result<()> {
+    fn take_returned(&mut self, io: &mut IoContext<'_>) -> Result<()> {
         let Some(mut returned) = self.returned.take() else { return Ok(()) };
         if let Ok((_, Done::Committed(keys, failure))) = &mut returned {
             for key in keys {
                 self.connection.progressed();
                 self.tokens.remove(key);
-                outside.asks.changed = true;
+                io.requests.changed = true;
             }
             returned = failure.take().map_or(returned, Err);
         }
-        match (self.connection.finish(returned, outside)?, &mut self.batch) {
+        match (self.connection.finish(returned, io)?, &mut self.batch) {
             // Opening aborts the batch, so it is written again.
             (None, _) => self.batch = None,
             (Some(Done::Wrote { end, records }), Some(batch)) => {
@@ -158,55 +160,52 @@ impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
     }
 
     /// Moves a finished batch out of the outbox, and its token into the state.
-    fn close_batch(&mut self, staged: &mut Outbox<Chunk>, outside: &mut Outside<'_>) {
-        let is_done = |batch: &mut Batch<_>| {
+    fn close_batch(&mut self, staged: &mut Outbox<Chunk>, io: &mut IoContext<'_>) {
+        let is_done = |batch: &mut OpenBatch<_>| {
             batch.token.is_some() || (batch.records == 0 && self.connection.is_idle())
         };
         let Some(batch) = self.batch.take_if(is_done) else { return };
         if let Some(token) = batch.token {
             // Even an empty token costs something, so that their number is bounded too.
             let bytes = 1024 + codec::weigh(&token) * 2;
-            let (entry, era) = (outside.open_entry, outside.era);
-            let prepared = Prepared { token: Arc::new(token), entry, era, bytes };
+            let (entry, last_cut) = (io.open_entry, io.last_cut);
+            let prepared = Prepared { token: Arc::new(token), entry, last_cut, bytes };
             self.tokens.insert(&(batch.id.fence.generation, batch.id), prepared);
             self.latest.insert(&batch.id.task, batch.id);
-            outside.counters.records_out += batch.records;
+            io.counters.records_out += batch.records;
         }
         staged.acknowledge(batch.end);
-        outside.asks.changed = true;
+        io.requests.changed = true;
     }
 
-    fn open(&self, outside: &mut Outside<'_>) {
+    fn open(&self, io: &mut IoContext<'_>) {
         let recovery = Recovery {
             name: self.name.clone(),
             store: self.store,
             job: self.job,
             part: self.part,
-            fence: outside.fence,
+            fence: io.fence,
             pending: self.tokens().map(|((_, id), _)| *id).collect(),
             latest: self.latest.iter().map(|(_, id)| *id).collect(),
             accepts_rollback: self.accepts_rollback,
             reopens: self.connection.has_opened(),
         };
         let sink = self.sink.clone();
-        outside
-            .asks
+        io.requests
             .call::<Returned<S, T>>(async move { Ok((sink.open(&recovery).await?, Done::Opened)) });
     }
 
-    fn commit(&mut self, outside: &mut Outside<'_>) {
-        let ready =
-            self.tokens().take_while(|(key, prepared)| self.may_commit(key, prepared, outside));
+    fn commit(&mut self, io: &mut IoContext<'_>) {
+        let ready = self.tokens().take_while(|(key, prepared)| self.may_commit(key, prepared, io));
         let ready: Vec<_> = ready.map(|(key, prepared)| (*key, prepared.token.clone())).collect();
         let Some(((generation, _), _)) = ready.first() else { return };
-        if *generation < outside.fence.generation {
+        if *generation < io.fence.generation {
             Probe::RestoredTokenCommitted.hit();
         }
-        let (sink, Some(mut writer)) = (self.sink.clone(), self.connection.lend(outside.now))
-        else {
+        let (sink, Some(mut writer)) = (self.sink.clone(), self.connection.lend(io.now)) else {
             return;
         };
-        outside.asks.call::<Returned<S, T>>(async move {
+        io.requests.call::<Returned<S, T>>(async move {
             let mut done = Vec::new();
             for (key, token) in ready {
                 if let Err(failure) = sink.commit(&mut writer, key.1, &token).await {
@@ -219,32 +218,30 @@ impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
     }
 
     /// When the open batch is to be prepared, if that is known yet.
-    fn prepare_at(&self, staged: &Outbox<Chunk>, outside: &Outside<'_>) -> Option<Time> {
+    fn prepare_at(&self, staged: &Outbox<Chunk>, io: &IoContext<'_>) -> Option<Time> {
         let batch = self.batch.as_ref().filter(|batch| batch.records > 0)?;
         let has_all = batch.end == staged.queue().end() && self.staging.0.is_empty();
         let written_bytes = staged.queue().bytes() - staged.queue().bytes_from(batch.end);
-        if (has_all && (outside.cutting || outside.ended)) || written_bytes >= self.budget_bytes / 4
-        {
-            return Some(outside.now);
+        if (has_all && (io.cutting || io.ended)) || written_bytes >= self.budget_bytes / 4 {
+            return Some(io.now);
         }
         let gather =
             if self.commit == Commit::Replicated { self.sink.gather() } else { Duration::MAX };
         (gather < Duration::MAX).then(|| batch.since + gather)
     }
 
-    fn prepare(&mut self, outside: &mut Outside<'_>) {
-        let (Some(batch), Some(mut writer)) = (&self.batch, self.connection.lend(outside.now))
-        else {
+    fn prepare(&mut self, io: &mut IoContext<'_>) {
+        let (Some(batch), Some(mut writer)) = (&self.batch, self.connection.lend(io.now)) else {
             return;
         };
         let (sink, id) = (self.sink.clone(), batch.id);
-        outside.asks.call::<Returned<S, T>>(async move {
+        io.requests.call::<Returned<S, T>>(async move {
             let token = sink.prepare(&mut writer, id).await?;
             Ok((writer, Done::Prepared(token)))
         });
     }
 
-    fn write(&mut self, staged: &Outbox<Chunk>, outside: &mut Outside<'_>) -> Result<()> {
+    fn write(&mut self, staged: &Outbox<Chunk>, io: &mut IoContext<'_>) -> Result<()> {
         let first = staged.queue().start();
         let from = self.batch.as_ref().map_or(first, |batch| batch.end);
         let (mut runs, mut end, mut bytes, mut records) = (Vec::new(), from, 0, 0);
@@ -256,14 +253,13 @@ impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
                 break;
             }
         }
-        let Some(mut writer) = (end > from).then(|| self.connection.lend(outside.now)).flatten()
-        else {
+        let Some(mut writer) = (end > from).then(|| self.connection.lend(io.now)).flatten() else {
             return Ok(());
         };
-        let id = BatchId { job: self.job, task: self.part.index(), fence: outside.fence, first };
-        let fresh = Batch { id, since: outside.now, end: from, records: 0, token: None };
+        let id = BatchId { job: self.job, task: self.part.index(), fence: io.fence, first };
+        let fresh = OpenBatch { id, since: io.now, end: from, records: 0, token: None };
         let (sink, batch) = (self.sink.clone(), self.batch.get_or_insert(fresh).id);
-        outside.asks.call::<Returned<S, T>>(async move {
+        io.requests.call::<Returned<S, T>>(async move {
             if records > 0 {
                 sink.write(&mut writer, Records { batch, runs, record: Default::default() })
                     .await?;
@@ -273,23 +269,22 @@ impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
         Ok(())
     }
 
-    fn standing(&mut self, staged: &Outbox<Chunk>, outside: &Outside<'_>) -> Standing {
-        let waiting =
-            self.tokens().filter(|(_, prepared)| self.awaits_checkpoint(prepared, outside));
+    fn status(&mut self, staged: &Outbox<Chunk>, io: &IoContext<'_>) -> LogicStatus {
+        let waiting = self.tokens().filter(|(_, prepared)| self.awaits_checkpoint(prepared, io));
         let waiting_bytes: usize = waiting.map(|(_, prepared)| prepared.bytes).sum();
         self.token_bytes = self.tokens().map(|(_, prepared)| prepared.bytes).sum();
         let oldest = self.tokens.index().first();
         let holds_records = !staged.queue().is_empty() || !self.staging.0.is_empty();
-        let at_end = outside.ended && !holds_records && waiting_bytes > 0;
-        let deadlines = [self.prepare_at(staged, outside), self.connection.deadline(outside.now)];
-        Standing {
+        let at_end = io.ended && !holds_records && waiting_bytes > 0;
+        let deadlines = [self.prepare_at(staged, io), self.connection.deadline(io.now)];
+        LogicStatus {
             opening: self.connection.is_opening(),
             holds_records,
             holds_tokens: oldest.is_some(),
-            holds_old_tokens: oldest.is_some_and(|key| key.0 < outside.fence.generation),
+            holds_old_tokens: oldest.is_some_and(|key| key.0 < io.fence.generation),
             wants_checkpoint: at_end || waiting_bytes >= self.budget_bytes / 2,
             starved: waiting_bytes > 0 && !self.accepts_input(),
-            deadline: deadlines.into_iter().flatten().filter(|&at| at > outside.now).min(),
+            deadline: deadlines.into_iter().flatten().filter(|&at| at > io.now).min(),
         }
     }
 }
@@ -323,11 +318,11 @@ impl<S: Sink<T>, T: Data> Logic for SinkLogic<S, T> {
         self.returned = answer.downcast().ok().map(|returned| *returned);
     }
 
-    fn drive(&mut self, outside: &mut Outside<'_>) -> Result<Standing> {
-        let Some(staged) = outside.staged.take() else { return Ok(Standing::default()) };
-        self.take_returned(outside)?;
-        if !outside.frozen {
-            self.close_batch(staged, outside);
+    fn drive(&mut self, io: &mut IoContext<'_>) -> Result<LogicStatus> {
+        let Some(staged) = io.staged.take() else { return Ok(LogicStatus::default()) };
+        self.take_returned(io)?;
+        if !io.frozen {
+            self.close_batch(staged, io);
         }
         // What is written is no longer waiting, which is what gives the task room.
         let credit = self.batch.as_ref().map_or(staged.queue().start(), |batch| batch.end);
@@ -338,19 +333,19 @@ impl<S: Sink<T>, T: Data> Logic for SinkLogic<S, T> {
             answer: None,
         });
 
-        if self.connection.begin_open(outside.now) {
-            self.open(outside);
+        if self.connection.begin_open(io.now) {
+            self.open(io);
         }
         if self.connection.is_idle() {
-            self.commit(outside);
+            self.commit(io);
         }
-        if self.connection.is_idle() && !outside.frozen {
-            match self.prepare_at(staged, outside) {
-                Some(at) if at <= outside.now => self.prepare(outside),
-                _ => self.write(staged, outside)?,
+        if self.connection.is_idle() && !io.frozen {
+            match self.prepare_at(staged, io) {
+                Some(at) if at <= io.now => self.prepare(io),
+                _ => self.write(staged, io)?,
             }
         }
-        Ok(self.standing(staged, outside))
+        Ok(self.status(staged, io))
     }
 
     fn adopt(&mut self, old: Vec<(Part, Box<dyn Logic>)>) -> Result<()> {

@@ -16,7 +16,8 @@ use crate::base::event::DeadLetter;
 use crate::base::time::Timestamp;
 use crate::dataflow::flow::{Chunk, Columns, Element, Mark, Next, Outlet};
 use crate::dataflow::logic::{
-    Answer, Consumed, KeepRecord, Logic, Outside, RewriteMark, Setup, Standing, Turn, predecessors,
+    Answer, Consumed, IoContext, KeepRecord, Logic, LogicStatus, RewriteMark, Setup, Turn,
+    predecessors,
 };
 use crate::dataflow::state::{AnyTable, Table};
 
@@ -47,7 +48,7 @@ pub(crate) struct SourceLogic<S: Source> {
     read: Option<Read<S>>,
     last_count: usize,
     quiet_since: Option<Time>,
-    /// Positions that the source has not been told are durable, with the entry and era of each.
+    /// Positions that the source has not been told are durable, with the entry and last cut of each.
     undurable: VecDeque<(EntryIndex, CheckpointId, S::Position)>,
     wants_checkpoint: bool,
 }
@@ -82,7 +83,7 @@ impl<S: Source> SourceLogic<S> {
         self.place.get(&()).is_some_and(flag)
     }
 
-    fn admit(&mut self, (batch, position): Read<S>, outside: &mut Outside<'_>) -> Result<()> {
+    fn admit(&mut self, (batch, position): Read<S>, io: &mut IoContext<'_>) -> Result<()> {
         let mut place = self.place();
         if !batch.is_empty() {
             if place.ended_before && self.timed {
@@ -93,45 +94,45 @@ impl<S: Source> SourceLogic<S> {
                 );
             }
             if std::mem::take(&mut place.idle) {
-                push_marks::<S>(&[Mark::Active], outside);
+                push_marks::<S>(&[Mark::Active], io);
             }
             self.quiet_since = None;
         }
         self.wants_checkpoint = batch.wants_checkpoint;
         self.last_count = batch.columns.records().len();
-        outside.counters.records_in += self.last_count as u64;
+        io.counters.records_in += self.last_count as u64;
         let named = |letter| DeadLetter { operator: self.name.clone(), ..letter };
-        outside.rejected.extend(batch.rejected.into_iter().map(named));
-        push(Chunk::new(batch.columns), outside);
+        io.rejected.extend(batch.rejected.into_iter().map(named));
+        push(Chunk::new(batch.columns), io);
         let idle = batch.idle && !std::mem::replace(&mut place.idle, true);
         let watermark = batch.watermark.filter(|&time| time > Timestamp::MIN).map(Mark::watermark);
         let marks = [watermark, idle.then_some(Mark::Idle), batch.ended.then_some(Mark::End)];
-        marks.into_iter().flatten().for_each(|mark| push_marks::<S>(&[mark], outside));
-        self.note_undurable(outside.open_entry, outside.era, position.clone(), outside);
+        marks.into_iter().flatten().for_each(|mark| push_marks::<S>(&[mark], io));
+        self.note_undurable(io.open_entry, io.last_cut, position.clone(), io);
         self.place.insert(&(), Place { position, ended: batch.ended, ..place });
-        outside.asks.changed = true;
+        io.requests.changed = true;
         Ok(())
     }
 
     fn note_undurable(
         &mut self,
         entry: EntryIndex,
-        era: CheckpointId,
+        last_cut: CheckpointId,
         at: S::Position,
-        outside: &Outside<'_>,
+        io: &IoContext<'_>,
     ) {
-        // Without journals, all that was read in one era becomes durable at once.
-        self.undurable.pop_back_if(|last| last.1 == era && !outside.record.is_journaled());
-        self.undurable.push_back((entry, era, at));
+        // Without journals, all that was read after one cut becomes durable at once.
+        self.undurable.pop_back_if(|last| last.1 == last_cut && !io.record.is_journaled());
+        self.undurable.push_back((entry, last_cut, at));
     }
 
-    fn report_durable(&mut self, outside: &Outside<'_>) {
-        let checkpoint = outside.record.latest().map(|latest| latest.id).unwrap_or_default();
-        let journaled = outside.record.is_journaled();
-        let is_durable = |(entry, era, _): &mut (EntryIndex, CheckpointId, S::Position)| {
-            *era < checkpoint
+    fn report_durable(&mut self, io: &IoContext<'_>) {
+        let checkpoint = io.record.latest().map(|latest| latest.id).unwrap_or_default();
+        let journaled = io.record.is_journaled();
+        let is_durable = |(entry, last_cut, _): &mut (EntryIndex, CheckpointId, S::Position)| {
+            *last_cut < checkpoint
                 || entry.0 == 0
-                || (journaled && outside.record.settled && *entry <= outside.committed)
+                || (journaled && io.record.settled && *entry <= io.committed)
         };
         if let Some((.., position)) =
             std::iter::from_fn(|| self.undurable.pop_front_if(is_durable)).last()
@@ -141,17 +142,16 @@ impl<S: Source> SourceLogic<S> {
         self.wants_checkpoint &= !self.undurable.is_empty();
     }
 
-    fn call(&mut self, outside: &mut Outside<'_>) {
+    fn call(&mut self, io: &mut IoContext<'_>) {
         let source = self.source.clone();
-        if self.connection.begin_open(outside.now) {
+        if self.connection.begin_open(io.now) {
             let (position, part) = (self.place().position, self.part);
-            outside
-                .asks
+            io.requests
                 .call::<Returned<S>>(async move { Ok((source.open(position, part).await?, None)) });
         } else if let Some(mut reader) = self.connection.lend_to_wait() {
             let mut batch = Batch::new(self.batch_bytes);
             batch.columns = Columns::with_capacity(self.last_count);
-            outside.asks.call::<Returned<S>>(async move {
+            io.requests.call::<Returned<S>>(async move {
                 let position = source.read(&mut reader, &mut batch).await?;
                 Ok((reader, Some((batch, position))))
             });
@@ -159,28 +159,27 @@ impl<S: Source> SourceLogic<S> {
     }
 
     /// Silence counts only while the task is waiting for the source, and not the other way round.
-    fn watch_silence(&mut self, outside: &mut Outside<'_>) -> Option<Time> {
-        let waiting =
-            outside.backlog.is_drained() && !outside.frozen && !self.is(|it| it.idle || it.ended);
+    fn watch_silence(&mut self, io: &mut IoContext<'_>) -> Option<Time> {
+        let waiting = io.backlog.is_drained() && !io.frozen && !self.is(|it| it.idle || it.ended);
         // A source that waits for a checkpoint is blocked, not silent.
         self.quiet_since.take_if(|_| self.wants_checkpoint);
         let after = self.idle_after.filter(|_| waiting && !self.wants_checkpoint)?;
-        let deadline = *self.quiet_since.get_or_insert(outside.now) + after;
-        if outside.now >= deadline {
-            push_marks::<S>(&[Mark::Idle], outside);
+        let deadline = *self.quiet_since.get_or_insert(io.now) + after;
+        if io.now >= deadline {
+            push_marks::<S>(&[Mark::Idle], io);
             self.place.insert(&(), Place { idle: true, ..self.place() });
-            outside.asks.changed = true;
+            io.requests.changed = true;
         }
         Some(deadline)
     }
 }
 
-fn push(chunk: Chunk, outside: &mut Outside<'_>) {
-    outside.backlog.receive(outside.backlog.queue().end(), chunk);
+fn push(chunk: Chunk, io: &mut IoContext<'_>) {
+    io.backlog.receive(io.backlog.queue().end(), chunk);
 }
 
-fn push_marks<S: Source>(marks: &[Mark], outside: &mut Outside<'_>) {
-    push(Chunk::of::<S::Record>(marks.iter().copied().map(Element::Mark)), outside);
+fn push_marks<S: Source>(marks: &[Mark], io: &mut IoContext<'_>) {
+    push(Chunk::of::<S::Record>(marks.iter().copied().map(Element::Mark)), io);
 }
 
 impl<S: Source> Logic for SourceLogic<S> {
@@ -204,33 +203,33 @@ impl<S: Source> Logic for SourceLogic<S> {
         self.returned = answer.downcast().ok().map(|returned| *returned);
     }
 
-    fn drive(&mut self, outside: &mut Outside<'_>) -> Result<Standing> {
+    fn drive(&mut self, io: &mut IoContext<'_>) -> Result<LogicStatus> {
         if self.connection.is_opening() && self.undurable.is_empty() && self.returned.is_none() {
             // What the task inherited. If it has done nothing since its cut, that cut holds it.
-            let era = CheckpointId(outside.era.0.saturating_sub(u64::from(outside.frozen)));
-            self.note_undurable(outside.committed, era, self.place().position, outside);
+            let last_cut = CheckpointId(io.last_cut.0.saturating_sub(u64::from(io.frozen)));
+            self.note_undurable(io.committed, last_cut, self.place().position, io);
         }
         if let Some(returned) = self.returned.take()
-            && let Some(read) = self.connection.finish(returned, outside)?.flatten()
+            && let Some(read) = self.connection.finish(returned, io)?.flatten()
         {
             self.connection.progressed();
             self.read = Some(read);
         }
-        let has_room = outside.backlog.is_drained() && !outside.frozen;
+        let has_room = io.backlog.is_drained() && !io.frozen;
         if let Some(read) = self.read.take_if(|_| has_room) {
-            self.admit(read, outside)?;
+            self.admit(read, io)?;
         }
         let ended = self.is(|place| place.ended);
         if self.read.is_none() && !ended {
-            self.call(outside);
+            self.call(io);
         }
-        self.report_durable(outside);
-        let deadlines = [self.watch_silence(outside), self.connection.deadline(outside.now)];
-        Ok(Standing {
+        self.report_durable(io);
+        let deadlines = [self.watch_silence(io), self.connection.deadline(io.now)];
+        Ok(LogicStatus {
             opening: self.connection.is_opening() && !ended,
             wants_checkpoint: self.wants_checkpoint,
             deadline: deadlines.into_iter().flatten().min(),
-            ..Standing::default()
+            ..LogicStatus::default()
         })
     }
 

@@ -175,7 +175,7 @@ impl<'a, T> Stretch<'a, T> {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Stored<R> {
+struct Encoded<R> {
     records: R,
     /// Each as the step from the one before. It is empty if no record has a time.
     times: Vec<i64>,
@@ -189,7 +189,7 @@ impl<T: Serialize> Serialize for Columns<T> {
         let step = |time: i64| time.wrapping_sub(std::mem::replace(&mut last, time));
         let times = (0..timed).map(|index| self.whole().time(index).as_millis()).map(step);
         let marks = self.marks.iter().enumerate().map(|(marks, &(at, mark))| (at - marks, mark));
-        Stored { records: &self.records, times: times.collect(), marks: marks.collect() }
+        Encoded { records: &self.records, times: times.collect(), marks: marks.collect() }
             .serialize(serializer)
     }
 }
@@ -197,7 +197,7 @@ impl<T: Serialize> Serialize for Columns<T> {
 /// The weight is not restored: the chunk that holds a batch keeps that.
 impl<'de, T: DeserializeOwned> Deserialize<'de> for Columns<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let Stored::<Vec<T>> { records, times, marks } = Stored::deserialize(deserializer)?;
+        let Encoded::<Vec<T>> { records, times, marks } = Encoded::deserialize(deserializer)?;
         let is_ordered =
             marks.is_sorted_by_key(|mark| mark.0) && marks.iter().all(|it| it.0 <= records.len());
         if !is_ordered || !(times.is_empty() || times.len() == records.len()) {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::columns::Extent;
-use super::{Chunk, Columns, Element, Emit, Flow, Order, Outlet, load_step, save_step};
+use super::{Chunk, Columns, Element, Emit, Flow, Outlet, StepCommand, load_step, save_step};
 use crate::base::data::{Data, Key, Part, key_group};
 use crate::base::time::Timestamp;
 
@@ -42,12 +42,12 @@ impl<T> Route<T> for InTurn {
     }
 }
 
-struct Batch<T> {
+struct OpenChunk<T> {
     columns: Columns<T>,
     remembered: Extent,
 }
 
-impl<T: Data> Batch<T> {
+impl<T: Data> OpenChunk<T> {
     fn take(&mut self) -> Chunk {
         // The next batch is likely to be as long.
         let next = Columns::with_capacity(self.columns.records().len());
@@ -58,7 +58,7 @@ impl<T: Data> Batch<T> {
 /// Feeds the task's output channels `first..`, one batch each.
 pub(crate) struct Edge<T, R> {
     first: usize,
-    batches: Vec<Batch<T>>,
+    batches: Vec<OpenChunk<T>>,
     turn: usize,
     remembered_turn: usize,
     route: std::marker::PhantomData<R>,
@@ -66,7 +66,7 @@ pub(crate) struct Edge<T, R> {
 
 impl<T, R> Edge<T, R> {
     pub(crate) fn new(channels: Range<usize>) -> Self {
-        let batch = |_| Batch { columns: Columns::default(), remembered: Extent::default() };
+        let batch = |_| OpenChunk { columns: Columns::default(), remembered: Extent::default() };
         Self {
             first: channels.start,
             batches: channels.map(batch).collect(),
@@ -114,14 +114,14 @@ impl<T: Data, R: Route<T>> Outlet for Edge<T, R> {
         Some(self)
     }
 
-    fn obey(&mut self, order: &mut Order<'_>) {
-        match order {
-            Order::Mark(mark, flow) => {
+    fn apply(&mut self, command: &mut StepCommand<'_>) {
+        match command {
+            StepCommand::Mark(mark, flow) => {
                 self.batches
                     .iter_mut()
                     .for_each(|batch| flow.bytes += batch.columns.push_mark(*mark));
             }
-            Order::Flush { into, digests } => {
+            StepCommand::Flush { into, digests } => {
                 let batches = (self.first..).zip(&mut self.batches);
                 for (channel, batch) in batches.filter(|(_, batch)| batch.columns.len() > 0) {
                     if let Some(digests) = digests {
@@ -134,18 +134,20 @@ impl<T: Data, R: Route<T>> Outlet for Edge<T, R> {
                     into(channel, batch.take());
                 }
             }
-            Order::Save(states) if self.turn != 0 => save_step(states, &self.name(), &self.turn),
-            Order::Load(states, result) if self.batches.len() > 1 => {
+            StepCommand::Save(states) if self.turn != 0 => {
+                save_step(states, &self.name(), &self.turn)
+            }
+            StepCommand::Load(states, result) if self.batches.len() > 1 => {
                 let turn = load_step(states, &self.name(), result).unwrap_or(0);
                 self.turn = turn % self.batches.len();
             }
-            Order::Remember => {
+            StepCommand::Remember => {
                 self.remembered_turn = self.turn;
                 for batch in &mut self.batches {
                     batch.remembered = batch.columns.extent();
                 }
             }
-            Order::Undo => {
+            StepCommand::Undo => {
                 self.turn = self.remembered_turn;
                 for batch in &mut self.batches {
                     batch.columns.truncate(batch.remembered);

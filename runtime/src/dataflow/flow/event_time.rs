@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Emit, Flow, Mark, Next, Order, Outlet, load_step, save_step};
+use super::{Emit, Flow, Mark, Next, Outlet, StepCommand, load_step, save_step};
 use crate::base::time::Timestamp;
 
 /// How watermarks follow from records' times. See [`Stream::event_time`](crate::Stream::event_time).
@@ -101,7 +101,8 @@ impl<F, T> EventTimeStep<F, T> {
     }
 
     fn announce(&mut self, flow: &mut Flow) {
-        self.next.obey(&mut Order::Mark(Mark::watermark(self.seen.watermark(&self.rules)), flow));
+        self.next
+            .apply(&mut StepCommand::Mark(Mark::watermark(self.seen.watermark(&self.rules)), flow));
     }
 }
 
@@ -117,24 +118,24 @@ impl<T, F: Fn(&T) -> Timestamp + Send + Sync> Emit<T> for EventTimeStep<F, T> {
 }
 
 impl<F: Send + Sync, T> Outlet for EventTimeStep<F, T> {
-    fn obey(&mut self, order: &mut Order<'_>) {
-        match order {
-            Order::Mark(Mark::Watermark(_), _) => return,
-            Order::Save(states) => save_step(states, &self.name, &self.seen),
-            Order::Load(states, result) => {
+    fn apply(&mut self, command: &mut StepCommand<'_>) {
+        match command {
+            StepCommand::Mark(Mark::Watermark(_), _) => return,
+            StepCommand::Save(states) => save_step(states, &self.name, &self.seen),
+            StepCommand::Load(states, result) => {
                 self.seen = load_step(states, &self.name, result).unwrap_or(Seen::NOTHING);
             }
-            Order::Inherit { old, result, .. } => {
+            StepCommand::Inherit { old, result, .. } => {
                 let seen = old.iter().filter_map(|old| load_step::<Seen>(old, &self.name, result));
                 self.seen = seen.min_by_key(|seen| seen.greatest).unwrap_or(Seen::NOTHING);
             }
-            Order::Remember => self.remembered = self.seen,
-            Order::Undo => self.seen = self.remembered,
+            StepCommand::Remember => self.remembered = self.seen,
+            StepCommand::Undo => self.seen = self.remembered,
             _ => {}
         }
-        self.next.obey(order);
+        self.next.apply(command);
         // Receivers in a new generation have heard nothing yet.
-        if let Order::Begin(flow) = order
+        if let StepCommand::Begin(flow) = command
             && self.seen.greatest > Timestamp::MIN
         {
             self.announce(flow);

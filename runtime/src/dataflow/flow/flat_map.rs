@@ -10,7 +10,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use standfast_replication::Probe;
 
-use super::{Element, Emit, Flow, Mark, Next, Order, Outlet, load_step, save_step};
+use super::{Element, Emit, Flow, Mark, Next, Outlet, StepCommand, load_step, save_step};
 use crate::base::codec;
 use crate::base::data::Data;
 use crate::base::error::{Error, ErrorKind, Result};
@@ -87,7 +87,7 @@ impl<T: Data, F: Fn(T) -> I, I: IntoIterator<Item: Data>> FlatMap<F, T, I> {
         let finished = match self.held.elements.front() {
             None => false,
             Some(&Element::Mark(mark)) => {
-                self.next.obey(&mut Order::Mark(mark, flow));
+                self.next.apply(&mut StepCommand::Mark(mark, flow));
                 true
             }
             Some(Element::Record(record, time)) => {
@@ -137,45 +137,45 @@ where
     F: Fn(T) -> I + Send + Sync,
     I: IntoIterator<Item: Data, IntoIter: Send>,
 {
-    fn obey(&mut self, order: &mut Order<'_>) {
+    fn apply(&mut self, command: &mut StepCommand<'_>) {
         let holds = !self.held.elements.is_empty();
-        match order {
-            Order::Mark(mark, _) if holds => {
+        match command {
+            StepCommand::Mark(mark, _) if holds => {
                 return self.held.elements.push_back(Element::Mark(*mark));
             }
-            Order::Save(states) if holds => save_step(states, &self.name, &self.held),
-            Order::Load(states, result) => {
+            StepCommand::Save(states) if holds => save_step(states, &self.name, &self.held),
+            StepCommand::Load(states, result) => {
                 self.held = load_step(states, &self.name, result).unwrap_or_default();
                 self.outputs = None;
             }
-            Order::Inherit { old: [own], alike: true, result, .. } => {
+            StepCommand::Inherit { old: [own], alike: true, result, .. } => {
                 self.held = load_step(own, &self.name, result).unwrap_or_default();
                 let lasts = |element: &Element<T>| {
                     matches!(element, Element::Record(..) | Element::Mark(Mark::Watermark(_)))
                 };
                 self.held.elements.retain(lasts);
             }
-            Order::Remember => self.remembered = (self.held.elements.len(), self.held.done),
-            Order::Undo => {
+            StepCommand::Remember => self.remembered = (self.held.elements.len(), self.held.done),
+            StepCommand::Undo => {
                 self.held.elements.truncate(self.remembered.0);
                 if std::mem::replace(&mut self.held.done, self.remembered.1) != self.remembered.1 {
                     self.outputs = None;
                 }
             }
-            Order::Survey(backlog) if holds => {
+            StepCommand::Survey(suspended) if holds => {
                 let begun = Some(self.held.done.bytes).filter(|&bytes| bytes > 0);
-                backlog.any = true;
-                backlog.youngest_bytes = backlog.youngest_bytes.into_iter().chain(begun).min();
+                suspended.any = true;
+                suspended.youngest_bytes = suspended.youngest_bytes.into_iter().chain(begun).min();
             }
             _ => {}
         }
-        self.next.obey(order);
-        match order {
-            Order::Resume { flow, done: done @ false, result } if holds => {
+        self.next.apply(command);
+        match command {
+            StepCommand::Resume { flow, done: done @ false, result } if holds => {
                 **done = true;
                 **result = self.resume(flow);
             }
-            Order::Skip(skipped @ None) if holds => {
+            StepCommand::Skip(skipped @ None) if holds => {
                 let element = self.held.elements.pop_front();
                 let record = element.as_ref().and_then(Element::record);
                 **skipped = Some(record.map(codec::preview).unwrap_or_default());

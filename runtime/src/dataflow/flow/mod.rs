@@ -40,8 +40,8 @@ pub(crate) struct Flow {
 /// The stored state of fused steps, by step name.
 pub(crate) type StepStates = Vec<(String, ByteBuf)>;
 
-/// An order to every step of an outlet. A step that it does not concern passes it on.
-pub(crate) enum Order<'a> {
+/// A command to every step of an outlet. A step that it does not concern passes it on.
+pub(crate) enum StepCommand<'a> {
     /// Pass on a mark, behind the records so far.
     Mark(Mark, &'a mut Flow),
     /// Hand over the batches. With digests, fold each channel's elements into its own.
@@ -60,7 +60,7 @@ pub(crate) enum Order<'a> {
     /// Go back to where you were at `Remember`.
     Undo,
     /// Say whether you hold records that are not yet expanded.
-    Survey(&'a mut Backlog),
+    Survey(&'a mut Suspended),
     /// Do one piece of held work, unless a step further down has done so.
     Resume { flow: &'a mut Flow, done: &'a mut bool, result: &'a mut Result<()> },
     /// Drop the record that `Resume` would work on, and describe it.
@@ -69,7 +69,7 @@ pub(crate) enum Order<'a> {
 
 /// The work that `flat_map` steps have put off.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Backlog {
+pub(crate) struct Suspended {
     pub(crate) any: bool,
     /// The least output so far, in bytes, of a record that is partly expanded.
     pub(crate) youngest_bytes: Option<usize>,
@@ -77,7 +77,7 @@ pub(crate) struct Backlog {
 
 /// The side of a step that does not depend on the record type.
 pub(crate) trait Outlet: Send {
-    fn obey(&mut self, order: &mut Order<'_>);
+    fn apply(&mut self, command: &mut StepCommand<'_>);
 
     /// Itself, if it is an edge.
     fn as_any(&mut self) -> Option<&mut dyn Any> {
@@ -92,7 +92,7 @@ pub(crate) trait Emit<T>: Outlet {
 
 pub(crate) type Next<T> = Box<dyn Emit<T>>;
 
-/// A [`Next`] whose record type is known only to the graph node that made it.
+/// A [`Next`] whose record type is known only to the graph vertex that made it.
 pub(crate) struct AnyNext(Box<dyn Any>);
 
 impl AnyNext {

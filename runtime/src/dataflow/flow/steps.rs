@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use super::{Emit, Flow, Mark, Next, Order, Outlet};
+use super::{Emit, Flow, Mark, Next, Outlet, StepCommand};
 use crate::base::time::Timestamp;
 
 /// `map`, `filter` and `key_by` are all this.
@@ -31,8 +31,8 @@ impl<T, U, F: Fn(T) -> Option<U> + Send + Sync, N: Emit<U> + ?Sized> Emit<T>
 }
 
 impl<U, F: Send + Sync, N: Outlet + ?Sized> Outlet for FilterMap<F, N, U> {
-    fn obey(&mut self, order: &mut Order<'_>) {
-        self.next.obey(order);
+    fn apply(&mut self, command: &mut StepCommand<'_>) {
+        self.next.apply(command);
     }
 }
 
@@ -49,8 +49,8 @@ impl<T: Clone> Emit<T> for Tee<T> {
 }
 
 impl<T> Outlet for Tee<T> {
-    fn obey(&mut self, order: &mut Order<'_>) {
-        self.0.iter_mut().for_each(|next| next.obey(order));
+    fn apply(&mut self, command: &mut StepCommand<'_>) {
+        self.0.iter_mut().for_each(|next| next.apply(command));
     }
 }
 
@@ -70,11 +70,11 @@ impl<T> Emit<T> for Timeless<T> {
 }
 
 impl<T> Outlet for Timeless<T> {
-    fn obey(&mut self, order: &mut Order<'_>) {
-        match order {
-            Order::Begin(flow) => self.0.obey(&mut Order::Mark(Mark::Idle, flow)),
-            Order::Mark(Mark::Watermark(_) | Mark::Idle | Mark::Active, _) => {}
-            order => self.0.obey(order),
+    fn apply(&mut self, command: &mut StepCommand<'_>) {
+        match command {
+            StepCommand::Begin(flow) => self.0.apply(&mut StepCommand::Mark(Mark::Idle, flow)),
+            StepCommand::Mark(Mark::Watermark(_) | Mark::Idle | Mark::Active, _) => {}
+            command => self.0.apply(command),
         }
     }
 }

@@ -5,21 +5,21 @@ use std::sync::Arc;
 
 use standfast_replication::{JobRecord, ReplicaId, Seat, TaskId};
 
-use super::{Graph, Kind, NodeId};
+use super::{Graph, VertexId, VertexKind};
 use crate::base::config::{Commit, Config, Mode, Overrides, variable_form};
 use crate::base::error::{Error, ErrorKind, Result, excerpt, fail, suggest};
 use crate::base::event::{DeadLetter, TaskName};
 use crate::dataflow::endpoint::{Guarantee, JobGuarantee};
 use crate::dataflow::flow::{AnyNext, Next, Tee};
 use crate::dataflow::logic::{Logic, Setup};
-use crate::dataflow::shape::{Layout, Link, OperatorShape, Role, Routing, Shape, TaskLayout};
+use crate::dataflow::shape::{ChannelEnd, Layout, OperatorShape, Role, Routing, Shape, TaskLayout};
 
 const LONGEST_NAME_BYTES: usize = 200;
 
-/// Where a node's output goes.
+/// Where a vertex's output goes.
 #[derive(Clone, Copy, Debug)]
 enum Consumer {
-    Fused(NodeId),
+    Fused(VertexId),
     Edge { operator: usize, edge: usize },
 }
 
@@ -30,8 +30,8 @@ pub struct Plan {
     pub(crate) config: Config,
     pub(crate) shape: Shape,
     pub(crate) layout: Layout,
-    /// The node that heads each operator.
-    heads: Vec<NodeId>,
+    /// The vertex that heads each operator.
+    heads: Vec<VertexId>,
     consumers: Vec<Vec<Consumer>>,
 }
 
@@ -63,41 +63,41 @@ impl Plan {
         Self::group(self.graph.clone(), Config::new()).shape
     }
 
-    /// Groups nodes into operators: each a head, with steps fused to it.
+    /// Groups vertices into operators: each a head, with steps fused to it.
     fn group(graph: Arc<Graph>, config: Config) -> Self {
         let mut shape =
             Shape { operators: Vec::new(), commit: Commit::Checkpoint, fuse: config.fuse };
         let (mut heads, mut operator_of) = (Vec::new(), Vec::<usize>::new());
-        let mut consumers = vec![Vec::new(); graph.nodes.len()];
-        for (index, node) in graph.nodes.iter().enumerate() {
-            let role = match &node.kind {
-                Kind::Head(role, _) => *role,
-                Kind::Step(_, Some(_)) if !config.fuse => Role::Relay,
-                Kind::Step(..) => {
-                    let before = node.inputs[0];
-                    consumers[before.0].push(Consumer::Fused(NodeId(index)));
-                    shape.operators[operator_of[before.0]].steps.push(node.name.clone());
+        let mut consumers = vec![Vec::new(); graph.vertices.len()];
+        for (index, vertex) in graph.vertices.iter().enumerate() {
+            let role = match &vertex.kind {
+                VertexKind::Head(role, _) => *role,
+                VertexKind::Step(_, Some(_)) if !config.fuse => Role::Relay,
+                VertexKind::Step(..) => {
+                    let before = vertex.inputs[0];
+                    consumers[before.0].push(Consumer::Fused(VertexId(index)));
+                    shape.operators[operator_of[before.0]].steps.push(vertex.name.clone());
                     operator_of.push(operator_of[before.0]);
                     continue;
                 }
             };
             let operator = shape.operators.len();
-            for (edge, input) in node.inputs.iter().enumerate() {
+            for (edge, input) in vertex.inputs.iter().enumerate() {
                 consumers[input.0].push(Consumer::Edge { operator, edge });
             }
-            let versions = graph.migrations.get(&node.name).and_then(|all| all.keys().last());
+            let versions = graph.migrations.get(&vertex.name).and_then(|all| all.keys().last());
             shape.operators.push(OperatorShape {
-                name: node.name.clone(),
+                name: vertex.name.clone(),
                 role,
-                routing: node.wire.routing,
-                inputs: node.inputs.iter().map(|input| operator_of[input.0]).collect(),
+                routing: vertex.wire.routing,
+                inputs: vertex.inputs.iter().map(|input| operator_of[input.0]).collect(),
                 steps: Vec::new(),
                 state_version: versions.map_or(0, |last| last.saturating_add(1)),
                 parallelism: 1,
                 mode: config.mode,
                 standbys: 0,
             });
-            heads.push(NodeId(index));
+            heads.push(VertexId(index));
             operator_of.push(operator);
         }
         if let Some(letters) = graph.letters {
@@ -141,10 +141,10 @@ impl Plan {
 
     fn settle(&self, index: usize, overrides: &Overrides) -> Result<(usize, Mode, usize)> {
         let (config, operator) = (&self.config, &self.shape.operators[index]);
-        let node = &self.graph.nodes[self.heads[index].0];
-        let upstream = node.inputs.iter().zip(&operator.inputs);
+        let vertex = &self.graph.vertices[self.heads[index].0];
+        let upstream = vertex.inputs.iter().zip(&operator.inputs);
         let usual = match (operator.role, operator.routing) {
-            (Role::Source, _) if node.parallel => config.parallelism,
+            (Role::Source, _) if vertex.parallel => config.parallelism,
             // Staying as narrow as its input keeps each sender's records in order.
             (_, Routing::Forward) => {
                 upstream.map(|(_, &from)| self.shape.operators[from].parallelism).min().unwrap_or(1)
@@ -152,13 +152,13 @@ impl Plan {
             _ => config.parallelism,
         };
         let parallelism = overrides.parallelism.unwrap_or(usual);
-        if operator.role == Role::Source && !node.parallel && parallelism > 1 {
+        if operator.role == Role::Source && !vertex.parallel && parallelism > 1 {
             fail!(Config, "this source cannot be split, so its parallelism must be 1");
         }
         // What touches the outside world cannot be computed again from its input.
-        let outside = matches!(operator.role, Role::Source | Role::Async | Role::Sink);
+        let io = matches!(operator.role, Role::Source | Role::Async | Role::Sink);
         let mode = match overrides.mode.unwrap_or(config.mode) {
-            Mode::Active | Mode::UpstreamBackup if outside => Mode::Passive,
+            Mode::Active | Mode::UpstreamBackup if io => Mode::Passive,
             mode => mode,
         };
         if !mode.protocol().has_followers() {
@@ -266,9 +266,10 @@ impl Plan {
             (Guarantee::ExactlyOnceInProcess, Some(_)) => Guarantee::AtLeastOnce,
             _ => guarantee,
         };
-        let nodes = self.graph.nodes.iter();
-        let nodes = nodes.map(|node| (across_nodes(node.guarantee), node.name.as_str()));
-        let weakest = settings.into_iter().flatten().chain(nodes).min_by_key(|part| part.0);
+        let vertices = self.graph.vertices.iter();
+        let vertices =
+            vertices.map(|vertex| (across_nodes(vertex.guarantee), vertex.name.as_str()));
+        let weakest = settings.into_iter().flatten().chain(vertices).min_by_key(|part| part.0);
         let weakest = weakest.filter(|(level, _)| *level < Guarantee::ExactlyOnce);
         let level = weakest.map_or(Guarantee::ExactlyOnce, |(level, _)| level);
         JobGuarantee { level, limited_by: weakest.map(|(_, part)| part.to_owned()) }
@@ -278,27 +279,27 @@ impl Plan {
     pub(crate) fn build(&self, task: TaskId, job: u64) -> (Box<dyn Logic>, Next<DeadLetter>) {
         let layout = self.task(task);
         let head = self.heads[layout.operator];
-        let node = &self.graph.nodes[head.0];
+        let vertex = &self.graph.vertices[head.0];
         let setup = Setup {
-            name: &node.name,
+            name: &vertex.name,
             config: &self.config,
             commit: self.shape.commit,
-            keyed: node.wire.routing == Routing::Keyed,
+            keyed: vertex.wire.routing == Routing::Keyed,
             timed: self.graph.timed,
-            idle_after: node.idle_after,
+            idle_after: vertex.idle_after,
             part: layout.part,
             job,
         };
         let next = self.consumers_of(head, layout);
-        let logic = match &node.kind {
-            Kind::Head(_, logic) => logic(&setup, next),
-            Kind::Step(step, relay) => {
+        let logic = match &vertex.kind {
+            VertexKind::Head(_, logic) => logic(&setup, next),
+            VertexKind::Step(step, relay) => {
                 let relay = relay.as_ref().expect("only a step with a relay heads a task");
-                relay(&setup, step(&node.name, next))
+                relay(&setup, step(&vertex.name, next))
             }
         };
-        let collector = self.graph.letters.and_then(|node| {
-            let operator = self.heads.iter().position(|&head| head == node)?;
+        let collector = self.graph.letters.and_then(|vertex| {
+            let operator = self.heads.iter().position(|&head| head == vertex)?;
             let inputs = &self.shape.operators[operator].inputs;
             let edge = inputs.iter().position(|&from| from == layout.operator)?;
             Some(self.edge(layout, operator, edge).typed())
@@ -306,24 +307,24 @@ impl Plan {
         (logic, collector.unwrap_or_else(|| Box::new(Tee(Vec::new()))))
     }
 
-    fn consumers_of(&self, node: NodeId, task: &TaskLayout) -> AnyNext {
+    fn consumers_of(&self, vertex: VertexId, task: &TaskLayout) -> AnyNext {
         let consumer = |&consumer: &Consumer| match consumer {
             Consumer::Edge { operator, edge } => self.edge(task, operator, edge),
-            Consumer::Fused(id) => match &self.graph.nodes[id.0] {
-                super::Node { name, kind: Kind::Step(step, _), .. } => {
+            Consumer::Fused(id) => match &self.graph.vertices[id.0] {
+                super::Vertex { name, kind: VertexKind::Step(step, _), .. } => {
                     step(name, self.consumers_of(id, task))
                 }
                 _ => unreachable!("only steps are fused"),
             },
         };
-        (self.graph.nodes[node.0].tee)(self.consumers[node.0].iter().map(consumer).collect())
+        (self.graph.vertices[vertex.0].tee)(self.consumers[vertex.0].iter().map(consumer).collect())
     }
 
     fn edge(&self, task: &TaskLayout, operator: usize, edge: usize) -> AnyNext {
-        let key = |link: &Link| (self.task(link.task).operator, link.edge);
+        let key = |link: &ChannelEnd| (self.task(link.task).operator, link.edge);
         let first = task.outputs.partition_point(|link| key(link) < (operator, edge));
         let end = task.outputs.partition_point(|link| key(link) <= (operator, edge));
-        (self.graph.nodes[self.heads[operator].0].wire.edge)(first..end)
+        (self.graph.vertices[self.heads[operator].0].wire.edge)(first..end)
     }
 }
 
@@ -342,32 +343,34 @@ fn wire_letters(shape: &mut Shape, collector: usize) {
 }
 
 fn check_graph(graph: &Graph) -> Result<()> {
-    const MOST_NODES: usize = 2000;
+    const MOST_VERTICES: usize = 2000;
     if let Some(mistake) = graph.mistakes.first() {
         return Err(mistake.clone());
     }
-    if !graph.nodes.iter().any(|node| matches!(node.kind, Kind::Head(Role::Source, _))) {
+    if !graph.vertices.iter().any(|vertex| matches!(vertex.kind, VertexKind::Head(Role::Source, _)))
+    {
         fail!(Graph, "the job `{}` has no source or input", graph.name);
     }
-    if graph.nodes.len() > MOST_NODES {
-        fail!(Graph, "a job may have at most {MOST_NODES} operators and steps");
+    if graph.vertices.len() > MOST_VERTICES {
+        fail!(Graph, "a job may have at most {MOST_VERTICES} operators and steps");
     }
     let used: BTreeSet<_> =
-        graph.nodes.iter().flat_map(|node| &node.inputs).map(|id| id.0).collect();
+        graph.vertices.iter().flat_map(|vertex| &vertex.inputs).map(|id| id.0).collect();
     let mut names = BTreeSet::new();
-    for (index, node) in graph.nodes.iter().enumerate() {
-        let is_head = matches!(node.kind, Kind::Head(..));
-        let too_long = is_head && node.name.len() > LONGEST_NAME_BYTES;
-        let problem = if node.name.is_empty() || too_long || node.name.contains(char::is_control) {
-            "a name must have 1 to 200 bytes, and no control character"
-        } else if !names.insert(&node.name) {
-            "the name is used twice; names identify state, so each must be unique"
-        } else if !used.contains(&index) && !node.discarded {
-            "its output goes nowhere; end the stream with `sink`, `output` or `discard`"
-        } else {
-            continue;
-        };
-        let name = excerpt(&node.name.escape_debug().to_string(), LONGEST_NAME_BYTES);
+    for (index, vertex) in graph.vertices.iter().enumerate() {
+        let is_head = matches!(vertex.kind, VertexKind::Head(..));
+        let too_long = is_head && vertex.name.len() > LONGEST_NAME_BYTES;
+        let problem =
+            if vertex.name.is_empty() || too_long || vertex.name.contains(char::is_control) {
+                "a name must have 1 to 200 bytes, and no control character"
+            } else if !names.insert(&vertex.name) {
+                "the name is used twice; names identify state, so each must be unique"
+            } else if !used.contains(&index) && !vertex.discarded {
+                "its output goes nowhere; end the stream with `sink`, `output` or `discard`"
+            } else {
+                continue;
+            };
+        let name = excerpt(&vertex.name.escape_debug().to_string(), LONGEST_NAME_BYTES);
         return Err(Error::new(ErrorKind::Graph, problem).in_operator(&name));
     }
     Ok(())

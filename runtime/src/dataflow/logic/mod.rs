@@ -17,7 +17,7 @@ use crate::base::error::{Result, fail};
 use crate::base::event::DeadLetter;
 use crate::base::sync::Signal;
 use crate::base::time::Timestamp;
-use crate::dataflow::flow::{Chunk, Flow, Mark, Next, Order, Outlet};
+use crate::dataflow::flow::{Chunk, Flow, Mark, Next, Outlet, StepCommand};
 use crate::dataflow::state::AnyTable;
 
 /// What logic is told when it is made.
@@ -76,8 +76,8 @@ impl Turn<'_> {
     }
 
     pub(crate) fn forward(&mut self, outlet: &mut dyn Outlet, mark: Mark) {
-        outlet.obey(&mut Order::Mark(mark, self.flow));
-        self.letters.obey(&mut Order::Mark(mark, self.flow));
+        outlet.apply(&mut StepCommand::Mark(mark, self.flow));
+        self.letters.apply(&mut StepCommand::Mark(mark, self.flow));
     }
 
     /// Passes the records at the front of `chunk` on as they are.
@@ -122,7 +122,7 @@ pub(crate) struct Consumed {
 pub(crate) type Answer = Box<dyn Any + Send>;
 
 /// A primary's logic's view of the outside world.
-pub(crate) struct Outside<'a> {
+pub(crate) struct IoContext<'a> {
     pub(crate) now: Time,
     pub(crate) record: &'a JobRecord,
     pub(crate) fence: Fence,
@@ -133,7 +133,7 @@ pub(crate) struct Outside<'a> {
     /// What is in this entry or an earlier one may be acted on.
     pub(crate) committed: EntryIndex,
     /// The last checkpoint that the task cut.
-    pub(crate) era: CheckpointId,
+    pub(crate) last_cut: CheckpointId,
     /// The job is stopping, and state must stay as it was at the last cut.
     pub(crate) frozen: bool,
     /// The task waits to cut.
@@ -146,32 +146,32 @@ pub(crate) struct Outside<'a> {
     pub(crate) staged: Option<&'a mut Outbox<Chunk>>,
     pub(crate) counters: &'a mut Counters,
     pub(crate) rejected: &'a mut Vec<DeadLetter>,
-    pub(crate) asks: &'a mut Asks,
+    pub(crate) requests: &'a mut IoRequests,
 }
 
-/// The part of [`Outside`] that only the primary knows.
-pub(crate) struct View<'a> {
+/// The part of [`IoContext`] that only the primary knows.
+pub(crate) struct PrimaryView<'a> {
     pub(crate) now: Time,
     pub(crate) record: &'a JobRecord,
     pub(crate) committed: EntryIndex,
     pub(crate) frozen: bool,
     pub(crate) cutting: bool,
-    pub(crate) asks: &'a mut Asks,
+    pub(crate) requests: &'a mut IoRequests,
 }
 
 /// What logic asks of its primary.
 #[derive(Default)]
-pub(crate) struct Asks {
+pub(crate) struct IoRequests {
     pub(crate) calls: Vec<BoxFuture<'static, Answer>>,
     /// Errors that are being retried.
-    pub(crate) setbacks: Vec<String>,
+    pub(crate) retries: Vec<String>,
     /// State changed, so an entry is due.
     pub(crate) changed: bool,
     /// There is work to do now that there was not before.
     pub(crate) again: bool,
 }
 
-impl Asks {
+impl IoRequests {
     pub(crate) fn call<T: Send + 'static>(
         &mut self,
         call: impl Future<Output = T> + Send + 'static,
@@ -182,7 +182,7 @@ impl Asks {
 
 /// What logic is waiting for. The default is nothing.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Standing {
+pub(crate) struct LogicStatus {
     /// Its first attempt to reach the outside world has not returned.
     pub(crate) opening: bool,
     /// It holds records that it has yet to pass on.
@@ -236,8 +236,8 @@ pub(crate) trait Logic: Any + Send {
     fn describe(&self, chunk: &Chunk) -> String;
 
     /// Only on a primary: starts calls, and takes in their results.
-    fn drive(&mut self, _outside: &mut Outside<'_>) -> Result<Standing> {
-        Ok(Standing::default())
+    fn drive(&mut self, _outside: &mut IoContext<'_>) -> Result<LogicStatus> {
+        Ok(LogicStatus::default())
     }
 
     /// A call has returned.

@@ -20,8 +20,8 @@ use crate::base::failure::Failure;
 use crate::base::time::Timestamp;
 use crate::dataflow::flow::{Chunk, Mark, Next, Outlet};
 use crate::dataflow::logic::{
-    Answer, Consumed, EventClock, KeepRecord, Logic, Outside, RewriteMark, Setup, Standing, Turn,
-    predecessors,
+    Answer, Consumed, EventClock, IoContext, KeepRecord, Logic, LogicStatus, RewriteMark, Setup,
+    Turn, predecessors,
 };
 use crate::dataflow::state::{AnyTable, Sorted, Table};
 
@@ -187,13 +187,13 @@ impl<K: Key, T: Data, U: Data> AsyncLogic<K, T, U> {
         }
     }
 
-    fn start(&mut self, slot: u64, attempt: u32, deadline: Time, outside: &mut Outside<'_>) {
+    fn start(&mut self, slot: u64, attempt: u32, deadline: Time, io: &mut IoContext<'_>) {
         let Some(Queued::Record { record, call_key, .. }) = self.queue.get(&slot) else { return };
         let (function, record) = (self.function.clone(), record.clone());
         let call = AsyncCall { key: *call_key, attempt };
         let (handle, registration) = AbortHandle::new_pair();
         let limit = self.options.attempt_timeout;
-        outside.asks.call(async move {
+        io.requests.call(async move {
             let called = contain_async(async move {
                 let Some(limit) = limit else { return function(record, call).await };
                 let late = |_| Failure::transient(format!("no answer within {limit:?}"));
@@ -238,19 +238,17 @@ impl<K: Key, T: Data, U: Data> AsyncLogic<K, T, U> {
         }
     }
 
-    fn ring_alarms(&mut self, outside: &mut Outside<'_>) {
-        while let Some(&(at, slot)) =
-            self.schedule.alarms.first().filter(|(at, _)| *at <= outside.now)
-        {
+    fn ring_alarms(&mut self, io: &mut IoContext<'_>) {
+        while let Some(&(at, slot)) = self.schedule.alarms.first().filter(|(at, _)| *at <= io.now) {
             self.schedule.alarms.remove(&(at, slot));
             let Some(&Call { attempt, deadline, .. }) = self.schedule.calls.get(&slot) else {
                 continue;
             };
-            if deadline <= outside.now {
+            if deadline <= io.now {
                 let timeout = self.options.timeout;
                 self.finish(slot, Err(Failure::transient(format!("no result within {timeout:?}"))));
             } else {
-                self.start(slot, attempt + 1, deadline, outside);
+                self.start(slot, attempt + 1, deadline, io);
             }
         }
     }
@@ -341,24 +339,23 @@ impl<K: Key, T: Data, U: Data> Logic for AsyncLogic<K, T, U> {
         self.schedule.returned.extend(answer.downcast().ok().map(|returned| *returned));
     }
 
-    fn drive(&mut self, outside: &mut Outside<'_>) -> Result<Standing> {
+    fn drive(&mut self, io: &mut IoContext<'_>) -> Result<LogicStatus> {
         let was_due = self.leaving().is_some();
-        self.survey(outside.last_change);
-        self.take_returned(outside.now);
-        self.ring_alarms(outside);
+        self.survey(io.last_change);
+        self.take_returned(io.now);
+        self.ring_alarms(io);
         // A restored queue may be longer than the capacity. Its front is called for first.
         while self.schedule.calls.len() < self.options.capacity
-            && !outside.frozen
-            && let Some((slot, _)) =
-                self.schedule.uncalled.pop_front_if(|it| it.1 <= outside.committed)
+            && !io.frozen
+            && let Some((slot, _)) = self.schedule.uncalled.pop_front_if(|it| it.1 <= io.committed)
         {
-            self.start(slot, 1, outside.now + self.options.timeout, outside);
+            self.start(slot, 1, io.now + self.options.timeout, io);
         }
-        outside.asks.again |= !was_due && self.leaving().is_some();
-        Ok(Standing {
+        io.requests.again |= !was_due && self.leaving().is_some();
+        Ok(LogicStatus {
             holds_records: !self.queue.index().is_empty(),
             deadline: self.schedule.alarms.first().map(|(at, _)| *at),
-            ..Standing::default()
+            ..LogicStatus::default()
         })
     }
 

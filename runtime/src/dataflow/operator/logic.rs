@@ -13,8 +13,8 @@ use crate::base::error::{Result, fail};
 use crate::base::time::Timestamp;
 use crate::dataflow::flow::{Chunk, Next, Outlet, Routed};
 use crate::dataflow::logic::{
-    Answer, Consumed, EventClock, KeepRecord, Logic, Outside, RewriteMark, Setup, Standing, Turn,
-    predecessors,
+    Answer, Consumed, EventClock, IoContext, KeepRecord, Logic, LogicStatus, RewriteMark, Setup,
+    Turn, predecessors,
 };
 use crate::dataflow::state::{
     self, AnyTable, Collection, Declare, Lookahead, SharedTable, Slot, Table,
@@ -258,14 +258,14 @@ impl<O: Operator, W: Wired<O::Key, O::In>> Logic for OperatorLogic<O, W> {
         chunk.describe::<W>()
     }
 
-    fn drive(&mut self, outside: &mut Outside<'_>) -> Result<Standing> {
+    fn drive(&mut self, io: &mut IoContext<'_>) -> Result<LogicStatus> {
         let paused = self.operator.availability().filter(|switch| !switch.is_available());
         if let Some(switch) = paused.filter(|_| !self.waiting).cloned() {
             self.waiting = true;
-            outside.asks.call(std::future::poll_fn(move |cx| switch.poll_available(cx)));
+            io.requests.call(std::future::poll_fn(move |cx| switch.poll_available(cx)));
         }
         let deadline = self.tables.timers.next_on_wall_clock().map(Timestamp::to_time);
-        Ok(Standing { deadline, ..Standing::default() })
+        Ok(LogicStatus { deadline, ..LogicStatus::default() })
     }
 
     fn answer(&mut self, _: Answer) {

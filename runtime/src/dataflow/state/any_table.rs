@@ -15,8 +15,8 @@ use crate::base::error::Result;
 pub(crate) trait AnyTable: Any + Send {
     fn name(&self) -> &'static str;
 
-    /// Starts an entry: writes fall after the cut `era`, and go into a delta if `tracked`.
-    fn begin_entry(&mut self, era: CheckpointId, tracked: bool);
+    /// Starts an entry: writes fall after the cut `last_cut`, and go into a delta if `tracked`.
+    fn begin_entry(&mut self, last_cut: CheckpointId, tracked: bool);
     fn dirty_rows(&self) -> usize;
     fn take_delta(&mut self) -> Option<Rows>;
     fn apply(&mut self, rows: &Rows) -> Result<()>;
@@ -35,8 +35,8 @@ pub(crate) trait AnyTable: Any + Send {
     fn capture(&mut self, most_rows: usize) -> Option<Option<Rows>>;
 
     fn rows(&self) -> usize;
-    fn graves(&self) -> usize;
-    /// Frees some of the graves that `checkpoint` holds, and returns whether there are more.
+    fn tombstones(&self) -> usize;
+    /// Frees some of the tombstones that `checkpoint` holds, and returns whether there are more.
     fn reclaim(&mut self, checkpoint: CheckpointId) -> bool;
 
     /// Checks that every row would survive being stored.
@@ -53,8 +53,8 @@ impl<K: Key, V: Data, X: Index<K>> AnyTable for Table<K, V, X> {
         self.name
     }
 
-    fn begin_entry(&mut self, era: CheckpointId, tracked: bool) {
-        self.set_stamp(era.0, tracked);
+    fn begin_entry(&mut self, last_cut: CheckpointId, tracked: bool) {
+        self.set_stamp(last_cut.0, tracked);
     }
 
     fn dirty_rows(&self) -> usize {
@@ -72,7 +72,7 @@ impl<K: Key, V: Data, X: Index<K>> AnyTable for Table<K, V, X> {
             let slot = self.confirm(key, ahead.guess(self));
             self.replace(slot, Some(value.clone()));
         }
-        // A grave is dug even for an unknown key: our next checkpoint may have to delete it.
+        // A tombstone is made even for an unknown key: our next checkpoint may have to delete it.
         for key in &changes.delete {
             let slot = self.locate(key);
             self.replace(slot, None);
@@ -106,12 +106,12 @@ impl<K: Key, V: Data, X: Index<K>> AnyTable for Table<K, V, X> {
         self.slots_in_use()
     }
 
-    fn graves(&self) -> usize {
-        self.graves.len()
+    fn tombstones(&self) -> usize {
+        self.tombstones.len()
     }
 
     fn reclaim(&mut self, checkpoint: CheckpointId) -> bool {
-        self.free_graves(checkpoint.0)
+        self.free_tombstones(checkpoint.0)
     }
 
     fn audit(&self) -> Result<()> {

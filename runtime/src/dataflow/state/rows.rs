@@ -84,20 +84,20 @@ impl Rows {
 #[derive(Debug)]
 pub(crate) struct Scan {
     slots: Range<usize>,
-    eras: Range<u64>,
+    last_cuts: Range<u64>,
 }
 
 impl Scan {
-    pub(super) fn new(slots: usize, eras: Range<u64>) -> Self {
-        Self { slots: 0..slots, eras }
+    pub(super) fn new(slots: usize, last_cuts: Range<u64>) -> Self {
+        Self { slots: 0..slots, last_cuts }
     }
 
     pub(super) fn next(&mut self) -> Option<usize> {
         self.slots.next()
     }
 
-    pub(super) fn wants(&self, era: u64) -> bool {
-        self.eras.contains(&era)
+    pub(super) fn wants(&self, last_cut: u64) -> bool {
+        self.last_cuts.contains(&last_cut)
     }
 
     pub(super) fn has_yet_to_reach(&self, slot: usize) -> bool {

@@ -1,9 +1,9 @@
 //! A map that knows what was written to it, and when.
 //!
 //! - Rows live in slots that never move, so a scan by slot can pause between pieces.
-//! - A slot's stamp holds its *era*, the last checkpoint cut before it was written, and whether it
+//! - A slot's stamp holds the last cut before it was written, and whether it
 //!   is on the dirty list. Repeated writes to a row cost one comparison.
-//! - A deleted row stays as a grave until a checkpoint holds the deletion.
+//! - A deleted row stays as a tombstone until a checkpoint holds the deletion.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::hash::{BuildHasher, Hasher};
@@ -50,7 +50,7 @@ struct Row<K, V> {
 }
 
 impl<K, V> Row<K, V> {
-    fn era(&self) -> Option<u64> {
+    fn last_cut(&self) -> Option<u64> {
         (self.stamp != BLANK).then_some(self.stamp >> 1)
     }
 }
@@ -71,9 +71,9 @@ pub(crate) struct Table<K, V, X = ()> {
     index: X,
     /// What a write stamps its row with.
     stamp: u64,
-    last_written_era: u64,
+    last_written_after: u64,
     pub(super) dirty: Vec<Slot>,
-    pub(super) graves: VecDeque<(u64, Slot)>,
+    pub(super) tombstones: VecDeque<(u64, Slot)>,
     capture: Option<Capture<K, V>>,
     undo: Option<Vec<(Slot, Option<V>)>>,
 }
@@ -88,9 +88,9 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
             hasher: foldhash::fast::RandomState::default(),
             index: X::default(),
             stamp: 0,
-            last_written_era: 0,
+            last_written_after: 0,
             dirty: Vec::new(),
-            graves: VecDeque::new(),
+            tombstones: VecDeque::new(),
             capture: None,
             undo: None,
         }
@@ -253,10 +253,10 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
                 self.dirty.push(slot);
             }
             row.stamp = self.stamp;
-            self.last_written_era = self.stamp >> 1;
+            self.last_written_after = self.stamp >> 1;
         }
         if row.value.is_none() {
-            self.graves.push_back((self.stamp >> 1, slot));
+            self.tombstones.push_back((self.stamp >> 1, slot));
         }
     }
 
@@ -270,27 +270,27 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
 
     #[inline(never)]
     fn preserve_slowly(&mut self, slot: Slot) {
-        let (row, era) = (&mut self.rows[slot.0 as usize], self.stamp >> 1);
+        let (row, last_cut) = (&mut self.rows[slot.0 as usize], self.stamp >> 1);
         if let Some(undo) = &mut self.undo {
             undo.push((slot, row.value.clone()));
         }
         if let Some(Capture { scan, rescued }) = &mut self.capture
             && scan.has_yet_to_reach(slot.0 as usize)
-            && row.era().is_some_and(|written| scan.wants(written))
+            && row.last_cut().is_some_and(|written| scan.wants(written))
         {
             standfast_replication::Probe::CopiedOnWrite.hit();
             rescued.add(&row.key, row.value.as_ref());
-            row.stamp = era << 1;
-            self.last_written_era = era;
+            row.stamp = last_cut << 1;
+            self.last_written_after = last_cut;
             if row.value.is_none() {
-                self.graves.push_back((era, slot));
+                self.tombstones.push_back((last_cut, slot));
             }
         }
     }
 
-    /// Between entries: says whether writes go on the dirty list, and in which era they fall.
-    pub(super) fn set_stamp(&mut self, era: u64, tracked: bool) {
-        self.stamp = era << 1 | u64::from(tracked);
+    /// Between entries: says whether writes go on the dirty list, and after which cut they fall.
+    pub(super) fn set_stamp(&mut self, last_cut: u64, tracked: bool) {
+        self.stamp = last_cut << 1 | u64::from(tracked);
     }
 
     pub(super) fn take_dirty(&mut self) -> Changes<K, V> {
@@ -309,7 +309,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
 
     /// A scan of the rows written in `since..until`.
     pub(super) fn scan(&self, since: u64, until: u64) -> Scan {
-        let slots = if self.last_written_era < since { 0 } else { self.rows.len() };
+        let slots = if self.last_written_after < since { 0 } else { self.rows.len() };
         Scan::new(slots, since..until)
     }
 
@@ -320,7 +320,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         // Passing over a row costs far less than copying one.
         for _ in 0..most_rows * 16 {
             let Some(row) = scan.next().map(|slot| &self.rows[slot]) else { break };
-            if row.era().is_some_and(|written| scan.wants(written)) {
+            if row.last_cut().is_some_and(|written| scan.wants(written)) {
                 changes.add(&row.key, row.value.as_ref());
                 rows_left -= 1;
                 if rows_left == 0 || changes.bytes() >= most_bytes {
@@ -344,14 +344,14 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         Some(rescued)
     }
 
-    /// Frees some graves from before `era`, and returns whether there are more.
-    pub(super) fn free_graves(&mut self, era: u64) -> bool {
+    /// Frees some tombstones from before `last_cut`, and returns whether there are more.
+    pub(super) fn free_tombstones(&mut self, last_cut: u64) -> bool {
         for _ in 0..4096 {
-            let Some((_, slot)) = self.graves.pop_front_if(|(dug, _)| *dug < era) else {
+            let Some((_, slot)) = self.tombstones.pop_front_if(|(made, _)| *made < last_cut) else {
                 return false;
             };
             let row = &self.rows[slot.0 as usize];
-            if row.value.is_none() && row.era().is_some_and(|written| written < era) {
+            if row.value.is_none() && row.last_cut().is_some_and(|written| written < last_cut) {
                 self.release(slot);
             }
         }

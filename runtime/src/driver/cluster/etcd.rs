@@ -14,11 +14,11 @@ use serde::{Deserialize, Serialize};
 use standfast_replication::HostId;
 use tokio::runtime::Handle;
 
-use crate::base::codec::{self, Kind};
+use crate::base::codec::{self, FrameKind};
 use crate::base::config::Cluster;
 use crate::base::error::{Error, ErrorKind, Result, fail};
 use crate::base::failure::Failure;
-use crate::engine::store::{Pending, Registry};
+use crate::engine::store::{Registry, StoreFuture};
 
 /// The record's value begins with its version in so many digits, which is what a swap compares.
 const VERSION_DIGITS: usize = 20;
@@ -163,7 +163,7 @@ impl Etcd {
     pub(super) async fn attend(&self, me: &Member, lease: i64) -> io::Result<(i64, Vec<Member>)> {
         let folder = format!("{}members/", self.prefix);
         let (key, seconds) = (format!("{folder}{}", me.host), self.lease_time.as_secs() as i64);
-        let value = codec::seal(Kind::Member, me).map_err(io::Error::other)?;
+        let value = codec::frame(FrameKind::Member, me).map_err(io::Error::other)?;
         let attend = async move |mut client: Client| {
             let all = || Some(GetOptions::new().with_prefix());
             let (mut lease, mut listed) = (lease, client.get(&*folder, all()).await?);
@@ -175,7 +175,8 @@ impl Etcd {
                 client.put(key, value, Some(PutOptions::new().with_lease(lease))).await?;
                 listed = client.get(&*folder, all()).await?;
             }
-            let members = listed.kvs().iter().map(|it| codec::unseal(Kind::Member, it.value()));
+            let members =
+                listed.kvs().iter().map(|it| codec::unframe(FrameKind::Member, it.value()));
             Ok((lease, members.filter_map(Result::ok).collect()))
         };
         self.call(attend).await
@@ -209,7 +210,7 @@ fn split(value: &[u8]) -> (u64, Vec<u8>) {
 }
 
 impl Registry for Etcd {
-    fn read(&self) -> Pending<'_, Option<Vec<u8>>> {
+    fn read(&self) -> StoreFuture<'_, Option<Vec<u8>>> {
         Box::pin(async {
             let found = self.fetch().await?;
             self.seen.store(found.as_ref().map_or(0, |(version, _)| *version), Relaxed);
@@ -217,7 +218,7 @@ impl Registry for Etcd {
         })
     }
 
-    fn swap(&self, version: u64, bytes: Vec<u8>) -> Pending<'_, Option<Vec<u8>>> {
+    fn swap(&self, version: u64, bytes: Vec<u8>) -> StoreFuture<'_, Option<Vec<u8>>> {
         let (key, digits) = (self.record_key(), format!("{version:0VERSION_DIGITS$}"));
         // A comparison with a missing key is false, so the first swap writes too.
         let swap = Txn::new()
@@ -250,7 +251,8 @@ mod tests {
         let sample =
             serde_json::json!({ "host": 5, "node": "a", "address": "a:7001", "tls": true });
         let member: Member =
-            codec::unseal(Kind::Member, &codec::seal(Kind::Member, &sample).unwrap()).unwrap();
+            codec::unframe(FrameKind::Member, &codec::frame(FrameKind::Member, &sample).unwrap())
+                .unwrap();
         assert_eq!(serde_json::to_value(member).unwrap(), sample);
         assert_eq!(split(b"00000000000000000042SFST"), (42, b"SFST".to_vec()));
     }

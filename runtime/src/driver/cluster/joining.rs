@@ -8,9 +8,9 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep};
 
 use super::News;
-use super::door::Door;
 use super::etcd::{Etcd, Member};
-use super::tls::Guard;
+use super::handshake::Handshake;
+use super::tls::NodeTls;
 use super::wire::Hello;
 use crate::base::config::Cluster;
 use crate::base::error::{Error, ErrorKind, Result, fail};
@@ -22,7 +22,7 @@ const WAIT_FOR_ETCD: Duration = Duration::from_secs(15);
 
 pub(super) struct Joined {
     pub(super) me: Member,
-    pub(super) door: Arc<Door>,
+    pub(super) handshake: Arc<Handshake>,
     pub(super) listener: TcpListener,
     pub(super) etcd: Arc<Etcd>,
     pub(super) store: Arc<dyn Store>,
@@ -57,7 +57,8 @@ async fn bind(cluster: &Cluster, private: bool) -> Result<(TcpListener, String)>
 pub(super) async fn join(plan: &Plan, cluster: &Cluster, store: Arc<dyn Store>) -> Result<Joined> {
     let name = cluster.name.as_ref().unwrap_or(&plan.graph.name);
     let identity = store::identity(&*store, fastrand::u64(..)).await?;
-    let (guard, etcd) = (Guard::new(&cluster.tls)?, Arc::new(Etcd::new(cluster, name, identity)?));
+    let (guard, etcd) =
+        (NodeTls::new(&cluster.tls)?, Arc::new(Etcd::new(cluster, name, identity)?));
     let (listener, address) = bind(cluster, guard.is_on()).await?;
     let give_up = Instant::now() + WAIT_FOR_ETCD.min(plan.config.retry_for);
     let host = loop {
@@ -78,8 +79,9 @@ pub(super) async fn join(plan: &Plan, cluster: &Cluster, store: Arc<dyn Store>) 
         link: 0,
     };
     let patience = (2 * cluster.failure_timeout).max(Duration::from_secs(1));
-    let door = Arc::new(Door { guard, host, node, hello, patience, halves: Default::default() });
-    Ok(Joined { me, door, listener, store: Arc::new(WithRegistry(store, etcd.clone())), etcd })
+    let handshake =
+        Arc::new(Handshake { guard, host, node, hello, patience, halves: Default::default() });
+    Ok(Joined { me, handshake, listener, store: Arc::new(WithRegistry(store, etcd.clone())), etcd })
 }
 
 /// Keeps this node listed, and reports who else is.

@@ -17,42 +17,42 @@ use tokio::sync::mpsc;
 use tokio::task::AbortHandle;
 
 use super::News;
-use super::door::Connected;
+use super::handshake::Connected;
 use super::tls::Stream;
-use super::wire::{self, LARGEST_WORD_BYTES, Word};
-use crate::base::codec::Kind;
+use super::wire::{self, LARGEST_MESSAGE_BYTES, NodeMessage};
+use crate::base::codec::FrameKind;
 use crate::base::error::Result;
 use crate::driver::Shared;
-use crate::engine::replica::{Envelope, Input, Message};
+use crate::engine::replica::{Envelope, Message, ReplicaInput};
 
 const BUFFER_BYTES: usize = 64 << 10;
 /// Credit keeps a queue far below this. One that gets here all the same breaks its link.
 const MOST_QUEUED_BYTES: usize = 1 << 30;
 
-struct Lane {
+struct Connection {
     /// An empty frame breaks the link.
     frames: mpsc::UnboundedSender<Vec<u8>>,
     queued_bytes: Arc<AtomicUsize>,
     task: AbortHandle,
 }
 
-impl Lane {
+impl Connection {
     fn send(&self, frame: Vec<u8>) {
         let has_room = self.queued_bytes.fetch_add(frame.len(), Relaxed) < MOST_QUEUED_BYTES;
-        // If the lane has failed, the node hears of that.
+        // If the connection has failed, the node hears of that.
         let _ = self.frames.send(if has_room { frame } else { Vec::new() });
     }
 }
 
-impl Drop for Lane {
+impl Drop for Connection {
     fn drop(&mut self) {
         self.task.abort();
     }
 }
 
 struct Link {
-    control: Lane,
-    bulk: Lane,
+    control: Connection,
+    bulk: Connection,
 }
 
 #[derive(Default)]
@@ -65,13 +65,17 @@ impl Mesh {
     /// Sends a message to a replica on another node. Without a link it is lost, as on any network.
     pub(in crate::driver) fn send(&self, to: ReplicaId, envelope: Envelope<Message>) -> Result<()> {
         let Some(link) = self.host_of(to).and_then(|host| self.link(host)) else { return Ok(()) };
-        let lane = if envelope.body.is_bulk() { &link.bulk } else { &link.control };
-        Word::Message(to, envelope).frame().map(|frame| lane.send(frame))
+        let connection = if envelope.body.is_bulk() { &link.bulk } else { &link.control };
+        NodeMessage::Message(to, envelope).frame().map(|frame| connection.send(frame))
     }
 
-    pub(super) fn tell(&self, hosts: impl IntoIterator<Item = HostId>, word: &Word) -> Result<()> {
+    pub(super) fn tell(
+        &self,
+        hosts: impl IntoIterator<Item = HostId>,
+        message: &NodeMessage,
+    ) -> Result<()> {
         let links: Vec<_> = hosts.into_iter().filter_map(|host| self.link(host)).collect();
-        let frame = if links.is_empty() { Vec::new() } else { word.frame()? };
+        let frame = if links.is_empty() { Vec::new() } else { message.frame()? };
         links.iter().for_each(|link| link.control.send(frame.clone()));
         Ok(())
     }
@@ -115,12 +119,12 @@ pub(super) struct Pump {
 
 impl Pump {
     pub(super) fn start(self, connected: Connected, bulk_thread: &Handle) {
-        let control = self.clone().lane(connected.control, &Handle::current());
-        let bulk = self.clone().lane(connected.bulk, bulk_thread);
+        let control = self.clone().connection(connected.control, &Handle::current());
+        let bulk = self.clone().connection(connected.bulk, bulk_thread);
         self.shared.mesh.links.insert(self.host, Arc::new(Link { control, bulk }));
     }
 
-    fn lane(self, stream: Stream, thread: &Handle) -> Lane {
+    fn connection(self, stream: Stream, thread: &Handle) -> Connection {
         let ((frames, queue), queued_bytes) =
             (mpsc::unbounded_channel(), Arc::<AtomicUsize>::default());
         let queued = queued_bytes.clone();
@@ -134,20 +138,22 @@ impl Pump {
             tracing::debug!(host = self.host.0, ?outcome, "a link has ended");
             let _ = self.news.send(News::Broken(self.host, self.link));
         });
-        Lane { frames, queued_bytes, task: task.abort_handle() }
+        Connection { frames, queued_bytes, task: task.abort_handle() }
     }
 
     async fn read(&self, mut reader: BufReader<tokio::io::ReadHalf<Stream>>) -> io::Result<()> {
         loop {
-            let limit = (Kind::Word, LARGEST_WORD_BYTES);
+            let limit = (FrameKind::Message, LARGEST_MESSAGE_BYTES);
             match wire::read(&mut reader, limit, self.failure_timeout * 10).await? {
-                Word::Nothing => {}
-                Word::Message(to, envelope) => {
+                NodeMessage::Nothing => {}
+                NodeMessage::Message(to, envelope) => {
                     // Our record may not name the sender yet, and it still needs its answer.
                     self.shared.mesh.routes.entry(envelope.from).or_insert(self.host);
-                    self.shared.deliver(to, Input::Message(envelope));
+                    self.shared.deliver(to, ReplicaInput::Message(envelope));
                 }
-                word => drop(self.news.send(News::Heard(self.host, self.link, Box::new(word)))),
+                message => {
+                    drop(self.news.send(News::Heard(self.host, self.link, Box::new(message))))
+                }
             }
         }
     }
@@ -158,7 +164,7 @@ impl Pump {
         mut queue: mpsc::UnboundedReceiver<Vec<u8>>,
         queued_bytes: &AtomicUsize,
     ) -> io::Result<()> {
-        let nothing = Word::Nothing.frame().map_err(io::Error::other)?;
+        let nothing = NodeMessage::Nothing.frame().map_err(io::Error::other)?;
         loop {
             match tokio::time::timeout(self.failure_timeout, queue.recv()).await {
                 Err(_quiet) => writer.write_all(&nothing).await?,

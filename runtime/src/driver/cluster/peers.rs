@@ -10,8 +10,8 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use super::News;
-use super::door::{Connected, Door, Miss};
 use super::etcd::Member;
+use super::handshake::{Connected, Handshake, Miss};
 use super::mesh::Pump;
 use crate::base::error::Error;
 use crate::driver::Shared;
@@ -25,7 +25,7 @@ struct Dialling {
 
 pub(super) struct Peers {
     me: Member,
-    door: Arc<Door>,
+    handshake: Arc<Handshake>,
     shared: Arc<Shared>,
     news: mpsc::UnboundedSender<News>,
     bulk_thread: Handle,
@@ -40,7 +40,7 @@ pub(super) struct Peers {
 
 impl Peers {
     pub(super) fn new(
-        (me, door): (Member, Arc<Door>),
+        (me, handshake): (Member, Arc<Handshake>),
         shared: Arc<Shared>,
         news: mpsc::UnboundedSender<News>,
         bulk_thread: Handle,
@@ -49,7 +49,7 @@ impl Peers {
         let (members, links, dialling, dials) = Default::default();
         Self {
             me,
-            door,
+            handshake,
             shared,
             news,
             bulk_thread,
@@ -93,10 +93,12 @@ impl Peers {
                 continue;
             }
             (dialling.under_way, dialling.next) = (true, now + self.failure_timeout / 5);
-            let (door, news, member) = (self.door.clone(), self.news.clone(), member.clone());
+            let (handshake, news, member) =
+                (self.handshake.clone(), self.news.clone(), member.clone());
             self.dials.spawn(async move {
                 let missed = |miss| News::Missed(member.host, miss);
-                let _ = news.send(door.dial(&member).await.map_or_else(missed, News::Connected));
+                let _ =
+                    news.send(handshake.dial(&member).await.map_or_else(missed, News::Connected));
             });
         }
     }

@@ -21,9 +21,9 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
 pub(super) type Stream = Box<dyn Duplex>;
 
 /// Makes connections private, if the settings ask for that.
-pub(super) struct Guard(Option<(TlsConnector, TlsAcceptor)>);
+pub(super) struct NodeTls(Option<(TlsConnector, TlsAcceptor)>);
 
-impl Guard {
+impl NodeTls {
     pub(super) fn new(tls: &Tls) -> Result<Self> {
         let (ca, certificate, key_file) = match (&tls.ca, &tls.certificate, &tls.key) {
             (None, None, None) => return Ok(Self(None)),

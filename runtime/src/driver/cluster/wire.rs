@@ -9,18 +9,18 @@ use serde::{Deserialize, Serialize};
 use standfast_replication::{Beat, HostId, JobRecord, ReplicaId, TaskId};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use crate::base::codec::{self, HEADER_BYTES, Kind, Packet};
+use crate::base::codec::{self, FrameKind, HEADER_BYTES, Packet};
 use crate::base::error::{Error, ErrorKind, Result, contain, fail};
 use crate::base::event::Event;
 use crate::dataflow::shape::Shape;
 use crate::engine::coordinator::Request;
 use crate::engine::replica::{Envelope, Message, Notification, Vitals};
 
-/// It rises with any change to [`Hello`], to [`Word`], or to what they hold.
-pub(super) const VERSION: u16 = Kind::Word.version();
+/// It rises with any change to [`Hello`], to [`NodeMessage`], or to what they hold.
+pub(super) const VERSION: u16 = FrameKind::Message.version();
 /// A stranger gets no further than this.
 pub(super) const LARGEST_GREETING_BYTES: usize = 4 << 20;
-pub(super) const LARGEST_WORD_BYTES: usize = 1 << 30;
+pub(super) const LARGEST_MESSAGE_BYTES: usize = 1 << 30;
 
 /// The first frame in each direction. Its form is the same in all versions.
 #[derive(Serialize, Deserialize)]
@@ -43,7 +43,7 @@ pub(super) struct Hello {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) enum Word {
+pub(super) enum NodeMessage {
     /// Shows that a quiet connection is there.
     Nothing,
     Beat(Beat),
@@ -75,7 +75,7 @@ pub(super) enum Word {
     Over(Result<()>),
 }
 
-impl Word {
+impl NodeMessage {
     /// The answer to give in place of this one, which cannot be sent.
     pub(super) fn failing_with(self, error: Error) -> Option<Self> {
         match self {
@@ -92,9 +92,9 @@ impl Word {
 
     pub(super) fn frame(&self) -> Result<Vec<u8>> {
         // This runs the user's `Serialize`.
-        let sealed = contain(|| codec::seal(Kind::Word, self));
-        let frame = sealed.map_err(|panic| Error::new(ErrorKind::Encoding, panic))??;
-        if frame.len() > LARGEST_WORD_BYTES {
+        let framed = contain(|| codec::frame(FrameKind::Message, self));
+        let frame = framed.map_err(|panic| Error::new(ErrorKind::Encoding, panic))??;
+        if frame.len() > LARGEST_MESSAGE_BYTES {
             fail!(
                 Encoding,
                 "{} bytes cannot be sent to another node at once; the limit is 1 GiB",
@@ -108,7 +108,7 @@ impl Word {
 /// Reads one frame. It fails if no byte comes for `patience`, and allocates only for what came.
 pub(super) async fn read<T: DeserializeOwned>(
     stream: &mut (impl AsyncRead + Unpin),
-    (kind, most_bytes): (Kind, usize),
+    (kind, most_bytes): (FrameKind, usize),
     patience: Duration,
 ) -> io::Result<T> {
     let mut header = [0; HEADER_BYTES];
@@ -124,7 +124,7 @@ pub(super) async fn read<T: DeserializeOwned>(
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
     }
-    codec::unseal(kind, &frame).map_err(|error| invalid(format!("a frame is damaged: {error}")))
+    codec::unframe(kind, &frame).map_err(|error| invalid(format!("a frame is damaged: {error}")))
 }
 
 impl Greeting {
@@ -160,18 +160,24 @@ mod tests {
     /// Frames that two nodes exchanged: a greeting, and then words.
     const SAMPLE: &[u8] = include_bytes!("../../../tests/samples/wire-1");
 
-    async fn next<T: DeserializeOwned>(stream: &mut &[u8], kind: Kind) -> io::Result<T> {
+    async fn next<T: DeserializeOwned>(stream: &mut &[u8], kind: FrameKind) -> io::Result<T> {
         read(stream, (kind, LARGEST_GREETING_BYTES), Duration::from_secs(60)).await
     }
 
     #[tokio::test]
     async fn the_sample_of_this_version_is_read_and_written_alike() {
         let mut stream = SAMPLE;
-        let greeting: Greeting = next(&mut stream, Kind::Greeting).await.unwrap();
+        let greeting: Greeting = next(&mut stream, FrameKind::Greeting).await.unwrap();
         assert_eq!(greeting.version, VERSION);
-        let mut written = codec::seal(Kind::Greeting, &greeting).unwrap();
+        let mut written = codec::frame(FrameKind::Greeting, &greeting).unwrap();
         while !stream.is_empty() {
-            written.extend(next::<Word>(&mut stream, Kind::Word).await.unwrap().frame().unwrap());
+            written.extend(
+                next::<NodeMessage>(&mut stream, FrameKind::Message)
+                    .await
+                    .unwrap()
+                    .frame()
+                    .unwrap(),
+            );
         }
         assert!(
             written == SAMPLE && SAMPLE.len() > 2000,
@@ -181,7 +187,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_node_of_another_version_is_refused_by_name() {
-        let known: Greeting = next(&mut { SAMPLE }, Kind::Greeting).await.unwrap();
+        let known: Greeting = next(&mut { SAMPLE }, FrameKind::Greeting).await.unwrap();
         let hello = known.hello.get::<Hello>().unwrap().clone();
         assert!(known.check("ours", &hello).is_ok());
         let later =
@@ -192,11 +198,11 @@ mod tests {
 
     #[tokio::test]
     async fn a_flipped_bit_anywhere_in_a_frame_is_noticed() {
-        let frame = Word::Cancel(7).frame().unwrap();
+        let frame = NodeMessage::Cancel(7).frame().unwrap();
         for bit in 0..8 * frame.len() {
             let mut damaged = frame.clone();
             damaged[bit / 8] ^= 1 << (bit % 8);
-            assert!(next::<Word>(&mut &damaged[..], Kind::Word).await.is_err());
+            assert!(next::<NodeMessage>(&mut &damaged[..], FrameKind::Message).await.is_err());
         }
     }
 
@@ -204,6 +210,6 @@ mod tests {
     fn its_names_are_pinned() {
         crate::base::codec::assert_pinned::<Greeting>("greeting-1");
         crate::base::codec::assert_pinned::<Hello>("hello-1");
-        crate::base::codec::assert_pinned::<Word>("message-1");
+        crate::base::codec::assert_pinned::<NodeMessage>("message-1");
     }
 }

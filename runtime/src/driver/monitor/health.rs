@@ -28,8 +28,7 @@ impl State {
         } else if tasks.is_empty() {
             problems.push("the job is starting".to_owned());
         }
-        for (task, (_, error)) in
-            self.setbacks.iter().filter(|(_, (at, _))| self.now - *at < RECENT)
+        for (task, (_, error)) in self.retries.iter().filter(|(_, (at, _))| self.now - *at < RECENT)
         {
             let who = task.as_ref().map_or("the job".to_owned(), ToString::to_string);
             problems.push(format!("{who} is retrying: {error}"));

@@ -61,7 +61,7 @@ struct State {
     checkpoints: VecDeque<(Timestamp, Event)>,
     incidents: VecDeque<(Timestamp, Event)>,
     /// The last error of each task's connector, and of the job's store, and when it came.
-    setbacks: BTreeMap<Option<TaskName>, (Time, String)>,
+    retries: BTreeMap<Option<TaskName>, (Time, String)>,
     /// Since when some task has had no primary that reports.
     recovering: Option<Time>,
     trends: BTreeMap<TaskId, Trend>,
@@ -94,7 +94,7 @@ impl Board {
             checkpoint: (None, now),
             checkpoints: VecDeque::new(),
             incidents: VecDeque::new(),
-            setbacks: BTreeMap::new(),
+            retries: BTreeMap::new(),
             recovering: None,
             trends: BTreeMap::new(),
             slack: VecDeque::new(),
@@ -151,7 +151,7 @@ impl Board {
                 kept = &mut state.checkpoints;
             }
             Event::Retrying { task, error } => {
-                return drop(state.setbacks.insert(task.clone(), (now, error.clone())));
+                return drop(state.retries.insert(task.clone(), (now, error.clone())));
             }
             Event::CheckpointStarted { .. } | Event::DeadLetter(_) => return,
             _ => {}

@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind::NotFound};
 use std::path::{Path, PathBuf};
 
 use crate::base::error::{Error, ErrorKind, Result, fail};
-use crate::engine::store::{Disk, Folder, Pending, TEMPORARY, tolerate};
+use crate::engine::store::{Disk, Folder, StoreFuture, TEMPORARY, tolerate};
 
 const FOLDERS: [&str; 7] =
     ["job", "checkpoints", "state", "savepoints", "journal", "seals", TEMPORARY];
@@ -75,31 +75,31 @@ impl Folder<LocalDisk> {
 }
 
 impl Disk for LocalDisk {
-    fn read<'a>(&'a self, path: &'a str) -> Pending<'a, Vec<u8>> {
+    fn read<'a>(&'a self, path: &'a str) -> StoreFuture<'a, Vec<u8>> {
         Box::pin(ready(fs::read(self.root.join(path))))
     }
 
-    fn write<'a>(&'a self, path: &'a str, bytes: Vec<u8>) -> Pending<'a, ()> {
+    fn write<'a>(&'a self, path: &'a str, bytes: Vec<u8>) -> StoreFuture<'a, ()> {
         Box::pin(ready(fs::write(self.root.join(path), bytes)))
     }
 
-    fn sync<'a>(&'a self, path: &'a str) -> Pending<'a, ()> {
+    fn sync<'a>(&'a self, path: &'a str) -> StoreFuture<'a, ()> {
         Box::pin(ready(File::open(self.root.join(path)).and_then(|file| file.sync_all())))
     }
 
-    fn rename<'a>(&'a self, from: &'a str, to: &'a str) -> Pending<'a, ()> {
+    fn rename<'a>(&'a self, from: &'a str, to: &'a str) -> StoreFuture<'a, ()> {
         Box::pin(ready(fs::rename(self.root.join(from), self.root.join(to))))
     }
 
-    fn link<'a>(&'a self, from: &'a str, to: &'a str) -> Pending<'a, ()> {
+    fn link<'a>(&'a self, from: &'a str, to: &'a str) -> StoreFuture<'a, ()> {
         Box::pin(ready(fs::hard_link(self.root.join(from), self.root.join(to))))
     }
 
-    fn remove<'a>(&'a self, path: &'a str) -> Pending<'a, ()> {
+    fn remove<'a>(&'a self, path: &'a str) -> StoreFuture<'a, ()> {
         Box::pin(ready(fs::remove_file(self.root.join(path))))
     }
 
-    fn names<'a>(&'a self, folder: &'a str) -> Pending<'a, Vec<String>> {
+    fn names<'a>(&'a self, folder: &'a str) -> StoreFuture<'a, Vec<String>> {
         let name =
             |entry: io::Result<fs::DirEntry>| Ok(entry?.file_name().to_string_lossy().into());
         Box::pin(ready(

@@ -13,7 +13,7 @@ use tokio::sync::OnceCell;
 
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::failure::Failure;
-use crate::engine::store::{Pending, Store, folder_of, matching};
+use crate::engine::store::{Store, StoreFuture, folder_of, matching};
 
 pub(super) struct Bucket {
     client: Arc<AmazonS3>,
@@ -107,27 +107,27 @@ impl Bucket {
 }
 
 impl Store for Bucket {
-    fn get<'a>(&'a self, name: &'a str) -> Pending<'a, Option<Vec<u8>>> {
+    fn get<'a>(&'a self, name: &'a str) -> StoreFuture<'a, Option<Vec<u8>>> {
         Box::pin(self.call(name, async |client, path| match client.get(&path).await {
             Err(object_store::Error::NotFound { .. }) => Ok(None),
             found => Ok(Some(found?.bytes().await?.into())),
         }))
     }
 
-    fn put<'a>(&'a self, name: &'a str, bytes: Vec<u8>) -> Pending<'a, ()> {
+    fn put<'a>(&'a self, name: &'a str, bytes: Vec<u8>) -> StoreFuture<'a, ()> {
         Box::pin(
             self.call(name, async |client, path| client.put(&path, bytes.into()).await.map(drop)),
         )
     }
 
-    fn create<'a>(&'a self, name: &'a str, bytes: Vec<u8>) -> Pending<'a, bool> {
+    fn create<'a>(&'a self, name: &'a str, bytes: Vec<u8>) -> StoreFuture<'a, bool> {
         Box::pin(async move {
             self.fences.get_or_try_init(|| self.check_fencing()).await?;
             self.create_if_absent(name, bytes).await
         })
     }
 
-    fn list<'a>(&'a self, prefix: &'a str) -> Pending<'a, Vec<String>> {
+    fn list<'a>(&'a self, prefix: &'a str) -> StoreFuture<'a, Vec<String>> {
         Box::pin(async move {
             let folder = folder_of(prefix);
             let list =
@@ -138,7 +138,7 @@ impl Store for Bucket {
         })
     }
 
-    fn delete<'a>(&'a self, names: &'a [String]) -> Pending<'a, ()> {
+    fn delete<'a>(&'a self, names: &'a [String]) -> StoreFuture<'a, ()> {
         Box::pin(async move {
             let paths: Vec<_> = names.iter().map(|it| self.path(it)).collect::<io::Result<_>>()?;
             // A request takes a thousand keys, and one that is absent counts as deleted.

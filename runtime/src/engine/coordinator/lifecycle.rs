@@ -7,12 +7,12 @@ use standfast_replication::{Alignment, Backoff, Policy, Supervisor, TaskId, Time
 
 use super::requests::respond;
 use super::startup::{Opening, Start};
-use super::{Coordinator, Effect, Responder, Session};
+use super::{Coordinator, CoordinatorEffect, Responder, Session};
 use crate::base::config::{CatchUp, Commit};
 use crate::base::error::{Error, ErrorKind};
 use crate::base::event::{Checkpoint, Event};
 use crate::dataflow::graph::Plan;
-use crate::engine::replica::Stage;
+use crate::engine::replica::Deployment;
 
 /// A move from the running plan to the wanted one.
 pub(super) struct Change {
@@ -48,9 +48,9 @@ impl Coordinator {
         }
     }
 
-    fn stage(&mut self, plan: Arc<Plan>, job: u64) -> Arc<Stage> {
-        self.effects.push(Effect::NeedHosts(plan.hosts_needed()));
-        Arc::new(Stage { plan, store: self.store.clone(), job })
+    fn deployment(&mut self, plan: Arc<Plan>, job: u64) -> Arc<Deployment> {
+        self.effects.push(CoordinatorEffect::NeedHosts(plan.hosts_needed()));
+        Arc::new(Deployment { plan, store: self.store.clone(), job })
     }
 
     pub(super) fn open_session(&mut self, opening: Opening) {
@@ -74,16 +74,16 @@ impl Coordinator {
                 supervisor.take_over(is_alive, self.now);
             }
         }
-        let stage = self.stage(plan, saved.job);
+        let deployment = self.deployment(plan, saved.job);
         let (parts, sizes) = (BTreeMap::new(), Checkpoint::default());
-        let mut session = Box::new(Session { supervisor, stage, saved, parts, sizes });
+        let mut session = Box::new(Session { supervisor, deployment, saved, parts, sizes });
         self.storing.retry = Backoff::default();
         std::mem::take(&mut self.early).into_iter().for_each(|it| self.take(it, &mut session));
         self.session = Some(session);
     }
 
     pub(super) fn begin_change(&mut self, plan: Plan, responder: Responder) {
-        self.effects.push(Effect::NeedHosts(plan.hosts_needed()));
+        self.effects.push(CoordinatorEffect::NeedHosts(plan.hosts_needed()));
         let before = std::mem::replace(&mut self.wanted, Arc::new(plan));
         self.change = Some(Change::new(Some((responder, before))));
     }
@@ -91,7 +91,7 @@ impl Coordinator {
     /// A task cannot go on. That ends the job, unless it only refuses new settings.
     pub(super) fn take_failure(&mut self, error: Error, session: &mut Session) {
         let refuses = error.kind() == ErrorKind::Incompatible
-            && Arc::ptr_eq(&session.stage.plan, &self.wanted);
+            && Arc::ptr_eq(&session.deployment.plan, &self.wanted);
         let Some((responder, before)) = self.change.take_if(|_| refuses).and_then(|it| it.request)
         else {
             return self.end(Err(error));
@@ -105,7 +105,7 @@ impl Coordinator {
         if self.stop_by.is_none() {
             self.stop_by = Some(self.now + self.wanted.config.stop_timeout);
             self.change = None;
-            session.stage.plan.graph.ports.iter().for_each(|port| port.stopping());
+            session.deployment.plan.graph.ports.iter().for_each(|port| port.stopping());
         }
     }
 
@@ -115,7 +115,7 @@ impl Coordinator {
         }
         let supervisor = &mut session.supervisor;
         if supervisor.is_ready() && !std::mem::replace(&mut self.started, true) {
-            self.effects.push(Effect::Started);
+            self.effects.push(CoordinatorEffect::Started);
         }
         if self.change.is_none() && self.stop_by.is_none() && supervisor.is_stranded() {
             // The same plan again, on the hosts that stay.
@@ -129,9 +129,9 @@ impl Coordinator {
         // A supervisor that finds the job stopped cannot know why, so it lets it run on.
         let ending = self.stop_by.is_some() || supervisor.is_finished();
         if ending {
-            supervisor.stop(last_alignment(&session.stage.plan));
+            supervisor.stop(last_alignment(&session.deployment.plan));
         } else if supervisor.record().stopped && supervisor.is_done() && !supervisor.is_stopping() {
-            return self.next_generation(session, session.stage.plan.clone());
+            return self.next_generation(session, session.deployment.plan.clone());
         }
         let overdue = self.stop_by.is_some_and(|by| self.now >= by);
         if supervisor.is_done() && supervisor.is_stopping() && (overdue || self.storing.is_idle()) {
@@ -145,7 +145,7 @@ impl Coordinator {
         let (Some(change), supervisor) = (&mut self.change, &mut session.supervisor) else {
             return;
         };
-        if Arc::ptr_eq(&session.stage.plan, &self.wanted) {
+        if Arc::ptr_eq(&session.deployment.plan, &self.wanted) {
             if supervisor.is_ready() {
                 let pause = self.now - change.paused_at.unwrap_or(self.now);
                 change.request.take().into_iter().for_each(|(it, _)| respond(it, Ok(pause)));
@@ -155,7 +155,7 @@ impl Coordinator {
             return;
         }
         change.paused_at.get_or_insert(self.now);
-        let plan = &session.stage.plan;
+        let plan = &session.deployment.plan;
         supervisor.stop(if change.drain { Alignment::Drained } else { last_alignment(plan) });
         if !supervisor.record().stopped {
             return;
@@ -180,12 +180,12 @@ impl Coordinator {
             .for_each(|action| self.perform(action, session));
         plan.graph.ports.iter().for_each(|port| port.configure(&plan.config));
         session.supervisor.begin(self.policy(&plan), &plan.layout.specs(&plan.shape));
-        session.stage = self.stage(plan, session.stage.job);
-        self.setbacks.clear();
+        session.deployment = self.deployment(plan, session.deployment.job);
+        self.retries.clear();
     }
 
     fn explain_overdue_stop(&self, session: &Session) -> Error {
-        let (supervisor, plan) = (&session.supervisor, &session.stage.plan);
+        let (supervisor, plan) = (&session.supervisor, &session.deployment.plan);
         let stopped = supervisor.record().stopped;
         let is_behind = |task: &TaskId| match stopped {
             true => !supervisor.status(*task).flushed,
@@ -193,14 +193,13 @@ impl Coordinator {
         };
         let limit = plan.config.stop_timeout;
         let mut tasks = (0..plan.layout.tasks.len()).map(TaskId);
-        let troubled =
-            tasks.clone().filter(is_behind).find(|task| self.setbacks.contains_key(task));
+        let troubled = tasks.clone().filter(is_behind).find(|task| self.retries.contains_key(task));
         let Some(task) = troubled.or_else(|| tasks.find(is_behind)) else {
             let message = format!("the store did not take the last checkpoint within {limit:?}");
             return Error::new(ErrorKind::Timeout, message);
         };
         let what = if stopped { "commit its output" } else { "finish the last checkpoint" };
-        let why = self.setbacks.get(&task).map(|error| format!(" (last error: {error})"));
+        let why = self.retries.get(&task).map(|error| format!(" (last error: {error})"));
         let why = why.unwrap_or_default();
         let message = format!("it did not {what} within {limit:?} of the stop{why}");
         Error::new(ErrorKind::Timeout, message).in_operator(&plan.operator(task).name)

@@ -19,20 +19,20 @@ use self::lifecycle::Change;
 use self::requests::Waiting;
 pub use self::requests::{Fault, Request, Responder};
 pub use self::startup::Mandate;
-pub use self::storing::Stored;
+pub use self::storing::StoreReply;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::event::{self, Checkpoint, Event};
 use crate::dataflow::graph::Plan;
-use crate::engine::replica::{Call, Envelope, Input, Notification, Stage};
+use crate::engine::replica::{Call, Deployment, Envelope, Notification, ReplicaInput};
 use crate::engine::store::{Saved, Store, TaskPart};
 
 /// Something that happened to the coordinator.
 #[derive(Debug)]
-pub enum Stimulus {
+pub enum CoordinatorInput {
     /// A replica spoke.
     Notification(Envelope<Notification>),
     /// A call returned.
-    Stored(Stored),
+    Reply(StoreReply),
     /// The application asks for something.
     Request(Request, Responder),
     /// Take a last checkpoint, and end.
@@ -51,18 +51,18 @@ pub enum Stimulus {
 
 /// What the coordinator wants done.
 #[derive(Debug)]
-pub enum Effect {
+pub enum CoordinatorEffect {
     /// End a replica, without letting it say anything more.
     Kill(ReplicaId),
     /// End the replicas that this record does not name, send it to the others, and start those
     /// that it is the first to name.
-    Publish(Arc<JobRecord>, Arc<Stage>),
+    Publish(Arc<JobRecord>, Arc<Deployment>),
     /// A leaving host may go.
     Released(HostId),
     /// Hand a replica an input.
-    Deliver(ReplicaId, Input),
+    Deliver(ReplicaId, ReplicaInput),
     /// Run a call.
-    Call(Call<Stored>),
+    Call(Call<StoreReply>),
     /// Provide at least this many hosts.
     NeedHosts(usize),
     /// Tell the application.
@@ -78,7 +78,7 @@ pub enum Effect {
 /// What exists once the store has been read.
 struct Session {
     supervisor: Supervisor,
-    stage: Arc<Stage>,
+    deployment: Arc<Deployment>,
     /// The last version of the job record that was written, or is being written.
     saved: Saved,
     /// The parts of the checkpoint under way, and their sizes.
@@ -98,18 +98,18 @@ pub struct Coordinator {
     hosts: BTreeSet<HostId>,
     session: Option<Box<Session>>,
     /// What came before the store was read.
-    early: Vec<Stimulus>,
+    early: Vec<CoordinatorInput>,
     released: BTreeSet<HostId>,
     waiting: Waiting,
     storing: storing::Storing,
     change: Option<Change>,
     stop_by: Option<Time>,
     /// The last error of each task's connector, to explain a stop that runs out of time.
-    setbacks: BTreeMap<TaskId, String>,
+    retries: BTreeMap<TaskId, String>,
     excused: Vec<ReplicaId>,
     started: bool,
     over: bool,
-    effects: Vec<Effect>,
+    effects: Vec<CoordinatorEffect>,
 }
 
 impl std::fmt::Debug for Coordinator {
@@ -123,7 +123,7 @@ impl Coordinator {
     pub fn new(plan: Arc<Plan>, store: Arc<dyn Store>, writer: u64) -> Self {
         plan.graph.ports.iter().for_each(|port| port.configure(&plan.config));
         Self {
-            effects: vec![Effect::NeedHosts(plan.hosts_needed())],
+            effects: vec![CoordinatorEffect::NeedHosts(plan.hosts_needed())],
             wanted: plan,
             store,
             writer,
@@ -137,7 +137,7 @@ impl Coordinator {
             storing: storing::Storing::default(),
             change: None,
             stop_by: None,
-            setbacks: BTreeMap::new(),
+            retries: BTreeMap::new(),
             excused: Vec::new(),
             started: false,
             over: false,
@@ -155,24 +155,24 @@ impl Coordinator {
         self.session.as_ref().is_some_and(|session| session.supervisor.is_published())
     }
 
-    /// Takes a stimulus. Call [`Self::poll`] afterwards.
-    pub fn handle(&mut self, stimulus: Stimulus, now: Time) {
+    /// Takes an input. Call [`Self::poll`] afterwards.
+    pub fn handle(&mut self, input: CoordinatorInput, now: Time) {
         self.now = now;
-        match (stimulus, self.session.take()) {
+        match (input, self.session.take()) {
             (_, _) if self.over => {}
             // A host that is there already has been lost since, and that has to come first.
-            (Stimulus::HostUp(host), None) if self.hosts.insert(host) => {}
-            (Stimulus::Stored(stored), None) => self.take_opening(stored),
-            (stimulus, None) => self.early.push(stimulus),
-            (stimulus, Some(mut session)) => {
-                self.take(stimulus, &mut session);
+            (CoordinatorInput::HostUp(host), None) if self.hosts.insert(host) => {}
+            (CoordinatorInput::Reply(stored), None) => self.take_opening(stored),
+            (input, None) => self.early.push(input),
+            (input, Some(mut session)) => {
+                self.take(input, &mut session);
                 self.session = Some(session);
             }
         }
     }
 
     /// Makes the decisions that are due, and returns what to do.
-    pub fn poll(&mut self, now: Time) -> Vec<Effect> {
+    pub fn poll(&mut self, now: Time) -> Vec<CoordinatorEffect> {
         self.now = now;
         match self.session.take() {
             _ if self.over => {}
@@ -185,7 +185,7 @@ impl Coordinator {
                 self.drive_store(&session);
                 self.serve(&session);
                 let released = session.supervisor.released().filter(|it| self.released.insert(*it));
-                self.effects.extend(released.map(Effect::Released));
+                self.effects.extend(released.map(CoordinatorEffect::Released));
                 self.session = Some(session);
             }
         }
@@ -200,23 +200,25 @@ impl Coordinator {
         all.into_iter().flatten().filter(|&at| at > self.now && !self.over).min()
     }
 
-    fn take(&mut self, stimulus: Stimulus, session: &mut Session) {
+    fn take(&mut self, input: CoordinatorInput, session: &mut Session) {
         let supervisor = &mut session.supervisor;
-        match stimulus {
-            Stimulus::Notification(envelope) => self.hear(envelope, session),
-            Stimulus::Stored(stored) => self.take_stored(stored, session),
-            Stimulus::Request(request, responder) => self.take_request(request, responder, session),
-            Stimulus::Stop => self.begin_stop(session),
-            Stimulus::Lost(replica) => supervisor.lose(replica, Cause::Killed, self.now),
-            Stimulus::HostUp(host) => supervisor.add_host(host),
-            Stimulus::HostDown(host, culprit) => {
+        match input {
+            CoordinatorInput::Notification(envelope) => self.hear(envelope, session),
+            CoordinatorInput::Reply(stored) => self.take_stored(stored, session),
+            CoordinatorInput::Request(request, responder) => {
+                self.take_request(request, responder, session)
+            }
+            CoordinatorInput::Stop => self.begin_stop(session),
+            CoordinatorInput::Lost(replica) => supervisor.lose(replica, Cause::Killed, self.now),
+            CoordinatorInput::HostUp(host) => supervisor.add_host(host),
+            CoordinatorInput::HostDown(host, culprit) => {
                 self.released.remove(&host);
                 supervisor.lose_host(host, culprit, self.now);
             }
-            Stimulus::Dead(replicas, culprit) => {
+            CoordinatorInput::Dead(replicas, culprit) => {
                 supervisor.lose_all(|seat| replicas.contains(&seat.replica), culprit, self.now);
             }
-            Stimulus::Leaving(host) => supervisor.drain(host),
+            CoordinatorInput::Leaving(host) => supervisor.drain(host),
         }
     }
 
@@ -226,7 +228,7 @@ impl Coordinator {
         if !supervisor.record().tasks.get(task.0).is_some_and(|task| task.names(from)) {
             return;
         }
-        let name = || session.stage.plan.name(task);
+        let name = || session.deployment.plan.name(task);
         match body {
             Notification::Status(status) => supervisor.report(task, fence, status, self.now),
             Notification::Snapshot(snapshot, part) => {
@@ -255,7 +257,7 @@ impl Coordinator {
                 self.take_failure(error, session);
             }
             Notification::Retrying(error) => {
-                self.setbacks.insert(task, error.clone());
+                self.retries.insert(task, error.clone());
                 self.emit(Event::Retrying { task: Some(name()), error });
             }
             Notification::SetAside(letter) => {
@@ -278,7 +280,7 @@ impl Coordinator {
                 self.storing.cleanup = Some((retained, ended, session.supervisor.generation()));
             }
             Action::Notify(notice) => self.announce(notice, session),
-            Action::Halt(halt) => self.end(Err(explain(halt, &session.stage.plan))),
+            Action::Halt(halt) => self.end(Err(explain(halt, &session.deployment.plan))),
         }
     }
 
@@ -288,11 +290,11 @@ impl Coordinator {
             return;
         }
         self.excused.retain(|&excused| record.seats().any(|(_, seat)| seat.replica == excused));
-        self.effects.push(Effect::Publish(record, session.stage.clone()));
+        self.effects.push(CoordinatorEffect::Publish(record, session.deployment.clone()));
     }
 
     fn announce(&mut self, notice: Notice, session: &mut Session) {
-        let name = |task| session.stage.plan.name(task);
+        let name = |task| session.deployment.plan.name(task);
         let event = match notice {
             Notice::Failover { task, fence, cause } => Event::Failover {
                 task: name(task),
@@ -323,12 +325,12 @@ impl Coordinator {
     }
 
     fn emit(&mut self, event: Event) {
-        self.effects.push(Effect::Event(event));
+        self.effects.push(CoordinatorEffect::Event(event));
     }
 
     fn end(&mut self, outcome: Result<()>) {
         if !std::mem::replace(&mut self.over, true) {
-            self.effects.push(Effect::Done(outcome));
+            self.effects.push(CoordinatorEffect::Done(outcome));
         }
     }
 }

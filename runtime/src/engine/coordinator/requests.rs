@@ -6,14 +6,14 @@ use futures::channel::oneshot;
 use serde::{Deserialize, Serialize};
 use standfast_replication::{Cause, CheckpointId, Mode, ReplicaId, TaskId};
 
-use super::{Coordinator, Effect, Session};
+use super::{Coordinator, CoordinatorEffect, Session};
 use crate::base::codec::Packet;
 use crate::base::config::Config;
 use crate::base::data::Part;
 use crate::base::error::{Error, Result, fail};
 use crate::base::event::TaskName;
 use crate::dataflow::graph::Plan;
-use crate::engine::replica::Input;
+use crate::engine::replica::ReplicaInput;
 use crate::engine::store::Savepoint;
 
 /// Where the outcome of a request goes. It is a packet, as it may have to travel to another node.
@@ -108,7 +108,7 @@ impl Coordinator {
                 Err(error) => respond::<()>(responder, Err(error)),
             },
             Request::Protected => self.waiting.protected.push(responder),
-            Request::Tasks => respond(responder, Ok(session.stage.plan.names())),
+            Request::Tasks => respond(responder, Ok(session.deployment.plan.names())),
             Request::Guarantee => respond(responder, Ok(self.wanted.guarantee())),
             Request::Query(operator, group, key) => {
                 self.waiting.last_query += 1;
@@ -141,7 +141,7 @@ impl Coordinator {
         name: &TaskName,
         session: &mut Session,
     ) -> Result<ReplicaId> {
-        let task = &session.supervisor.record().tasks[session.stage.plan.find(name)?.0];
+        let task = &session.supervisor.record().tasks[session.deployment.plan.find(name)?.0];
         let has_successor = !task.in_sync.is_empty() || task.spec.mode == Mode::Changelog;
         let (victim, cause) = match (fault, task.in_sync.first()) {
             (Fault::KillPrimary | Fault::PanicPrimary, _) => (task.primary, Cause::Killed),
@@ -152,9 +152,9 @@ impl Coordinator {
         if fault == Fault::PanicPrimary && session.supervisor.is_published() {
             // The panic is ours, so it must not count against the job.
             self.excused.push(victim.replica);
-            self.effects.push(Effect::Deliver(victim.replica, Input::Panic));
+            self.effects.push(CoordinatorEffect::Deliver(victim.replica, ReplicaInput::Panic));
         } else {
-            self.effects.push(Effect::Kill(victim.replica));
+            self.effects.push(CoordinatorEffect::Kill(victim.replica));
             session.supervisor.lose(victim.replica, cause, self.now);
         }
         Ok(victim.replica)
@@ -185,7 +185,7 @@ impl Coordinator {
         let mut refused = Vec::new();
         waiting.queries.retain(|_, query| !query.responder.is_canceled());
         for (&number, query) in &mut waiting.queries {
-            let task = match session.stage.plan.tasks_of(&query.operator) {
+            let task = match session.deployment.plan.tasks_of(&query.operator) {
                 Ok(tasks) => TaskId(tasks.start + Part::owner_of(query.group, tasks.len())),
                 Err(error) => {
                     refused.push((number, error));
@@ -194,8 +194,10 @@ impl Coordinator {
             };
             let primary = record.tasks[task.0].primary.replica;
             if supervisor.status(task).ready && query.asked.replace(primary) != Some(primary) {
-                self.effects
-                    .push(Effect::Deliver(primary, Input::Query(number, query.key.clone())));
+                self.effects.push(CoordinatorEffect::Deliver(
+                    primary,
+                    ReplicaInput::Query(number, query.key.clone()),
+                ));
             }
         }
         for (number, error) in refused {

@@ -6,14 +6,14 @@ use standfast_replication::{Backoff, CheckpointId, Completed, Generation, JobRec
 
 use super::requests::respond;
 use super::startup::{self, Opening};
-use super::{Coordinator, Effect, Session};
+use super::{Coordinator, CoordinatorEffect, Session};
 use crate::base::error::{Caught, Error, ErrorKind, Result, contain_async};
 use crate::base::event::{Checkpoint, Event};
 use crate::engine::replica::Call;
 use crate::engine::store::{self, Manifest, Savepoint};
 
 /// The outcome of a call to the store.
-pub struct Stored(Outcome);
+pub struct StoreReply(Outcome);
 
 enum Outcome {
     Opened(Result<Option<Box<Opening>>>),
@@ -24,7 +24,7 @@ enum Outcome {
     Panicked(Caught),
 }
 
-impl std::fmt::Debug for Stored {
+impl std::fmt::Debug for StoreReply {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str("Stored")
     }
@@ -51,8 +51,10 @@ impl Storing {
 
 impl Coordinator {
     fn call(&mut self, call: impl Future<Output = Outcome> + Send + 'static) {
-        let future = async { Stored(contain_async(call).await.unwrap_or_else(Outcome::Panicked)) };
-        self.effects.push(Effect::Call(Call { blocking: true, future: Box::pin(future) }));
+        let future =
+            async { StoreReply(contain_async(call).await.unwrap_or_else(Outcome::Panicked)) };
+        self.effects
+            .push(CoordinatorEffect::Call(Call { blocking: true, future: Box::pin(future) }));
     }
 
     pub(super) fn open_store(&mut self) {
@@ -68,7 +70,7 @@ impl Coordinator {
         });
     }
 
-    pub(super) fn take_opening(&mut self, stored: Stored) {
+    pub(super) fn take_opening(&mut self, stored: StoreReply) {
         self.storing.busy = false;
         match stored.0 {
             Outcome::Opened(Ok(Some(opening))) => self.open_session(*opening),
@@ -92,7 +94,7 @@ impl Coordinator {
 
     pub(super) fn save(&mut self, record: Arc<JobRecord>, session: &mut Session) {
         session.saved.version += 1;
-        session.saved.shape = session.stage.plan.shape.clone();
+        session.saved.shape = session.deployment.plan.shape.clone();
         session.saved.displaced.take_if(|_| record.settled || record.latest_own().is_some());
         session.saved.record = record;
         self.storing.unsaved = true;
@@ -100,7 +102,7 @@ impl Coordinator {
 
     pub(super) fn write_manifest(&mut self, id: CheckpointId, session: &Session) {
         let tasks = session.parts.values().cloned().collect();
-        let manifest = Manifest { shape: session.stage.plan.shape.clone(), tasks };
+        let manifest = Manifest { shape: session.deployment.plan.shape.clone(), tasks };
         let (store, base) = (self.store.clone(), session.supervisor.record().latest_own());
         self.call(
             async move { Outcome::ManifestWritten(id, manifest.write(&*store, id, base).await) },
@@ -146,7 +148,7 @@ impl Coordinator {
         }
     }
 
-    pub(super) fn take_stored(&mut self, stored: Stored, session: &mut Session) {
+    pub(super) fn take_stored(&mut self, stored: StoreReply, session: &mut Session) {
         let supervisor = &mut session.supervisor;
         match stored.0 {
             Outcome::Swapped(outcome) => {
@@ -187,7 +189,7 @@ impl Coordinator {
     fn step_down(&mut self) {
         if self.mandate.is_some() {
             self.over = true;
-            self.effects.push(Effect::Deposed);
+            self.effects.push(CoordinatorEffect::Deposed);
         } else {
             let message = "another process has taken over the store";
             self.end(Err(Error::new(ErrorKind::Incompatible, message)));

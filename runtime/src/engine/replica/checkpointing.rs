@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use standfast_replication::{
-    Alignment, Barrier, CheckpointId, Cut, EntryIndex, Pending, Position, Probe, Queue, Receipt,
-    Snapshot, Stored, Time,
+    Alignment, Barrier, Captured, CheckpointId, Cut, EntryIndex, Pending, Position, Probe, Queue,
+    Receipt, Time, ToStore,
 };
 
-use super::{Context, Notification, Returned};
+use super::{Notification, ReplicaContext, Returned};
 use crate::base::config::Commit;
 use crate::base::error::{ErrorKind, Result};
 use crate::dataflow::flow::Chunk;
@@ -19,7 +19,7 @@ use crate::engine::task::Task;
 const FILE_BYTES: usize = 8 << 20;
 
 /// Before the cut.
-pub(super) struct Approach {
+pub(super) struct Aligning {
     pub(super) id: CheckpointId,
     heard: Time,
     /// When the task could first have cut. It takes no input from then on.
@@ -28,7 +28,7 @@ pub(super) struct Approach {
     pub(super) aligned: bool,
 }
 
-impl Approach {
+impl Aligning {
     pub(super) fn new(id: CheckpointId, now: Time) -> Self {
         Self { id, heard: now, arrived: None, aligned: false }
     }
@@ -42,7 +42,7 @@ impl Approach {
         &mut self,
         pending: Pending,
         task: &Task,
-        cx: &Context,
+        cx: &ReplicaContext,
     ) -> Result<(), Option<Time>> {
         let timeout = cx.config().alignment_timeout;
         if self.arrived.is_none() {
@@ -60,7 +60,7 @@ impl Approach {
         // A sink waits for a token that covers all it has, so that this checkpoint publishes it.
         // If the sink is stalled, the records are stored instead.
         let arrived = *self.arrived.get_or_insert(cx.now);
-        let channels = cx.stage.plan.task(cx.task).outputs.len();
+        let channels = cx.deployment.plan.task(cx.task).outputs.len();
         let staged = task.outboxes.get(channels).is_some_and(|staged| !staged.queue().is_empty());
         if !staged || !waits_for_token(pending, cx) {
             return Ok(());
@@ -74,8 +74,8 @@ impl Approach {
     }
 }
 
-pub(super) fn waits_for_token(pending: Pending, cx: &Context) -> bool {
-    pending.last || cx.stage.plan.shape.commit == Commit::Checkpoint
+pub(super) fn waits_for_token(pending: Pending, cx: &ReplicaContext) -> bool {
+    pending.last || cx.deployment.plan.shape.commit == Commit::Checkpoint
 }
 
 fn is_aligned(id: CheckpointId, task: &Task) -> bool {
@@ -91,10 +91,10 @@ pub(super) enum File {
 }
 
 /// After the cut.
-pub(super) struct Snapshotting {
+pub(super) struct Capturing {
     pub(super) cut: Cut<Chunk>,
     entry: EntryIndex,
-    summary: Snapshot,
+    summary: Captured,
     part: TaskPart,
     /// The table being captured. `None` when all are.
     table: Option<usize>,
@@ -108,13 +108,13 @@ pub(super) struct Snapshotting {
     pub(super) told: bool,
 }
 
-impl Snapshotting {
+impl Capturing {
     /// Starts on the cut that the task has just sealed.
     pub(super) fn new(
         task: &mut Task,
         journal_from: u64,
         poisoned: bool,
-        cx: &Context,
+        cx: &ReplicaContext,
     ) -> Result<Self> {
         let id = task.cut.id;
         let base = cx.record.latest_own().filter(|_| !cx.own().chain.is_worn());
@@ -122,7 +122,7 @@ impl Snapshotting {
         let backlog = task.inboxes[task.backlog()].waiting(Position(0));
         let calm = !poisoned && backlog.is_empty() && !task.is_due() && is_aligned(id, task);
         // A sink's receiver is the outside world, which has what the tokens cover.
-        let channels = cx.stage.plan.task(cx.task).outputs.len();
+        let channels = cx.deployment.plan.task(cx.task).outputs.len();
         if let Some(staged) = task.outboxes.get_mut(channels) {
             let position = staged.queue().start();
             let answer = Some(Barrier { checkpoint: id, position });
@@ -147,7 +147,7 @@ impl Snapshotting {
         Ok(Self {
             cut: Cut::new(id, &task.inboxes[..task.backlog()], &task.outboxes),
             entry: task.entry,
-            summary: Snapshot { id, is_base: part.is_base, row_bytes: 0, calm },
+            summary: Captured { id, is_base: part.is_base, row_bytes: 0, calm },
             part,
             table: Some(0),
             rows: Vec::new(),
@@ -169,7 +169,7 @@ impl Snapshotting {
         task: &mut Task,
         released: EntryIndex,
         most_rows: usize,
-        cx: &mut Context,
+        cx: &mut ReplicaContext,
     ) -> bool {
         let mut busy = false;
         if released >= self.entry {
@@ -193,7 +193,7 @@ impl Snapshotting {
         busy
     }
 
-    fn capture(&mut self, task: &mut Task, most_rows: usize, cx: &mut Context) -> bool {
+    fn capture(&mut self, task: &mut Task, most_rows: usize, cx: &mut ReplicaContext) -> bool {
         let is_full =
             |rows: &[Rows]| rows.iter().map(|rows| rows.bytes).sum::<usize>() >= FILE_BYTES;
         if let Some(index) = self.table.filter(|_| !is_full(&self.rows)) {
@@ -207,7 +207,8 @@ impl Snapshotting {
         if more || self.writing_rows || self.rows.is_empty() {
             return more;
         }
-        let (id, rows, store) = (self.id(), std::mem::take(&mut self.rows), cx.stage.store.clone());
+        let (id, rows, store) =
+            (self.id(), std::mem::take(&mut self.rows), cx.deployment.store.clone());
         let name =
             TaskPart::file_name(id, cx.task, cx.fence(), &format!("rows{}", self.part.rows.len()));
         self.part.rows.push(name.clone());
@@ -218,16 +219,16 @@ impl Snapshotting {
         self.table.is_some()
     }
 
-    fn store_in_flight(&mut self, task: &Task, cx: &mut Context) {
+    fn store_in_flight(&mut self, task: &Task, cx: &mut ReplicaContext) {
         if self.backlog.is_none() {
             return;
         }
         let outputs = match self.cut.stored(&task.outboxes) {
-            Stored::Waiting => return,
-            Stored::Mismatch => {
+            ToStore::Waiting => return,
+            ToStore::Mismatch => {
                 return self.decline("a receiver cut outside what its sender holds");
             }
-            Stored::Ready(outputs) => outputs,
+            ToStore::Ready(outputs) => outputs,
         };
         let in_flight = InFlight { outputs, backlog: self.backlog.take().unwrap_or_default() };
         let channels = 0..in_flight.outputs.len();
@@ -236,7 +237,7 @@ impl Snapshotting {
         if self.part.stored_channels.is_empty() && in_flight.backlog.is_empty() {
             return;
         }
-        let (id, store) = (self.id(), cx.stage.store.clone());
+        let (id, store) = (self.id(), cx.deployment.store.clone());
         let name = TaskPart::file_name(id, cx.task, cx.fence(), "in-flight");
         self.part.in_flight = Some(name.clone());
         self.writing_in_flight = true;

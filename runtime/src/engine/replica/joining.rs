@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use standfast_replication::{EntryIndex, Log, Mode, ReplicaId};
 
-use super::{Context, Message};
+use super::{Message, ReplicaContext};
 use crate::base::error::Result;
 use crate::dataflow::state::Scan;
 use crate::engine::task::{Entry, Image, Piece, Task};
@@ -32,7 +32,7 @@ pub(super) struct Joining {
 }
 
 impl Joining {
-    pub(super) fn take_record(&mut self, cx: &mut Context) {
+    pub(super) fn take_record(&mut self, cx: &mut ReplicaContext) {
         let joiners: BTreeSet<_> =
             cx.own().joining.iter().map(|joiner| joiner.seat.replica).collect();
         joiners.difference(&self.hailed).for_each(|&joiner| cx.send(joiner, Message::Hail));
@@ -57,7 +57,7 @@ impl Joining {
         &mut self,
         task: &mut Task,
         log: &mut Log<Entry>,
-        cx: &Context,
+        cx: &ReplicaContext,
     ) -> Result<()> {
         let Some(joiner) = self.ready.pop_first().and_then(|ready| cx.own().joiner(ready)) else {
             return Ok(());

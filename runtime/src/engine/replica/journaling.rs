@@ -2,7 +2,7 @@
 
 use standfast_replication::{Append, Backoff, Cause, EntryIndex, ReplicaId, Time, Weigh};
 
-use super::{Context, Notification, Returned, Stop};
+use super::{Notification, ReplicaContext, Returned, Stop};
 use crate::base::error::{ErrorKind, Result};
 use crate::engine::store::Journal;
 use crate::engine::task::Entry;
@@ -51,7 +51,7 @@ impl Journaling {
     }
 
     /// Writes all that has queued up as one segment, so that one sync serves many entries.
-    pub(super) fn write(&mut self, cx: &mut Context) {
+    pub(super) fn write(&mut self, cx: &mut ReplicaContext) {
         if self.segment.is_empty() {
             self.segment = std::mem::take(&mut self.queued);
         }
@@ -60,7 +60,7 @@ impl Journaling {
         }
         self.writing = true;
         let (journal, after, entries) = (self.journal, self.held, self.segment.clone());
-        let store = cx.stage.store.clone();
+        let store = cx.deployment.store.clone();
         cx.call(
             true,
             async move { Returned::Journaled(journal.append(&*store, after, entries).await) },
@@ -71,7 +71,7 @@ impl Journaling {
     pub(super) fn written(
         &mut self,
         outcome: Result<bool>,
-        cx: &mut Context,
+        cx: &mut ReplicaContext,
     ) -> Result<EntryIndex, Stop> {
         self.writing = false;
         match outcome {

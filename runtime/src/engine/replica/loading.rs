@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use standfast_replication::{Backoff, Cause, CheckpointId, Completed, Fence, Mode, TaskId, Time};
 
-use super::{Context, Notification, Returned, Stage, Stop};
+use super::{Deployment, Notification, ReplicaContext, Returned, Stop};
 use crate::base::error::{ErrorKind, Result};
 use crate::engine::store::{Journal, Recovered};
 use crate::engine::task::Task;
@@ -30,7 +30,7 @@ pub(super) struct Loader {
 }
 
 impl Loader {
-    pub(super) fn new(cx: &Context) -> Self {
+    pub(super) fn new(cx: &ReplicaContext) -> Self {
         let origin = match cx.own().joiner(cx.me) {
             Some(joiner) => Origin::Rows(joiner.from),
             None => Origin::Whole(cx.record.latest()),
@@ -38,7 +38,7 @@ impl Loader {
         Self { origin, under_way: false, retry: Backoff::default() }
     }
 
-    pub(super) fn start(&mut self, cx: &mut Context) {
+    pub(super) fn start(&mut self, cx: &mut ReplicaContext) {
         let is_keeper = cx.mode() == Mode::UpstreamBackup;
         if self.under_way || !self.retry.is_over(cx.now) || (is_keeper && !cx.is_primary()) {
             return;
@@ -47,7 +47,7 @@ impl Loader {
         let origin = if is_keeper { Origin::Whole(cx.record.latest()) } else { self.origin };
         let journaled = cx.mode() == Mode::Changelog;
         let reads = journaled || !matches!(origin, Origin::Whole(None) | Origin::Rows(None));
-        let load = load(cx.stage.clone(), cx.task, cx.fence(), origin, journaled);
+        let load = load(cx.deployment.clone(), cx.task, cx.fence(), origin, journaled);
         cx.call(reads, async { Returned::Loaded(load.await) });
     }
 
@@ -55,7 +55,7 @@ impl Loader {
     pub(super) fn finish(
         &mut self,
         loaded: Result<Option<Box<Loaded>>>,
-        cx: &mut Context,
+        cx: &mut ReplicaContext,
     ) -> Result<Option<Box<Loaded>>, Stop> {
         self.under_way = false;
         match loaded {
@@ -79,14 +79,14 @@ impl Loader {
 
 /// `None` means that a later primary has the journal.
 async fn load(
-    stage: Arc<Stage>,
+    deployment: Arc<Deployment>,
     id: TaskId,
     fence: Fence,
     origin: Origin,
     journaled: bool,
 ) -> Result<Option<Box<Loaded>>> {
-    let store = &*stage.store;
-    let mut task = Box::new(Task::new(stage.plan.clone(), id, stage.job));
+    let store = &*deployment.store;
+    let mut task = Box::new(Task::new(deployment.plan.clone(), id, deployment.job));
     let mut segment = 0;
     match origin {
         Origin::Whole(checkpoint) => {

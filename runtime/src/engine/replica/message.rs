@@ -6,8 +6,8 @@ use std::sync::Arc;
 use futures::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 use standfast_replication::{
-    Append, Barrier, Cause, CheckpointId, EntryIndex, Fence, Position, Receipt, ReplicaId,
-    Snapshot, Status, TaskId,
+    Append, Barrier, Captured, Cause, CheckpointId, EntryIndex, Fence, Position, Receipt,
+    ReplicaId, Status, TaskId,
 };
 
 use crate::base::codec::Packet;
@@ -63,10 +63,10 @@ impl Message {
 /// From a replica to the supervisor.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Notification {
-    /// A primary's standing.
+    /// A primary's status.
     Status(Status),
     /// A primary's share of a checkpoint is synced.
-    Snapshot(Snapshot, Box<TaskPart>),
+    Snapshot(Captured, Box<TaskPart>),
     /// It cannot be, for this reason.
     Declined(CheckpointId, String),
     /// The replica is dead.
@@ -97,12 +97,12 @@ impl<R> fmt::Debug for Call<R> {
 
 /// What a replica wants done.
 #[derive(Debug, Default)]
-pub struct Effects {
+pub struct ReplicaEffects {
     /// Messages for other replicas. Those to one replica must arrive in order, but see
     /// [`Message::is_bulk`].
     pub messages: Vec<(ReplicaId, Envelope<Message>)>,
     /// Messages for the supervisor.
     pub notifications: Vec<Envelope<Notification>>,
     /// Calls to run.
-    pub calls: Vec<Call<super::Reply>>,
+    pub calls: Vec<Call<super::ReplicaReply>>,
 }

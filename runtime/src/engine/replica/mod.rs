@@ -1,6 +1,6 @@
 //! A replica: one copy of a task, as a pure state machine.
 //!
-//! It takes [`Input`]s, does a bounded amount of work when asked to, and leaves [`Effects`]. It
+//! It takes [`ReplicaInput`]s, does a bounded amount of work when asked to, and leaves [`ReplicaEffects`]. It
 //! reads no clock and does no I/O, so actix and the simulator drive the very same code. Every
 //! replica starts as a follower, and becomes the primary when the job record says so.
 
@@ -20,7 +20,7 @@ use standfast_replication::{
 };
 
 use self::loading::{Loaded, Loader};
-pub use self::message::{Call, Effects, Envelope, Message, Notification};
+pub use self::message::{Call, Envelope, Message, Notification, ReplicaEffects};
 use self::primary::Primary;
 pub(crate) use self::primary::{Blocker, Vitals};
 use self::standby::Standby;
@@ -32,21 +32,21 @@ use crate::engine::store::Store;
 use crate::engine::task::{Pace, Task};
 
 /// What all replicas of one generation share.
-pub struct Stage {
+pub struct Deployment {
     /// The tasks.
     pub plan: Arc<Plan>,
     pub(crate) store: Arc<dyn Store>,
     pub(crate) job: u64,
 }
 
-impl std::fmt::Debug for Stage {
+impl std::fmt::Debug for Deployment {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Stage").field("plan", &self.plan).finish_non_exhaustive()
     }
 }
 
 /// The outcome of a [`Call`].
-pub struct Reply(Result<Returned, Caught>);
+pub struct ReplicaReply(Result<Returned, Caught>);
 
 enum Returned {
     Loaded(Result<Option<Box<Loaded>>>),
@@ -55,7 +55,7 @@ enum Returned {
     Written(CheckpointId, checkpointing::File, Result<u64>),
 }
 
-impl std::fmt::Debug for Reply {
+impl std::fmt::Debug for ReplicaReply {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str("Reply")
     }
@@ -63,13 +63,13 @@ impl std::fmt::Debug for Reply {
 
 /// Something that happened to a replica.
 #[derive(Debug)]
-pub enum Input {
+pub enum ReplicaInput {
     /// A job record.
     Record(Arc<JobRecord>),
     /// A message from another replica.
     Message(Envelope<Message>),
     /// A call returned.
-    Reply(Reply),
+    Reply(ReplicaReply),
     /// Messages to or from this replica, or else the supervisor, may have been lost.
     Reconnected(Option<ReplicaId>),
     /// A numbered request for one key's state.
@@ -106,16 +106,16 @@ impl From<Error> for Stop {
 }
 
 /// Who a replica is, what it knows of the job, and what it wants done.
-struct Context {
+struct ReplicaContext {
     me: ReplicaId,
     task: TaskId,
-    stage: Arc<Stage>,
+    deployment: Arc<Deployment>,
     record: Arc<JobRecord>,
     now: Time,
-    effects: Effects,
+    effects: ReplicaEffects,
 }
 
-impl Context {
+impl ReplicaContext {
     fn own(&self) -> &TaskRecord {
         &self.record.tasks[self.task.0]
     }
@@ -125,7 +125,7 @@ impl Context {
     }
 
     fn config(&self) -> &crate::Config {
-        &self.stage.plan.config
+        &self.deployment.plan.config
     }
 
     fn fence(&self) -> Fence {
@@ -149,7 +149,7 @@ impl Context {
     }
 
     fn call(&mut self, blocking: bool, call: impl Future<Output = Returned> + Send + 'static) {
-        let future = Box::pin(async move { Reply(contain_async(call).await) });
+        let future = Box::pin(async move { ReplicaReply(contain_async(call).await) });
         self.effects.calls.push(Call { blocking, future });
     }
 
@@ -161,7 +161,7 @@ impl Context {
     }
 }
 
-enum Role {
+enum ReplicaRole {
     Following(Standby),
     Leading(Box<Primary>),
     /// It does nothing more, but repeats why to each new supervisor.
@@ -170,8 +170,8 @@ enum Role {
 
 /// One copy of a task.
 pub struct Replica {
-    cx: Context,
-    role: Role,
+    cx: ReplicaContext,
+    role: ReplicaRole,
     loader: Loader,
     /// Absent until it is loaded, which a keeper leaves until it is promoted.
     task: Option<Box<Task>>,
@@ -189,17 +189,24 @@ impl Replica {
     pub fn new(
         me: ReplicaId,
         task: TaskId,
-        stage: Arc<Stage>,
+        deployment: Arc<Deployment>,
         record: Arc<JobRecord>,
         seed: u64,
     ) -> Self {
-        let mut cx = Context { me, task, stage, record, now: Time(0), effects: Effects::default() };
-        let role = Role::Following(Standby::new(&mut cx));
+        let mut cx = ReplicaContext {
+            me,
+            task,
+            deployment,
+            record,
+            now: Time(0),
+            effects: ReplicaEffects::default(),
+        };
+        let role = ReplicaRole::Following(Standby::new(&mut cx));
         Self { loader: Loader::new(&cx), cx, role, task: None, seed }
     }
 
     /// What the replica wants done. The driver drains this after each call.
-    pub fn effects(&mut self) -> &mut Effects {
+    pub fn effects(&mut self) -> &mut ReplicaEffects {
         &mut self.cx.effects
     }
 
@@ -210,38 +217,40 @@ impl Replica {
 
     /// The task that it is a copy of.
     pub fn name(&self) -> crate::TaskName {
-        self.cx.stage.plan.name(self.cx.task)
+        self.cx.deployment.plan.name(self.cx.task)
     }
 
     /// Its task's record counts as far as they are committed, if it is the primary.
     pub fn counters(&self) -> Option<(TaskId, Fence, Counters)> {
-        let Role::Leading(primary) = &self.role else { return None };
+        let ReplicaRole::Leading(primary) = &self.role else { return None };
         Some((self.cx.task, self.cx.fence(), primary.counters()?))
     }
 
     /// Whether it is a primary that may not take input.
     pub(crate) fn is_blocked(&self) -> bool {
-        let (Role::Leading(primary), Some(task)) = (&self.role, &self.task) else { return false };
+        let (ReplicaRole::Leading(primary), Some(task)) = (&self.role, &self.task) else {
+            return false;
+        };
         primary.blocker(task, &self.cx).is_some()
     }
 
     /// A reading of its condition, if it is the primary.
     pub(crate) fn vitals(&mut self) -> Option<(TaskId, Vitals)> {
-        let Role::Leading(primary) = &mut self.role else { return None };
+        let ReplicaRole::Leading(primary) = &mut self.role else { return None };
         Some((self.cx.task, primary.vitals(self.task.as_mut()?, &self.cx)?))
     }
 
     /// Checks that all its state would survive being stored.
     pub fn audit(&mut self) -> Result<()> {
         let mut outcome = Ok(());
-        if let (Some(task), Role::Leading(_)) = (&mut self.task, &self.role) {
+        if let (Some(task), ReplicaRole::Leading(_)) = (&mut self.task, &self.role) {
             task.logic.each_table(|table| outcome = outcome.clone().and_then(|()| table.audit()));
         }
         outcome
     }
 
     /// Takes an input. This is quick; call [`Self::work`] afterwards.
-    pub fn handle(&mut self, input: Input, now: Time) {
+    pub fn handle(&mut self, input: ReplicaInput, now: Time) {
         self.guard(now, |replica| replica.take(input));
     }
 
@@ -272,24 +281,28 @@ impl Replica {
             Ok(Err(Stop::Fail(error))) => Notification::Crashed(Cause::Broken(error.to_string())),
         };
         self.cx.notify(last_words.clone());
-        self.role = Role::Gone(Some(last_words));
+        self.role = ReplicaRole::Gone(Some(last_words));
         None
     }
 
-    fn take(&mut self, input: Input) -> Result<(), Stop> {
+    fn take(&mut self, input: ReplicaInput) -> Result<(), Stop> {
         let (cx, task) = (&mut self.cx, self.task.as_deref_mut());
         match (input, &mut self.role, task) {
-            (Input::Record(record), ..) => self.take_record(record),
-            (Input::Reconnected(None), Role::Gone(Some(last_words)), _) => {
+            (ReplicaInput::Record(record), ..) => self.take_record(record),
+            (ReplicaInput::Reconnected(None), ReplicaRole::Gone(Some(last_words)), _) => {
                 cx.notify(last_words.clone());
             }
-            (_, Role::Gone(_), _) => {}
-            (Input::Panic, ..) => std::panic::resume_unwind(Box::new("an injected fault")),
-            (Input::Reply(Reply(Err(caught))), ..) => return Err(Stop::Unwound(caught)),
-            (Input::Reply(Reply(Ok(Returned::Loaded(loaded)))), ..) => self.take_loaded(loaded)?,
-            (input, Role::Following(standby), task) => standby.take(input, task, cx)?,
-            (input, Role::Leading(primary), Some(task)) => primary.take(input, task, cx)?,
-            (_, Role::Leading(_), None) => {}
+            (_, ReplicaRole::Gone(_), _) => {}
+            (ReplicaInput::Panic, ..) => std::panic::resume_unwind(Box::new("an injected fault")),
+            (ReplicaInput::Reply(ReplicaReply(Err(caught))), ..) => {
+                return Err(Stop::Unwound(caught));
+            }
+            (ReplicaInput::Reply(ReplicaReply(Ok(Returned::Loaded(loaded)))), ..) => {
+                self.take_loaded(loaded)?
+            }
+            (input, ReplicaRole::Following(standby), task) => standby.take(input, task, cx)?,
+            (input, ReplicaRole::Leading(primary), Some(task)) => primary.take(input, task, cx)?,
+            (_, ReplicaRole::Leading(_), None) => {}
         }
         Ok(())
     }
@@ -302,14 +315,14 @@ impl Replica {
         let named =
             record.generation == cx.record.generation && record.tasks[cx.task.0].names(cx.me);
         if !named {
-            self.role = Role::Gone(None);
+            self.role = ReplicaRole::Gone(None);
             return;
         }
         let old = std::mem::replace(&mut cx.record, record);
         match (&mut self.role, &mut self.task) {
-            (Role::Following(standby), _) => standby.take_record(cx),
-            (Role::Leading(primary), Some(task)) => primary.take_record(&old, task, cx),
-            (Role::Gone(Some(last_words)), _) if old.term != cx.record.term => {
+            (ReplicaRole::Following(standby), _) => standby.take_record(cx),
+            (ReplicaRole::Leading(primary), Some(task)) => primary.take_record(&old, task, cx),
+            (ReplicaRole::Gone(Some(last_words)), _) if old.term != cx.record.term => {
                 cx.notify(last_words.clone());
             }
             _ => {}
@@ -323,9 +336,9 @@ impl Replica {
         match (recovered, &mut self.role) {
             (Some(recovered), role) => {
                 let primary = Primary::from_journal(recovered, task, &mut self.cx, self.seed);
-                *role = Role::Leading(Box::new(primary));
+                *role = ReplicaRole::Leading(Box::new(primary));
             }
-            (None, Role::Following(standby)) => standby.greet(true, &mut self.cx),
+            (None, ReplicaRole::Following(standby)) => standby.greet(true, &mut self.cx),
             (None, _) => {}
         }
         Ok(())
@@ -333,23 +346,20 @@ impl Replica {
 
     fn step(&mut self, pace: Pace<'_>) -> Result<Worked, Stop> {
         let cx = &mut self.cx;
-        if self.task.is_none() && !matches!(self.role, Role::Gone(_)) {
+        if self.task.is_none() && !matches!(self.role, ReplicaRole::Gone(_)) {
             self.loader.start(cx);
         }
         if let Some(task) = self.task.as_deref_mut().filter(|_| cx.is_primary()) {
-            self.role = match std::mem::replace(&mut self.role, Role::Gone(None)) {
-                Role::Following(standby) => Role::Leading(Box::new(Primary::promoted(
-                    standby.into_log(cx),
-                    task,
-                    cx,
-                    self.seed,
-                ))),
+            self.role = match std::mem::replace(&mut self.role, ReplicaRole::Gone(None)) {
+                ReplicaRole::Following(standby) => ReplicaRole::Leading(Box::new(
+                    Primary::promoted(standby.into_log(cx), task, cx, self.seed),
+                )),
                 role => role,
             };
         }
         let mut worked = match (&mut self.role, self.task.as_deref_mut()) {
-            (Role::Following(standby), task) => standby.work(task, cx, pace)?,
-            (Role::Leading(primary), Some(task)) => primary.work(task, cx, pace)?,
+            (ReplicaRole::Following(standby), task) => standby.work(task, cx, pace)?,
+            (ReplicaRole::Leading(primary), Some(task)) => primary.work(task, cx, pace)?,
             _ => return Ok(Worked::default()),
         };
         if let Some(task) = &mut self.task {

@@ -9,11 +9,11 @@ use standfast_replication::{CheckpointId, Completed, Generation, Probe};
 
 use crate::base::data::Part;
 use crate::base::error::{Result, fail};
-use crate::dataflow::flow::{Chunk, Flow, Mark, Order};
+use crate::dataflow::flow::{Chunk, Flow, Mark, StepCommand};
 use crate::dataflow::logic::{EventClock, Logic};
 use crate::dataflow::shape::{Layout, OperatorShape, Role};
 use crate::engine::store::{InFlight, Manifest, Store, TaskPart};
-use crate::engine::task::{Form, Image, Task, apply_rows};
+use crate::engine::task::{EntryForm, Image, Task, apply_rows};
 
 /// A checkpoint of an earlier generation, seen from one new task.
 struct Ancestry<'a> {
@@ -40,10 +40,10 @@ impl Task {
             self.restore(store, &Manifest::read(store, id).await?, published).await?;
             self.cut.id = id;
         }
-        self.order(&mut Order::Begin(&mut Flow::default()));
+        self.command(&mut StepCommand::Begin(&mut Flow::default()));
         self.survey();
         self.flush();
-        self.begin_entry(Form::Nothing);
+        self.begin_entry(EntryForm::Nothing);
         Ok(0)
     }
 
@@ -152,7 +152,11 @@ impl Task {
         }
         let old: Vec<_> = parts.map(|part| &part.progress.steps).collect();
         let mut result = Ok(());
-        self.order(&mut Order::Inherit { old: &old, alike: from.alike, result: &mut result });
+        self.command(&mut StepCommand::Inherit {
+            old: &old,
+            alike: from.alike,
+            result: &mut result,
+        });
         result
     }
 

@@ -2,7 +2,7 @@
 
 use standfast_replication::{Cause, EntryIndex, Fence, Follower, Log, Mode, ReplicaId};
 
-use super::{Context, Envelope, Input, Message, Stop, Worked};
+use super::{Envelope, Message, ReplicaContext, ReplicaInput, Stop, Worked};
 use crate::engine::task::{Entry, Pace, Replayed, Task};
 
 pub(super) struct Standby {
@@ -21,7 +21,7 @@ pub(super) fn diverged() -> Stop {
 }
 
 impl Standby {
-    pub(super) fn new(cx: &mut Context) -> Self {
+    pub(super) fn new(cx: &mut ReplicaContext) -> Self {
         let joining = cx.own().joiner(cx.me).is_some();
         let needs_image = joining && cx.mode() != Mode::UpstreamBackup;
         let log = Follower::new(cx.fence(), joining);
@@ -31,28 +31,29 @@ impl Standby {
     }
 
     /// Asks for the log. A joiner waits until it has loaded, as the primary will wait for it.
-    pub(super) fn greet(&mut self, loaded: bool, cx: &mut Context) {
+    pub(super) fn greet(&mut self, loaded: bool, cx: &mut ReplicaContext) {
         self.told = None;
         if !cx.is_primary() && (loaded || !self.needs_image) {
             cx.send(cx.own().primary.replica, Message::Follow);
         }
     }
 
-    pub(super) fn take_record(&mut self, cx: &Context) {
+    pub(super) fn take_record(&mut self, cx: &ReplicaContext) {
         self.log.promise(cx.fence());
     }
 
     pub(super) fn take(
         &mut self,
-        input: Input,
+        input: ReplicaInput,
         task: Option<&mut Task>,
-        cx: &mut Context,
+        cx: &mut ReplicaContext,
     ) -> Result<(), Stop> {
         match input {
-            Input::Message(Envelope { body: Message::Hail, .. }) | Input::Reconnected(Some(_)) => {
+            ReplicaInput::Message(Envelope { body: Message::Hail, .. })
+            | ReplicaInput::Reconnected(Some(_)) => {
                 self.greet(task.is_some(), cx);
             }
-            Input::Message(Envelope {
+            ReplicaInput::Message(Envelope {
                 from,
                 task: of,
                 fence,
@@ -82,7 +83,7 @@ impl Standby {
     pub(super) fn work(
         &mut self,
         task: Option<&mut Task>,
-        cx: &mut Context,
+        cx: &mut ReplicaContext,
         pace: Pace<'_>,
     ) -> Result<Worked, Stop> {
         let mut worked = Worked::default();
@@ -108,7 +109,7 @@ impl Standby {
         Ok(worked)
     }
 
-    pub(super) fn into_log(self, cx: &Context) -> Log<Entry> {
+    pub(super) fn into_log(self, cx: &ReplicaContext) -> Log<Entry> {
         self.log.promote(cx.own().in_sync.iter().map(|seat| seat.replica))
     }
 }

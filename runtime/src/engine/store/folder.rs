@@ -7,7 +7,7 @@ use std::io::{self, ErrorKind::AlreadyExists, ErrorKind::NotFound};
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::{Pending, Store, folder_of, matching};
+use super::{Store, StoreFuture, folder_of, matching};
 
 /// The folder of files that are being written.
 pub(crate) const TEMPORARY: &str = "incoming";
@@ -15,19 +15,19 @@ pub(crate) const TEMPORARY: &str = "incoming";
 /// The file system, so that the simulator can supply one that tears and forgets writes.
 pub trait Disk: Send + Sync + 'static {
     /// Reads a whole file.
-    fn read<'a>(&'a self, path: &'a str) -> Pending<'a, Vec<u8>>;
+    fn read<'a>(&'a self, path: &'a str) -> StoreFuture<'a, Vec<u8>>;
     /// Writes a new file, without syncing it.
-    fn write<'a>(&'a self, path: &'a str, bytes: Vec<u8>) -> Pending<'a, ()>;
+    fn write<'a>(&'a self, path: &'a str, bytes: Vec<u8>) -> StoreFuture<'a, ()>;
     /// Makes a file's contents, or a folder's names, durable.
-    fn sync<'a>(&'a self, path: &'a str) -> Pending<'a, ()>;
+    fn sync<'a>(&'a self, path: &'a str) -> StoreFuture<'a, ()>;
     /// Moves a file, replacing any at `to`.
-    fn rename<'a>(&'a self, from: &'a str, to: &'a str) -> Pending<'a, ()>;
+    fn rename<'a>(&'a self, from: &'a str, to: &'a str) -> StoreFuture<'a, ()>;
     /// Gives a file a second name, unless that is taken.
-    fn link<'a>(&'a self, from: &'a str, to: &'a str) -> Pending<'a, ()>;
+    fn link<'a>(&'a self, from: &'a str, to: &'a str) -> StoreFuture<'a, ()>;
     /// Removes a name.
-    fn remove<'a>(&'a self, path: &'a str) -> Pending<'a, ()>;
+    fn remove<'a>(&'a self, path: &'a str) -> StoreFuture<'a, ()>;
     /// The names in a folder.
-    fn names<'a>(&'a self, folder: &'a str) -> Pending<'a, Vec<String>>;
+    fn names<'a>(&'a self, folder: &'a str) -> StoreFuture<'a, Vec<String>>;
     /// Where a person would find a file.
     fn locate(&self, path: &str) -> String;
 }
@@ -75,19 +75,19 @@ pub(crate) fn tolerate<T>(result: io::Result<T>, kind: io::ErrorKind) -> io::Res
 }
 
 impl<D: Disk> Store for Folder<D> {
-    fn get<'a>(&'a self, name: &'a str) -> Pending<'a, Option<Vec<u8>>> {
+    fn get<'a>(&'a self, name: &'a str) -> StoreFuture<'a, Option<Vec<u8>>> {
         Box::pin(async move { tolerate(self.disk.read(name).await, NotFound) })
     }
 
-    fn put<'a>(&'a self, name: &'a str, bytes: Vec<u8>) -> Pending<'a, ()> {
+    fn put<'a>(&'a self, name: &'a str, bytes: Vec<u8>) -> StoreFuture<'a, ()> {
         Box::pin(async move { self.publish(name, bytes, true).await.map(drop) })
     }
 
-    fn create<'a>(&'a self, name: &'a str, bytes: Vec<u8>) -> Pending<'a, bool> {
+    fn create<'a>(&'a self, name: &'a str, bytes: Vec<u8>) -> StoreFuture<'a, bool> {
         Box::pin(self.publish(name, bytes, false))
     }
 
-    fn list<'a>(&'a self, prefix: &'a str) -> Pending<'a, Vec<String>> {
+    fn list<'a>(&'a self, prefix: &'a str) -> StoreFuture<'a, Vec<String>> {
         Box::pin(async move {
             Ok(matching(
                 prefix,
@@ -96,7 +96,7 @@ impl<D: Disk> Store for Folder<D> {
         })
     }
 
-    fn delete<'a>(&'a self, names: &'a [String]) -> Pending<'a, ()> {
+    fn delete<'a>(&'a self, names: &'a [String]) -> StoreFuture<'a, ()> {
         Box::pin(async move {
             for name in names {
                 let named = |it: io::Error| io::Error::new(it.kind(), format!("{name}: {it}"));

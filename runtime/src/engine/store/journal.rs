@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use standfast_replication::{Bug, EntryIndex, Fence, Generation, Probe, TaskId};
 
 use super::{Store, create, list, numbers, read, try_read, write};
-use crate::base::codec::Kind;
+use crate::base::codec::FrameKind;
 use crate::base::error::{Result, fail};
 use crate::engine::task::Entry;
 
@@ -59,10 +59,11 @@ impl Journal {
             // Clean-up may take these at any time.
             for &number in listed.iter().filter(|&&number| number < from) {
                 let name = journal.name(Self::SEGMENTS, number);
-                count += try_read::<Segment>(store, Kind::Journal, &name).await?.iter().count();
+                count +=
+                    try_read::<Segment>(store, FrameKind::Journal, &name).await?.iter().count();
             }
             for number in from..=listed.into_iter().max().unwrap_or_default() {
-                read::<Segment>(store, Kind::Journal, &journal.name(Self::SEGMENTS, number))
+                read::<Segment>(store, FrameKind::Journal, &journal.name(Self::SEGMENTS, number))
                     .await?;
                 count += 1;
             }
@@ -100,7 +101,7 @@ impl Journal {
         after: EntryIndex,
     ) -> Result<Option<Recovered>> {
         let mut journal = Self { task, fence, next: from };
-        write(store, Kind::Journal, &journal.name(Self::SEALS, fence.epoch.0), &()).await?;
+        write(store, FrameKind::Journal, &journal.name(Self::SEALS, fence.epoch.0), &()).await?;
         let listed = journal.highest(store, Self::SEGMENTS).await?;
         let mut entries = Vec::new();
         while journal.is_ours(store).await? {
@@ -112,11 +113,11 @@ impl Journal {
                 return Ok(Some(Recovered { journal, entries }));
             }
             journal.next += 1;
-            if past_the_end && create(store, Kind::Journal, &name, &empty).await? {
+            if past_the_end && create(store, FrameKind::Journal, &name, &empty).await? {
                 let ours = journal.is_ours(store).await?;
                 return Ok(ours.then_some(Recovered { journal, entries }));
             }
-            let segment: Segment = read(store, Kind::Journal, &name).await?;
+            let segment: Segment = read(store, FrameKind::Journal, &name).await?;
             let Some(known) = last.0.checked_sub(segment.after.0) else {
                 fail!(Corrupt, "{} does not follow on from entry {last}", store.locate(&name));
             };
@@ -135,10 +136,10 @@ impl Journal {
         let name = self.name(Self::SEGMENTS, self.next);
         let segment = Segment { fence: self.fence, after, entries };
         if Bug::UnsealedJournal.is_planted() {
-            return write(store, Kind::Journal, &name, &segment).await.map(|_| true);
+            return write(store, FrameKind::Journal, &name, &segment).await.map(|_| true);
         }
-        if !create(store, Kind::Journal, &name, &segment).await? {
-            let found = try_read::<Segment>(store, Kind::Journal, &name).await?;
+        if !create(store, FrameKind::Journal, &name, &segment).await? {
+            let found = try_read::<Segment>(store, FrameKind::Journal, &name).await?;
             if found.is_none_or(|found| found.fence != self.fence) {
                 Probe::JournalFenced.hit();
                 return Ok(false);

@@ -5,8 +5,8 @@ use std::io;
 use serde::{Deserialize, Serialize};
 use standfast_replication::{CheckpointId, Completed, Fence, Position, Queue, TaskId};
 
-use super::{Store, failed, read, unseal, write};
-use crate::base::codec::{Kind, MAGIC};
+use super::{Store, failed, read, unframe, write};
+use crate::base::codec::{FrameKind, MAGIC};
 use crate::base::error::{Error, Result, excerpt, fail, suggest};
 use crate::dataflow::flow::Chunk;
 use crate::dataflow::shape::Shape;
@@ -28,7 +28,7 @@ impl Manifest {
     }
 
     pub(crate) async fn read(store: &dyn Store, id: CheckpointId) -> Result<Self> {
-        read(store, Kind::Manifest, &Self::name(id)).await
+        read(store, FrameKind::Manifest, &Self::name(id)).await
     }
 
     /// Reads every file of a checkpoint.
@@ -57,7 +57,7 @@ impl Manifest {
                 }
             }
         }
-        write(store, Kind::Manifest, &Self::name(id), &self).await.map(drop)
+        write(store, FrameKind::Manifest, &Self::name(id), &self).await.map(drop)
     }
 }
 
@@ -97,11 +97,11 @@ impl TaskPart {
     }
 
     pub(crate) async fn write_rows(store: &dyn Store, name: &str, rows: &[Rows]) -> Result<u64> {
-        write(store, Kind::Rows, name, &rows).await
+        write(store, FrameKind::Rows, name, &rows).await
     }
 
     pub(crate) async fn read_rows(store: &dyn Store, name: &str) -> Result<Vec<Rows>> {
-        read(store, Kind::Rows, name).await
+        read(store, FrameKind::Rows, name).await
     }
 
     pub(crate) async fn write_in_flight(
@@ -109,12 +109,12 @@ impl TaskPart {
         name: &str,
         all: &InFlight,
     ) -> Result<u64> {
-        write(store, Kind::InFlight, name, all).await
+        write(store, FrameKind::InFlight, name, all).await
     }
 
     pub(crate) async fn read_in_flight(&self, store: &dyn Store) -> Result<InFlight> {
         match &self.in_flight {
-            Some(name) => read(store, Kind::InFlight, name).await,
+            Some(name) => read(store, FrameKind::InFlight, name).await,
             None => Ok(InFlight {
                 outputs: self.ends.iter().map(|&end| Queue::at(end)).collect(),
                 backlog: Queue::default(),
@@ -143,7 +143,9 @@ impl Savepoint {
     }
 
     pub(crate) async fn create(store: &dyn Store, name: &str, of: Completed) -> Result<()> {
-        if !super::create(store, Kind::Savepoint, &format!("{}{name}", Self::FOLDER), &of).await? {
+        if !super::create(store, FrameKind::Savepoint, &format!("{}{name}", Self::FOLDER), &of)
+            .await?
+        {
             fail!(Request, "there is already a savepoint `{name}`");
         }
         Ok(())
@@ -158,7 +160,7 @@ impl Savepoint {
             let found = match store.get(&file).await {
                 Ok(None) => continue,
                 Ok(Some(bytes)) if bytes.starts_with(&MAGIC) => {
-                    unseal(Kind::Savepoint, &file, &place, &bytes)
+                    unframe(FrameKind::Savepoint, &file, &place, &bytes)
                 }
                 Err(error) if error.kind() != io::ErrorKind::IsADirectory => {
                     Err(failed(store, "read", &file)(error))
@@ -188,7 +190,7 @@ impl Savepoint {
             let nearest = suggest(name, names);
             fail!(Config, "the store has no savepoint `{}`{nearest}", excerpt(name, 100));
         }
-        read(store, Kind::Savepoint, &format!("{}{name}", Self::FOLDER)).await
+        read(store, FrameKind::Savepoint, &format!("{}{name}", Self::FOLDER)).await
     }
 }
 

@@ -30,7 +30,7 @@ pub use self::memory::Memory;
 pub(crate) use self::record::Saved;
 #[cfg(feature = "cluster")]
 pub(crate) use self::shared::{WithRegistry, identity};
-use crate::base::codec::{self, Kind};
+use crate::base::codec::{self, FrameKind};
 
 use crate::base::error::{Error, ErrorKind, Result, fail};
 
@@ -38,22 +38,22 @@ use crate::base::error::{Error, ErrorKind, Result, fail};
 const IDENTITY: &str = "job/identity";
 
 /// The outcome of one store operation.
-pub type Pending<'a, T> = BoxFuture<'a, io::Result<T>>;
+pub type StoreFuture<'a, T> = BoxFuture<'a, io::Result<T>>;
 
 /// Named objects, each written whole. A write that succeeds is durable. One that fails may or
 /// may not have happened. Calls may block their thread.
 pub trait Store: Send + Sync + 'static {
     /// An object's bytes, if it exists.
-    fn get<'a>(&'a self, name: &'a str) -> Pending<'a, Option<Vec<u8>>>;
+    fn get<'a>(&'a self, name: &'a str) -> StoreFuture<'a, Option<Vec<u8>>>;
     /// Writes an object, replacing any of that name.
-    fn put<'a>(&'a self, name: &'a str, bytes: Vec<u8>) -> Pending<'a, ()>;
+    fn put<'a>(&'a self, name: &'a str, bytes: Vec<u8>) -> StoreFuture<'a, ()>;
     /// Writes an object unless one has that name, and returns whether it did.
-    fn create<'a>(&'a self, name: &'a str, bytes: Vec<u8>) -> Pending<'a, bool>;
+    fn create<'a>(&'a self, name: &'a str, bytes: Vec<u8>) -> StoreFuture<'a, bool>;
     /// The names that start with `prefix`, in order. A prefix includes a folder and its slash.
-    fn list<'a>(&'a self, prefix: &'a str) -> Pending<'a, Vec<String>>;
+    fn list<'a>(&'a self, prefix: &'a str) -> StoreFuture<'a, Vec<String>>;
     /// Deletes those of the objects that exist, in any order. All tasks write at once, so where a
     /// deletion costs as much as a write, deleting one by one would fall ever further behind.
-    fn delete<'a>(&'a self, names: &'a [String]) -> Pending<'a, ()>;
+    fn delete<'a>(&'a self, names: &'a [String]) -> StoreFuture<'a, ()>;
     /// Where a person would find the object.
     fn locate(&self, name: &str) -> String;
     /// Where the job record is kept, if that is not among the objects.
@@ -65,9 +65,9 @@ pub trait Store: Send + Sync + 'static {
 /// One value with a version, changed by compare-and-swap.
 pub trait Registry: Send + Sync + 'static {
     /// The value, if there is one.
-    fn read(&self) -> Pending<'_, Option<Vec<u8>>>;
+    fn read(&self) -> StoreFuture<'_, Option<Vec<u8>>>;
     /// Writes `bytes`, unless the value has this version or a later one, which is then returned.
-    fn swap(&self, version: u64, bytes: Vec<u8>) -> Pending<'_, Option<Vec<u8>>>;
+    fn swap(&self, version: u64, bytes: Vec<u8>) -> StoreFuture<'_, Option<Vec<u8>>>;
     /// Where a person would find the value.
     fn locate(&self) -> String;
 }
@@ -78,42 +78,57 @@ fn failed(store: &dyn Store, verb: &str, name: &str) -> impl FnOnce(io::Error) -
 }
 
 /// Each file holds its own name, so that one in the wrong place is noticed.
-fn seal(kind: Kind, name: &str, value: &impl Serialize) -> Result<Vec<u8>> {
-    codec::seal(kind, &(name, value))
+fn frame(kind: FrameKind, name: &str, value: &impl Serialize) -> Result<Vec<u8>> {
+    codec::frame(kind, &(name, value))
 }
 
 /// Writes a file, and returns its size.
-async fn write(store: &dyn Store, kind: Kind, name: &str, value: &impl Serialize) -> Result<u64> {
-    let bytes = seal(kind, name, value)?;
+async fn write(
+    store: &dyn Store,
+    kind: FrameKind,
+    name: &str,
+    value: &impl Serialize,
+) -> Result<u64> {
+    let bytes = frame(kind, name, value)?;
     let size = bytes.len() as u64;
     store.put(name, bytes).await.map_err(failed(store, "write", name))?;
     Ok(size)
 }
 
-async fn create(store: &dyn Store, kind: Kind, name: &str, value: &impl Serialize) -> Result<bool> {
-    store.create(name, seal(kind, name, value)?).await.map_err(failed(store, "write", name))
+async fn create(
+    store: &dyn Store,
+    kind: FrameKind,
+    name: &str,
+    value: &impl Serialize,
+) -> Result<bool> {
+    store.create(name, frame(kind, name, value)?).await.map_err(failed(store, "write", name))
 }
 
 async fn try_read<T: DeserializeOwned>(
     store: &dyn Store,
-    kind: Kind,
+    kind: FrameKind,
     name: &str,
 ) -> Result<Option<T>> {
     let Some(bytes) = store.get(name).await.map_err(failed(store, "read", name))? else {
         return Ok(None);
     };
-    unseal(kind, name, &store.locate(name), &bytes).map(Some)
+    unframe(kind, name, &store.locate(name), &bytes).map(Some)
 }
 
-fn unseal<T: DeserializeOwned>(kind: Kind, name: &str, place: &str, bytes: &[u8]) -> Result<T> {
-    let unsealed = codec::unseal::<(String, T)>(kind, bytes);
-    match unsealed.map_err(|error| error.within(format_args!("cannot use {place}")))? {
+fn unframe<T: DeserializeOwned>(
+    kind: FrameKind,
+    name: &str,
+    place: &str,
+    bytes: &[u8],
+) -> Result<T> {
+    let unframed = codec::unframe::<(String, T)>(kind, bytes);
+    match unframed.map_err(|error| error.within(format_args!("cannot use {place}")))? {
         (written_as, value) if written_as == name => Ok(value),
         (written_as, _) => fail!(Corrupt, "{place} was written as `{written_as}`"),
     }
 }
 
-async fn read<T: DeserializeOwned>(store: &dyn Store, kind: Kind, name: &str) -> Result<T> {
+async fn read<T: DeserializeOwned>(store: &dyn Store, kind: FrameKind, name: &str) -> Result<T> {
     match try_read(store, kind, name).await? {
         Some(value) => Ok(value),
         None => fail!(Corrupt, "{} is missing", store.locate(name)),

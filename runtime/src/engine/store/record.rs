@@ -8,8 +8,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use standfast_replication::{Completed, JobRecord};
 
-use super::{Manifest, Registry, Store, create, delete, list, numbers, seal, try_read, unseal};
-use crate::base::codec::Kind;
+use super::{Manifest, Registry, Store, create, delete, frame, list, numbers, try_read, unframe};
+use crate::base::codec::FrameKind;
 use crate::base::error::{Error, ErrorKind, Result, fail};
 use crate::dataflow::shape::Shape;
 
@@ -47,7 +47,10 @@ fn registered(
 ) -> Result<Option<Saved>> {
     let place = registry.locate();
     let failed = |error| Error::new(ErrorKind::Store, error).within(&place);
-    found.map_err(failed)?.map(|bytes| unseal(Kind::Record, FOLDER, &place, &bytes)).transpose()
+    found
+        .map_err(failed)?
+        .map(|bytes| unframe(FrameKind::Record, FOLDER, &place, &bytes))
+        .transpose()
 }
 
 impl Saved {
@@ -73,7 +76,7 @@ impl Saved {
         // A version can vanish after it is listed, but only because there is a newer one.
         let mut missing = None;
         while let Some(&version) = versions(store).await?.last() {
-            if let Some(saved) = try_read(store, Kind::Record, &name(version)).await? {
+            if let Some(saved) = try_read(store, FrameKind::Record, &name(version)).await? {
                 return Ok(Some(saved));
             }
             if missing.replace(version) == Some(version) {
@@ -87,7 +90,7 @@ impl Saved {
     /// `first` says that this writer has swapped none in before.
     pub(crate) async fn swap(&self, store: &dyn Store, first: bool) -> Result<bool> {
         let Some(registry) = store.registry() else { return self.swap_object(store).await };
-        let found = registry.swap(self.version, seal(Kind::Record, FOLDER, self)?).await;
+        let found = registry.swap(self.version, frame(FrameKind::Record, FOLDER, self)?).await;
         if registered(registry, found)?.is_some_and(|found| found.writer != self.writer) {
             return Ok(false);
         }
@@ -111,8 +114,8 @@ impl Saved {
 
     async fn swap_object(&self, store: &dyn Store) -> Result<bool> {
         let file = name(self.version);
-        if !create(store, Kind::Record, &file, self).await? {
-            let found = try_read::<Self>(store, Kind::Record, &file).await?;
+        if !create(store, FrameKind::Record, &file, self).await? {
+            let found = try_read::<Self>(store, FrameKind::Record, &file).await?;
             if found.is_none_or(|found| found.writer != self.writer) {
                 return Ok(false);
             }

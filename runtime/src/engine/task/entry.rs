@@ -10,12 +10,12 @@ use crate::base::codec;
 use crate::base::error::Result;
 use crate::base::event::DeadLetter;
 use crate::base::time::Timestamp;
-use crate::dataflow::flow::{Chunk, Order};
+use crate::dataflow::flow::{Chunk, StepCommand};
 use crate::dataflow::state::Rows;
 
 /// What an entry holds. This is all that the modes differ in, besides the follower.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Form {
+pub(crate) enum EntryForm {
     #[default]
     Nothing,
     Delta,
@@ -24,7 +24,7 @@ pub(crate) enum Form {
     Decisions,
 }
 
-impl Form {
+impl EntryForm {
     fn has_steps(self) -> bool {
         matches!(self, Self::Mirrored | Self::Decisions)
     }
@@ -32,7 +32,7 @@ impl Form {
 
 /// A decision of the runtime.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) enum Step {
+pub(super) enum Decision {
     /// Do so many units of work: whatever is due, or else the next element of `channel`.
     Work { channel: Option<usize>, units: u64, now: Timestamp, seed: u64 },
     /// Pass over the next unit, which panicked.
@@ -49,7 +49,7 @@ pub(super) enum Body {
         outputs: Vec<Queue<Chunk>>,
     },
     Steps {
-        steps: Vec<Step>,
+        steps: Vec<Decision>,
         inputs: Vec<Queue<Chunk>>,
         /// Of the output, so that a replica knows if it computed something else.
         digest: u64,
@@ -96,9 +96,9 @@ pub struct Image {
 
 /// The entry that is being made.
 #[derive(Default)]
-pub(super) struct Open {
-    pub(super) form: Form,
-    pub(super) steps: Vec<Step>,
+pub(super) struct OpenEntry {
+    pub(super) form: EntryForm,
+    pub(super) steps: Vec<Decision>,
     pub(super) digests: Vec<u64>,
     pub(super) changed: bool,
     output_bytes: usize,
@@ -109,15 +109,15 @@ pub(super) struct Open {
 
 impl Task {
     /// Opens the next entry. The one before must be sealed or applied.
-    pub(crate) fn begin_entry(&mut self, form: Form) {
-        let era = self.cut.id;
-        self.logic.each_table(|table| table.begin_entry(era, form == Form::Delta));
-        self.open = Open {
+    pub(crate) fn begin_entry(&mut self, form: EntryForm) {
+        let last_cut = self.cut.id;
+        self.logic.each_table(|table| table.begin_entry(last_cut, form == EntryForm::Delta));
+        self.open = OpenEntry {
             form,
             digests: if form.has_steps() { vec![0; self.outboxes.len()] } else { Vec::new() },
             outputs: self.output_positions(),
             backlog: self.inboxes[self.backlog()].queue().end(),
-            ..Open::default()
+            ..OpenEntry::default()
         };
     }
 
@@ -134,7 +134,7 @@ impl Task {
         rows >= MOST_ROWS || self.open.output_bytes >= self.plan.config.channel_bytes / 4
     }
 
-    pub(super) fn record(&mut self, step: Step) {
+    pub(super) fn record(&mut self, step: Decision) {
         self.open.changed = true;
         if self.open.form.has_steps() {
             self.open.steps.push(step);
@@ -144,15 +144,15 @@ impl Task {
     /// Moves the batches that steps have gathered into the outboxes.
     pub(crate) fn flush(&mut self) {
         let mut digests = std::mem::take(&mut self.open.digests);
-        let mut order = Order::Flush {
+        let mut command = StepCommand::Flush {
             into: &mut |channel, chunk: Chunk| {
                 self.open.output_bytes += chunk.bytes();
                 self.outboxes[channel].push(chunk);
             },
             digests: Some(&mut digests[..]).filter(|digests| !digests.is_empty()),
         };
-        self.logic.outlet().obey(&mut order);
-        self.letters.obey(&mut order);
+        self.logic.outlet().apply(&mut command);
+        self.letters.apply(&mut command);
         self.open.digests = digests;
         self.flow.bytes = 0;
     }
@@ -178,12 +178,12 @@ impl Task {
         &mut self,
         cut: Option<CheckpointId>,
         piece: Option<Piece>,
-        next: Form,
+        next: EntryForm,
     ) -> Result<Entry> {
         self.flush();
         self.end_entry(cut);
         let (body, body_bytes) = match self.open.form {
-            Form::Delta => self.delta()?,
+            EntryForm::Delta => self.delta()?,
             _ => self.decisions(),
         };
         let acknowledged = self.outboxes.iter().map(|outbox| outbox.queue().start()).collect();
@@ -208,7 +208,7 @@ impl Task {
     }
 
     fn decisions(&mut self) -> (Body, usize) {
-        let mirrored = if self.open.form == Form::Mirrored { self.backlog() } else { 0 };
+        let mirrored = if self.open.form == EntryForm::Mirrored { self.backlog() } else { 0 };
         let inputs: Vec<_> = self.inboxes[..mirrored].iter().map(Inbox::recent).collect();
         let steps = std::mem::take(&mut self.open.steps);
         let bytes = size_of_val(&steps[..]) + inputs.iter().map(Queue::bytes).sum::<usize>();

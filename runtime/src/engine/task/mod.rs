@@ -1,6 +1,6 @@
 //! One parallel instance of an operator: its logic, its state, and its ends of the channels.
 //!
-//! A task is deterministic. Given the same elements and the same [`Step`]s, every replica of it
+//! A task is deterministic. Given the same elements and the same [`Decision`]s, every replica of it
 //! writes the same state, and emits the same elements at the same positions.
 
 mod entry;
@@ -13,16 +13,16 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use standfast_replication::{CheckpointId, EntryIndex, Inbox, Outbox, Position, Queue, TaskId};
 
+use self::entry::{Decision, OpenEntry};
 pub use self::entry::{Entry, Image};
-pub(crate) use self::entry::{Form, Piece};
-use self::entry::{Open, Step};
+pub(crate) use self::entry::{EntryForm, Piece};
 pub(crate) use self::replay::Replayed;
 pub use self::rig::Rig;
 pub use self::run::Pace;
 use crate::base::error::{Result, fail};
 use crate::base::event::DeadLetter;
 use crate::base::time::Timestamp;
-use crate::dataflow::flow::{Backlog, Chunk, Flow, Next, Order, StepStates};
+use crate::dataflow::flow::{Chunk, Flow, Next, StepCommand, StepStates, Suspended};
 use crate::dataflow::graph::Plan;
 use crate::dataflow::logic::{Counters, EventClock, Logic};
 use crate::dataflow::shape::Role;
@@ -66,9 +66,9 @@ pub(crate) struct Task {
     pub(crate) cut: CutMark,
     /// The last entry that was sealed or applied.
     pub(crate) entry: EntryIndex,
-    open: Open,
+    open: OpenEntry,
     flow: Flow,
-    held: Backlog,
+    suspended: Suspended,
     rejected: Vec<DeadLetter>,
     /// Dead letters that the application has not been told of.
     pub(crate) set_aside: Vec<DeadLetter>,
@@ -98,9 +98,9 @@ impl Task {
             records_taken: 0,
             cut: CutMark::default(),
             entry: EntryIndex(0),
-            open: Open::default(),
+            open: OpenEntry::default(),
             flow: Flow::default(),
-            held: Backlog::default(),
+            suspended: Suspended::default(),
             rejected: Vec::new(),
             set_aside: Vec::new(),
             replayed: None,
@@ -123,12 +123,12 @@ impl Task {
 
     /// Whether a `flat_map` holds records that it has not expanded in full.
     pub(crate) fn is_suspended(&self) -> bool {
-        self.held.any
+        self.suspended.any
     }
 
     pub(crate) fn progress(&mut self) -> Result<Progress> {
         let mut steps = Ok(Vec::new());
-        self.order(&mut Order::Save(&mut steps));
+        self.command(&mut StepCommand::Save(&mut steps));
         Ok(Progress {
             inputs: self.input_positions(),
             clock: self.clock.clone(),
@@ -148,20 +148,20 @@ impl Task {
         self.counters = progress.counters;
         self.cut = progress.cut.clone();
         let mut loaded = Ok(());
-        self.order(&mut Order::Load(&progress.steps, &mut loaded));
+        self.command(&mut StepCommand::Load(&progress.steps, &mut loaded));
         self.survey();
         loaded
     }
 
-    pub(crate) fn order(&mut self, order: &mut Order<'_>) {
-        self.logic.outlet().obey(order);
-        self.letters.obey(order);
+    pub(crate) fn command(&mut self, command: &mut StepCommand<'_>) {
+        self.logic.outlet().apply(command);
+        self.letters.apply(command);
     }
 
     pub(crate) fn survey(&mut self) {
-        let mut held = Backlog::default();
-        self.order(&mut Order::Survey(&mut held));
-        self.held = held;
+        let mut suspended = Suspended::default();
+        self.command(&mut StepCommand::Survey(&mut suspended));
+        self.suspended = suspended;
     }
 }
 

@@ -4,7 +4,7 @@ use standfast_replication::{CheckpointId, EntryIndex, Inbox, Outbox, Queue, Repl
 
 use super::entry::{Body, Contents};
 use super::run::Intake;
-use super::{Entry, Form, Image, Pace, Step, Task, apply_rows};
+use super::{Decision, Entry, EntryForm, Image, Pace, Task, apply_rows};
 use crate::base::error::Result;
 use crate::dataflow::flow::Chunk;
 
@@ -34,7 +34,7 @@ impl Task {
         let mut sizes = image.sizes.iter().copied();
         self.logic.each_table(|table| _ = table.reserve(sizes.next().unwrap_or(0)));
         self.entry = entry;
-        self.begin_entry(Form::Nothing);
+        self.begin_entry(EntryForm::Nothing);
         Ok(())
     }
 
@@ -59,7 +59,7 @@ impl Task {
             }
             Body::Steps { steps, inputs, digest } => {
                 if self.replayed.is_none() {
-                    self.begin_entry(Form::Decisions);
+                    self.begin_entry(EntryForm::Decisions);
                     self.inboxes.iter_mut().zip(inputs).for_each(|(to, from)| receive(to, from));
                 }
                 match self.replay_steps(steps, pace)? {
@@ -79,11 +79,11 @@ impl Task {
         self.end_entry(*cut);
         self.forget_consumed();
         self.set_aside.clear();
-        self.begin_entry(Form::Nothing);
+        self.begin_entry(EntryForm::Nothing);
         Ok(Replayed::Done)
     }
 
-    fn replay_steps(&mut self, steps: &[Step], pace: Pace<'_>) -> Result<Replayed> {
+    fn replay_steps(&mut self, steps: &[Decision], pace: Pace<'_>) -> Result<Replayed> {
         let (mut index, mut done) = self.replayed.unwrap_or_default();
         let intake = |channel| Intake { channel, past: CheckpointId(u64::MAX), replaying: true };
         let mut spent = 0;
@@ -93,14 +93,14 @@ impl Task {
                 return Ok(Replayed::Partly(spent));
             }
             let (channel, units, ran) = match step {
-                &Step::Work { channel, units, now, seed } => {
+                &Decision::Work { channel, units, now, seed } => {
                     if done == 0 {
                         self.decide(now, seed);
                     }
                     let limit = (units - done).min(pace.stride as u64 - spent);
                     (channel, units, self.run(intake(channel), limit, pace.signal)?)
                 }
-                Step::Skip { channel, now, letter } => {
+                Decision::Skip { channel, now, letter } => {
                     self.decide(*now, 0);
                     let skipped = self.skip(intake(*channel)).is_some();
                     if skipped {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use standfast_replication::{CheckpointId, TaskId};
 
-use super::{Form, Image, Pace, Task, apply_rows};
+use super::{EntryForm, Image, Pace, Task, apply_rows};
 use crate::base::codec::{self, Packet};
 use crate::base::data::{Data, Key};
 use crate::base::error::Result;
@@ -49,7 +49,7 @@ impl Rig {
         while self.task.work(Some(0), CheckpointId(0), (now, self.turns), false, pace)? > 0 {
             self.turns += 1;
         }
-        self.task.seal(None, None, Form::Nothing)?;
+        self.task.seal(None, None, EntryForm::Nothing)?;
         let (outbox, mut emitted) = (&mut self.task.outboxes[0], Vec::new());
         for chunk in outbox.queue().runs() {
             for element in chunk.stretch::<U>()?.elements() {

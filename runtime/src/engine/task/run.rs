@@ -5,14 +5,14 @@
 
 use standfast_replication::{CheckpointId, Probe, Time};
 
-use super::{Step, Task};
+use super::{Decision, Task};
 use crate::base::config::Poison;
 use crate::base::error::{Error, ErrorKind, Result, contain};
 use crate::base::event::DeadLetter;
 use crate::base::sync::Signal;
 use crate::base::time::Timestamp;
-use crate::dataflow::flow::Order;
-use crate::dataflow::logic::{Outside, Standing, Turn, View};
+use crate::dataflow::flow::StepCommand;
+use crate::dataflow::logic::{IoContext, LogicStatus, PrimaryView, Turn};
 
 /// How much a replica may do before it has to return to its driver.
 #[derive(Clone, Copy, Debug)]
@@ -38,7 +38,7 @@ pub(super) struct Intake {
 impl Task {
     /// Whether a record is partly expanded, and so little of it that the entry should wait.
     pub(crate) fn is_mid_record(&self) -> bool {
-        self.held.youngest_bytes.is_some_and(|bytes| bytes < self.plan.config.channel_bytes)
+        self.suspended.youngest_bytes.is_some_and(|bytes| bytes < self.plan.config.channel_bytes)
     }
 
     fn batch_bytes(&self) -> usize {
@@ -53,7 +53,7 @@ impl Task {
 
     /// Whether there is work that needs no input.
     pub(crate) fn is_due(&self) -> bool {
-        self.held.any || self.logic_is_due() || self.clock.has_news()
+        self.suspended.any || self.logic_is_due() || self.clock.has_news()
     }
 
     /// Works as a primary, and records what it decided. Returns the units done.
@@ -73,7 +73,7 @@ impl Task {
             true => self.run_guarded(intake, pace)?,
         };
         if units > 0 {
-            self.record(Step::Work { channel, units, now, seed });
+            self.record(Decision::Work { channel, units, now, seed });
         }
         let Some(cause) = panic else { return Ok(units) };
         Probe::PoisonUndone.hit();
@@ -81,7 +81,7 @@ impl Task {
         let operator = self.plan.operator(self.id).name.clone();
         let letter = DeadLetter { operator, position, record, cause: format!("panicked: {cause}") };
         self.reject(letter.clone())?;
-        self.record(Step::Skip { channel, now, letter: Box::new(letter) });
+        self.record(Decision::Skip { channel, now, letter: Box::new(letter) });
         Ok(units + 1)
     }
 
@@ -118,14 +118,14 @@ impl Task {
         while units < pace.stride as u64 {
             let counters = self.counters;
             self.logic.each_table(|table| table.remember(true));
-            self.order(&mut Order::Remember);
+            self.command(&mut StepCommand::Remember);
             match contain(|| self.unit(intake, 1, pace.signal)) {
                 Ok(Ok(0)) => break,
                 Ok(done) => units += done?,
                 Err(caught) => {
                     panic = Some(caught.users()?);
                     self.logic.each_table(|table| table.undo());
-                    self.order(&mut Order::Undo);
+                    self.command(&mut StepCommand::Undo);
                     self.survey();
                     self.counters = counters;
 
@@ -146,9 +146,9 @@ impl Task {
 
     /// Does the next unit. If that is input, it goes on for up to `limit` elements.
     fn unit(&mut self, intake: Intake, limit: usize, signal: &Signal) -> Result<u64> {
-        if self.held.any {
+        if self.suspended.any {
             let (mut flow, mut result) = (std::mem::take(&mut self.flow), Ok(()));
-            self.order(&mut Order::Resume {
+            self.command(&mut StepCommand::Resume {
                 flow: &mut flow,
                 done: &mut false,
                 result: &mut result,
@@ -195,9 +195,9 @@ impl Task {
 
     /// Passes over the next unit. Returns where it was from and what it was, if it exists.
     pub(super) fn skip(&mut self, intake: Intake) -> Option<(String, String)> {
-        if self.held.any {
+        if self.suspended.any {
             let mut record = None;
-            self.order(&mut Order::Skip(&mut record));
+            self.command(&mut StepCommand::Skip(&mut record));
             self.survey();
             return Some(("a record inside `flat_map`".to_owned(), record?));
         }
@@ -240,17 +240,17 @@ impl Task {
     }
 
     /// Lets the logic of a primary deal with the outside world.
-    pub(crate) fn drive(&mut self, view: View<'_>) -> Result<Standing> {
+    pub(crate) fn drive(&mut self, view: PrimaryView<'_>) -> Result<LogicStatus> {
         let channels = self.plan.task(self.id).outputs.len();
         let backlog = self.backlog();
-        let standing = self.logic.drive(&mut Outside {
+        let status = self.logic.drive(&mut IoContext {
             now: view.now,
             record: view.record,
             fence: view.record.fence(self.id),
             open_entry: self.entry.next(),
             last_change: if self.open.changed { self.entry.next() } else { self.entry },
             committed: view.committed,
-            era: self.cut.id,
+            last_cut: self.cut.id,
             frozen: view.frozen,
             cutting: view.cutting,
             ended: self.clock.has_ended(),
@@ -258,10 +258,10 @@ impl Task {
             staged: self.outboxes.get_mut(channels),
             counters: &mut self.counters,
             rejected: &mut self.rejected,
-            asks: view.asks,
+            requests: view.requests,
         })?;
-        self.open.changed |= view.asks.changed;
+        self.open.changed |= view.requests.changed;
         self.settle_rejected()?;
-        Ok(standing)
+        Ok(status)
     }
 }

@@ -13,23 +13,23 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use super::News;
-use super::door::Connected;
 use super::etcd::Etcd;
+use super::handshake::Connected;
 use super::joining::{Joined, attend};
-use super::office::{Duty, Office};
+use super::leadership::{Duty, Leadership};
 use super::peers::Peers;
-use super::wire::Word;
+use super::wire::NodeMessage;
 use crate::base::config::Cluster;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::event::Event;
-use crate::driver::main_thread::Home;
+use crate::driver::main_thread::MainThread;
 use crate::driver::monitor::Nodes;
 use crate::engine::coordinator::{Coordinator, Mandate, Request, Responder};
-use crate::engine::replica::Stage;
+use crate::engine::replica::Deployment;
 use crate::engine::store::{Saved, Store};
 
 pub(super) struct Node<'a> {
-    home: &'a mut Home,
+    main: &'a mut MainThread,
     cluster: Cluster,
     me: HostId,
     etcd: Arc<Etcd>,
@@ -42,11 +42,11 @@ pub(super) struct Node<'a> {
     /// The last beat that was sent, and when the next is due.
     beat: (Beat, Time),
     leader: Option<HostId>,
-    office: Option<Office>,
+    leadership: Option<Leadership>,
     /// What this node has said to itself.
-    echoes: VecDeque<Word>,
+    echoes: VecDeque<NodeMessage>,
     record: Arc<JobRecord>,
-    stage: Option<Arc<Stage>>,
+    deployment: Option<Arc<Deployment>>,
     /// The application's requests. Each new supervisor is asked again.
     requests: BTreeMap<u64, (Request, Responder)>,
     last_request: u64,
@@ -57,21 +57,21 @@ pub(super) struct Node<'a> {
 
 impl<'a> Node<'a> {
     pub(super) fn new(
-        home: &'a mut Home,
+        main: &'a mut MainThread,
         cluster: Cluster,
         joined: Joined,
         bulk_thread: Handle,
     ) -> Self {
-        let Joined { me, door, listener, etcd, store } = joined;
+        let Joined { me, handshake, listener, etcd, store } = joined;
         let ((sender, news), mut helpers) = (mpsc::unbounded_channel(), JoinSet::new());
-        helpers.spawn(door.clone().listen(listener, sender.clone()));
+        helpers.spawn(handshake.clone().listen(listener, sender.clone()));
         helpers.spawn(attend(etcd.clone(), me.clone(), sender.clone()));
         let (host, timeout) = (me.host, cluster.failure_timeout);
-        home.plan.graph.ports.iter().for_each(|port| port.configure(&home.plan.config));
+        main.plan.graph.ports.iter().for_each(|port| port.configure(&main.plan.config));
         Self {
-            peers: Peers::new((me, door), home.shared.clone(), sender, bulk_thread, timeout),
+            peers: Peers::new((me, handshake), main.shared.clone(), sender, bulk_thread, timeout),
             roster: Roster::new(host, timeout),
-            home,
+            main,
             cluster,
             me: host,
             etcd,
@@ -81,10 +81,10 @@ impl<'a> Node<'a> {
             helpers,
             beat: Default::default(),
             leader: None,
-            office: None,
+            leadership: None,
             echoes: VecDeque::new(),
             record: Arc::default(),
-            stage: None,
+            deployment: None,
             requests: BTreeMap::new(),
             last_request: 0,
             vitals_due: Time(0),
@@ -94,7 +94,7 @@ impl<'a> Node<'a> {
     }
 
     pub(super) async fn run(mut self) -> Result<()> {
-        self.home.crew.hire(1)?;
+        self.main.workers.spawn_missing(1)?;
         self.show();
         let outcome = loop {
             self.step().await;
@@ -113,7 +113,7 @@ impl<'a> Node<'a> {
     }
 
     fn now(&self) -> Time {
-        self.home.shared.clock.now()
+        self.main.shared.clock.now()
     }
 
     fn end(&mut self, outcome: Result<()>) {
@@ -121,21 +121,22 @@ impl<'a> Node<'a> {
     }
 
     async fn wait(&mut self) {
-        let others = [self.roster.deadline(), self.office.as_ref().and_then(Office::deadline)];
+        let others =
+            [self.roster.deadline(), self.leadership.as_ref().and_then(Leadership::deadline)];
         let until = others
             .into_iter()
             .flatten()
-            .fold(self.beat.1.min(self.home.crew.deadline()), Time::min);
-        let finished = OptionFuture::from(self.office.as_mut().map(Office::next));
+            .fold(self.beat.1.min(self.main.workers.deadline()), Time::min);
+        let finished = OptionFuture::from(self.leadership.as_mut().map(Leadership::next));
         tokio::select! {
             Some(news) = self.news.recv() => self.take_news(news),
-            Some(command) = self.home.queue.recv() => self.take_command(command),
-            Some(Some(finished)) = finished => self.office.as_mut().map_or((), |it| it.finish(finished)),
-            () = tokio::time::sleep_until(self.home.shared.clock.instant(until)) => {}
+            Some(command) = self.main.queue.recv() => self.take_command(command),
+            Some(Some(finished)) = finished => self.leadership.as_mut().map_or((), |it| it.finish(finished)),
+            () = tokio::time::sleep_until(self.main.shared.clock.instant(until)) => {}
         }
         // Whatever else has come is taken first, so that one swap answers all of it.
         for _ in 0..256 {
-            let (news, command) = (self.news.try_recv().ok(), self.home.queue.try_recv().ok());
+            let (news, command) = (self.news.try_recv().ok(), self.main.queue.try_recv().ok());
             if news.is_none() && command.is_none() {
                 break;
             }
@@ -152,10 +153,10 @@ impl<'a> Node<'a> {
         self.watch(now);
         while self.outcome.is_none() {
             self.elect();
-            while let Some(word) = self.echoes.pop_front() {
-                self.hear(self.me, word);
+            while let Some(message) = self.echoes.pop_front() {
+                self.hear(self.me, message);
             }
-            let duties = self.office.as_mut().map(Office::poll).unwrap_or_default();
+            let duties = self.leadership.as_mut().map(Leadership::poll).unwrap_or_default();
             if duties.is_empty() {
                 break;
             }
@@ -168,10 +169,10 @@ impl<'a> Node<'a> {
     /// Takes or gives up the office as the roster says, and tells the others of any change.
     fn elect(&mut self) {
         let now = self.now();
-        if self.office.is_some() && self.roster.should_resign(now) {
+        if self.leadership.is_some() && self.roster.should_resign(now) {
             self.resign();
         }
-        if self.office.is_none() && self.roster.bid(now) {
+        if self.leadership.is_none() && self.roster.bid(now) {
             let hosts = self.roster.hosts(now);
             let mandate = Mandate {
                 may_restart: self.roster.share(now).is_gt(),
@@ -180,25 +181,26 @@ impl<'a> Node<'a> {
                 is_alive: Arc::new(move |seat| hosts.contains(&seat.host)),
             };
             let coordinator =
-                Coordinator::new(self.home.plan.clone(), self.store.clone(), fastrand::u64(..));
-            self.office = Some(Office::new(coordinator.shared(mandate), self.home.shared.clone()));
+                Coordinator::new(self.main.plan.clone(), self.store.clone(), fastrand::u64(..));
+            self.leadership =
+                Some(Leadership::new(coordinator.shared(mandate), self.main.shared.clone()));
         }
-        if let Some(office) = &mut self.office {
-            office.survey(self.roster.hosts(now), self.roster.intents());
+        if let Some(leadership) = &mut self.leadership {
+            leadership.survey(self.roster.hosts(now), self.roster.intents());
         }
         self.send_beat();
         self.follow();
     }
 
     fn resign(&mut self) {
-        self.office = None;
+        self.leadership = None;
         self.roster.resign(self.now());
     }
 
     fn send_beat(&mut self) {
         let (beat, now) = (self.roster.beat(), self.now());
         if beat != self.beat.0 || now >= self.beat.1 {
-            self.tell(self.peers.linked(), Word::Beat(beat.clone()));
+            self.tell(self.peers.linked(), NodeMessage::Beat(beat.clone()));
             self.beat = (beat, now + self.roster.period());
         }
     }
@@ -215,7 +217,7 @@ impl<'a> Node<'a> {
     }
 
     fn show(&self) {
-        self.home.shared.board.show_nodes(Nodes {
+        self.main.shared.board.show_nodes(Nodes {
             me: self.me,
             names: self.peers.names(),
             supervisor: self.leader,
@@ -223,18 +225,18 @@ impl<'a> Node<'a> {
     }
 
     fn announce(&self, event: Event) {
-        self.home.herald.announce(event, self.now());
+        self.main.bus.announce(event, self.now());
     }
 
-    fn tell(&mut self, hosts: impl IntoIterator<Item = HostId>, word: Word) {
+    fn tell(&mut self, hosts: impl IntoIterator<Item = HostId>, message: NodeMessage) {
         let hosts: Vec<_> = hosts.into_iter().collect();
-        if let Err(error) = self.home.shared.mesh.tell(hosts.iter().copied(), &word) {
-            match word.failing_with(error.clone()) {
-                Some(word) => self.tell(hosts, word),
+        if let Err(error) = self.main.shared.mesh.tell(hosts.iter().copied(), &message) {
+            match message.failing_with(error.clone()) {
+                Some(message) => self.tell(hosts, message),
                 None => self.end(Err(error)),
             }
         } else if hosts.contains(&self.me) {
-            self.echoes.push_back(word);
+            self.echoes.push_back(message);
         }
     }
 
@@ -249,8 +251,8 @@ impl<'a> Node<'a> {
                 self.send_beat();
                 self.follow();
             }
-            Duty::Tell(host, word) => self.tell([host], word),
-            Duty::TellAll(word) => self.tell(self.everyone(), word),
+            Duty::Tell(host, message) => self.tell([host], message),
+            Duty::TellAll(message) => self.tell(self.everyone(), message),
             Duty::Resign => self.resign(),
             // A supervisor that was replaced without knowing it must not end the job.
             Duty::End(Err(_)) if !self.etcd.is_unchanged().await => self.resign(),
@@ -268,8 +270,8 @@ impl<'a> Node<'a> {
             |host: &HostId| deserted && outcome.is_ok() && intents.get(host) == Some(&Intent::Stay);
         let mut hosts = self.peers.linked();
         hosts.retain(|host| !stays(host));
-        self.tell(hosts.clone(), Word::Vitals(self.home.shared.board.vitals(|_, _| true)));
-        self.tell(hosts.clone(), Word::Over(outcome.clone()));
+        self.tell(hosts.clone(), NodeMessage::Vitals(self.main.shared.board.vitals(|_, _| true)));
+        self.tell(hosts.clone(), NodeMessage::Over(outcome.clone()));
         // Closing first could lose those words.
         let parted = async {
             while !hosts.is_empty()
@@ -303,15 +305,15 @@ impl<'a> Node<'a> {
             News::Connected(connected) => self.link(connected),
             News::Missed(host, miss) => {
                 match self.peers.missed(host, miss, self.etcd.lease_time, now) {
-                    Some(error) if !self.home.has_started() => self.end(Err(error)),
+                    Some(error) if !self.main.has_started() => self.end(Err(error)),
                     Some(error) => {
                         self.announce(Event::Retrying { task: None, error: error.to_string() })
                     }
                     None => {}
                 }
             }
-            News::Heard(host, link, word) if self.peers.is_current(host, link) => {
-                self.hear(host, *word)
+            News::Heard(host, link, message) if self.peers.is_current(host, link) => {
+                self.hear(host, *message)
             }
             News::Broken(host, link) if self.peers.is_current(host, link) => self.lose(host),
             News::Heard(..) | News::Broken(..) => {}
@@ -326,9 +328,9 @@ impl<'a> Node<'a> {
         self.peers.link(connected);
         self.show();
         self.announce(Event::NodeJoined { node });
-        self.tell([host], Word::Beat(self.roster.beat()));
-        let briefing = self.office.as_ref().map(Office::briefing).into_iter().flatten();
-        briefing.for_each(|word| self.tell([host], word));
+        self.tell([host], NodeMessage::Beat(self.roster.beat()));
+        let briefing = self.leadership.as_ref().map(Leadership::briefing).into_iter().flatten();
+        briefing.for_each(|message| self.tell([host], message));
         self.reconnect(|seat| seat.host == host);
     }
 
@@ -339,35 +341,38 @@ impl<'a> Node<'a> {
         }
     }
 
-    fn hear(&mut self, from: HostId, word: Word) {
-        match word {
-            Word::Beat(beat) => {
+    fn hear(&mut self, from: HostId, message: NodeMessage) {
+        match message {
+            NodeMessage::Beat(beat) => {
                 self.roster.hear(from, beat, self.now());
                 self.follow();
             }
-            Word::Over(outcome) if self.roster.obeys(from) => {
+            NodeMessage::Over(outcome) if self.roster.obeys(from) => {
                 if outcome.is_ok() {
-                    self.home.start();
+                    self.main.start();
                 }
                 self.end(outcome);
             }
-            Word::Notification(_) | Word::Dead(..) | Word::Request(..) | Word::Cancel(_) => {
-                self.office
+            NodeMessage::Notification(_)
+            | NodeMessage::Dead(..)
+            | NodeMessage::Request(..)
+            | NodeMessage::Cancel(_) => {
+                self.leadership
                     .iter_mut()
-                    .zip([word])
-                    .for_each(|(office, word)| office.hear(from, word));
+                    .zip([message])
+                    .for_each(|(leadership, message)| leadership.hear(from, message));
             }
-            word => self.obey(from, word),
+            message => self.obey(from, message),
         }
     }
 
     /// A node that cannot hand over must not stay for ever.
     fn check_leave(&mut self, now: Time) {
-        if self.leave_by.is_some() && self.leader.is_none() && self.home.shared.addresses.is_empty()
+        if self.leave_by.is_some() && self.leader.is_none() && self.main.shared.addresses.is_empty()
         {
             self.end(Ok(()));
         } else if self.leave_by.is_some_and(|by| now >= by) {
-            let limit = self.home.plan.config.stop_timeout;
+            let limit = self.main.plan.config.stop_timeout;
             let message = format!(
                 "this node could not hand over its tasks, or stop the job, within {limit:?}"
             );

@@ -3,19 +3,19 @@
 use standfast_replication::{CheckpointId, Mode, Outbox, Throttle};
 
 use super::Primary;
-use crate::dataflow::shape::Link;
-use crate::engine::replica::{Context, Message};
+use crate::dataflow::shape::ChannelEnd;
+use crate::engine::replica::{Message, ReplicaContext};
 use crate::engine::task::Task;
 
 impl Primary {
     /// Whether the task may produce more. If not, it takes no input and goes on serving control.
-    pub(super) fn has_room(&self, task: &Task, cx: &Context) -> bool {
+    pub(super) fn has_room(&self, task: &Task, cx: &ReplicaContext) -> bool {
         self.full_channel(task, cx).is_none()
             && self.kept_bytes(task) < cx.config().outbox_bytes
             && self.is_quorate(cx)
     }
 
-    pub(super) fn full_channel(&self, task: &Task, cx: &Context) -> Option<usize> {
+    pub(super) fn full_channel(&self, task: &Task, cx: &ReplicaContext) -> Option<usize> {
         // A sync takes long, and a window's worth of output per sync would be slow.
         let windows = if self.journal.is_some() { 8 } else { 1 };
         let window = cx.config().channel_bytes * windows;
@@ -30,12 +30,12 @@ impl Primary {
 
     /// A journal and a sink's destination take their time whatever they are given, so for them
     /// less would only be slower.
-    pub(super) fn throttles(cx: &Context) -> Vec<Throttle> {
-        let channels = cx.stage.plan.task(cx.task).outputs.len();
+    pub(super) fn throttles(cx: &ReplicaContext) -> Vec<Throttle> {
+        let channels = cx.deployment.plan.task(cx.task).outputs.len();
         vec![Throttle::default(); if cx.mode() == Mode::Changelog { 0 } else { channels }]
     }
 
-    pub(super) fn is_quorate(&self, cx: &Context) -> bool {
+    pub(super) fn is_quorate(&self, cx: &ReplicaContext) -> bool {
         !cx.mode().has_followers() || cx.own().in_sync.len() >= cx.config().min_in_sync
     }
 
@@ -45,9 +45,10 @@ impl Primary {
     }
 
     /// The part of that which only a checkpoint can free.
-    pub(super) fn pinned_bytes(&self, task: &Task, cx: &Context) -> usize {
-        let backs_up = |link: &Link| cx.record.tasks[link.task.0].spec.mode == Mode::UpstreamBackup;
-        let channels = cx.stage.plan.task(cx.task).outputs.iter().zip(&task.outboxes);
+    pub(super) fn pinned_bytes(&self, task: &Task, cx: &ReplicaContext) -> usize {
+        let backs_up =
+            |link: &ChannelEnd| cx.record.tasks[link.task.0].spec.mode == Mode::UpstreamBackup;
+        let channels = cx.deployment.plan.task(cx.task).outputs.iter().zip(&task.outboxes);
         let pinned = channels.filter(|(link, _)| backs_up(link));
         let log = if cx.mode() == Mode::UpstreamBackup { self.log.bytes() } else { 0 };
         log + pinned.map(|(_, outbox)| outbox.retained_bytes()).sum::<usize>()
@@ -66,16 +67,16 @@ impl Primary {
     }
 
     /// Sends what is released and has credit, and acknowledges what is safe.
-    pub(super) fn pump(&mut self, task: &mut Task, cx: &mut Context) {
-        let stage = cx.stage.clone();
+    pub(super) fn pump(&mut self, task: &mut Task, cx: &mut ReplicaContext) {
+        let deployment = cx.deployment.clone();
         for (throttle, outbox) in self.throttles.iter_mut().zip(&task.outboxes) {
-            throttle.observe(outbox.credit(), cx.now, stage.plan.config.channel_time);
+            throttle.observe(outbox.credit(), cx.now, deployment.plan.config.channel_time);
         }
-        for (link, outbox) in stage.plan.task(cx.task).outputs.iter().zip(&mut task.outboxes) {
+        for (link, outbox) in deployment.plan.task(cx.task).outputs.iter().zip(&mut task.outboxes) {
             let to = cx.record.tasks[link.task.0].primary.replica;
             let barrier = outbox.barrier();
             let greeting = outbox.greet().then_some(None);
-            let runs = std::iter::from_fn(|| outbox.next(stage.plan.config.channel_bytes));
+            let runs = std::iter::from_fn(|| outbox.next(deployment.plan.config.channel_bytes));
             for run in greeting.into_iter().chain(runs.map(Some)) {
                 cx.send(to, Message::Data { channel: link.channel, barrier, run });
             }
@@ -95,9 +96,9 @@ impl Primary {
     }
 }
 
-pub(super) fn send_receipts(task: &mut Task, cx: &mut Context) {
-    let stage = cx.stage.clone();
-    for (link, inbox) in stage.plan.task(cx.task).inputs.iter().zip(&mut task.inboxes) {
+pub(super) fn send_receipts(task: &mut Task, cx: &mut ReplicaContext) {
+    let deployment = cx.deployment.clone();
+    for (link, inbox) in deployment.plan.task(cx.task).inputs.iter().zip(&mut task.inboxes) {
         if let Some(receipt) = inbox.receipt() {
             let to = cx.record.tasks[link.task.0].primary.replica;
             cx.send(to, Message::Receipt { channel: link.channel, receipt });

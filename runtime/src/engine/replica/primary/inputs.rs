@@ -3,32 +3,36 @@
 use standfast_replication::{Bug, EntryIndex, JobRecord, Probe, ReplicaId, TaskId};
 
 use super::Primary;
-use crate::dataflow::shape::Link;
+use crate::dataflow::shape::ChannelEnd;
 use crate::engine::replica::journaling::JOURNAL;
-use crate::engine::replica::{Context, Envelope, Input, Message, Reply, Returned, Stop};
+use crate::engine::replica::{
+    Envelope, Message, ReplicaContext, ReplicaInput, ReplicaReply, Returned, Stop,
+};
 use crate::engine::task::Task;
 
 impl Primary {
     pub(in crate::engine::replica) fn take(
         &mut self,
-        input: Input,
+        input: ReplicaInput,
         task: &mut Task,
-        cx: &mut Context,
+        cx: &mut ReplicaContext,
     ) -> Result<(), Stop> {
         match input {
-            Input::Message(envelope) if envelope.task == cx.task => {
+            ReplicaInput::Message(envelope) if envelope.task == cx.task => {
                 self.hear_follower(envelope, cx)
             }
-            Input::Message(envelope) => hear_neighbour(envelope, task, cx),
-            Input::Reply(Reply(Ok(returned))) => self.take_reply(returned, task, cx)?,
-            Input::Reconnected(Some(peer)) => {
+            ReplicaInput::Message(envelope) => hear_neighbour(envelope, task, cx),
+            ReplicaInput::Reply(ReplicaReply(Ok(returned))) => {
+                self.take_reply(returned, task, cx)?
+            }
+            ReplicaInput::Reconnected(Some(peer)) => {
                 self.reconnect_follower(peer, cx);
                 reconnect_channels(task, cx, |other| {
                     cx.record.tasks[other.0].primary.replica == peer
                 });
             }
-            Input::Reconnected(None) => self.repeat_to_supervisor(),
-            Input::Query(number, key) => self.unanswered.push((number, key)),
+            ReplicaInput::Reconnected(None) => self.repeat_to_supervisor(),
+            ReplicaInput::Query(number, key) => self.unanswered.push((number, key)),
             _ => {}
         }
         Ok(())
@@ -38,7 +42,7 @@ impl Primary {
         &mut self,
         old: &JobRecord,
         task: &mut Task,
-        cx: &mut Context,
+        cx: &mut ReplicaContext,
     ) {
         self.log.retain(|follower| follower == JOURNAL || cx.own().names(follower));
         self.joining.take_record(cx);
@@ -48,7 +52,7 @@ impl Primary {
         }
         // The end of a checkpoint ends alignment and withholding.
         let pending = cx.record.pending.map(|pending| pending.id);
-        self.approach.take_if(|approach| Some(approach.id) != pending);
+        self.aligning.take_if(|aligning| Some(aligning.id) != pending);
         if self.snapshot.take_if(|snapshot| Some(snapshot.id()) != pending).is_some() {
             task.logic.each_table(|table| table.begin_capture(None));
         }
@@ -62,14 +66,14 @@ impl Primary {
         self.snapshot.iter_mut().for_each(|snapshot| snapshot.told = false);
     }
 
-    fn reconnect_follower(&mut self, follower: ReplicaId, cx: &mut Context) {
+    fn reconnect_follower(&mut self, follower: ReplicaId, cx: &mut ReplicaContext) {
         self.log.reconnect(follower);
         if cx.own().joiner(follower).is_some() && !self.log.waits_for(follower) {
             cx.send(follower, Message::Hail);
         }
     }
 
-    fn hear_follower(&mut self, envelope: Envelope<Message>, cx: &mut Context) {
+    fn hear_follower(&mut self, envelope: Envelope<Message>, cx: &mut ReplicaContext) {
         let Envelope { from, fence, body, .. } = envelope;
         match body {
             Message::Held(index) if fence == cx.fence() => self.log.hold(from, index),
@@ -88,7 +92,7 @@ impl Primary {
         &mut self,
         returned: Returned,
         task: &mut Task,
-        cx: &mut Context,
+        cx: &mut ReplicaContext,
     ) -> Result<(), Stop> {
         match (returned, &mut self.journal, &mut self.snapshot) {
             (Returned::Logic(answer), ..) => task.logic.answer(answer),
@@ -106,7 +110,7 @@ impl Primary {
 
 /// Takes a message from the other end of a channel, if that is still the primary there. One from
 /// a primary that we have not heard of is dropped too: we greet it when we do.
-fn hear_neighbour(envelope: Envelope<Message>, task: &mut Task, cx: &Context) {
+fn hear_neighbour(envelope: Envelope<Message>, task: &mut Task, cx: &ReplicaContext) {
     let Envelope { task: other, fence, body, .. } = envelope;
     let is_current = fence.generation == cx.record.generation
         && other.0 < cx.record.tasks.len()
@@ -114,9 +118,10 @@ fn hear_neighbour(envelope: Envelope<Message>, task: &mut Task, cx: &Context) {
     if !is_current {
         return Probe::OldEpochRejected.hit();
     }
-    let layout = cx.stage.plan.task(cx.task);
-    let joins =
-        |links: &[Link], channel: usize| links.get(channel).is_some_and(|it| it.task == other);
+    let layout = cx.deployment.plan.task(cx.task);
+    let joins = |links: &[ChannelEnd], channel: usize| {
+        links.get(channel).is_some_and(|it| it.task == other)
+    };
     match body {
         Message::Data { channel, barrier, run } if joins(&layout.inputs, channel) => {
             let inbox = &mut task.inboxes[channel];
@@ -133,8 +138,8 @@ fn hear_neighbour(envelope: Envelope<Message>, task: &mut Task, cx: &Context) {
     }
 }
 
-fn reconnect_channels(task: &mut Task, cx: &Context, is_new: impl Fn(TaskId) -> bool) {
-    let layout = cx.stage.plan.task(cx.task);
+fn reconnect_channels(task: &mut Task, cx: &ReplicaContext, is_new: impl Fn(TaskId) -> bool) {
+    let layout = cx.deployment.plan.task(cx.task);
     let inputs = layout.inputs.iter().zip(&mut task.inboxes);
     inputs.filter(|(link, _)| is_new(link.task)).for_each(|(_, inbox)| inbox.repeat());
     let outputs = layout.outputs.iter().zip(&mut task.outboxes);

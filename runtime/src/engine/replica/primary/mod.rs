@@ -16,23 +16,23 @@ use standfast_replication::{
 
 use self::vitals::Marks;
 pub(crate) use self::vitals::{Blocker, Vitals};
-use super::checkpointing::{Approach, Snapshotting, waits_for_token};
+use super::checkpointing::{Aligning, Capturing, waits_for_token};
 use super::joining::Joining;
 use super::journaling::{JOURNAL, Journaling};
 use super::standby::diverged;
-use super::{Context, Message, Notification, Returned, Stop, Worked};
+use super::{Message, Notification, ReplicaContext, Returned, Stop, Worked};
 use crate::base::codec::Packet;
 use crate::base::error::Result;
-use crate::dataflow::logic::{Asks, Counters, Standing, View};
+use crate::dataflow::logic::{Counters, IoRequests, LogicStatus, PrimaryView};
 use crate::engine::store::Recovered;
-use crate::engine::task::{CutMark, Entry, Form, Pace, Replayed, Task};
+use crate::engine::task::{CutMark, Entry, EntryForm, Pace, Replayed, Task};
 
 /// A busy task seals at least this often, as long as its followers keep up.
 const ENTRY_SPAN: Duration = Duration::from_millis(1);
 /// With this many entries uncommitted, the open one grows instead of being sealed.
 const PIPELINE: u64 = 2;
 /// With this many deleted rows remembered, a task asks for the checkpoint that frees them.
-const MANY_GRAVES: usize = 1 << 20;
+const MANY_TOMBSTONES: usize = 1 << 20;
 
 /// The supervisor hears of no more dead letters than this, so that they cannot swamp it.
 const LETTER_EVENTS_PER_SECOND: u64 = 100;
@@ -56,8 +56,8 @@ pub(super) struct Primary {
     released: Option<Release>,
     /// The cut of the latest completed checkpoint of this generation.
     covered: CutMark,
-    approach: Option<Approach>,
-    snapshot: Option<Snapshotting>,
+    aligning: Option<Aligning>,
+    snapshot: Option<Capturing>,
     /// Whether a poison record was met since the last cut.
     poisoned: bool,
     /// How many dead letters there have been since this time.
@@ -74,8 +74,13 @@ pub(super) struct Primary {
 }
 
 impl Primary {
-    pub(super) fn promoted(log: Log<Entry>, task: &Task, cx: &mut Context, seed: u64) -> Self {
-        tracing::debug!(task = %cx.stage.plan.name(cx.task), fence = %cx.fence(), "taking over as primary");
+    pub(super) fn promoted(
+        log: Log<Entry>,
+        task: &Task,
+        cx: &mut ReplicaContext,
+        seed: u64,
+    ) -> Self {
+        tracing::debug!(task = %cx.deployment.plan.name(cx.task), fence = %cx.fence(), "taking over as primary");
         let mut primary = Self {
             log,
             journal: None,
@@ -84,7 +89,7 @@ impl Primary {
             unreleased: VecDeque::new(),
             released: None,
             covered: task.cut.clone(),
-            approach: None,
+            aligning: None,
             snapshot: None,
             poisoned: false,
             letters_told: (cx.now, 0),
@@ -104,7 +109,7 @@ impl Primary {
     pub(super) fn from_journal(
         recovered: Recovered,
         task: &Task,
-        cx: &mut Context,
+        cx: &mut ReplicaContext,
         seed: u64,
     ) -> Self {
         let mut entries = Entries::above(task.entry);
@@ -123,7 +128,7 @@ impl Primary {
     pub(super) fn work(
         &mut self,
         task: &mut Task,
-        cx: &mut Context,
+        cx: &mut ReplicaContext,
         pace: Pace<'_>,
     ) -> Result<Worked, Stop> {
         if !self.replayed {
@@ -134,8 +139,8 @@ impl Primary {
         self.release(task, cx);
         let intake = self.intake(task, cx);
         let units = self.advance(task, cx, pace)?;
-        let (standing, changed) = self.drive(task, cx)?;
-        let mut worked = Worked { units, busy: units > 0 || changed, deadline: standing.deadline };
+        let (logic, changed) = self.drive(task, cx)?;
+        let mut worked = Worked { units, busy: units > 0 || changed, deadline: logic.deadline };
         if !task.is_mid_record() {
             self.end_entry(task, cx, pace, &mut worked)?;
         }
@@ -147,7 +152,7 @@ impl Primary {
         self.pump(task, cx);
         worked.busy |= self.intake(task, cx) != intake;
         self.answer_queries(task, cx);
-        self.report(task, standing, cx);
+        self.report(task, logic, cx);
         let retry = self.journal.as_ref().and_then(|journal| journal.deadline(cx.now));
         worked.deadline = worked.deadline.into_iter().chain(retry).filter(|&at| at > cx.now).min();
         Ok(worked)
@@ -156,7 +161,7 @@ impl Primary {
     fn replay(
         &mut self,
         task: &mut Task,
-        cx: &mut Context,
+        cx: &mut ReplicaContext,
         pace: Pace<'_>,
     ) -> Result<Worked, Stop> {
         let mut worked = Worked { busy: true, ..Worked::default() };
@@ -185,56 +190,56 @@ impl Primary {
     }
 
     /// Whether state must stay as it is, because the job's last checkpoint holds it.
-    fn is_frozen(task: &Task, cx: &Context) -> bool {
+    fn is_frozen(task: &Task, cx: &ReplicaContext) -> bool {
         cx.record.stopped
             || cx.record.pending.is_some_and(|last| last.last && last.id == task.cut.id)
     }
 
     fn is_cutting(&self) -> bool {
-        self.approach.as_ref().is_some_and(Approach::has_arrived)
+        self.aligning.as_ref().is_some_and(Aligning::has_arrived)
     }
 
     /// Whether the task may work at all, and whether its logic wants input.
-    fn intake(&self, task: &Task, cx: &Context) -> (bool, bool) {
+    fn intake(&self, task: &Task, cx: &ReplicaContext) -> (bool, bool) {
         let paused = Self::is_frozen(task, cx) || self.is_cutting() || !self.has_room(task, cx);
         (!paused, task.logic.accepts_input())
     }
 
-    fn advance(&mut self, task: &mut Task, cx: &mut Context, pace: Pace<'_>) -> Result<u64> {
+    fn advance(&mut self, task: &mut Task, cx: &mut ReplicaContext, pace: Pace<'_>) -> Result<u64> {
         let paused = !self.intake(task, cx).0;
         // A channel that is picked has had its turn, even if nothing is taken from it.
         if pace.stride == 0 || (paused && !task.is_mid_record()) {
             return Ok(0);
         }
         let past = task.cut.id.max(cx.record.ended());
-        let aligned = self.approach.as_ref().is_some_and(|approach| approach.aligned);
+        let aligned = self.aligning.as_ref().is_some_and(|aligning| aligning.aligned);
         let channel = self.pick_channel(task, past).filter(|_| !aligned && !paused);
         let dice = (cx.now, self.random.u64(..));
         task.work(channel, past, dice, cx.own().guarded, pace)
     }
 
-    /// Lets the logic make calls. Returns its standing, and whether it has made more work.
-    fn drive(&mut self, task: &mut Task, cx: &mut Context) -> Result<(Standing, bool)> {
+    /// Lets the logic make calls. Returns its status, and whether it has made more work.
+    fn drive(&mut self, task: &mut Task, cx: &mut ReplicaContext) -> Result<(LogicStatus, bool)> {
         let Some(released) = &self.released else {
             return Ok((
-                Standing { opening: true, holds_records: true, ..Standing::default() },
+                LogicStatus { opening: true, holds_records: true, ..LogicStatus::default() },
                 false,
             ));
         };
-        let mut asks = Asks::default();
-        let standing = task.drive(View {
+        let mut requests = IoRequests::default();
+        let logic = task.drive(PrimaryView {
             now: cx.now,
             record: &cx.record,
             committed: released.entry,
             frozen: Self::is_frozen(task, cx),
             cutting: self.is_cutting()
                 && cx.record.pending.is_some_and(|it| waits_for_token(it, cx)),
-            asks: &mut asks,
+            requests: &mut requests,
         })?;
-        for call in asks.calls {
+        for call in requests.calls {
             cx.call(false, async { Returned::Logic(call.await) });
         }
-        asks.setbacks.into_iter().for_each(|error| cx.notify(Notification::Retrying(error)));
+        requests.retries.into_iter().for_each(|error| cx.notify(Notification::Retrying(error)));
         for letter in task.set_aside.drain(..) {
             self.poisoned |= cx.own().guarded;
             if cx.now - self.letters_told.0 >= Duration::from_secs(1) {
@@ -245,14 +250,14 @@ impl Primary {
                 cx.notify(Notification::SetAside(letter));
             }
         }
-        Ok((standing, asks.changed || asks.again))
+        Ok((logic, requests.changed || requests.again))
     }
 
     /// Seals the open entry if it is time to: for a cut, for a join, or for its own sake.
     fn end_entry(
         &mut self,
         task: &mut Task,
-        cx: &mut Context,
+        cx: &mut ReplicaContext,
         pace: Pace<'_>,
         worked: &mut Worked,
     ) -> Result<()> {
@@ -271,8 +276,8 @@ impl Primary {
         if cut.is_some() {
             let journal_from = self.journal.as_ref().map_or(0, Journaling::next_segment);
             let poisoned = std::mem::take(&mut self.poisoned);
-            self.snapshot = Some(Snapshotting::new(task, journal_from, poisoned, cx)?);
-            self.approach = None;
+            self.snapshot = Some(Capturing::new(task, journal_from, poisoned, cx)?);
+            self.aligning = None;
             worked.busy = true;
         }
         if self.joining.is_due() && !task.has_changed() {
@@ -283,23 +288,28 @@ impl Primary {
         Ok(())
     }
 
-    fn due_cut(&mut self, task: &Task, cx: &Context, worked: &mut Worked) -> Option<CheckpointId> {
+    fn due_cut(
+        &mut self,
+        task: &Task,
+        cx: &ReplicaContext,
+        worked: &mut Worked,
+    ) -> Option<CheckpointId> {
         let pending = cx.record.pending.filter(|pending| pending.id > task.cut.id)?;
-        let approach = self.approach.get_or_insert_with(|| Approach::new(pending.id, cx.now));
-        let had_arrived = approach.has_arrived();
-        let Err(again) = approach.check(pending, task, cx) else { return Some(pending.id) };
-        worked.busy |= approach.has_arrived() != had_arrived;
+        let aligning = self.aligning.get_or_insert_with(|| Aligning::new(pending.id, cx.now));
+        let had_arrived = aligning.has_arrived();
+        let Err(again) = aligning.check(pending, task, cx) else { return Some(pending.id) };
+        worked.busy |= aligning.has_arrived() != had_arrived;
         worked.deadline = worked.deadline.into_iter().chain(again).filter(|&at| at > cx.now).min();
         None
     }
 
-    fn form(&self, cx: &Context) -> Form {
+    fn form(&self, cx: &ReplicaContext) -> EntryForm {
         match cx.mode() {
-            Mode::Passive | Mode::Changelog => Form::Delta,
-            Mode::Active if self.joining.is_copying() => Form::Delta,
-            Mode::Active => Form::Mirrored,
-            Mode::UpstreamBackup => Form::Decisions,
-            Mode::None => Form::Nothing,
+            Mode::Passive | Mode::Changelog => EntryForm::Delta,
+            Mode::Active if self.joining.is_copying() => EntryForm::Delta,
+            Mode::Active => EntryForm::Mirrored,
+            Mode::UpstreamBackup => EntryForm::Decisions,
+            Mode::None => EntryForm::Nothing,
         }
     }
 
@@ -312,7 +322,7 @@ impl Primary {
         });
     }
 
-    fn ship(&mut self, cx: &mut Context) {
+    fn ship(&mut self, cx: &mut ReplicaContext) {
         self.log.ship(|follower, append| match &mut self.journal {
             Some(journal) => journal.enqueue(append),
             None => {
@@ -324,7 +334,7 @@ impl Primary {
     }
 
     /// The commit rule: lets out what committed entries hold. Returns whether there was any.
-    fn release(&mut self, task: &mut Task, cx: &Context) -> bool {
+    fn release(&mut self, task: &mut Task, cx: &ReplicaContext) -> bool {
         let keeps_log = cx.mode() == Mode::UpstreamBackup;
         self.log.trim(if keeps_log { self.covered.entry } else { task.entry });
         let early = Bug::ReleaseBeforeCommit.is_planted();
@@ -342,14 +352,14 @@ impl Primary {
     }
 
     /// Notes that the task's last cut is in a completed checkpoint, if it is.
-    fn cover(&mut self, task: &Task, cx: &Context) {
+    fn cover(&mut self, task: &Task, cx: &ReplicaContext) {
         if cx.record.latest_own() == Some(task.cut.id) && self.covered.id != task.cut.id {
             self.covered = task.cut.clone();
             self.journal.iter_mut().for_each(Journaling::cover);
         }
     }
 
-    fn answer_queries(&mut self, task: &mut Task, cx: &mut Context) {
+    fn answer_queries(&mut self, task: &mut Task, cx: &mut ReplicaContext) {
         let entry = if task.has_changed() { task.entry.next() } else { task.entry };
         for (number, key) in self.unanswered.drain(..) {
             self.answers.push((entry, Notification::Answer(number, task.logic.query(&key))));
@@ -359,15 +369,15 @@ impl Primary {
         safe.for_each(|(_, answer)| cx.notify(answer));
     }
 
-    fn report(&mut self, task: &mut Task, standing: Standing, cx: &mut Context) {
-        let ready = self.released.is_some() && !standing.opening;
+    fn report(&mut self, task: &mut Task, logic: LogicStatus, cx: &mut ReplicaContext) {
+        let ready = self.released.is_some() && !logic.opening;
         let committed = self.unreleased.is_empty() && !task.has_changed();
         let (pinned_bytes, budget) = (self.pinned_bytes(task, cx), cx.config().outbox_bytes);
-        let mut graves = 0;
-        task.logic.each_table(|table| graves += table.graves());
-        let wants = standing.wants_checkpoint
+        let mut tombstones = 0;
+        task.logic.each_table(|table| tombstones += table.tombstones());
+        let wants = logic.wants_checkpoint
             || pinned_bytes >= budget / 2
-            || graves >= MANY_GRAVES
+            || tombstones >= MANY_TOMBSTONES
             || self.journal.as_ref().is_some_and(Journaling::is_long);
         if pinned_bytes >= budget / 2 {
             Probe::CheckpointAskedFor.hit();
@@ -375,15 +385,12 @@ impl Primary {
         let was = self.told.clone().unwrap_or_default();
         let status = Status {
             ready,
-            settled: ready && !standing.holds_old_tokens,
+            settled: ready && !logic.holds_old_tokens,
             finished: was.finished
-                || (committed
-                    && task.clock.has_ended()
-                    && !task.is_due()
-                    && !standing.holds_records),
-            flushed: ready && cx.record.stopped && committed && !standing.holds_tokens,
+                || (committed && task.clock.has_ended() && !task.is_due() && !logic.holds_records),
+            flushed: ready && cx.record.stopped && committed && !logic.holds_tokens,
             wants_checkpoint: wants.then(|| cx.record.latest().map(|it| it.id).unwrap_or_default()),
-            starved: standing.starved || (pinned_bytes > 0 && self.kept_bytes(task) >= budget),
+            starved: logic.starved || (pinned_bytes > 0 && self.kept_bytes(task) >= budget),
             joined: self.joining.joined(&self.log).into_iter().collect(),
         };
         if self.told.as_ref() != Some(&status) {

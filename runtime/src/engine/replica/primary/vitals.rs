@@ -10,7 +10,7 @@ use super::Primary;
 use crate::base::time::Timestamp;
 use crate::dataflow::logic::Counters;
 use crate::dataflow::shape::Role;
-use crate::engine::replica::Context;
+use crate::engine::replica::ReplicaContext;
 use crate::engine::task::Task;
 
 /// With this many samples unconsumed, the delay is that of the oldest anyway.
@@ -66,8 +66,12 @@ impl Marks {
 }
 
 impl Primary {
-    pub(in crate::engine::replica) fn blocker(&self, task: &Task, cx: &Context) -> Option<Blocker> {
-        let outputs = &cx.stage.plan.task(cx.task).outputs;
+    pub(in crate::engine::replica) fn blocker(
+        &self,
+        task: &Task,
+        cx: &ReplicaContext,
+    ) -> Option<Blocker> {
+        let outputs = &cx.deployment.plan.task(cx.task).outputs;
         if self.has_room(task, cx) {
             (!task.logic.accepts_input()).then_some(Blocker::Outside)
         } else if !self.is_quorate(cx) {
@@ -87,9 +91,9 @@ impl Primary {
     pub(in crate::engine::replica) fn vitals(
         &mut self,
         task: &mut Task,
-        cx: &Context,
+        cx: &ReplicaContext,
     ) -> Option<Vitals> {
-        let (plan, counters) = (&cx.stage.plan, self.counters()?);
+        let (plan, counters) = (&cx.deployment.plan, self.counters()?);
         let mut state_rows = 0;
         task.logic.each_table(|table| state_rows += table.rows());
         let queued = task.inboxes.iter().map(|inbox| inbox.queue().bytes_from(inbox.consumed()));

@@ -9,44 +9,46 @@ use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use standfast_replication::{HostId, Intent, ReplicaId, Term, Time};
 
-use super::wire::Word;
+use super::wire::NodeMessage;
 use crate::base::codec::Packet;
 use crate::base::error::Result;
 use crate::base::event::Event;
 use crate::driver::Shared;
-use crate::engine::coordinator::{Coordinator, Effect, Request, Stimulus, Stored};
-use crate::engine::replica::Input;
+use crate::engine::coordinator::{
+    Coordinator, CoordinatorEffect, CoordinatorInput, Request, StoreReply,
+};
+use crate::engine::replica::ReplicaInput;
 
 /// What the node has to do for its coordinator.
 pub(super) enum Duty {
     Lead(Term),
-    Tell(HostId, Word),
-    TellAll(Word),
+    Tell(HostId, NodeMessage),
+    TellAll(NodeMessage),
     Resign,
     End(Result<()>),
 }
 
 pub(super) enum Finished {
-    Call(Stored),
+    Call(StoreReply),
     /// A node's request, with its answer unless it was cancelled.
     Request((HostId, u64), Option<Result<Packet>>),
 }
 
-pub(super) struct Office {
+pub(super) struct Leadership {
     coordinator: Coordinator,
     shared: Arc<Shared>,
     hosts: BTreeSet<HostId>,
     pending: FuturesUnordered<BoxFuture<'static, Finished>>,
     requests: BTreeMap<(HostId, u64), AbortHandle>,
     /// What a node that connects has to be told.
-    record: Option<Word>,
+    record: Option<NodeMessage>,
     started: bool,
     /// A decision is not news until it is in force. Without etcd it may never be.
     unannounced: Vec<Event>,
     duties: Vec<Duty>,
 }
 
-impl Office {
+impl Leadership {
     pub(super) fn new(coordinator: Coordinator, shared: Arc<Shared>) -> Self {
         let (hosts, pending, requests, unannounced, duties) = Default::default();
         Self {
@@ -62,8 +64,8 @@ impl Office {
         }
     }
 
-    fn stimulate(&mut self, stimulus: Stimulus) {
-        self.coordinator.handle(stimulus, self.shared.clock.now());
+    fn tell_coordinator(&mut self, input: CoordinatorInput) {
+        self.coordinator.handle(input, self.shared.clock.now());
     }
 
     /// Tells the coordinator which nodes it has, and what they mean to do.
@@ -73,28 +75,39 @@ impl Office {
         intents: impl Iterator<Item = (HostId, Intent)>,
     ) {
         let old = std::mem::replace(&mut self.hosts, hosts.clone());
-        hosts.difference(&old).for_each(|&host| self.stimulate(Stimulus::HostUp(host)));
-        old.difference(&hosts).for_each(|&host| self.stimulate(Stimulus::HostDown(host, None)));
+        hosts
+            .difference(&old)
+            .for_each(|&host| self.tell_coordinator(CoordinatorInput::HostUp(host)));
+        old.difference(&hosts)
+            .for_each(|&host| self.tell_coordinator(CoordinatorInput::HostDown(host, None)));
         for (host, intent) in intents {
             match intent {
-                Intent::Leave if self.record.is_some() => self.stimulate(Stimulus::Leaving(host)),
-                Intent::StopAll if self.record.is_some() => self.stimulate(Stimulus::Stop),
+                Intent::Leave if self.record.is_some() => {
+                    self.tell_coordinator(CoordinatorInput::Leaving(host))
+                }
+                Intent::StopAll if self.record.is_some() => {
+                    self.tell_coordinator(CoordinatorInput::Stop)
+                }
                 _ => {}
             }
         }
     }
 
     /// What a node that has just connected may have missed.
-    pub(super) fn briefing(&self) -> impl Iterator<Item = Word> + use<> {
-        self.record.clone().into_iter().chain(self.started.then_some(Word::Started))
+    pub(super) fn briefing(&self) -> impl Iterator<Item = NodeMessage> + use<> {
+        self.record.clone().into_iter().chain(self.started.then_some(NodeMessage::Started))
     }
 
-    pub(super) fn hear(&mut self, from: HostId, word: Word) {
-        match word {
-            Word::Notification(envelope) => self.stimulate(Stimulus::Notification(envelope)),
-            Word::Dead(replicas, culprit) => self.stimulate(Stimulus::Dead(replicas, culprit)),
-            Word::Request(number, request) => self.take_request((from, number), request),
-            Word::Cancel(number) => {
+    pub(super) fn hear(&mut self, from: HostId, message: NodeMessage) {
+        match message {
+            NodeMessage::Notification(envelope) => {
+                self.tell_coordinator(CoordinatorInput::Notification(envelope))
+            }
+            NodeMessage::Dead(replicas, culprit) => {
+                self.tell_coordinator(CoordinatorInput::Dead(replicas, culprit))
+            }
+            NodeMessage::Request(number, request) => self.take_request((from, number), request),
+            NodeMessage::Cancel(number) => {
                 self.requests.remove(&(from, number)).iter().for_each(AbortHandle::abort)
             }
             _ => {}
@@ -107,7 +120,7 @@ impl Office {
         self.requests.insert(id, handle).iter().for_each(AbortHandle::abort);
         let finished = response.map(move |it| Finished::Request(id, it.ok().and_then(Result::ok)));
         self.pending.push(finished.boxed());
-        self.stimulate(Stimulus::Request(request, responder));
+        self.tell_coordinator(CoordinatorInput::Request(request, responder));
     }
 
     pub(super) async fn next(&mut self) -> Option<Finished> {
@@ -116,11 +129,11 @@ impl Office {
 
     pub(super) fn finish(&mut self, finished: Finished) {
         match finished {
-            Finished::Call(stored) => self.stimulate(Stimulus::Stored(stored)),
+            Finished::Call(stored) => self.tell_coordinator(CoordinatorInput::Reply(stored)),
             Finished::Request(_, None) => {}
             Finished::Request(id, Some(answer)) => {
                 self.requests.remove(&id);
-                self.duties.push(Duty::Tell(id.0, Word::Answer(id.1, answer)));
+                self.duties.push(Duty::Tell(id.0, NodeMessage::Answer(id.1, answer)));
             }
         }
     }
@@ -138,49 +151,60 @@ impl Office {
             effects.into_iter().for_each(|effect| self.perform(effect));
         }
         if self.coordinator.is_published() {
-            self.duties.extend(self.unannounced.drain(..).map(|it| Duty::TellAll(Word::Event(it))));
+            self.duties
+                .extend(self.unannounced.drain(..).map(|it| Duty::TellAll(NodeMessage::Event(it))));
         }
         std::mem::take(&mut self.duties)
     }
 
-    fn tell(&mut self, replica: ReplicaId, word: Word) {
-        self.duties.extend(self.shared.mesh.host_of(replica).map(|host| Duty::Tell(host, word)));
+    fn tell(&mut self, replica: ReplicaId, message: NodeMessage) {
+        self.duties.extend(self.shared.mesh.host_of(replica).map(|host| Duty::Tell(host, message)));
     }
 
-    fn perform(&mut self, effect: Effect) {
+    fn perform(&mut self, effect: CoordinatorEffect) {
         match effect {
-            Effect::Publish(record, stage) => {
+            CoordinatorEffect::Publish(record, deployment) => {
                 self.shared.mesh.route(&record);
                 if self.record.is_none() {
                     self.duties.push(Duty::Lead(record.term));
                 }
-                let word = Word::Record { record, shape: stage.plan.shape.clone(), job: stage.job };
-                self.duties.push(Duty::TellAll(self.record.insert(word).clone()));
+                let message = NodeMessage::Record {
+                    record,
+                    shape: deployment.plan.shape.clone(),
+                    job: deployment.job,
+                };
+                self.duties.push(Duty::TellAll(self.record.insert(message).clone()));
             }
-            Effect::Kill(replica) => self.tell(replica, Word::Kill(replica)),
-            Effect::Deliver(to, Input::Query(number, key)) => {
-                self.tell(to, Word::Query(to, number, key))
+            CoordinatorEffect::Kill(replica) => self.tell(replica, NodeMessage::Kill(replica)),
+            CoordinatorEffect::Deliver(to, ReplicaInput::Query(number, key)) => {
+                self.tell(to, NodeMessage::Query(to, number, key))
             }
-            Effect::Deliver(to, Input::Panic) => self.tell(to, Word::Panic(to)),
-            Effect::Deliver(..) | Effect::NeedHosts(_) => {}
-            Effect::Call(call) => {
+            CoordinatorEffect::Deliver(to, ReplicaInput::Panic) => {
+                self.tell(to, NodeMessage::Panic(to))
+            }
+            CoordinatorEffect::Deliver(..) | CoordinatorEffect::NeedHosts(_) => {}
+            CoordinatorEffect::Call(call) => {
                 self.pending.push(self.shared.start(call).map(Finished::Call).boxed())
             }
-            Effect::Event(
+            CoordinatorEffect::Event(
                 event @ (Event::Failover { .. }
                 | Event::Rollback { .. }
                 | Event::Unprotected { .. }
                 | Event::Protected { .. }
                 | Event::Recovered { .. }),
             ) => self.unannounced.push(event),
-            Effect::Event(event) => self.duties.push(Duty::TellAll(Word::Event(event))),
-            Effect::Started => {
-                self.started = true;
-                self.duties.push(Duty::TellAll(Word::Started));
+            CoordinatorEffect::Event(event) => {
+                self.duties.push(Duty::TellAll(NodeMessage::Event(event)))
             }
-            Effect::Released(host) => self.duties.push(Duty::Tell(host, Word::Over(Ok(())))),
-            Effect::Done(outcome) => self.duties.push(Duty::End(outcome)),
-            Effect::Deposed => self.duties.push(Duty::Resign),
+            CoordinatorEffect::Started => {
+                self.started = true;
+                self.duties.push(Duty::TellAll(NodeMessage::Started));
+            }
+            CoordinatorEffect::Released(host) => {
+                self.duties.push(Duty::Tell(host, NodeMessage::Over(Ok(()))))
+            }
+            CoordinatorEffect::Done(outcome) => self.duties.push(Duty::End(outcome)),
+            CoordinatorEffect::Deposed => self.duties.push(Duty::Resign),
         }
     }
 }

@@ -11,9 +11,9 @@ use super::worker::Worker;
 use crate::base::error::Result;
 use crate::base::event::TaskName;
 use crate::dataflow::graph::Plan;
-use crate::engine::replica::{Input, Replica, Stage};
+use crate::engine::replica::{Deployment, Replica, ReplicaInput};
 
-struct Tenant {
+struct Hosted {
     thread: HostId,
     name: TaskName,
 }
@@ -26,7 +26,7 @@ pub(super) struct Stuck {
     pub(super) task: Option<TaskName>,
 }
 
-pub(super) struct Crew {
+pub(super) struct WorkerPool {
     shared: Arc<Shared>,
     workers: BTreeMap<HostId, Worker>,
     last_thread: HostId,
@@ -34,10 +34,10 @@ pub(super) struct Crew {
     hang_timeout: Duration,
     next_tick: Time,
     /// The replicas that were started here, alive or not, for as long as the record names them.
-    tenants: BTreeMap<ReplicaId, Tenant>,
+    hosted: BTreeMap<ReplicaId, Hosted>,
 }
 
-impl Crew {
+impl WorkerPool {
     pub(super) fn new(shared: Arc<Shared>, plan: &Plan) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let replicas = plan.layout.tasks.len() * plan.hosts_needed();
@@ -48,47 +48,51 @@ impl Crew {
             threads: plan.config.threads.unwrap_or(cores.min(replicas)),
             hang_timeout: plan.config.hang_timeout,
             next_tick: Time(0),
-            tenants: BTreeMap::new(),
+            hosted: BTreeMap::new(),
         }
     }
 
     /// Starts the threads that are missing, so as to have `at_least` so many. Returns them.
-    pub(super) fn hire(&mut self, at_least: usize) -> Result<Vec<HostId>> {
+    pub(super) fn spawn_missing(&mut self, at_least: usize) -> Result<Vec<HostId>> {
         self.threads = self.threads.max(at_least);
-        let mut hired = Vec::new();
+        let mut spawned = Vec::new();
         while self.workers.len() < self.threads {
             self.last_thread = self.last_thread.next();
             self.workers.insert(self.last_thread, Worker::spawn(&self.shared)?);
-            hired.push(self.last_thread);
+            spawned.push(self.last_thread);
         }
-        Ok(hired)
+        Ok(spawned)
     }
 
     /// Makes the replicas here match `record`, and returns the new ones. A record's hosts are this
-    /// crew's threads, unless it is one `node` of a cluster.
+    /// pool's threads, unless it is one `node` of a cluster.
     pub(super) fn apply(
         &mut self,
         record: &Arc<JobRecord>,
-        stage: &Arc<Stage>,
+        deployment: &Arc<Deployment>,
         node: Option<HostId>,
     ) -> Vec<ReplicaId> {
         let named: BTreeSet<_> = record.seats().map(|(_, seat)| seat.replica).collect();
-        let gone = self.tenants.extract_if(.., |replica, _| !named.contains(replica));
+        let gone = self.hosted.extract_if(.., |replica, _| !named.contains(replica));
         gone.for_each(|(replica, _)| self.shared.kill(replica));
-        self.shared.addresses.iter().for_each(|it| it.deliver(Input::Record(record.clone())));
-        self.shared.board.show(record.clone(), stage.plan.clone());
+        self.shared
+            .addresses
+            .iter()
+            .for_each(|it| it.deliver(ReplicaInput::Record(record.clone())));
+        self.shared.board.show(record.clone(), deployment.plan.clone());
 
         // Replicas start only once all of them can be reached, so that no greeting is lost.
         let mut starts = Vec::new();
         for (task, seat) in record.seats().filter(|(_, it)| node.is_none_or(|node| it.host == node))
         {
-            if self.tenants.contains_key(&seat.replica) {
+            if self.hosted.contains_key(&seat.replica) {
                 continue;
             }
             let thread = if node.is_some() { self.idlest() } else { seat.host };
-            self.tenants.insert(seat.replica, Tenant { thread, name: stage.plan.name(task) });
+            self.hosted.insert(seat.replica, Hosted { thread, name: deployment.plan.name(task) });
             let seed = fastrand::u64(..);
-            let replica = Replica::new(seat.replica, task, stage.clone(), record.clone(), seed);
+            let replica =
+                Replica::new(seat.replica, task, deployment.clone(), record.clone(), seed);
             let worker = self.workers.get(&thread);
             starts.extend(worker.map(|it| (seat.replica, thread, it.admit(replica, &self.shared))));
         }
@@ -98,15 +102,14 @@ impl Crew {
     }
 
     fn idlest(&self) -> HostId {
-        let load =
-            |thread: &HostId| self.tenants.values().filter(|it| it.thread == *thread).count();
+        let load = |thread: &HostId| self.hosted.values().filter(|it| it.thread == *thread).count();
         self.workers.keys().copied().min_by_key(load).unwrap_or_default()
     }
 
     /// The replicas that have ended here, though the record still names them.
     #[cfg(feature = "cluster")]
     pub(super) fn dead(&self) -> Vec<ReplicaId> {
-        self.tenants.keys().copied().filter(|it| !self.shared.addresses.contains_key(it)).collect()
+        self.hosted.keys().copied().filter(|it| !self.shared.addresses.contains_key(it)).collect()
     }
 
     /// When [`Self::watch`] is next due.
@@ -127,17 +130,17 @@ impl Crew {
         let limit = self.hang_timeout.div_duration_f64(tick).ceil() as u32;
         let stuck = self.workers.extract_if(.., |_, worker| worker.silence() >= limit);
         let abandon = |(thread, worker): (HostId, Worker)| {
-            let tenants = self.tenants.iter().filter(|(_, tenant)| tenant.thread == thread);
-            tenants.for_each(|(&replica, _)| self.shared.kill(replica));
+            let hosted = self.hosted.iter().filter(|(_, hosted)| hosted.thread == thread);
+            hosted.for_each(|(&replica, _)| self.shared.kill(replica));
             let culprit = worker.occupant();
-            let task = culprit.and_then(|it| self.tenants.get(&it)).map(|it| it.name.clone());
+            let task = culprit.and_then(|it| self.hosted.get(&it)).map(|it| it.name.clone());
             Stuck { thread, culprit, task }
         };
         stuck.map(abandon).collect()
     }
 
     pub(super) fn shut_down(self, deadline: Instant) {
-        self.tenants.keys().for_each(|&replica| self.shared.kill(replica));
+        self.hosted.keys().for_each(|&replica| self.shared.kill(replica));
         let threads: Vec<_> = self.workers.into_values().map(Worker::dismiss).collect();
         threads.into_iter().for_each(|thread| thread.join(deadline));
     }

@@ -12,9 +12,9 @@ use crate::dataflow::logic::{Logic, Relay, Setup};
 use crate::dataflow::shape::{Role, Routing};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct NodeId(pub(crate) usize);
+pub(crate) struct VertexId(pub(crate) usize);
 
-/// How records of one type get to a node that heads a task.
+/// How records of one type get to a vertex that heads a task.
 #[derive(Clone, Copy)]
 pub(crate) struct Wire {
     pub(crate) routing: Routing,
@@ -46,26 +46,26 @@ pub(crate) type MakeLogic = Arc<dyn Fn(&Setup<'_>, AnyNext) -> Box<dyn Logic> + 
 pub(crate) type MakeStep = Arc<dyn Fn(&str, AnyNext) -> AnyNext + Send + Sync>;
 
 #[derive(Clone)]
-pub(crate) enum Kind {
+pub(crate) enum VertexKind {
     /// Heads tasks of its own.
     Head(Role, MakeLogic),
     /// Runs inside the task before it, unless it has a relay to head it and fusing is off.
     Step(MakeStep, Option<MakeLogic>),
 }
 
-impl Kind {
+impl VertexKind {
     pub(crate) fn relay<T: Data>() -> MakeLogic {
         Arc::new(|_, next| Box::new(Relay::<T>::new(next.typed())))
     }
 }
 
 #[derive(Clone)]
-pub(crate) struct Node {
+pub(crate) struct Vertex {
     pub(crate) name: String,
-    pub(crate) kind: Kind,
-    pub(crate) inputs: Vec<NodeId>,
+    pub(crate) kind: VertexKind,
+    pub(crate) inputs: Vec<VertexId>,
     pub(crate) wire: Wire,
-    /// Joins the consumers of this node's output.
+    /// Joins the consumers of this vertex's output.
     pub(crate) tee: fn(Vec<AnyNext>) -> AnyNext,
     /// Whether its output may go unused.
     pub(crate) discarded: bool,
@@ -77,8 +77,13 @@ pub(crate) struct Node {
     pub(crate) function: Option<Arc<dyn Any + Send + Sync>>,
 }
 
-impl Node {
-    pub(crate) fn new<Out: Data>(name: &str, kind: Kind, inputs: &[NodeId], wire: Wire) -> Self {
+impl Vertex {
+    pub(crate) fn new<Out: Data>(
+        name: &str,
+        kind: VertexKind,
+        inputs: &[VertexId],
+        wire: Wire,
+    ) -> Self {
         Self {
             name: name.to_owned(),
             kind,
@@ -102,20 +107,24 @@ impl Node {
         let logic: MakeLogic = Arc::new(move |setup, next| {
             Box::new(SourceLogic::new(source.clone(), setup, next.typed()))
         });
-        let (kind, wire) = (Kind::Head(Role::Source, logic), Wire::forward::<S::Record>());
+        let (kind, wire) = (VertexKind::Head(Role::Source, logic), Wire::forward::<S::Record>());
         Self { parallel, guarantee, ..Self::new::<S::Record>(name, kind, &[], wire) }
     }
 
-    pub(crate) fn sink<T: Data>(name: &str, inputs: &[NodeId], sink: impl Sink<T>) -> Self {
+    pub(crate) fn sink<T: Data>(name: &str, inputs: &[VertexId], sink: impl Sink<T>) -> Self {
         let (guarantee, sink) = (sink.guarantee(), Arc::new(sink));
         let logic: MakeLogic =
             Arc::new(move |setup, _| Box::new(SinkLogic::new(sink.clone(), setup)));
-        let node =
-            Self::new::<()>(name, Kind::Head(Role::Sink, logic), inputs, Wire::forward::<T>());
-        Self { guarantee, discarded: true, ..node }
+        let vertex = Self::new::<()>(
+            name,
+            VertexKind::Head(Role::Sink, logic),
+            inputs,
+            Wire::forward::<T>(),
+        );
+        Self { guarantee, discarded: true, ..vertex }
     }
 
     pub(crate) fn role(&self) -> Option<Role> {
-        if let Kind::Head(role, _) = self.kind { Some(role) } else { None }
+        if let VertexKind::Head(role, _) = self.kind { Some(role) } else { None }
     }
 }

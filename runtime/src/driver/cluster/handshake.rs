@@ -14,9 +14,9 @@ use tokio::task::JoinSet;
 
 use super::News;
 use super::etcd::Member;
-use super::tls::{Guard, Stream};
+use super::tls::{NodeTls, Stream};
 use super::wire::{self, Greeting, Hello, LARGEST_GREETING_BYTES};
-use crate::base::codec::{self, Kind, Packet};
+use crate::base::codec::{self, FrameKind, Packet};
 use crate::base::error::{Error, ErrorKind};
 
 /// With more, the oldest is dropped, so that silent strangers cannot keep a node out.
@@ -40,8 +40,8 @@ pub(super) enum Miss {
     Mismatch(Error),
 }
 
-pub(super) struct Door {
-    pub(super) guard: Guard,
+pub(super) struct Handshake {
+    pub(super) guard: NodeTls,
     pub(super) host: HostId,
     pub(super) node: String,
     pub(super) hello: Hello,
@@ -50,19 +50,19 @@ pub(super) struct Door {
     pub(super) halves: Mutex<HashMap<u64, oneshot::Sender<Stream>>>,
 }
 
-impl Door {
+impl Handshake {
     async fn greet(&self, stream: &mut Stream, link: u64) -> io::Result<()> {
         let hello = Packet::new(Hello { link, ..self.hello.clone() });
         let greeting =
             Greeting { version: wire::VERSION, node: self.node.clone(), host: self.host, hello };
         stream
-            .write_all(&codec::seal(Kind::Greeting, &greeting).map_err(io::Error::other)?)
+            .write_all(&codec::frame(FrameKind::Greeting, &greeting).map_err(io::Error::other)?)
             .await?;
         stream.flush().await
     }
 
     async fn hear(&self, stream: &mut Stream) -> io::Result<Greeting> {
-        wire::read(stream, (Kind::Greeting, LARGEST_GREETING_BYTES), self.patience).await
+        wire::read(stream, (FrameKind::Greeting, LARGEST_GREETING_BYTES), self.patience).await
     }
 
     pub(super) async fn dial(&self, member: &Member) -> Result<Connected, Miss> {
@@ -117,9 +117,10 @@ impl Door {
                 continue;
             };
             while handshakes.try_join_next().is_some() {}
-            let (door, news) = (self.clone(), news.clone());
+            let (handshake, news) = (self.clone(), news.clone());
             oldest_first.push_back(handshakes.spawn(async move {
-                let admitted = tokio::time::timeout(door.patience, door.admit(stream)).await;
+                let admitted =
+                    tokio::time::timeout(handshake.patience, handshake.admit(stream)).await;
                 match admitted.unwrap_or_else(|late| Err(late.into())) {
                     Ok(connected) => drop(connected.map(|it| news.send(News::Connected(it)))),
                     Err(error) => tracing::debug!(%from, %error, "a connection was refused"),
