@@ -28,6 +28,32 @@ impl Mode {
     pub fn has_followers(self) -> bool {
         matches!(self, Self::Passive | Self::Active | Self::UpstreamBackup)
     }
+
+    /// Whether those are keepers, which hold entries and no state.
+    pub fn has_keepers(self) -> bool {
+        self == Self::UpstreamBackup
+    }
+
+    /// Whether entries go to a journal in the store.
+    pub fn has_journal(self) -> bool {
+        self == Self::Changelog
+    }
+
+    /// Whether a lost primary can be replaced without a rollback.
+    pub fn can_fail_over(self) -> bool {
+        self.has_followers() || self.has_journal()
+    }
+
+    /// Whether a successor computes again, from decisions, where others apply deltas.
+    pub fn recomputes(self) -> bool {
+        matches!(self, Self::Active | Self::UpstreamBackup)
+    }
+
+    /// Whether a successor starts from the last checkpoint, and has its input sent again. Then
+    /// input is acknowledged, and the log is trimmed, only up to that checkpoint.
+    pub fn needs_input_resent(self) -> bool {
+        self == Self::UpstreamBackup
+    }
 }
 
 /// When a task cuts.
@@ -204,7 +230,7 @@ impl JobRecord {
 
     /// Whether journals hold all that every task has done.
     pub fn is_journaled(&self) -> bool {
-        !self.tasks.is_empty() && self.tasks.iter().all(|task| task.spec.mode == Mode::Changelog)
+        !self.tasks.is_empty() && self.tasks.iter().all(|task| task.spec.mode.has_journal())
     }
 
     /// Every replica, with its task.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures::channel::oneshot;
 use standfast::internal::{self, CoordinatorInput, Plan, ReplicaInput, Request};
-use standfast_replication::{HostId, Mode, ReplicaId, TaskId, Time};
+use standfast_replication::{HostId, ReplicaId, TaskId, Time};
 
 use super::network::{Address, Link};
 use super::{Step, World};
@@ -106,7 +106,7 @@ impl World<'_> {
             self.control.commits_early() && fault.task.is_none() && self.random.u8(..20) > 0;
         let fatal = matches!(fault.kind, Kind::Kill | Kind::Panic | Kind::Suspect | Kind::LoseNode);
         let is_last = |task: &standfast_replication::TaskRecord| {
-            task.in_sync.is_empty() && task.spec.mode != Mode::Changelog
+            task.in_sync.is_empty() && !task.spec.mode.has_journal()
         };
         let fit = suits.filter(|(task, it)| !(it.zombie || spares && fatal && is_last(task)));
         let fit: Vec<_> = fit.map(|(task, _)| task.primary.replica).collect();

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Action, Halt, Notice, Supervisor, Watch};
 use crate::{
-    Backoff, Bug, Chain, Epoch, HostId, Joiner, Mode, Probe, ReplicaId, Seat, Status, TaskId,
-    TaskRecord, TaskSpec, Time, invariant,
+    Backoff, Bug, Chain, Epoch, HostId, Joiner, Probe, ReplicaId, Seat, Status, TaskId, TaskRecord,
+    TaskSpec, Time, invariant,
 };
 
 /// Followers that fail more often than this are replaced ever more slowly.
@@ -127,7 +127,7 @@ impl Supervisor {
         let record = &mut self.record.tasks[task.0];
         record.in_sync.sort_by_key(|seat| self.leaving.contains(&seat.host));
         record.guarded |= matches!(cause, Cause::Panicked(_));
-        let successor = if record.spec.mode == Mode::Changelog {
+        let successor = if record.spec.mode.has_journal() {
             self.seat(&[], true)
         } else if record.in_sync.is_empty() {
             return self.roll_back(task, cause);
@@ -137,9 +137,7 @@ impl Supervisor {
         self.install(task, successor);
         // A keeper must load the checkpoint that is being named: a neighbour that fails a moment
         // later will, and can then resend nothing from before it.
-        if self.checkpoints.is_naming()
-            && self.record.tasks[task.0].spec.mode == Mode::UpstreamBackup
-        {
+        if self.checkpoints.is_naming() && self.record.tasks[task.0].spec.mode.has_keepers() {
             self.change_durably();
         }
         self.notify(Notice::Failover { task, fence: self.record.fence(task), cause });
@@ -228,7 +226,7 @@ impl Supervisor {
     pub(super) fn join(&mut self, task: TaskId, seat: Seat) {
         let from = self.newest_own().filter(|_| self.policy.join_from_checkpoint);
         let record = &mut self.record.tasks[task.0];
-        let from = from.filter(|_| record.spec.mode != Mode::UpstreamBackup);
+        let from = from.filter(|_| !record.spec.mode.has_keepers());
         record.joining.push(Joiner { seat, from });
         if Bug::ListBeforeWaiting.is_planted() {
             record.in_sync.push(seat);

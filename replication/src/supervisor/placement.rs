@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Cause, Supervisor};
-use crate::{HostId, Mode, Probe, Seat, TaskId, TaskRecord, Time};
+use crate::{HostId, Probe, Seat, TaskId, TaskRecord, Time};
 
 /// How replicas are laid out over the nodes of a cluster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,7 +70,7 @@ impl Supervisor {
     /// Whether a leaving host has a primary that only a new generation can move.
     pub fn is_stranded(&self) -> bool {
         let stranded = |task: &TaskRecord| {
-            task.spec.mode == Mode::None && self.leaving.contains(&task.primary.host)
+            !task.spec.mode.can_fail_over() && self.leaving.contains(&task.primary.host)
         };
         !self.leaving.is_empty() && self.record.tasks.iter().any(stranded)
     }
@@ -150,14 +150,14 @@ impl Supervisor {
         let (primary, mode) = (record.primary, record.spec.mode);
         let leaving = !loads.usable.contains(&primary.host);
         if !mode.has_followers() {
-            let moves = leaving && mode == Mode::Changelog;
+            let moves = leaving && mode.has_journal();
             if moves {
                 self.lose(primary.replica, Cause::Planned, now);
             }
             return moves;
         }
         // A keeper takes over only after loading and replaying, which balance is not worth.
-        let movable = leaving || mode != Mode::UpstreamBackup;
+        let movable = leaving || !mode.has_keepers();
         let suits_primary = |&host: &HostId| movable && loads.gains(primary.host, host, true);
         let followers = || record.in_sync.iter().map(|seat| seat.host);
         let heir = loads.best(followers(), true).filter(suits_primary);

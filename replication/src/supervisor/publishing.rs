@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use super::{Action, Supervisor};
-use crate::{JobRecord, Mode, Time};
+use crate::{JobRecord, Time};
 
 #[derive(Debug)]
 struct Saving {
@@ -51,7 +51,7 @@ impl Supervisor {
         let mut modes = self.record.tasks.iter().map(|task| task.spec.mode);
         self.arranged = false;
         self.publishing.unpublished = true;
-        self.publishing.unsaved |= self.policy.shared || modes.any(|mode| mode == Mode::Changelog);
+        self.publishing.unsaved |= self.policy.shared || modes.any(|mode| mode.has_journal());
     }
 
     pub(super) fn change_durably(&mut self) {

@@ -156,9 +156,9 @@ impl Plan {
             fail!(Config, "this source cannot be split, so its parallelism must be 1");
         }
         // What touches the outside world cannot be computed again from its input.
-        let io = matches!(operator.role, Role::Source | Role::Async | Role::Sink);
+        let outside = matches!(operator.role, Role::Source | Role::Async | Role::Sink);
         let mode = match overrides.mode.unwrap_or(config.mode) {
-            Mode::Active | Mode::UpstreamBackup if io => Mode::Passive,
+            mode if outside && mode.protocol().recomputes() => Mode::Passive,
             mode => mode,
         };
         if !mode.protocol().has_followers() {
@@ -170,7 +170,7 @@ impl Plan {
     }
 
     fn settle_commit(&mut self) -> Result<()> {
-        let exposed = self.shape.operators.iter().find(|operator| operator.mode == Mode::None);
+        let exposed = self.shape.operators.iter().find(|it| !it.mode.protocol().can_fail_over());
         self.shape.commit = match (self.config.commit, exposed) {
             (Some(Commit::Replicated), Some(operator)) => fail!(
                 Config,
@@ -251,8 +251,7 @@ impl Plan {
 
     /// The weakest guarantee of any part of the job, and what that part is.
     pub(crate) fn guarantee(&self) -> JobGuarantee {
-        let journaled =
-            self.shape.operators.iter().all(|operator| operator.mode == Mode::Changelog);
+        let journaled = self.shape.operators.iter().all(|it| it.mode.protocol().has_journal());
         let replicated = self.shape.commit == Commit::Replicated && !journaled;
         let settings = [
             replicated.then_some((Guarantee::ExactlyOnceUntilRollback, "output.commit")),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use futures::channel::oneshot;
 use serde::{Deserialize, Serialize};
-use standfast_replication::{Cause, CheckpointId, Mode, ReplicaId, TaskId};
+use standfast_replication::{Cause, CheckpointId, ReplicaId, TaskId};
 
 use super::{Coordinator, CoordinatorEffect, Session};
 use crate::base::codec::Packet;
@@ -142,7 +142,7 @@ impl Coordinator {
         session: &mut Session,
     ) -> Result<ReplicaId> {
         let task = &session.supervisor.record().tasks[session.deployment.plan.find(name)?.0];
-        let has_successor = !task.in_sync.is_empty() || task.spec.mode == Mode::Changelog;
+        let has_successor = !task.in_sync.is_empty() || task.spec.mode.has_journal();
         let (victim, cause) = match (fault, task.in_sync.first()) {
             (Fault::KillPrimary | Fault::PanicPrimary, _) => (task.primary, Cause::Killed),
             (Fault::KillStandby, Some(&standby)) => (standby, Cause::Killed),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use standfast_replication::{Backoff, Cause, CheckpointId, Completed, Fence, Mode, TaskId, Time};
+use standfast_replication::{Backoff, Cause, CheckpointId, Completed, Fence, TaskId, Time};
 
 use super::{Deployment, Notification, ReplicaContext, Returned, Stop};
 use crate::base::error::{ErrorKind, Result};
@@ -39,13 +39,13 @@ impl Loader {
     }
 
     pub(super) fn start(&mut self, cx: &mut ReplicaContext) {
-        let is_keeper = cx.mode() == Mode::UpstreamBackup;
+        let is_keeper = cx.mode().has_keepers();
         if self.under_way || !self.retry.is_over(cx.now) || (is_keeper && !cx.is_primary()) {
             return;
         }
         self.under_way = true;
         let origin = if is_keeper { Origin::Whole(cx.record.latest()) } else { self.origin };
-        let journaled = cx.mode() == Mode::Changelog;
+        let journaled = cx.mode().has_journal();
         let reads = journaled || !matches!(origin, Origin::Whole(None) | Origin::Rows(None));
         let load = load(cx.deployment.clone(), cx.task, cx.fence(), origin, journaled);
         cx.call(reads, async { Returned::Loaded(load.await) });
@@ -98,6 +98,6 @@ async fn load(
     if !journaled {
         return Ok(Some(Box::new(Loaded { task, recovered: None })));
     }
-    let recovered = Journal::recover(store, (id, fence), segment, task.entry).await?;
+    let recovered = Journal::recover(store, (id, fence), segment, task.cursor.last()).await?;
     Ok(recovered.map(|recovered| Box::new(Loaded { task, recovered: Some(recovered) })))
 }

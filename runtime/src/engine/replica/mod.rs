@@ -4,9 +4,6 @@
 //! reads no clock and does no I/O, so actix and the simulator drive the very same code. Every
 //! replica starts as a follower, and becomes the primary when the job record says so.
 
-mod checkpointing;
-mod joining;
-mod journaling;
 mod loading;
 mod message;
 mod primary;
@@ -25,9 +22,12 @@ use self::primary::Primary;
 pub(crate) use self::primary::{Blocker, Vitals};
 use self::standby::Standby;
 use crate::base::codec::Packet;
+use crate::base::config::Config;
 use crate::base::error::{Caught, Error, Result, contain, contain_async};
+use crate::base::event::TaskName;
 use crate::dataflow::graph::Plan;
 use crate::dataflow::logic::{Answer, Counters};
+use crate::dataflow::shape::TaskLayout;
 use crate::engine::store::Store;
 use crate::engine::task::{Pace, Task};
 
@@ -52,7 +52,14 @@ enum Returned {
     Loaded(Result<Option<Box<Loaded>>>),
     Logic(Answer),
     Journaled(Result<bool>),
-    Written(CheckpointId, checkpointing::File, Result<u64>),
+    Written(CheckpointId, File, Result<u64>),
+}
+
+/// Which file a write was for.
+#[derive(Clone, Copy, Debug)]
+enum File {
+    Rows,
+    InFlight,
 }
 
 impl std::fmt::Debug for ReplicaReply {
@@ -89,6 +96,22 @@ pub struct Worked {
     pub deadline: Option<Time>,
 }
 
+impl Worked {
+    fn busy(busy: bool) -> Self {
+        Self { busy, ..Self::default() }
+    }
+
+    /// Nothing to do before `deadline`. One that has passed is none.
+    fn until(deadline: Option<Time>, now: Time) -> Self {
+        Self { deadline: deadline.filter(|&at| at > now), ..Self::default() }
+    }
+
+    fn merge(self, other: Self) -> Self {
+        let deadline = self.deadline.into_iter().chain(other.deadline).min();
+        Self { units: self.units + other.units, busy: self.busy || other.busy, deadline }
+    }
+}
+
 /// Why a replica stops.
 enum Stop {
     /// Another replica can carry on.
@@ -97,6 +120,14 @@ enum Stop {
     Fail(Error),
     /// One of its calls did not return.
     Unwound(Caught),
+}
+
+impl Stop {
+    fn diverged() -> Self {
+        let reason = "it computed other output than its primary did; in this mode an operator must be \
+                      deterministic, and take time and randomness from its context";
+        Self::Crash(Cause::Diverged(reason.to_owned()))
+    }
 }
 
 impl From<Error> for Stop {
@@ -124,7 +155,16 @@ impl ReplicaContext {
         self.own().spec.mode
     }
 
-    fn config(&self) -> &crate::Config {
+    fn layout(&self) -> &TaskLayout {
+        self.deployment.plan.task(self.task)
+    }
+
+    /// Whether enough followers are in sync for the task to go on.
+    fn is_quorate(&self) -> bool {
+        !self.mode().has_followers() || self.own().in_sync.len() >= self.config().min_in_sync
+    }
+
+    fn config(&self) -> &Config {
         &self.deployment.plan.config
     }
 
@@ -216,7 +256,7 @@ impl Replica {
     }
 
     /// The task that it is a copy of.
-    pub fn name(&self) -> crate::TaskName {
+    pub fn name(&self) -> TaskName {
         self.cx.deployment.plan.name(self.cx.task)
     }
 

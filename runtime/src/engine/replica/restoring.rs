@@ -13,7 +13,7 @@ use crate::dataflow::flow::{Chunk, Flow, Mark, StepCommand};
 use crate::dataflow::logic::{EventClock, Logic};
 use crate::dataflow::shape::{Layout, OperatorShape, Role};
 use crate::engine::store::{InFlight, Manifest, Store, TaskPart};
-use crate::engine::task::{EntryForm, Image, Task, apply_rows};
+use crate::engine::task::{CutMark, EntryForm, Image, Task, apply_rows};
 
 /// A checkpoint of an earlier generation, seen from one new task.
 struct Ancestry<'a> {
@@ -38,7 +38,7 @@ impl Task {
         }
         if let Some(Completed { id, published, .. }) = checkpoint {
             self.restore(store, &Manifest::read(store, id).await?, published).await?;
-            self.cut.id = id;
+            self.cursor.set_cut(CutMark { id, ..CutMark::default() });
         }
         self.command(&mut StepCommand::Begin(&mut Flow::default()));
         self.survey();
@@ -204,9 +204,8 @@ impl Task {
         if !alike {
             Probe::ElementsRerouted.hit();
         }
-        let backlog = self.backlog();
-        let end = self.inboxes[backlog].queue().end();
-        self.inboxes[backlog].receive(end, chunk);
+        let (backlog, _) = self.channels.own();
+        backlog.receive(backlog.queue().end(), chunk);
     }
 }
 

@@ -1,6 +1,6 @@
 //! A replica while it follows: a standby applies committed entries, and a keeper only holds them.
 
-use standfast_replication::{Cause, EntryIndex, Fence, Follower, Log, Mode, ReplicaId};
+use standfast_replication::{EntryIndex, Fence, Follower, Log, ReplicaId};
 
 use super::{Envelope, Message, ReplicaContext, ReplicaInput, Stop, Worked};
 use crate::engine::task::{Entry, Pace, Replayed, Task};
@@ -14,16 +14,10 @@ pub(super) struct Standby {
     told: Option<(Fence, EntryIndex)>,
 }
 
-pub(super) fn diverged() -> Stop {
-    let reason = "it computed other output than its primary did; in this mode an operator must be \
-                  deterministic, and take time and randomness from its context";
-    Stop::Crash(Cause::Diverged(reason.to_owned()))
-}
-
 impl Standby {
     pub(super) fn new(cx: &mut ReplicaContext) -> Self {
         let joining = cx.own().joiner(cx.me).is_some();
-        let needs_image = joining && cx.mode() != Mode::UpstreamBackup;
+        let needs_image = joining && !cx.mode().has_keepers();
         let log = Follower::new(cx.fence(), joining);
         let mut standby = Self { log, needs_image, primary: None, told: None };
         standby.greet(false, cx);
@@ -71,7 +65,7 @@ impl Standby {
                     return Ok(());
                 }
                 self.primary = Some(from);
-                if cx.mode() == Mode::UpstreamBackup {
+                if cx.mode().has_keepers() {
                     self.log.trim(floor);
                 }
             }
@@ -87,16 +81,16 @@ impl Standby {
         pace: Pace<'_>,
     ) -> Result<Worked, Stop> {
         let mut worked = Worked::default();
-        let mut caught_up = cx.mode() == Mode::UpstreamBackup;
+        let mut caught_up = cx.mode().has_keepers();
         if let Some(task) = task {
-            if let Some(entry) = self.log.committed(task.entry.next()) {
+            if let Some(entry) = self.log.committed(task.cursor.last().next()) {
                 match task.replay(entry, cx.me, pace)? {
-                    Replayed::Done => self.log.trim(task.entry),
+                    Replayed::Done => self.log.trim(task.cursor.last()),
                     Replayed::Partly(units) => worked.units = units,
-                    Replayed::Starved | Replayed::Diverged => return Err(diverged()),
+                    Replayed::Starved | Replayed::Diverged => return Err(Stop::diverged()),
                 }
             }
-            worked.busy = self.log.committed(task.entry.next()).is_some();
+            worked.busy = self.log.committed(task.cursor.last().next()).is_some();
             caught_up = !worked.busy;
         }
         // Speaking only when caught up is what bounds a slow standby's lag.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use standfast_replication::{CheckpointId, Inbox, Position, Queue, ReplicaId, Weigh};
+use standfast_replication::{CheckpointId, Inbox, Position, Queue, ReplicaId, Weigh, invariant};
 
 use super::{CutMark, Progress, Task};
 use crate::base::codec;
@@ -25,7 +25,7 @@ pub(crate) enum EntryForm {
 }
 
 impl EntryForm {
-    fn has_steps(self) -> bool {
+    fn has_decisions(self) -> bool {
         matches!(self, Self::Mirrored | Self::Decisions)
     }
 }
@@ -48,8 +48,10 @@ pub(super) enum Body {
         admitted: Queue<Chunk>,
         outputs: Vec<Queue<Chunk>>,
     },
-    Steps {
-        steps: Vec<Decision>,
+    #[serde(rename = "Steps")]
+    Decisions {
+        #[serde(rename = "steps")]
+        decisions: Vec<Decision>,
         inputs: Vec<Queue<Chunk>>,
         /// Of the output, so that a replica knows if it computed something else.
         digest: u64,
@@ -98,9 +100,9 @@ pub struct Image {
 #[derive(Default)]
 pub(super) struct OpenEntry {
     pub(super) form: EntryForm,
-    pub(super) steps: Vec<Decision>,
+    pub(super) decisions: Vec<Decision>,
     pub(super) digests: Vec<u64>,
-    pub(super) changed: bool,
+
     output_bytes: usize,
     /// Where the outboxes and the backlog ended when it was opened.
     outputs: Vec<Position>,
@@ -110,34 +112,34 @@ pub(super) struct OpenEntry {
 impl Task {
     /// Opens the next entry. The one before must be sealed or applied.
     pub(crate) fn begin_entry(&mut self, form: EntryForm) {
-        let last_cut = self.cut.id;
+        let last_cut = self.cursor.cut().id;
         self.logic.each_table(|table| table.begin_entry(last_cut, form == EntryForm::Delta));
+        self.cursor.set_changed(false);
         self.open = OpenEntry {
             form,
-            digests: if form.has_steps() { vec![0; self.outboxes.len()] } else { Vec::new() },
-            outputs: self.output_positions(),
-            backlog: self.inboxes[self.backlog()].queue().end(),
+            digests: if form.has_decisions() {
+                vec![0; self.channels.outboxes().len()]
+            } else {
+                Vec::new()
+            },
+            outputs: self.channels.output_positions(),
+            backlog: self.channels.backlog().queue().end(),
             ..OpenEntry::default()
         };
-    }
-
-    /// Whether anything has happened since the last entry.
-    pub(crate) fn has_changed(&self) -> bool {
-        self.open.changed
     }
 
     /// Whether the open entry should be sealed for its size alone.
     pub(crate) fn entry_is_large(&mut self) -> bool {
         const MOST_ROWS: usize = 32 << 10;
-        let mut rows = self.open.steps.len();
+        let mut rows = self.open.decisions.len();
         self.logic.each_table(|table| rows += table.dirty_rows());
         rows >= MOST_ROWS || self.open.output_bytes >= self.plan.config.channel_bytes / 4
     }
 
-    pub(super) fn record(&mut self, step: Decision) {
-        self.open.changed = true;
-        if self.open.form.has_steps() {
-            self.open.steps.push(step);
+    pub(super) fn record(&mut self, decision: Decision) {
+        self.cursor.set_changed(true);
+        if self.open.form.has_decisions() {
+            self.open.decisions.push(decision);
         }
     }
 
@@ -147,7 +149,7 @@ impl Task {
         let mut command = StepCommand::Flush {
             into: &mut |channel, chunk: Chunk| {
                 self.open.output_bytes += chunk.bytes();
-                self.outboxes[channel].push(chunk);
+                self.channels.outboxes_mut()[channel].push(chunk);
             },
             digests: Some(&mut digests[..]).filter(|digests| !digests.is_empty()),
         };
@@ -163,14 +165,12 @@ impl Task {
 
     /// Ends the open entry, or a replayed one.
     pub(super) fn end_entry(&mut self, cut: Option<CheckpointId>) {
-        self.entry = self.entry.next();
+        let entry = self.cursor.last().next();
+        self.cursor.move_to(entry);
         if let Some(id) = cut {
-            self.cut = CutMark { id, entry: self.entry, inputs: self.input_positions() };
+            invariant!(id > self.cursor.cut().id, "a task cuts once for each checkpoint, in order");
+            self.cursor.set_cut(CutMark { id, entry, inputs: self.channels.input_positions() });
         }
-    }
-
-    pub(super) fn forget_consumed(&mut self) {
-        self.inboxes.iter_mut().for_each(|inbox| inbox.forget(inbox.consumed()));
     }
 
     /// Ends the open entry, and opens one in the form `next`.
@@ -186,10 +186,11 @@ impl Task {
             EntryForm::Delta => self.delta()?,
             _ => self.decisions(),
         };
-        let acknowledged = self.outboxes.iter().map(|outbox| outbox.queue().start()).collect();
+        let acknowledged =
+            self.channels.outboxes().iter().map(|outbox| outbox.queue().start()).collect();
         let piece_bytes = piece.as_ref().map_or(0, |piece| piece.rows.bytes);
         let bytes = size_of::<Contents>() + body_bytes + piece_bytes;
-        self.forget_consumed();
+        self.channels.forget_consumed();
         self.begin_entry(next);
         Ok(Entry(Arc::new(Contents { body, acknowledged, cut, piece, bytes })))
     }
@@ -197,8 +198,8 @@ impl Task {
     fn delta(&mut self) -> Result<(Body, usize)> {
         let mut rows = Vec::new();
         self.logic.each_table(|table| rows.extend(table.take_delta()));
-        let admitted = self.inboxes[self.backlog()].waiting(self.open.backlog);
-        let outputs = self.outboxes.iter().zip(&self.open.outputs);
+        let admitted = self.channels.backlog().waiting(self.open.backlog);
+        let outputs = self.channels.outboxes().iter().zip(&self.open.outputs);
         let outputs =
             outputs.map(|(outbox, &from)| outbox.queue().part(from, outbox.queue().end()));
         let outputs = outputs.collect();
@@ -208,22 +209,29 @@ impl Task {
     }
 
     fn decisions(&mut self) -> (Body, usize) {
-        let mirrored = if self.open.form == EntryForm::Mirrored { self.backlog() } else { 0 };
-        let inputs: Vec<_> = self.inboxes[..mirrored].iter().map(Inbox::recent).collect();
-        let steps = std::mem::take(&mut self.open.steps);
-        let bytes = size_of_val(&steps[..]) + inputs.iter().map(Queue::bytes).sum::<usize>();
-        (Body::Steps { steps, inputs, digest: self.digest() }, bytes)
+        let mirrored =
+            if self.open.form == EntryForm::Mirrored { self.channels.inputs() } else { &[] };
+        let inputs: Vec<_> = mirrored.iter().map(Inbox::recent).collect();
+        let decisions = std::mem::take(&mut self.open.decisions);
+        let bytes = size_of_val(&decisions[..]) + inputs.iter().map(Queue::bytes).sum::<usize>();
+        (Body::Decisions { decisions, inputs, digest: self.digest() }, bytes)
     }
 
     /// The task as it stands. No change may be unsealed.
     pub(crate) fn image(&mut self) -> Result<Image> {
+        invariant!(!self.cursor.has_changed(), "an image is taken between entries");
         let mut sizes = Vec::new();
         self.logic.each_table(|table| sizes.push(table.reserve(0)));
         Ok(Image {
             sizes,
             progress: self.progress()?,
-            backlog: self.inboxes[self.backlog()].waiting(Position(0)),
-            outboxes: self.outboxes.iter().map(|outbox| outbox.queue().clone()).collect(),
+            backlog: self.channels.backlog().waiting(Position(0)),
+            outboxes: self
+                .channels
+                .outboxes()
+                .iter()
+                .map(|outbox| outbox.queue().clone())
+                .collect(),
         })
     }
 }

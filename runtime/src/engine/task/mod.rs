@@ -3,7 +3,10 @@
 //! A task is deterministic. Given the same elements and the same [`Decision`]s, every replica of it
 //! writes the same state, and emits the same elements at the same positions.
 
+mod channels;
+mod cursor;
 mod entry;
+mod letters;
 mod replay;
 mod rig;
 mod run;
@@ -11,30 +14,26 @@ mod run;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use standfast_replication::{CheckpointId, EntryIndex, Inbox, Outbox, Position, Queue, TaskId};
+use standfast_replication::{Position, TaskId};
 
+pub(crate) use self::channels::Channels;
+pub(crate) use self::cursor::CutMark;
+use self::cursor::EntryCursor;
 use self::entry::{Decision, OpenEntry};
 pub use self::entry::{Entry, Image};
 pub(crate) use self::entry::{EntryForm, Piece};
+use self::letters::DeadLetters;
 pub(crate) use self::replay::Replayed;
 pub use self::rig::Rig;
 pub use self::run::Pace;
 use crate::base::error::{Result, fail};
-use crate::base::event::DeadLetter;
+
 use crate::base::time::Timestamp;
-use crate::dataflow::flow::{Chunk, Flow, Next, StepCommand, StepStates, Suspended};
+use crate::dataflow::flow::{Flow, StepCommand, StepStates, Suspended};
 use crate::dataflow::graph::Plan;
 use crate::dataflow::logic::{Counters, EventClock, Logic};
 use crate::dataflow::shape::Role;
 use crate::dataflow::state::Rows;
-
-/// Where a task cut for a checkpoint.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct CutMark {
-    pub(crate) id: CheckpointId,
-    pub(crate) entry: EntryIndex,
-    pub(crate) inputs: Vec<Position>,
-}
 
 /// All of a task's state that is neither rows nor elements.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -52,28 +51,18 @@ pub(crate) struct Task {
     pub(crate) id: TaskId,
     pub(crate) job: u64,
     pub(crate) logic: Box<dyn Logic>,
-    letters: Next<DeadLetter>,
-    /// One for each input channel, then the backlog: what a source read, or a restore left.
-    pub(crate) inboxes: Vec<Inbox<Chunk>>,
-    /// One for each output channel. A sink has one for the outside world.
-    pub(crate) outboxes: Vec<Outbox<Chunk>>,
+    pub(crate) channels: Channels,
+    pub(crate) letters: DeadLetters,
+    pub(crate) cursor: EntryCursor,
+    open: OpenEntry,
     pub(crate) clock: EventClock,
     pub(crate) now: Timestamp,
     random: fastrand::Rng,
     pub(crate) counters: Counters,
     /// For monitoring alone: the records that this replica has processed.
     pub(crate) records_taken: u64,
-    pub(crate) cut: CutMark,
-    /// The last entry that was sealed or applied.
-    pub(crate) entry: EntryIndex,
-    open: OpenEntry,
     flow: Flow,
     suspended: Suspended,
-    rejected: Vec<DeadLetter>,
-    /// Dead letters that the application has not been told of.
-    pub(crate) set_aside: Vec<DeadLetter>,
-    /// How far the next entry has been replayed: steps, and units within a step.
-    replayed: Option<(usize, u64)>,
 }
 
 impl Task {
@@ -81,44 +70,25 @@ impl Task {
     pub(crate) fn new(plan: Arc<Plan>, id: TaskId, job: u64) -> Self {
         let (logic, letters) = plan.build(id, job);
         let (layout, operator) = (plan.task(id), plan.operator(id));
-        let outboxes = layout.outputs.len() + usize::from(operator.role == Role::Sink);
-        // A source has no channel, and its backlog stands in for one.
-        let clock = EventClock::new(layout.inputs.len().max(1), operator.groups(layout.part));
+        let (inputs, outputs) = (layout.inputs.len(), layout.outputs.len());
         Self {
             id,
             job,
             logic,
-            letters,
-            inboxes: (0..=layout.inputs.len()).map(|_| Inbox::at(Position(0))).collect(),
-            outboxes: (0..outboxes).map(|_| Outbox::new(Queue::default())).collect(),
-            clock,
+            channels: Channels::new(inputs, outputs, operator.role == Role::Sink),
+            letters: DeadLetters::new(letters),
+            cursor: EntryCursor::default(),
+            open: OpenEntry::default(),
+            // A source has no channel, and its backlog stands in for one.
+            clock: EventClock::new(inputs.max(1), operator.groups(layout.part)),
             now: Timestamp::MIN,
             random: fastrand::Rng::with_seed(0),
             counters: Counters::default(),
             records_taken: 0,
-            cut: CutMark::default(),
-            entry: EntryIndex(0),
-            open: OpenEntry::default(),
             flow: Flow::default(),
             suspended: Suspended::default(),
-            rejected: Vec::new(),
-            set_aside: Vec::new(),
-            replayed: None,
             plan,
         }
-    }
-
-    /// The number of the backlog among the inboxes, which is also the number of input channels.
-    pub(crate) fn backlog(&self) -> usize {
-        self.inboxes.len() - 1
-    }
-
-    pub(crate) fn input_positions(&self) -> Vec<Position> {
-        self.inboxes.iter().map(Inbox::consumed).collect()
-    }
-
-    pub(crate) fn output_positions(&self) -> Vec<Position> {
-        self.outboxes.iter().map(|outbox| outbox.queue().end()).collect()
     }
 
     /// Whether a `flat_map` holds records that it has not expanded in full.
@@ -130,23 +100,23 @@ impl Task {
         let mut steps = Ok(Vec::new());
         self.command(&mut StepCommand::Save(&mut steps));
         Ok(Progress {
-            inputs: self.input_positions(),
+            inputs: self.channels.input_positions(),
             clock: self.clock.clone(),
             now: self.now,
             steps: steps?,
             counters: self.counters,
-            cut: self.cut.clone(),
+            cut: self.cursor.cut().clone(),
         })
     }
 
     fn set_progress(&mut self, progress: &Progress) -> Result<()> {
-        for (inbox, &position) in self.inboxes.iter_mut().zip(&progress.inputs) {
+        for (inbox, &position) in self.channels.inboxes_mut().iter_mut().zip(&progress.inputs) {
             inbox.forget(position);
         }
         self.clock = progress.clock.clone();
         self.now = progress.now;
         self.counters = progress.counters;
-        self.cut = progress.cut.clone();
+        self.cursor.set_cut(progress.cut.clone());
         let mut loaded = Ok(());
         self.command(&mut StepCommand::Load(&progress.steps, &mut loaded));
         self.survey();

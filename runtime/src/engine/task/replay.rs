@@ -1,6 +1,6 @@
 //! Applying a primary's entries, on a standby or on its successor.
 
-use standfast_replication::{CheckpointId, EntryIndex, Inbox, Outbox, Queue, ReplicaId};
+use standfast_replication::{CheckpointId, EntryIndex, Inbox, Queue, ReplicaId};
 
 use super::entry::{Body, Contents};
 use super::run::Intake;
@@ -28,17 +28,16 @@ impl Task {
     /// Starts from where a primary stood after entry `entry`. The rows follow in pieces.
     pub(crate) fn set_image(&mut self, image: &Image, entry: EntryIndex) -> Result<()> {
         self.set_progress(&image.progress)?;
-        let backlog = self.backlog();
-        receive(&mut self.inboxes[backlog], &image.backlog);
-        self.outboxes = image.outboxes.iter().cloned().map(Outbox::new).collect();
+        receive(self.channels.own().0, &image.backlog);
+        self.channels.set_outboxes(&image.outboxes);
         let mut sizes = image.sizes.iter().copied();
         self.logic.each_table(|table| _ = table.reserve(sizes.next().unwrap_or(0)));
-        self.entry = entry;
+        self.cursor.move_to(entry);
         self.begin_entry(EntryForm::Nothing);
         Ok(())
     }
 
-    /// Applies some or all of the entry after [`Self::entry`], as the replica `me`.
+    /// Applies some or all of the entry after the last, as the replica `me`.
     pub(crate) fn replay(
         &mut self,
         entry: &Entry,
@@ -51,18 +50,21 @@ impl Task {
                 let piece = piece.iter().filter(|piece| piece.to == me).map(|piece| &piece.rows);
                 rows.iter().chain(piece).try_for_each(|rows| apply_rows(&mut *self.logic, rows))?;
                 self.set_progress(progress)?;
-                let backlog = self.backlog();
-                receive(&mut self.inboxes[backlog], admitted);
-                for (outbox, output) in self.outboxes.iter_mut().zip(outputs) {
+                receive(self.channels.own().0, admitted);
+                for (outbox, output) in self.channels.outboxes_mut().iter_mut().zip(outputs) {
                     output.runs().for_each(|chunk| outbox.push(chunk));
                 }
             }
-            Body::Steps { steps, inputs, digest } => {
-                if self.replayed.is_none() {
+            Body::Decisions { decisions, inputs, digest } => {
+                if self.cursor.replayed().is_none() {
                     self.begin_entry(EntryForm::Decisions);
-                    self.inboxes.iter_mut().zip(inputs).for_each(|(to, from)| receive(to, from));
+                    self.channels
+                        .inboxes_mut()
+                        .iter_mut()
+                        .zip(inputs)
+                        .for_each(|(to, from)| receive(to, from));
                 }
-                match self.replay_steps(steps, pace)? {
+                match self.replay_decisions(decisions, pace)? {
                     Replayed::Done => self.flush(),
                     // Mirrored input is all there, so the task must have done other work.
                     Replayed::Starved if !inputs.is_empty() => return Ok(Replayed::Diverged),
@@ -73,26 +75,26 @@ impl Task {
                 }
             }
         }
-        for (outbox, &position) in self.outboxes.iter_mut().zip(acknowledged) {
+        for (outbox, &position) in self.channels.outboxes_mut().iter_mut().zip(acknowledged) {
             outbox.acknowledge(position);
         }
         self.end_entry(*cut);
-        self.forget_consumed();
-        self.set_aside.clear();
+        self.channels.forget_consumed();
+        self.letters.take_untold();
         self.begin_entry(EntryForm::Nothing);
         Ok(Replayed::Done)
     }
 
-    fn replay_steps(&mut self, steps: &[Decision], pace: Pace<'_>) -> Result<Replayed> {
-        let (mut index, mut done) = self.replayed.unwrap_or_default();
+    fn replay_decisions(&mut self, decisions: &[Decision], pace: Pace<'_>) -> Result<Replayed> {
+        let (mut index, mut done) = self.cursor.replayed().unwrap_or_default();
         let intake = |channel| Intake { channel, past: CheckpointId(u64::MAX), replaying: true };
         let mut spent = 0;
-        while let Some(step) = steps.get(index) {
-            self.replayed = Some((index, done));
+        while let Some(decision) = decisions.get(index) {
+            *self.cursor.replayed() = Some((index, done));
             if spent >= pace.stride as u64 || (spent > 0 && pace.signal.is_raised()) {
                 return Ok(Replayed::Partly(spent));
             }
-            let (channel, units, ran) = match step {
+            let (channel, units, ran) = match decision {
                 &Decision::Work { channel, units, now, seed } => {
                     if done == 0 {
                         self.decide(now, seed);
@@ -110,13 +112,13 @@ impl Task {
                 }
             };
             if ran == 0 {
-                let resent = channel.is_some_and(|channel| channel < self.backlog());
+                let resent = channel.is_some_and(|channel| channel < self.channels.inputs().len());
                 return Ok(if resent { Replayed::Starved } else { Replayed::Diverged });
             }
             spent += ran;
             (index, done) = if done + ran >= units { (index + 1, 0) } else { (index, done + ran) };
         }
-        self.replayed = None;
+        *self.cursor.replayed() = None;
         Ok(Replayed::Done)
     }
 }

@@ -37,7 +37,7 @@ impl Rig {
     pub fn offer<T: Data>(&mut self, record: Option<T>, time: Timestamp) {
         let watermark = Element::Mark(Mark::Watermark(time));
         let element = record.map_or(watermark, |record| Element::Record(record, time));
-        let inbox = &mut self.task.inboxes[0];
+        let inbox = &mut self.task.channels.inboxes_mut()[0];
         inbox.receive(inbox.queue().end(), Chunk::of([element]));
     }
 
@@ -50,7 +50,7 @@ impl Rig {
             self.turns += 1;
         }
         self.task.seal(None, None, EntryForm::Nothing)?;
-        let (outbox, mut emitted) = (&mut self.task.outboxes[0], Vec::new());
+        let (outbox, mut emitted) = (&mut self.task.channels.outboxes_mut()[0], Vec::new());
         for chunk in outbox.queue().runs() {
             for element in chunk.stretch::<U>()?.elements() {
                 if let Element::Record(record, time) = element {
@@ -85,7 +85,7 @@ impl Rig {
         let (image, rows): (Image, Vec<Rows>) = codec::decode(&stored)?;
         let mut task = Task::new(self.task.plan.clone(), self.task.id, 0);
         rows.iter().try_for_each(|rows| apply_rows(&mut *task.logic, rows))?;
-        task.set_image(&image, self.task.entry)?;
+        task.set_image(&image, self.task.cursor.last())?;
         self.task = task;
         Ok(())
     }

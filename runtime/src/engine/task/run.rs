@@ -5,9 +5,9 @@
 
 use standfast_replication::{CheckpointId, Probe, Time};
 
+use super::letters::check_policy;
 use super::{Decision, Task};
-use crate::base::config::Poison;
-use crate::base::error::{Error, ErrorKind, Result, contain};
+use crate::base::error::{Result, contain};
 use crate::base::event::DeadLetter;
 use crate::base::sync::Signal;
 use crate::base::time::Timestamp;
@@ -160,10 +160,11 @@ impl Task {
         let due = self.logic_is_due();
         let news = if due { None } else { self.clock.take_news() };
         let batch_bytes = self.batch_bytes();
+        let (letters, rejected) = self.letters.lend();
         let mut turn = Turn {
             flow: &mut self.flow,
-            letters: &mut self.letters,
-            rejected: &mut self.rejected,
+            letters,
+            rejected,
             counters: &mut self.counters,
             clock: &self.clock,
             now: self.now,
@@ -179,11 +180,13 @@ impl Task {
         } else {
             let accepts = intake.replaying || self.logic.accepts_input();
             let Some(channel) = intake.channel.filter(|_| accepts) else { return Ok(0) };
-            let Some(chunk) = self.inboxes[channel].peek(intake.past) else { return Ok(0) };
+            let Some(chunk) = self.channels.inboxes()[channel].peek(intake.past) else {
+                return Ok(0);
+            };
             let consumed = self.logic.consume(&chunk, limit, &mut turn)?;
             units = consumed.count as u64;
             self.records_taken += units - u64::from(consumed.mark.is_some());
-            self.inboxes[channel].consume(units);
+            self.channels.inboxes_mut()[channel].consume(units);
             consumed.mark.into_iter().for_each(|mark| self.clock.observe(channel, mark));
         }
         self.settle_rejected()?;
@@ -206,9 +209,9 @@ impl Task {
             return Some(("a timer or a call's result".to_owned(), work));
         }
         let channel = intake.channel?;
-        let chunk = self.inboxes[channel].peek(intake.past)?;
-        let number = self.inboxes[channel].consumed().next();
-        self.inboxes[channel].consume(1);
+        let chunk = self.channels.inboxes()[channel].peek(intake.past)?;
+        let number = self.channels.inboxes_mut()[channel].consumed().next();
+        self.channels.inboxes_mut()[channel].consume(1);
         let position = match self.plan.task(self.id).inputs.get(channel) {
             Some(link) => format!("element {number} from {}", self.plan.name(link.task)),
             None => format!("element {number} of this run"),
@@ -217,50 +220,39 @@ impl Task {
     }
 
     fn settle_rejected(&mut self) -> Result<()> {
-        std::mem::take(&mut self.rejected).into_iter().try_for_each(|letter| self.reject(letter))
+        self.letters.take_rejected().into_iter().try_for_each(|letter| self.reject(letter))
     }
 
     /// Applies the policy for poison records.
     pub(super) fn reject(&mut self, letter: DeadLetter) -> Result<()> {
-        if self.plan.config.poison == Poison::Fail {
-            let DeadLetter { position, record, cause, .. } = letter;
-            let record = crate::base::error::excerpt(&record, 200);
-            let hint =
-                self.plan.graph.letters.map_or("", |_| " (to set it aside, set `failure.poison`)");
-            let message = format!("{position}: {cause}; the record is {record}{hint}");
-            let from_source = self.backlog() == 0 && !cause.starts_with("panicked");
-            let kind = if from_source { ErrorKind::Connector } else { ErrorKind::Operator };
-            return Err(Error::new(kind, message));
-        }
+        check_policy(&letter, &self.plan, self.channels.inputs().is_empty())?;
         self.counters.dead_letters += 1;
-        self.set_aside.push(letter.clone());
-        self.letters.emit(letter, self.clock.watermark(), &mut self.flow);
+        self.letters.set_aside(letter, self.clock.watermark(), &mut self.flow);
         self.survey();
         Ok(())
     }
 
     /// Lets the logic of a primary deal with the outside world.
     pub(crate) fn drive(&mut self, view: PrimaryView<'_>) -> Result<LogicStatus> {
-        let channels = self.plan.task(self.id).outputs.len();
-        let backlog = self.backlog();
+        let (backlog, staged) = self.channels.own();
         let status = self.logic.drive(&mut IoContext {
             now: view.now,
             record: view.record,
             fence: view.record.fence(self.id),
-            open_entry: self.entry.next(),
-            last_change: if self.open.changed { self.entry.next() } else { self.entry },
+            open_entry: self.cursor.last().next(),
+            last_change: self.cursor.last_change(),
             committed: view.committed,
-            last_cut: self.cut.id,
+            last_cut: self.cursor.cut().id,
             frozen: view.frozen,
             cutting: view.cutting,
             ended: self.clock.has_ended(),
-            backlog: &mut self.inboxes[backlog],
-            staged: self.outboxes.get_mut(channels),
+            backlog,
+            staged,
             counters: &mut self.counters,
-            rejected: &mut self.rejected,
+            rejected: self.letters.lend().1,
             requests: view.requests,
         })?;
-        self.open.changed |= view.requests.changed;
+        self.cursor.set_changed(self.cursor.has_changed() || view.requests.changed);
         self.settle_rejected()?;
         Ok(status)
     }

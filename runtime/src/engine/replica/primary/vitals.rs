@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use standfast_replication::{Fence, Outbox, Position, TaskId, Time, Weigh};
 
 use super::Primary;
+use super::scheduler::pinned_bytes;
 use crate::base::time::Timestamp;
 use crate::dataflow::logic::Counters;
 use crate::dataflow::shape::Role;
@@ -14,7 +15,7 @@ use crate::engine::replica::ReplicaContext;
 use crate::engine::task::Task;
 
 /// With this many samples unconsumed, the delay is that of the oldest anyway.
-const MOST_MARKS: usize = 64;
+const MOST_SAMPLES: usize = 64;
 
 /// Why a task takes no input.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -49,16 +50,21 @@ pub(crate) struct Vitals {
 
 /// Where the outboxes ended at earlier readings, for as long as that is not consumed.
 #[derive(Default)]
-pub(super) struct Marks(VecDeque<(Time, Vec<Position>)>);
+pub(super) struct Delays(VecDeque<(Time, Vec<Position>)>);
 
-impl Marks {
+impl Delays {
     fn delay(&mut self, task: &Task, now: Time) -> Duration {
-        let ends = task.output_positions();
-        if self.0.len() < MOST_MARKS && self.0.back().is_none_or(|(_, last)| *last != ends) {
+        let ends = task.channels.output_positions();
+        if self.0.len() < MOST_SAMPLES && self.0.back().is_none_or(|(_, last)| *last != ends) {
             self.0.push_back((now, ends));
         }
         let is_consumed = |(_, ends): &mut (Time, Vec<Position>)| {
-            task.outboxes.iter().map(Outbox::credit).zip(ends).all(|(credit, end)| credit >= *end)
+            task.channels
+                .outboxes()
+                .iter()
+                .map(Outbox::credit)
+                .zip(ends)
+                .all(|(credit, end)| credit >= *end)
         };
         while self.0.pop_front_if(is_consumed).is_some() {}
         self.0.front().map_or(Duration::ZERO, |(since, _)| now - *since)
@@ -71,17 +77,18 @@ impl Primary {
         task: &Task,
         cx: &ReplicaContext,
     ) -> Option<Blocker> {
-        let outputs = &cx.deployment.plan.task(cx.task).outputs;
-        if self.has_room(task, cx) {
+        let outputs = &cx.layout().outputs;
+        let log = self.replication.log();
+        if self.scheduler.has_room(log, &task.channels, cx) {
             (!task.logic.accepts_input()).then_some(Blocker::Outside)
-        } else if !self.is_quorate(cx) {
+        } else if !cx.is_quorate() {
             Some(Blocker::Followers)
-        } else if let Some(channel) = self.full_channel(task, cx) {
-            let outbox = &task.outboxes[channel];
+        } else if let Some(channel) = self.scheduler.full_channel(&task.channels, cx) {
+            let outbox = &task.channels.outboxes()[channel];
             let receiver =
                 outputs.get(channel).map_or(Blocker::Outside, |it| Blocker::Task(it.task));
             Some(if outbox.credit() < outbox.released() { receiver } else { Blocker::Followers })
-        } else if self.pinned_bytes(task, cx) > 0 {
+        } else if pinned_bytes(log, &task.channels, cx) > 0 {
             Some(Blocker::Checkpoint)
         } else {
             Some(Blocker::Followers)
@@ -96,8 +103,9 @@ impl Primary {
         let (plan, counters) = (&cx.deployment.plan, self.counters()?);
         let mut state_rows = 0;
         task.logic.each_table(|table| state_rows += table.rows());
-        let queued = task.inboxes.iter().map(|inbox| inbox.queue().bytes_from(inbox.consumed()));
-        let outboxes = task.outboxes.iter().map(|outbox| outbox.queue().bytes());
+        let queued =
+            task.channels.inboxes().iter().map(|inbox| inbox.queue().bytes_from(inbox.consumed()));
+        let outboxes = task.channels.outboxes().iter().map(|outbox| outbox.queue().bytes());
         let sender = |(channel, lags): (usize, bool)| {
             Some((plan.task(cx.task).inputs.get(channel)?.task, lags))
         };
@@ -110,10 +118,14 @@ impl Primary {
             queue_bytes: queued.sum::<usize>() as u64,
             outbox_bytes: outboxes.sum::<usize>() as u64,
             state_rows: state_rows as u64,
-            uncommitted_entries: task.entry.0.saturating_sub(self.log.commit().0),
+            uncommitted_entries: task
+                .cursor
+                .last()
+                .0
+                .saturating_sub(self.replication.log().commit().0),
             watermark: task.clock.shown(),
             slowest: task.clock.slowest().and_then(sender),
-            delay: self.marks.delay(task, cx.now),
+            delay: self.delays.delay(task, cx.now),
             ..Vitals::default()
         })
     }

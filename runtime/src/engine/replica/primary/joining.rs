@@ -6,11 +6,11 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use standfast_replication::{EntryIndex, Log, Mode, ReplicaId};
+use standfast_replication::{EntryIndex, Log, ReplicaId};
 
-use super::{Message, ReplicaContext};
 use crate::base::error::Result;
 use crate::dataflow::state::Scan;
+use crate::engine::replica::{Message, ReplicaContext};
 use crate::engine::task::{Entry, Image, Piece, Task};
 
 struct Join {
@@ -63,14 +63,15 @@ impl Joining {
             return Ok(());
         };
         let follower = joiner.seat.replica;
-        let mut join = Join { follower, image: None, scans: Vec::new(), last_entry: task.entry };
-        if cx.mode() == Mode::UpstreamBackup {
+        let mut join =
+            Join { follower, image: None, scans: Vec::new(), last_entry: task.cursor.last() };
+        if cx.mode().has_keepers() {
             log.wait_for(follower, log.floor());
         } else {
             let since = joiner.from.unwrap_or_default();
             task.logic.each_table(|table| join.scans.push(table.begin_copy(since)));
             join.image = Some(Arc::new(task.image()?));
-            log.wait_for(follower, task.entry);
+            log.wait_for(follower, task.cursor.last());
         }
         self.current = Some(join);
         Ok(())
@@ -85,7 +86,7 @@ impl Joining {
     pub(super) fn next_piece(&mut self, task: &mut Task, most_rows: usize) -> Option<Piece> {
         let join = self.current.as_mut()?;
         let (index, scan) = join.scans.iter_mut().enumerate().find(|(_, scan)| !scan.is_done())?;
-        join.last_entry = task.entry.next();
+        join.last_entry = task.cursor.last().next();
         let rows = task.logic.table(index)?.copy(scan, most_rows)?;
         Some(Piece { to: join.follower, rows })
     }

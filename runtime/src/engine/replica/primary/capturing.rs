@@ -1,98 +1,24 @@
-//! A primary's part in one checkpoint: deciding when to cut, then capturing and writing.
-
-use std::time::Duration;
+//! After its cut: capturing a task's state, and writing it to the store.
 
 use standfast_replication::{
-    Alignment, Barrier, Captured, CheckpointId, Cut, EntryIndex, Pending, Position, Probe, Queue,
-    Receipt, Time, ToStore,
+    Barrier, Captured, CheckpointId, Cut, EntryIndex, Position, Queue, Receipt, ToStore,
 };
 
-use super::{Notification, ReplicaContext, Returned};
-use crate::base::config::Commit;
+use super::aligning::is_aligned;
+use super::gate::Committed;
 use crate::base::error::{ErrorKind, Result};
 use crate::dataflow::flow::Chunk;
 use crate::dataflow::state::Rows;
+use crate::engine::replica::{File, Notification, ReplicaContext, Returned};
 use crate::engine::store::{InFlight, TaskPart};
 use crate::engine::task::Task;
 
 /// Rows are written in files of about this size, one at a time, which bounds the memory they take.
 const FILE_BYTES: usize = 8 << 20;
 
-/// Before the cut.
-pub(super) struct Aligning {
-    pub(super) id: CheckpointId,
-    heard: Time,
-    /// When the task could first have cut. It takes no input from then on.
-    arrived: Option<Time>,
-    /// Whether every channel is at its barrier, so that even the backlog can wait.
-    pub(super) aligned: bool,
-}
-
-impl Aligning {
-    pub(super) fn new(id: CheckpointId, now: Time) -> Self {
-        Self { id, heard: now, arrived: None, aligned: false }
-    }
-
-    pub(super) fn has_arrived(&self) -> bool {
-        self.arrived.is_some()
-    }
-
-    /// Whether to cut now, or else when to ask again at the latest.
-    pub(super) fn check(
-        &mut self,
-        pending: Pending,
-        task: &Task,
-        cx: &ReplicaContext,
-    ) -> Result<(), Option<Time>> {
-        let timeout = cx.config().alignment_timeout;
-        if self.arrived.is_none() {
-            let aligned = is_aligned(self.id, task);
-            self.aligned = aligned;
-            match pending.alignment {
-                Alignment::Unaligned => {}
-                Alignment::Aligned | Alignment::Auto if aligned => {}
-                Alignment::Drained if aligned && !task.is_suspended() => {}
-                Alignment::Auto if cx.now >= self.heard + timeout => Probe::AlignmentTimedOut.hit(),
-                Alignment::Auto => return Err(Some(self.heard + timeout)),
-                Alignment::Aligned | Alignment::Drained => return Err(None),
-            }
-        }
-        // A sink waits for a token that covers all it has, so that this checkpoint publishes it.
-        // If the sink is stalled, the records are stored instead.
-        let arrived = *self.arrived.get_or_insert(cx.now);
-        let channels = cx.deployment.plan.task(cx.task).outputs.len();
-        let staged = task.outboxes.get(channels).is_some_and(|staged| !staged.queue().is_empty());
-        if !staged || !waits_for_token(pending, cx) {
-            return Ok(());
-        }
-        let patience = match pending.alignment {
-            Alignment::Aligned | Alignment::Drained => return Err(None),
-            _ if pending.last => timeout.saturating_mul(10),
-            _ => timeout.max(Duration::from_millis(1)),
-        };
-        if cx.now >= arrived + patience { Ok(()) } else { Err(Some(arrived + patience)) }
-    }
-}
-
-pub(super) fn waits_for_token(pending: Pending, cx: &ReplicaContext) -> bool {
-    pending.last || cx.deployment.plan.shape.commit == Commit::Checkpoint
-}
-
-fn is_aligned(id: CheckpointId, task: &Task) -> bool {
-    let channels = &task.inboxes[..task.backlog()];
-    channels.iter().all(|inbox| inbox.barrier(id).is_some_and(|at| inbox.consumed() >= at))
-}
-
-/// Which file a write was for.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum File {
-    Rows,
-    InFlight,
-}
-
 /// After the cut.
 pub(super) struct Capturing {
-    pub(super) cut: Cut<Chunk>,
+    cut: Cut<Chunk>,
     entry: EntryIndex,
     summary: Captured,
     part: TaskPart,
@@ -105,7 +31,7 @@ pub(super) struct Capturing {
     writing_in_flight: bool,
     /// What the supervisor is to hear, and whether it has.
     outcome: Option<Notification>,
-    pub(super) told: bool,
+    told: bool,
 }
 
 impl Capturing {
@@ -116,14 +42,13 @@ impl Capturing {
         poisoned: bool,
         cx: &ReplicaContext,
     ) -> Result<Self> {
-        let id = task.cut.id;
+        let id = task.cursor.cut().id;
         let base = cx.record.latest_own().filter(|_| !cx.own().chain.is_worn());
         task.logic.each_table(|table| table.begin_capture(Some(base.unwrap_or_default())));
-        let backlog = task.inboxes[task.backlog()].waiting(Position(0));
+        let backlog = task.channels.backlog().waiting(Position(0));
         let calm = !poisoned && backlog.is_empty() && !task.is_due() && is_aligned(id, task);
         // A sink's receiver is the outside world, which has what the tokens cover.
-        let channels = cx.deployment.plan.task(cx.task).outputs.len();
-        if let Some(staged) = task.outboxes.get_mut(channels) {
+        if let (_, Some(staged)) = task.channels.own() {
             let position = staged.queue().start();
             let answer = Some(Barrier { checkpoint: id, position });
             staged.receive(Receipt {
@@ -135,7 +60,7 @@ impl Capturing {
         }
         let part = TaskPart {
             progress: task.progress()?,
-            ends: task.output_positions(),
+            ends: task.channels.output_positions(),
             rows: Vec::new(),
             is_base: base.is_none(),
             in_flight: None,
@@ -145,8 +70,8 @@ impl Capturing {
             journal_from,
         };
         Ok(Self {
-            cut: Cut::new(id, &task.inboxes[..task.backlog()], &task.outboxes),
-            entry: task.entry,
+            cut: Cut::new(id, task.channels.inputs(), task.channels.outboxes()),
+            entry: task.cursor.last(),
             summary: Captured { id, is_base: part.is_base, row_bytes: 0, calm },
             part,
             table: Some(0),
@@ -163,25 +88,38 @@ impl Capturing {
         self.summary.id
     }
 
+    pub(super) fn cut(&self) -> &Cut<Chunk> {
+        &self.cut
+    }
+
+    /// The supervisor may have missed the outcome.
+    pub(super) fn repeat(&mut self) {
+        self.told = false;
+    }
+
+    /// Raises the barriers, once the cut is committed.
+    pub(super) fn announce(&self, committed: &Committed, task: &mut Task) {
+        if committed.holds(self.entry) {
+            let (inputs, outputs) = task.channels.ends();
+            self.cut.announce(inputs, outputs);
+        }
+    }
+
     /// Does a bounded amount of work, and returns whether there is more to do at once.
     pub(super) fn work(
         &mut self,
+        committed: &Committed,
         task: &mut Task,
-        released: EntryIndex,
         most_rows: usize,
         cx: &mut ReplicaContext,
     ) -> bool {
         let mut busy = false;
-        if released >= self.entry {
-            let channels = task.backlog();
-            self.cut.announce(&mut task.inboxes[..channels], &mut task.outboxes);
-        }
         if self.outcome.is_none() {
             busy = self.capture(task, most_rows, cx);
             self.store_in_flight(task, cx);
             let captured = self.table.is_none() && self.rows.is_empty() && !self.writing_rows;
             let stored = self.backlog.is_none() && !self.writing_in_flight;
-            if captured && stored && released >= self.entry {
+            if captured && stored && committed.holds(self.entry) {
                 let snapshot = || Notification::Snapshot(self.summary, Box::new(self.part.clone()));
                 self.outcome.get_or_insert_with(snapshot);
             }
@@ -223,7 +161,7 @@ impl Capturing {
         if self.backlog.is_none() {
             return;
         }
-        let outputs = match self.cut.stored(&task.outboxes) {
+        let outputs = match self.cut.stored(task.channels.outboxes()) {
             ToStore::Waiting => return,
             ToStore::Mismatch => {
                 return self.decline("a receiver cut outside what its sender holds");

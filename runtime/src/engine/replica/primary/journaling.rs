@@ -2,8 +2,8 @@
 
 use standfast_replication::{Append, Backoff, Cause, EntryIndex, ReplicaId, Time, Weigh};
 
-use super::{Notification, ReplicaContext, Returned, Stop};
 use crate::base::error::{ErrorKind, Result};
+use crate::engine::replica::{Notification, ReplicaContext, Returned, Stop};
 use crate::engine::store::Journal;
 use crate::engine::task::Entry;
 

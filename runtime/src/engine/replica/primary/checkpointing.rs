@@ -1,0 +1,148 @@
+//! A primary's part in checkpoints: aligning before its cut, capturing after it.
+
+use standfast_replication::{CheckpointId, Cut, JobRecord};
+
+use super::aligning::{Aligning, waits_for_token};
+use super::capturing::Capturing;
+use super::gate::Committed;
+use crate::base::error::Result;
+use crate::dataflow::flow::Chunk;
+use crate::engine::replica::{File, ReplicaContext, Worked};
+use crate::engine::task::{CutMark, Task};
+
+/// Every barrier that may be raised has been. Sending needs this, or an element could pass its
+/// barrier.
+pub(super) struct Announced<'a> {
+    /// The cut of the checkpoint under way, once the task has made it.
+    cut: Option<&'a Cut<Chunk>>,
+}
+
+impl Announced<'_> {
+    pub(super) fn cut(&self) -> Option<&Cut<Chunk>> {
+        self.cut
+    }
+}
+
+pub(super) struct Checkpointing {
+    aligning: Option<Aligning>,
+    capturing: Option<Capturing>,
+    /// The cut of the latest completed checkpoint of this generation.
+    covered: CutMark,
+    /// Whether a poison record was met since the last cut.
+    poisoned: bool,
+}
+
+impl Checkpointing {
+    pub(super) fn new(task: &Task) -> Self {
+        Self {
+            aligning: None,
+            capturing: None,
+            covered: task.cursor.cut().clone(),
+            poisoned: false,
+        }
+    }
+
+    pub(super) fn covered(&self) -> &CutMark {
+        &self.covered
+    }
+
+    /// Notes that the task's last cut is in a completed checkpoint. Returns whether that is news.
+    pub(super) fn cover(&mut self, task: &Task, record: &JobRecord) -> bool {
+        let cut = task.cursor.cut();
+        let is_news = record.latest_own() == Some(cut.id) && self.covered.id != cut.id;
+        if is_news {
+            self.covered = cut.clone();
+        }
+        is_news
+    }
+
+    pub(super) fn note_poison(&mut self) {
+        self.poisoned = true;
+    }
+
+    /// Whether the task has stopped taking input, in order to cut.
+    pub(super) fn is_cutting(&self) -> bool {
+        self.aligning.as_ref().is_some_and(Aligning::has_arrived)
+    }
+
+    /// Whether it only waits for a sink to prepare.
+    pub(super) fn awaits_token(&self, cx: &ReplicaContext) -> bool {
+        self.is_cutting() && cx.record.pending.is_some_and(|it| waits_for_token(it, cx))
+    }
+
+    pub(super) fn is_aligned(&self) -> bool {
+        self.aligning.as_ref().is_some_and(Aligning::is_aligned)
+    }
+
+    /// The checkpoint to cut for now, if there is one.
+    pub(super) fn due_cut(
+        &mut self,
+        task: &Task,
+        cx: &ReplicaContext,
+    ) -> (Option<CheckpointId>, Worked) {
+        let Some(pending) = cx.record.pending.filter(|it| it.id > task.cursor.cut().id) else {
+            return (None, Worked::default());
+        };
+        let aligning = self.aligning.get_or_insert_with(|| Aligning::new(pending.id, cx.now));
+        let had_arrived = aligning.has_arrived();
+        let Err(again) = aligning.check(pending, task, cx) else {
+            return (Some(pending.id), Worked::default());
+        };
+        (
+            None,
+            Worked::busy(aligning.has_arrived() != had_arrived).merge(Worked::until(again, cx.now)),
+        )
+    }
+
+    /// Starts on the cut that the task has just sealed.
+    pub(super) fn begin_capture(
+        &mut self,
+        task: &mut Task,
+        journal_from: u64,
+        cx: &ReplicaContext,
+    ) -> Result<Worked> {
+        let poisoned = std::mem::take(&mut self.poisoned);
+        self.capturing = Some(Capturing::new(task, journal_from, poisoned, cx)?);
+        self.aligning = None;
+        Ok(Worked::busy(true))
+    }
+
+    pub(super) fn announce(&self, committed: &Committed, task: &mut Task) -> Announced<'_> {
+        self.capturing.iter().for_each(|capturing| capturing.announce(committed, task));
+        Announced { cut: self.capturing.as_ref().map(Capturing::cut) }
+    }
+
+    pub(super) fn capture(
+        &mut self,
+        committed: &Committed,
+        task: &mut Task,
+        most_rows: usize,
+        cx: &mut ReplicaContext,
+    ) -> Worked {
+        let capturing = self.capturing.as_mut().filter(|_| committed.entry().is_some());
+        Worked::busy(capturing.is_some_and(|it| it.work(committed, task, most_rows, cx)))
+    }
+
+    pub(super) fn take_written(
+        &mut self,
+        id: CheckpointId,
+        file: File,
+        outcome: Result<u64>,
+    ) -> Result<()> {
+        let capturing = self.capturing.as_mut().filter(|capturing| capturing.id() == id);
+        capturing.map_or(Ok(()), |capturing| capturing.written(file, outcome))
+    }
+
+    /// The end of a checkpoint ends alignment and withholding.
+    pub(super) fn take_record(&mut self, task: &mut Task, record: &JobRecord) {
+        let pending = record.pending.map(|pending| pending.id);
+        self.aligning.take_if(|aligning| Some(aligning.id()) != pending);
+        if self.capturing.take_if(|capturing| Some(capturing.id()) != pending).is_some() {
+            task.logic.each_table(|table| table.begin_capture(None));
+        }
+    }
+
+    pub(super) fn repeat(&mut self) {
+        self.capturing.iter_mut().for_each(Capturing::repeat);
+    }
+}

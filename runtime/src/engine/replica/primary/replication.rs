@@ -1,0 +1,187 @@
+//! A primary's log, and getting it to its followers.
+
+use std::time::Duration;
+
+use standfast_replication::{
+    Bug, CheckpointId, Entries, EntryIndex, Log, Probe, ReplicaId, Time, invariant,
+};
+
+use super::joining::Joining;
+use super::journaling::{JOURNAL, Journaling};
+use crate::base::error::Result;
+use crate::engine::replica::{Envelope, Message, ReplicaContext, Stop, Worked};
+use crate::engine::store::Recovered;
+use crate::engine::task::{Entry, EntryForm, Pace, Replayed, Task};
+
+/// A busy task seals at least this often, as long as its followers keep up.
+const ENTRY_SPAN: Duration = Duration::from_millis(1);
+/// With this many entries uncommitted, the open one grows instead of being sealed.
+const PIPELINE: u64 = 2;
+
+pub(super) struct Replication {
+    log: Log<Entry>,
+    journal: Option<Journaling>,
+    joining: Joining,
+    /// Whether the inherited entries have been applied.
+    replayed: bool,
+    sealed_at: Time,
+}
+
+impl Replication {
+    pub(super) fn new(log: Log<Entry>, cx: &mut ReplicaContext) -> Self {
+        let mut joining = Joining::default();
+        joining.take_record(cx);
+        Self { log, journal: None, joining, replayed: false, sealed_at: cx.now }
+    }
+
+    pub(super) fn from_journal(recovered: Recovered, task: &Task, cx: &mut ReplicaContext) -> Self {
+        let mut entries = Entries::above(task.cursor.last());
+        recovered.entries.into_iter().for_each(|entry| entries.push(entry));
+        let last = entries.last();
+        let mut log = Log::new(entries, last, [JOURNAL]);
+        log.hold(JOURNAL, last);
+        Self { journal: Some(Journaling::new(recovered.journal, last)), ..Self::new(log, cx) }
+    }
+
+    pub(super) fn log(&self) -> &Log<Entry> {
+        &self.log
+    }
+
+    pub(super) fn journal(&mut self) -> Option<&mut Journaling> {
+        self.journal.as_mut()
+    }
+
+    pub(super) fn has_replayed(&self) -> bool {
+        self.replayed
+    }
+
+    /// Applies some of the inherited entries.
+    pub(super) fn replay(
+        &mut self,
+        task: &mut Task,
+        cx: &ReplicaContext,
+        pace: Pace<'_>,
+    ) -> Result<Worked, Stop> {
+        let cuts_early = Bug::CheckpointDuringReplay.is_planted() && cx.record.pending.is_some();
+        let Some(entry) = self.log.entries().get(task.cursor.last().next()).filter(|_| !cuts_early)
+        else {
+            self.replayed = true;
+            task.begin_entry(self.form(cx));
+            return Ok(Worked::busy(true));
+        };
+        let mut worked = Worked::busy(true);
+        match task.replay(entry, cx.me, pace)? {
+            Replayed::Done if cx.mode().has_keepers() => Probe::DecisionsReplayed.hit(),
+            Replayed::Done if cx.mode().has_journal() => Probe::JournalReplayed.hit(),
+            Replayed::Done => {}
+            Replayed::Partly(units) => worked.units = units,
+            Replayed::Starved if cx.mode().needs_input_resent() => worked.busy = false,
+            Replayed::Starved | Replayed::Diverged => return Err(Stop::diverged()),
+        }
+        Ok(worked)
+    }
+
+    fn form(&self, cx: &ReplicaContext) -> EntryForm {
+        match cx.mode() {
+            mode if !mode.can_fail_over() => EntryForm::Nothing,
+            mode if !mode.recomputes() || self.joining.is_copying() => EntryForm::Delta,
+            mode if mode.needs_input_resent() => EntryForm::Decisions,
+            _ => EntryForm::Mirrored,
+        }
+    }
+
+    /// Whether to seal the open entry, for a join or for its own sake.
+    pub(super) fn is_due(&self, task: &mut Task, busy: bool, now: Time) -> bool {
+        let has_pipeline = task.cursor.last().0.saturating_sub(self.log.commit().0) < PIPELINE;
+        let is_ripe = !busy || now - self.sealed_at >= ENTRY_SPAN;
+        let own_sake = task.cursor.has_changed()
+            && ((has_pipeline && is_ripe) || self.joining.is_due() || task.entry_is_large());
+        own_sake || (has_pipeline && self.joining.is_copying())
+    }
+
+    pub(super) fn seal(
+        &mut self,
+        cut: Option<CheckpointId>,
+        task: &mut Task,
+        cx: &ReplicaContext,
+        pace: Pace<'_>,
+    ) -> Result<Worked> {
+        let piece = self.joining.next_piece(task, pace.piece_rows);
+        let index = self.log.append(task.seal(cut, piece, self.form(cx))?);
+        let is_level = index == task.cursor.last() || Bug::CheckpointDuringReplay.is_planted();
+        invariant!(is_level, "a task and its log number entries alike");
+        self.sealed_at = cx.now;
+        Ok(Worked::busy(self.joining.is_copying()))
+    }
+
+    /// Begins the next join, if one waits and the task is between entries.
+    pub(super) fn admit(&mut self, task: &mut Task, cx: &ReplicaContext) -> Result<Worked> {
+        let begins = self.joining.is_due() && !task.cursor.has_changed();
+        if begins {
+            self.joining.begin(task, &mut self.log, cx)?;
+            task.begin_entry(self.form(cx));
+        }
+        Ok(Worked::busy(begins))
+    }
+
+    /// Sends each follower what is news to it.
+    pub(super) fn ship(&mut self, cx: &mut ReplicaContext) -> Worked {
+        self.log.ship(|follower, append| match &mut self.journal {
+            Some(journal) => journal.enqueue(append),
+            None => {
+                let image = self.joining.image_for(follower).filter(|_| append.whole);
+                cx.send(follower, Message::Append { append, image });
+            }
+        });
+        let Some(journal) = &mut self.journal else { return Worked::default() };
+        journal.write(cx);
+        Worked::until(journal.deadline(cx.now), cx.now)
+    }
+
+    pub(super) fn trim(&mut self, floor: EntryIndex) {
+        self.log.trim(floor);
+    }
+
+    /// The joiner that may now be listed.
+    pub(super) fn joined(&mut self) -> Option<ReplicaId> {
+        self.joining.joined(&self.log)
+    }
+
+    pub(super) fn take_record(&mut self, cx: &mut ReplicaContext) {
+        self.log.retain(|follower| follower == JOURNAL || cx.own().names(follower));
+        self.joining.take_record(cx);
+    }
+
+    pub(super) fn take_written(
+        &mut self,
+        outcome: Result<bool>,
+        cx: &mut ReplicaContext,
+    ) -> Result<(), Stop> {
+        if let Some(journal) = &mut self.journal {
+            self.log.hold(JOURNAL, journal.written(outcome, cx)?);
+        }
+        Ok(())
+    }
+
+    pub(super) fn reconnect(&mut self, follower: ReplicaId, cx: &mut ReplicaContext) {
+        self.log.reconnect(follower);
+        if cx.own().joiner(follower).is_some() && !self.log.waits_for(follower) {
+            cx.send(follower, Message::Hail);
+        }
+    }
+
+    pub(super) fn hear(&mut self, envelope: Envelope<Message>, cx: &mut ReplicaContext) {
+        let Envelope { from, fence, body, .. } = envelope;
+        match body {
+            Message::Held(index) if fence == cx.fence() => self.log.hold(from, index),
+            Message::Follow if self.log.waits_for(from) => self.log.reconnect(from),
+            Message::Follow => self.joining.note_ready(from),
+            Message::Append { append, .. } if Bug::AcceptOldEpoch.is_planted() => {
+                let held = Message::Held(EntryIndex(append.after.0 + append.entries.len() as u64));
+                cx.effects.messages.push((from, Envelope { fence, ..cx.envelope(held) }));
+            }
+            Message::Append { .. } => Probe::OldEpochRejected.hit(),
+            _ => {}
+        }
+    }
+}

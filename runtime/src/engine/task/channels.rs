@@ -1,0 +1,87 @@
+//! A task's ends of its channels, and the two queues that are its own.
+
+use standfast_replication::{Inbox, Outbox, Position, Queue};
+
+use crate::dataflow::flow::Chunk;
+
+/// Entries and checkpoints list queues in this order: the task's own after those of its channels.
+pub(crate) struct Channels {
+    /// One for each input channel, then the backlog.
+    inboxes: Vec<Inbox<Chunk>>,
+    /// One for each output channel. A sink has one for what it has staged instead.
+    outboxes: Vec<Outbox<Chunk>>,
+    is_sink: bool,
+}
+
+impl Channels {
+    pub(super) fn new(inputs: usize, outputs: usize, is_sink: bool) -> Self {
+        let outboxes = (0..outputs + usize::from(is_sink)).map(|_| Outbox::new(Queue::default()));
+        let inboxes = (0..=inputs).map(|_| Inbox::at(Position(0)));
+        Self { inboxes: inboxes.collect(), outboxes: outboxes.collect(), is_sink }
+    }
+
+    /// The inboxes of the input channels.
+    pub(crate) fn inputs(&self) -> &[Inbox<Chunk>] {
+        &self.inboxes[..self.backlog_number()]
+    }
+
+    /// The inboxes of the input channels, and every outbox.
+    pub(crate) fn ends(&mut self) -> (&mut [Inbox<Chunk>], &mut [Outbox<Chunk>]) {
+        let channels = self.backlog_number();
+        (&mut self.inboxes[..channels], &mut self.outboxes)
+    }
+
+    /// Every inbox, the backlog too.
+    pub(crate) fn inboxes(&self) -> &[Inbox<Chunk>] {
+        &self.inboxes
+    }
+
+    pub(super) fn inboxes_mut(&mut self) -> &mut [Inbox<Chunk>] {
+        &mut self.inboxes
+    }
+
+    pub(crate) fn outboxes(&self) -> &[Outbox<Chunk>] {
+        &self.outboxes
+    }
+
+    pub(crate) fn outboxes_mut(&mut self) -> &mut [Outbox<Chunk>] {
+        &mut self.outboxes
+    }
+
+    /// The number by which a decision names the backlog.
+    pub(crate) fn backlog_number(&self) -> usize {
+        self.inboxes.len() - 1
+    }
+
+    /// What a source has read, or a restore has left. It goes before all other input.
+    pub(crate) fn backlog(&self) -> &Inbox<Chunk> {
+        &self.inboxes[self.backlog_number()]
+    }
+
+    /// A sink's records that no token covers yet.
+    pub(crate) fn staged(&self) -> Option<&Outbox<Chunk>> {
+        self.outboxes.last().filter(|_| self.is_sink)
+    }
+
+    /// The backlog, and what a sink has staged.
+    pub(crate) fn own(&mut self) -> (&mut Inbox<Chunk>, Option<&mut Outbox<Chunk>>) {
+        let backlog = self.backlog_number();
+        (&mut self.inboxes[backlog], self.outboxes.last_mut().filter(|_| self.is_sink))
+    }
+
+    pub(crate) fn input_positions(&self) -> Vec<Position> {
+        self.inboxes.iter().map(Inbox::consumed).collect()
+    }
+
+    pub(crate) fn output_positions(&self) -> Vec<Position> {
+        self.outboxes.iter().map(|outbox| outbox.queue().end()).collect()
+    }
+
+    pub(super) fn forget_consumed(&mut self) {
+        self.inboxes.iter_mut().for_each(|inbox| inbox.forget(inbox.consumed()));
+    }
+
+    pub(super) fn set_outboxes(&mut self, queues: &[Queue<Chunk>]) {
+        self.outboxes = queues.iter().cloned().map(Outbox::new).collect();
+    }
+}

@@ -1,0 +1,56 @@
+//! What becomes of the records that a task gives up on.
+
+use crate::base::config::Poison;
+use crate::base::error::{Error, ErrorKind, Result, excerpt};
+use crate::base::event::DeadLetter;
+use crate::base::time::Timestamp;
+use crate::dataflow::flow::{Flow, Next, StepCommand};
+use crate::dataflow::graph::Plan;
+
+pub(crate) struct DeadLetters {
+    outlet: Next<DeadLetter>,
+    /// The logic has given up on these, and the policy has yet to decide.
+    rejected: Vec<DeadLetter>,
+    /// These were set aside, and the application has not been told.
+    untold: Vec<DeadLetter>,
+}
+
+impl DeadLetters {
+    pub(super) fn new(outlet: Next<DeadLetter>) -> Self {
+        Self { outlet, rejected: Vec::new(), untold: Vec::new() }
+    }
+
+    /// The outlet, for marks, and the list that the logic adds to.
+    pub(super) fn lend(&mut self) -> (&mut Next<DeadLetter>, &mut Vec<DeadLetter>) {
+        (&mut self.outlet, &mut self.rejected)
+    }
+
+    pub(super) fn apply(&mut self, command: &mut StepCommand<'_>) {
+        self.outlet.apply(command);
+    }
+
+    pub(super) fn take_rejected(&mut self) -> Vec<DeadLetter> {
+        std::mem::take(&mut self.rejected)
+    }
+
+    pub(super) fn set_aside(&mut self, letter: DeadLetter, time: Timestamp, flow: &mut Flow) {
+        self.untold.push(letter.clone());
+        self.outlet.emit(letter, time, flow);
+    }
+
+    pub(crate) fn take_untold(&mut self) -> Vec<DeadLetter> {
+        std::mem::take(&mut self.untold)
+    }
+}
+
+/// Fails, unless the settings say to set such a record aside.
+pub(super) fn check_policy(letter: &DeadLetter, plan: &Plan, is_source: bool) -> Result<()> {
+    if plan.config.poison != Poison::Fail {
+        return Ok(());
+    }
+    let DeadLetter { position, record, cause, .. } = letter;
+    let hint = plan.graph.letters.map_or("", |_| " (to set it aside, set `failure.poison`)");
+    let message = format!("{position}: {cause}; the record is {}{hint}", excerpt(record, 200));
+    let is_outside = is_source && !cause.starts_with("panicked");
+    Err(Error::new(if is_outside { ErrorKind::Connector } else { ErrorKind::Operator }, message))
+}
