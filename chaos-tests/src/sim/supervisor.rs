@@ -117,10 +117,8 @@ impl World<'_> {
         self.control.lose();
         let writer = self.random.u64(..);
         let store = Arc::new(Folder::new(self.disk.clone(), writer));
-        let mut coordinator = Coordinator::new(self.control.plan.clone(), store, writer);
-        if self.control.shared {
-            coordinator = coordinator.shared(self.mandate());
-        }
+        let mandate = self.control.shared.then(|| self.mandate());
+        let mut coordinator = Coordinator::new(self.control.plan.clone(), store, writer, mandate);
         for &host in &self.control.live_hosts {
             coordinator.handle(CoordinatorInput::HostUp(host), self.now);
         }

@@ -10,7 +10,7 @@ use crate::engine::coordinator::{Coordinator, CoordinatorEffect, CoordinatorInpu
 use crate::engine::store::Store;
 
 pub(super) async fn run(main: &mut MainThread, store: Arc<dyn Store>) -> Result<()> {
-    let mut coordinator = Coordinator::new(main.plan.clone(), store, fastrand::u64(..));
+    let mut coordinator = Coordinator::new(main.plan.clone(), store, fastrand::u64(..), None);
     let clock = main.shared.clock;
     loop {
         let now = clock.now();

@@ -3,26 +3,25 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use standfast_replication::{Alignment, Backoff, Policy, Supervisor, TaskId, Time};
+use standfast_replication::{Alignment, Supervisor, TaskId, Time};
 
-use super::requests::respond;
-use super::startup::{Opening, Start};
-use super::{Coordinator, CoordinatorEffect, Responder, Session};
-use crate::base::config::{CatchUp, Commit};
-use crate::base::error::{Error, ErrorKind};
-use crate::base::event::{Checkpoint, Event};
+use super::context::{CoordinatorContext, CoordinatorEffect};
+use super::requests::{Responder, respond};
+use super::storing::Storing;
+use crate::base::config::{self, Config};
+use crate::base::error::{Error, ErrorKind, Result, fail};
+use crate::base::event::Event;
 use crate::dataflow::graph::Plan;
-use crate::engine::replica::Deployment;
 
 /// A move from the running plan to the wanted one.
-pub(super) struct Change {
+struct Change {
     /// Who asked for it, and the plan to return to if the state does not fit the new one.
     request: Option<(Responder, Arc<Plan>)>,
     /// Whether the last checkpoint has to wait for records that are half done.
     drain: bool,
     paused_at: Option<Time>,
     /// After this, sinks that are still committing leave that to their successors.
-    pub(super) flush_by: Option<Time>,
+    flush_by: Option<Time>,
 }
 
 impl Change {
@@ -31,91 +30,118 @@ impl Change {
     }
 }
 
-impl Coordinator {
-    fn policy(&self, plan: &Plan) -> Policy {
-        let config = &plan.config;
-        Policy {
-            interval: config.checkpoint_interval,
-            timeout: config.checkpoint_timeout,
-            alignment: config.alignment.protocol(),
-            retain: config.retain_checkpoints,
-            join_from_checkpoint: config.catch_up == CatchUp::Checkpoint,
-            max_restarts: config.max_restarts,
-            restart_window: config.restart_window,
-            may_roll_back: plan.shape.commit == Commit::Checkpoint || config.accept_rollback,
-            shared: self.mandate.is_some(),
-            placement: self.mandate.as_ref().and_then(|mandate| mandate.placement),
-        }
+/// Where a method returns a plan, the next generation is to begin with that.
+pub(super) struct Lifecycle {
+    /// The plan that the application asked for. Another may have to run first.
+    wanted: Arc<Plan>,
+    change: Option<Change>,
+    stop_by: Option<Time>,
+    started: bool,
+    /// The last error of each task's connector, to explain a stop that runs out of time.
+    retries: BTreeMap<TaskId, String>,
+}
+
+impl Lifecycle {
+    pub(super) fn new(wanted: Arc<Plan>, must_change: bool) -> Self {
+        let change = must_change.then(|| Change::new(None));
+        Self { wanted, change, stop_by: None, started: false, retries: BTreeMap::new() }
     }
 
-    fn deployment(&mut self, plan: Arc<Plan>, job: u64) -> Arc<Deployment> {
-        self.effects.push(CoordinatorEffect::NeedHosts(plan.hosts_needed()));
-        Arc::new(Deployment { plan, store: self.store.clone(), job })
+    pub(super) fn wanted(&self) -> &Plan {
+        &self.wanted
     }
 
-    pub(super) fn open_session(&mut self, opening: Opening) {
-        let Opening { saved, start, mut plan } = opening;
-        // A journal may hold the end of a pushed input, which only a new generation opens again.
-        let reopens = start == Start::Resume && plan.graph.pushed;
-        if plan.shape == self.wanted.shape && !reopens {
-            plan = self.wanted.clone();
-        } else {
-            self.change = Some(Change::new(None));
-        }
-        tracing::info!(?start, checkpoint = ?saved.record.latest(), "starting");
-        let (policy, hosts) = (self.policy(&plan), std::mem::take(&mut self.hosts));
-        let mut supervisor =
-            Supervisor::new(policy.clone(), (*saved.record).clone(), hosts, self.now);
-        match start {
-            Start::Begin => supervisor.begin(policy, &plan.layout.specs(&plan.shape)),
-            Start::Resume => supervisor.resume(),
-            Start::TakeOver => {
-                let is_alive = |seat| self.mandate.as_ref().is_some_and(|it| (it.is_alive)(seat));
-                supervisor.take_over(is_alive, self.now);
+    pub(super) fn has_started(&self) -> bool {
+        self.started
+    }
+
+    pub(super) fn is_changing(&self) -> bool {
+        self.change.is_some()
+    }
+
+    pub(super) fn deadline(&self, now: Time) -> Option<Time> {
+        let flush_by = self.change.as_ref().and_then(|change| change.flush_by);
+        self.stop_by.into_iter().chain(flush_by).filter(|&at| at > now).min()
+    }
+
+    pub(super) fn note_retry(&mut self, task: TaskId, error: String) {
+        self.retries.insert(task, error);
+    }
+
+    pub(super) fn forget_retries(&mut self) {
+        self.retries.clear();
+    }
+
+    pub(super) fn reconfigure(
+        &mut self,
+        config: Config,
+        responder: Responder,
+        cx: &mut CoordinatorContext,
+    ) {
+        match self.replan(config) {
+            Ok(plan) => {
+                cx.push(CoordinatorEffect::NeedHosts(plan.hosts_needed()));
+                let before = std::mem::replace(&mut self.wanted, Arc::new(plan));
+                self.change = Some(Change::new(Some((responder, before))));
             }
+            Err(error) => respond::<()>(responder, Err(error)),
         }
-        let deployment = self.deployment(plan, saved.job);
-        let (parts, sizes) = (BTreeMap::new(), Checkpoint::default());
-        let mut session = Box::new(Session { supervisor, deployment, saved, parts, sizes });
-        self.storing.retry = Backoff::default();
-        std::mem::take(&mut self.early).into_iter().for_each(|it| self.take(it, &mut session));
-        self.session = Some(session);
     }
 
-    pub(super) fn begin_change(&mut self, plan: Plan, responder: Responder) {
-        self.effects.push(CoordinatorEffect::NeedHosts(plan.hosts_needed()));
-        let before = std::mem::replace(&mut self.wanted, Arc::new(plan));
-        self.change = Some(Change::new(Some((responder, before))));
+    fn replan(&self, config: Config) -> Result<Plan> {
+        let old = &self.wanted.config;
+        if self.stop_by.is_some() {
+            return Err(Error::stopped());
+        }
+        if config.clustered().is_some() != old.clustered().is_some() {
+            fail!(Config, "a job cannot join or leave a cluster while it runs");
+        }
+        if self.change.is_some() {
+            fail!(Request, "another reconfiguration is under way");
+        }
+        if (&config.store, config.fuse) != (&old.store, old.fuse) {
+            fail!(Config, "`checkpoint.store` and `fuse` cannot change while the job runs");
+        }
+        Plan::new(self.wanted.graph.clone(), config)
     }
 
     /// A task cannot go on. That ends the job, unless it only refuses new settings.
-    pub(super) fn take_failure(&mut self, error: Error, session: &mut Session) {
-        let refuses = error.kind() == ErrorKind::Incompatible
-            && Arc::ptr_eq(&session.deployment.plan, &self.wanted);
+    pub(super) fn take_failure(
+        &mut self,
+        error: Error,
+        running: &Arc<Plan>,
+        cx: &mut CoordinatorContext,
+    ) -> Option<Arc<Plan>> {
+        let refuses = error.kind() == ErrorKind::Incompatible && Arc::ptr_eq(running, &self.wanted);
         let Some((responder, before)) = self.change.take_if(|_| refuses).and_then(|it| it.request)
         else {
-            return self.end(Err(error));
+            cx.end(Err(error));
+            return None;
         };
         respond::<()>(responder, Err(error));
         self.wanted = before;
-        self.next_generation(session, self.wanted.clone());
+        Some(self.wanted.clone())
     }
 
-    pub(super) fn begin_stop(&mut self, session: &Session) {
+    pub(super) fn begin_stop(&mut self, now: Time) {
         if self.stop_by.is_none() {
-            self.stop_by = Some(self.now + self.wanted.config.stop_timeout);
-            self.change = None;
-            session.deployment.plan.graph.ports.iter().for_each(|port| port.stopping());
+            (self.stop_by, self.change) = (Some(now + self.wanted.config.stop_timeout), None);
+            self.wanted.graph.ports.iter().for_each(|port| port.stopping());
         }
     }
 
-    pub(super) fn drive_lifecycle(&mut self, session: &mut Session) {
-        if session.supervisor.is_deserted() {
-            self.begin_stop(session);
+    pub(super) fn drive(
+        &mut self,
+        supervisor: &mut Supervisor,
+        running: &Arc<Plan>,
+        storing: &Storing,
+        cx: &mut CoordinatorContext,
+    ) -> Option<Arc<Plan>> {
+        if supervisor.is_deserted() {
+            self.begin_stop(cx.now);
         }
-        let supervisor = &mut session.supervisor;
         if supervisor.is_ready() && !std::mem::replace(&mut self.started, true) {
-            self.effects.push(CoordinatorEffect::Started);
+            cx.push(CoordinatorEffect::Started);
         }
         if self.change.is_none() && self.stop_by.is_none() && supervisor.is_stranded() {
             // The same plan again, on the hosts that stay.
@@ -124,72 +150,66 @@ impl Coordinator {
             self.change = Some(Change::new(None));
         }
         if self.change.is_some() {
-            return self.drive_change(session);
+            return self.drive_change(supervisor, running, storing, cx);
         }
         // A supervisor that finds the job stopped cannot know why, so it lets it run on.
-        let ending = self.stop_by.is_some() || supervisor.is_finished();
-        if ending {
-            supervisor.stop(last_alignment(&session.deployment.plan));
+        if self.stop_by.is_some() || supervisor.is_finished() {
+            supervisor.stop(last_alignment(running));
         } else if supervisor.record().stopped && supervisor.is_done() && !supervisor.is_stopping() {
-            return self.next_generation(session, session.deployment.plan.clone());
+            return Some(running.clone());
         }
-        let overdue = self.stop_by.is_some_and(|by| self.now >= by);
-        if supervisor.is_done() && supervisor.is_stopping() && (overdue || self.storing.is_idle()) {
-            self.end(Ok(()));
+        let overdue = self.stop_by.is_some_and(|by| cx.now >= by);
+        if supervisor.is_done() && supervisor.is_stopping() && (overdue || storing.is_idle()) {
+            cx.end(Ok(()));
         } else if overdue {
-            self.end(Err(self.explain_overdue_stop(session)));
+            cx.end(Err(self.explain_overdue_stop(supervisor, running, storing)));
         }
+        None
     }
 
-    fn drive_change(&mut self, session: &mut Session) {
-        let (Some(change), supervisor) = (&mut self.change, &mut session.supervisor) else {
-            return;
-        };
-        if Arc::ptr_eq(&session.deployment.plan, &self.wanted) {
+    fn drive_change(
+        &mut self,
+        supervisor: &mut Supervisor,
+        running: &Arc<Plan>,
+        storing: &Storing,
+        cx: &mut CoordinatorContext,
+    ) -> Option<Arc<Plan>> {
+        let change = self.change.as_mut()?;
+        if Arc::ptr_eq(running, &self.wanted) {
             if supervisor.is_ready() {
-                let pause = self.now - change.paused_at.unwrap_or(self.now);
+                let pause = cx.now - change.paused_at.unwrap_or(cx.now);
                 change.request.take().into_iter().for_each(|(it, _)| respond(it, Ok(pause)));
                 self.change = None;
-                self.emit(Event::Reconfigured { pause });
+                cx.emit(Event::Reconfigured { pause });
             }
-            return;
+            return None;
         }
-        change.paused_at.get_or_insert(self.now);
-        let plan = &session.deployment.plan;
-        supervisor.stop(if change.drain { Alignment::Drained } else { last_alignment(plan) });
+        change.paused_at.get_or_insert(cx.now);
+        supervisor.stop(if change.drain { Alignment::Drained } else { last_alignment(running) });
         if !supervisor.record().stopped {
-            return;
+            return None;
         }
-        let flush_by = *change.flush_by.get_or_insert(self.now + plan.config.stop_timeout);
-        if supervisor.is_done() || self.now >= flush_by {
-            // Half a record cannot be handed to other tasks: run on, and stop between records.
-            let suspended =
-                session.parts.is_empty() || session.parts.values().any(|it| it.suspended);
-            (change.drain, change.flush_by) = (suspended, None);
-            let next = if suspended { plan.clone() } else { self.wanted.clone() };
-            self.next_generation(session, next);
+        let flush_by = *change.flush_by.get_or_insert(cx.now + running.config.stop_timeout);
+        if !supervisor.is_done() && cx.now < flush_by {
+            return None;
         }
+        // Half a record cannot be handed to other tasks: run on, and stop between records.
+        let suspended =
+            storing.parts().is_empty() || storing.parts().values().any(|it| it.suspended);
+        (change.drain, change.flush_by) = (suspended, None);
+        Some(if suspended { running } else { &self.wanted }.clone())
     }
 
-    fn next_generation(&mut self, session: &mut Session, plan: Arc<Plan>) {
-        // These are about the tasks of the old plan.
-        session
-            .supervisor
-            .take_actions()
-            .into_iter()
-            .for_each(|action| self.perform(action, session));
-        plan.graph.ports.iter().for_each(|port| port.configure(&plan.config));
-        session.supervisor.begin(self.policy(&plan), &plan.layout.specs(&plan.shape));
-        session.deployment = self.deployment(plan, session.deployment.job);
-        self.retries.clear();
-    }
-
-    fn explain_overdue_stop(&self, session: &Session) -> Error {
-        let (supervisor, plan) = (&session.supervisor, &session.deployment.plan);
+    fn explain_overdue_stop(
+        &self,
+        supervisor: &Supervisor,
+        plan: &Plan,
+        storing: &Storing,
+    ) -> Error {
         let stopped = supervisor.record().stopped;
         let is_behind = |task: &TaskId| match stopped {
             true => !supervisor.status(*task).flushed,
-            false => !supervisor.status(*task).ready || !session.parts.contains_key(task),
+            false => !supervisor.status(*task).ready || !storing.parts().contains_key(task),
         };
         let limit = plan.config.stop_timeout;
         let mut tasks = (0..plan.layout.tasks.len()).map(TaskId);
@@ -209,7 +229,7 @@ impl Coordinator {
 /// Even an aligned job overtakes in the end, so that a stop does not depend on the backlog.
 fn last_alignment(plan: &Plan) -> Alignment {
     match plan.config.alignment {
-        crate::Alignment::Unaligned => Alignment::Unaligned,
+        config::Alignment::Unaligned => Alignment::Unaligned,
         _ => Alignment::Auto,
     }
 }

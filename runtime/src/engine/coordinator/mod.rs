@@ -1,359 +1,163 @@
 //! The supervisor, joined up with the store and the application. Pure, like a replica.
 //!
-//! The protocol's [`Supervisor`] decides. This turns its decisions into calls, replicas and
-//! events, and takes a job through its life: opening the store, running, changing shape, stopping.
+//! The protocol's `Supervisor` decides. This turns its decisions into calls, replicas and events,
+//! and takes a job through its life: opening the store, running, changing shape, stopping.
 
+mod context;
 mod lifecycle;
 mod requests;
+mod session;
 mod startup;
 mod storing;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use standfast_replication::{
-    Action, Cause, Halt, HostId, JobRecord, Notice, ReplicaId, Supervisor, TaskId, Time,
-};
+use standfast_replication::{Backoff, HostId, Time};
 
-use self::lifecycle::Change;
-use self::requests::Waiting;
+use self::context::{CoordinatorContext, Outcome};
+pub use self::context::{CoordinatorEffect, StoreReply};
 pub use self::requests::{Fault, Request, Responder};
+pub use self::session::CoordinatorInput;
+use self::session::Session;
 pub use self::startup::Mandate;
-pub use self::storing::StoreReply;
-use crate::base::error::{Error, ErrorKind, Result};
-use crate::base::event::{self, Checkpoint, Event};
+use crate::base::error::ErrorKind;
 use crate::dataflow::graph::Plan;
-use crate::engine::replica::{Call, Deployment, Envelope, Notification, ReplicaInput};
-use crate::engine::store::{Saved, Store, TaskPart};
+use crate::engine::store::Store;
 
-/// Something that happened to the coordinator.
-#[derive(Debug)]
-pub enum CoordinatorInput {
-    /// A replica spoke.
-    Notification(Envelope<Notification>),
-    /// A call returned.
-    Reply(StoreReply),
-    /// The application asks for something.
-    Request(Request, Responder),
-    /// Take a last checkpoint, and end.
-    Stop,
-    /// A replica is gone, or is thought to be.
-    Lost(ReplicaId),
-    /// A host can take replicas.
-    HostUp(HostId),
-    /// A host is gone, because this replica hung if one is named.
-    HostDown(HostId, Option<ReplicaId>),
-    /// These replicas are gone from a host that is still there, because the one named hung.
-    Dead(Vec<ReplicaId>, Option<ReplicaId>),
-    /// A host wants to hand over its replicas.
-    Leaving(HostId),
+/// Until the store has been read.
+struct Opening {
+    plan: Arc<Plan>,
+    writer: u64,
+    hosts: BTreeSet<HostId>,
+    /// What has to wait for that.
+    early: Vec<CoordinatorInput>,
+    reading: bool,
+    retry: Backoff,
 }
 
-/// What the coordinator wants done.
-#[derive(Debug)]
-pub enum CoordinatorEffect {
-    /// End a replica, without letting it say anything more.
-    Kill(ReplicaId),
-    /// End the replicas that this record does not name, send it to the others, and start those
-    /// that it is the first to name.
-    Publish(Arc<JobRecord>, Arc<Deployment>),
-    /// A leaving host may go.
-    Released(HostId),
-    /// Hand a replica an input.
-    Deliver(ReplicaId, ReplicaInput),
-    /// Run a call.
-    Call(Call<StoreReply>),
-    /// Provide at least this many hosts.
-    NeedHosts(usize),
-    /// Tell the application.
-    Event(Event),
-    /// Every task is running, for the first time.
-    Started,
-    /// The job is over. End every replica.
-    Done(Result<()>),
-    /// A rival supervisor has taken over, or this one has no mandate. It must do nothing more.
-    Deposed,
-}
-
-/// What exists once the store has been read.
-struct Session {
-    supervisor: Supervisor,
-    deployment: Arc<Deployment>,
-    /// The last version of the job record that was written, or is being written.
-    saved: Saved,
-    /// The parts of the checkpoint under way, and their sizes.
-    parts: BTreeMap<TaskId, TaskPart>,
-    sizes: Checkpoint,
+enum Phase {
+    Opening(Opening),
+    Running(Box<Session>),
 }
 
 /// Runs one job.
 pub struct Coordinator {
-    /// The plan that the application asked for. Another may have to run first.
-    wanted: Arc<Plan>,
-    store: Arc<dyn Store>,
-    writer: u64,
-    /// Present if another coordinator could take over.
-    mandate: Option<Mandate>,
-    now: Time,
-    hosts: BTreeSet<HostId>,
-    session: Option<Box<Session>>,
-    /// What came before the store was read.
-    early: Vec<CoordinatorInput>,
-    released: BTreeSet<HostId>,
-    waiting: Waiting,
-    storing: storing::Storing,
-    change: Option<Change>,
-    stop_by: Option<Time>,
-    /// The last error of each task's connector, to explain a stop that runs out of time.
-    retries: BTreeMap<TaskId, String>,
-    excused: Vec<ReplicaId>,
-    started: bool,
-    over: bool,
-    effects: Vec<CoordinatorEffect>,
+    cx: CoordinatorContext,
+    phase: Phase,
 }
 
 impl std::fmt::Debug for Coordinator {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Coordinator").field("plan", &self.wanted).finish_non_exhaustive()
+        f.debug_struct("Coordinator").finish_non_exhaustive()
     }
 }
 
 impl Coordinator {
     /// A coordinator that will start `plan` from what `store` holds. `writer` must be random.
-    pub fn new(plan: Arc<Plan>, store: Arc<dyn Store>, writer: u64) -> Self {
+    /// With a `mandate` it makes every decision durable before it acts, so that another
+    /// coordinator can take over.
+    pub fn new(
+        plan: Arc<Plan>,
+        store: Arc<dyn Store>,
+        writer: u64,
+        mandate: Option<Mandate>,
+    ) -> Self {
         plan.graph.ports.iter().for_each(|port| port.configure(&plan.config));
+        let mut cx = CoordinatorContext::new(store, mandate);
+        cx.push(CoordinatorEffect::NeedHosts(plan.hosts_needed()));
+        let (hosts, early, retry) = Default::default();
         Self {
-            effects: vec![CoordinatorEffect::NeedHosts(plan.hosts_needed())],
-            wanted: plan,
-            store,
-            writer,
-            mandate: None,
-            now: Time(0),
-            hosts: BTreeSet::new(),
-            session: None,
-            early: Vec::new(),
-            released: BTreeSet::new(),
-            waiting: Waiting::default(),
-            storing: storing::Storing::default(),
-            change: None,
-            stop_by: None,
-            retries: BTreeMap::new(),
-            excused: Vec::new(),
-            started: false,
-            over: false,
+            cx,
+            phase: Phase::Opening(Opening { plan, writer, hosts, early, reading: false, retry }),
         }
-    }
-
-    /// Makes every decision durable before it acts, so that another coordinator can take over.
-    #[must_use]
-    pub fn shared(self, mandate: Mandate) -> Self {
-        Self { mandate: Some(mandate), ..self }
     }
 
     /// Whether every decision so far is in force.
     pub fn is_published(&self) -> bool {
-        self.session.as_ref().is_some_and(|session| session.supervisor.is_published())
+        matches!(&self.phase, Phase::Running(session) if session.is_published())
     }
 
     /// Takes an input. Call [`Self::poll`] afterwards.
     pub fn handle(&mut self, input: CoordinatorInput, now: Time) {
-        self.now = now;
-        match (input, self.session.take()) {
-            (_, _) if self.over => {}
-            // A host that is there already has been lost since, and that has to come first.
-            (CoordinatorInput::HostUp(host), None) if self.hosts.insert(host) => {}
-            (CoordinatorInput::Reply(stored), None) => self.take_opening(stored),
-            (input, None) => self.early.push(input),
-            (input, Some(mut session)) => {
-                self.take(input, &mut session);
-                self.session = Some(session);
+        self.cx.now = now;
+        match &mut self.phase {
+            _ if self.cx.is_over() => {}
+            Phase::Running(session) => session.take(input, &mut self.cx),
+            Phase::Opening(opening) => {
+                if let Some(session) = opening.take(input, &mut self.cx) {
+                    self.phase = Phase::Running(Box::new(session));
+                }
             }
         }
     }
 
     /// Makes the decisions that are due, and returns what to do.
     pub fn poll(&mut self, now: Time) -> Vec<CoordinatorEffect> {
-        self.now = now;
-        match self.session.take() {
-            _ if self.over => {}
-            None => self.open_store(),
-            Some(mut session) => {
-                self.drive_lifecycle(&mut session);
-                for action in session.supervisor.poll(now) {
-                    self.perform(action, &mut session);
-                }
-                self.drive_store(&session);
-                self.serve(&session);
-                let released = session.supervisor.released().filter(|it| self.released.insert(*it));
-                self.effects.extend(released.map(CoordinatorEffect::Released));
-                self.session = Some(session);
-            }
+        self.cx.now = now;
+        match &mut self.phase {
+            _ if self.cx.is_over() => {}
+            Phase::Opening(opening) => opening.poll(&mut self.cx),
+            Phase::Running(session) => session.poll(&mut self.cx),
         }
-        std::mem::take(&mut self.effects)
+        self.cx.take_effects()
     }
 
     /// When to poll again if nothing happens.
     pub fn deadline(&self) -> Option<Time> {
-        let supervisor = self.session.as_ref().and_then(|it| it.supervisor.deadline(self.now));
-        let change = self.change.as_ref().and_then(|change| change.flush_by);
-        let all = [supervisor, self.storing.retry.deadline(self.now), self.stop_by, change];
-        all.into_iter().flatten().filter(|&at| at > self.now && !self.over).min()
-    }
-
-    fn take(&mut self, input: CoordinatorInput, session: &mut Session) {
-        let supervisor = &mut session.supervisor;
-        match input {
-            CoordinatorInput::Notification(envelope) => self.hear(envelope, session),
-            CoordinatorInput::Reply(stored) => self.take_stored(stored, session),
-            CoordinatorInput::Request(request, responder) => {
-                self.take_request(request, responder, session)
-            }
-            CoordinatorInput::Stop => self.begin_stop(session),
-            CoordinatorInput::Lost(replica) => supervisor.lose(replica, Cause::Killed, self.now),
-            CoordinatorInput::HostUp(host) => supervisor.add_host(host),
-            CoordinatorInput::HostDown(host, culprit) => {
-                self.released.remove(&host);
-                supervisor.lose_host(host, culprit, self.now);
-            }
-            CoordinatorInput::Dead(replicas, culprit) => {
-                supervisor.lose_all(|seat| replicas.contains(&seat.replica), culprit, self.now);
-            }
-            CoordinatorInput::Leaving(host) => supervisor.drain(host),
-        }
-    }
-
-    fn hear(&mut self, envelope: Envelope<Notification>, session: &mut Session) {
-        let Envelope { from, task, fence, body } = envelope;
-        let supervisor = &mut session.supervisor;
-        if !supervisor.record().tasks.get(task.0).is_some_and(|task| task.names(from)) {
-            return;
-        }
-        let name = || session.deployment.plan.name(task);
-        match body {
-            Notification::Status(status) => supervisor.report(task, fence, status, self.now),
-            Notification::Snapshot(snapshot, part) => {
-                let in_flight_bytes = part.in_flight_bytes;
-                if supervisor.snapshot(task, fence, snapshot)
-                    && session.parts.insert(task, *part).is_none()
-                {
-                    session.sizes.state_bytes += snapshot.row_bytes;
-                    session.sizes.in_flight_bytes += in_flight_bytes;
-                }
-            }
-            Notification::Declined(id, reason) => supervisor.decline(id, &reason, self.now),
-            Notification::Crashed(cause) => {
-                tracing::warn!(task = %name(), replica = from.0, ?cause, "a replica crashed");
-                if matches!(cause, Cause::Diverged(_)) {
-                    self.emit(Event::Diverged { task: name() });
-                }
-                if self.excused.extract_if(.., |excused| *excused == from).count() > 0 {
-                    supervisor.lose_excused(from, cause, self.now);
-                } else {
-                    supervisor.lose(from, cause, self.now);
-                }
-            }
-            Notification::Failed(error) => {
-                let error = error.in_operator(name().operator());
-                self.take_failure(error, session);
-            }
-            Notification::Retrying(error) => {
-                self.retries.insert(task, error.clone());
-                self.emit(Event::Retrying { task: Some(name()), error });
-            }
-            Notification::SetAside(letter) => {
-                if supervisor.record().tasks[task.0].guarded {
-                    supervisor.forgive_restart();
-                }
-                self.emit(Event::DeadLetter(letter));
-            }
-            Notification::Answer(number, answer) => self.take_answer(number, answer),
-        }
-    }
-
-    fn perform(&mut self, action: Action, session: &mut Session) {
-        match action {
-            _ if self.over => {}
-            Action::Save(record) => self.save(record, session),
-            Action::Publish(record) => self.publish(record, session),
-            Action::WriteManifest(id) => self.write_manifest(id, session),
-            Action::CleanUp { retained, ended } => {
-                self.storing.cleanup = Some((retained, ended, session.supervisor.generation()));
-            }
-            Action::Notify(notice) => self.announce(notice, session),
-            Action::Halt(halt) => self.end(Err(explain(halt, &session.deployment.plan))),
-        }
-    }
-
-    fn publish(&mut self, record: Arc<JobRecord>, session: &Session) {
-        // A record that was being saved when the job changed shape describes other tasks.
-        if record.generation != session.supervisor.generation() {
-            return;
-        }
-        self.excused.retain(|&excused| record.seats().any(|(_, seat)| seat.replica == excused));
-        self.effects.push(CoordinatorEffect::Publish(record, session.deployment.clone()));
-    }
-
-    fn announce(&mut self, notice: Notice, session: &mut Session) {
-        let name = |task| session.deployment.plan.name(task);
-        let event = match notice {
-            Notice::Failover { task, fence, cause } => Event::Failover {
-                task: name(task),
-                epoch: fence.epoch.0,
-                cause: event::Cause::of(cause),
-            },
-            Notice::Rollback { task, cause } => {
-                Event::Rollback { task: name(task), cause: event::Cause::of(cause) }
-            }
-            Notice::Recovered(task, gap) => Event::Recovered { task: name(task), gap },
-            Notice::Unprotected(task) => Event::Unprotected { task: name(task) },
-            Notice::Protected(task) => Event::Protected { task: name(task) },
-            Notice::CheckpointStarted(id) => {
-                session.parts.clear();
-                session.sizes = Checkpoint { id: id.0, ..Checkpoint::default() };
-                Event::CheckpointStarted { id: id.0 }
-            }
-            Notice::CheckpointCompleted { checkpoint, took } => {
-                let sizes = Checkpoint { took, ..session.sizes };
-                self.answer_checkpoints(checkpoint, sizes.clone());
-                Event::CheckpointCompleted(sizes)
-            }
-            Notice::CheckpointAborted { id, reason } => {
-                Event::CheckpointAborted { id: id.0, reason }
-            }
-        };
-        self.emit(event);
-    }
-
-    fn emit(&mut self, event: Event) {
-        self.effects.push(CoordinatorEffect::Event(event));
-    }
-
-    fn end(&mut self, outcome: Result<()>) {
-        if !std::mem::replace(&mut self.over, true) {
-            self.effects.push(CoordinatorEffect::Done(outcome));
+        match &self.phase {
+            _ if self.cx.is_over() => None,
+            Phase::Opening(opening) => opening.retry.deadline(self.cx.now),
+            Phase::Running(session) => session.deadline(self.cx.now),
         }
     }
 }
 
-fn explain(halt: Halt, plan: &Plan) -> Error {
-    let (task, message) = match halt {
-        Halt::OutOfRestarts(task, cause) => {
-            let (most, window) = (plan.config.max_restarts, plan.config.restart_window);
-            let cause = event::Cause::of(cause);
-            (
-                task,
-                format!("it failed more than {most} times in {window:?}; the last time it {cause}"),
-            )
+impl Opening {
+    fn poll(&mut self, cx: &mut CoordinatorContext) {
+        if self.reading || !self.retry.is_over(cx.now) {
+            return;
         }
-        Halt::RollbackRefused(task, cause) => {
-            let message = format!(
-                "its primary {} while no standby was in sync; going back to a checkpoint could \
-                 repeat or contradict published output, so the job stopped (use `commit = \
-                 \"checkpoint\"`, more standbys, or `output.accept_rollback`)",
-                event::Cause::of(cause)
-            );
-            (task, message)
+        self.reading = true;
+        let (store, mandate) = (cx.store.clone(), cx.mandate.clone());
+        let (plan, writer) = (self.plan.clone(), self.writer);
+        cx.call(async move {
+            let opened = startup::open(&*store, plan, writer, mandate).await;
+            Outcome::Opened(opened.map(|opened| opened.map(Box::new)))
+        });
+    }
+
+    /// Returns the session, once there is one.
+    fn take(&mut self, input: CoordinatorInput, cx: &mut CoordinatorContext) -> Option<Session> {
+        match input {
+            // A host that is there already has been lost since, and that has to come first.
+            CoordinatorInput::HostUp(host) if self.hosts.insert(host) => {}
+            CoordinatorInput::Reply(StoreReply(outcome)) => return self.take_outcome(outcome, cx),
+            input => self.early.push(input),
         }
-    };
-    Error::new(ErrorKind::Operator, message).in_operator(&plan.operator(task).name)
+        None
+    }
+
+    fn take_outcome(&mut self, outcome: Outcome, cx: &mut CoordinatorContext) -> Option<Session> {
+        self.reading = false;
+        match outcome {
+            Outcome::Opened(Ok(Some(opened))) => {
+                let hosts = std::mem::take(&mut self.hosts);
+                let mut session = Session::new(*opened, self.plan.clone(), hosts, cx);
+                self.early.drain(..).for_each(|input| session.take(input, cx));
+                return Some(session);
+            }
+            Outcome::Opened(Ok(None)) => cx.step_down(),
+            // A job that is running must not end over this, but one that is not can just say so.
+            Outcome::Opened(Err(error))
+                if cx.mandate.is_some() && error.kind() == ErrorKind::Store =>
+            {
+                cx.retry_later(&mut self.retry, &error);
+            }
+            Outcome::Opened(Err(error)) => cx.end(Err(error)),
+            Outcome::Panicked(caught) => cx.end(Err(caught.into())),
+            _ => {}
+        }
+        None
+    }
 }

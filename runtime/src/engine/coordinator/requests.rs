@@ -4,13 +4,15 @@ use std::collections::BTreeMap;
 
 use futures::channel::oneshot;
 use serde::{Deserialize, Serialize};
-use standfast_replication::{Cause, CheckpointId, ReplicaId, TaskId};
+use standfast_replication::{
+    Cause, CheckpointId, JobRecord, ReplicaId, Supervisor, TaskId, TaskRecord,
+};
 
-use super::{Coordinator, CoordinatorEffect, Session};
+use super::context::{CoordinatorContext, CoordinatorEffect};
 use crate::base::codec::Packet;
 use crate::base::config::Config;
 use crate::base::data::Part;
-use crate::base::error::{Error, Result, fail};
+use crate::base::error::{Result, fail};
 use crate::base::event::TaskName;
 use crate::dataflow::graph::Plan;
 use crate::engine::replica::ReplicaInput;
@@ -60,12 +62,15 @@ struct Query {
     responder: Responder,
 }
 
+/// The requests that wait for their answer.
 #[derive(Default)]
-pub(super) struct Waiting {
+pub(super) struct Requests {
     /// Each wants a checkpoint later than this one.
-    pub(super) checkpoints: Vec<(CheckpointId, Option<String>, Responder)>,
+    checkpoints: Vec<(CheckpointId, Option<String>, Responder)>,
     /// Each waits for a replica to be out of the published record.
     replaced: Vec<(ReplicaId, Responder)>,
+    /// Replicas that were made to panic, which must not count against the job.
+    excused: Vec<ReplicaId>,
     protected: Vec<Responder>,
     queries: BTreeMap<u64, Query>,
     last_query: u64,
@@ -79,113 +84,105 @@ where
     let _ = responder.send(outcome.map(Packet::new));
 }
 
-impl Coordinator {
-    pub(super) fn take_request(
+impl Requests {
+    pub(super) fn checkpoint(
         &mut self,
-        request: Request,
+        name: Option<String>,
         responder: Responder,
-        session: &mut Session,
+        supervisor: &mut Supervisor,
     ) {
-        match request {
-            Request::Checkpoint(name) => {
-                if let Some(Err(error)) = name.as_deref().map(Savepoint::check_name) {
-                    return respond::<()>(responder, Err(error));
-                }
-                self.waiting.checkpoints.retain(|(.., responder)| !responder.is_canceled());
-                self.waiting.checkpoints.push((
-                    session.supervisor.record().issued,
-                    name,
-                    responder,
-                ));
-                session.supervisor.request_checkpoint();
-            }
-            Request::Reconfigure(config) => match self.replan(*config) {
-                Ok(plan) => self.begin_change(plan, responder),
-                Err(error) => respond::<()>(responder, Err(error)),
-            },
-            Request::Inject(fault, task) => match self.inject(fault, &task, session) {
-                Ok(victim) => self.waiting.replaced.push((victim, responder)),
-                Err(error) => respond::<()>(responder, Err(error)),
-            },
-            Request::Protected => self.waiting.protected.push(responder),
-            Request::Tasks => respond(responder, Ok(session.deployment.plan.names())),
-            Request::Guarantee => respond(responder, Ok(self.wanted.guarantee())),
-            Request::Query(operator, group, key) => {
-                self.waiting.last_query += 1;
-                let query = Query { operator, group, key, asked: None, responder };
-                self.waiting.queries.insert(self.waiting.last_query, query);
-            }
+        if let Some(Err(error)) = name.as_deref().map(Savepoint::check_name) {
+            return respond::<()>(responder, Err(error));
         }
+        self.checkpoints.retain(|(.., responder)| !responder.is_canceled());
+        self.checkpoints.push((supervisor.record().issued, name, responder));
+        supervisor.request_checkpoint();
     }
 
-    fn replan(&self, config: Config) -> Result<Plan> {
-        let old = &self.wanted.config;
-        if self.stop_by.is_some() {
-            return Err(Error::stopped());
-        }
-        if config.clustered().is_some() != old.clustered().is_some() {
-            fail!(Config, "a job cannot join or leave a cluster while it runs");
-        }
-        if self.change.is_some() {
-            fail!(Request, "another reconfiguration is under way");
-        }
-        if (&config.store, config.fuse) != (&old.store, old.fuse) {
-            fail!(Config, "`checkpoint.store` and `fuse` cannot change while the job runs");
-        }
-        Plan::new(self.wanted.graph.clone(), config)
+    /// Those who asked for a checkpoint before this one began, each with a name for it, if any.
+    pub(super) fn served_by(&mut self, id: CheckpointId) -> Vec<(Option<String>, Responder)> {
+        let served = self.checkpoints.extract_if(.., |(after, ..)| *after < id);
+        served.map(|(_, name, responder)| (name, responder)).collect()
     }
 
-    fn inject(
+    pub(super) fn await_protection(&mut self, responder: Responder) {
+        self.protected.push(responder);
+    }
+
+    pub(super) fn query(
         &mut self,
-        fault: Fault,
-        name: &TaskName,
-        session: &mut Session,
-    ) -> Result<ReplicaId> {
-        let task = &session.supervisor.record().tasks[session.deployment.plan.find(name)?.0];
-        let has_successor = !task.in_sync.is_empty() || task.spec.mode.has_journal();
-        let (victim, cause) = match (fault, task.in_sync.first()) {
-            (Fault::KillPrimary | Fault::PanicPrimary, _) => (task.primary, Cause::Killed),
-            (Fault::KillStandby, Some(&standby)) => (standby, Cause::Killed),
-            (Fault::Switchover, _) if has_successor => (task.primary, Cause::Planned),
-            _ => fail!(Request, "{name} has no standby in sync"),
-        };
-        if fault == Fault::PanicPrimary && session.supervisor.is_published() {
-            // The panic is ours, so it must not count against the job.
-            self.excused.push(victim.replica);
-            self.effects.push(CoordinatorEffect::Deliver(victim.replica, ReplicaInput::Panic));
-        } else {
-            self.effects.push(CoordinatorEffect::Kill(victim.replica));
-            session.supervisor.lose(victim.replica, cause, self.now);
-        }
-        Ok(victim.replica)
+        operator: String,
+        group: usize,
+        key: Packet,
+        responder: Responder,
+    ) {
+        self.last_query += 1;
+        self.queries
+            .insert(self.last_query, Query { operator, group, key, asked: None, responder });
     }
 
-    pub(super) fn take_answer(&mut self, number: u64, answer: Result<Packet>) {
-        if let Some(query) = self.waiting.queries.remove(&number) {
-            let _ =
-                query.responder.send(answer.map_err(|error| error.in_operator(&query.operator)));
+    pub(super) fn answer(&mut self, number: u64, answer: Result<Packet>) {
+        if let Some(Query { operator, responder, .. }) = self.queries.remove(&number) {
+            let _ = responder.send(answer.map_err(|error| error.in_operator(&operator)));
         }
+    }
+
+    pub(super) fn inject(
+        &mut self,
+        (fault, name): (Fault, TaskName),
+        responder: Responder,
+        supervisor: &mut Supervisor,
+        plan: &Plan,
+        cx: &mut CoordinatorContext,
+    ) {
+        let aimed =
+            plan.find(&name).and_then(|task| aim(fault, &name, &supervisor.record().tasks[task.0]));
+        let (victim, cause) = match aimed {
+            Ok(aimed) => aimed,
+            Err(error) => return respond::<()>(responder, Err(error)),
+        };
+        if fault == Fault::PanicPrimary && supervisor.is_published() {
+            self.excused.push(victim);
+            cx.push(CoordinatorEffect::Deliver(victim, ReplicaInput::Panic));
+        } else {
+            cx.push(CoordinatorEffect::Kill(victim));
+            supervisor.lose(victim, cause, cx.now);
+        }
+        self.replaced.push((victim, responder));
+    }
+
+    /// Whether the crash of `replica` was asked for.
+    pub(super) fn take_excuse(&mut self, replica: ReplicaId) -> bool {
+        self.excused.extract_if(.., |excused| *excused == replica).count() > 0
+    }
+
+    pub(super) fn take_record(&mut self, record: &JobRecord) {
+        self.excused.retain(|&excused| record.seats().any(|(_, seat)| seat.replica == excused));
     }
 
     /// Answers the requests whose time has come, and sends queries to whoever is primary now.
-    pub(super) fn serve(&mut self, session: &Session) {
-        let (supervisor, waiting) = (&session.supervisor, &mut self.waiting);
+    pub(super) fn serve(
+        &mut self,
+        supervisor: &Supervisor,
+        plan: &Plan,
+        is_changing: bool,
+        cx: &mut CoordinatorContext,
+    ) {
         if !supervisor.is_published() {
             return;
         }
         let record = supervisor.record();
         let is_gone = |replica| record.seats().all(|(_, seat)| seat.replica != replica);
-        let replaced = waiting.replaced.extract_if(.., |(replica, _)| is_gone(*replica));
+        let replaced = self.replaced.extract_if(.., |(replica, _)| is_gone(*replica));
         replaced.for_each(|(_, responder)| respond(responder, Ok(())));
-        waiting.protected.retain(|responder| !responder.is_canceled());
-        if supervisor.is_protected() && waiting.replaced.is_empty() && self.change.is_none() {
-            waiting.protected.drain(..).for_each(|responder| respond(responder, Ok(())));
+        self.protected.retain(|responder| !responder.is_canceled());
+        if supervisor.is_protected() && self.replaced.is_empty() && !is_changing {
+            self.protected.drain(..).for_each(|responder| respond(responder, Ok(())));
         }
-
         let mut refused = Vec::new();
-        waiting.queries.retain(|_, query| !query.responder.is_canceled());
-        for (&number, query) in &mut waiting.queries {
-            let task = match session.deployment.plan.tasks_of(&query.operator) {
+        self.queries.retain(|_, query| !query.responder.is_canceled());
+        for (&number, query) in &mut self.queries {
+            let task = match plan.tasks_of(&query.operator) {
                 Ok(tasks) => TaskId(tasks.start + Part::owner_of(query.group, tasks.len())),
                 Err(error) => {
                     refused.push((number, error));
@@ -194,20 +191,30 @@ impl Coordinator {
             };
             let primary = record.tasks[task.0].primary.replica;
             if supervisor.status(task).ready && query.asked.replace(primary) != Some(primary) {
-                self.effects.push(CoordinatorEffect::Deliver(
+                cx.push(CoordinatorEffect::Deliver(
                     primary,
                     ReplicaInput::Query(number, query.key.clone()),
                 ));
             }
         }
         for (number, error) in refused {
-            waiting
-                .queries
+            self.queries
                 .remove(&number)
                 .into_iter()
-                .for_each(|query| respond::<()>(query.responder, Err(error.clone())));
+                .for_each(|it| respond::<()>(it.responder, Err(error.clone())));
         }
     }
+}
+
+/// The replica that `fault` strikes.
+fn aim(fault: Fault, name: &TaskName, task: &TaskRecord) -> Result<(ReplicaId, Cause)> {
+    let has_successor = !task.in_sync.is_empty() || task.spec.mode.has_journal();
+    Ok(match (fault, task.in_sync.first()) {
+        (Fault::KillPrimary | Fault::PanicPrimary, _) => (task.primary.replica, Cause::Killed),
+        (Fault::KillStandby, Some(standby)) => (standby.replica, Cause::Killed),
+        (Fault::Switchover, _) if has_successor => (task.primary.replica, Cause::Planned),
+        _ => fail!(Request, "{name} has no standby in sync"),
+    })
 }
 
 #[cfg(test)]

@@ -41,7 +41,7 @@ pub(super) enum Start {
     TakeOver,
 }
 
-pub(super) struct Opening {
+pub(super) struct Opened {
     pub(super) saved: Saved,
     pub(super) start: Start,
     /// The plan to run first. It has the old shape if what is stored can be read in no other.
@@ -54,7 +54,7 @@ pub(super) async fn open(
     wanted: Arc<Plan>,
     writer: u64,
     mandate: Option<Mandate>,
-) -> Result<Option<Opening>> {
+) -> Result<Option<Opened>> {
     let config = &wanted.config;
     let mut saved = Saved::read(store).await?.unwrap_or_else(|| Saved {
         version: 0,
@@ -75,7 +75,7 @@ pub(super) async fn open(
     if let Some(Mandate { is_alive, may_restart, may_found, .. }) = mandate {
         let running = saved.record.seats().any(|(_, seat)| is_alive(seat));
         if let Some(plan) = old_plan.clone().filter(|_| running) {
-            return Ok(Some(Opening { saved, start: Start::TakeOver, plan }));
+            return Ok(Some(Opened { saved, start: Start::TakeOver, plan }));
         }
         if !may_restart || (saved.version == 0 && !may_found) {
             return Ok(None);
@@ -89,7 +89,7 @@ pub(super) async fn open(
     let savepoint = config.restore.as_ref().filter(|_| config.restore != saved.restored);
     match (savepoint, old_plan) {
         (None, Some(plan)) if interrupted && saved.record.is_journaled() => {
-            return Ok(Some(Opening { saved, start: Start::Resume, plan }));
+            return Ok(Some(Opened { saved, start: Start::Resume, plan }));
         }
         (Some(_), _) if interrupted && saved.record.is_journaled() && !config.accept_rollback => {
             fail!(
@@ -122,7 +122,7 @@ pub(super) async fn open(
         Some(latest) => fit(&Manifest::read(store, latest.id).await?, wanted)?,
         None => wanted,
     };
-    Ok(Some(Opening { saved, start: Start::Begin, plan }))
+    Ok(Some(Opened { saved, start: Start::Begin, plan }))
 }
 
 /// The plan in which `manifest` can be restored.

@@ -180,10 +180,13 @@ impl<'a> Node<'a> {
                 placement: Some(self.cluster.placement.protocol()),
                 is_alive: Arc::new(move |seat| hosts.contains(&seat.host)),
             };
-            let coordinator =
-                Coordinator::new(self.main.plan.clone(), self.store.clone(), fastrand::u64(..));
-            self.leadership =
-                Some(Leadership::new(coordinator.shared(mandate), self.main.shared.clone()));
+            let coordinator = Coordinator::new(
+                self.main.plan.clone(),
+                self.store.clone(),
+                fastrand::u64(..),
+                Some(mandate),
+            );
+            self.leadership = Some(Leadership::new(coordinator, self.main.shared.clone()));
         }
         if let Some(leadership) = &mut self.leadership {
             leadership.survey(self.roster.hosts(now), self.roster.intents());

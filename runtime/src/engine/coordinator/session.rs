@@ -1,0 +1,324 @@
+//! A coordinator once it has read the store. It hands each input and decision to its parts.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use standfast_replication::{
+    Action, Cause, Halt, HostId, JobRecord, Notice, Policy, ReplicaId, Supervisor, Time,
+};
+
+use super::context::{CoordinatorContext, CoordinatorEffect, StoreReply};
+use super::lifecycle::Lifecycle;
+use super::requests::{Request, Requests, Responder, respond};
+use super::startup::{Opened, Start};
+use super::storing::Storing;
+use crate::base::config::{CatchUp, Commit};
+use crate::base::error::{Error, ErrorKind};
+use crate::base::event::{self, Event};
+use crate::dataflow::graph::Plan;
+use crate::engine::replica::{Deployment, Envelope, Notification};
+
+/// Something that happened to the coordinator.
+#[derive(Debug)]
+pub enum CoordinatorInput {
+    /// A replica spoke.
+    Notification(Envelope<Notification>),
+    /// A call returned.
+    Reply(StoreReply),
+    /// The application asks for something.
+    Request(Request, Responder),
+    /// Take a last checkpoint, and end.
+    Stop,
+    /// A replica is gone, or is thought to be.
+    Lost(ReplicaId),
+    /// A host can take replicas.
+    HostUp(HostId),
+    /// A host is gone, because this replica hung if one is named.
+    HostDown(HostId, Option<ReplicaId>),
+    /// These replicas are gone from a host that is still there, because the one named hung.
+    Dead(Vec<ReplicaId>, Option<ReplicaId>),
+    /// A host wants to hand over its replicas.
+    Leaving(HostId),
+}
+
+pub(super) struct Session {
+    supervisor: Supervisor,
+    deployment: Arc<Deployment>,
+    lifecycle: Lifecycle,
+    storing: Storing,
+    requests: Requests,
+    /// The leaving hosts that have been told that they may go.
+    released: BTreeSet<HostId>,
+}
+
+impl Session {
+    pub(super) fn new(
+        opened: Opened,
+        wanted: Arc<Plan>,
+        hosts: BTreeSet<HostId>,
+        cx: &mut CoordinatorContext,
+    ) -> Self {
+        let Opened { saved, start, plan } = opened;
+        // A journal may hold the end of a pushed input, which only a new generation opens again.
+        let reopens = start == Start::Resume && plan.graph.pushed;
+        let is_wanted = plan.shape == wanted.shape && !reopens;
+        let plan = if is_wanted { wanted.clone() } else { plan };
+        tracing::info!(?start, checkpoint = ?saved.record.latest(), "starting");
+        let policy = policy(&plan, cx);
+        let mut supervisor =
+            Supervisor::new(policy.clone(), (*saved.record).clone(), hosts, cx.now);
+        match start {
+            Start::Begin => supervisor.begin(policy, &plan.layout.specs(&plan.shape)),
+            Start::Resume => supervisor.resume(),
+            Start::TakeOver => {
+                let is_alive = |seat| cx.mandate.as_ref().is_some_and(|it| (it.is_alive)(seat));
+                supervisor.take_over(is_alive, cx.now);
+            }
+        }
+        Self {
+            supervisor,
+            deployment: deploy(plan, saved.job, cx),
+            lifecycle: Lifecycle::new(wanted, !is_wanted),
+            storing: Storing::new(saved),
+            requests: Requests::default(),
+            released: BTreeSet::new(),
+        }
+    }
+
+    pub(super) fn is_published(&self) -> bool {
+        self.supervisor.is_published()
+    }
+
+    pub(super) fn deadline(&self, now: Time) -> Option<Time> {
+        let all = [
+            self.supervisor.deadline(now),
+            self.storing.deadline(now),
+            self.lifecycle.deadline(now),
+        ];
+        all.into_iter().flatten().filter(|&at| at > now).min()
+    }
+
+    pub(super) fn poll(&mut self, cx: &mut CoordinatorContext) {
+        let (supervisor, plan) = (&mut self.supervisor, &self.deployment.plan);
+        if let Some(next) = self.lifecycle.drive(supervisor, plan, &self.storing, cx) {
+            self.next_generation(next, cx);
+        }
+        for action in self.supervisor.poll(cx.now) {
+            self.perform(action, cx);
+        }
+        self.storing.drive(cx);
+        self.requests.serve(
+            &self.supervisor,
+            &self.deployment.plan,
+            self.lifecycle.is_changing(),
+            cx,
+        );
+        let released = self.supervisor.released().filter(|host| self.released.insert(*host));
+        released.for_each(|host| cx.push(CoordinatorEffect::Released(host)));
+    }
+
+    pub(super) fn take(&mut self, input: CoordinatorInput, cx: &mut CoordinatorContext) {
+        let supervisor = &mut self.supervisor;
+        match input {
+            CoordinatorInput::Notification(envelope) => self.hear(envelope, cx),
+            CoordinatorInput::Reply(StoreReply(outcome)) => {
+                self.storing.take(outcome, supervisor, self.lifecycle.has_started(), cx);
+            }
+            CoordinatorInput::Request(request, responder) => {
+                self.take_request(request, responder, cx)
+            }
+            CoordinatorInput::Stop => self.lifecycle.begin_stop(cx.now),
+            CoordinatorInput::Lost(replica) => supervisor.lose(replica, Cause::Killed, cx.now),
+            CoordinatorInput::HostUp(host) => supervisor.add_host(host),
+            CoordinatorInput::HostDown(host, culprit) => {
+                self.released.remove(&host);
+                supervisor.lose_host(host, culprit, cx.now);
+            }
+            CoordinatorInput::Dead(replicas, culprit) => {
+                supervisor.lose_all(|seat| replicas.contains(&seat.replica), culprit, cx.now);
+            }
+            CoordinatorInput::Leaving(host) => supervisor.drain(host),
+        }
+    }
+
+    fn take_request(
+        &mut self,
+        request: Request,
+        responder: Responder,
+        cx: &mut CoordinatorContext,
+    ) {
+        let (requests, supervisor, plan) =
+            (&mut self.requests, &mut self.supervisor, &self.deployment.plan);
+        match request {
+            Request::Checkpoint(name) => requests.checkpoint(name, responder, supervisor),
+            Request::Reconfigure(config) => self.lifecycle.reconfigure(*config, responder, cx),
+            Request::Inject(fault, task) => {
+                requests.inject((fault, task), responder, supervisor, plan, cx)
+            }
+            Request::Protected => requests.await_protection(responder),
+            Request::Tasks => respond(responder, Ok(plan.names())),
+            Request::Guarantee => respond(responder, Ok(self.lifecycle.wanted().guarantee())),
+            Request::Query(operator, group, key) => requests.query(operator, group, key, responder),
+        }
+    }
+
+    fn hear(&mut self, envelope: Envelope<Notification>, cx: &mut CoordinatorContext) {
+        let Envelope { from, task, fence, body } = envelope;
+        let (supervisor, plan) = (&mut self.supervisor, &self.deployment.plan);
+        if !supervisor.record().tasks.get(task.0).is_some_and(|task| task.names(from)) {
+            return;
+        }
+        let name = || plan.name(task);
+        match body {
+            Notification::Status(status) => supervisor.report(task, fence, status, cx.now),
+            Notification::Snapshot(captured, part) => {
+                if supervisor.snapshot(task, fence, captured) {
+                    self.storing.add_part(task, *part, captured.row_bytes);
+                }
+            }
+            Notification::Declined(id, reason) => supervisor.decline(id, &reason, cx.now),
+            Notification::Crashed(cause) => {
+                tracing::warn!(task = %name(), replica = from.0, ?cause, "a replica crashed");
+                if matches!(cause, Cause::Diverged(_)) {
+                    cx.emit(Event::Diverged { task: name() });
+                }
+                match self.requests.take_excuse(from) {
+                    true => supervisor.lose_excused(from, cause, cx.now),
+                    false => supervisor.lose(from, cause, cx.now),
+                }
+            }
+            Notification::Failed(error) => {
+                let error = error.in_operator(name().operator());
+                if let Some(before) = self.lifecycle.take_failure(error, plan, cx) {
+                    self.next_generation(before, cx);
+                }
+            }
+            Notification::Retrying(error) => {
+                self.lifecycle.note_retry(task, error.clone());
+                cx.emit(Event::Retrying { task: Some(name()), error });
+            }
+            Notification::SetAside(letter) => {
+                if supervisor.record().tasks[task.0].guarded {
+                    supervisor.forgive_restart();
+                }
+                cx.emit(Event::DeadLetter(letter));
+            }
+            Notification::Answer(number, answer) => self.requests.answer(number, answer),
+        }
+    }
+
+    fn next_generation(&mut self, plan: Arc<Plan>, cx: &mut CoordinatorContext) {
+        // These are about the tasks of the old plan.
+        self.supervisor.take_actions().into_iter().for_each(|action| self.perform(action, cx));
+        plan.graph.ports.iter().for_each(|port| port.configure(&plan.config));
+        self.supervisor.begin(policy(&plan, cx), &plan.layout.specs(&plan.shape));
+        self.deployment = deploy(plan, self.deployment.job, cx);
+        self.lifecycle.forget_retries();
+    }
+
+    fn perform(&mut self, action: Action, cx: &mut CoordinatorContext) {
+        let (plan, record) = (&self.deployment.plan, self.supervisor.record());
+        match action {
+            _ if cx.is_over() => {}
+            Action::Save(record) => self.storing.save(record, &plan.shape),
+            Action::Publish(record) => self.publish(record, cx),
+            Action::WriteManifest(id) => {
+                self.storing.write_manifest(id, record.latest_own(), &plan.shape, cx)
+            }
+            Action::CleanUp { retained, ended } => {
+                self.storing.clean_up(retained, ended, record.generation)
+            }
+            Action::Notify(notice) => self.announce(notice, cx),
+            Action::Halt(halt) => cx.end(Err(explain(halt, plan))),
+        }
+    }
+
+    fn publish(&mut self, record: Arc<JobRecord>, cx: &mut CoordinatorContext) {
+        // A record that was being saved when the job changed shape describes other tasks.
+        if record.generation == self.supervisor.generation() {
+            self.requests.take_record(&record);
+            cx.push(CoordinatorEffect::Publish(record, self.deployment.clone()));
+        }
+    }
+
+    fn announce(&mut self, notice: Notice, cx: &mut CoordinatorContext) {
+        let name = |task| self.deployment.plan.name(task);
+        let event = match notice {
+            Notice::Failover { task, fence, cause } => Event::Failover {
+                task: name(task),
+                epoch: fence.epoch.0,
+                cause: event::Cause::of(cause),
+            },
+            Notice::Rollback { task, cause } => {
+                Event::Rollback { task: name(task), cause: event::Cause::of(cause) }
+            }
+            Notice::Recovered(task, gap) => Event::Recovered { task: name(task), gap },
+            Notice::Unprotected(task) => Event::Unprotected { task: name(task) },
+            Notice::Protected(task) => Event::Protected { task: name(task) },
+            Notice::CheckpointStarted(id) => {
+                self.storing.begin_checkpoint(id);
+                Event::CheckpointStarted { id: id.0 }
+            }
+            Notice::CheckpointCompleted { checkpoint, took } => {
+                let sizes = self.storing.sizes(took);
+                for (name, responder) in self.requests.served_by(checkpoint.id) {
+                    match name {
+                        Some(name) => {
+                            self.storing.name(checkpoint, name, sizes.clone(), responder, cx)
+                        }
+                        None => respond(responder, Ok(sizes.clone())),
+                    }
+                }
+                Event::CheckpointCompleted(sizes)
+            }
+            Notice::CheckpointAborted { id, reason } => {
+                Event::CheckpointAborted { id: id.0, reason }
+            }
+        };
+        cx.emit(event);
+    }
+}
+
+fn deploy(plan: Arc<Plan>, job: u64, cx: &mut CoordinatorContext) -> Arc<Deployment> {
+    cx.push(CoordinatorEffect::NeedHosts(plan.hosts_needed()));
+    Arc::new(Deployment { plan, store: cx.store.clone(), job })
+}
+
+fn policy(plan: &Plan, cx: &CoordinatorContext) -> Policy {
+    let config = &plan.config;
+    Policy {
+        interval: config.checkpoint_interval,
+        timeout: config.checkpoint_timeout,
+        alignment: config.alignment.protocol(),
+        retain: config.retain_checkpoints,
+        join_from_checkpoint: config.catch_up == CatchUp::Checkpoint,
+        max_restarts: config.max_restarts,
+        restart_window: config.restart_window,
+        may_roll_back: plan.shape.commit == Commit::Checkpoint || config.accept_rollback,
+        shared: cx.mandate.is_some(),
+        placement: cx.mandate.as_ref().and_then(|mandate| mandate.placement),
+    }
+}
+
+fn explain(halt: Halt, plan: &Plan) -> Error {
+    let (task, message) = match halt {
+        Halt::OutOfRestarts(task, cause) => {
+            let (most, window) = (plan.config.max_restarts, plan.config.restart_window);
+            let cause = event::Cause::of(cause);
+            (
+                task,
+                format!("it failed more than {most} times in {window:?}; the last time it {cause}"),
+            )
+        }
+        Halt::RollbackRefused(task, cause) => {
+            let message = format!(
+                "its primary {} while no standby was in sync; going back to a checkpoint could \
+                 repeat or contradict published output, so the job stopped (use `commit = \
+                 \"checkpoint\"`, more standbys, or `output.accept_rollback`)",
+                event::Cause::of(cause)
+            );
+            (task, message)
+        }
+    };
+    Error::new(ErrorKind::Operator, message).in_operator(&plan.operator(task).name)
+}
