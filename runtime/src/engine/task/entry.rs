@@ -168,7 +168,6 @@ impl Task {
         let entry = self.cursor.last().next();
         self.cursor.move_to(entry);
         if let Some(id) = cut {
-            invariant!(id > self.cursor.cut().id, "a task cuts once for each checkpoint, in order");
             self.cursor.set_cut(CutMark { id, entry, inputs: self.channels.input_positions() });
         }
     }
@@ -180,6 +179,8 @@ impl Task {
         piece: Option<Piece>,
         next: EntryForm,
     ) -> Result<Entry> {
+        let is_new = cut.is_none_or(|id| id > self.cursor.cut().id);
+        invariant!(is_new, "a task cuts once for each checkpoint, in order");
         self.flush();
         self.end_entry(cut);
         let (body, body_bytes) = match self.open.form {
