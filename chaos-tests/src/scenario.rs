@@ -46,6 +46,8 @@ pub struct Scenario {
 pub(crate) struct Nodes {
     pub(crate) nodes: usize,
     pub(crate) placement: Option<Placement>,
+    #[serde(default, with = "humantime_serde")]
+    pub(crate) failure_timeout: Option<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -99,6 +101,8 @@ pub(crate) enum Kind {
     /// A node hands over and leaves, and later another joins.
     DrainNode,
     AddNode,
+    /// One node, or all, cannot reach the registry.
+    FailRegistry,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -134,8 +138,14 @@ const KINDS: [(Kind, u32); 19] = [
     (Kind::FailConnectors, 3),
 ];
 
-const NODE_KINDS: [(Kind, u32); 3] =
-    [(Kind::LoseNode, 14), (Kind::DrainNode, 14), (Kind::AddNode, 8)];
+const NODE_KINDS: [(Kind, u32); 6] = [
+    (Kind::LoseNode, 14),
+    (Kind::DrainNode, 14),
+    (Kind::AddNode, 8),
+    (Kind::FailRegistry, 8),
+    (Kind::LoseSupervisor, 6),
+    (Kind::Partition, 8),
+];
 
 fn pick<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
     choices[random.usize(..choices.len())]
@@ -152,6 +162,7 @@ impl Scenario {
         let nodes = Nodes {
             nodes: random.usize(2..=5),
             placement: Some(pick(&mut random, Placement::ALL)),
+            failure_timeout: None,
         };
         let cluster = (random.u8(..3) == 0).then_some(nodes);
         let kinds = KINDS.iter().chain(NODE_KINDS.iter().filter(|_| cluster.is_some()));

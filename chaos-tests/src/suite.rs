@@ -43,6 +43,8 @@ pub struct Chaos {
     pub(crate) checks_partial_output: bool,
     /// In virtual time.
     pub(crate) patience: Duration,
+    /// That of nodes, unless a scenario names one. The longer a job lasts, the more its beats cost.
+    pub(crate) failure_timeout: Duration,
     configure: Box<dyn Fn(Config) -> Config + Send + Sync>,
     pub(crate) seeds: Range<u64>,
     pub(crate) modes: Vec<Mode>,
@@ -79,6 +81,7 @@ impl Chaos {
             check: None,
             checks_partial_output: false,
             patience: Duration::from_secs(3000),
+            failure_timeout: Duration::from_millis(50),
             configure: Box::new(|config| config),
             seeds: 0..100,
             modes: Mode::ALL.to_vec(),

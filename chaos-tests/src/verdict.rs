@@ -121,9 +121,13 @@ impl FromStr for Scenario {
         }
         let scenario: Self =
             toml::from_str(text.trim_start_matches('\u{feff}')).map_err(Violation::new)?;
-        match scenario.cluster.is_none_or(|cluster| (1..=1000).contains(&cluster.nodes)) {
-            true => Ok(scenario),
-            false => Err(Violation::new("`cluster.nodes` must be from 1 to 1000")),
+        let timeout = scenario.cluster.and_then(|cluster| cluster.failure_timeout);
+        if scenario.cluster.is_some_and(|cluster| !(1..=1000).contains(&cluster.nodes)) {
+            return Err(Violation::new("`cluster.nodes` must be from 1 to 1000"));
         }
+        if timeout.is_some_and(|timeout| !(20..=600_000).contains(&timeout.as_millis())) {
+            return Err(Violation::new("`cluster.failure_timeout` must be from 20ms to 10min"));
+        }
+        Ok(scenario)
     }
 }

@@ -20,6 +20,10 @@ pub enum Bug {
     NameCheckpointBeforeSync,
     CommitSinkEarly,
     NeverRepeatCredit,
+    TakeOverTheDead,
+    SpawnUnannounced,
+    DeadNotRepeated,
+    LeaveWithoutHandover,
 }
 
 #[cfg(not(feature = "planted-bugs"))]
@@ -39,7 +43,7 @@ thread_local! {
 #[cfg(feature = "planted-bugs")]
 impl Bug {
     /// Every bug, with its name on the command line.
-    pub const ALL: [(Self, &'static str); 14] = [
+    pub const ALL: [(Self, &'static str); 18] = [
         (Self::NoDeduplication, "no-deduplication"),
         (Self::AcknowledgeOnReceipt, "acknowledge-on-receipt"),
         (Self::ReleaseBeforeCommit, "release-before-commit"),
@@ -54,6 +58,10 @@ impl Bug {
         (Self::NameCheckpointBeforeSync, "name-checkpoint-before-sync"),
         (Self::CommitSinkEarly, "commit-sink-early"),
         (Self::NeverRepeatCredit, "never-repeat-credit"),
+        (Self::TakeOverTheDead, "take-over-the-dead"),
+        (Self::SpawnUnannounced, "spawn-unannounced"),
+        (Self::DeadNotRepeated, "dead-not-repeated"),
+        (Self::LeaveWithoutHandover, "leave-without-handover"),
     ];
 
     /// Switches one bug on for this thread, or all of them off.

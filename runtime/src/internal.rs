@@ -21,11 +21,16 @@ pub use crate::driver::{Archive, Listed};
 pub use crate::engine::coordinator::{
     Coordinator, CoordinatorEffect, CoordinatorInput, Fault, Mandate, Request, StoreReply,
 };
+pub use crate::engine::node::{
+    Member, Miss, Node, NodeEffect, NodeInput, NodeMessage, NodeReply, NodeSetup,
+};
 pub use crate::engine::replica::{
     Call, Deployment, Envelope, Message, Notification, Replica, ReplicaEffects, ReplicaInput,
     ReplicaReply, Worked,
 };
-pub use crate::engine::store::{Disk, Folder, Memory, Store, StoreFuture, verify};
+pub use crate::engine::store::{
+    Disk, Folder, Memory, Registry, SharedStore, Store, StoreFuture, verify,
+};
 pub use crate::engine::task::{Pace, Rig};
 use crate::{
     AsyncCall, BatchId, Config, Data, Failure, Job, Part, Records, Recovery, Report, Running, Sink,
@@ -46,6 +51,11 @@ pub async fn start(graph: Graph, config: Config, store: Option<Arc<dyn Store>>) 
 pub fn check(config: &Config) -> Result<()> {
     config.check()?;
     config.check_modes()
+}
+
+/// The error of a store or a registry that fails.
+pub fn store_error(message: &str) -> crate::Error {
+    crate::Error::new(crate::ErrorKind::Store, message)
 }
 
 /// The record counts of some tasks.
@@ -170,7 +180,7 @@ pub fn decode_everything(bytes: &[u8]) {
     let _ = (decode::<rmpv::Value>(bytes), decode::<serde_json::Value>(bytes));
     let _ = (decode::<(String, Saved)>(bytes), decode::<(String, Manifest)>(bytes));
     let _ = (decode::<(String, InFlight)>(bytes), decode::<(String, Vec<Rows>)>(bytes));
-    let _ = (decode::<Envelope<Message>>(bytes), decode::<Envelope<Notification>>(bytes));
+    let _ = (decode::<NodeMessage>(bytes), decode::<Member>(bytes));
     if let Ok(batch) = decode::<crate::dataflow::flow::Columns<i64>>(bytes) {
         let stretches = (0..=batch.len()).filter_map(|from| batch.stretch(from, batch.len()));
         stretches.take(8).for_each(|it| _ = (it.front(), it.elements().count()));

@@ -7,7 +7,7 @@ use std::task::{Context, Poll, Wake, Waker};
 use futures::future::BoxFuture;
 use futures::task::AtomicWaker;
 use parking_lot::Mutex;
-use standfast::internal::{ReplicaReply, StoreReply};
+use standfast::internal::{NodeReply, ReplicaReply, StoreReply};
 
 use super::network::Address;
 
@@ -15,6 +15,7 @@ pub(super) enum Outcome {
     Reply(ReplicaReply),
     /// For the coordinator of this number.
     Stored(u64, StoreReply),
+    Node(NodeReply),
 }
 
 #[derive(Default)]

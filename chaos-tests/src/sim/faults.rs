@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::channel::oneshot;
-use standfast::internal::{self, CoordinatorInput, Plan, ReplicaInput, Request};
+use standfast::internal::{self, CoordinatorInput, NodeInput, Plan, ReplicaInput, Request};
 use standfast_replication::{HostId, ReplicaId, TaskId, Time};
 
-use super::network::{Address, Link};
-use super::{Step, World};
+use super::cluster::NodeStep;
+use super::network::Address;
+use super::{Remedy, Step, World};
 use crate::Scenario;
 use crate::scenario::{Fault, Kind, Moment};
 
@@ -34,17 +35,6 @@ impl<'a> Director<'a> {
     pub(super) fn is_calm(&self) -> bool {
         self.faults.is_empty()
     }
-}
-
-/// The end of a fault.
-pub(super) enum Remedy {
-    Thaw(ReplicaId),
-    Bury(ReplicaId),
-    GiveUp(HostId, ReplicaId),
-    Mend(Vec<Link>),
-    Start,
-    AddNode,
-    Weather(Kind),
 }
 
 impl World<'_> {
@@ -119,6 +109,20 @@ impl World<'_> {
         let (task, host) = (self.replicas[&victim].task, self.replicas[&victim].host);
         let lasts = fault.lasts;
         Some(match fault.kind {
+            Kind::Hang
+            | Kind::ResetLink
+            | Kind::Partition
+            | Kind::Delay
+            | Kind::LoseSupervisor
+            | Kind::LoseNode
+            | Kind::DrainNode
+            | Kind::AddNode
+            | Kind::FailRegistry
+                if self.control.cluster.is_some() =>
+            {
+                self.inflict_on_node(fault, victim)?
+            }
+            Kind::LoseNode | Kind::DrainNode | Kind::AddNode | Kind::FailRegistry => return None,
             Kind::Kill => {
                 self.kill(victim);
                 format!("the primary of {name} is killed")
@@ -147,22 +151,14 @@ impl World<'_> {
             Kind::Suspect => {
                 let pause = self.random.bool().then_some(self.now + lasts / 2);
                 self.forsake(victim, pause, until + lasts);
-                self.soon(200, Step::Notice(CoordinatorInput::Lost(victim)));
+                self.notice_loss(victim, 200);
                 format!("the primary of {name} is wrongly thought dead, and works on")
             }
             Kind::Switchover => {
-                self.request(Request::Inject(internal::Fault::Switchover, name.clone()));
+                self.request(Request::Inject(internal::Fault::Switchover, name.clone()), host);
                 format!("{name} is switched over")
             }
             Kind::ResetLink | Kind::Partition | Kind::Delay => self.disturb_links(fault, victim)?,
-            Kind::LoseNode | Kind::DrainNode | Kind::AddNode => {
-                let what = self.change_nodes(fault.kind, host)?;
-                self.at(
-                    if fault.kind == Kind::AddNode { self.now } else { until },
-                    Step::Remedy(Remedy::AddNode),
-                );
-                what
-            }
             Kind::SkewClock => {
                 *self.hosts.get_mut(&host)? += lasts * 10;
                 self.replicas
@@ -179,7 +175,9 @@ impl World<'_> {
                 self.at(self.now + lasts / 10, Step::Remedy(Remedy::Start));
                 "the supervisor is lost".to_owned()
             }
-            Kind::LoseEverything | Kind::Restart | Kind::Reconfigure => self.start_again(fault)?,
+            Kind::LoseEverything | Kind::Restart | Kind::Reconfigure => {
+                self.start_again(fault, host)?
+            }
             kind => {
                 self.change_level(kind, |level| level + 1);
                 self.at(until, Step::Remedy(Remedy::Weather(kind)));
@@ -188,13 +186,29 @@ impl World<'_> {
         })
     }
 
-    fn request(&mut self, request: Request) {
-        self.tell_coordinator(Some(CoordinatorInput::Request(request, oneshot::channel().0)));
+    /// In a cluster, the application on `host` asks.
+    fn request(&mut self, request: Request, host: HostId) {
+        let responder = oneshot::channel().0;
+        match self.control.cluster {
+            Some(_) => self
+                .step_node(host, NodeStep::Input(Box::new(NodeInput::Request(request, responder)))),
+            None => self.tell_coordinator(Some(CoordinatorInput::Request(request, responder))),
+        }
     }
 
     fn kill(&mut self, replica: ReplicaId) {
         self.remove(replica);
-        self.soon(500, Step::Notice(CoordinatorInput::Lost(replica)));
+        self.notice_loss(replica, 500);
+    }
+
+    fn notice_loss(&mut self, replica: ReplicaId, within_us: u64) {
+        let step = match self.nodes.home(replica) {
+            Some(host) => {
+                Step::Node(host, NodeStep::Input(Box::new(NodeInput::Stuck(vec![replica], None))))
+            }
+            None => Step::Notice(CoordinatorInput::Lost(replica)),
+        };
+        self.soon(within_us, step);
     }
 
     /// Cuts a replica off from the supervisor for the rest of its life.
@@ -221,8 +235,7 @@ impl World<'_> {
         let way = if from == node { "from" } else { "to" };
         let until = self.now + fault.lasts;
         if fault.kind == Kind::Delay {
-            let only_bulk = self.control.cluster.is_some() && self.random.bool();
-            self.network.stall((from, to), only_bulk, until);
+            self.network.stall((from, to), false, until);
             return Some(format!("a link {way} {name} stalls for {:?}", fault.lasts));
         }
         let (until, what) = if fault.kind == Kind::Partition {
@@ -237,7 +250,7 @@ impl World<'_> {
         Some(what)
     }
 
-    fn start_again(&mut self, fault: &Fault) -> Option<String> {
+    fn start_again(&mut self, fault: &Fault, host: HostId) -> Option<String> {
         let exposed = self.control.commits_early() && !self.control.record.is_journaled();
         if fault.kind == Kind::LoseEverything && exposed && self.random.u8(..20) > 0 {
             return None;
@@ -256,11 +269,17 @@ impl World<'_> {
             }
             Kind::Restart => {
                 self.control.restarting = true;
-                self.tell_coordinator(Some(CoordinatorInput::Stop));
+                match self.control.cluster {
+                    Some(_) => self.stop_nodes(host),
+                    None => self.tell_coordinator(Some(CoordinatorInput::Stop)),
+                }
                 Some(format!("the job is stopped{under}"))
             }
+            _ if self.control.cluster.is_some() => config
+                .and_then(|_| self.roll_supervisor())
+                .map(|()| "the supervisor is replaced by a node with other settings".to_owned()),
             _ => {
-                self.request(Request::Reconfigure(Box::new(config?)));
+                self.request(Request::Reconfigure(Box::new(config?)), host);
                 Some("the job is reconfigured".to_owned())
             }
         }
@@ -300,12 +319,10 @@ impl World<'_> {
                     self.reconnect(to, from);
                 }
             }
-            Remedy::AddNode => {
-                self.add_host();
-                self.tell_coordinator(None);
-            }
-            Remedy::Start if self.control.is_running() => {}
-            Remedy::Start => self.start_coordinator(),
+            Remedy::AddNode => self.add_node(),
+            Remedy::MendRegistry(outage) => self.nodes.mend_registry(outage),
+            Remedy::Start if self.control.cluster.is_none() && self.control.is_running() => {}
+            Remedy::Start => self.start(),
             Remedy::Weather(kind) => self.change_level(kind, |level| level - 1),
         }
     }
@@ -322,7 +339,7 @@ impl World<'_> {
             (Address::Supervisor, Address::Replica(id)) => {
                 self.tell(id, ReplicaInput::Record(self.control.record.clone()))
             }
-            (Address::Supervisor, Address::Supervisor) => {}
+            _ => {}
         }
     }
 }

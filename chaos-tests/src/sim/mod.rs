@@ -4,30 +4,34 @@
 //! clock is paused and kept in step, so users' async code can sleep.
 
 mod calls;
+mod cluster;
 mod disk;
 mod faults;
 mod invariants;
 mod network;
-mod nodes;
+
 mod replicas;
 mod supervisor;
 
 use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use standfast::internal::{self, CoordinatorInput, Folder, Graph, ReplicaInput};
-use standfast_replication::{HostId, ReplicaId, Time};
+use standfast::internal::{self, CoordinatorInput, Graph, NodeInput, ReplicaInput};
+use standfast_replication::{BrokenInvariant, HostId, ReplicaId, Time};
 
 use self::calls::{Calls, Outcome};
+use self::cluster::{NodeStep, Nodes};
 use self::disk::SimDisk;
-use self::faults::{Director, Remedy};
+use self::faults::Director;
 use self::invariants::Invariants;
 use self::network::{Address, Link, Network};
 use self::replicas::Occupant;
 use self::supervisor::Control;
 pub(crate) use self::supervisor::{NOT_DETERMINISTIC, is_rightful_refusal};
+use crate::scenario::Kind;
 use crate::suite::{Chaos, Run};
 use crate::weather::Weather;
 use crate::{Scenario, Summary, Violation};
@@ -46,10 +50,7 @@ enum Parcel {
 enum Step {
     Arrive(Link, u64, Parcel),
     Work(ReplicaId),
-    /// A node gets round to starting the replicas that the record puts on it.
-    Adopt(HostId),
-    /// A replica hears that another has started.
-    Meet(ReplicaId, ReplicaId),
+    Node(HostId, NodeStep),
     /// A deadline of a replica or the coordinator.
     Alarm(Address),
     Poll(u64),
@@ -57,6 +58,18 @@ enum Step {
     Notice(CoordinatorInput),
     Strike(usize),
     Remedy(Remedy),
+}
+
+/// The end of a fault.
+enum Remedy {
+    Thaw(ReplicaId),
+    Bury(ReplicaId),
+    GiveUp(HostId, ReplicaId),
+    Mend(Vec<Link>),
+    Start,
+    AddNode,
+    MendRegistry(Option<HostId>),
+    Weather(Kind),
 }
 
 enum End {
@@ -78,6 +91,7 @@ struct World<'a> {
     hosts: BTreeMap<HostId, Duration>,
     replicas: BTreeMap<ReplicaId, Occupant>,
     control: Control,
+    nodes: Nodes,
     network: Network,
     calls: Calls,
     disk: SimDisk,
@@ -91,6 +105,14 @@ struct World<'a> {
     end: Option<End>,
 }
 
+/// Sets `alarm` to `deadline` and returns that, unless an earlier one is still to come.
+fn sooner(alarm: &mut Option<Time>, deadline: Option<Time>, now: Time) -> Option<Time> {
+    let pending = alarm.filter(|&alarm| alarm > now);
+    let sooner = deadline.filter(|&deadline| pending.is_none_or(|pending| deadline < pending));
+    *alarm = sooner.or(pending);
+    sooner
+}
+
 /// Runs one scenario. An error means that it could not even be set up.
 pub(crate) fn run(suite: &Chaos, scenario: &Scenario) -> Result<Run, Violation> {
     let subject = suite.subject(scenario.seed, None)?;
@@ -98,6 +120,9 @@ pub(crate) fn run(suite: &Chaos, scenario: &Scenario) -> Result<Run, Violation> 
     let mut random = Rng::with_seed(scenario.seed);
     let mut world = World {
         control: Control::new(suite, &graph, scenario)?,
+        nodes: Nodes::new(
+            scenario.cluster.and_then(|it| it.failure_timeout).unwrap_or(suite.failure_timeout),
+        ),
         director: Director::new(scenario),
         network: Network::new(&mut random),
         stride: [1, 4, 64][random.usize(..3)],
@@ -120,7 +145,14 @@ pub(crate) fn run(suite: &Chaos, scenario: &Scenario) -> Result<Run, Violation> 
     };
     let mut builder = tokio::runtime::Builder::new_current_thread();
     let runtime = builder.enable_time().start_paused(true).build().map_err(Violation::new)?;
-    let end = runtime.block_on(tokio::task::unconstrained(world.run()));
+    // A replica reports a broken invariant. That of a coordinator unwinds to its driver.
+    let run = || runtime.block_on(tokio::task::unconstrained(world.run()));
+    let end = catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|panic| {
+        match panic.downcast::<BrokenInvariant>() {
+            Ok(broken) => End::Broken(broken.to_string()),
+            Err(panic) => resume_unwind(panic),
+        }
+    });
     let outputs = match end {
         End::Finished => subject.outputs(Some(world.control.report())),
         End::Refused => subject.outputs(None),
@@ -134,8 +166,11 @@ pub(crate) fn run(suite: &Chaos, scenario: &Scenario) -> Result<Run, Violation> 
 impl World<'_> {
     async fn run(&mut self) -> End {
         let origin = tokio::time::Instant::now();
-        self.start_coordinator();
-        self.arm();
+        self.start();
+        // A cluster takes a while to form, so there the faults count from its first job record.
+        if self.control.cluster.is_none() {
+            self.arm();
+        }
         let mut steps_since_fault = 0;
         loop {
             for call in self.calls.take_woken() {
@@ -156,8 +191,13 @@ impl World<'_> {
                 continue;
             }
             self.now = self.now.max(next);
-            steps_since_fault =
-                if self.director.last_strike == self.now { 0 } else { steps_since_fault + 1 };
+            // Nodes beat for as long as a job lasts, which shows no lack of progress.
+            let beats = matches!(self.steps.first_key_value(), Some((_, Step::Node(..))));
+            steps_since_fault = if self.director.last_strike == self.now {
+                0
+            } else {
+                steps_since_fault + u64::from(!beats)
+            };
             match self
                 .steps
                 .pop_first()
@@ -178,7 +218,7 @@ impl World<'_> {
     async fn verify(&mut self, end: End) -> End {
         self.calls.clear();
         self.disk.crash();
-        match (internal::verify(&Folder::new(self.disk.clone(), 0)).await, end) {
+        match (internal::verify(&*self.store_at_rest()).await, end) {
             (Err(error), End::Finished | End::Refused) => {
                 End::Broken(format!("a retained checkpoint is not whole: {error}"))
             }
@@ -196,11 +236,10 @@ impl World<'_> {
                 self.tell_coordinator(Some(input))
             }
             Step::Arrive(..) => {}
-            Step::Adopt(host) => self.adopt(|it| it == host),
-            Step::Meet(replica, new) => self.hand(replica, ReplicaInput::Reconnected(Some(new))),
+            Step::Node(host, step) => self.step_node(host, step),
             Step::Work(replica) => self.work(replica),
             Step::Alarm(Address::Replica(replica)) => self.wake(replica),
-            Step::Alarm(Address::Supervisor) => self.tell_coordinator(None),
+            Step::Alarm(_) => self.tell_coordinator(None),
             Step::Poll(call) => self.poll(call),
             Step::Strike(index) => self.strike(index),
             Step::Remedy(remedy) => self.remedy(remedy),
@@ -215,6 +254,9 @@ impl World<'_> {
         match (self.calls.poll(call), owner) {
             (Some(Outcome::Reply(reply)), Address::Replica(replica)) => {
                 self.hand(replica, ReplicaInput::Reply(reply))
+            }
+            (Some(Outcome::Node(reply)), Address::Node(host)) => {
+                self.step_node(host, NodeStep::Input(Box::new(NodeInput::Reply(reply))))
             }
             (Some(Outcome::Stored(number, stored)), _) if number == self.control.number => {
                 self.tell_coordinator(Some(CoordinatorInput::Reply(stored)));
@@ -234,11 +276,8 @@ impl World<'_> {
     }
 
     fn send(&mut self, link: Link, parcel: Parcel) {
-        let is_bulk =
-            matches!(&parcel, Parcel::Replica(ReplicaInput::Message(it)) if it.body.is_bulk());
-        let bulk = is_bulk && self.control.cluster.is_some();
         if let Some((arrival, connection)) =
-            self.network.send(link, bulk, self.now, &mut self.random)
+            self.network.send(link, false, self.now, &mut self.random)
         {
             self.at(arrival, Step::Arrive(link, connection, parcel));
         }

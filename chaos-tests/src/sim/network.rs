@@ -1,16 +1,17 @@
-//! Links between replicas, and to the supervisor. Each is in order, until it loses a suffix.
+//! Links between replicas, to the supervisor, and between nodes. Each is in order, until it loses a suffix.
 //! Between nodes, control messages overtake bulk.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use fastrand::Rng;
-use standfast_replication::{ReplicaId, Time};
+use standfast_replication::{HostId, ReplicaId, Time};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Address {
     Supervisor,
     Replica(ReplicaId),
+    Node(HostId),
 }
 
 pub(super) type Link = (Address, Address);

@@ -1,12 +1,14 @@
 //! Driving replicas.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
 use std::time::Duration;
 
 use standfast::internal::{
-    self, CoordinatorInput, Notification, Pace, Replica, ReplicaEffects, ReplicaInput, Signal,
+    self, CoordinatorInput, Deployment, Envelope, Message, NodeMessage, Notification, Pace,
+    Replica, ReplicaEffects, ReplicaInput, Signal,
 };
-use standfast_replication::{HostId, ReplicaId, TaskId, Time};
+use standfast_replication::{HostId, JobRecord, ReplicaId, TaskId, Time};
 
 use super::calls::Outcome;
 use super::network::Address;
@@ -37,8 +39,12 @@ impl Occupant {
 
 impl World<'_> {
     pub(super) fn frozen_until(&self, node: Address) -> Option<Time> {
-        let Address::Replica(id) = node else { return None };
-        self.replicas.get(&id)?.frozen.as_ref().map(|(until, _)| *until + Duration::from_micros(1))
+        let until = match node {
+            Address::Replica(id) => self.replicas.get(&id)?.frozen.as_ref()?.0,
+            Address::Node(host) => self.nodes.frozen_until(host)?,
+            Address::Supervisor => return None,
+        };
+        Some(until + Duration::from_micros(1))
     }
 
     pub(super) fn remove(&mut self, id: ReplicaId) {
@@ -82,9 +88,7 @@ impl World<'_> {
         let effects = std::mem::take(occupant.replica.effects());
         self.control.count(occupant.replica.counters());
         let deadline = worked.deadline.map(|deadline| Time(deadline.0 - skew.as_nanos() as u64));
-        let pending = occupant.alarm.filter(|&alarm| alarm > self.now);
-        let alarm = deadline.filter(|&deadline| pending.is_none_or(|pending| deadline < pending));
-        occupant.alarm = alarm.or(pending);
+        let alarm = super::sooner(&mut occupant.alarm, deadline, self.now);
         alarm.into_iter().for_each(|alarm| self.at(alarm, Step::Alarm(Address::Replica(id))));
         if worked.busy || stride == 0 {
             self.wake(id);
@@ -117,12 +121,9 @@ impl World<'_> {
                 }
             }
             if self.network.duplicating > 0 && self.random.bool() {
-                self.send(
-                    (me, Address::Replica(to)),
-                    Parcel::Replica(ReplicaInput::Message(envelope.clone())),
-                );
+                self.post(id, to, envelope.clone());
             }
-            self.send((me, Address::Replica(to)), Parcel::Replica(ReplicaInput::Message(envelope)));
+            self.post(id, to, envelope);
         }
         for envelope in effects.notifications {
             if matches!(envelope.body, Notification::Snapshot(..)) {
@@ -131,10 +132,78 @@ impl World<'_> {
                     self.cue(Moment::Naming, None);
                 }
             }
-            self.send(
-                (me, Address::Supervisor),
-                Parcel::Supervisor(CoordinatorInput::Notification(envelope)),
-            );
+            match self.nodes.home(id) {
+                Some(host) => self.notify_node(host, envelope),
+                None => self.send(
+                    (me, Address::Supervisor),
+                    Parcel::Supervisor(CoordinatorInput::Notification(envelope)),
+                ),
+            }
+        }
+    }
+
+    fn post(&mut self, from: ReplicaId, to: ReplicaId, envelope: Envelope<Message>) {
+        match (self.nodes.home(from), self.nodes.home(to)) {
+            (Some(here), Some(there)) if here != there => {
+                self.send_afar(here, there, NodeMessage::Message(to, envelope))
+            }
+            _ => self.send(
+                (Address::Replica(from), Address::Replica(to)),
+                Parcel::Replica(ReplicaInput::Message(envelope)),
+            ),
+        }
+    }
+
+    /// Ends a replica, unless it is out of the supervisor's reach.
+    pub(super) fn dismiss(&mut self, id: ReplicaId) {
+        if self.replicas.get(&id).is_none_or(|it| !it.zombie) {
+            self.remove(id);
+        }
+    }
+
+    /// On the hosts that are `here`, ends the replicas that `record` does not name, and gives it to the others.
+    pub(super) fn pass_record(
+        &mut self,
+        record: &Arc<JobRecord>,
+        is_here: impl Fn(HostId) -> bool,
+        give: fn(&mut Self, ReplicaId, ReplicaInput),
+    ) {
+        let named: BTreeSet<_> = record.seats().map(|(_, seat)| seat.replica).collect();
+        let here = self.replicas.iter().filter(|(_, it)| is_here(it.host)).map(|(&id, _)| id);
+        for id in here.collect::<Vec<_>>() {
+            if !named.contains(&id) {
+                self.dismiss(id);
+            }
+            if self.replicas.contains_key(&id) {
+                give(self, id, ReplicaInput::Record(record.clone()));
+            }
+        }
+    }
+
+    /// Starts the replicas that `record` is the first to put on those hosts.
+    pub(super) fn adopt(
+        &mut self,
+        record: &Arc<JobRecord>,
+        deployment: &Arc<Deployment>,
+        is_here: impl Fn(HostId) -> bool,
+    ) {
+        for (task, seat) in record.seats().filter(|(_, seat)| is_here(seat.host)) {
+            let id = seat.replica;
+            if !self.control.started.insert(id) {
+                continue;
+            }
+            // A replica that is put on a thread which has hung, but is not given up yet, is lost.
+            if self.control.cluster.is_some() || self.control.live_hosts.contains(&seat.host) {
+                let replica =
+                    Replica::new(id, task, deployment.clone(), record.clone(), self.random.u64(..));
+                self.replicas.insert(id, Occupant::new(replica, task, seat.host));
+                self.wake(id);
+            } else {
+                self.soon(1000, Step::Notice(CoordinatorInput::Lost(id)));
+            }
+            if record.tasks[task.0].joiner(id).is_some() {
+                self.cue(Moment::Join, Some(task));
+            }
         }
     }
 

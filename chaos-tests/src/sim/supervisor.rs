@@ -1,4 +1,4 @@
-//! Driving the coordinator, and starting another when it is lost.
+//! Driving the coordinator of one process, and watching what any coordinator decides.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use standfast::internal::{
     self, Coordinator, CoordinatorEffect, CoordinatorInput, Counters, Deployment, Folder, Graph,
-    Plan, ReplicaInput,
+    Mandate, Plan, ReplicaInput,
 };
 use standfast::{Commit, Error, Event, Report};
 use standfast_replication::{Fence, HostId, JobRecord, ReplicaId, TaskId, Time};
@@ -34,13 +34,10 @@ pub(super) struct Control {
     /// Whether the job was asked to stop, and is to be started again when it has.
     pub(super) restarting: bool,
     pub(super) record: Arc<JobRecord>,
-    pub(super) deployment: Option<Arc<Deployment>>,
+
     /// The replicas that were ever started.
     pub(super) started: BTreeSet<ReplicaId>,
     pub(super) live_hosts: Vec<HostId>,
-    pub(super) leaving: BTreeSet<HostId>,
-    /// Whether all nodes have wanted to leave at once. The job then stops, whoever joins meanwhile.
-    deserted: bool,
     alarm: Option<Time>,
     snapshots: usize,
     counters: BTreeMap<TaskId, (Fence, Counters)>,
@@ -63,15 +60,13 @@ impl Control {
             coordinator: None,
             number: 0,
             cluster: scenario.cluster,
-            shared: scenario.cluster.is_some()
-                || scenario.faults.iter().any(|fault| fault.kind == Kind::LoseSupervisor),
+            shared: scenario.faults.iter().any(|fault| fault.kind == Kind::LoseSupervisor),
             restarting: false,
             record: Arc::default(),
-            deployment: None,
+
             started: BTreeSet::new(),
             live_hosts: Vec::new(),
-            leaving: BTreeSet::new(),
-            deserted: false,
+
             alarm: None,
             snapshots: 0,
             counters: BTreeMap::new(),
@@ -102,7 +97,7 @@ impl Control {
     }
 
     pub(super) fn is_running(&self) -> bool {
-        self.coordinator.is_some()
+        self.coordinator.is_some() || self.cluster.is_some()
     }
 
     pub(super) fn lose(&mut self) {
@@ -112,6 +107,25 @@ impl Control {
 }
 
 impl World<'_> {
+    pub(super) fn start(&mut self) {
+        match self.control.cluster {
+            Some(cluster) => (0..cluster.nodes).for_each(|_| self.add_node()),
+            None => self.start_coordinator(),
+        }
+    }
+
+    fn mandate(&self) -> Mandate {
+        let is_dead = |id: &_| self.replicas.get(id).is_none_or(|it| it.zombie);
+        let dead: BTreeSet<_> = self.control.started.iter().copied().filter(is_dead).collect();
+        let hosts = self.control.live_hosts.clone();
+        Mandate {
+            is_alive: Arc::new(move |it| hosts.contains(&it.host) && !dead.contains(&it.replica)),
+            may_restart: true,
+            may_found: true,
+            placement: None,
+        }
+    }
+
     /// Starts the job from its store, or takes it over if any of it is still running.
     pub(super) fn start_coordinator(&mut self) {
         self.control.lose();
@@ -122,16 +136,19 @@ impl World<'_> {
         for &host in &self.control.live_hosts {
             coordinator.handle(CoordinatorInput::HostUp(host), self.now);
         }
-        for &host in &self.control.leaving {
-            coordinator.handle(CoordinatorInput::Leaving(host), self.now);
-        }
+
         self.control.coordinator = Some(coordinator);
         self.tell_coordinator(None);
     }
 
-    pub(super) fn add_host(&mut self) {
+    pub(super) fn new_host(&mut self) -> HostId {
         let host = HostId(self.hosts.len() as u64 + 1);
         self.hosts.insert(host, Duration::from_micros(self.random.u64(..3000)));
+        host
+    }
+
+    pub(super) fn add_host(&mut self) {
+        let host = self.new_host();
         self.control.live_hosts.push(host);
         if let Some(coordinator) = &mut self.control.coordinator {
             coordinator.handle(CoordinatorInput::HostUp(host), self.now);
@@ -142,12 +159,11 @@ impl World<'_> {
     pub(super) fn lose_process(&mut self) {
         self.control.lose();
         self.control.restarting = false;
+        self.lose_all_nodes();
         self.replicas.clear();
         self.control.started.clear();
         self.control.live_hosts.clear();
-        self.control.leaving.clear();
-        self.control.deserted = false;
-        self.control.deployment = None;
+
         self.calls.clear();
         // The next process may give its replicas the same ids.
         let is_about_them = |step: &Step| {
@@ -162,8 +178,6 @@ impl World<'_> {
     }
 
     pub(super) fn tell_coordinator(&mut self, input: Option<CoordinatorInput>) {
-        let Control { live_hosts, leaving, deserted, .. } = &mut self.control;
-        *deserted |= !leaving.is_empty() && live_hosts.iter().all(|host| leaving.contains(host));
         let Some(coordinator) = &mut self.control.coordinator else { return };
         input.into_iter().for_each(|input| coordinator.handle(input, self.now));
         let number = self.control.number;
@@ -172,9 +186,8 @@ impl World<'_> {
         {
             let effects = coordinator.poll(self.now);
             if effects.is_empty() {
-                let pending = self.control.alarm.filter(|&alarm| alarm > self.now);
-                let alarm = coordinator.deadline().filter(|&at| pending.is_none_or(|it| at < it));
-                self.control.alarm = alarm.or(pending);
+                let alarm =
+                    super::sooner(&mut self.control.alarm, coordinator.deadline(), self.now);
                 return alarm
                     .into_iter()
                     .for_each(|alarm| self.at(alarm, Step::Alarm(Address::Supervisor)));
@@ -191,7 +204,7 @@ impl World<'_> {
         match effect {
             CoordinatorEffect::Kill(id) => self.dismiss(id),
             CoordinatorEffect::Publish(record, deployment) => self.publish(record, deployment),
-            CoordinatorEffect::Released(host) => self.release(host),
+            CoordinatorEffect::Released(_) => {}
             CoordinatorEffect::Deliver(to, input) => self.tell(to, input),
             CoordinatorEffect::Call(call) => {
                 let number = self.control.number;
@@ -199,8 +212,7 @@ impl World<'_> {
                 self.calls.start(Address::Supervisor, true, Box::pin(stored));
             }
             CoordinatorEffect::NeedHosts(hosts) => {
-                let usual = self.control.cluster.map_or(3, |cluster| cluster.nodes);
-                (self.control.live_hosts.len()..hosts.max(usual)).for_each(|_| self.add_host())
+                (self.control.live_hosts.len()..hosts.max(3)).for_each(|_| self.add_host());
             }
             CoordinatorEffect::Event(event) => self.witness(&event),
             CoordinatorEffect::Started => self.log("the job is running"),
@@ -212,25 +224,17 @@ impl World<'_> {
         }
     }
 
-    /// Ends a replica, unless it is out of the supervisor's reach.
-    fn dismiss(&mut self, id: ReplicaId) {
-        if self.replicas.get(&id).is_none_or(|it| !it.zombie) {
-            self.remove(id);
-        }
+    fn publish(&mut self, record: Arc<JobRecord>, deployment: Arc<Deployment>) {
+        self.pass_record(&record, |_| true, Self::tell);
+        self.adopt(&record, &deployment, |_| true);
+        self.observe(record);
     }
 
-    fn publish(&mut self, record: Arc<JobRecord>, deployment: Arc<Deployment>) {
+    /// Checks the latest record, and aims faults at the moments that it brings.
+    pub(super) fn observe(&mut self, record: Arc<JobRecord>) {
         let holds = self.invariants.check_record(&record, &self.disk);
         self.require(holds);
-        let named: BTreeSet<_> = record.seats().map(|(_, seat)| seat.replica).collect();
-        let gone: Vec<_> = self.replicas.keys().copied().filter(|id| !named.contains(id)).collect();
-        gone.into_iter().for_each(|id| self.dismiss(id));
-        for id in self.replicas.keys().copied().collect::<Vec<_>>() {
-            self.tell(id, ReplicaInput::Record(record.clone()));
-        }
         let old = std::mem::replace(&mut self.control.record, record.clone());
-        self.control.deployment = Some(deployment);
-        self.settle_in();
         let mut epochs =
             old.tasks.iter().zip(&record.tasks).map(|(old, new)| old.epoch < new.epoch);
         if let Some(task) = epochs.position(|rose| rose) {
@@ -244,7 +248,7 @@ impl World<'_> {
         }
     }
 
-    fn witness(&mut self, event: &Event) {
+    pub(super) fn witness(&mut self, event: &Event) {
         match event {
             Event::Failover { .. } => self.summary.failovers += 1,
             Event::Rollback { .. } => self.summary.rollbacks += 1,
@@ -261,23 +265,29 @@ impl World<'_> {
     }
 
     fn finish(&mut self, outcome: Result<(), Error>) {
-        // A job whose last nodes leave stops, and their successors start it again.
-        let restarting = self.control.restarting || self.control.deserted;
+        let restarting = self.control.restarting;
         self.lose_process();
         match outcome {
             Ok(()) if restarting => {
                 self.log("the job has stopped, and starts again");
                 self.start_coordinator();
             }
-            Ok(()) => drop(self.end.get_or_insert(End::Finished)),
-            Err(error) if self.summary.faults > 0 && is_rightful_refusal(&error) => {
-                self.summary.refused += 1;
-                self.end.get_or_insert(End::Refused);
-            }
             // A start that meets a full disk says so, and is simply tried again.
             Err(error) if error.kind() == standfast::ErrorKind::Store => {
                 self.log(format_args!("the start failed: {error}"));
                 self.at(self.now + Duration::from_millis(5), Step::Remedy(Remedy::Start));
+            }
+            outcome => self.conclude(outcome),
+        }
+    }
+
+    /// Ends the run, as the job has ended.
+    pub(super) fn conclude(&mut self, outcome: Result<(), Error>) {
+        match outcome {
+            Ok(()) => drop(self.end.get_or_insert(End::Finished)),
+            Err(error) if self.summary.faults > 0 && is_rightful_refusal(&error) => {
+                self.summary.refused += 1;
+                self.end.get_or_insert(End::Refused);
             }
             Err(error) => self.require(Err(format!("the job failed: {error}"))),
         }

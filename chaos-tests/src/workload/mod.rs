@@ -94,6 +94,7 @@ pub(crate) fn suite(seed: u64) -> Chaos {
         .check(move |outputs| model::check(&for_check, outputs))
         .sink::<Traveller>("end");
     (suite.checks_partial_output, suite.patience) = (true, Duration::from_secs(8));
+    suite.failure_timeout = Duration::from_millis(20);
     for (number, records) in blueprint.sources.iter().enumerate() {
         suite = suite.source(&format!("source{number}"), records.clone());
     }

@@ -25,9 +25,4 @@ impl MainThread {
     pub(super) fn start(&mut self) {
         self.started.take().map(|started| started.send(()));
     }
-
-    #[cfg(feature = "cluster")]
-    pub(super) fn has_started(&self) -> bool {
-        self.started.is_none()
-    }
 }

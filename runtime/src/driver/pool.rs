@@ -21,6 +21,8 @@ struct Hosted {
 /// A thread that was given up.
 pub(super) struct Stuck {
     pub(super) thread: HostId,
+    #[cfg_attr(not(feature = "cluster"), expect(dead_code, reason = "there a thread is a host"))]
+    pub(super) replicas: Vec<ReplicaId>,
     /// The replica that it is stuck in, and that one's task.
     pub(super) culprit: Option<ReplicaId>,
     pub(super) task: Option<TaskName>,
@@ -64,14 +66,14 @@ impl WorkerPool {
         Ok(spawned)
     }
 
-    /// Makes the replicas here match `record`, and returns the new ones. A record's hosts are this
+    /// Makes the replicas here match `record`. A record's hosts are this
     /// pool's threads, unless it is one `node` of a cluster.
     pub(super) fn apply(
         &mut self,
         record: &Arc<JobRecord>,
         deployment: &Arc<Deployment>,
         node: Option<HostId>,
-    ) -> Vec<ReplicaId> {
+    ) {
         let named: BTreeSet<_> = record.seats().map(|(_, seat)| seat.replica).collect();
         let gone = self.hosted.extract_if(.., |replica, _| !named.contains(replica));
         gone.for_each(|(replica, _)| self.shared.kill(replica));
@@ -94,22 +96,15 @@ impl WorkerPool {
             let replica =
                 Replica::new(seat.replica, task, deployment.clone(), record.clone(), seed);
             let worker = self.workers.get(&thread);
-            starts.extend(worker.map(|it| (seat.replica, thread, it.admit(replica, &self.shared))));
+            starts.extend(worker.map(|it| (thread, it.admit(replica, &self.shared))));
         }
-        let started = starts.iter().map(|(replica, ..)| *replica).collect();
-        starts.into_iter().for_each(|(_, thread, start)| start(&self.workers[&thread]));
-        started
+
+        starts.into_iter().for_each(|(thread, start)| start(&self.workers[&thread]));
     }
 
     fn idlest(&self) -> HostId {
         let load = |thread: &HostId| self.hosted.values().filter(|it| it.thread == *thread).count();
         self.workers.keys().copied().min_by_key(load).unwrap_or_default()
-    }
-
-    /// The replicas that have ended here, though the record still names them.
-    #[cfg(feature = "cluster")]
-    pub(super) fn dead(&self) -> Vec<ReplicaId> {
-        self.hosted.keys().copied().filter(|it| !self.shared.addresses.contains_key(it)).collect()
     }
 
     /// When [`Self::watch`] is next due.
@@ -131,10 +126,11 @@ impl WorkerPool {
         let stuck = self.workers.extract_if(.., |_, worker| worker.silence() >= limit);
         let abandon = |(thread, worker): (HostId, Worker)| {
             let hosted = self.hosted.iter().filter(|(_, hosted)| hosted.thread == thread);
-            hosted.for_each(|(&replica, _)| self.shared.kill(replica));
+            let replicas: Vec<_> = hosted.map(|(&replica, _)| replica).collect();
+            replicas.iter().for_each(|&replica| self.shared.kill(replica));
             let culprit = worker.occupant();
             let task = culprit.and_then(|it| self.hosted.get(&it)).map(|it| it.name.clone());
-            Stuck { thread, culprit, task }
+            Stuck { thread, replicas, culprit, task }
         };
         stuck.map(abandon).collect()
     }

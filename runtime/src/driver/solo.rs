@@ -55,7 +55,7 @@ fn perform(
     match effect {
         CoordinatorEffect::Kill(replica) => shared.kill(replica),
         CoordinatorEffect::Publish(record, deployment) => {
-            drop(main.workers.apply(&record, &deployment, None))
+            main.workers.apply(&record, &deployment, None)
         }
         CoordinatorEffect::Deliver(to, input) => shared.deliver(to, input),
         CoordinatorEffect::Call(call) => {

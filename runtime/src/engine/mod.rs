@@ -4,6 +4,7 @@
 //! here, so the driver and the simulator run the very same code.
 
 pub(crate) mod coordinator;
+pub(crate) mod node;
 pub(crate) mod replica;
 pub(crate) mod store;
 pub(crate) mod task;

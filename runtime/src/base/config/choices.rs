@@ -129,7 +129,6 @@ impl Alignment {
     }
 }
 
-#[cfg(feature = "cluster")]
 impl Placement {
     pub(crate) fn protocol(self) -> protocol::Placement {
         match self {

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicI64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use etcd_client::{
@@ -10,7 +10,7 @@ use etcd_client::{
     TlsOptions, Txn, TxnOp, TxnOpResponse,
 };
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
+
 use standfast_replication::HostId;
 use tokio::runtime::Handle;
 
@@ -18,21 +18,11 @@ use crate::base::codec::{self, FrameKind};
 use crate::base::config::Cluster;
 use crate::base::error::{Error, ErrorKind, Result, fail};
 use crate::base::failure::Failure;
+use crate::engine::node::Member;
 use crate::engine::store::{Registry, StoreFuture};
 
 /// The record's value begins with its version in so many digits, which is what a swap compares.
 const VERSION_DIGITS: usize = 20;
-
-/// One life of one node.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Member {
-    /// The revision at which it first wrote to etcd. Older nodes have lower. Random bits below that
-    /// keep it apart from threads, and from the nodes of an etcd that has lost its data.
-    pub(super) host: HostId,
-    pub(super) node: String,
-    pub(super) address: String,
-    pub(super) tls: bool,
-}
 
 struct Connection {
     endpoints: Vec<String>,
@@ -51,8 +41,8 @@ pub(super) struct Etcd {
     store: u64,
     patience: Duration,
     pub(super) lease_time: Duration,
-    /// The version of the record that this node last read or wrote.
-    seen: AtomicU64,
+    /// The lease that this node is listed under, or 0.
+    lease: AtomicI64,
 }
 
 fn tls_options(cluster: &Cluster) -> Result<TlsOptions> {
@@ -125,7 +115,7 @@ impl Etcd {
             store,
             patience: (2 * cluster.failure_timeout).max(Duration::from_secs(1)),
             lease_time: Duration::from_secs_f64(lease_seconds),
-            seen: AtomicU64::new(0),
+            lease: AtomicI64::new(0),
         })
     }
 
@@ -159,8 +149,9 @@ impl Etcd {
         Ok(HostId(revision << 24 | fastrand::u64(..1 << 24)))
     }
 
-    /// Keeps `me` listed, under `lease` or if that has run out a new one. Returns the members.
-    pub(super) async fn attend(&self, me: &Member, lease: i64) -> io::Result<(i64, Vec<Member>)> {
+    /// Keeps `me` listed, under its lease or if that has run out a new one. Returns the members.
+    pub(super) async fn attend(&self, me: &Member) -> io::Result<Vec<Member>> {
+        let lease = self.lease.load(Relaxed);
         let folder = format!("{}members/", self.prefix);
         let (key, seconds) = (format!("{folder}{}", me.host), self.lease_time.as_secs() as i64);
         let value = codec::frame(FrameKind::Member, me).map_err(io::Error::other)?;
@@ -179,28 +170,21 @@ impl Etcd {
                 listed.kvs().iter().map(|it| codec::unframe(FrameKind::Member, it.value()));
             Ok((lease, members.filter_map(Result::ok).collect()))
         };
-        self.call(attend).await
+        let (lease, members) = self.call(attend).await?;
+        self.lease.store(lease, Relaxed);
+        Ok(members)
     }
 
     /// Unlists this node at once. If that fails, its lease runs out.
-    pub(super) async fn withdraw(&self, lease: i64) {
-        let _ = self.call(async move |mut client| client.lease_revoke(lease).await).await;
+    pub(super) async fn withdraw(&self) {
+        let lease = self.lease.load(Relaxed);
+        if lease != 0 {
+            let _ = self.call(async move |mut client| client.lease_revoke(lease).await).await;
+        }
     }
 
     fn record_key(&self) -> String {
         format!("{}records/{:016x}", self.prefix, self.store)
-    }
-
-    async fn fetch(&self) -> io::Result<Option<(u64, Vec<u8>)>> {
-        let key = self.record_key();
-        let found = self.call(async |mut client| client.get(key, None).await).await?;
-        Ok(found.kvs().first().map(|it| split(it.value())))
-    }
-
-    /// Whether it is certain that no rival has changed the record since this node last saw it.
-    pub(super) async fn is_unchanged(&self) -> bool {
-        let version = self.fetch().await.map(|found| found.map_or(0, |(version, _)| version));
-        version.is_ok_and(|version| version == self.seen.load(Relaxed))
     }
 }
 
@@ -210,11 +194,11 @@ fn split(value: &[u8]) -> (u64, Vec<u8>) {
 }
 
 impl Registry for Etcd {
-    fn read(&self) -> StoreFuture<'_, Option<Vec<u8>>> {
+    fn read(&self) -> StoreFuture<'_, Option<(u64, Vec<u8>)>> {
+        let key = self.record_key();
         Box::pin(async {
-            let found = self.fetch().await?;
-            self.seen.store(found.as_ref().map_or(0, |(version, _)| *version), Relaxed);
-            Ok(found.map(|(_, bytes)| bytes))
+            let found = self.call(async |mut client| client.get(key, None).await).await?;
+            Ok(found.kvs().first().map(|it| split(it.value())))
         })
     }
 
@@ -227,13 +211,10 @@ impl Registry for Etcd {
             .or_else([TxnOp::put(key, [digits.as_bytes(), &bytes].concat(), None)]);
         Box::pin(async move {
             let done = self.call(async |mut client| client.txn(swap).await).await?;
-            let found = done.op_responses().into_iter().find_map(|response| match response {
+            Ok(done.op_responses().into_iter().find_map(|response| match response {
                 TxnOpResponse::Get(found) => found.kvs().first().map(|it| split(it.value()).1),
                 _ => None,
-            });
-            // If it is a rival's, the coordinator steps down anyway.
-            self.seen.store(version, Relaxed);
-            Ok(found)
+            }))
         })
     }
 
@@ -255,10 +236,5 @@ mod tests {
                 .unwrap();
         assert_eq!(serde_json::to_value(member).unwrap(), sample);
         assert_eq!(split(b"00000000000000000042SFST"), (42, b"SFST".to_vec()));
-    }
-
-    #[test]
-    fn its_names_are_pinned() {
-        crate::base::codec::assert_pinned::<Member>("member-1");
     }
 }

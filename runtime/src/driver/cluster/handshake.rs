@@ -12,12 +12,11 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 
-use super::News;
-use super::etcd::Member;
 use super::tls::{NodeTls, Stream};
 use super::wire::{self, Greeting, Hello, LARGEST_GREETING_BYTES};
 use crate::base::codec::{self, FrameKind, Packet};
 use crate::base::error::{Error, ErrorKind};
+use crate::engine::node::{Member, Miss};
 
 /// With more, the oldest is dropped, so that silent strangers cannot keep a node out.
 const MOST_HANDSHAKES: usize = 64;
@@ -28,16 +27,6 @@ pub(super) struct Connected {
     pub(super) node: String,
     pub(super) control: Stream,
     pub(super) bulk: Stream,
-}
-
-/// Why dialling came to nothing.
-pub(super) enum Miss {
-    /// Nobody answered, or not the node that was meant.
-    Absent,
-    /// Somebody answered, and then the handshake failed.
-    Refused(Error),
-    /// The node runs something else.
-    Mismatch(Error),
 }
 
 pub(super) struct Handshake {
@@ -106,7 +95,7 @@ impl Handshake {
     pub(super) async fn listen(
         self: Arc<Self>,
         listener: TcpListener,
-        news: mpsc::UnboundedSender<News>,
+        admitted_to: mpsc::UnboundedSender<Connected>,
     ) {
         let (mut handshakes, mut oldest_first) =
             (JoinSet::new(), std::collections::VecDeque::new());
@@ -117,12 +106,12 @@ impl Handshake {
                 continue;
             };
             while handshakes.try_join_next().is_some() {}
-            let (handshake, news) = (self.clone(), news.clone());
+            let (handshake, admitted_to) = (self.clone(), admitted_to.clone());
             oldest_first.push_back(handshakes.spawn(async move {
                 let admitted =
                     tokio::time::timeout(handshake.patience, handshake.admit(stream)).await;
                 match admitted.unwrap_or_else(|late| Err(late.into())) {
-                    Ok(connected) => drop(connected.map(|it| news.send(News::Connected(it)))),
+                    Ok(connected) => drop(connected.map(|it| admitted_to.send(it))),
                     Err(error) => tracing::debug!(%from, %error, "a connection was refused"),
                 }
             }));

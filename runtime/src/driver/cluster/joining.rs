@@ -7,15 +7,15 @@ use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep};
 
-use super::News;
-use super::etcd::{Etcd, Member};
+use super::etcd::Etcd;
 use super::handshake::Handshake;
 use super::tls::NodeTls;
 use super::wire::Hello;
 use crate::base::config::Cluster;
 use crate::base::error::{Error, ErrorKind, Result, fail};
 use crate::dataflow::graph::Plan;
-use crate::engine::store::{self, Store, WithRegistry};
+use crate::engine::node::{Member, NodeInput};
+use crate::engine::store::{self, SharedStore, Store};
 
 /// etcd may be restarting too. A wrong address should not take much longer to show.
 const WAIT_FOR_ETCD: Duration = Duration::from_secs(15);
@@ -25,7 +25,7 @@ pub(super) struct Joined {
     pub(super) handshake: Arc<Handshake>,
     pub(super) listener: TcpListener,
     pub(super) etcd: Arc<Etcd>,
-    pub(super) store: Arc<dyn Store>,
+    pub(super) store: Arc<SharedStore>,
 }
 
 async fn bind(cluster: &Cluster, private: bool) -> Result<(TcpListener, String)> {
@@ -81,16 +81,20 @@ pub(super) async fn join(plan: &Plan, cluster: &Cluster, store: Arc<dyn Store>) 
     let patience = (2 * cluster.failure_timeout).max(Duration::from_secs(1));
     let handshake =
         Arc::new(Handshake { guard, host, node, hello, patience, halves: Default::default() });
-    Ok(Joined { me, handshake, listener, store: Arc::new(WithRegistry(store, etcd.clone())), etcd })
+    Ok(Joined {
+        me,
+        handshake,
+        listener,
+        store: Arc::new(SharedStore::new(store, etcd.clone())),
+        etcd,
+    })
 }
 
 /// Keeps this node listed, and reports who else is.
-pub(super) async fn attend(etcd: Arc<Etcd>, me: Member, news: mpsc::UnboundedSender<News>) {
-    let mut lease = 0;
+pub(super) async fn attend(etcd: Arc<Etcd>, me: Member, inputs: mpsc::UnboundedSender<NodeInput>) {
     loop {
-        let attended = etcd.attend(&me, lease).await.map_err(|error| etcd.failed(error));
-        lease = attended.as_ref().map_or(lease, |(lease, _)| *lease);
-        let _ = news.send(News::Members(attended));
+        let members = etcd.attend(&me).await.map_err(|error| etcd.failed(error));
+        let _ = inputs.send(NodeInput::Members(members));
         sleep(etcd.lease_time / 8).await;
     }
 }

@@ -16,13 +16,13 @@ use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::task::AbortHandle;
 
-use super::News;
 use super::handshake::Connected;
 use super::tls::Stream;
-use super::wire::{self, LARGEST_MESSAGE_BYTES, NodeMessage};
+use super::wire;
 use crate::base::codec::FrameKind;
 use crate::base::error::Result;
 use crate::driver::Shared;
+use crate::engine::node::{LARGEST_MESSAGE_BYTES, NodeInput, NodeMessage};
 use crate::engine::replica::{Envelope, Message, ReplicaInput};
 
 const BUFFER_BYTES: usize = 64 << 10;
@@ -84,7 +84,7 @@ impl Mesh {
         self.links.get(&host).map(|link| link.clone())
     }
 
-    pub(super) fn host_of(&self, replica: ReplicaId) -> Option<HostId> {
+    fn host_of(&self, replica: ReplicaId) -> Option<HostId> {
         self.routes.get(&replica).map(|host| *host)
     }
 
@@ -110,7 +110,7 @@ impl Mesh {
 #[derive(Clone)]
 pub(super) struct Pump {
     pub(super) shared: Arc<Shared>,
-    pub(super) news: mpsc::UnboundedSender<News>,
+    pub(super) inputs: mpsc::UnboundedSender<NodeInput>,
     pub(super) host: HostId,
     /// Tells this link from earlier ones to the same node.
     pub(super) link: u64,
@@ -136,7 +136,7 @@ impl Pump {
                 outcome = self.write(BufWriter::with_capacity(BUFFER_BYTES, writer), queue, &queued) => outcome,
             };
             tracing::debug!(host = self.host.0, ?outcome, "a link has ended");
-            let _ = self.news.send(News::Broken(self.host, self.link));
+            let _ = self.inputs.send(NodeInput::Broken(self.host, self.link));
         });
         Connection { frames, queued_bytes, task: task.abort_handle() }
     }
@@ -151,9 +151,11 @@ impl Pump {
                     self.shared.mesh.routes.entry(envelope.from).or_insert(self.host);
                     self.shared.deliver(to, ReplicaInput::Message(envelope));
                 }
-                message => {
-                    drop(self.news.send(News::Heard(self.host, self.link, Box::new(message))))
-                }
+                message => drop(self.inputs.send(NodeInput::Heard(
+                    self.host,
+                    self.link,
+                    Box::new(message),
+                ))),
             }
         }
     }

@@ -1,46 +1,26 @@
-//! This process as one node of a cluster.
-//!
-//! Each node runs the replicas that the job record puts on it, and one node also runs the
-//! coordinator. etcd holds the record and the list of members. Who is alive is judged by the
-//! nodes themselves, from their connections and beats, since that is far quicker than a lease.
+//! The sockets and the etcd behind one node of a cluster. The node itself is in the engine.
 
 mod etcd;
 mod handshake;
 mod joining;
-mod leadership;
 mod mesh;
-mod node;
-mod peers;
+mod runner;
 mod tls;
 mod wire;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use standfast_replication::HostId;
 use tokio::sync::oneshot;
 
-use self::etcd::Member;
-use self::handshake::{Connected, Miss};
 pub(super) use self::mesh::Mesh;
-use self::node::Node;
-use self::wire::NodeMessage;
+use self::runner::Runner;
 use super::Command;
 use super::main_thread::MainThread;
 use super::threads::{Thread, UnstartedRuntime};
 use crate::base::config::Cluster;
-use crate::base::error::{Error, Result};
+use crate::base::error::{Error, ErrorKind, Result};
 use crate::engine::store::Store;
-
-/// What the node's loop hears from its helpers. Peers' words are bounded by the protocol.
-enum News {
-    /// This node's lease, and the members that etcd lists.
-    Members(Result<(i64, Vec<Member>)>),
-    Connected(Connected),
-    Missed(HostId, Miss),
-    Heard(HostId, u64, Box<NodeMessage>),
-    Broken(HostId, u64),
-}
 
 pub(super) async fn run(
     main: &mut MainThread,
@@ -56,7 +36,12 @@ pub(super) async fn run(
     let (bulk, (end, ended)) = (UnstartedRuntime::new("standfast-net")?, oneshot::channel::<()>());
     let handle = bulk.handle();
     let thread = Thread::spawn("standfast-net", move || drop(bulk.unpack().block_on(ended)))?;
-    let outcome = Node::new(main, cluster, joined, handle).run().await;
+    let etcd = joined.etcd.clone();
+    let outcome = Runner::new(main, cluster, joined, handle).run().await;
+    // A job that is dropped says no goodbye, like a process that dies.
+    if !outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Stopped) {
+        etcd.withdraw().await;
+    }
     main.shared.mesh.cut_all();
     drop(end);
     thread.join(Instant::now() + Duration::from_secs(5));

@@ -1,26 +1,21 @@
-//! What nodes say to each other, and how it is framed.
+//! Frames on a connection, and the greetings that open it.
 
 use std::io;
-use std::sync::Arc;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use standfast_replication::{Beat, HostId, JobRecord, ReplicaId, TaskId};
+use standfast_replication::HostId;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use crate::base::codec::{self, FrameKind, HEADER_BYTES, Packet};
-use crate::base::error::{Error, ErrorKind, Result, contain, fail};
-use crate::base::event::Event;
+use crate::base::error::{Result, fail};
 use crate::dataflow::shape::Shape;
-use crate::engine::coordinator::Request;
-use crate::engine::replica::{Envelope, Message, Notification, Vitals};
 
-/// It rises with any change to [`Hello`], to [`NodeMessage`], or to what they hold.
+/// It rises with any change to [`Hello`], to a `NodeMessage`, or to what they hold.
 pub(super) const VERSION: u16 = FrameKind::Message.version();
 /// A stranger gets no further than this.
 pub(super) const LARGEST_GREETING_BYTES: usize = 4 << 20;
-pub(super) const LARGEST_MESSAGE_BYTES: usize = 1 << 30;
 
 /// The first frame in each direction. Its form is the same in all versions.
 #[derive(Serialize, Deserialize)]
@@ -40,69 +35,6 @@ pub(super) struct Hello {
     pub(super) shape: Shape,
     /// The same on both connections of a link.
     pub(super) link: u64,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) enum NodeMessage {
-    /// Shows that a quiet connection is there.
-    Nothing,
-    Beat(Beat),
-    Message(ReplicaId, Envelope<Message>),
-    /// These replicas have started. What was sent to them before was dropped.
-    Spawned(Vec<ReplicaId>),
-    Vitals(Vec<(TaskId, Vitals)>),
-    Event(Event),
-
-    // To the supervisor.
-    Notification(Envelope<Notification>),
-    /// These replicas are dead, through the fault of the one named.
-    Dead(Vec<ReplicaId>, Option<ReplicaId>),
-    Request(u64, Request),
-    Cancel(u64),
-
-    // From the supervisor.
-    Record {
-        record: Arc<JobRecord>,
-        shape: Shape,
-        job: u64,
-    },
-    Started,
-    Query(ReplicaId, u64, Packet),
-    Panic(ReplicaId),
-    Kill(ReplicaId),
-    Answer(u64, Result<Packet>),
-    /// The job is over for the receiver.
-    Over(Result<()>),
-}
-
-impl NodeMessage {
-    /// The answer to give in place of this one, which cannot be sent.
-    pub(super) fn failing_with(self, error: Error) -> Option<Self> {
-        match self {
-            Self::Answer(number, Ok(_)) => Some(Self::Answer(number, Err(error))),
-            Self::Notification(
-                envelope @ Envelope { body: Notification::Answer(number, Ok(_)), .. },
-            ) => Some(Self::Notification(Envelope {
-                body: Notification::Answer(number, Err(error)),
-                ..envelope
-            })),
-            _ => None,
-        }
-    }
-
-    pub(super) fn frame(&self) -> Result<Vec<u8>> {
-        // This runs the user's `Serialize`.
-        let framed = contain(|| codec::frame(FrameKind::Message, self));
-        let frame = framed.map_err(|panic| Error::new(ErrorKind::Encoding, panic))??;
-        if frame.len() > LARGEST_MESSAGE_BYTES {
-            fail!(
-                Encoding,
-                "{} bytes cannot be sent to another node at once; the limit is 1 GiB",
-                frame.len()
-            );
-        }
-        Ok(frame)
-    }
 }
 
 /// Reads one frame. It fails if no byte comes for `patience`, and allocates only for what came.
@@ -156,8 +88,9 @@ impl Greeting {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::engine::node::NodeMessage;
 
-    /// Frames that two nodes exchanged: a greeting, and then words.
+    /// Frames that two nodes exchanged: a greeting, and then messages.
     const SAMPLE: &[u8] = include_bytes!("../../../tests/samples/wire-1");
 
     async fn next<T: DeserializeOwned>(stream: &mut &[u8], kind: FrameKind) -> io::Result<T> {
@@ -210,6 +143,5 @@ mod tests {
     fn its_names_are_pinned() {
         crate::base::codec::assert_pinned::<Greeting>("greeting-1");
         crate::base::codec::assert_pinned::<Hello>("hello-1");
-        crate::base::codec::assert_pinned::<NodeMessage>("message-1");
     }
 }

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use dashmap::DashMap;
 use parking_lot::Mutex;
-use standfast_replication::{Fence, HostId, JobRecord, TaskId, Time};
+use standfast_replication::{Fence, JobRecord, TaskId, Time};
 
 use self::export::Exporter;
 pub use self::snapshot::{Health, Snapshot, TaskSnapshot, Wait};
@@ -23,6 +23,7 @@ use crate::base::event::{Checkpoint, Event, Report, TaskName};
 use crate::base::time::Timestamp;
 use crate::dataflow::graph::Plan;
 use crate::dataflow::logic::Counters;
+use crate::engine::node::Nodes;
 use crate::engine::replica::Vitals;
 
 const SAMPLE_PERIOD: Duration = Duration::from_secs(1);
@@ -39,14 +40,6 @@ struct Trend {
     blocked: f64,
     /// When its watermark was last seen to move.
     advanced: Time,
-}
-
-/// The nodes of a cluster that this one knows of.
-#[derive(Clone, Default, PartialEq)]
-pub(crate) struct Nodes {
-    pub(crate) me: HostId,
-    pub(crate) names: BTreeMap<HostId, String>,
-    pub(crate) supervisor: Option<HostId>,
 }
 
 struct State {

@@ -8,7 +8,6 @@ mod manifest;
 mod memory;
 mod record;
 
-#[cfg(feature = "cluster")]
 mod shared;
 
 use std::io;
@@ -28,8 +27,9 @@ pub use self::manifest::TaskPart;
 pub(crate) use self::manifest::{InFlight, Manifest, Savepoint};
 pub use self::memory::Memory;
 pub(crate) use self::record::Saved;
+pub use self::shared::SharedStore;
 #[cfg(feature = "cluster")]
-pub(crate) use self::shared::{WithRegistry, identity};
+pub(crate) use self::shared::identity;
 use crate::base::codec::{self, FrameKind};
 
 use crate::base::error::{Error, ErrorKind, Result, fail};
@@ -64,8 +64,8 @@ pub trait Store: Send + Sync + 'static {
 
 /// One value with a version, changed by compare-and-swap.
 pub trait Registry: Send + Sync + 'static {
-    /// The value, if there is one.
-    fn read(&self) -> StoreFuture<'_, Option<Vec<u8>>>;
+    /// The value and its version, if there is one.
+    fn read(&self) -> StoreFuture<'_, Option<(u64, Vec<u8>)>>;
     /// Writes `bytes`, unless the value has this version or a later one, which is then returned.
     fn swap(&self, version: u64, bytes: Vec<u8>) -> StoreFuture<'_, Option<Vec<u8>>>;
     /// Where a person would find the value.

@@ -58,7 +58,7 @@ impl Saved {
         // In this order, a record that a rival is moving to the registry is not missed.
         let (stored, mut saved) = (Self::read_object(store).await, None);
         if let Some(registry) = store.registry() {
-            saved = registered(registry, registry.read().await)?;
+            saved = registered(registry, registry.read().await.map(|it| Some(it?.1)))?;
         }
         let saved = saved.into_iter().chain(stored?).max_by_key(|saved| saved.version);
         if saved.is_none() && !list(store, Manifest::FOLDER).await?.is_empty() {
@@ -101,7 +101,6 @@ impl Saved {
     }
 
     /// Leaves a copy of the registry's record in the store, if it is that of a stopped job.
-    #[cfg(feature = "cluster")]
     pub(crate) async fn deposit(store: &dyn Store) -> Result<()> {
         let Some(saved) = Self::read(store).await?.filter(|it| it.record.stopped) else {
             return Ok(());

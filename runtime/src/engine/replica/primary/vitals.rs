@@ -28,7 +28,7 @@ pub(crate) enum Blocker {
 
 /// One reading of a primary. The totals count from when it took over.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Vitals {
+pub struct Vitals {
     pub(crate) fence: Fence,
     pub(crate) counters: Counters,
     /// By the clock of its own node.

@@ -1,0 +1,266 @@
+//! Driving the nodes of a cluster. Each is the production node, over simulated links and a
+//! simulated registry.
+
+mod faults;
+mod links;
+mod registry;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use standfast::internal::{
+    self, Deployment, Envelope, Folder, Member, Node, NodeEffect, NodeInput, NodeMessage,
+    NodeSetup, Notification, ReplicaInput, SharedStore, Store,
+};
+use standfast::{Cluster, Error, Event};
+use standfast_replication::{HostId, JobRecord, ReplicaId, Time};
+
+use self::links::Links;
+use super::calls::Outcome;
+use super::network::Address;
+use super::{Step, World};
+
+pub(super) enum NodeStep {
+    Input(Box<NodeInput>),
+    Poll,
+    /// A deadline of the node.
+    Alarm,
+    /// It renews its lease.
+    Attend,
+    Dial(HostId),
+    Thaw,
+}
+
+struct Process {
+    node: Node,
+    me: Member,
+    scheduled: bool,
+    alarm: Option<Time>,
+    /// While it is frozen, its steps wait here.
+    frozen: Option<(Time, Vec<NodeStep>)>,
+    supervises: bool,
+    leaving: bool,
+}
+
+/// Empty unless the scenario has a cluster.
+#[derive(Default)]
+pub(super) struct Nodes {
+    running: BTreeMap<HostId, Process>,
+    /// Where each replica was put.
+    homes: BTreeMap<ReplicaId, HostId>,
+    links: Links,
+    registry: Arc<Mutex<registry::Contents>>,
+    failure_timeout: Duration,
+}
+
+impl Nodes {
+    pub(super) fn new(failure_timeout: Duration) -> Self {
+        Self { failure_timeout, ..Self::default() }
+    }
+
+    pub(super) fn home(&self, replica: ReplicaId) -> Option<HostId> {
+        self.homes.get(&replica).copied()
+    }
+
+    pub(super) fn frozen_until(&self, host: HostId) -> Option<Time> {
+        Some(self.running.get(&host)?.frozen.as_ref()?.0)
+    }
+
+    pub(super) fn mend_registry(&self, outage: Option<HostId>) {
+        let outages = &mut self.registry.lock().outages;
+        outages.iter().position(|it| *it == outage).map(|index| outages.remove(index));
+    }
+
+    fn lease(&self) -> Duration {
+        4 * self.failure_timeout
+    }
+}
+
+impl World<'_> {
+    /// Starts a node, under the first name that is free. None joins a job that is being stopped.
+    pub(super) fn add_node(&mut self) {
+        let Some(size) = self.control.cluster.filter(|_| !self.control.restarting) else { return };
+        let is_free = |name: &String| self.nodes.running.values().all(|it| it.me.node != *name);
+        let name = (1..).map(|number| format!("n{number}")).find(is_free).unwrap_or_default();
+        let (host, seed) = (self.new_host(), self.random.u64(..));
+        let me = Member { host, node: name, address: String::new(), tls: false };
+        let cluster =
+            Cluster::new().min_nodes(size.nodes).failure_timeout(self.nodes.failure_timeout);
+
+        let node = Node::new(NodeSetup {
+            me: me.clone(),
+            cluster: size.placement.into_iter().fold(cluster, Cluster::placement),
+            lease: self.nodes.lease(),
+            plan: self.control.plan.clone(),
+            store: self.shared_store(host, seed),
+            seed,
+        });
+        self.log(format_args!("node {host} starts as {}", me.node));
+        let process = Process {
+            node,
+            me,
+            scheduled: false,
+            alarm: None,
+            frozen: None,
+            supervises: false,
+            leaving: false,
+        };
+        self.nodes.running.insert(host, process);
+        self.soon(500, Step::Node(host, NodeStep::Attend));
+    }
+
+    fn shared_store(&self, host: HostId, writer: u64) -> Arc<SharedStore> {
+        let (contents, weather) = (self.nodes.registry.clone(), self.weather.clone());
+        let objects = Arc::new(Folder::new(self.disk.clone(), writer));
+        Arc::new(SharedStore::new(objects, Arc::new(registry::Client { contents, host, weather })))
+    }
+
+    /// The store after the run, with its registry if it has one.
+    pub(super) fn store_at_rest(&self) -> Arc<dyn Store> {
+        self.nodes.registry.lock().outages.clear();
+        match self.control.cluster {
+            Some(_) => self.shared_store(HostId(0), 0),
+            None => Arc::new(Folder::new(self.disk.clone(), 0)),
+        }
+    }
+
+    /// Ends a node with all on it. Its links close after `delay`.
+    fn remove_node(&mut self, host: HostId, delay: Duration) {
+        self.nodes.running.remove(&host);
+        let replicas = self.replicas.iter().filter(|(_, it)| it.host == host).map(|(&id, _)| id);
+        replicas.collect::<Vec<_>>().into_iter().for_each(|id| self.remove(id));
+        for (link, other) in self.nodes.links.of(host) {
+            self.close(link, (host, other), delay);
+        }
+        if self.nodes.running.is_empty() && std::mem::take(&mut self.control.restarting) {
+            self.log("the job has stopped, and starts again");
+            self.start();
+        }
+    }
+
+    pub(super) fn lose_all_nodes(&mut self) {
+        for host in self.nodes.running.keys().copied().collect::<Vec<_>>() {
+            self.remove_node(host, Duration::ZERO);
+        }
+    }
+
+    /// Hands the node of a replica what that has said.
+    pub(super) fn notify_node(&mut self, host: HostId, envelope: Envelope<Notification>) {
+        let way = (Address::Replica(envelope.from), Address::Node(host));
+        if let Some((arrival, _)) = self.network.send(way, false, self.now, &mut self.random) {
+            self.at(
+                arrival,
+                Step::Node(host, NodeStep::Input(Box::new(NodeInput::Notification(envelope)))),
+            );
+        }
+    }
+
+    pub(super) fn step_node(&mut self, host: HostId, step: NodeStep) {
+        let (now, lease) = (self.now + self.hosts[&host], self.nodes.lease());
+        let Some(process) = self.nodes.running.get_mut(&host) else { return };
+        match (step, &mut process.frozen) {
+            (NodeStep::Thaw, frozen) => {
+                let waiting = frozen.take().into_iter().flat_map(|(_, waiting)| waiting);
+                waiting.for_each(|step| self.step_node(host, step));
+            }
+            (step, Some((_, waiting))) => waiting.push(step),
+            (NodeStep::Input(input), None) if !self.nodes.links.admits(host, &input) => {}
+            (NodeStep::Input(input), None) => match *input {
+                NodeInput::Heard(_, _, message) if matches!(*message, NodeMessage::Message(..)) => {
+                    let NodeMessage::Message(to, envelope) = *message else { return };
+                    self.hand(to, ReplicaInput::Message(envelope));
+                }
+                input => {
+                    process.leaving |= matches!(input, NodeInput::Stop(_));
+                    let effects = process.node.handle(input, now);
+                    self.perform_for_node(host, effects);
+                    self.step_node(host, NodeStep::Alarm);
+                }
+            },
+            (NodeStep::Alarm, None) => {
+                if !std::mem::replace(&mut process.scheduled, true) {
+                    self.soon(200, Step::Node(host, NodeStep::Poll));
+                }
+            }
+            (NodeStep::Poll, None) => {
+                process.scheduled = false;
+                let effects = process.node.poll(now);
+                let deadline = process.node.deadline().map(|deadline| self.now + (deadline - now));
+                if let Some(at) = super::sooner(&mut process.alarm, deadline, self.now) {
+                    self.at(at, Step::Node(host, NodeStep::Alarm));
+                }
+                self.perform_for_node(host, effects);
+            }
+            (NodeStep::Attend, None) => {
+                let members =
+                    self.nodes.registry.lock().attend(&process.me, self.now, self.now + lease);
+                let members = members.ok_or_else(|| internal::store_error("the registry is down"));
+                self.step_node(host, NodeStep::Input(Box::new(NodeInput::Members(members))));
+                self.at(self.now + lease / 8, Step::Node(host, NodeStep::Attend));
+            }
+            (NodeStep::Dial(to), None) => self.dial(host, to),
+        }
+    }
+
+    fn perform_for_node(&mut self, host: HostId, effects: Vec<NodeEffect>) {
+        for effect in effects {
+            let Some(process) = self.nodes.running.get_mut(&host) else { return };
+            match effect {
+                NodeEffect::Send(hosts, message) => {
+                    hosts.into_iter().for_each(|to| self.send_afar(host, to, message.clone()));
+                }
+                NodeEffect::Dial(member) => {
+                    self.soon(500, Step::Node(host, NodeStep::Dial(member.host)))
+                }
+                NodeEffect::Cut(other) => self.cut(host, other),
+                NodeEffect::Apply(record, deployment) => self.apply(host, &record, &deployment),
+                NodeEffect::Deliver(to, input) => self.hand(to, input),
+                NodeEffect::Kill(replica) => self.dismiss(replica),
+                NodeEffect::Call(call) => {
+                    let future = Box::pin(async { Outcome::Node(call.future.await) });
+                    self.calls.start(Address::Node(host), true, future);
+                }
+                NodeEffect::Event(event @ Event::NodeLost { .. }) => {
+                    self.log(format_args!("node {host}: {event}"))
+                }
+                // Every node hears of each event, and one should count it.
+                NodeEffect::Event(event) if process.supervises => self.witness(&event),
+                NodeEffect::ShowNodes(nodes) => process.supervises = nodes.supervisor == Some(host),
+                NodeEffect::Done(outcome) => self.end_node(host, outcome),
+                _ => {}
+            }
+        }
+    }
+
+    fn apply(&mut self, host: HostId, record: &Arc<JobRecord>, deployment: &Arc<Deployment>) {
+        self.nodes.homes.extend(record.seats().map(|(_, seat)| (seat.replica, seat.host)));
+        self.pass_record(record, |it| it == host, Self::hand);
+        self.adopt(record, deployment, |it| it == host);
+        if record.supersedes(&self.control.record) {
+            if self.control.record.tasks.is_empty() {
+                self.arm();
+            }
+            self.observe(record.clone());
+        }
+    }
+
+    fn end_node(&mut self, host: HostId, outcome: Result<(), Error>) {
+        let (leaving, record) = (self.nodes.running[&host].leaving, &self.control.record);
+        let is_needed =
+            |replica| self.replicas.get(&replica).is_some_and(|it| it.host == host && !it.zombie);
+        let deserts = !record.stopped && record.seats().any(|(_, seat)| is_needed(seat.replica));
+        match outcome {
+            Ok(()) if deserts && !self.control.restarting => {
+                self.require(Err(format!("node {host} left without handing over its replicas")));
+            }
+            Ok(()) if leaving || self.control.restarting => {
+                self.log(format_args!("node {host} has left"))
+            }
+            outcome => self.conclude(outcome),
+        }
+        self.nodes.registry.lock().withdraw(host);
+        self.remove_node(host, Duration::ZERO);
+    }
+}

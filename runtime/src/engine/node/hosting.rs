@@ -1,0 +1,132 @@
+//! The replicas on this node, whoever supervises.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use standfast_replication::{Bug, Fence, HostId, JobRecord, ReplicaId, Seat, TaskId, Time};
+
+use super::context::{NodeContext, NodeEffect};
+use super::message::NodeMessage;
+use crate::base::error::{Result, fail};
+use crate::dataflow::graph::Plan;
+use crate::dataflow::shape::Shape;
+use crate::engine::replica::{Deployment, Envelope, Notification, ReplicaInput};
+use crate::engine::store::Store;
+
+const VITALS_PERIOD: Duration = Duration::from_millis(250);
+
+pub(super) struct Hosting {
+    plan: Arc<Plan>,
+    store: Arc<dyn Store>,
+    record: Arc<JobRecord>,
+    deployment: Option<Arc<Deployment>>,
+    /// The replicas that the record puts here. They are running, unless they are `dead`.
+    here: BTreeSet<ReplicaId>,
+    dead: BTreeSet<ReplicaId>,
+    vitals_due: Time,
+}
+
+impl Hosting {
+    pub(super) fn new(plan: Arc<Plan>, store: Arc<dyn Store>) -> Self {
+        let (record, here, dead, vitals_due) = Default::default();
+        Self { plan, store, record, deployment: None, here, dead, vitals_due }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.here.len() == self.dead.len()
+    }
+
+    pub(super) fn take_record(
+        &mut self,
+        record: Arc<JobRecord>,
+        (shape, job): (&Shape, u64),
+        linked: Vec<HostId>,
+        cx: &mut NodeContext,
+    ) -> Result<()> {
+        if !record.supersedes(&self.record) {
+            return Ok(());
+        }
+        let known = self.deployment.take().filter(|it| it.plan.shape == *shape && it.job == job);
+        let fresh = || {
+            let plan = Arc::new(self.plan.in_shape(shape)?);
+            Some(Arc::new(Deployment { plan, store: self.store.clone(), job }))
+        };
+        let Some(deployment) = known.or_else(fresh) else {
+            fail!(Incompatible, "the cluster runs another job graph than this node has");
+        };
+        let seats = record.seats().filter(|(_, seat)| seat.host == cx.me);
+        let before = std::mem::replace(&mut self.here, seats.map(|(_, it)| it.replica).collect());
+        self.dead.retain(|replica| self.here.contains(replica));
+        cx.push(NodeEffect::Apply(record.clone(), deployment.clone()));
+        let spawned: Vec<_> = self.here.difference(&before).copied().collect();
+        if !spawned.is_empty() && !Bug::SpawnUnannounced.is_planted() {
+            cx.tell(linked, NodeMessage::Spawned(spawned));
+        }
+        (self.record, self.deployment) = (record, Some(deployment));
+        Ok(())
+    }
+
+    /// Tells the replicas here that what they sent to these seats may have been lost.
+    pub(super) fn reconnect(&self, is_new: impl Fn(Seat) -> bool, cx: &mut NodeContext) {
+        let Some(deployment) = &self.deployment else { return };
+        for (task, seat) in self.record.seats().filter(|&(_, seat)| is_new(seat)) {
+            for &peer in deployment.plan.peers_of(&self.record, task, seat).intersection(&self.here)
+            {
+                cx.push(NodeEffect::Deliver(peer, ReplicaInput::Reconnected(Some(seat.replica))));
+            }
+        }
+    }
+
+    pub(super) fn forward(&self, envelope: Envelope<Notification>, cx: &mut NodeContext) {
+        let leader = cx.leader.filter(|&leader| leader != cx.me);
+        if let (Notification::Status(_), Some(leader)) = (&envelope.body, leader) {
+            // So that the supervisor's counts are final when it finds the job done.
+            cx.push(NodeEffect::SendVitals(
+                vec![leader],
+                [(envelope.task, Fence::default())].into(),
+            ));
+        }
+        cx.tell_leader(NodeMessage::Notification(envelope));
+    }
+
+    /// Notes that these replicas have ended.
+    pub(super) fn bury(&mut self, replicas: &[ReplicaId]) {
+        self.dead.extend(replicas.iter().filter(|replica| self.here.contains(replica)));
+    }
+
+    pub(super) fn report_dead(&self, culprit: Option<ReplicaId>, cx: &mut NodeContext) {
+        cx.tell_leader(NodeMessage::Dead(self.dead.iter().copied().collect(), culprit));
+    }
+
+    /// Tells a new supervisor all that the last may have known.
+    pub(super) fn repeat(&self, cx: &mut NodeContext) {
+        for &replica in self.here.difference(&self.dead) {
+            cx.push(NodeEffect::Deliver(replica, ReplicaInput::Reconnected(None)));
+        }
+        if !Bug::DeadNotRepeated.is_planted() {
+            self.report_dead(None, cx);
+        }
+    }
+
+    /// Sends the vitals of the primaries here if they are due, and returns whether they were.
+    pub(super) fn share_vitals(
+        &mut self,
+        linked: impl FnOnce() -> Vec<HostId>,
+        cx: &mut NodeContext,
+    ) -> bool {
+        let is_due = cx.now >= self.vitals_due;
+        if is_due {
+            self.vitals_due = cx.now + VITALS_PERIOD;
+            let mut fences = self.fences();
+            fences.retain(|task, _| self.record.tasks[task.0].primary.host == cx.me);
+            cx.push(NodeEffect::SendVitals(linked(), fences));
+        }
+        is_due
+    }
+
+    /// The fence of every task.
+    pub(super) fn fences(&self) -> BTreeMap<TaskId, Fence> {
+        (0..self.record.tasks.len()).map(TaskId).map(|it| (it, self.record.fence(it))).collect()
+    }
+}

@@ -1,0 +1,106 @@
+//! What nodes say to each other, and what the registry says of them.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use standfast_replication::{Beat, HostId, JobRecord, ReplicaId, TaskId};
+
+use crate::base::codec::{self, FrameKind, Packet};
+use crate::base::error::{Error, ErrorKind, Result, contain, fail};
+use crate::base::event::Event;
+use crate::dataflow::shape::Shape;
+use crate::engine::coordinator::Request;
+use crate::engine::replica::{Envelope, Message, Notification, Vitals};
+
+pub(crate) const LARGEST_MESSAGE_BYTES: usize = 1 << 30;
+
+/// One life of one node.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Member {
+    /// The revision at which it first wrote to etcd. Older nodes have lower. Random bits below that
+    /// keep it apart from threads, and from the nodes of an etcd that has lost its data.
+    pub host: HostId,
+    /// Its name.
+    pub node: String,
+    /// Where it listens.
+    pub address: String,
+    /// Whether it speaks TLS.
+    pub tls: bool,
+}
+
+/// From one node to another. Those on one link arrive in order, until it breaks.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "most variants are plain")]
+pub enum NodeMessage {
+    /// Shows that a quiet connection is there.
+    Nothing,
+    Beat(Beat),
+    Message(ReplicaId, Envelope<Message>),
+    /// These replicas have started. What was sent to them before was dropped.
+    Spawned(Vec<ReplicaId>),
+    Vitals(Vec<(TaskId, Vitals)>),
+    Event(Event),
+
+    // To the supervisor.
+    Notification(Envelope<Notification>),
+    /// These replicas are dead, through the fault of the one named.
+    Dead(Vec<ReplicaId>, Option<ReplicaId>),
+    Request(u64, Request),
+    Cancel(u64),
+
+    // From the supervisor.
+    Record {
+        record: Arc<JobRecord>,
+        shape: Shape,
+        job: u64,
+    },
+    Started,
+    Query(ReplicaId, u64, Packet),
+    Panic(ReplicaId),
+    Kill(ReplicaId),
+    Answer(u64, Result<Packet>),
+    /// The job is over for the receiver.
+    Over(Result<()>),
+}
+
+impl NodeMessage {
+    /// The answer to give in place of this one, which cannot be sent.
+    #[cfg(feature = "cluster")]
+    pub(crate) fn failing_with(self, error: Error) -> Option<Self> {
+        match self {
+            Self::Answer(number, Ok(_)) => Some(Self::Answer(number, Err(error))),
+            Self::Notification(
+                envelope @ Envelope { body: Notification::Answer(number, Ok(_)), .. },
+            ) => Some(Self::Notification(Envelope {
+                body: Notification::Answer(number, Err(error)),
+                ..envelope
+            })),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn frame(&self) -> Result<Vec<u8>> {
+        // This runs the user's `Serialize`.
+        let framed = contain(|| codec::frame(FrameKind::Message, self));
+        let frame = framed.map_err(|panic| Error::new(ErrorKind::Encoding, panic))??;
+        if frame.len() > LARGEST_MESSAGE_BYTES {
+            fail!(
+                Encoding,
+                "{} bytes cannot be sent to another node at once; the limit is 1 GiB",
+                frame.len()
+            );
+        }
+        Ok(frame)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn its_names_are_pinned() {
+        codec::assert_pinned::<NodeMessage>("message-1");
+        codec::assert_pinned::<Member>("member-1");
+    }
+}
