@@ -37,11 +37,19 @@ chaos seeds="2000" *flags:
 
 # Show that the simulator catches every planted bug
 planted:
-    cargo test --release -p standfast-chaos --features planted-bugs --test planted -- --nocapture
+    cargo test --profile quick -p standfast-chaos --features planted-bugs --test planted -- --nocapture
 
-# Every interleaving of our shared-memory handoffs
-loom:
-    RUSTFLAGS="--cfg standfast_loom" cargo test -p standfast --lib --target-dir target/loom sync::models
+# Whether a program written against the last release still builds. Needs cargo-semver-checks
+api:
+    .ci/api
+
+# The runs that are too long for CI: 100,000 seeds, chaos in real time, the soak, and the fuzzers
+long:
+    just chaos 100000
+    just chaos 50 --threads
+    just chaos 50 --processes
+    just bench soak
+    just fuzz
 
 # Fuzz one decoder: stored, settings or text. Needs cargo-fuzz
 fuzz target seconds="60":

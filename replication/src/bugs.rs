@@ -21,7 +21,7 @@ pub enum Bug {
     CommitSinkEarly,
     NeverRepeatCredit,
     TakeOverTheDead,
-    SpawnUnannounced,
+    NoRepeatOnNewLink,
     DeadNotRepeated,
     LeaveWithoutHandover,
 }
@@ -59,7 +59,7 @@ impl Bug {
         (Self::CommitSinkEarly, "commit-sink-early"),
         (Self::NeverRepeatCredit, "never-repeat-credit"),
         (Self::TakeOverTheDead, "take-over-the-dead"),
-        (Self::SpawnUnannounced, "spawn-unannounced"),
+        (Self::NoRepeatOnNewLink, "no-repeat-on-new-link"),
         (Self::DeadNotRepeated, "dead-not-repeated"),
         (Self::LeaveWithoutHandover, "leave-without-handover"),
     ];

@@ -175,6 +175,7 @@ impl World<'_> {
                 self.at(self.now + lasts / 10, Step::Remedy(Remedy::Start));
                 "the supervisor is lost".to_owned()
             }
+            Kind::Restart if !self.can_stop_without(0) => return None,
             Kind::LoseEverything | Kind::Restart | Kind::Reconfigure => {
                 self.start_again(fault, host)?
             }

@@ -92,6 +92,8 @@ fn a_bad_scenario_is_named() {
 
 #[test]
 fn a_job_that_all_nodes_leave_goes_on_with_one_that_joins_meanwhile() {
-    let file = concat!(env!("CARGO_MANIFEST_DIR"), "/scenarios/all-leave-as-one-joins.toml");
-    assert_eq!(passes(&["--scenario", file])["rollbacks"], 1);
+    for name in ["all-leave-as-one-joins", "newcomer-not-yet-heard"] {
+        let file = format!("{}/scenarios/{name}.toml", env!("CARGO_MANIFEST_DIR"));
+        assert_ne!(passes(&["--scenario", &file])["failovers"], 0);
+    }
 }

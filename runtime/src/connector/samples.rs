@@ -5,7 +5,9 @@ use serde_json::{Value, json};
 use super::*;
 use crate::base::codec;
 use crate::base::data::Data;
-use crate::dataflow::endpoint::{RecordId, Sink, Source};
+#[cfg(any(feature = "kafka", feature = "nats", feature = "postgres"))]
+use crate::dataflow::endpoint::Sink;
+use crate::dataflow::endpoint::{RecordId, Source};
 
 fn opens_whole<T: Data>(sample: Value) {
     let opened: T = codec::decode(&codec::encode(&sample).unwrap()).unwrap();

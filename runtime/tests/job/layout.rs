@@ -36,7 +36,9 @@ impl Crate {
             } else if path.extension().is_some_and(|it| it == "rs") {
                 let text = std::fs::read_to_string(&path).unwrap();
                 let code = text.split("#[cfg(test)]\nmod tests").next().unwrap().lines();
-                let code = code.filter(|line| !line.trim_start().starts_with("//")).collect();
+                let code: Vec<_> =
+                    code.filter(|line| !line.trim_start().starts_with("//")).collect();
+                let code = code.join(" ");
                 self.0.insert(
                     if ["mod", "lib"].contains(&stem) { parent.clone() } else { name },
                     code,
@@ -68,12 +70,20 @@ impl Crate {
 
     /// The module that defines what `path` names, whoever exports it again.
     fn home(&self, path: &[String]) -> Name {
-        let known = (0..=path.len()).rfind(|&end| self.0.contains_key(&path[..end])).unwrap();
-        let module = path[..known].to_vec();
-        let is_origin = |other: &Name| other.last() == path.get(known) && other.len() != known + 1;
-        match self.paths(&module).into_iter().find(is_origin) {
-            Some(origin) if known < path.len() => self.home(&origin),
-            _ => module,
+        let (mut path, mut seen) = (path.to_vec(), BTreeSet::new());
+        loop {
+            let known = (0..=path.len()).rfind(|&end| self.0.contains_key(&path[..end])).unwrap();
+            let module = path[..known].to_vec();
+            let is_origin = |other: &Name| {
+                other
+                    .split_last()
+                    .is_some_and(|(last, within)| Some(last) == path.get(known) && within != module)
+            };
+            match self.paths(&module).into_iter().find(is_origin) {
+                // A macro names itself by the path under which it is exported again.
+                Some(origin) if known < path.len() && seen.insert(origin.clone()) => path = origin,
+                _ => return module,
+            }
         }
     }
 
@@ -123,7 +133,9 @@ fn take_tree(text: &mut &str, mut name: Name, leaves: &mut Vec<Name>) {
         *text = rest;
         while !text.starts_with('}') {
             *text = text.trim_start_matches([',', ' ']);
-            take_tree(text, name.clone(), leaves);
+            if !text.starts_with('}') {
+                take_tree(text, name.clone(), leaves);
+            }
             *text = &text[text.find([',', '}']).unwrap()..];
         }
         *text = &text[1..];

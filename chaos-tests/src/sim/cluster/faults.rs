@@ -26,6 +26,11 @@ impl World<'_> {
                 self.freeze(host, until)?;
                 format!("node {host} freezes for {lasts:?}")
             }
+            Kind::LoseNode | Kind::LoseSupervisor | Kind::DrainNode
+                if self.control.restarting && !self.can_stop_without(1) =>
+            {
+                return None;
+            }
             Kind::LoseNode => self.kill_node(host, until),
             Kind::LoseSupervisor => {
                 let leads = self.nodes.running.iter().rfind(|(_, it)| it.supervises);

@@ -79,7 +79,14 @@ impl Nodes {
 }
 
 impl World<'_> {
-    /// Starts a node, under the first name that is free. None joins a job that is being stopped.
+    /// Whether so many nodes could be lost, and the rest still stop the job. None joins a job that
+    /// is being stopped, and `min_in_sync` may need a standby for the last checkpoint.
+    pub(super) fn can_stop_without(&self, lost: usize) -> bool {
+        self.control.cluster.is_none()
+            || self.nodes.running.values().filter(|it| !it.leaving).count() >= 2 + lost
+    }
+
+    /// Starts a node, under the first name that is free.
     pub(super) fn add_node(&mut self) {
         let Some(size) = self.control.cluster.filter(|_| !self.control.restarting) else { return };
         let is_free = |name: &String| self.nodes.running.values().all(|it| it.me.node != *name);

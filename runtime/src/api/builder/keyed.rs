@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::{SessionWindows, Stream, Windows};
+use super::Stream;
 use crate::base::data::{Data, Key};
 use crate::base::failure::Failure;
+use crate::dataflow::flow::{AnyNext, ByKey, FilterMap};
 use crate::dataflow::graph::{MakeLogic, Vertex, VertexKind, Wire};
 use crate::dataflow::operator::{
     AsyncCall, AsyncLogic, AsyncOptions, Broadcast, Deduplicate, Either, Expiry, Function,
@@ -35,8 +36,50 @@ pub struct Keyed<K, T> {
     expiry: Option<Expiry>,
 }
 
+impl<T: Data> Stream<T> {
+    /// Groups records by a key, so that each key has state of its own.
+    pub fn key_by<K: Key>(self, key_of: impl Fn(&T) -> K + Send + Sync + 'static) -> Keyed<K, T> {
+        let pair = Arc::new(move |record| Some((key_of(&record), record)));
+        let step = move |_: &str, next: AnyNext| match next.into_edge::<(K, T), ByKey>() {
+            Ok(edge) => AnyNext::new::<T>(FilterMap::new(&pair, edge)),
+            Err(next) => AnyNext::new::<T>(FilterMap::new(&pair, next)),
+        };
+        Keyed::new(self.step(None, Arc::new(step)))
+    }
+
+    /// Runs an operator that has one state for each task.
+    pub fn process<O: Operator<Key = (), In = T>>(self, name: &str, operator: O) -> Stream<O::Out> {
+        let wire = Wire::forward::<((), T)>();
+        Keyed::new(self.glue(|record| Some(((), record)))).operate(name, operator, wire)
+    }
+
+    /// Turns each record into the result of an async call. Many calls are under way at once.
+    ///
+    /// Only the primary calls, on a worker thread inside a tokio runtime. After a failure a call
+    /// may be repeated; see [`AsyncCall::idempotency_key`]. Its result is emitted exactly once.
+    pub fn map_async<U: Data, F>(
+        self,
+        name: &str,
+        options: AsyncOptions<T, U>,
+        call: impl Fn(T, AsyncCall) -> F + Send + Sync + 'static,
+    ) -> Stream<U>
+    where
+        F: Future<Output = Result<U, Failure>> + Send + 'static,
+    {
+        let wire = Wire::forward::<((), T)>();
+        Keyed::new(self.glue(|record| Some(((), record)))).call(name, options, call, wire)
+    }
+}
+
+impl<K: Key, T: Data> Stream<(K, T)> {
+    /// Groups pairs by their first half.
+    pub fn keyed(self) -> Keyed<K, T> {
+        Keyed::new(self)
+    }
+}
+
 impl<K: Key, T: Data> Keyed<K, T> {
-    pub(super) fn new(pairs: Stream<(K, T)>) -> Self {
+    fn new(pairs: Stream<(K, T)>) -> Self {
         Self { pairs, expiry: None }
     }
 
@@ -117,7 +160,7 @@ impl<K: Key, T: Data> Keyed<K, T> {
         add_operator(input, name, operator, self.expiry, shared, wire)
     }
 
-    pub(super) fn operate<O: Operator<Key = K, In = T>>(
+    fn operate<O: Operator<Key = K, In = T>>(
         self,
         name: &str,
         operator: O,
@@ -131,16 +174,6 @@ impl<K: Key, T: Data> Keyed<K, T> {
         let left = self.pairs.glue(|(key, record)| Some((key, Either::Left(record))));
         let right = other.pairs.glue(|(key, record)| Some((key, Either::Right(record))));
         Keyed { pairs: left.merge(right), expiry: self.expiry.or(other.expiry) }
-    }
-
-    /// Groups each key's records into windows of event time.
-    pub fn window(self, window: Window) -> Windows<K, T> {
-        Windows::new(self, window)
-    }
-
-    /// Groups each key's records into sessions. One ends after `gap` of event time with no record.
-    pub fn sessions(self, gap: Duration) -> SessionWindows<K, T> {
-        SessionWindows::new(self, gap)
     }
 
     /// Pairs each record with those of `other` that have its key and are in its window.
@@ -200,7 +233,7 @@ impl<K: Key, T: Data> Keyed<K, T> {
         self.call(name, options, call, Wire::keyed::<(K, T)>())
     }
 
-    pub(super) fn call<U: Data, F>(
+    fn call<U: Data, F>(
         self,
         name: &str,
         options: AsyncOptions<T, U>,

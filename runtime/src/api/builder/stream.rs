@@ -4,18 +4,16 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use super::{Draft, Keyed};
+use super::Draft;
 use crate::api::handles::Output;
-use crate::base::data::{Data, Key};
-use crate::base::failure::Failure;
+use crate::base::data::Data;
+
 use crate::base::time::Timestamp;
 use crate::connector::Closure;
 use crate::dataflow::endpoint::Sink;
-use crate::dataflow::flow::{
-    AnyNext, ByKey, EventTimeStep, FilterMap, FlatMap, Timeless, Watermarks,
-};
+use crate::dataflow::flow::{AnyNext, EventTimeStep, FilterMap, FlatMap, Timeless, Watermarks};
 use crate::dataflow::graph::{MakeStep, Vertex, VertexId, VertexKind, Wire};
-use crate::dataflow::operator::{AsyncCall, AsyncOptions, Either, Operator};
+use crate::dataflow::operator::Either;
 use crate::dataflow::shape::Role;
 
 /// Records of the type `T`, on their way through a job.
@@ -51,7 +49,7 @@ impl<T> Stream<T> {
 
 impl<T: Data> Stream<T> {
     /// Adds a step after each tail. One without a `kind` is our own glue, and is always fused.
-    fn step<U: Data>(self, kind: Option<&str>, step: MakeStep) -> Stream<U> {
+    pub(super) fn step<U: Data>(self, kind: Option<&str>, step: MakeStep) -> Stream<U> {
         let mut graph = self.draft.0.lock();
         let add = |&tail: &VertexId| {
             let name = graph.name_step(tail, kind.unwrap_or("glue"));
@@ -154,16 +152,6 @@ impl<T: Data> Stream<T> {
         )
     }
 
-    /// Groups records by a key, so that each key has state of its own.
-    pub fn key_by<K: Key>(self, key_of: impl Fn(&T) -> K + Send + Sync + 'static) -> Keyed<K, T> {
-        let pair = Arc::new(move |record| Some((key_of(&record), record)));
-        let step = move |_: &str, next: AnyNext| match next.into_edge::<(K, T), ByKey>() {
-            Ok(edge) => AnyNext::new::<T>(FilterMap::new(&pair, edge)),
-            Err(next) => AnyNext::new::<T>(FilterMap::new(&pair, next)),
-        };
-        Keyed::new(self.step(None, Arc::new(step)))
-    }
-
     /// The records of both streams, in the order in which they arrive.
     pub fn merge(mut self, other: Self) -> Self {
         if Arc::ptr_eq(&self.draft.0, &other.draft.0) {
@@ -180,29 +168,6 @@ impl<T: Data> Stream<T> {
         let kind = VertexKind::Head(Role::Relay, VertexKind::relay::<T>());
         self.draft
             .add(Vertex::new::<T>(name, kind, &self.tails, Wire::rebalance::<T>()), self.timed)
-    }
-
-    /// Runs an operator that has one state for each task.
-    pub fn process<O: Operator<Key = (), In = T>>(self, name: &str, operator: O) -> Stream<O::Out> {
-        let wire = Wire::forward::<((), T)>();
-        Keyed::new(self.glue(|record| Some(((), record)))).operate(name, operator, wire)
-    }
-
-    /// Turns each record into the result of an async call. Many calls are under way at once.
-    ///
-    /// Only the primary calls, on a worker thread inside a tokio runtime. After a failure a call
-    /// may be repeated; see [`AsyncCall::idempotency_key`]. Its result is emitted exactly once.
-    pub fn map_async<U: Data, F>(
-        self,
-        name: &str,
-        options: AsyncOptions<T, U>,
-        call: impl Fn(T, AsyncCall) -> F + Send + Sync + 'static,
-    ) -> Stream<U>
-    where
-        F: Future<Output = Result<U, Failure>> + Send + 'static,
-    {
-        let wire = Wire::forward::<((), T)>();
-        Keyed::new(self.glue(|record| Some(((), record)))).call(name, options, call, wire)
     }
 
     /// Ends the stream in a sink.
@@ -227,13 +192,6 @@ impl<T: Data> Stream<T> {
     pub fn discard(self) {
         let mut graph = self.draft.0.lock();
         self.tails.iter().for_each(|tail| graph.vertices[tail.0].discarded = true);
-    }
-}
-
-impl<K: Key, T: Data> Stream<(K, T)> {
-    /// Groups pairs by their first half.
-    pub fn keyed(self) -> Keyed<K, T> {
-        Keyed::new(self)
     }
 }
 

@@ -7,6 +7,18 @@ use super::{Keyed, Stream};
 use crate::base::data::{Data, Key};
 use crate::dataflow::operator::{Aggregate, Either, Sessions, Window, Windowed};
 
+impl<K: Key, T: Data> Keyed<K, T> {
+    /// Groups each key's records into windows of event time.
+    pub fn window(self, window: Window) -> Windows<K, T> {
+        Windows { keyed: self, window, lateness: Duration::ZERO }
+    }
+
+    /// Groups each key's records into sessions. One ends after `gap` of event time with no record.
+    pub fn sessions(self, gap: Duration) -> SessionWindows<K, T> {
+        SessionWindows { keyed: self, gap, lateness: Duration::ZERO }
+    }
+}
+
 /// Tumbling or sliding windows. See [`Keyed::window`].
 ///
 /// A window is emitted when the watermark reaches its end. A record is late if all its windows
@@ -37,10 +49,6 @@ pub struct Windows<K, T> {
 }
 
 impl<K: Key, T: Data> Windows<K, T> {
-    pub(super) fn new(keyed: Keyed<K, T>, window: Window) -> Self {
-        Self { keyed, window, lateness: Duration::ZERO }
-    }
-
     /// Keeps each window for `span` past its end. A record in that time has it emitted again.
     pub fn allow_lateness(self, span: Duration) -> Self {
         Self { lateness: span, ..self }
@@ -98,10 +106,6 @@ pub struct SessionWindows<K, T> {
 }
 
 impl<K: Key, T: Data> SessionWindows<K, T> {
-    pub(super) fn new(keyed: Keyed<K, T>, gap: Duration) -> Self {
-        Self { keyed, gap, lateness: Duration::ZERO }
-    }
-
     /// Accepts records up to `span` behind the watermark. A session that one changes is emitted
     /// again.
     pub fn allow_lateness(self, span: Duration) -> Self {

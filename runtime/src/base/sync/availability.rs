@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::task::{Context, Poll};
 
-use super::Waiters;
 use super::shim::{AtomicBool, Mutex};
+use super::waiters::Waiters;
 
 /// A switch that pauses an operator's input without blocking its thread.
 ///
@@ -53,7 +53,8 @@ impl Availability {
     }
 
     /// The check-then-wait race, for loom to find.
-    #[cfg(all(test, standfast_loom))]
+    #[cfg(test)]
+    #[allow(dead_code, reason = "only the tests under loom call it")]
     pub(super) fn poll_with_lost_wake_up(&self, cx: &mut Context<'_>) -> Poll<()> {
         if self.is_available() {
             return Poll::Ready(());

@@ -6,8 +6,8 @@
 use std::collections::VecDeque;
 use std::task::{Context, Poll};
 
-use super::Waiters;
 use super::shim::Mutex;
+use super::waiters::Waiters;
 use crate::base::error::Error;
 
 /// What became of an offered item.

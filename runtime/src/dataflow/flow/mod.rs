@@ -1,5 +1,6 @@
 //! How records leave an operator: through the stateless steps fused to it, into batches.
 
+mod chunk;
 mod columns;
 mod edge;
 mod element;
@@ -13,9 +14,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_bytes::ByteBuf;
 
+pub use self::chunk::Chunk;
 pub(crate) use self::columns::{Columns, Stretch};
 pub(crate) use self::edge::{ByKey, Edge, InTurn, Route, Routed};
-pub use self::element::Chunk;
 pub(crate) use self::element::{Element, Mark};
 pub(crate) use self::event_time::EventTimeStep;
 #[cfg(feature = "kafka")]

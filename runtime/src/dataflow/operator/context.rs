@@ -2,16 +2,29 @@
 
 use std::fmt;
 
-use super::logic::Tables;
-use super::timers::Owner;
+use super::timers::{Owner, Timers};
 use super::{Operator, Timer};
 use crate::base::data::{Data, Key, Part, key_group};
 use crate::base::time::Timestamp;
 use crate::dataflow::flow::Next;
 use crate::dataflow::logic::{EventClock, Turn};
 use crate::dataflow::state::{
-    self, BroadcastState, ListState, ListView, MapState, MapView, SharedTable, Slot, State,
+    self, AnyTable, BroadcastState, Collection, ListState, ListView, MapState, MapView,
+    SharedTable, Slot, State, Table,
 };
+
+/// All the state of one task of an operator.
+pub(super) struct Tables<O: Operator> {
+    pub(super) part: Part,
+    pub(super) keyed: bool,
+    pub(super) default: O::State,
+    pub(super) values: Table<O::Key, O::State>,
+    pub(super) timers: Timers<O::Key>,
+    /// When each key expires. Its timer is moved there only when it fires.
+    pub(super) expiries: Table<O::Key, Timestamp>,
+    pub(super) shared: Option<Box<dyn AnyTable>>,
+    pub(super) collections: Vec<Box<dyn Collection<O::Key>>>,
+}
 
 /// The current key's state and timers, the clocks, and the operator's output.
 pub struct Context<'a, O: Operator> {

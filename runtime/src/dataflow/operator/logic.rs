@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::context::Tables;
 use super::timers::{Owner, Timers};
 use super::{Context, Expiry, Operator, Timer};
 use crate::base::codec::{self, Packet};
@@ -16,9 +17,7 @@ use crate::dataflow::logic::{
     Answer, Consumed, EventClock, IoContext, KeepRecord, Logic, LogicStatus, RewriteMark, Setup,
     Turn, predecessors,
 };
-use crate::dataflow::state::{
-    self, AnyTable, Collection, Declare, Lookahead, SharedTable, Slot, Table,
-};
+use crate::dataflow::state::{self, AnyTable, Declare, Lookahead, SharedTable, Slot, Table};
 
 /// The table that holds [`Operator::State`].
 pub(crate) const STATE_TABLE: &str = "#state";
@@ -73,18 +72,6 @@ impl<K: Key, T: Data, I: Key, V: Data> Wired<K, T> for Broadcast<K, T, I, V> {
         };
         None
     }
-}
-
-pub(super) struct Tables<O: Operator> {
-    pub(super) part: Part,
-    pub(super) keyed: bool,
-    pub(super) default: O::State,
-    pub(super) values: Table<O::Key, O::State>,
-    pub(super) timers: Timers<O::Key>,
-    /// When each key expires. Its timer is moved there only when it fires.
-    expiries: Table<O::Key, Timestamp>,
-    pub(super) shared: Option<Box<dyn AnyTable>>,
-    pub(super) collections: Vec<Box<dyn Collection<O::Key>>>,
 }
 
 pub(crate) struct OperatorLogic<O: Operator, W> {

@@ -30,7 +30,7 @@ pub(super) enum Ending {
 }
 
 /// The nodes that end with the job. If that stopped only because all were leaving, one that has
-/// come since starts it again.
+/// come since starts it again, even if it has yet to say that it means to stay.
 pub(super) fn companions(
     mut linked: Vec<HostId>,
     intents: &BTreeMap<HostId, Intent>,
@@ -40,7 +40,7 @@ pub(super) fn companions(
     let is_deserted =
         intents[&me] == Intent::Leave && !intents.values().any(|it| *it == Intent::StopAll);
     if is_deserted && outcome.is_ok() {
-        linked.retain(|host| intents.get(host) != Some(&Intent::Stay));
+        linked.retain(|host| intents.get(host) == Some(&Intent::Leave));
     }
     linked
 }

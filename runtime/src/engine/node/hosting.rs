@@ -60,7 +60,7 @@ impl Hosting {
         self.dead.retain(|replica| self.here.contains(replica));
         cx.push(NodeEffect::Apply(record.clone(), deployment.clone()));
         let spawned: Vec<_> = self.here.difference(&before).copied().collect();
-        if !spawned.is_empty() && !Bug::SpawnUnannounced.is_planted() {
+        if !spawned.is_empty() {
             cx.tell(linked, NodeMessage::Spawned(spawned));
         }
         (self.record, self.deployment) = (record, Some(deployment));

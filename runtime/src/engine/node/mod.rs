@@ -281,7 +281,9 @@ impl Node {
         self.cx.tell([host], NodeMessage::Beat(self.roster.beat()));
         let briefing = self.leadership.iter().flat_map(Leadership::briefing);
         briefing.for_each(|message| self.cx.tell([host], message));
-        self.hosting.reconnect(|seat| seat.host == host, &mut self.cx);
+        if !Bug::NoRepeatOnNewLink.is_planted() {
+            self.hosting.reconnect(|seat| seat.host == host, &mut self.cx);
+        }
     }
 
     fn cut(&mut self, host: HostId) {

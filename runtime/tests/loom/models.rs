@@ -1,4 +1,4 @@
-//! loom tries every interleaving of the handoffs in this module. Run with `just loom`.
+//! loom tries every interleaving of each handoff.
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -8,7 +8,9 @@ use std::task::{Context, Poll, Wake};
 use loom::future::block_on;
 use loom::thread;
 
-use super::{Availability, Lane, Offer, Signal, Taken};
+use crate::availability::Availability;
+use crate::lane::{Lane, Offer, Taken};
+use crate::signal::Signal;
 
 fn send(lane: &Lane<u8>, item: u8) -> bool {
     block_on(poll_fn(|cx| match lane.offer(item, 1, Some(cx)) {
@@ -55,7 +57,7 @@ fn abandoning_a_lane_wakes_a_blocked_writer() {
         let lane = Arc::new(Lane::new(1));
         let job = lane.clone();
         assert!(send(&lane, 0));
-        thread::spawn(move || job.abandon(crate::Error::stopped()));
+        thread::spawn(move || job.abandon(crate::base::error::Error));
         assert!(!send(&lane, 1));
     });
 }
