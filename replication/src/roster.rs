@@ -184,6 +184,12 @@ impl Roster {
         self.leader().map_or(bids, |leader| leader == host)
     }
 
+    /// Whether this node only bids, and another does too. That may have won, and not said so yet.
+    pub fn has_rival(&self) -> bool {
+        self.own.stance == Stance::Bidding
+            && self.peers.values().any(|it| it.beat.stance == Stance::Bidding)
+    }
+
     /// The peers that are not about to expire. When one node is cut off, all its peers fall
     /// silent at once, and it must not act on the first of them as if the others were there.
     fn fresh(&self, now: Time) -> impl Iterator<Item = (HostId, &Beat)> {
@@ -224,6 +230,8 @@ impl Roster {
     pub fn should_resign(&mut self, now: Time) -> bool {
         let outranked = match self.own.stance {
             Stance::Leading(term) => term < self.highest_term,
+            // It would judge the winner's replicas by the few nodes that it heard when it bid.
+            Stance::Bidding => self.leader().is_some(),
             _ => false,
         };
         // When the registry itself fails or returns, nodes notice that one after another.
@@ -262,5 +270,22 @@ impl Roster {
         }
         self.hosts = hosts;
         self.hosts.keys().copied().collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn of_two_that_bid_at_once_the_loser_gives_way() {
+        let (mut roster, now) = (Roster::new(HostId(1), Duration::from_secs(1)), Time(0));
+        let beat = |stance| Beat { stance, hears: [HostId(1)].into(), ..Beat::default() };
+        roster.registered(Some(1));
+        assert!(roster.bid(now) && !roster.has_rival());
+        roster.hear(HostId(2), beat(Stance::Bidding), now);
+        assert!(roster.has_rival() && !roster.should_resign(now));
+        roster.hear(HostId(2), beat(Stance::Leading(Term(1))), now);
+        assert!(roster.should_resign(now));
     }
 }

@@ -219,8 +219,8 @@ impl Node {
                 leadership.handle(CoordinatorInput::Reply(reply), self.cx.now);
             }
             Returned::Confirmed(number, error) if number == leadership.number() => match error {
-                Some(error) => self.dissolve(Err(error)),
-                None => self.resign(),
+                Some(error) if !self.roster.has_rival() => self.dissolve(Err(error)),
+                _ => self.resign(),
             },
             _ => {}
         }
