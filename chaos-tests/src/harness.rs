@@ -5,7 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use standfast::internal::{self, Plan, Rig};
-use standfast::{Config, IterSource, Job, Operator, Result, Timestamp};
+use standfast::{
+    BroadcastState, Config, Data, IterSource, Job, Key, ListState, MapState, Operator, Result,
+    Timestamp,
+};
 
 /// Runs one keyed operator on the calling thread, with clocks that move only when told to. Each
 /// call returns what the operator emitted. The wall clock starts at 0.
@@ -60,6 +63,16 @@ impl<O: Operator> Harness<O> {
         self.work()
     }
 
+    /// Sets an item of the operator's broadcast state, or removes it with `None`. That starts empty.
+    pub fn broadcast<I: Key, V: Data>(
+        &mut self,
+        state: &BroadcastState<I, V>,
+        item: I,
+        value: Option<V>,
+    ) -> Result<()> {
+        self.rig.broadcast(state, item, value)
+    }
+
     /// Moves the watermark, which fires event-time timers.
     pub fn advance_watermark(&mut self, to: Timestamp) -> Result<Vec<O::Out>> {
         self.rig.offer(None::<(O::Key, O::In)>, to);
@@ -80,6 +93,20 @@ impl<O: Operator> Harness<O> {
     /// The state of `key`.
     pub fn state(&self, key: O::Key) -> Result<Option<O::State>> {
         self.rig.state(key)
+    }
+
+    /// The items that `key` has in `map`, in order.
+    pub fn map<I: Key, V: Data>(
+        &mut self,
+        map: &MapState<I, V>,
+        key: O::Key,
+    ) -> Result<Vec<(I, V)>> {
+        self.rig.map(map, &key)
+    }
+
+    /// The values that `key` has in `list`, oldest first.
+    pub fn list<V: Data>(&mut self, list: &ListState<V>, key: O::Key) -> Result<Vec<V>> {
+        self.rig.list(list, &key)
     }
 
     /// How many records the operator has counted as late.

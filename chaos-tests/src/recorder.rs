@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use standfast::{BatchId, Data, Failure, Records, Report, TransactionalTarget};
+use standfast::{BatchId, Data, Failure, Records, Recovery, Report, Sink, TransactionalTarget};
 
 use crate::weather::{Weather, pause};
 
@@ -122,5 +122,69 @@ impl<T: Data> TransactionalTarget<T> for Recorder<T> {
 
     async fn abort(&self, id: BatchId) -> Result<(), Failure> {
         self.remotely(|books| Ok(books.open.remove(&id))).await.map(drop)
+    }
+}
+
+/// When a destination refuses a record.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Refusal {
+    AtWrite,
+    AtCommit,
+}
+
+/// A sink that holds records in its tokens, for a destination that will never take some of them.
+pub(crate) struct Picky<T>(pub(crate) Recorder<T>, pub(crate) fn(&T) -> Option<Refusal>);
+
+impl<T> Picky<T> {
+    fn check<'a>(
+        &'a self,
+        records: impl Iterator<Item = &'a T>,
+        when: Refusal,
+    ) -> Result<(), Failure> {
+        let refused = records.enumerate().filter(|(_, record)| (self.1)(record) == Some(when));
+        // Two at most, so that a batch is also refused more than once.
+        let refused: Vec<_> =
+            refused.take(2).map(|(index, _)| (index, "it is not wanted")).collect();
+        if refused.is_empty() { Ok(()) } else { Err(Failure::refused(refused)) }
+    }
+}
+
+impl<T: Data> Sink<T> for Picky<T> {
+    type Writer = Vec<T>;
+    type Token = Vec<T>;
+
+    async fn open(&self, _: &Recovery) -> Result<Vec<T>, Failure> {
+        self.0.remotely(|_| Ok(Vec::new())).await
+    }
+
+    async fn write(&self, held: &mut Vec<T>, records: Records<T>) -> Result<(), Failure> {
+        self.0.remotely(|_| self.check(records.iter(), Refusal::AtWrite)).await?;
+        held.extend(records.iter().cloned());
+        Ok(())
+    }
+
+    async fn prepare(&self, held: &mut Vec<T>, _: BatchId) -> Result<Vec<T>, Failure> {
+        Ok(std::mem::take(held))
+    }
+
+    async fn commit(&self, _: &mut Vec<T>, id: BatchId, token: &Vec<T>) -> Result<(), Failure> {
+        self.0.weather.now().committing = true;
+        let commit = |books: &mut Books<T>| {
+            if !books.committed.contains(&id) {
+                self.check(token.iter(), Refusal::AtCommit)?;
+                books.committed.insert(id);
+                books.visible.extend_from_slice(token);
+            }
+            Ok(())
+        };
+        self.0.remotely(commit).await
+    }
+
+    fn withdraw(&self, token: &Vec<T>, refused: &[usize]) -> Option<(Vec<T>, Vec<String>)> {
+        let mut kept = token.clone();
+        let texts =
+            refused.iter().rev().map(|&index| serde_json::to_string(&kept.remove(index)).ok());
+        let texts: Vec<_> = texts.collect::<Option<_>>()?;
+        Some((kept, texts.into_iter().rev().collect()))
     }
 }

@@ -1,7 +1,6 @@
 //! A user's job, the stand-ins for its connectors, and what must hold of its output.
 
 use std::any::Any;
-
 use std::fmt;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -13,8 +12,7 @@ use standfast::internal::{self, Graph, Plan};
 use standfast::{Config, Data, Failure, Job, JsonLinesSink, Mode, Transactional};
 
 use crate::feed::Feed;
-use crate::recorder::Recorder;
-
+use crate::recorder::{Picky, Recorder, Refusal};
 use crate::weather::Weather;
 use crate::{Outputs, Scenario, Summary, Violation};
 
@@ -99,18 +97,30 @@ impl Chaos {
 
     /// Puts a transactional sink, whose records are in [`Outputs`], in the place of the sink or
     /// output `name`.
-    pub fn sink<T: Data>(mut self, name: &str) -> Self {
+    pub fn sink<T: Data>(self, name: &str) -> Self {
+        self.picky_sink::<T>(name, None)
+    }
+
+    /// As [`Self::sink`]. Unless it writes files, it refuses what `refusal` says.
+    pub(crate) fn picky_sink<T: Data>(
+        mut self,
+        name: &str,
+        refusal: Option<fn(&T) -> Option<Refusal>>,
+    ) -> Self {
         let describe: Describe =
             |outputs, name| outputs.of::<T>(name).iter().map(describe).collect();
         self.describers.push((name.to_owned(), describe));
-        self.swap(name, |name, graph, weather, folder| {
+        self.swap(name, move |name, graph, weather, folder| {
             if let Some(folder) = folder.map(|folder| folder.join(name)) {
                 graph.swap_sink::<T>(name, JsonLinesSink::new(&folder))?;
                 return Ok(Some(Box::new(move || read_lines::<T>(&folder))));
             }
             let recorder = Recorder::<T>::new(weather.clone());
             let books = recorder.books.clone();
-            graph.swap_sink(name, Transactional::new(recorder))?;
+            match refusal {
+                Some(refusal) => graph.swap_sink(name, Picky(recorder, refusal))?,
+                None => graph.swap_sink(name, Transactional::new(recorder))?,
+            }
             Ok(Some(Box::new(move || Ok(Box::new(books.lock().visible.clone())))))
         })
     }

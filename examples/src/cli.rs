@@ -9,6 +9,8 @@ use std::time::Duration;
 use futures::FutureExt;
 use standfast::{Config, Data, Event, Handle, Job, JsonLinesSink, Source, Stream};
 use tokio::signal::unix::{SignalKind, signal};
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
 
 use crate::paced::{Paced, Schedule};
 use crate::print::Print;
@@ -174,12 +176,21 @@ pub async fn kill_in_turn(job: Handle, period: Duration) -> standfast::Result<()
 }
 
 /// Runs a program's `body`, and turns its error into one message and a failing exit code.
-/// `RUST_LOG=debug` shows the library's own log.
+/// `RUST_LOG=debug` shows all of the library's log, and not only its warnings.
 pub fn main(body: impl Future<Output = Outcome>) -> ExitCode {
-    if let Some(level) = std::env::var("RUST_LOG").ok().and_then(|level| level.parse().ok()) {
-        let level: tracing_subscriber::filter::LevelFilter = level;
-        tracing_subscriber::fmt().with_max_level(level).with_writer(io::stderr).init();
-    }
+    let filter =
+        match std::env::var("RUST_LOG").ok().and_then(|level| level.parse::<LevelFilter>().ok()) {
+            Some(level) => Targets::new().with_default(level),
+            // The programs print events themselves.
+            None => Targets::new().with_target("standfast", LevelFilter::WARN).with_targets([
+                ("standfast::driver::events", LevelFilter::OFF),
+                ("standfast::engine::coordinator::session", LevelFilter::OFF),
+            ]),
+        };
+    tracing_subscriber::registry()
+        .with(filter)
+        .with(tracing_subscriber::fmt::layer().with_writer(io::stderr))
+        .init();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     match runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(body)) {
         Ok(()) => ExitCode::SUCCESS,

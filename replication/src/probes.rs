@@ -60,6 +60,10 @@ probes! {
     RestoredTokenCommitted,
     /// A `flat_map` carried on in the middle of a record, on another replica.
     ExpansionResumed,
+    /// A sink withdrew a record from a token.
+    RecordWithdrawn,
+    /// A stopped job ran again, for a sink to do that.
+    Reopened,
     /// A guarded panic was undone.
     PoisonUndone,
     /// A new supervisor took over a running job.

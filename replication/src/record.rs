@@ -187,6 +187,9 @@ pub struct JobRecord {
     pub generation: Generation,
     /// Whether the latest checkpoint holds all that the job has done, and it does no more.
     pub stopped: bool,
+    /// Whether sources take nothing in, as the job runs only to get output past a refusal.
+    #[serde(default)]
+    pub draining: bool,
     /// Whether every task has started and committed its tokens of earlier generations. Until then
     /// this generation commits no output, so a failed start leaves nothing to take back.
     pub settled: bool,

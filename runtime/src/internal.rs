@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
-use standfast_replication::{Fence, Position};
+use standfast_replication::{Completed, Fence, Position};
 
 use crate::base::error::{Result, fail, suggest};
 pub use crate::base::sync::Signal;
@@ -149,6 +149,7 @@ pub fn recovery(
         fence,
         pending,
         latest,
+        committed: Vec::new(),
         accepts_rollback: false,
         reopens: false,
     }
@@ -161,7 +162,7 @@ pub fn part(index: usize, count: usize) -> Part {
 
 /// `value` after a trip through the stored form.
 pub fn round_trip<T: Data>(value: &T) -> Result<T> {
-    crate::base::codec::decode(&crate::base::codec::encode(value)?)
+    crate::base::codec::decode_data(&crate::base::codec::encode(value)?)
 }
 
 /// A hash of `value` that ignores the order of maps.
@@ -172,15 +173,21 @@ pub fn digest<T: serde::Serialize>(value: &T) -> u64 {
 /// Decodes `bytes` as every kind of stored file and of message, for the fuzzer. Any outcome will
 /// do but a panic, a hang, or an allocation out of proportion.
 pub fn decode_everything(bytes: &[u8]) {
-    use crate::base::codec::{FrameKind, decode, unframe};
+    use crate::base::codec::{FrameKind, Leeway, Packet, decode, decode_data, unframe};
     use crate::dataflow::state::Rows;
-    use crate::engine::store::{InFlight, Manifest, Saved};
+    use crate::engine::store::{InFlight, Manifest, Saved, Segment};
 
     let _ = unframe::<rmpv::Value>(FrameKind::Record, bytes);
     let _ = (decode::<rmpv::Value>(bytes), decode::<serde_json::Value>(bytes));
     let _ = (decode::<(String, Saved)>(bytes), decode::<(String, Manifest)>(bytes));
     let _ = (decode::<(String, InFlight)>(bytes), decode::<(String, Vec<Rows>)>(bytes));
     let _ = (decode::<NodeMessage>(bytes), decode::<Member>(bytes));
+    let _ = (decode::<(String, Segment)>(bytes), decode::<(String, Completed)>(bytes));
+    // What a user's types make of bytes that another program wrote.
+    let (packet, dropped) = (Packet::encoded(bytes.to_vec()), &[]);
+    let leeway = Leeway { operator: "", dropped, is_lenient: false };
+    let _ =
+        (packet.check_fit::<Vec<Report>>(leeway), decode_data::<Vec<std::net::SocketAddr>>(bytes));
     if let Ok(batch) = decode::<crate::dataflow::flow::Columns<i64>>(bytes) {
         let stretches = (0..=batch.len()).filter_map(|from| batch.stretch(from, batch.len()));
         stretches.take(8).for_each(|it| _ = (it.front(), it.elements().count()));

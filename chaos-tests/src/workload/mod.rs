@@ -16,6 +16,7 @@ use standfast::{
 };
 
 use crate::Chaos;
+use crate::recorder::Refusal;
 
 const WINDOW_MS: i64 = 20;
 const LAG_MS: i64 = 8;
@@ -48,6 +49,10 @@ struct Hop {
 
 fn mix(a: u64, b: u64) -> u64 {
     (a.rotate_left(27) ^ b).wrapping_mul(0x9e37_79b9_7f4a_7c15).wrapping_add(1)
+}
+
+fn refusal(record: &Traveller) -> Option<Refusal> {
+    [Refusal::AtWrite, Refusal::AtCommit, Refusal::AtCommit].get(record.id as usize % 13).copied()
 }
 
 /// What one stage of a graph does to the stream.
@@ -92,7 +97,7 @@ pub(crate) fn suite(seed: u64) -> Chaos {
     let mut suite = Chaos::new(move || for_job.job())
         .configure(move |config| config.poison(Poison::DeadLetter).fuse(fuse))
         .check(move |outputs| model::check(&for_check, outputs))
-        .sink::<Traveller>("end");
+        .picky_sink("end", blueprint.poison.then_some(refusal as _));
     (suite.checks_partial_output, suite.patience) = (true, Duration::from_secs(8));
     suite.failure_timeout = Duration::from_millis(20);
     for (number, records) in blueprint.sources.iter().enumerate() {

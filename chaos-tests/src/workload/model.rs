@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use standfast::DeadLetter;
 
-use super::{Blueprint, Hop, LAG_MS, Stage, Traveller, WINDOW_MS, mix};
+use super::{Blueprint, Hop, LAG_MS, Stage, Traveller, WINDOW_MS, mix, refusal};
 use crate::Outputs;
 
 pub(super) fn right_of(path: u64, stage: usize) -> u64 {
@@ -30,8 +30,17 @@ pub(super) fn check(blueprint: &Blueprint, outputs: &Outputs) -> Result<(), Stri
     let mut expected: Vec<_> =
         input().filter(|it| !it.poisonous).map(|it| (it.id, it.path)).collect();
     let (mut histories, mut delivered) = (Histories::new(), 0);
+    let letters = if blueprint.poison { outputs.of::<DeadLetter>("letters") } else { &[] };
+    let (refused, letters): (Vec<_>, Vec<_>) = letters.iter().partition(|it| it.operator == "end");
+    let read = |letter: &&DeadLetter| {
+        serde_json::from_str(&letter.record).ok().filter(|it| refusal(it).is_some())
+    };
+    let refused: Vec<Traveller> =
+        refused.iter().map(read).collect::<Option<_>>().ok_or("a wanted record was set aside")?;
     let mut check_sink = |name: &str, expected: &[(u32, u64)]| {
-        let records = outputs.of::<Traveller>(name);
+        // A refused record is delivered too, as a dead letter.
+        let records =
+            [outputs.of::<Traveller>(name), if name == "end" { &refused } else { &[] }].concat();
         delivered += records.len();
         records
             .iter()
@@ -66,18 +75,17 @@ pub(super) fn check(blueprint: &Blueprint, outputs: &Outputs) -> Result<(), Stri
         let id_of = |letter: &DeadLetter| {
             serde_json::from_str::<(u32, Traveller)>(&letter.record).map_or(u32::MAX, |it| it.1.id)
         };
-        same(
-            "letters",
-            outputs.of("letters").iter().map(id_of),
-            poisonous.iter().copied(),
-            finished,
-        )?;
+        same("letters", letters.into_iter().map(id_of), poisonous.iter().copied(), finished)?;
     }
     let Some(report) = &outputs.report else { return Ok(()) };
     histories.iter().try_for_each(|(&(stage, key), history)| replay(stage, key, history))?;
     let counted = [report.records_in, report.records_out, report.late, report.dead_letters];
-    let truth =
-        [input().count(), delivered + windows.len() + poisonous.len(), late, poisonous.len()];
+    let truth = [
+        input().count(),
+        delivered + windows.len() + poisonous.len(),
+        late,
+        poisonous.len() + refused.len(),
+    ];
     match counted.map(|count| count as usize) == truth {
         true => Ok(()),
         false => Err(format!(

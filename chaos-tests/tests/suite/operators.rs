@@ -5,7 +5,8 @@ use std::fmt::Debug;
 use std::time::Duration;
 
 use standfast::{
-    Context, Data, Job, Operator, Stream, Timer, Timestamp, Watermarks, Window, Windowed,
+    BroadcastState, Context, Data, Declare, Job, ListState, MapState, Operator, Stream, Timer,
+    Timestamp, Watermarks, Window, Windowed,
 };
 use standfast_chaos::{Chaos, Harness};
 
@@ -242,5 +243,50 @@ fn the_harness_fires_timers_by_hand_and_through_a_restore() -> standfast::Result
     assert_eq!(harness.advance_clock(ms(999))?, []);
     assert_eq!(harness.advance_clock(ms(1))?, [('a', false), ('b', false)]);
     assert_eq!((harness.state('b')?, harness.state('c')?), (Some(at(18)), None));
+    Ok(())
+}
+
+struct Till;
+
+const PRICES: BroadcastState<char, u32> = BroadcastState::new("prices");
+const COUNTS: MapState<char, u32> = MapState::new("counts");
+const RECEIPT: ListState<u32> = ListState::new("receipt");
+
+impl Operator for Till {
+    type Key = u8;
+    type In = char;
+    type Out = Option<u32>;
+    type State = ();
+
+    fn declare(&self, state: &mut Declare<u8>) {
+        state.map(&COUNTS).list(&RECEIPT);
+    }
+
+    fn process(&self, item: char, cx: &mut Context<'_, Self>) {
+        let price = cx.broadcast_item(&PRICES, &item).copied();
+        let count = cx.map(&COUNTS).get(&item).map_or(1, |count| count + 1);
+        cx.map(&COUNTS).insert(item, count);
+        price.into_iter().for_each(|price| cx.list(&RECEIPT).push(price));
+        cx.emit(price);
+    }
+}
+
+#[test]
+fn case_53_the_harness_works_with_every_kind_of_state() -> standfast::Result<()> {
+    let mut till = Harness::new(Till)?;
+    assert_eq!(till.push(1, 'a')?, [None]);
+    till.broadcast(&PRICES, 'a', Some(5))?;
+    till.broadcast(&PRICES, 'b', Some(7))?;
+    assert_eq!(till.push(1, 'b')?, [Some(7)]);
+    till.restore()?;
+    till.broadcast(&PRICES, 'b', None)?;
+    assert_eq!([till.push(1, 'a')?, till.push(1, 'b')?], [[Some(5)], [None]]);
+    assert_eq!(
+        (till.map(&COUNTS, 1)?, till.list(&RECEIPT, 1)?),
+        (vec![('a', 2), ('b', 2)], vec![7, 5])
+    );
+    assert!(till.list(&RECEIPT, 2)?.is_empty());
+    assert!(till.list(&ListState::<i8>::new("receipt"), 1).is_err());
+    assert!(till.broadcast(&BroadcastState::new("prices"), 1u8, Some(())).is_err());
     Ok(())
 }

@@ -111,3 +111,35 @@ fn with_journals_output_flows_without_checkpoints_and_is_exact_through_sigkills(
                     checkpoint = { store = 'store', interval = '1h' }";
     survive_sigkills(8, |_| settings.to_owned());
 }
+
+#[test]
+fn case_57_more_inputs_than_the_process_may_have_open_are_all_read() {
+    let scratch = Scratch::new();
+    let names = Vec::from_iter((0..100).map(|input| format!("{input}.jsonl")));
+    for (input, name) in (0..).zip(&names) {
+        let line = |payment| serde_json::to_string(&payment).unwrap() + "\n";
+        scratch.write(name, sample(input, 5).map(line).collect::<String>());
+    }
+    let mut shell = scratch.command("sh", "-c");
+    shell.args(["ulimit -n 64 && exec \"$0\" \"$@\"", LEDGER, "--output", "out", "--input"]);
+    succeeded(shell.args(names).env("STANDFAST_THREADS", "2").output().unwrap());
+    assert_eq!(scratch.published().len(), 500);
+}
+
+#[test]
+fn case_55_a_store_that_takes_no_checkpoint_is_named_on_standard_error() {
+    let scratch = Scratch::with_payments(2000);
+    scratch.write("standfast.toml", "checkpoint = { store = 'store', interval = '50ms' }");
+    let mut command = scratch.command(LEDGER, &format!("{FLAGS} --rate 50"));
+    let mut ledger =
+        command.stderr(std::fs::File::create(scratch.path("log")).unwrap()).spawn().unwrap();
+    until(|| !scratch.published().is_empty());
+    std::fs::rename(scratch.path("store/state"), scratch.path("store/aside")).unwrap();
+    let log = || std::fs::read_to_string(scratch.path("log")).unwrap();
+    until(|| {
+        log()
+            .lines()
+            .any(|line| line.contains("a checkpoint failed") && line.contains("store/state/"))
+    });
+    ledger.kill().and_then(|()| ledger.wait()).unwrap();
+}

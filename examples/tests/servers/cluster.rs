@@ -49,7 +49,7 @@ fn expected(number: u64) -> (u64, u64) {
 }
 
 struct Rig {
-    _etcd: Process,
+    etcd: Process,
     scratch: Scratch,
     url: String,
     tap: Tap,
@@ -64,7 +64,7 @@ impl Rig {
         let url = format!("{scheme}://127.0.0.1:{}", free_port());
         let mut etcd = scratch.command("etcd", &format!("{} {flags}", etcd_flags(&url)));
         Self {
-            _etcd: Process::start(&scratch, "etcd", &mut etcd),
+            etcd: Process::start(&scratch, "etcd", &mut etcd),
             scratch,
             url,
             tap: Tap::default(),
@@ -470,4 +470,58 @@ async fn write_the_sample_of_a_new_wire_version() {
     first.wait().await.unwrap();
     let frames: Vec<_> = sample.lock().values().flatten().copied().collect();
     std::fs::write(std::env::temp_dir().join("standfast-wire-sample"), frames).unwrap();
+}
+
+#[tokio::test]
+async fn case_25_a_node_whose_state_has_other_fields_is_refused() {
+    #[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
+    struct Old {
+        count: u64,
+    }
+    #[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
+    struct New {
+        count: u64,
+        #[serde(default)]
+        sum: u64,
+    }
+    fn job<S: standfast::Data + Default>() -> Job {
+        let job = Job::new("test");
+        job.source("numbers", Tap::default())
+            .key_by(|n| *n)
+            .stateful_map("totals", |_, _: State<S>| ())
+            .discard();
+        job
+    }
+    let rig = Rig::new();
+    let _old = within(job::<Old>().start(rig.config(rig.node("old")))).await.unwrap();
+    let refused =
+        within(job::<New>().start(rig.config(rig.node("new")))).await.unwrap_err().to_string();
+    assert!(refused.contains("give `totals` other types"), "{refused}");
+}
+
+#[tokio::test]
+async fn case_56_a_job_whose_etcd_is_lost_goes_on_by_the_step_that_the_refusal_gives() {
+    let mut rig = Rig::new();
+    let nodes = rig.start_three(|node| node).await;
+    rig.flows().await;
+    // Without etcd, the nodes cannot leave the record in the store.
+    rig.etcd.0.kill().and_then(|()| rig.etcd.0.wait()).unwrap();
+    drop(nodes);
+    let lock = std::fs::File::open(rig.scratch.path("store/lock")).unwrap();
+    soon(async || lock.try_lock().is_ok()).await;
+    drop(lock);
+    std::fs::remove_dir_all(rig.scratch.path("etcd")).unwrap();
+    let rig = Rig { tap: rig.tap, ..Rig::with_etcd(rig.scratch, "http", "") };
+
+    let refused = failure_of(rig.job(), rig.config(rig.node("a"))).await;
+    let step = refused.rsplit('`').nth(1).unwrap();
+    let rebuild = |step: &str, name| {
+        let config =
+            Config::from_toml(step).unwrap().parallelism(2).store(rig.scratch.path("store"));
+        rig.job().start(config.cluster(rig.node(name).min_nodes(2)))
+    };
+    assert!(within(rebuild("checkpoint.rebuild_from = 0", "a")).await.is_err());
+    let nodes = within(try_join_all(["b", "c"].map(|name| rebuild(step, name)))).await.unwrap();
+    kill_each_task(&nodes[0]).await;
+    rig.flows().await;
 }

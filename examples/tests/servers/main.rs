@@ -4,6 +4,7 @@
 mod cluster;
 #[path = "../common/mod.rs"]
 mod common;
+mod files;
 mod kafka;
 mod monitor;
 mod nats;

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use async_nats::jetstream::{self, Context, stream};
+use serde_json::json;
 use standfast::{Commit, Config, Job, Mode, Nats, Poison};
 use standfast_examples::ledger::{self, Payment, Posting};
 
@@ -14,12 +15,13 @@ struct Server {
     process: Option<Process>,
     scratch: Scratch,
     port: u16,
-    flags: &'static str,
+    flags: String,
 }
 
 impl Server {
-    fn new(scratch: Scratch, flags: &'static str) -> Self {
-        let mut server = Self { process: None, scratch, port: free_port(), flags };
+    fn new(scratch: Scratch, flags: &str) -> Self {
+        let mut server =
+            Self { process: None, scratch, port: free_port(), flags: flags.to_owned() };
         server.restart();
         server
     }
@@ -33,6 +35,12 @@ impl Server {
             &mut self.scratch.command("nats-server", &line),
         ));
         until(|| std::net::TcpStream::connect(("127.0.0.1", self.port)).is_ok());
+    }
+
+    /// Lets it write out what it holds in memory.
+    fn shut_down(&mut self) {
+        signal(&self.process.as_ref().unwrap().0, Signal::SIGINT);
+        self.process.take().unwrap().ends_well();
     }
 
     fn url(&self) -> String {
@@ -127,8 +135,7 @@ async fn from_stream_to_stream_is_exact_through_sigkills_and_a_restart_of_the_se
             let payments = server.scratch.read(&format!("{input}.jsonl"));
             server.publish(subject, payments.lines().skip(life * 300).take(300)).await;
             if life % 4 == 1 && input == 1 {
-                signal(&server.process.as_ref().unwrap().0, Signal::SIGINT);
-                server.process.take().unwrap().ends_well();
+                server.shut_down();
                 server.restart();
             }
         }
@@ -229,4 +236,130 @@ async fn an_old_copy_of_the_store_is_refused() {
     server.create("S").await;
     old_copy_is_refused(&server.scratch, || Nats::new(&server.url()).sink("S", "S.out")).await;
     assert_eq!(server.count("S").await, 20);
+}
+
+#[tokio::test]
+async fn case_31_a_message_over_the_size_limit_goes_to_the_policy_for_poison() {
+    let server = Server::new(Scratch::new(), "");
+    server.create("WIDE").await;
+    let narrow = server.create("NARROW").await.cached_info().config.clone();
+    server
+        .admin()
+        .await
+        .update_stream(stream::Config { max_message_size: 1000, ..narrow })
+        .await
+        .unwrap();
+    // The first would fit but for its headers.
+    for (name, bytes) in [("WIDE", (1 << 20) - 20), ("NARROW", 2000)] {
+        let records = [json!(1), json!(2), json!("x".repeat(bytes)), json!(4)];
+        third_is_refused(
+            records,
+            || Nats::new(&server.url()).sink(name, &format!("{name}.out")),
+            "size limit",
+        )
+        .await;
+        assert_eq!(server.messages(name).await, ["1", "2", "4"]);
+    }
+}
+
+#[tokio::test]
+async fn case_35_a_stream_that_is_restored_from_a_backup_is_refused() {
+    let mut server = Server::new(Scratch::new(), "");
+    server.create("S").await;
+    let nats = Nats::new(&server.url());
+    let swap = async |restores| {
+        server.shut_down();
+        let line = if restores { "rm -r nats && mv backup nats" } else { "cp -r nats backup" };
+        succeeded(server.scratch.command("sh", "-c").arg(line).output().unwrap());
+        server.restart();
+    };
+    restored_backup_is_refused(|| nats.sink("S", "S.out"), swap).await;
+    assert_eq!(server.count("S").await, 20);
+}
+
+#[tokio::test]
+async fn case_37_a_stream_is_known_by_its_messages_and_not_by_when_it_was_created() {
+    let mut server = Server::new(Scratch::new(), "");
+    let settings = server.create("S").await.cached_info().config.clone();
+    let config = Config::new().store(server.scratch.path("store")).commit(Commit::Replicated);
+    let next = async |server: &Server| {
+        let job = Job::new("test");
+        let mut output =
+            job.source("in", Nats::new(&server.url()).source::<u32>("S")).output("out");
+        let running = job.start(config.clone()).await?;
+        let number = within(output.next()).await.unwrap()?;
+        running.stop().await.map(|_| number)
+    };
+    server.publish("S.in", [1]).await;
+    assert_eq!(next(&server).await, Ok(1));
+
+    // Some servers now give the stream the time of this restart.
+    server.shut_down();
+    tokio::time::sleep(Duration::from_millis(1100)).await;
+    server.restart();
+    server
+        .admin()
+        .await
+        .update_stream(stream::Config { max_messages: 99, ..settings })
+        .await
+        .unwrap();
+    server.shut_down();
+    server.restart();
+    server.publish("S.in", [2]).await;
+    assert_eq!(next(&server).await, Ok(2));
+
+    server.admin().await.delete_stream("S").await.unwrap();
+    server.create("S").await;
+    server.publish("S.in", 10..20).await;
+    assert!(
+        next(&server).await.unwrap_err().to_string().contains("an earlier stream of this name")
+    );
+}
+
+#[tokio::test]
+async fn case_38_a_stream_with_three_replicas_gets_each_record_once_and_serves_others_too() {
+    let routes = [(); 3].map(|()| format!("nats://127.0.0.1:{}", free_port()));
+    let flags = |node: usize| {
+        format!(
+            "--name n{node} --cluster_name c --cluster {} --routes {}",
+            routes[node],
+            routes.join(",")
+        )
+    };
+    let mut servers = [0, 1, 2].map(|node| Server::new(Scratch::new(), &flags(node)));
+    let settings = stream::Config {
+        name: "S".into(),
+        subjects: vec!["S.>".into()],
+        num_replicas: 3,
+        ..Default::default()
+    };
+    let mut admin = servers[0].admin().await;
+    admin.set_timeout(Duration::from_millis(500));
+    soon(async || admin.create_stream(settings.clone()).await.is_ok()).await;
+
+    let job = Job::new("test");
+    let (input, numbers) = job.input::<u32>("numbers");
+    let urls = Vec::from_iter(servers.iter().map(Server::url)).join(",");
+    numbers.rebalance("spread").sink("out", Nats::new(&urls).sink("S", "S.{task}"));
+    let running = job.start(Config::new().parallelism(2)).await.unwrap();
+    for round in 0..10 {
+        for number in 60 * round..60 * round + 60 {
+            input.send(number).await.unwrap();
+        }
+        match round {
+            3 => kill_each_task(&running).await,
+            6 => servers[1].restart(),
+            _ => {}
+        }
+        soon(async || {
+            async { admin.publish("S.other", "other".into()).await?.await }.await.is_ok()
+        })
+        .await;
+    }
+    input.close();
+    assert!(within(running.wait()).await.unwrap().failovers > 0);
+    let messages = servers[0].messages("S").await;
+    let (even, odd): (Vec<u32>, Vec<_>) =
+        messages.iter().filter_map(|it| it.parse::<u32>().ok()).partition(|n| n % 2 == 0);
+    assert!(even.into_iter().eq((0..600).step_by(2)) && odd.into_iter().eq((1..600).step_by(2)));
 }

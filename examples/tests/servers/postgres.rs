@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use standfast::{Config, IterSource, Job, PostgresSink, State, Tls};
+use standfast::{Config, IterSource, Job, Poison, PostgresSink, State, Tls};
 
 use crate::support::*;
 
@@ -268,4 +268,154 @@ async fn an_old_copy_of_the_store_is_refused() {
     let sink = || PostgresSink::new(&server.url(), "log").unwrap().create_table("n int");
     old_copy_is_refused(&server.scratch, sink).await;
     assert_eq!(server.query("SELECT count(*), count(DISTINCT n) FROM log"), "20|20");
+}
+
+impl Postgres {
+    fn sink(&self, table: &str, columns: &str) -> PostgresSink {
+        PostgresSink::new(&self.url(), table).unwrap().create_table(columns)
+    }
+}
+
+#[tokio::test]
+async fn case_30_a_row_that_the_table_will_never_take_goes_to_the_policy_for_poison() {
+    let server = Postgres::new(Scratch::new(), "");
+    let cases = [
+        (json!({ "n": 3, "text": "a\u{0}b" }), "Unicode escape"),
+        (json!({ "n": -3 }), "check constraint"),
+        (json!({ "n": 1 }), "unique constraint"),
+        (json!({ "n": "three" }), "invalid input syntax"),
+        (json!({ "n": 3, "other": 1 }), "column \"other\""),
+    ];
+    for (index, (bad, because)) in cases.into_iter().enumerate() {
+        let columns = "n int CHECK (n > 0) UNIQUE DEFERRABLE INITIALLY DEFERRED, text text";
+        let rows = [json!({ "n": 1 }), json!({ "n": 2, "text": "b" }), bad, json!({ "n": 4 })];
+        third_is_refused(rows, || server.sink(&format!("t{index}"), columns), because).await;
+        assert_eq!(server.query(&format!("SELECT * FROM t{index} ORDER BY 1")), "1|\n2|b\n4|");
+    }
+}
+
+#[tokio::test]
+async fn case_28_bytes_go_into_bytea_and_nan_is_a_poison_record() {
+    #[derive(Clone, Serialize, Deserialize)]
+    struct Row {
+        one: Vec<u8>,
+        many: Vec<Vec<u8>>,
+        numbers: Vec<u8>,
+        float: f64,
+    }
+    let server = Postgres::new(Scratch::new(), "");
+    let rows = [0.1 + 0.2, f64::NAN].map(|float| Row {
+        one: vec![1, 2, 255],
+        many: vec![vec![], vec![7]],
+        numbers: vec![7],
+        float,
+    });
+    let sink = server.sink("t", "one bytea, many bytea[], numbers int[], float float8");
+    let letters = deliver(&rows, sink, Config::new().poison(Poison::DeadLetter)).await.unwrap();
+    assert!(letters.len() == 1 && letters[0].cause.contains("NaN"));
+    assert_eq!(
+        server.query("SELECT * FROM t"),
+        r#"\x0102ff|{"\\x","\\x07"}|{7}|0.30000000000000004"#
+    );
+}
+
+#[tokio::test]
+async fn case_32_the_later_row_wins_whenever_the_server_holds_two_keys_equal() {
+    let (server, id) = (Postgres::new(Scratch::new(), ""), "a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11");
+    let spelled = |n: u32| if n.is_multiple_of(2) { id.to_owned() } else { id.to_uppercase() };
+    let mut rows = Vec::from_iter((0..5).map(|n| json!({ "id": spelled(n), "n": n })));
+    rows.insert(2, json!({ "id": id.replace('-', ""), "other": 7 }));
+    let sink = server.sink("t", "id uuid PRIMARY KEY, n int, other int").upsert(["id"]);
+    deliver(&rows, sink, Config::new()).await.unwrap();
+    assert_eq!(server.query("SELECT n, other FROM t"), "4|7");
+}
+
+#[tokio::test]
+async fn case_33_a_domain_that_is_left_out_and_a_table_named_like_a_type_are_fine() {
+    let server = Postgres::new(Scratch::new(), "");
+    server.query("CREATE DOMAIN positive AS int NOT NULL DEFAULT 5 CHECK (VALUE > 0)");
+    for table in ["line", "plain"] {
+        deliver(&[json!({ "n": 1 })], server.sink(table, "n int, p positive"), Config::new())
+            .await
+            .unwrap();
+        assert_eq!(server.query(&format!("SELECT * FROM {table}")), "1|5");
+    }
+}
+
+#[tokio::test]
+async fn case_34_many_sets_of_fields_cost_the_server_no_more_memory_than_their_bytes() {
+    let server = Postgres::new(Scratch::new(), "--log_statement_stats=on");
+    let columns = Vec::from_iter((0..9).map(|bit| format!("c{bit} int DEFAULT 0"))).join(", ");
+    for (table, sets) in [("some", 128), ("many", 512)] {
+        let row = |n: u32| {
+            let ones = (0..9)
+                .filter(|bit| (n % sets) >> bit & 1 == 1)
+                .map(|bit| (format!("c{bit}"), json!(1 << bit)));
+            serde_json::Value::from_iter(ones.chain([("n".to_owned(), json!(n))]))
+        };
+        let config = Config::new()
+            .commit(standfast::Commit::Checkpoint)
+            .checkpoint_interval(Duration::from_secs(600));
+        let sink = server.sink(table, &format!("n int, {columns}"));
+        deliver(&Vec::from_iter((0..20_000).map(row)), sink, config).await.unwrap();
+        let right = format!(
+            "SELECT count(DISTINCT n) FROM \"{table}\" WHERE n % {sets} = c0+c1+c2+c3+c4+c5+c6+c7+c8"
+        );
+        assert_eq!(server.query(&right), "20000");
+    }
+    let log = server.scratch.read("postgres.log");
+    let sizes = log.lines().filter_map(|line| {
+        line.trim_matches(['!', '\t', ' ']).strip_suffix(" kB max resident size")
+    });
+    let most = sizes.map(|size| size.parse::<u64>().unwrap()).max().unwrap();
+    assert!(most < 100_000, "{most} kB");
+}
+
+#[tokio::test]
+async fn case_35_a_database_that_is_restored_from_a_backup_is_refused() {
+    let server = Postgres::new(Scratch::new(), "");
+    let swap = async |restores| {
+        for table in ["t", "standfast_progress"] {
+            server.query(&match restores {
+                false => format!("CREATE TABLE old_{table} AS TABLE {table}"),
+                true => format!("TRUNCATE {table}; INSERT INTO {table} TABLE old_{table}"),
+            });
+        }
+    };
+    restored_backup_is_refused(|| server.sink("t", "n int"), swap).await;
+    assert_eq!(server.query("SELECT count(*), sum(n) FROM t"), "20|290");
+}
+
+#[tokio::test]
+async fn case_42_it_works_behind_pgbouncer_in_transaction_mode() {
+    let (server, port) = (Postgres::new(Scratch::new(), ""), free_port());
+    let settings = format!(
+        "[databases]\npostgres = host=127.0.0.1 port={}\n[pgbouncer]\nlisten_addr = 127.0.0.1\n\
+         listen_port = {port}\nunix_socket_dir =\nauth_type = scram-sha-256\nauth_file = users\n\
+         pool_mode = transaction\ndefault_pool_size = 2\nserver_round_robin = 1\n",
+        server.port
+    );
+    server.scratch.write("pool.ini", settings);
+    server.scratch.write("users", "\"app\" \"se'cret\"");
+    let user = if nix::unistd::geteuid().is_root() { "-u nobody" } else { "" };
+    let mut command = server.scratch.command("/usr/sbin/pgbouncer", &format!("{user} pool.ini"));
+    let _pool = Process::start(&server.scratch, "pool", &mut command);
+    until(|| std::net::TcpStream::connect(("127.0.0.1", port)).is_ok());
+
+    let url = server.url().replace(&server.port.to_string(), &port.to_string());
+    let sink = PostgresSink::new(&url, "t").unwrap().create_table("n int CHECK (n % 100 > 0)");
+    let job = Job::new("test");
+    let (input, numbers) = job.input::<u32>("numbers");
+    numbers.rebalance("spread").map(|n| json!({ "n": n })).sink("rows", sink);
+    let running = job.start(Config::new().parallelism(4).poison(Poison::DeadLetter)).await.unwrap();
+    for n in 0..1000 {
+        input.send(n).await.unwrap();
+        tokio::time::sleep(Duration::from_micros(100)).await;
+        if n == 500 {
+            kill_each_task(&running).await;
+        }
+    }
+    input.close();
+    assert_eq!(within(running.wait()).await.unwrap().dead_letters, 10);
+    assert_eq!(server.query("SELECT count(*), count(DISTINCT n) FROM t"), "990|990");
 }

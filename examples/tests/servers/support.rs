@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use serde_json::{Value, json};
-use standfast::{Config, IterSource, Job, Sink, Tls};
+use standfast::{Config, Data, DeadLetter, IterSource, Job, Poison, Sink, Tls};
 
 pub use crate::common::*;
 
@@ -155,4 +155,57 @@ pub async fn old_copy_is_refused<S: Sink<Value>>(scratch: &Scratch, sink: impl F
     within(job(20).start(config("store")).await.unwrap().wait()).await.unwrap();
     let refused = failure_of(job(30), config("copy")).await;
     assert!(refused.contains("after this copy of the store was made"), "{refused}");
+}
+
+/// Writes `records` to the end, and returns the dead letters.
+pub async fn deliver<T: Data>(
+    records: &[T],
+    sink: impl Sink<T>,
+    config: Config,
+) -> standfast::Result<Vec<DeadLetter>> {
+    let job = Job::new("test");
+    job.source("in", IterSource::new(records.to_vec())).sink("out", sink);
+    let letters = job.dead_letters().output("letters");
+    let running = job.start(config).await?;
+    Ok(within(async { tokio::try_join!(letters.into_vec(), running.wait()) }).await?.0)
+}
+
+/// The third of `records` is refused `because` of this. It fails the job, with all four stored, until
+/// the policy is changed. Then it is the one dead letter.
+pub async fn third_is_refused<S: Sink<Value>>(
+    records: [Value; 4],
+    sink: impl Fn() -> S,
+    because: &str,
+) {
+    let scratch = Scratch::new();
+    let config = Config::new().store(scratch.path("store"));
+    for _ in 0..2 {
+        let error = deliver(&records, sink(), config.clone()).await.unwrap_err().to_string();
+        assert!(error.contains(because) && error.contains("failure.poison"), "{error}");
+    }
+    let letters = deliver(&records, sink(), config.poison(Poison::DeadLetter)).await.unwrap();
+    let [DeadLetter { record, cause, .. }] = &letters[..] else { panic!("{letters:?}") };
+    assert!(
+        records[2].to_string().starts_with(record.trim_end_matches('…')) && cause.contains(because)
+    );
+}
+
+/// Writes 0 to 9, has the destination copied, writes 10 to 19, and has the copy put back. The job
+/// must be refused, and then write 20 to 29 if the gap is accepted.
+pub async fn restored_backup_is_refused<S: Sink<Value>>(
+    sink: impl Fn() -> S,
+    mut swap: impl AsyncFnMut(bool),
+) {
+    let (scratch, records) = (Scratch::new(), Vec::from_iter((0..30).map(|n| json!({ "n": n }))));
+    let config = Config::new().store(scratch.path("store"));
+    for (count, restores) in [(10, false), (20, true)] {
+        deliver(&records[..count], sink(), config.clone()).await.unwrap();
+        swap(restores).await;
+    }
+    let error = deliver(&records, sink(), config.clone()).await.unwrap_err().to_string();
+    assert!(
+        ["from after batch", "up to batch", "accept_rollback"].iter().all(|it| error.contains(it)),
+        "{error}"
+    );
+    deliver(&records, sink(), config.accept_rollback(true)).await.unwrap();
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{Action, Notice, Supervisor};
 use crate::{
     Alignment, Backoff, Bug, Chain, CheckpointId, Completed, Epoch, Fence, JobRecord, Pending,
-    TaskId, Time, invariant,
+    Probe, TaskId, Time, invariant,
 };
 
 /// What the supervisor needs to know of a task's synced snapshot.
@@ -99,6 +99,26 @@ impl Supervisor {
         if self.checkpoints.stopping.replace(alignment) != Some(alignment) {
             self.abort("the job is stopping");
         }
+    }
+
+    /// Setting a record aside changes state, which a stopped job cannot. So it runs once more,
+    /// without new input, or there could be a new refusal each time.
+    pub(super) fn reopen_if_refused(&mut self) {
+        if self.record.draining && !self.is_stopping() {
+            self.record.draining = false;
+            self.change();
+        }
+        if self.record.stopped && !self.all(|status| !status.refused) {
+            Probe::Reopened.hit();
+            (self.record.stopped, self.record.draining) = (false, true);
+            self.repeat_generation();
+        }
+    }
+
+    /// How to take the last checkpoint, if it is time for that. One that came before the refused
+    /// output was dealt with would have to be taken again.
+    fn last_alignment(&self) -> Option<Alignment> {
+        self.checkpoints.stopping.filter(|_| self.record.settled || !self.record.draining)
     }
 
     /// Whether [`Self::stop`] has been called in this generation.
@@ -211,13 +231,13 @@ impl Supervisor {
     fn is_wanted(&self, now: Time) -> bool {
         let latest = self.record.latest().map(|latest| latest.id).unwrap_or_default();
         let asked = !self.all(|status| status.wants_checkpoint.is_none_or(|after| after < latest));
-        let Checkpoints { requested, stopping, due, .. } = self.checkpoints;
-        requested || asked || stopping.is_some() || now >= due
+        let Checkpoints { requested, due, .. } = self.checkpoints;
+        requested || asked || self.last_alignment().is_some() || now >= due
     }
 
     fn start_checkpoint(&mut self, now: Time) {
         let id = self.record.issued.next();
-        let stopping = self.checkpoints.stopping;
+        let stopping = self.last_alignment();
         let alignment = stopping.unwrap_or(self.policy.alignment);
         self.record.issued = id;
         self.record.pending = Some(Pending { id, alignment, last: stopping.is_some() });

@@ -74,9 +74,10 @@ impl Supervisor {
         (self.restarts, self.policy.max_restarts) = (restarts, most);
     }
 
-    /// A guarded primary has dealt with a poison record, which explains one restart.
-    pub fn forgive_restart(&mut self) {
-        self.restarts.pop_back();
+    /// `task` has set a record aside. That explains the restart that put it on guard, and no other.
+    pub fn forgive_restart(&mut self, task: TaskId) {
+        let last = self.restarts.iter().rposition(|restart| restart.1 == Some(task));
+        last.and_then(|index| self.restarts.remove(index));
     }
 
     /// Several replicas are gone at once. `culprit` is the one that hung them.
@@ -118,7 +119,8 @@ impl Supervisor {
     }
 
     fn lose_primary(&mut self, task: TaskId, cause: Cause, now: Time) {
-        if cause.is_own_fault() && !self.spend_restart(now) {
+        let alerts = matches!(cause, Cause::Panicked(_)) && !self.record.tasks[task.0].guarded;
+        if cause.is_own_fault() && !self.spend_restart(now, alerts.then_some(task)) {
             return self.actions.push(Action::Halt(Halt::OutOfRestarts(task, cause)));
         }
         if self.abort("a primary was replaced") {
@@ -126,7 +128,7 @@ impl Supervisor {
         }
         let record = &mut self.record.tasks[task.0];
         record.in_sync.sort_by_key(|seat| self.leaving.contains(&seat.host));
-        record.guarded |= matches!(cause, Cause::Panicked(_));
+        record.guarded |= alerts;
         let successor = if record.spec.mode.has_journal() {
             self.seat(&[], true)
         } else if record.in_sync.is_empty() {
@@ -147,9 +149,9 @@ impl Supervisor {
         }
     }
 
-    fn spend_restart(&mut self, now: Time) -> bool {
-        self.restarts.retain(|&at| now - at < self.policy.restart_window);
-        self.restarts.push_back(now);
+    fn spend_restart(&mut self, now: Time, alerted: Option<TaskId>) -> bool {
+        self.restarts.retain(|&(at, _)| now - at < self.policy.restart_window);
+        self.restarts.push_back((now, alerted));
         self.restarts.len() <= self.policy.max_restarts
     }
 
@@ -175,12 +177,17 @@ impl Supervisor {
         if !self.policy.may_roll_back && !self.record.stopped {
             return self.actions.push(Action::Halt(Halt::RollbackRefused(task, cause)));
         }
+        self.repeat_generation();
+        self.notify(Notice::Rollback { task, cause });
+    }
+
+    /// Starts the same tasks again, from the latest checkpoint.
+    pub(super) fn repeat_generation(&mut self) {
         let before = self.record.tasks.clone();
         self.next_generation(&before.iter().map(|task| task.spec).collect::<Vec<_>>());
         for (new, old) in self.record.tasks.iter_mut().zip(before) {
             new.guarded = old.guarded;
         }
-        self.notify(Notice::Rollback { task, cause });
     }
 
     /// All replicas of a new generation load the same checkpoint, so followers begin in sync.

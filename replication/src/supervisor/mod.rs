@@ -64,6 +64,8 @@ pub struct Status {
     pub wants_checkpoint: Option<CheckpointId>,
     /// It can take no input until a checkpoint completes.
     pub starved: bool,
+    /// The job has stopped, and it cannot commit its output before it has set some of that aside.
+    pub refused: bool,
     /// Joiners that now hold every committed entry.
     pub joined: Vec<ReplicaId>,
 }
@@ -139,7 +141,8 @@ pub struct Supervisor {
     /// Whether no replica is worth moving, until something changes.
     arranged: bool,
     watches: Vec<Watch>,
-    restarts: VecDeque<Time>,
+    /// When each was, and the task that it put on guard.
+    restarts: VecDeque<(Time, Option<TaskId>)>,
     checkpoints: Checkpoints,
     publishing: Publishing,
     actions: Vec<Action>,
@@ -171,7 +174,7 @@ impl Supervisor {
     pub fn begin(&mut self, policy: Policy, tasks: &[TaskSpec]) {
         self.checkpoints.reschedule(self.policy.interval, policy.interval);
         self.policy = policy;
-        self.record.stopped = false;
+        (self.record.stopped, self.record.draining) = (false, false);
         self.next_generation(tasks);
     }
 
@@ -239,6 +242,7 @@ impl Supervisor {
 
     /// Makes the decisions that are due, and returns what to do.
     pub fn poll(&mut self, now: Time) -> Vec<Action> {
+        self.reopen_if_refused();
         self.replenish(now);
         self.rearrange(now);
         if !self.record.settled && self.all(|status| status.settled) {

@@ -257,7 +257,7 @@ impl Handle {
         let (group, key) = (key_group(&key), Packet::new(key));
         let found = self.fetch(Request::Query(operator.to_owned(), group, key)).await?;
         let wrong_type = |error: Error| error.within("wrong type of state").in_operator(operator);
-        Ok(found.get::<Vec<S>>().map_err(wrong_type)?.first().cloned())
+        found.first().map_err(wrong_type)
     }
 
     /// Ways to break the job on purpose.

@@ -31,6 +31,14 @@ impl<T: Data + Hash + Ord> Key for T {}
 /// The largest record that can be pushed, or read from a file.
 pub(crate) const LARGEST_RECORD_BYTES: usize = 16 << 20;
 
+/// `12` for `12.0`, which is how many tools write a whole number. Any other text is left alone.
+pub(crate) fn without_zero_fraction(text: &str) -> &str {
+    let is_zero = |(_, fraction): &(&str, &str)| {
+        !fraction.is_empty() && fraction.bytes().all(|it| it == b'0')
+    };
+    text.split_once('.').filter(is_zero).map_or(text, |(whole, _)| whole)
+}
+
 /// Keys move between tasks in this many groups, so it is also the highest parallelism.
 pub(crate) const KEY_GROUPS: usize = 256;
 

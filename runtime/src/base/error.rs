@@ -169,6 +169,15 @@ pub(crate) fn suggest<S: AsRef<str>>(found: &str, choices: impl IntoIterator<Ite
     nearest.map_or_else(String::new, |choice| format!("; did you mean `{}`?", choice.as_ref()))
 }
 
+/// An I/O error's text, with the name of the limit if it is that of open files.
+pub(crate) fn explain_io(error: &std::io::Error) -> String {
+    const EMFILE: i32 = 24;
+    match error.raw_os_error() {
+        Some(EMFILE) => format!("{error}; raise the limit on open files, `ulimit -n`"),
+        _ => error.to_string(),
+    }
+}
+
 /// At most `limit` bytes of `text`, for a message.
 pub(crate) fn excerpt(text: &str, limit: usize) -> String {
     let end = text.floor_char_boundary(limit);

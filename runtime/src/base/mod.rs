@@ -6,6 +6,7 @@ pub(crate) mod data;
 pub(crate) mod error;
 pub(crate) mod event;
 pub(crate) mod failure;
+pub(crate) mod folders;
 pub(crate) mod sync;
 pub(crate) mod time;
 #[cfg(any(feature = "cluster", feature = "postgres"))]

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use super::without;
+use crate::base::codec;
 use crate::base::data::Data;
 use crate::base::failure::Failure;
 use crate::dataflow::endpoint::{BatchId, Guarantee, RecordId, Records, Recovery, Sink};
@@ -16,7 +18,7 @@ pub trait TransactionalTarget<T>: Send + Sync + 'static {
     /// Opens a transaction that is known by the name `id`.
     fn begin(&self, id: BatchId)
     -> impl Future<Output = Result<Self::Transaction, Failure>> + Send;
-    /// Adds records to it.
+    /// Adds records to it, or adds none and says which are [refused](Failure::refused).
     fn write(
         &self,
         transaction: &mut Self::Transaction,
@@ -128,7 +130,8 @@ impl<T: Data, D: TransactionalTarget<T>> Sink<T> for Transactional<D> {
 /// A destination that shows records early, marked as unconfirmed, and can withdraw them. Wrap it
 /// in [`Retracting`].
 pub trait RetractingTarget<T>: Send + Sync + 'static {
-    /// Shows records durably, marked with their batch and as unconfirmed.
+    /// Shows records durably, marked with their batch and as unconfirmed; or shows none, and says
+    /// which are [refused](Failure::refused). So a batch may be confirmed that has no record.
     fn append(&self, records: Records<T>) -> impl Future<Output = Done> + Send;
     /// Marks a batch as final. This succeeds if it is already, and fails if it was withdrawn.
     fn confirm(&self, batch: BatchId) -> impl Future<Output = Done> + Send;
@@ -216,13 +219,14 @@ impl<T: Data, D: RetractingTarget<T>> Sink<T> for Retracting<D> {
 }
 
 macro_rules! holding_sinks {
-    ($($(#[$doc:meta])* $name:ident holds $item:ty, $guarantee:ident, |$records:ident| $items:expr;)*) => {$(
+    ($($(#[$doc:meta])* $name:ident holds $item:ty, $guarantee:ident, |$records:ident| $items:expr, |$held:pat_param| $record:expr;)*) => {$(
         $(#[$doc])*
         #[derive(Clone)]
         pub struct $name<F>(F);
 
         impl<F> $name<F> {
-            /// A sink that hands each batch to `deliver`, once no failure can take it back.
+            /// A sink that hands each batch to `deliver`, once no failure can take it back. That
+            /// may deliver nothing, and say which records are [refused](Failure::refused).
             pub fn new<T, Fut>(deliver: F) -> Self
             where
                 F: Fn(Vec<$item>) -> Fut,
@@ -260,7 +264,11 @@ macro_rules! holding_sinks {
             }
 
             async fn commit(&self, _: &mut Self::Writer, _: BatchId, token: &Self::Token) -> Done {
-                (self.0)(token.clone()).await
+                if token.is_empty() { Ok(()) } else { (self.0)(token.clone()).await }
+            }
+
+            fn withdraw(&self, token: &Self::Token, refused: &[usize]) -> Option<(Self::Token, Vec<String>)> {
+                Some(without(token, refused, |$held| codec::preview($record)))
             }
 
             fn guarantee(&self) -> Guarantee {
@@ -291,7 +299,7 @@ holding_sinks! {
     /// assert_eq!(receiver.try_iter().flatten().collect::<Vec<_>>(), [1, 2, 3]);
     /// # Ok::<(), standfast::Error>(())
     /// ```
-    WriteAhead holds T, AtLeastOnce, |records| records.iter().cloned();
+    WriteAhead holds T, AtLeastOnce, |records| records.iter().cloned(), |record| record;
 
     /// A [`WriteAhead`] sink that gives each record a stable id. It is exactly once if the
     /// destination ignores an id that it has seen.
@@ -300,7 +308,7 @@ holding_sinks! {
     /// tell that the destination holds later output. It then delivers those records again under
     /// new ids, and an old copy may give a new record an id that the destination has seen.
     Idempotent holds (RecordId, T), ExactlyOnce,
-        |records| records.with_ids().map(|(id, record)| (id, record.clone()));
+        |records| records.with_ids().map(|(id, record)| (id, record.clone())), |(_, record)| record;
 }
 
 /// Calls a function on each record as soon as the task's followers hold it.

@@ -3,24 +3,73 @@
 use serde::Serialize;
 
 use crate::base::codec;
-use crate::base::data::Data;
+use crate::base::data::{Data, without_zero_fraction};
 use crate::base::failure::Failure;
+use crate::dataflow::endpoint::Records;
 
-pub(super) fn encode(record: &impl Serialize) -> Result<String, Failure> {
-    codec::measure(record).map_err(Failure::fatal)?;
-    serde_json::to_string(record)
-        .map_err(|error| Failure::fatal(error).context("a record has no JSON form"))
+pub(super) fn encode(record: &impl Serialize) -> Result<String, String> {
+    codec::measure(record).map_err(|error| error.to_string())?;
+    let text = serde_json::to_string(record).map_err(|it| format!("it has no JSON form: {it}"))?;
+    if text.contains("null") && !codec::is_finite(record) {
+        return Err("it holds NaN or an infinity, which JSON would turn into null".to_owned());
+    }
+    Ok(text)
+}
+
+/// Each record in the form that `encode` gives it, or the refusal of all that have none.
+pub(super) fn encode_all<T: Data, U>(
+    records: &Records<T>,
+    encode: impl Fn(&T) -> Result<U, String>,
+) -> Result<Vec<U>, Failure> {
+    let (mut encoded, mut refused) = (Vec::new(), Vec::new());
+    for (index, record) in records.iter().enumerate() {
+        match encode(record) {
+            Ok(one) => encoded.push(one),
+            Err(cause) => refused.push((index, cause)),
+        }
+    }
+    if refused.is_empty() { Ok(encoded) } else { Err(Failure::refused(refused)) }
 }
 
 pub(super) fn decode<T: Data>(text: &[u8]) -> Result<T, String> {
-    let record = serde_json::from_slice(text).map_err(|error| {
-        // Its own line number is nearly always 1, which would only mislead.
-        let message = error.to_string();
-        let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
-        format!("{cause} at column {}", error.column())
+    let record = serde_json::from_slice(text).or_else(|error| {
+        let again =
+            with_whole_numbers(text).and_then(|text| serde_json::from_slice(text.as_bytes()).ok());
+        again.ok_or_else(|| explain(&error, text))
     })?;
     codec::measure(&record).map_err(|error| error.to_string())?;
     Ok(record)
+}
+
+fn explain(error: &serde_json::Error, text: &[u8]) -> String {
+    // Its own line number is nearly always 1, which would only mislead.
+    let message = error.to_string();
+    let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
+    let cause = format!("{cause} at column {}", error.column());
+    match text.trim_ascii_start().starts_with(b"[") {
+        true => {
+            cause
+                + "; this is a JSON array, and if it holds the records, give them one by one (`jq -c '.[]'`)"
+        }
+        false => cause,
+    }
+}
+
+/// `text` with each number like `12.0` written as `12`, if it has any.
+fn with_whole_numbers(text: &[u8]) -> Option<String> {
+    let (mut in_string, mut escaped, mut whole) = (false, false, String::new());
+    for piece in
+        str::from_utf8(text).ok()?.split_inclusive(|it: char| !it.is_ascii_digit() && it != '.')
+    {
+        let (number, after) = piece
+            .split_at(piece.trim_end_matches(|it: char| !it.is_ascii_digit() && it != '.').len());
+        let is_bare = !in_string && !after.starts_with(['e', 'E']);
+        whole.extend([if is_bare { without_zero_fraction(number) } else { number }, after]);
+        escaped &= number.is_empty();
+        in_string ^= after == "\"" && !escaped;
+        escaped = after == "\\" && !escaped;
+    }
+    (whole.len() < text.len()).then_some(whole)
 }
 
 /// The record in a message. If there is none, `batch` gets a poison record.

@@ -28,6 +28,17 @@ pub use self::nats::{JetStreamSink, JetStreamSource, Nats};
 pub use self::postgres::PostgresSink;
 use crate::base::failure::Failure;
 
+/// The `held` records but for those at the sorted indices `refused`, and those as text.
+fn without<T: Clone>(
+    held: &[T],
+    refused: &[usize],
+    show: impl Fn(&T) -> String,
+) -> (Vec<T>, Vec<String>) {
+    let kept = held.iter().enumerate().filter(|(index, _)| refused.binary_search(index).is_err());
+    let shown = refused.iter().filter_map(|&index| held.get(index)).map(show);
+    (kept.map(|(_, record)| record.clone()).collect(), shown.collect())
+}
+
 /// Runs work that blocks off the worker thread.
 async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Failure> + Send + 'static,

@@ -56,7 +56,7 @@ fn the_names_in_positions_and_tokens_are_pinned() {
     codec::assert_pinned::<RecordId>("record-id-1");
     #[cfg(feature = "nats")]
     {
-        codec::assert_pinned::<<JetStreamSource<u8> as Source>::Position>("nats-position-1");
+        codec::assert_pinned::<<JetStreamSource<u8> as Source>::Position>("nats-position-2");
         codec::assert_pinned::<<JetStreamSink as Sink<u8>>::Token>("nats-token-1");
     }
     #[cfg(feature = "kafka")]

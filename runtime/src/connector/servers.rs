@@ -11,6 +11,37 @@ impl Recovery {
         former.chain([self.part.index()]).collect()
     }
 
+    /// Refuses a destination that has lost output of `task`, of which it `holds` this batch last,
+    /// whole or not.
+    #[cfg(any(feature = "nats", feature = "postgres"))]
+    pub(super) fn check_not_behind(
+        &self,
+        task: usize,
+        holds: Option<(BatchId, bool)>,
+    ) -> Result<(), Failure> {
+        let holds = holds.filter(|it| it.0.job == self.job);
+        let Some(committed) =
+            self.committed.iter().find(|it| it.task == task && Some((**it, true)) > holds)
+        else {
+            return Ok(());
+        };
+        let from = holds.map_or("the start".to_owned(), |(last, is_whole)| {
+            format!("{} batch {last}", if is_whole { "after" } else { "within" })
+        });
+        let gap = format!(
+            "it lacks output that the job has committed, from {from} up to batch {committed}, as if \
+             it was restored from a backup"
+        );
+        if !self.accepts_rollback {
+            return Err(Failure::fatal(
+                gap + "; set `output.accept_rollback` to go on without that, \
+                 and with it `checkpoint.restore` to write it again from a savepoint that is no newer than the backup",
+            ));
+        }
+        tracing::warn!(sink = self.name, "{gap}");
+        Ok(())
+    }
+
     /// Refuses a destination whose last batch shows that it does not go with the store.
     pub(super) fn check_last(&self, last: BatchId) -> Result<(), Failure> {
         if last.job != self.job && !self.accepts_rollback {

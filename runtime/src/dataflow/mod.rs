@@ -8,4 +8,5 @@ pub(crate) mod graph;
 pub(crate) mod logic;
 pub(crate) mod operator;
 pub(crate) mod shape;
+pub(crate) mod signature;
 pub(crate) mod state;

@@ -8,6 +8,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use standfast_replication::{TaskId, TaskSpec};
 
+use super::signature::Signature;
 use crate::base::config::{Commit, Mode};
 use crate::base::data::{KEY_GROUPS, Part};
 
@@ -44,6 +45,8 @@ pub(crate) struct OperatorShape {
     pub(crate) parallelism: usize,
     pub(crate) mode: Mode,
     pub(crate) standbys: usize,
+    /// Stored format 1 has none.
+    pub(crate) signature: Option<Signature>,
 }
 
 impl OperatorShape {
@@ -70,7 +73,7 @@ impl Shape {
         self.operators.iter().position(|operator| operator.name == name)
     }
 
-    /// Whether the two differ in nothing but parallelism, modes and standbys.
+    /// Whether the two differ in nothing but parallelism, modes, standbys and signatures.
     pub(crate) fn has_graph_of(&self, other: &Self) -> bool {
         self.first_difference(other).is_none()
     }
@@ -81,12 +84,20 @@ impl Shape {
             parallelism: 1,
             mode: Mode::None,
             standbys: 0,
+            signature: None,
             ..operator.clone()
         };
         let mut pairs = self.operators.iter().zip(&other.operators);
         let same = pairs.position(|(ours, theirs)| bare(ours) != bare(theirs));
         let same = same.unwrap_or(self.operators.len().min(other.operators.len()));
         self.operators.get(same).or(other.operators.get(same)).map(|operator| &*operator.name)
+    }
+
+    /// The first operator of the same graph whose types or parameters differ.
+    #[cfg(feature = "cluster")]
+    pub(crate) fn first_other_signature(&self, other: &Self) -> Option<&str> {
+        let mut pairs = self.operators.iter().zip(&other.operators);
+        pairs.find(|(ours, theirs)| ours.signature != theirs.signature).map(|(it, _)| &*it.name)
     }
 
     /// Whether this shape has the edge that is input `edge` of `other`'s operator `to`.

@@ -392,3 +392,58 @@ async fn a_file_that_is_replaced_under_a_job_is_noticed_at_the_next_failover() {
     running.faults().kill_primary("numbers").await.unwrap();
     assert_says(within(running.wait()).await.unwrap_err(), &["does not begin with them"]);
 }
+
+#[tokio::test]
+async fn case_45_a_header_that_comes_again_is_passed_over_or_named() {
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+    struct Person {
+        name: String,
+        town: Option<String>,
+    }
+    let names = async |text: &str| {
+        let (people, _) = read(text, CsvSource::<Person>::new, Poison::Fail).await?;
+        Ok::<_, standfast::Error>(Vec::from_iter(people.into_iter().map(|it| it.name)))
+    };
+    for again in ["name,town", "\u{feff}name,town", "\u{feff}\"Name\",\"Town\""] {
+        let text = format!("name,town\nada,x\n{again}\nname,y\n");
+        assert_eq!(names(&text).await.unwrap(), ["ada", "name"]);
+    }
+    let turned = names("name,town\nada,x\ntown,name\ny,bob\n").await.unwrap_err();
+    assert_says(turned, &["sales.txt:3", "another order"]);
+    assert_says(
+        names("name\nada\nname\nbob\n").await.unwrap_err(),
+        &["sales.txt:3", "header again"],
+    );
+    assert_eq!(names("name\nada\nName\n").await.unwrap(), ["ada", "Name"]);
+
+    let joined = read("\u{feff}1\n\u{feff}2\n", JsonLinesSource::<u8>::new, Poison::Fail).await;
+    assert_eq!(joined.unwrap().0, [1, 2]);
+}
+
+#[tokio::test]
+async fn case_49_a_whole_number_may_have_a_fraction_of_zero_and_an_array_is_called_one() {
+    type Row = (String, u64, Option<i8>, bool);
+    let csv =
+        read("a,b,c,d\n1.0,9007199254740993.0,-3.00,True\n", CsvSource::<Row>::new, Poison::Fail);
+    let json = read(
+        r#"["1.0", 9007199254740993.0, -3.00, true]"#,
+        JsonLinesSource::<Row>::new,
+        Poison::Fail,
+    );
+    for rows in [csv.await, json.await] {
+        assert_eq!(rows.unwrap().0, [("1.0".to_owned(), 9_007_199_254_740_993, Some(-3), true)]);
+    }
+    let escaped =
+        read(r#"["\"2.0\\", 1.0, null, false]"#, JsonLinesSource::<Row>::new, Poison::Fail);
+    assert_eq!(escaped.await.unwrap().0[0].0, "\"2.0\\");
+    let csv = read("item_name,count\ntea,2.50\n", CsvSource::<Sale>::new, Poison::Fail);
+    assert_says(csv.await.unwrap_err(), &["`count` is \"2.50\""]);
+    assert!(read("2.50", JsonLinesSource::<u8>::new, Poison::Fail).await.is_err());
+
+    for text in
+        ["[\n{\"item_name\":\"tea\",\"count\":2}\n]\n", "[{\"item_name\":\"tea\",\"count\":2}]"]
+    {
+        let refused = read(text, JsonLinesSource::<Sale>::new, Poison::Fail).await.unwrap_err();
+        assert_says(refused, &["sales.txt:1", "a JSON array"]);
+    }
+}

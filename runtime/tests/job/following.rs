@@ -223,3 +223,68 @@ async fn a_numbered_neighbour_is_not_read_as_a_rotated_file() {
     let _running = log.start().await;
     log.has(0..9).await;
 }
+
+#[tokio::test]
+async fn case_43_the_hole_that_a_writer_leaves_after_a_truncation_is_not_text() {
+    let log = Log::new();
+    let mut writer = File::options().write(true).open(log.path("app.log")).unwrap();
+    let mut running = log.start().await;
+    for round in 0..3 {
+        (3 * round..3 * round + 3).for_each(|number| writeln!(writer, "{number}").unwrap());
+        log.has(0..3 * round + 3).await;
+        if round == 1 {
+            running.stop().await.unwrap();
+            running = log.start().await;
+        }
+        log.rotate(true);
+    }
+}
+
+#[cfg(unix)]
+#[tokio::test]
+async fn case_44_through_a_link_each_line_comes_once_or_the_job_fails() {
+    let point = |log: &Log, run: u32| {
+        fs::create_dir(log.path(&format!("run{run}"))).unwrap();
+        log.append(&format!("run{run}/out.log"), "");
+        std::os::unix::fs::symlink(format!("run{run}/out.log"), log.path("link")).unwrap();
+        fs::rename(log.path("link"), log.path("app.log")).unwrap();
+    };
+    let log = Log::new();
+    point(&log, 1);
+    log.start().await.stop().await.unwrap();
+    log.write(0..3);
+    let running = log.start().await;
+    log.has(0..3).await;
+    log.write(3..6);
+    point(&log, 2);
+    log.write(6..9);
+    log.has(0..9).await;
+    running.stop().await.unwrap();
+
+    // What the link points to is rotated in its own folder.
+    log.write(9..12);
+    fs::rename(log.path("run2/out.log"), log.path("run2/out.log.1")).unwrap();
+    log.write(12..15);
+    let running = log.start().await;
+    log.has(0..15).await;
+
+    // The link is turned twice between two looks.
+    fs::create_dir(log.path("run3")).unwrap();
+    log.append("run3/out.log", "15\n");
+    point(&log, 4);
+    log.write(16..17);
+    assert_says(within(running.wait()).await.unwrap_err(), &["run3/out.log", "skip_gaps"]);
+
+    // It is turned while the job is down, before any line was read.
+    let log = Log::new();
+    point(&log, 1);
+    let running = log.start().await;
+    until(|| running.snapshot().tasks[0].state_rows > 0 && running.report().checkpoints > 10).await;
+    running.stop().await.unwrap();
+    log.write(0..3);
+    point(&log, 2);
+    assert_says(
+        failure(log.job(|source| source), log.config()).await,
+        &["another file", "skip_gaps"],
+    );
+}

@@ -69,7 +69,7 @@ impl Crate {
     }
 
     /// The module that defines what `path` names, whoever exports it again.
-    fn home(&self, path: &[String]) -> Name {
+    fn home(&self, path: &[String], paths: &BTreeMap<&Name, Vec<Name>>) -> Name {
         let (mut path, mut seen) = (path.to_vec(), BTreeSet::new());
         loop {
             let known = (0..=path.len()).rfind(|&end| self.0.contains_key(&path[..end])).unwrap();
@@ -79,7 +79,7 @@ impl Crate {
                     .split_last()
                     .is_some_and(|(last, within)| Some(last) == path.get(known) && within != module)
             };
-            match self.paths(&module).into_iter().find(is_origin) {
+            match paths[&module].iter().find(|it| is_origin(it)).cloned() {
                 // A macro names itself by the path under which it is exported again.
                 Some(origin) if known < path.len() && seen.insert(origin.clone()) => path = origin,
                 _ => return module,
@@ -93,9 +93,10 @@ impl Crate {
             let fork = from.iter().zip(&to).position(|(from, to)| from != to)?;
             Some((from[..=fork].to_vec(), to[..=fork].to_vec()))
         };
-        let of =
-            |from| self.paths(from).into_iter().filter_map(move |to| beside(from, self.home(&to)));
-        self.0.keys().flat_map(of).collect()
+        let paths: BTreeMap<_, _> =
+            self.0.keys().map(|module| (module, self.paths(module))).collect();
+        let pairs = paths.iter().flat_map(|(from, all)| all.iter().map(move |to| (from, to)));
+        pairs.filter_map(|(from, to)| beside(from, self.home(to, &paths))).collect()
     }
 
     /// The imports that lie on circles.

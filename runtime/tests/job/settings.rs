@@ -53,3 +53,23 @@ async fn a_file_with_a_byte_order_mark_and_windows_line_ends_sets_modes_for_each
     running.faults().kill_primary(("chain", 2)).await.unwrap();
     assert_eq!((running.report().failovers, running.report().rollbacks), (1, 1));
 }
+
+#[test]
+fn case_49_a_choice_may_be_in_any_case_and_a_count_may_end_in_zeros() {
+    let read = |toml| format!("{:?}", Config::from_toml(toml).unwrap());
+    let clean = read("parallelism = 2\nfuse = false\nreplication.mode = 'upstream-backup'");
+    assert_eq!(
+        read("parallelism = 2.0\nfuse = 'False'\nreplication.mode = 'UPSTREAM_BACKUP'"),
+        clean
+    );
+    assert!(Config::from_toml("parallelism = 2.5").is_err());
+}
+
+#[test]
+fn case_59_an_item_of_a_list_keeps_its_comma() {
+    let parsed = Config::from_toml("checkpoint.drop_state = ['a, b', 'c']").unwrap();
+    assert_eq!(
+        format!("{parsed:?}"),
+        format!("{:?}", Config::new().drop_state("a, b").drop_state("c"))
+    );
+}

@@ -9,6 +9,7 @@ use standfast::{
 
 use crate::support::*;
 
+const LATEST: u32 = 2;
 const RECORDS: u64 = 400;
 
 fn sample(version: u32) -> PathBuf {
@@ -45,14 +46,16 @@ fn settings(store: &Path) -> Config {
 }
 
 #[tokio::test]
-async fn a_store_of_format_1_opens_whole_from_its_journals_and_from_its_savepoint() {
+async fn a_store_of_each_format_opens_whole_from_its_journals_and_from_its_savepoint() {
     let sum = |key: u64| {
         let links = expected_chain(0..RECORDS).into_iter().filter(|link| link.0 % 5 == key);
         (format!("key {key}"), 0, links.fold(0u64, |sum, link| sum.wrapping_add(link.1)))
     };
-    for (savepoint, parallelism) in [(false, 2), (false, 3), (true, 2), (true, 5)] {
+    let ways = [(false, 2), (false, 3), (true, 2), (true, 5)];
+    for (version, (savepoint, parallelism)) in (1..=LATEST).flat_map(|it| ways.map(|way| (it, way)))
+    {
         let (store, tap) = (tempfile::tempdir().unwrap(), Tap::default());
-        copy_folder(&sample(1), store.path());
+        copy_folder(&sample(version), store.path());
         tap.open_to(RECORDS).end();
         let (job, output) = job(&tap, &Flag::default());
         let config = settings(store.path()).parallelism(parallelism);
@@ -85,7 +88,7 @@ async fn a_later_format_is_refused_by_its_version() {
 #[tokio::test]
 #[ignore = "not a test: run it once for each new version of the format"]
 async fn write_the_sample_of_a_new_format() {
-    let (folder, tap, stalled) = (sample(1), Tap::default(), Flag::default());
+    let (folder, tap, stalled) = (sample(LATEST), Tap::default(), Flag::default());
     assert!(!folder.exists(), "a released sample must stay as it is");
     stalled.set(true);
     let running = job(&tap, &stalled).0.start(settings(&folder)).await.unwrap();

@@ -294,8 +294,13 @@ pub struct Disk {
     objects: Arc<Memory>,
     pub stalled: Flag,
     pub full: Flag,
+    /// As `full`, but the small files of the supervisor still fit.
+    pub full_of_state: Flag,
     pub refused: Counter,
     pub journal_bytes: Counter,
+    pub journal_reads: Counter,
+    /// While this is set, a savepoint is stored and then said to have been there before.
+    pub repeats_savepoints: Flag,
 }
 
 impl Disk {
@@ -306,7 +311,7 @@ impl Disk {
 
     fn admit(&self, name: &str, bytes: &[u8]) -> std::io::Result<()> {
         self.stalled.block_while_set();
-        if self.full.is_set() {
+        if self.full.is_set() || (self.full_of_state.is_set() && name.starts_with("state/")) {
             self.refused.add(1);
             return Err(std::io::ErrorKind::StorageFull.into());
         }
@@ -317,6 +322,7 @@ impl Disk {
 
 impl Store for Disk {
     fn get<'a>(&'a self, name: &'a str) -> StoreFuture<'a, Option<Vec<u8>>> {
+        self.journal_reads.add(name.starts_with("journal/").into());
         self.objects.get(name)
     }
 
@@ -330,7 +336,8 @@ impl Store for Disk {
     fn create<'a>(&'a self, name: &'a str, bytes: Vec<u8>) -> StoreFuture<'a, bool> {
         Box::pin(async move {
             self.admit(name, &bytes)?;
-            self.objects.create(name, bytes).await
+            let is_repeated = name.starts_with("savepoints/") && self.repeats_savepoints.is_set();
+            Ok(self.objects.create(name, bytes).await? && !is_repeated)
         })
     }
 

@@ -126,3 +126,45 @@ async fn an_idle_source_does_not_hold_back_one_that_ended_before_it_fell_idle() 
     windows.holds(1).await;
     assert_eq!(windows.visible(), [(0, 1)]);
 }
+
+#[tokio::test]
+async fn case_46_without_a_setting_the_health_says_what_the_last_window_waits_for() {
+    let (job, windows) = (Job::new("test"), Vault::new());
+    let (input, times) = job.input("times");
+    count(times, Watermarks::ordered().idle_after(ms(10)), &windows, &Vault::new());
+    let running = job.start(config(Mode::Passive).monitor_slack(ms(100))).await.unwrap();
+    send(&input, [0, 11, 12]).await;
+    let says = |note: &String| note.contains("count[0] is idle") && note.contains("advance_after");
+    until(|| running.snapshot().health.notes.iter().any(says)).await;
+    assert_eq!(windows.visible(), [(0, 1)]);
+}
+
+#[tokio::test]
+async fn case_46_time_goes_on_while_all_input_is_quiet_through_failovers_and_a_restore() {
+    for &mode in Mode::ALL {
+        let (disk, tap, windows) = (Disk::default(), Tap::default(), Vault::new());
+        for (life, expected) in
+            [(1, &[(0, 1), (1000, 2)][..]), (2, &[(0, 1), (1000, 2), (3_600_000, 1)])]
+        {
+            let job = Job::new("test");
+            let time =
+                |number: &u64| Timestamp::from_millis([0, 1100, 1500, 3_600_700][*number as usize]);
+            job.source("numbers", tap.clone())
+                .event_time(Watermarks::ordered().advance_after(ms(50)), time)
+                .key_by(|_| 0)
+                .window(Window::tumbling(ms(1000)))
+                .aggregate("count", |count: &mut u64, _| *count += 1)
+                .map(|window| (window.start.as_millis(), window.value))
+                .sink("windows", windows.sink());
+            tap.open_to(2 + life);
+            let running = disk
+                .start(job, config(mode).fuse(mode != Mode::Active).parallelism(2))
+                .await
+                .unwrap();
+            kill_each_task(&running).await;
+            windows.holds(expected.len()).await;
+            assert_eq!(running.stop().await.unwrap().late, 0);
+            assert_eq!(windows.visible(), expected, "{mode}");
+        }
+    }
+}

@@ -107,7 +107,8 @@ impl Job {
         version: u32,
         migrate: impl Fn(Old) -> New + Send + Sync + 'static,
     ) {
-        let migration = Arc::new(move |old: &[u8]| codec::encode(&migrate(codec::decode(old)?)));
+        let migration =
+            Arc::new(move |old: &[u8]| codec::encode(&migrate(codec::decode_data(old)?)));
         let mut graph = self.draft.0.lock();
         graph.migrations.entry(operator.to_owned()).or_default().insert(version, migration);
     }

@@ -17,6 +17,7 @@ use crate::dataflow::operator::{
     IntervalJoin, Operator, OperatorLogic, StatefulMap, Window, WindowJoin, Wired,
 };
 use crate::dataflow::shape::Role;
+use crate::dataflow::signature::Signature;
 use crate::dataflow::state::{AnyTable, BroadcastState, Declare, SharedTable, State};
 
 /// Records of the type `T`, grouped by a key `K`. All records of one key go to one task.
@@ -34,13 +35,15 @@ use crate::dataflow::state::{AnyTable, BroadcastState, Declare, SharedTable, Sta
 pub struct Keyed<K, T> {
     pairs: Stream<(K, T)>,
     expiry: Option<Expiry>,
+    /// What is known of the next operator.
+    signature: Signature,
 }
 
 impl<T: Data> Stream<T> {
     /// Groups records by a key, so that each key has state of its own.
     pub fn key_by<K: Key>(self, key_of: impl Fn(&T) -> K + Send + Sync + 'static) -> Keyed<K, T> {
         let pair = Arc::new(move |record| Some((key_of(&record), record)));
-        let step = move |_: &str, next: AnyNext| match next.into_edge::<(K, T), ByKey>() {
+        let step = move |_: &str, next: AnyNext| match next.into_edge::<(K, T), ByKey<K>>() {
             Ok(edge) => AnyNext::new::<T>(FilterMap::new(&pair, edge)),
             Err(next) => AnyNext::new::<T>(FilterMap::new(&pair, next)),
         };
@@ -80,7 +83,12 @@ impl<K: Key, T: Data> Stream<(K, T)> {
 
 impl<K: Key, T: Data> Keyed<K, T> {
     fn new(pairs: Stream<(K, T)>) -> Self {
-        Self { pairs, expiry: None }
+        Self { pairs, expiry: None, signature: Signature::default() }
+    }
+
+    /// Says that the next operator is a window or a join. See [`Signature`].
+    pub(super) fn signed(self, kind: String, spans: &[(&str, Duration)]) -> Self {
+        Self { signature: Signature::built_in(kind, spans), ..self }
     }
 
     /// Makes the next operator drop the state, maps and lists of keys that have fallen silent.
@@ -157,7 +165,7 @@ impl<K: Key, T: Data> Keyed<K, T> {
         let table = state.name;
         let shared = move || Some(Box::new(SharedTable::<I, V>::new(table)) as Box<dyn AnyTable>);
         let wire = Wire::keyed::<Broadcast<K, T, I, V>>();
-        add_operator(input, name, operator, self.expiry, shared, wire)
+        add_operator(input, name, operator, (self.expiry, self.signature), shared, wire)
     }
 
     fn operate<O: Operator<Key = K, In = T>>(
@@ -166,14 +174,14 @@ impl<K: Key, T: Data> Keyed<K, T> {
         operator: O,
         wire: Wire,
     ) -> Stream<O::Out> {
-        add_operator(self.pairs, name, operator, self.expiry, || None, wire)
+        add_operator(self.pairs, name, operator, (self.expiry, self.signature), || None, wire)
     }
 
     /// The records of both streams, for an operator with two inputs that share each key's state.
     pub fn connect<U: Data>(self, other: Keyed<K, U>) -> Keyed<K, Either<T, U>> {
         let left = self.pairs.glue(|(key, record)| Some((key, Either::Left(record))));
         let right = other.pairs.glue(|(key, record)| Some((key, Either::Right(record))));
-        Keyed { pairs: left.merge(right), expiry: self.expiry.or(other.expiry) }
+        Keyed { expiry: self.expiry.or(other.expiry), ..Keyed::new(left.merge(right)) }
     }
 
     /// Pairs each record with those of `other` that have its key and are in its window.
@@ -185,7 +193,8 @@ impl<K: Key, T: Data> Keyed<K, T> {
     ) -> Stream<(T, U)> {
         let both = self.connect(other);
         both.check_window(name, window);
-        both.process(name, WindowJoin(window, PhantomData))
+        both.signed(format!("a join of {}", window.describe()), &[])
+            .process(name, WindowJoin(window, PhantomData))
     }
 
     /// Pairs each record with those of `other` that have its key, and a time from `before` earlier
@@ -217,7 +226,8 @@ impl<K: Key, T: Data> Keyed<K, T> {
     ) -> Stream<(T, U)> {
         let both = self.connect(other);
         both.check_timed(name);
-        both.process(name, IntervalJoin { before, after, types: PhantomData })
+        both.signed("an interval join".to_owned(), &[("before", before), ("after", after)])
+            .process(name, IntervalJoin { before, after, types: PhantomData })
     }
 
     /// As [`Stream::map_async`], but results keep their order only within each key.
@@ -256,6 +266,7 @@ impl<K: Key, T: Data> Keyed<K, T> {
         let mut vertex =
             Vertex::new::<U>(name, VertexKind::Head(Role::Async, logic), &self.pairs.tails, wire);
         vertex.function = Some(replaceable);
+        vertex.signature = self.signature.with::<K>().with::<T>();
         self.pairs.draft.add(vertex, self.pairs.timed)
     }
 
@@ -281,7 +292,7 @@ fn add_operator<O: Operator, W: Wired<O::Key, O::In>>(
     input: Stream<W>,
     name: &str,
     operator: O,
-    expiry: Option<Expiry>,
+    (expiry, mut signature): (Option<Expiry>, Signature),
     shared: impl Fn() -> Option<Box<dyn AnyTable>> + Send + Sync + 'static,
     wire: Wire,
 ) -> Stream<O::Out> {
@@ -298,6 +309,10 @@ fn add_operator<O: Operator, W: Wired<O::Key, O::In>>(
             input.draft.mistake(name, message);
         }
     }
+    signature.expiry = expiry.map(|expiry| (expiry.after, expiry.event));
+    signature = signature.with::<O::Key>().with::<O::In>().with::<O::State>();
+    signature = declared.collections.iter().fold(signature, |all, table| table.sign(all));
+    signature = shared().iter().fold(signature, |all, table| table.sign(all));
     let operator = Arc::new(operator);
     let logic: MakeLogic = Arc::new(move |setup, next| {
         Box::new(OperatorLogic::<O, W>::new(
@@ -310,12 +325,12 @@ fn add_operator<O: Operator, W: Wired<O::Key, O::In>>(
     });
     let vertex =
         Vertex::new::<O::Out>(name, VertexKind::Head(Role::Operator, logic), &input.tails, wire);
-    input.draft.add(vertex, input.timed)
+    input.draft.add(Vertex { signature, ..vertex }, input.timed)
 }
 
 impl<K, T> Clone for Keyed<K, T> {
     fn clone(&self) -> Self {
-        Self { pairs: self.pairs.clone(), expiry: self.expiry }
+        Self { pairs: self.pairs.clone(), expiry: self.expiry, signature: self.signature.clone() }
     }
 }
 

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::Draft;
 use crate::api::handles::Output;
 use crate::base::data::Data;
+use crate::dataflow::signature::Signature;
 
 use crate::base::time::Timestamp;
 use crate::connector::Closure;
@@ -166,8 +167,8 @@ impl<T: Data> Stream<T> {
     /// there. Their order is lost.
     pub fn rebalance(self, name: &str) -> Self {
         let kind = VertexKind::Head(Role::Relay, VertexKind::relay::<T>());
-        self.draft
-            .add(Vertex::new::<T>(name, kind, &self.tails, Wire::rebalance::<T>()), self.timed)
+        let vertex = Vertex::new::<T>(name, kind, &self.tails, Wire::rebalance::<T>());
+        self.draft.add(Vertex { signature: Signature::default().with::<T>(), ..vertex }, self.timed)
     }
 
     /// Ends the stream in a sink.

@@ -72,7 +72,9 @@ impl<K: Key, T: Data> Windows<K, T> {
     ) -> Stream<Either<Windowed<K, A>, T>> {
         let Self { keyed, window, lateness } = self;
         keyed.check_window(name, window);
-        keyed.process(name, Aggregate { window, lateness, add, types: PhantomData })
+        keyed
+            .signed(window.describe(), &[("allow_lateness", lateness)])
+            .process(name, Aggregate { window, lateness, add, types: PhantomData })
     }
 }
 
@@ -135,6 +137,9 @@ impl<K: Key, T: Data> SessionWindows<K, T> {
         if gap < Duration::from_millis(1) {
             keyed.mistake(name, "a session's gap must be at least 1 ms");
         }
-        keyed.process(name, Sessions { gap, lateness, add, merge, types: PhantomData })
+        let kind = format!("sessions with a gap of {} ms", gap.as_millis());
+        keyed
+            .signed(kind, &[("allow_lateness", lateness)])
+            .process(name, Sessions { gap, lateness, add, merge, types: PhantomData })
     }
 }

@@ -33,8 +33,8 @@ impl FrameKind {
     /// holds. That of a greeting never does, so that nodes can always tell why they differ.
     pub(crate) const fn version(self) -> u16 {
         match self {
-            Self::Record => 1,
-            Self::Manifest => 1,
+            Self::Record => 2,
+            Self::Manifest => 2,
             Self::Rows => 1,
             Self::InFlight => 1,
             Self::Journal => 1,
@@ -42,7 +42,7 @@ impl FrameKind {
             Self::Identity => 1,
             Self::Member => 1,
             Self::Greeting => 1,
-            Self::Message => 1,
+            Self::Message => 2,
         }
     }
 }

@@ -3,23 +3,28 @@
 //! Values are MessagePack with named fields: the compact form misreads reordered fields without
 //! a word. Bytes are checked for length and depth before a decoder sees them.
 
+mod addresses;
+mod fit;
 mod frame;
-#[cfg(test)]
 mod outline;
 mod packet;
+mod round_trip;
 mod scan;
 mod walk;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub(crate) use self::fit::Leeway;
 pub(crate) use self::frame::{FrameKind, MAGIC, frame, unframe};
 #[cfg(feature = "cluster")]
 pub(crate) use self::frame::{HEADER_BYTES, body_bytes};
 #[cfg(test)]
 pub(crate) use self::outline::assert_pinned;
+pub(crate) use self::outline::outline;
 pub use self::packet::Packet;
-pub(crate) use self::walk::{digest, heap_bytes, measure, weigh};
+pub(crate) use self::round_trip::is_plain;
+pub(crate) use self::walk::{digest, heap_bytes, is_finite, measure, weigh};
 use crate::base::error::{Error, ErrorKind, Result, excerpt};
 
 pub(crate) fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Vec<u8>> {
@@ -36,9 +41,15 @@ pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     rmp_serde::from_slice(bytes).map_err(encoding)
 }
 
+/// As [`decode`], for what may hold a user's types.
+pub(crate) fn decode_data<T: Serialize + DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    decode(bytes).or_else(|error| addresses::decode(bytes).ok_or(error))
+}
+
 /// The digest of `value`, if it would have the same one after being stored.
 pub(crate) fn check_survives<T: Serialize + DeserializeOwned>(value: &T) -> Result<u64> {
-    let restored = decode::<T>(&encode(value)?).map_err(|error| error.within(preview(value)))?;
+    let restored =
+        decode_data::<T>(&encode(value)?).map_err(|error| error.within(preview(value)))?;
     if digest(&restored) != digest(value) {
         let (before, after) = (preview(value), preview(&restored));
         return Err(encoding(format!("{before} is read back as another value, {after}")));

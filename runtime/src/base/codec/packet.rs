@@ -8,15 +8,28 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_bytes::ByteBuf;
 
+use super::fit::{self, Leeway};
+use super::round_trip;
 use crate::base::error::{Result, fail};
 
 trait Typed: Any + Send + Sync {
     fn encode(&self) -> Result<Vec<u8>>;
+    fn check(&self, packet: &Packet) -> Result<()>;
+    /// The name of its type, and of what that holds.
+    fn names(&self) -> (&'static str, &'static str);
 }
 
-impl<T: Serialize + Send + Sync + 'static> Typed for T {
+impl<T: Serialize + DeserializeOwned + Send + Sync + 'static> Typed for T {
     fn encode(&self) -> Result<Vec<u8>> {
         super::encode(self)
+    }
+
+    fn check(&self, packet: &Packet) -> Result<()> {
+        if round_trip::is_plain::<T>() { Ok(()) } else { round_trip::check(self, packet.bytes()?) }
+    }
+
+    fn names(&self) -> (&'static str, &'static str) {
+        (type_name::<T>(), round_trip::contents::<T>())
     }
 }
 
@@ -31,26 +44,59 @@ enum Form {
 pub struct Packet(Arc<Form>);
 
 impl Packet {
-    pub(crate) fn new<T: Serialize + Send + Sync + 'static>(value: T) -> Self {
+    pub(crate) fn new<T: Serialize + DeserializeOwned + Send + Sync + 'static>(value: T) -> Self {
         Self(Arc::new(Form::Typed(Box::new(value), OnceLock::new())))
     }
 
     pub(crate) fn get<T: Serialize + DeserializeOwned + Send + Sync + 'static>(
         &self,
     ) -> Result<&T> {
-        let value: &dyn Any = match &*self.0 {
+        let value: &dyn Typed = match &*self.0 {
             Form::Typed(value, _) => &**value,
             Form::Encoded(bytes, decoded) => match decoded.get() {
                 Some(value) => &**value,
                 None => {
-                    let value = super::decode::<T>(bytes)?;
+                    let value = super::decode_data::<T>(bytes)?;
                     &**decoded.get_or_init(|| Box::new(value))
                 }
             },
         };
-        match value.downcast_ref() {
+        match (value as &dyn Any).downcast_ref() {
             Some(value) => Ok(value),
-            None => fail!(Encoding, "the value is not a `{}`", type_name::<T>()),
+            None => fail!(Encoding, "it is a `{}`, not a `{}`", value.names().0, type_name::<T>()),
+        }
+    }
+
+    /// The first value of a list of `T`.
+    pub(crate) fn first<T: Serialize + DeserializeOwned + Clone + Send + Sync + 'static>(
+        &self,
+    ) -> Result<Option<T>> {
+        let wanted = type_name::<T>();
+        match (self.get::<Vec<T>>(), &*self.0) {
+            (Ok(all), _) => Ok(all.first().cloned()),
+            (Err(_), Form::Typed(value, _)) => {
+                fail!(Encoding, "it is a `{}`, not a `{wanted}`", value.names().1)
+            }
+            (Err(error), _) => Err(error.within(format_args!("it is not a `{wanted}`"))),
+        }
+    }
+
+    /// Fails if a value that was made here would not come back from its encoded form.
+    pub(crate) fn check_round_trip(&self) -> Result<()> {
+        match &*self.0 {
+            Form::Typed(value, _) => (**value).check(self),
+            Form::Encoded(..) => Ok(()),
+        }
+    }
+
+    /// Fails if a value that was made elsewhere has parts that a `T` does not read.
+    pub(crate) fn check_fit<T: Serialize + DeserializeOwned + Send + Sync + 'static>(
+        &self,
+        leeway: Leeway<'_>,
+    ) -> Result<()> {
+        match &*self.0 {
+            Form::Typed(..) => Ok(()),
+            Form::Encoded(bytes, _) => fit::check(self.get::<T>()?, bytes, leeway),
         }
     }
 

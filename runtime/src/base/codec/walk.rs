@@ -45,6 +45,20 @@ pub(crate) fn digest<T: Serialize + ?Sized>(value: &T) -> u64 {
     finish(walk.hash)
 }
 
+/// A hash that ignores the order of lists too, as a heap or a foreign set is written as one.
+pub(super) fn digest_in_any_order<T: Serialize + ?Sized>(value: &T) -> u64 {
+    let mut walk = Walk::<true> { any_order: true, ..Walk::new(DEEPEST_WRAPPED) };
+    let _ = value.serialize(&mut walk);
+    finish(walk.hash)
+}
+
+/// Whether `value` holds no NaN and no infinity.
+pub(crate) fn is_finite<T: Serialize + ?Sized>(value: &T) -> bool {
+    let mut walk = Walk::<false>::new(DEEPEST_WRAPPED);
+    let _ = value.serialize(&mut walk);
+    walk.is_finite
+}
+
 const SEED: u64 = 0x243f_6a88_85a3_08d3;
 const MULTIPLIER: u64 = 0x9e37_79b9_7f4a_7c15;
 
@@ -82,12 +96,14 @@ struct Walk<const HASH: bool> {
     hash: u64,
     bytes: usize,
     levels_left: usize,
+    any_order: bool,
+    is_finite: bool,
 }
 
 impl<const HASH: bool> Walk<HASH> {
     #[inline]
     fn new(levels_left: usize) -> Self {
-        Self { hash: SEED, bytes: 0, levels_left }
+        Self { hash: SEED, bytes: 0, levels_left, any_order: false, is_finite: true }
     }
 
     fn size_of<T: Serialize + ?Sized>(mut self, value: &T) -> Result<usize, Error> {
@@ -212,8 +228,18 @@ impl<'a, const HASH: bool> ser::Serializer for &'a mut Walk<HASH> {
         serialize_u32(value: u32) => value.into(),
         serialize_u64(value: u64) => value,
         serialize_u128(value: u128) => value as u64 ^ finish((value >> 64) as u64),
-        serialize_f32(value: f32) => value.to_bits().into(),
-        serialize_f64(value: f64) => value.to_bits(),
+    }
+
+    #[inline]
+    fn serialize_f32(self, value: f32) -> Walked {
+        self.is_finite &= value.is_finite();
+        self.word(value.to_bits().into(), 4)
+    }
+
+    #[inline]
+    fn serialize_f64(self, value: f64) -> Walked {
+        self.is_finite &= value.is_finite();
+        self.word(value.to_bits(), 8)
     }
 
     containers! {
@@ -278,7 +304,8 @@ impl<'a, const HASH: bool> ser::Serializer for &'a mut Walk<HASH> {
     fn collect_seq<I: IntoIterator<Item: Serialize>>(self, items: I) -> Walked {
         // serde presents a hash set as a list. Only its type tells it apart.
         let outer_type = std::any::type_name::<I>().split('<').next();
-        let unordered = HASH && outer_type.is_some_and(|name| name.ends_with("HashSet"));
+        let unordered =
+            HASH && (self.any_order || outer_type.is_some_and(|name| name.ends_with("HashSet")));
         let mut level = self.enter("")?;
         for item in items {
             level.item(&item)?;
@@ -295,7 +322,7 @@ impl<'a, const HASH: bool> ser::Serializer for &'a mut Walk<HASH> {
 }
 
 macro_rules! levels {
-    ($($trait:ident::$method:ident($($name:ty)?) => $leave:ident,)*) => {$(
+    ($($trait:ident::$method:ident($($name:ty)?),)*) => {$(
         impl<const HASH: bool> ser::$trait for Level<'_, HASH> {
             type Ok = ();
             type Error = Stop;
@@ -307,19 +334,37 @@ macro_rules! levels {
 
             #[inline]
             fn end(self) -> Walked {
-                self.$leave()
+                self.leave()
             }
         }
     )*};
 }
 
 levels! {
-    SerializeSeq::serialize_element() => leave_counted,
-    SerializeTuple::serialize_element() => leave,
-    SerializeTupleStruct::serialize_field() => leave,
-    SerializeTupleVariant::serialize_field() => leave,
-    SerializeStruct::serialize_field(Name) => leave,
-    SerializeStructVariant::serialize_field(Name) => leave,
+    SerializeTuple::serialize_element(),
+    SerializeTupleStruct::serialize_field(),
+    SerializeTupleVariant::serialize_field(),
+    SerializeStruct::serialize_field(Name),
+    SerializeStructVariant::serialize_field(Name),
+}
+
+impl<const HASH: bool> ser::SerializeSeq for Level<'_, HASH> {
+    type Ok = ();
+    type Error = Stop;
+
+    #[inline]
+    fn serialize_element<T: Serialize + ?Sized>(&mut self, value: &T) -> Walked {
+        self.item(value)?;
+        if HASH && self.walk.any_order {
+            self.set_aside();
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn end(self) -> Walked {
+        self.leave_counted()
+    }
 }
 
 impl<const HASH: bool> ser::SerializeMap for Level<'_, HASH> {

@@ -33,7 +33,7 @@ macro_rules! choices {
 
             fn from_str(text: &str) -> Result<Self, Error> {
                 let names = [$($name,)*];
-                match text {
+                match &*text.to_lowercase().replace(['_', ' '], "-") {
                     $($name => Ok(Self::$variant),)*
                     _ => fail!(
                         Config,

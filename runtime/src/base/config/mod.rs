@@ -51,6 +51,8 @@ pub struct Config {
     pub(crate) retain_checkpoints: usize,
     pub(crate) restore: Option<String>,
     pub(crate) drop_state: Vec<String>,
+    pub(crate) check_values: bool,
+    pub(crate) rebuild_from: Option<u64>,
     pub(crate) commit: Option<Commit>,
     pub(crate) accept_rollback: bool,
     pub(crate) poison: Poison,
@@ -110,6 +112,8 @@ impl Default for Config {
             retain_checkpoints: 2,
             restore: None,
             drop_state: Vec::new(),
+            check_values: true,
+            rebuild_from: None,
             commit: None,
             accept_rollback: false,
             poison: Poison::Fail,
@@ -161,6 +165,12 @@ impl Config {
         checkpoint_timeout: Duration,
         /// How many checkpoints are kept. Default 2.
         retain_checkpoints: usize,
+        /// Whether records and state are checked to come back as they are stored. One that would
+        /// not fails a job with a store, and is a warning in any other. Default true.
+        check_values: bool,
+        /// If the job record is lost with a cluster's etcd, makes it anew from the checkpoint of
+        /// this number, which must be the latest. No node of the old cluster may be running.
+        rebuild_from: u64,
         /// When output becomes visible. The default is [`Commit::Checkpoint`] if there is a store
         /// or any task has [`Mode::None`], and otherwise [`Commit::Replicated`].
         commit: Commit,
@@ -212,13 +222,15 @@ impl Config {
     }
 
     /// Starts from this savepoint instead of the latest checkpoint. It applies once: later starts
-    /// with the same name go on from the latest checkpoint.
+    /// with the same name go on from the latest checkpoint. To go back to it again, add a tag that
+    /// is new each time, as in `nightly#2`.
     pub fn restore_savepoint(mut self, savepoint: impl Into<String>) -> Self {
         self.restore = Some(savepoint.into());
         self
     }
 
-    /// Allows the stored state of an operator that the job no longer has to be dropped.
+    /// Allows stored state to be dropped: that of an operator that the job no longer has, or with
+    /// `operator.field` a field that the operator's keys, records or state no longer have.
     pub fn drop_state(mut self, operator: impl Into<String>) -> Self {
         self.drop_state.push(operator.into());
         self
@@ -245,6 +257,11 @@ impl Config {
     /// The size at which records that have been gathered are passed on.
     pub(crate) fn batch_bytes(&self) -> usize {
         (self.channel_bytes / 8).min(128 << 10)
+    }
+
+    /// Whether a value that would not come back is refused.
+    pub(crate) fn checks_stored_values(&self) -> bool {
+        self.check_values && self.store.is_some()
     }
 
     fn overrides(&mut self, operator: &str) -> &mut Overrides {

@@ -8,6 +8,7 @@ use std::time::Duration;
 use toml::de::{DeTable, DeValue};
 
 use super::{Config, Overrides};
+use crate::base::data::without_zero_fraction;
 use crate::base::error::{Error, ErrorKind, Result, excerpt, fail, suggest};
 
 const PREFIX: &str = "STANDFAST_";
@@ -40,6 +41,8 @@ const KEYS: &[(&str, Setter<Config>)] = keys! {
     "checkpoint.retain" => retain_checkpoints = count,
     "checkpoint.restore" => restore = text,
     "checkpoint.drop_state" => drop_state = list,
+    "checkpoint.check_values" => check_values = flag,
+    "checkpoint.rebuild_from" => rebuild_from = number,
     "output.commit" => commit = commit,
     "output.accept_rollback" => accept_rollback = flag,
     "failure.poison" => poison = poison,
@@ -102,12 +105,16 @@ fn expect<T>(text: &str, parsed: Option<T>, what: &str) -> Result<T> {
     }
 }
 
+fn number(text: &str) -> Result<u64> {
+    count(text).map(|count| count as u64)
+}
+
 fn count(text: &str) -> Result<usize> {
-    expect(text, text.parse().ok(), "a whole number, 0 or more")
+    expect(text, without_zero_fraction(text).parse().ok(), "a whole number, 0 or more")
 }
 
 fn flag(text: &str) -> Result<bool> {
-    expect(text, text.parse().ok(), "`true` or `false`")
+    expect(text, text.to_lowercase().parse().ok(), "`true` or `false`")
 }
 
 fn duration(text: &str) -> Result<Duration> {
@@ -240,14 +247,26 @@ impl Config {
             if let DeValue::Table(inner) = value.get_ref() {
                 self.enter(&path, &origin_here).map_err(here)?;
                 self.read_table(inner, &path, origin)?;
+            } else if let (DeValue::Array(items), Some(list)) = (value.get_ref(), self.list(&path))
+            {
+                let items = items.iter().map(|item| plain_text(item.get_ref()));
+                *list = items.collect::<Result<_>>().map_err(here)?;
+                self.in_cluster |= path[0] == "cluster";
+                self.check_ranges().map_err(here)?;
             } else {
-                let takes_list =
-                    matches!(path[..], ["checkpoint", "drop_state"] | ["cluster", "etcd"]);
-                let text = plain_text(value.get_ref(), takes_list).map_err(here)?;
+                let text = plain_text(value.get_ref()).map_err(here)?;
                 self.set(&path, &text, &origin_here).map_err(here)?;
             }
         }
         Ok(())
+    }
+
+    fn list(&mut self, path: &[&str]) -> Option<&mut Vec<String>> {
+        match path {
+            ["checkpoint", "drop_state"] => Some(&mut self.drop_state),
+            ["cluster", "etcd"] => Some(&mut self.cluster.etcd),
+            _ => None,
+        }
     }
 
     fn enter(&mut self, section: &[&str], origin: &str) -> Result<()> {
@@ -265,17 +284,13 @@ impl Config {
     }
 }
 
-fn plain_text(value: &DeValue<'_>, takes_list: bool) -> Result<String> {
+fn plain_text(value: &DeValue<'_>) -> Result<String> {
     Ok(match value {
         DeValue::String(text) => text.to_string(),
         DeValue::Boolean(flag) => flag.to_string(),
         DeValue::Float(number) => number.to_string(),
         DeValue::Integer(number) => i128::from_str_radix(number.as_str(), number.radix())
             .map_or_else(|_| number.to_string(), |number| number.to_string()),
-        DeValue::Array(items) if takes_list => {
-            let items = items.iter().map(|item| plain_text(item.get_ref(), false));
-            items.collect::<Result<Vec<_>>>()?.join(",")
-        }
         other => fail!(Config, "this setting cannot be a value of the type {}", other.type_str()),
     })
 }

@@ -1,14 +1,15 @@
 //! A source of rows from a CSV file, as people and spreadsheets save them.
 
+use std::borrow::Cow;
 use std::io::Cursor;
 use std::marker::PhantomData;
 use std::path::PathBuf;
 
-use csv::{ByteRecord, StringRecord};
-use serde::de::{self, DeserializeOwned, Visitor};
+use csv::{ByteRecord, DeserializeErrorKind, StringRecord};
 
+use super::header::{Repeat, field_names, plain, repeats, respell};
 use super::lines::{FilePosition, Line, Lines, Text, line_break, too_long};
-use crate::base::data::{Data, Part};
+use crate::base::data::{Data, Part, without_zero_fraction};
 use crate::base::error::excerpt;
 use crate::base::failure::Failure;
 use crate::dataflow::endpoint::{Batch, Source};
@@ -22,8 +23,8 @@ const HEADER_LINES: u64 = 50;
 /// The header is the first line that names the fields of `T`, so a title may stand above it. Its
 /// case and spacing do not matter, and it decides the delimiter: comma, semicolon, tab or bar. A
 /// byte order mark, any line endings, blank rows and a missing final newline are fine, and values
-/// are trimmed. A row that is not a `T`, has another number of fields than the header, or is over
-/// 16 MiB, is a poison record.
+/// are trimmed. `12.0` is a whole number, and a header that comes again is passed over. A row that
+/// is not a `T`, has another number of fields than the header, or is over 16 MiB, is a poison record.
 ///
 /// ```
 /// # use standfast::{Config, CsvSource, Job, block_on};
@@ -42,18 +43,40 @@ const HEADER_LINES: u64 = 50;
 #[derive(Clone, Debug)]
 pub struct CsvSource<T> {
     text: Text,
+    nulls: Vec<String>,
     record: PhantomData<fn() -> T>,
 }
 
 impl<T: Data> CsvSource<T> {
     /// A source of the file at `path`.
     pub fn new(path: impl Into<PathBuf>) -> Self {
-        Self { text: Text::file(path.into()), record: PhantomData }
+        Self { text: Text::file(path.into()), nulls: Vec::new(), record: PhantomData }
     }
 
     /// A source of text that is part of the program. `name` stands for it in messages.
     pub fn embedded(name: &str, text: &'static str) -> Self {
-        Self { text: Text::embedded(name, text.as_bytes()), record: PhantomData }
+        Self { text: Text::embedded(name, text.as_bytes()), nulls: Vec::new(), record: PhantomData }
+    }
+
+    /// Reads these values as empty ones, in every column. So an `Option` has them as `None`.
+    ///
+    /// ```
+    /// # use standfast::{Config, CsvSource, Job, block_on};
+    /// #[derive(Clone, serde::Serialize, serde::Deserialize)]
+    /// struct Flight {
+    ///     delay: Option<i32>,
+    /// }
+    ///
+    /// # let job = Job::new("example");
+    /// let flights = CsvSource::<Flight>::embedded("flights.csv", "delay\n5\nNA\n").nulls(["NA"]);
+    /// let delays = job.source("flights", flights).map(|flight| flight.delay).output("delays");
+    /// # let _running = block_on(job.start(Config::new()))?;
+    /// assert_eq!(block_on(delays.into_vec())?, [Some(5), None]);
+    /// # Ok::<(), standfast::Error>(())
+    /// ```
+    #[must_use]
+    pub fn nulls(self, values: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { nulls: values.into_iter().map(Into::into).collect(), ..self }
     }
 }
 
@@ -121,27 +144,15 @@ pub struct CsvReader {
     splitter: Splitter,
     /// The header, spelled as the fields of the record type are.
     columns: StringRecord,
-}
-
-/// A name without its case, spaces or punctuation.
-fn plain(name: &str) -> String {
-    name.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect()
-}
-
-fn respell(header: &StringRecord, fields: &[&'static str]) -> StringRecord {
-    let exact = |name: &str| header.iter().any(|column| column == name);
-    let field = |column| {
-        let alike = fields.iter().find(|field| !exact(field) && plain(field) == plain(column));
-        alike.copied().unwrap_or(column)
-    };
-    header.iter().map(field).collect()
+    /// The header as it stands in the file.
+    header: StringRecord,
 }
 
 /// Reads up to and including the header: the line that names most of `fields`.
 async fn find_header(text: &Text, fields: &[&'static str]) -> Result<CsvReader, Failure> {
     let mut lines = text.open(FilePosition::default()).await?;
     let mut splitters = DELIMITERS.map(Splitter::new);
-    let mut best: Option<(usize, FilePosition, u8, StringRecord)> = None;
+    let mut best: Option<(usize, FilePosition, u8, StringRecord, StringRecord)> = None;
     while lines.position.lines < HEADER_LINES {
         let line = match lines.next(line_break).await? {
             Line::Text(_, line) if line.trim_ascii().is_empty() => continue,
@@ -159,14 +170,14 @@ async fn find_header(text: &Text, fields: &[&'static str]) -> Result<CsvReader, 
             // A type without named fields, such as a map, takes the first line as it splits best.
             let score = if fields.is_empty() { columns.len() } else { named };
             if score > best.as_ref().map_or(0, |best| best.0) {
-                best = Some((score, lines.position, splitter.delimiter, columns));
+                best = Some((score, lines.position, splitter.delimiter, columns, header));
             }
         }
         if best.as_ref().is_some_and(|best| best.0 >= fields.len()) {
             break;
         }
     }
-    let Some((_, position, delimiter, columns)) = best else {
+    let Some((_, position, delimiter, columns, header)) = best else {
         let wanted = fields.join(", ");
         let message = format!(
             "no header in the first {HEADER_LINES} lines names any of the columns {wanted}"
@@ -179,16 +190,17 @@ async fn find_header(text: &Text, fields: &[&'static str]) -> Result<CsvReader, 
         let message = format!("the header names the column `{field}` twice");
         return Err(Failure::fatal(message).context(lines.place(position.lines)));
     }
-    Ok(CsvReader { lines: text.open(position).await?, splitter: Splitter::new(delimiter), columns })
+    Ok(CsvReader {
+        lines: text.open(position).await?,
+        splitter: Splitter::new(delimiter),
+        columns,
+        header,
+    })
 }
 
 impl CsvReader {
-    /// The record in a row, or nothing if the row is blank or repeats the header.
-    fn decode<T: Data>(
-        &self,
-        row: &StringRecord,
-        fields: &[&'static str],
-    ) -> Result<Option<T>, String> {
+    /// The record in a row, or nothing if the row is blank.
+    fn decode<T: Data>(&self, row: &StringRecord, nulls: &[String]) -> Result<Option<T>, String> {
         if row.iter().all(str::is_empty) {
             return Ok(None);
         }
@@ -199,13 +211,37 @@ impl CsvReader {
         if found < expected || used(row) > self.columns.len() {
             return Err(format!("the row has {found} fields, but the header has {expected}"));
         }
-        let padded = (found < self.columns.len())
-            .then(|| row.iter().chain(std::iter::repeat("")).take(self.columns.len()).collect());
-        let row = padded.as_ref().unwrap_or(row);
-        match row.deserialize(Some(&self.columns)) {
-            Ok(record) => Ok(Some(record)),
-            Err(_) if respell(row, fields) == self.columns => Ok(None),
-            Err(error) => Err(self.explain(row, &error)),
+        let is_null = |value: &str| nulls.iter().any(|null| null == value);
+        let mut row = Cow::Borrowed(row);
+        if found < self.columns.len() || row.iter().any(is_null) {
+            let values = row.iter().map(|value| if is_null(value) { "" } else { value });
+            row =
+                Cow::Owned(values.chain(std::iter::repeat("")).take(self.columns.len()).collect());
+        }
+        loop {
+            match row.deserialize(Some(&self.columns)) {
+                Ok(record) => return Ok(Some(record)),
+                Err(error) => match mend(&row, &error) {
+                    Some(mended) => row = Cow::Owned(mended),
+                    None => return Err(self.explain(&row, &error)),
+                },
+            }
+        }
+    }
+
+    /// As [`Self::decode`], for a row that may be the header of a file that was joined to this one.
+    fn take<T: Data>(&self, row: &StringRecord, nulls: &[String]) -> Result<Option<T>, String> {
+        let is_lone = || self.columns.iter().filter(|column| !column.is_empty()).count() == 1;
+        match repeats(row, &self.header) {
+            None => self.decode(row, nulls),
+            Some(_) if !is_lone() => Ok(None),
+            Some(_) => match self.decode(row, nulls) {
+                Ok(_) if *row == self.header => {
+                    Err("it may be a value, or the header again; remove it, or rename the column"
+                        .to_owned())
+                }
+                value => Ok(value.unwrap_or(None)),
+            },
         }
     }
 
@@ -221,6 +257,21 @@ impl CsvReader {
             None => err.kind().to_string().replace("missing field", "the header has no column"),
         }
     }
+}
+
+/// `row`, with the `12.0` or the `TRUE` that `error` is about spelled as Rust reads it.
+fn mend(row: &StringRecord, error: &csv::Error) -> Option<StringRecord> {
+    let csv::ErrorKind::Deserialize { err, .. } = error.kind() else { return None };
+    let index = err.field()? as usize;
+    let value = row.get(index)?;
+    let mended = match err.kind() {
+        DeserializeErrorKind::ParseInt(_) => without_zero_fraction(value).to_owned(),
+        DeserializeErrorKind::ParseBool(_) => value.to_lowercase(),
+        _ => return None,
+    };
+    let values =
+        row.iter().enumerate().map(|(at, value)| if at == index { &*mended } else { value });
+    (mended != value).then(|| values.collect())
 }
 
 impl<T: Data> Source for CsvSource<T> {
@@ -240,7 +291,7 @@ impl<T: Data> Source for CsvSource<T> {
         reader: &mut CsvReader,
         batch: &mut Batch<T>,
     ) -> Result<FilePosition, Failure> {
-        let (delimiter, fields) = (reader.splitter.delimiter, field_names::<T>());
+        let delimiter = reader.splitter.delimiter;
         // Blank rows fill no batch, so their number has a bound of its own.
         for _ in 0..4096 {
             let (number, row) = match reader.lines.next(|it| row_end(it, delimiter).ok()?).await? {
@@ -258,12 +309,19 @@ impl<T: Data> Source for CsvSource<T> {
                     )
                 }
             };
+            if row
+                .as_ref()
+                .is_ok_and(|row| repeats(row, &reader.header) == Some(Repeat::InAnotherOrder))
+            {
+                let message = "the header comes again, with its columns in another order; read the two parts as two files";
+                return Err(Failure::fatal(message).context(reader.lines.place(number)));
+            }
             let joined = |row: &StringRecord| {
                 row.iter().collect::<Vec<_>>().join(&char::from(delimiter).to_string())
             };
-            match row
-                .and_then(|row| reader.decode(&row, fields).map_err(|cause| (joined(&row), cause)))
-            {
+            match row.and_then(|row| {
+                reader.take(&row, &self.nulls).map_err(|cause| (joined(&row), cause))
+            }) {
                 Ok(record) => record.into_iter().for_each(|record| batch.push(record)),
                 Err((text, cause)) => batch.reject(reader.lines.place(number), &text, cause),
             }
@@ -273,37 +331,4 @@ impl<T: Data> Source for CsvSource<T> {
         }
         Ok(reader.lines.position)
     }
-}
-
-/// The names of a struct's fields, which serde tells any deserialiser that is asked for one.
-fn field_names<T: DeserializeOwned>() -> &'static [&'static str] {
-    struct Spy<'a>(&'a mut &'static [&'static str]);
-
-    impl<'de> de::Deserializer<'de> for Spy<'_> {
-        type Error = de::value::Error;
-
-        fn deserialize_any<V: Visitor<'de>>(self, _: V) -> Result<V::Value, Self::Error> {
-            Err(de::Error::custom("only the names were wanted"))
-        }
-
-        fn deserialize_struct<V: Visitor<'de>>(
-            self,
-            _: &'static str,
-            fields: &'static [&'static str],
-            visitor: V,
-        ) -> Result<V::Value, Self::Error> {
-            *self.0 = fields;
-            self.deserialize_any(visitor)
-        }
-
-        serde::forward_to_deserialize_any! {
-            bool i8 i16 i32 i64 i128 u8 u16 u32 u64 u128 f32 f64 char str string bytes byte_buf
-            option unit unit_struct newtype_struct seq tuple tuple_struct map enum identifier
-            ignored_any
-        }
-    }
-
-    let mut fields: &'static [&'static str] = &[];
-    let _ = T::deserialize(Spy(&mut fields));
-    fields
 }

@@ -22,6 +22,9 @@ const POLL_PERIOD: Duration = Duration::from_millis(50);
 /// fails. After `-` or `_` only a year, month and day count, so `app-2.log` is another log. A file
 /// that is truncated without a copy is read again from its start.
 ///
+/// If the path is a link that is pointed at a new file, the old one is read to its end first. If
+/// that happens while the job is down, or it seems that a file came between, the job fails.
+///
 /// A line counts once it has its line break. One over 16 MiB is a poison record.
 ///
 /// ```

@@ -9,6 +9,7 @@ use std::time::SystemTime;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use super::handle::FileHandle;
 use super::{blocking, io_failure};
 use crate::base::data::LARGEST_RECORD_BYTES;
 use crate::base::failure::Failure;
@@ -88,7 +89,7 @@ impl Text {
             Origin::Path(path) => {
                 let file = File::open(path).map_err(&failure)?;
                 let stamp = file.metadata().and_then(|it| Ok((it.len(), it.modified()?)));
-                (Box::new(file), stamp.ok())
+                (Box::new(FileHandle::new(file, path).map_err(&failure)?), stamp.ok())
             }
             Origin::Embedded(bytes) => (Box::new(io::Cursor::new(*bytes)), None),
         };
@@ -176,7 +177,9 @@ impl Lines {
                 Some(end) if end <= LARGEST_RECORD_BYTES => {
                     let start = self.start;
                     self.pass_line(end);
-                    return Ok(Line::Text(number, &self.buffer[start..start + end]));
+                    // Files that were joined have a mark each.
+                    let line = &self.buffer[start..start + end];
+                    return Ok(Line::Text(number, line.strip_prefix(BOM).unwrap_or(line)));
                 }
                 _ if rest.len() > LARGEST_RECORD_BYTES => {
                     self.pass_long_line().await?;

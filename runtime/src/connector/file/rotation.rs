@@ -3,7 +3,7 @@
 //! A file is known by its content, since names move and copies have new inodes. The mark stays in
 //! an old file until a line of the next has been read, so that it always says which file it means.
 
-use std::fs::{self, File, Metadata};
+use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -11,13 +11,14 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
+use super::family::{LogFile, family, inode, is_compressed, passed_over};
 use super::lines::BOM;
 use crate::base::data::LARGEST_RECORD_BYTES;
+use crate::base::error::explain_io;
 use crate::base::failure::Failure;
 
 /// So much of a file's start, and of what precedes the mark, is checked.
 const SAMPLE_BYTES: u64 = 1024;
-const COMPRESSED: [&str; 6] = ["gz", "bz2", "xz", "zst", "zip", "lz4"];
 
 /// How much of which file has been read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -35,16 +36,6 @@ pub struct LogPosition {
 /// Each line's number, and its text unless that is too long.
 type Lines = Vec<(u64, Option<Vec<u8>>)>;
 
-/// A file of the log, as it was listed.
-#[derive(Clone, PartialEq)]
-struct LogFile {
-    path: PathBuf,
-    born: SystemTime,
-    /// When it was last written. The live file has none.
-    written: Option<SystemTime>,
-    is_empty: bool,
-}
-
 /// An open log.
 #[derive(Debug)]
 pub struct LogReader {
@@ -52,21 +43,12 @@ pub struct LogReader {
     /// It stays readable if it is deleted or moved away.
     file: File,
     name: PathBuf,
+    /// Where that was, with links followed.
+    target: PathBuf,
     mark: LogPosition,
     /// How long the file was at the last look.
     length: u64,
     skips_gaps: bool,
-}
-
-fn inode(metadata: &Metadata) -> u64 {
-    #[cfg(unix)]
-    return std::os::unix::fs::MetadataExt::ino(metadata);
-    #[cfg(not(unix))]
-    0
-}
-
-fn born(metadata: &Metadata) -> io::Result<SystemTime> {
-    metadata.created().or_else(|_| metadata.modified())
 }
 
 fn read_at(mut file: &File, offset: u64, most_bytes: u64) -> io::Result<Vec<u8>> {
@@ -89,62 +71,6 @@ impl LogPosition {
     }
 }
 
-/// Whether `text` begins with a year, a month and a day, as `2030-01-31` and `20300131` do.
-fn starts_with_date(mut text: &str) -> bool {
-    [(4, 1970..=2999), (2, 1..=12), (2, 1..=31)].into_iter().all(|(width, range)| {
-        let Some((digits, rest)) = text.split_at_checked(width) else { return false };
-        text = rest.strip_prefix(['-', '_', '.']).unwrap_or(rest);
-        digits.bytes().all(|it| it.is_ascii_digit())
-            && digits.parse().is_ok_and(|number: u16| range.contains(&number))
-    })
-}
-
-/// Whether `name` is what rotation makes of `live`: a number or a date has been put in. A number
-/// counts only after a dot, as `worker-2.log` is the log of another worker.
-fn is_rotated(name: &str, live: &Path) -> bool {
-    let text =
-        |part: Option<&std::ffi::OsStr>| part.unwrap_or_default().to_string_lossy().into_owned();
-    let is_stamp = |stamp: &str| match stamp.split_at_checked(1) {
-        Some((".", rest)) => rest.starts_with(|c: char| c.is_ascii_digit()),
-        Some(("-" | "_", rest)) => starts_with_date(rest),
-        _ => false,
-    };
-    let packed = name.rsplit_once('.').filter(|(_, ending)| COMPRESSED.contains(ending));
-    let name = packed.map_or(name, |(plain, _)| plain);
-    let ending = format!(".{}", text(live.extension()));
-    let inside =
-        name.strip_prefix(&text(live.file_stem())).and_then(|rest| rest.strip_suffix(&ending));
-    let after = name.strip_prefix(&text(live.file_name()));
-    inside.into_iter().chain(after).any(is_stamp)
-}
-
-fn is_compressed(path: &Path) -> bool {
-    path.extension().is_some_and(|ending| COMPRESSED.iter().any(|it| ending == *it))
-}
-
-/// The files of the log, oldest first.
-fn family(live: &Path) -> io::Result<Vec<LogFile>> {
-    let member = |path: PathBuf| {
-        let metadata = fs::metadata(&path).ok().filter(Metadata::is_file)?;
-        let written = metadata.modified().ok().filter(|_| path != live);
-        Some(LogFile { written, born: born(&metadata).ok()?, is_empty: metadata.len() == 0, path })
-    };
-    let mut members = Vec::new();
-    let folder = live.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    for entry in fs::read_dir(folder)? {
-        let name = entry?.file_name();
-        members.extend(
-            is_rotated(&name.to_string_lossy(), live)
-                .then(|| member(live.with_file_name(name)))
-                .flatten(),
-        );
-    }
-    // Within one tick of the clock, a higher number is older, and a later date is younger.
-    let number = |path: &Path| path.extension()?.to_str()?.parse::<u16>().ok();
-    members.sort_by_key(|it| (it.written, std::cmp::Reverse(number(&it.path)), it.path.clone()));
-    Ok(members.into_iter().chain(member(live.to_owned())).collect())
-}
-
 /// The file that `mark` is in. Of several that fit, the same inode goes first, then the youngest.
 fn locate(live: &Path, mark: LogPosition) -> io::Result<Option<(PathBuf, File)>> {
     let mut fitting = Vec::new();
@@ -157,6 +83,19 @@ fn locate(live: &Path, mark: LogPosition) -> io::Result<Option<(PathBuf, File)>>
     Ok(fitting.into_iter().max_by_key(|(same, ..)| *same).map(|(_, path, file)| (path, file)))
 }
 
+/// A writer that does not append goes on at its old offset after a truncation, and leaves zeros.
+fn end_of_hole(file: &File) -> io::Result<u64> {
+    let (mut end, mut wanted) = (0, 1);
+    loop {
+        let zeros =
+            read_at(file, end, wanted)?.iter().take_while(|&&byte| byte == 0).count() as u64;
+        if zeros < wanted {
+            return Ok(end + zeros);
+        }
+        (end, wanted) = (end + zeros, 1 << 20);
+    }
+}
+
 /// Whole lines from `mark` on, and the mark after them. `None` means that `mark` does not fit.
 /// In a file that is `closed`, the last line needs no line break.
 fn scan(
@@ -165,7 +104,8 @@ fn scan(
     closed: bool,
     (most_lines, most_bytes): (usize, usize),
 ) -> io::Result<Option<(Lines, LogPosition)>> {
-    let (mut start, mut wanted) = (mark.offset, most_bytes.clamp(4096, 1 << 20) as u64);
+    let first = if mark.offset == 0 { end_of_hole(file)? } else { mark.offset };
+    let (mut start, mut wanted) = (first, most_bytes.clamp(4096, 1 << 20) as u64);
     let (bytes, at_end) = loop {
         let bytes = read_at(file, start, wanted)?;
         let at_end = (bytes.len() as u64) < wanted;
@@ -181,10 +121,10 @@ fn scan(
     let mut lines = Lines::new();
     let is_whole = |line: &&[u8]| line.ends_with(b"\n") || (closed && at_end);
     for line in bytes.split_inclusive(|&byte| byte == b'\n').take_while(is_whole).take(most_lines) {
-        let text = line.strip_prefix(BOM).filter(|_| start == 0).unwrap_or(line);
+        let text = line.strip_prefix(BOM).unwrap_or(line);
         let text = text.strip_suffix(b"\n").unwrap_or(text);
         let text = text.strip_suffix(b"\r").unwrap_or(text);
-        let fits = start == next.offset && text.len() <= LARGEST_RECORD_BYTES;
+        let fits = (start == first || !lines.is_empty()) && text.len() <= LARGEST_RECORD_BYTES;
         start += line.len() as u64;
         (next.offset, next.lines) = (start, next.lines + 1);
         lines.push((next.lines, fits.then(|| text.to_vec())));
@@ -202,11 +142,11 @@ impl LogReader {
         skips_gaps: bool,
     ) -> Result<Self, Failure> {
         // In the midst of a rotation the live file may be missing, so any such error is retried.
-        let failed = |error| Failure::transient(error).context(live.display());
+        let failed = |error| Failure::transient(explain_io(&error)).context(live.display());
         if mark.offset > 0 {
             let before = family(&live).map_err(failed)?;
             if let Some((name, file)) = locate(&live, mark).map_err(failed)? {
-                return Ok(Self { live, file, name, mark, length: 0, skips_gaps });
+                return Ok(Self::new(live, (name, file), mark, skips_gaps));
             }
             let message = format!(
                 "the job had read {} lines of a file that is no longer here, under this or a \
@@ -220,6 +160,18 @@ impl LogReader {
                     .context(live.display()));
             }
             tracing::warn!(file = %live.display(), "{message}");
+        }
+        let is_ours =
+            |it: &LogFile| fs::metadata(&it.path).is_ok_and(|it| inode(&it) == mark.inode);
+        if mark.offset == 0
+            && mark.inode != 0
+            && live.is_symlink()
+            && !skips_gaps
+            && !family(&live).map_err(failed)?.iter().any(is_ours)
+        {
+            let message = "it points to another file than when the job last looked, and lines of the \
+                           earlier one may be lost; to go on without them, use `skip_gaps`";
+            return Err(Failure::fatal(message).context(live.display()));
         }
         // If nothing has been read yet, all that was written since the first look is still to come.
         let is_unread = |member: &LogFile| {
@@ -235,7 +187,17 @@ impl LogReader {
             File::open(&name).map_err(failed)?,
             LogPosition { since: mark.since, ..LogPosition::default() },
         );
-        Ok(Self { live, file, name, mark, length: 0, skips_gaps })
+        Ok(Self::new(live, (name, file), mark, skips_gaps))
+    }
+
+    fn new(
+        live: Arc<Path>,
+        (name, file): (PathBuf, File),
+        mark: LogPosition,
+        skips_gaps: bool,
+    ) -> Self {
+        let target = name.canonicalize().unwrap_or_else(|_| name.clone());
+        Self { live, file, name, target, mark, length: 0, skips_gaps }
     }
 
     pub(super) fn mark(&self) -> LogPosition {
@@ -251,6 +213,7 @@ impl LogReader {
     pub(super) fn read(&mut self, most_lines: usize, most_bytes: usize) -> Result<Lines, Failure> {
         self.advance((most_lines, most_bytes)).map_err(|error| {
             let is_fatal = error.kind() == io::ErrorKind::Unsupported;
+            let error = explain_io(&error);
             let failure = if is_fatal { Failure::fatal(error) } else { Failure::transient(error) };
             failure.context(self.live.display())
         })
@@ -265,6 +228,7 @@ impl LogReader {
         if self.mark.offset == 0 && self.mark.since.is_none() {
             // Its own time, as file systems have a coarser clock than ours.
             self.mark.since = Some(metadata.modified()? + Duration::from_nanos(1));
+            self.mark.inode = mark.inode;
         }
         let is_live = fs::metadata(&self.live).is_ok_and(|it| inode(&it) == mark.inode);
         if !lines.is_empty() || is_live {
@@ -280,15 +244,33 @@ impl LogReader {
                 return Ok(rest.map_or_else(Lines::new, |(lines, mark)| self.reach(mark, lines)));
             }
         }
-        let file = File::open(&next.path)?;
+        let (file, target) = (File::open(&next.path)?, next.path.canonicalize()?);
+        self.check_passed_over(&members, &target)?;
         let is_closed = members.iter().skip_while(|it| *it != next).skip(1).any(|it| !it.is_empty);
         match scan(&file, LogPosition::default(), is_closed, most)? {
             Some((lines, mark)) if !lines.is_empty() && members == family(&self.live)? => {
-                (self.file, self.name, self.length) = (file, next.path.clone(), 0);
+                (self.file, self.name, self.target, self.length) =
+                    (file, next.path.clone(), target, 0);
                 Ok(self.reach(mark, lines))
             }
             _ => Ok(Lines::new()),
         }
+    }
+
+    /// A link may have been pointed elsewhere more than once since it was last looked at.
+    fn check_passed_over(&self, members: &[LogFile], next: &Path) -> io::Result<()> {
+        let ours = self.file.metadata()?;
+        let is_ours =
+            |it: &LogFile| fs::metadata(&it.path).is_ok_and(|it| inode(&it) == inode(&ours));
+        if !self.live.is_symlink() || members.iter().any(is_ours) || self.skips_gaps {
+            return Ok(());
+        }
+        let Some(missed) = passed_over(&self.target, &ours, next)? else { return Ok(()) };
+        let message = format!(
+            "it may have pointed to {} for a while, and that was not read; to go on without it, use `skip_gaps`",
+            missed.display()
+        );
+        Err(io::Error::new(io::ErrorKind::Unsupported, message))
     }
 
     fn reach(&mut self, mark: LogPosition, lines: Lines) -> Lines {
@@ -346,23 +328,5 @@ impl LogReader {
         tracing::warn!(file = %self.name.display(), lines = self.mark.lines, "the file was truncated, and no copy is here");
         self.mark = LogPosition::default();
         Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_rotated_name_has_a_number_after_a_dot_or_a_date() {
-        let rotated = "app.log.1 app.2.log app.log.3.gz app-2030-01-31.log app_2030_01_31.log \
-                       app.log-20300131 app.log-2030013123.gz app-2030-01-31T12-00-00.000.log.gz";
-        let others = "app.log app-2.log app_2.log app.log-2 app-8080.log app-12345678.log \
-                      app-20301301.log app-2-2030-01-31.log app-2.log.1 app-errors.log appé.log";
-        for (names, expected) in [(rotated, true), (others, false)] {
-            for name in names.split(' ') {
-                assert_eq!(is_rotated(name, Path::new("logs/app.log")), expected, "{name}");
-            }
-        }
     }
 }

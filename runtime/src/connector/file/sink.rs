@@ -14,6 +14,7 @@ use standfast_replication::Generation;
 use super::{blocking, io_failure};
 use crate::base::data::Data;
 use crate::base::failure::Failure;
+use crate::base::folders::sync_upwards;
 use crate::connector::json;
 use crate::dataflow::endpoint::{BatchId, Records, Recovery, Sink};
 
@@ -22,7 +23,8 @@ use crate::dataflow::endpoint::{BatchId, Records, Recovery, Sink};
 /// A file appears whole, and never changes. A task's files sort by name in the order in which
 /// they were written. There is one for each checkpoint, or with `commit = "replicated"` about one
 /// every 100 ms. Each sink needs a folder of its own, and refuses one that holds another job's
-/// files, or later files than its store knows of.
+/// files, or later files than its store knows of. A record that has no JSON form, or holds NaN or
+/// an infinity, is a poison record.
 #[derive(Clone, Debug)]
 pub struct JsonLinesSink {
     folder: Arc<Path>,
@@ -113,6 +115,7 @@ impl JsonLinesSink {
     /// Marks the folder as this sink's, and returns whether it is no other's.
     fn claim(&self, marker: &Path, sink: &str) -> io::Result<bool> {
         if !marker.try_exists()? {
+            sync_upwards(&self.folder)?;
             // Tasks open at the same moment, so the marker appears whole. A lock would not do: a
             // frozen node could hold it for ever.
             let draft = marker.with_extension(format!("{:x}", fastrand::u64(..)));
@@ -164,18 +167,17 @@ impl<T: Data> Sink<T> for JsonLinesSink {
     async fn write(&self, draft: &mut FileWriter, records: Records<T>) -> Result<(), Failure> {
         let (open, path) = (draft.file.take(), self.pending(records.batch()));
         let written = blocking(move || {
-            let mut lines = Vec::new();
-            for record in records.iter() {
-                lines.extend(json::encode(record)?.bytes());
-                lines.push(b'\n');
-            }
+            // A batch whose records are all refused has a file too, or it would be taken for lost.
             let mut file =
                 open.map_or_else(|| File::create(&path), Ok).map_err(io_failure(&path))?;
-            file.write_all(&lines).map_err(io_failure(&path))?;
-            Ok(file)
+            let lines = json::encode_all(&records, |record| Ok(json::encode(record)? + "\n"));
+            let written = lines
+                .and_then(|it| file.write_all(it.concat().as_bytes()).map_err(io_failure(&path)));
+            Ok((file, written))
         });
-        draft.file = Some(written.await?);
-        Ok(())
+        let (file, written) = written.await?;
+        draft.file = Some(file);
+        written
     }
 
     async fn prepare(&self, draft: &mut FileWriter, batch: BatchId) -> Result<(), Failure> {

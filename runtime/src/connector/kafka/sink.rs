@@ -238,10 +238,11 @@ impl<T: Data> Sink<T> for KafkaSink<T> {
     }
 
     async fn write(&self, producers: &mut Producers, records: Records<T>) -> Result<(), Failure> {
-        for record in records.iter() {
-            let key = self.key_of.as_ref().map(|key_of| key_of(record));
-            producers.open.messages.push((key, json::encode(record)?));
-        }
+        let key = |record: &T| self.key_of.as_ref().map(|key_of| key_of(record));
+        producers
+            .open
+            .messages
+            .extend(json::encode_all(&records, |it| Ok((key(it), json::encode(it)?)))?);
         Ok(())
     }
 

@@ -4,10 +4,17 @@
 //! in which batch it is, so the last message on a task's subject is its position. The server takes
 //! a message only if the one before it is the one that we name: by its sequence number for the
 //! first of a burst, and by its id for the others. Nothing rests on the deduplication window.
+//!
+//! A stream with replicas gets no bursts, and no id that the server knows as one. There a refused
+//! id stops the stream, or is remembered as if it had been taken, depending on the server's version.
 
 use std::collections::BTreeMap;
 
-use async_nats::header::NATS_MESSAGE_ID;
+use async_nats::HeaderMap;
+use async_nats::header::{
+    NATS_EXPECTED_LAST_MESSAGE_ID, NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, NATS_EXPECTED_STREAM,
+    NATS_MESSAGE_ID,
+};
 use async_nats::jetstream::Context;
 use async_nats::jetstream::message::PublishMessage;
 use async_nats::jetstream::stream::{LastRawMessageErrorKind, RetentionPolicy, Stream};
@@ -16,14 +23,22 @@ use serde::{Deserialize, Serialize};
 use super::Nats;
 use crate::base::data::Data;
 use crate::base::failure::Failure;
-use crate::connector::json;
+use crate::connector::{json, without};
 use crate::dataflow::endpoint::{BatchId, Records, Recovery, Sink};
 
 const LONGEST_BURST: usize = 512;
+/// The header that has a message's id, in a stream with replicas.
+const OWN_ID: &str = "Standfast-Id";
+/// For the digits that counts in the headers gain in the course of a batch.
+const SPARE_BYTES: usize = 16;
+/// The header that says how many messages of the batch follow.
+const FOLLOWING: &str = "Standfast-Following";
 
 /// Publishes records to a subject that nobody else publishes to, exactly once. See [`Nats::sink`].
 ///
-/// The stream must keep its messages by limits, and for longer than the job may be down.
+/// The stream must keep its messages by limits, and for longer than the job may be down. A record
+/// that is over the size limit of the server or the stream is a poison record. If the stream has
+/// several replicas, each task publishes one message at a time.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct JetStreamSink {
@@ -46,6 +61,8 @@ struct Tail {
     sequence: u64,
     /// Its batch, and how many of that are published.
     progress: Option<(BatchId, usize)>,
+    /// Whether it was found on the server, and is not the last of its batch.
+    is_partial: bool,
 }
 
 /// A connection, and what it knows of its subjects.
@@ -85,18 +102,21 @@ impl JetStreamSink {
             }
             last => last?,
         };
-        let progress = last.headers.get(NATS_MESSAGE_ID).and_then(|id| {
-            let mut parts = id.as_str().splitn(3, '/');
-            let (batch, count) =
-                (parts.next()?.parse::<BatchId>().ok()?, parts.next()?.parse().ok()?);
-            (batch.task == task && parts.next()? == id_ending(recovery)).then_some((batch, count))
-        });
+        let progress =
+            last.headers.get(NATS_MESSAGE_ID).or(last.headers.get(OWN_ID)).and_then(|id| {
+                let mut parts = id.as_str().splitn(3, '/');
+                let (batch, count) =
+                    (parts.next()?.parse::<BatchId>().ok()?, parts.next()?.parse().ok()?);
+                (batch.task == task && parts.next()? == id_ending(recovery))
+                    .then_some((batch, count))
+            });
         if progress.is_none() && !recovery.accepts_rollback {
             return Err(Failure::fatal(
                 "its last message is not this sink's; give the sink a subject of its own",
             ));
         }
-        Ok(Tail { sequence: last.sequence, progress })
+        let is_partial = last.headers.get(FOLLOWING).is_some_and(|count| count.as_str() != "0");
+        Ok(Tail { sequence: last.sequence, progress, is_partial })
     }
 
     async fn recover(&self, recovery: &Recovery) -> Result<Publisher, Failure> {
@@ -129,6 +149,12 @@ impl JetStreamSink {
                  same one, or use a new store, or set `output.accept_rollback`",
             ));
         }
+        // A subject without messages may have had them expire, unless the stream has lost none.
+        let is_whole = info.state.messages == info.state.last_sequence;
+        for (&task, tail) in tails.iter().filter(|(_, it)| it.progress.is_some() || is_whole) {
+            recovery
+                .check_not_behind(task, tail.progress.map(|(last, _)| (last, !tail.is_partial)))?;
+        }
         Ok(Publisher { context, stream, recovery: recovery.clone(), tails, payloads: Vec::new() })
     }
 
@@ -151,8 +177,30 @@ impl JetStreamSink {
                  publish it now, set `output.accept_rollback`",
             ));
         }
-        let (ending, mut burst) = (id_ending(recovery), LONGEST_BURST);
+        let config = &stream.cached_info().config;
+        let is_replicated = config.num_replicas > 1;
+        let longest = if is_replicated { 1 } else { LONGEST_BURST };
+        let stream_limit = usize::try_from(config.max_message_size).ok().filter(|&limit| limit > 0);
+        let limit = context.client().max_payload().min(stream_limit.unwrap_or(usize::MAX));
+        let (ending, mut burst) = (id_ending(recovery), longest);
         let id = |count: usize| format!("{batch}/{count}/{ending}");
+        // The message at `index`, which is the first of a burst if it is to follow a `sequence`.
+        let headers = |index: usize, sequence: Option<u64>| {
+            let mut headers = HeaderMap::new();
+            headers.insert(FOLLOWING, (messages.payloads.len() - index - 1).to_string());
+            match is_replicated {
+                true => headers.insert(OWN_ID, id(index + 1)),
+                false => headers.insert(NATS_MESSAGE_ID, id(index + 1)),
+            }
+            if let Some(sequence) = sequence {
+                headers.insert(NATS_EXPECTED_STREAM, &*self.stream);
+                headers.insert(NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, sequence.to_string());
+            } else {
+                headers.insert(NATS_EXPECTED_LAST_MESSAGE_ID, id(index));
+            }
+            headers
+        };
+        let mut is_checked = false;
         loop {
             let done = match tail.progress.filter(|(last, _)| last.job == batch.job) {
                 Some((last, count)) if last == batch => count,
@@ -162,17 +210,18 @@ impl JetStreamSink {
             if done >= messages.payloads.len() {
                 return Ok(());
             }
+            if !std::mem::replace(&mut is_checked, true) {
+                let room =
+                    |index| [Some(u64::MAX), None].map(|it| size_of_headers(&headers(index, it)));
+                let room =
+                    limit.saturating_sub(room(done).into_iter().max().unwrap_or(0) + SPARE_BYTES);
+                check_sizes(&messages.payloads, done, room)?;
+            }
             let mut answers = Vec::new();
             for (index, payload) in messages.payloads.iter().enumerate().skip(done).take(burst) {
-                let message = PublishMessage::build()
-                    .payload(payload.clone().into())
-                    .message_id(id(index + 1));
-                let message = match index == done {
-                    true => message
-                        .expected_stream(&self.stream)
-                        .expected_last_subject_sequence(tail.sequence),
-                    false => message.expected_last_message_id(id(index)),
-                };
+                let headers = headers(index, (index == done).then_some(tail.sequence));
+                let message =
+                    PublishMessage::build().payload(payload.clone().into()).headers(headers);
                 answers.push(
                     context.send_publish(self.subject(batch.task), message).await?.into_future(),
                 );
@@ -183,10 +232,13 @@ impl JetStreamSink {
                 .map_while(|it| it.as_ref().ok().filter(|ack| !ack.duplicate))
                 .collect();
             // Others who publish to the stream break a burst, so it adapts to how many they are.
-            burst = (2 * taken.len()).clamp(1, LONGEST_BURST);
+            burst = (2 * taken.len()).clamp(1, longest);
             if let Some(last) = taken.last() {
-                *tail =
-                    Tail { sequence: last.sequence, progress: Some((batch, done + taken.len())) };
+                *tail = Tail {
+                    sequence: last.sequence,
+                    progress: Some((batch, done + taken.len())),
+                    ..*tail
+                };
                 continue;
             }
             let found = self.tail(stream, batch.task, recovery).await?;
@@ -197,6 +249,23 @@ impl JetStreamSink {
             *tail = Tail { progress: found.progress.or(tail.progress), ..found };
         }
     }
+}
+
+fn size_of_headers(headers: &HeaderMap) -> usize {
+    let lines = headers.iter().map(|(name, values)| format!("{name}: {}\r\n", values[0]).len());
+    "NATS/1.0\r\n\r\n".len() + lines.sum::<usize>()
+}
+
+/// Refuses the payloads from `first` on that have more than `room` bytes.
+fn check_sizes(payloads: &[String], first: usize, room: usize) -> Result<(), Failure> {
+    let large = payloads.iter().map(String::len).enumerate().skip(first).filter(|it| it.1 > room);
+    let cause = |bytes| {
+        format!(
+            "it has {bytes} bytes, and the size limit of the server or the stream leaves room for {room}"
+        )
+    };
+    let refused: Vec<_> = large.map(|(index, bytes)| (index, cause(bytes))).collect();
+    if refused.is_empty() { Ok(()) } else { Err(Failure::refused(refused)) }
 }
 
 /// Tells another sink's messages from this one's of another run. A name is not fit for a header.
@@ -213,13 +282,11 @@ impl<T: Data> Sink<T> for JetStreamSink {
     }
 
     async fn write(&self, publisher: &mut Publisher, records: Records<T>) -> Result<(), Failure> {
-        records
-            .iter()
-            .try_for_each(|record| json::encode(record).map(|it| publisher.payloads.push(it)))
+        json::encode_all(&records, json::encode).map(|all| publisher.payloads.extend(all))
     }
 
     async fn prepare(&self, publisher: &mut Publisher, _: BatchId) -> Result<Messages, Failure> {
-        let after = publisher.stream.get_info().await?.state.last_sequence;
+        let after = publisher.stream.info().await?.state.last_sequence;
         Ok(Messages { payloads: std::mem::take(&mut publisher.payloads), after })
     }
 
@@ -230,5 +297,10 @@ impl<T: Data> Sink<T> for JetStreamSink {
         messages: &Messages,
     ) -> Result<(), Failure> {
         self.publish(publisher, batch, messages).await.map_err(self.named())
+    }
+
+    fn withdraw(&self, messages: &Messages, refused: &[usize]) -> Option<(Messages, Vec<String>)> {
+        let (payloads, refused) = without(&messages.payloads, refused, String::clone);
+        Some((Messages { payloads, ..*messages }, refused))
     }
 }

@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 use std::time::Duration;
 
 use async_nats::jetstream::consumer::{AckPolicy, DeliverPolicy, pull};
+use async_nats::jetstream::stream::{RawMessageErrorKind, Stream};
 use futures::{FutureExt, StreamExt};
 use serde::{Deserialize, Serialize};
 
@@ -31,10 +32,13 @@ pub struct JetStreamSource<T> {
 /// How much of a stream has been read.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct StreamPosition {
-    /// When the stream was created, in seconds, which tells it from a later one of its name.
+    /// When the stream was created, in seconds. A server may give it a later time after a restart.
     created: Option<i64>,
     /// The sequence number of the last message that was read or passed over.
     read: u64,
+    /// When the server took that message, in nanoseconds. It tells the stream from another.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stamp: Option<i64>,
 }
 
 /// An open stream.
@@ -65,6 +69,24 @@ impl<T> JetStreamSource<T> {
     }
 }
 
+/// Whether `stream` is the one that `position` is in, and that was then said to be `created`.
+async fn is_same(stream: &Stream, created: i64, position: StreamPosition) -> Result<bool, Failure> {
+    let (info, StreamPosition { read, stamp, .. }) = (stream.cached_info(), position);
+    if read > info.state.last_sequence {
+        return Ok(false);
+    }
+    if let Some(stamp) = stamp.filter(|_| read >= info.state.first_sequence) {
+        match stream.get_raw_message(read).await {
+            Err(error) if error.kind() == RawMessageErrorKind::NoMessageFound => {}
+            found => return Ok(found?.time.unix_timestamp_nanos() == stamp.into()),
+        }
+    }
+    // No new stream has messages older than itself. With none up to `read`, none can be skipped.
+    Ok(info.created.unix_timestamp() == created
+        || info.state.first_timestamp < info.created
+        || info.state.first_sequence > read)
+}
+
 impl<T: Data> Source for JetStreamSource<T> {
     type Record = T;
     type Position = StreamPosition;
@@ -77,7 +99,7 @@ impl<T: Data> Source for JetStreamSource<T> {
             (&stream.cached_info().state, stream.cached_info().created.unix_timestamp());
         match position.created.replace(created) {
             None => {}
-            Some(known) if known == created && position.read <= state.last_sequence => {
+            Some(known) if is_same(&stream, known, position).await.map_err(named)? => {
                 self.follow_on(position, state.first_sequence)?;
             }
             Some(_) => {
@@ -88,7 +110,9 @@ impl<T: Data> Source for JetStreamSource<T> {
                 return Err(named(Failure::fatal(message)));
             }
         }
-        position.read = position.read.max(state.first_sequence.saturating_sub(1));
+        if state.first_sequence > position.read + 1 {
+            (position.read, position.stamp) = (state.first_sequence - 1, None);
+        }
         let consumer = stream.create_consumer(pull::Config {
             deliver_policy: DeliverPolicy::ByStartSequence { start_sequence: position.read + 1 },
             ack_policy: AckPolicy::None,
@@ -122,6 +146,7 @@ impl<T: Data> Source for JetStreamSource<T> {
             }
             self.follow_on(reader.position, info.stream_sequence)?;
             reader.position.read = info.stream_sequence;
+            reader.position.stamp = info.published.unix_timestamp_nanos().try_into().ok();
             let place = format_args!("{}:{}", self.stream, info.stream_sequence);
             json::decode_or_reject(&message.payload, place, batch)
                 .into_iter()

@@ -2,13 +2,19 @@
 
 mod connection;
 mod guarantee;
+mod ids;
+mod recovery;
+mod refusals;
 mod sink;
 mod sink_logic;
 mod source;
 mod source_logic;
+mod tokens;
 
 pub use self::guarantee::{Guarantee, JobGuarantee};
-pub use self::sink::{BatchId, RecordId, Records, Recovery, Sink};
+pub use self::ids::{BatchId, RecordId};
+pub use self::recovery::Recovery;
+pub use self::sink::{Records, Sink};
 pub(crate) use self::sink_logic::SinkLogic;
 pub use self::source::{Batch, Source};
 pub(crate) use self::source_logic::SourceLogic;

@@ -1,16 +1,12 @@
 //! The trait for sinks.
 
 use std::fmt;
-use std::str::FromStr;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-use standfast_replication::{Fence, Position};
+use standfast_replication::{Position, Run};
 
-use super::Guarantee;
-use crate::base::codec;
-use crate::base::data::{Data, Part};
-use crate::base::error::{Error, excerpt, fail};
+use super::{BatchId, Guarantee, RecordId, Recovery};
+use crate::base::data::Data;
 use crate::base::failure::Failure;
 use crate::base::time::Timestamp;
 use crate::dataflow::flow::{Chunk, Element, Stretch};
@@ -84,6 +80,10 @@ pub trait Sink<T>: Send + Sync + 'static {
     ) -> impl Future<Output = Result<Self::Writer, Failure>> + Send;
 
     /// Adds records to the batch [`Records::batch`].
+    ///
+    /// If the destination will never take some of them, add none, and return
+    /// [`Failure::refused`]. The writer is kept, and gets the others. A batch that this leaves
+    /// empty is still prepared and committed.
     fn write(
         &self,
         writer: &mut Self::Writer,
@@ -107,6 +107,18 @@ pub trait Sink<T>: Send + Sync + 'static {
         token: &Self::Token,
     ) -> impl Future<Output = Result<(), Failure>> + Send;
 
+    /// For a sink whose `commit` may return [`Failure::refused`]: `token` without the records at
+    /// these indices, which are in rising order, and those records as text. The batch is then
+    /// committed with the new token. `None`, the default, fails the job.
+    fn withdraw(
+        &self,
+        token: &Self::Token,
+        refused: &[usize],
+    ) -> Option<(Self::Token, Vec<String>)> {
+        let _ = (token, refused);
+        None
+    }
+
     /// With [`Commit::Replicated`](crate::Commit::Replicated): how long to gather records before
     /// preparing. The default is not at all.
     fn gather(&self) -> Duration {
@@ -116,83 +128,6 @@ pub trait Sink<T>: Send + Sync + 'static {
     /// The best that a job with this sink can promise.
     fn guarantee(&self) -> Guarantee {
         Guarantee::ExactlyOnce
-    }
-}
-
-/// Names a batch, among those of all sinks and jobs. A task's later batches compare as greater.
-///
-/// Its text has only digits, `a` to `f` and `-`, sorts like the id itself, and parses back.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct BatchId {
-    pub(crate) job: u64,
-    pub(crate) task: usize,
-    pub(crate) fence: Fence,
-    pub(crate) first: Position,
-}
-
-impl BatchId {
-    /// The [`Recovery::job`] of the sink that made it.
-    pub fn job(&self) -> u64 {
-        self.job
-    }
-
-    /// The sink task that made it.
-    pub fn task(&self) -> usize {
-        self.task
-    }
-}
-
-/// What the ids of `sink` begin with, in the job whose store has the number `store`.
-pub(super) fn job_of_sink(store: u64, sink: &str) -> u64 {
-    codec::digest(&(store, sink))
-}
-
-impl fmt::Display for BatchId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { job, task, fence: Fence { generation, epoch }, first } = self;
-        write!(f, "{job:016x}-{task:03}-{:08}-{:08}-{:016}", generation.0, epoch.0, first.0)
-    }
-}
-
-impl fmt::Debug for BatchId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
-}
-
-impl FromStr for BatchId {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        let parse = || {
-            let [job, task, generation, epoch, first] = text.splitn(5, '-').collect::<Vec<_>>()[..]
-            else {
-                return None;
-            };
-            let mut fence = Fence::default();
-            (fence.generation.0, fence.epoch.0) = (generation.parse().ok()?, epoch.parse().ok()?);
-            let (job, first) = (u64::from_str_radix(job, 16).ok()?, Position(first.parse().ok()?));
-            Some(Self { job, task: task.parse().ok()?, fence, first })
-        };
-        match parse() {
-            Some(id) => Ok(id),
-            None => fail!(Encoding, "{:?} is not a batch id", excerpt(text, 100)),
-        }
-    }
-}
-
-/// Names a record, among those of all sinks and jobs. The same id always comes with the same record.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct RecordId {
-    job: u64,
-    task: usize,
-    generation: u64,
-    position: u64,
-}
-
-impl fmt::Display for RecordId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:016x}-{}-{}-{}", self.job, self.task, self.generation, self.position)
     }
 }
 
@@ -227,6 +162,28 @@ impl<T: Data> Records<T> {
         numbered.filter_map(move |(position, element)| Some((id(position), *element.record()?)))
     }
 
+    pub(super) fn count(&self) -> u64 {
+        self.stretches().map(|(_, stretch)| stretch.records.len() as u64).sum()
+    }
+
+    pub(super) fn again(&self) -> Self {
+        Self { runs: self.runs.clone(), ..*self }
+    }
+
+    /// Leaves out the records with these ids, which are in rising order.
+    pub(super) fn leave_out(&mut self, ids: impl Iterator<Item = RecordId>) {
+        let mut gaps = ids.map(|id| id.position).peekable();
+        for (at, chunk) in std::mem::take(&mut self.runs) {
+            let mut from = 0;
+            while from < chunk.count() {
+                let gap = gaps.next_if(|&gap| gap < at.0 + chunk.count());
+                let to = gap.map_or(chunk.count(), |gap| gap - at.0);
+                self.runs.push((at + from, chunk.slice(from, to)));
+                from = to + 1;
+            }
+        }
+    }
+
     fn stretches(&self) -> impl Iterator<Item = (Position, Stretch<'_, T>)> + Send {
         // They were decoded when they were counted, so this cannot fail.
         self.runs.iter().filter_map(|(at, chunk)| Some((*at, chunk.stretch().ok()?)))
@@ -236,134 +193,5 @@ impl<T: Data> Records<T> {
 impl<T> fmt::Debug for Records<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Records").field("batch", &self.batch).finish_non_exhaustive()
-    }
-}
-
-/// What a sink's task knows of earlier batches when it opens.
-#[derive(Clone, Debug)]
-pub struct Recovery {
-    pub(crate) name: String,
-    /// The store's number, which all sinks of the job share.
-    pub(crate) store: u64,
-    pub(crate) job: u64,
-    pub(crate) part: Part,
-    pub(crate) fence: Fence,
-    pub(crate) pending: Vec<BatchId>,
-    /// The last batch of each task that this one answers for.
-    pub(crate) latest: Vec<BatchId>,
-    pub(crate) accepts_rollback: bool,
-    /// Whether this primary has had the sink open before.
-    pub(crate) reopens: bool,
-}
-
-impl Recovery {
-    /// The sink's name.
-    pub fn name(&self) -> &str {
-        &self.name
-    }
-
-    /// Tells this sink of this job from any other sink, of the same job or another. It is the same
-    /// in every run from one store, while the sink keeps its name.
-    pub fn job(&self) -> u64 {
-        self.job
-    }
-
-    /// Which of the sink's tasks this is. It also answers for each former task that it
-    /// [owns](Part::owns).
-    pub fn part(&self) -> Part {
-        self.part
-    }
-
-    /// Whether a batch that is not committed never will be, and is this task's to abort.
-    pub fn is_abandoned(&self, batch: &BatchId) -> bool {
-        self.answers_for(batch) && batch.fence <= self.fence && !self.pending.contains(batch)
-    }
-
-    /// Whether a committed batch is one that the task's state does not know of. The job would then
-    /// repeat it, so the sink should refuse to open.
-    ///
-    /// It is false if the settings accept that, unless the store is a copy so old that new batches
-    /// would not compare as greater than this one, and so would pass for committed.
-    pub fn is_ahead(&self, batch: &BatchId) -> bool {
-        self.hides_new_batches(batch) || (self.is_unknown(batch) && !self.accepts_rollback)
-    }
-
-    /// Whether the destination must hold earlier output of this job. If it holds none, it is the
-    /// wrong one, and the sink should refuse to open. It is false if the settings accept that.
-    pub fn expects_output(&self) -> bool {
-        !self.latest.is_empty() && !self.accepts_rollback
-    }
-
-    /// Refuses a destination that has committed `batch`, if that [is ahead](Self::is_ahead).
-    pub(crate) fn check_not_ahead(&self, batch: &BatchId) -> Result<(), Failure> {
-        if self.hides_new_batches(batch) {
-            return Err(Failure::fatal(
-                "it holds later output than the store knows of, from a run that began after this \
-                 copy of the store was made, so new output could be taken for that and be lost; \
-                 use the latest store, or a new destination and `output.accept_rollback`",
-            ));
-        }
-        if self.is_ahead(batch) {
-            return Err(Failure::fatal(
-                "it holds later output than the store knows of, and this run would repeat that; \
-                 use the latest store, or set `output.accept_rollback`",
-            ));
-        }
-        Ok(())
-    }
-
-    /// Whether a committed batch shows that another run has used this primary's fence, or a higher.
-    ///
-    /// A higher fence that appears between two openings is a successor's. A primary that is deposed
-    /// before its first cannot tell, and may refuse: the supervisor no longer listens to it.
-    fn hides_new_batches(&self, batch: &BatchId) -> bool {
-        let is_successors = self.reopens && batch.fence > self.fence;
-        self.is_unknown(batch) && batch.fence >= self.fence && !is_successors
-    }
-
-    fn is_unknown(&self, batch: &BatchId) -> bool {
-        let known = self.latest.iter().any(|latest| latest.task == batch.task && batch <= latest);
-        self.answers_for(batch) && !known
-    }
-
-    fn answers_for(&self, batch: &BatchId) -> bool {
-        batch.job == self.job && self.part.owns(batch.task)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use standfast_replication::{Epoch, Generation};
-
-    use super::*;
-    use crate::internal::{batch_id, recovery};
-
-    #[test]
-    fn a_rollback_is_accepted_only_over_lower_fences_or_by_a_primary_that_sees_its_successor() {
-        let fence =
-            |generation, epoch| Fence { generation: Generation(generation), epoch: Epoch(epoch) };
-        let known = batch_id(7, 0, fence(3, 2), 10);
-        let strict = recovery(7, Part::new(0, 1), fence(3, 2), Vec::new(), vec![known]);
-        let first = Recovery { accepts_rollback: true, ..strict.clone() };
-        let again = Recovery { reopens: true, ..first.clone() };
-        for (batch, expected) in [
-            (known, [false, false, false]),
-            (batch_id(8, 0, fence(9, 9), 0), [false, false, false]),
-            (batch_id(7, 1, fence(2, 9), 0), [true, false, false]),
-            (batch_id(7, 0, fence(3, 2), 11), [true, true, true]),
-            (batch_id(7, 0, fence(3, 3), 0), [true, true, false]),
-            (batch_id(7, 1, fence(4, 1), 0), [true, true, false]),
-        ] {
-            assert_eq!(
-                [&strict, &first, &again].map(|it| it.is_ahead(&batch)),
-                expected,
-                "{batch}"
-            );
-        }
-    }
-
-    #[test]
-    fn the_number_of_a_sink_is_fixed_by_the_format() {
-        assert_eq!(job_of_sink(7, "out"), 11_192_683_168_951_279_084);
     }
 }

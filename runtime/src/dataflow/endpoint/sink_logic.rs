@@ -7,48 +7,38 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-use standfast_replication::{
-    Bug, CheckpointId, EntryIndex, Generation, Outbox, Position, Probe, Receipt, Run, Time, Weigh,
-};
+use standfast_replication::{Outbox, Position, Probe, Receipt, Run, Time, Weigh};
 
 use super::connection::{Connection, Outcome};
-use super::sink::job_of_sink;
-use super::{BatchId, Records, Recovery, Sink};
-use crate::base::codec;
-use crate::base::config::Commit;
+use super::ids::job_of_sink;
+use super::tokens::{Tokens, is_old};
+use super::{BatchId, Records, Recovery, Sink, refusals};
+use crate::base::config::{Commit, Poison};
 use crate::base::data::{Data, Part};
 use crate::base::error::Result;
+use crate::base::event::DeadLetter;
 use crate::base::failure::Failure;
 use crate::dataflow::flow::{Chunk, Mark, Outlet, StepCommand};
 use crate::dataflow::logic::{
     Answer, Consumed, IoContext, KeepRecord, Logic, LogicStatus, RewriteMark, Setup, Turn,
     predecessors,
 };
-use crate::dataflow::state::{AnyTable, Sorted, Table};
+use crate::dataflow::signature::Signature;
+use crate::dataflow::state::AnyTable;
 
-#[derive(Clone, Serialize, Deserialize)]
-struct Prepared<K> {
-    token: Arc<K>,
-    /// The entry that holds it, and the last cut before that.
-    entry: EntryIndex,
-    #[serde(rename = "era")]
-    last_cut: CheckpointId,
-    bytes: usize,
-}
-
-/// Tokens commit in the order of their keys: earlier generations first.
-type TokenKey = (Generation, BatchId);
+/// A batch is prepared once it has had so many records refused, which bounds their memory.
+const MOST_REFUSALS: usize = 4096;
 
 enum Done<K> {
     Opened,
     Wrote {
         end: Position,
         records: u64,
+        refused: Vec<DeadLetter>,
     },
     Prepared(K),
     /// These were committed, and then perhaps one failed.
-    Committed(Vec<TokenKey>, Option<Failure>),
+    Committed(Vec<BatchId>, Option<(BatchId, Failure)>),
 }
 
 type Returned<S, T> = Outcome<<S as Sink<T>>::Writer, Done<<S as Sink<T>>::Token>>;
@@ -58,17 +48,22 @@ struct OpenBatch<K> {
     id: BatchId,
     since: Time,
     end: Position,
+    /// How many were offered, and those of them that were refused.
     records: u64,
+    refused: Vec<DeadLetter>,
     token: Option<K>,
 }
 
 /// Input on its way to the outbox.
-struct Staging(Vec<Chunk>);
+struct Staging {
+    outbox: usize,
+    chunks: Vec<Chunk>,
+}
 
 impl Outlet for Staging {
     fn apply(&mut self, command: &mut StepCommand<'_>) {
         if let StepCommand::Flush { into, .. } = command {
-            self.0.drain(..).for_each(|chunk| into(0, chunk));
+            self.chunks.drain(..).for_each(|chunk| into(self.outbox, chunk));
         }
     }
 }
@@ -83,14 +78,16 @@ pub(crate) struct SinkLogic<S: Sink<T>, T> {
     accepts_rollback: bool,
     write_bytes: usize,
     budget_bytes: usize,
-    tokens: Table<TokenKey, Prepared<S::Token>, Sorted<TokenKey>>,
-    /// The last batch of each present or former task that this one answers for.
-    latest: Table<usize, BatchId>,
+    tokens: Tokens<S::Token>,
     staging: Staging,
     connection: Connection<S::Writer>,
     returned: Option<Returned<S, T>>,
     batch: Option<OpenBatch<S::Token>>,
     token_bytes: usize,
+    /// Whether refused records are set aside, and the end of those has yet to be announced.
+    has_letters: bool,
+    /// The last batch whose commit was refused, and whether that was too late to change it.
+    refused: Option<(BatchId, bool)>,
 }
 
 impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
@@ -106,51 +103,62 @@ impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
             accepts_rollback: config.accept_rollback,
             write_bytes: config.channel_bytes,
             budget_bytes: config.outbox_bytes,
-            tokens: Table::new("tokens"),
-            latest: Table::new("latest"),
-            staging: Staging(Vec::new()),
+            tokens: Tokens::new(setup.commit),
+            staging: Staging { outbox: setup.outputs, chunks: Vec::new() },
             connection: Connection::new(config.retry_for),
             returned: None,
             batch: None,
             token_bytes: 0,
+            has_letters: config.poison == Poison::DeadLetter,
+            refused: None,
         }
     }
 
-    fn tokens(&self) -> impl Iterator<Item = (&TokenKey, &Prepared<S::Token>)> {
-        self.tokens.index().iter().filter_map(|key| Some((key, self.tokens.get(key)?)))
+    fn reject(&self, letters: Vec<DeadLetter>, io: &mut IoContext<'_>) {
+        io.rejected
+            .extend(letters.into_iter().map(|it| DeadLetter { operator: self.name.clone(), ..it }));
     }
 
-    fn awaits_checkpoint(&self, prepared: &Prepared<S::Token>, io: &IoContext<'_>) -> bool {
-        let held = io.record.latest_own().is_some_and(|latest| prepared.last_cut < latest);
-        self.commit == Commit::Checkpoint && !held && prepared.entry.0 > 0
-    }
-
-    fn may_commit(
-        &self,
-        key: &TokenKey,
-        prepared: &Prepared<S::Token>,
-        io: &IoContext<'_>,
-    ) -> bool {
-        let is_safe = io.record.settled
-            && prepared.entry <= io.committed
-            && !self.awaits_checkpoint(prepared, io);
-        key.0 < io.fence.generation || is_safe || Bug::CommitSinkEarly.is_planted()
+    /// Takes what `failure` refuses out of a token. Any other failure is given back.
+    fn withdraw(
+        &mut self,
+        batch: BatchId,
+        failure: Failure,
+        io: &mut IoContext<'_>,
+    ) -> Option<Failure> {
+        let withdraw = |token| refusals::withdraw(&*self.sink, (batch, token), &failure);
+        let Some((token, letters)) = self.tokens.get(batch).and_then(withdraw) else {
+            return Some(failure);
+        };
+        // Where the policy is to fail, it does not matter that the state is frozen.
+        let is_late = io.frozen && self.has_letters;
+        self.refused = Some((batch, is_late));
+        if !is_late {
+            Probe::RecordWithdrawn.hit();
+            io.counters.records_out = io.counters.records_out.saturating_sub(letters.len() as u64);
+            self.tokens.put(batch, token, true, io);
+            self.reject(letters, io);
+            io.requests.changed = true;
+        }
+        None
     }
 
     fn take_returned(&mut self, io: &mut IoContext<'_>) -> Result<()> {
         let Some(mut returned) = self.returned.take() else { return Ok(()) };
-        if let Ok((_, Done::Committed(keys, failure))) = &mut returned {
-            for key in keys {
+        if let Ok((_, Done::Committed(batches, failed))) = &mut returned {
+            for &mut batch in batches {
                 self.connection.progressed();
-                self.tokens.remove(key);
+                self.tokens.note_committed(batch);
                 io.requests.changed = true;
             }
-            returned = failure.take().map_or(returned, Err);
+            let failure = failed.take().and_then(|(batch, it)| self.withdraw(batch, it, io));
+            returned = failure.map_or(returned, Err);
         }
         match (self.connection.finish(returned, io)?, &mut self.batch) {
             // Opening aborts the batch, so it is written again.
             (None, _) => self.batch = None,
-            (Some(Done::Wrote { end, records }), Some(batch)) => {
+            (Some(Done::Wrote { end, records, refused }), Some(batch)) => {
+                batch.refused.extend(refused);
                 (batch.end, batch.records) = (end, batch.records + records);
             }
             (Some(Done::Prepared(token)), Some(batch)) => batch.token = Some(token),
@@ -166,13 +174,9 @@ impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
         };
         let Some(batch) = self.batch.take_if(is_done) else { return };
         if let Some(token) = batch.token {
-            // Even an empty token costs something, so that their number is bounded too.
-            let bytes = 1024 + codec::weigh(&token) * 2;
-            let (entry, last_cut) = (io.open_entry, io.last_cut);
-            let prepared = Prepared { token: Arc::new(token), entry, last_cut, bytes };
-            self.tokens.insert(&(batch.id.fence.generation, batch.id), prepared);
-            self.latest.insert(&batch.id.task, batch.id);
-            io.counters.records_out += batch.records;
+            self.tokens.put(batch.id, token, !batch.refused.is_empty(), io);
+            io.counters.records_out += batch.records - batch.refused.len() as u64;
+            self.reject(batch.refused, io);
         }
         staged.acknowledge(batch.end);
         io.requests.changed = true;
@@ -185,8 +189,9 @@ impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
             job: self.job,
             part: self.part,
             fence: io.fence,
-            pending: self.tokens().map(|((_, id), _)| *id).collect(),
-            latest: self.latest.iter().map(|(_, id)| *id).collect(),
+            pending: self.tokens.pending().collect(),
+            latest: self.tokens.latest(),
+            committed: self.tokens.committed(),
             accepts_rollback: self.accepts_rollback,
             reopens: self.connection.has_opened(),
         };
@@ -196,10 +201,9 @@ impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
     }
 
     fn commit(&mut self, io: &mut IoContext<'_>) {
-        let ready = self.tokens().take_while(|(key, prepared)| self.may_commit(key, prepared, io));
-        let ready: Vec<_> = ready.map(|(key, prepared)| (*key, prepared.token.clone())).collect();
-        let Some(((generation, _), _)) = ready.first() else { return };
-        if *generation < io.fence.generation {
+        let ready = self.tokens.ready(io);
+        let Some(&(first, _)) = ready.first() else { return };
+        if is_old(first, io) {
             Probe::RestoredTokenCommitted.hit();
         }
         let (sink, Some(mut writer)) = (self.sink.clone(), self.connection.lend(io.now)) else {
@@ -207,11 +211,11 @@ impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
         };
         io.requests.call::<Returned<S, T>>(async move {
             let mut done = Vec::new();
-            for (key, token) in ready {
-                if let Err(failure) = sink.commit(&mut writer, key.1, &token).await {
-                    return Ok((writer, Done::Committed(done, Some(failure))));
+            for (batch, token) in ready {
+                if let Err(failure) = sink.commit(&mut writer, batch, &token).await {
+                    return Ok((writer, Done::Committed(done, Some((batch, failure)))));
                 }
-                done.push(key);
+                done.push(batch);
             }
             Ok((writer, Done::Committed(done, None)))
         });
@@ -220,9 +224,11 @@ impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
     /// When the open batch is to be prepared, if that is known yet.
     fn prepare_at(&self, staged: &Outbox<Chunk>, io: &IoContext<'_>) -> Option<Time> {
         let batch = self.batch.as_ref().filter(|batch| batch.records > 0)?;
-        let has_all = batch.end == staged.queue().end() && self.staging.0.is_empty();
+        let has_all = batch.end == staged.queue().end() && self.staging.chunks.is_empty();
         let written_bytes = staged.queue().bytes() - staged.queue().bytes_from(batch.end);
-        if (has_all && (io.cutting || io.ended)) || written_bytes >= self.budget_bytes / 4 {
+        let is_large =
+            written_bytes >= self.budget_bytes / 4 || batch.refused.len() >= MOST_REFUSALS;
+        if (has_all && (io.cutting || io.ended)) || is_large {
             return Some(io.now);
         }
         let gather =
@@ -257,32 +263,45 @@ impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
             return Ok(());
         };
         let id = BatchId { job: self.job, task: self.part.index(), fence: io.fence, first };
-        let fresh = OpenBatch { id, since: io.now, end: from, records: 0, token: None };
+        let fresh = OpenBatch {
+            id,
+            since: io.now,
+            end: from,
+            records: 0,
+            refused: Vec::new(),
+            token: None,
+        };
         let (sink, batch) = (self.sink.clone(), self.batch.get_or_insert(fresh).id);
         io.requests.call::<Returned<S, T>>(async move {
-            if records > 0 {
-                sink.write(&mut writer, Records { batch, runs, record: Default::default() })
-                    .await?;
-            }
-            Ok((writer, Done::Wrote { end, records }))
+            let offered = Records { batch, runs, record: Default::default() };
+            let refused = refusals::write(&*sink, &mut writer, offered).await?;
+            Ok((writer, Done::Wrote { end, records, refused }))
         });
         Ok(())
     }
 
-    fn status(&mut self, staged: &Outbox<Chunk>, io: &IoContext<'_>) -> LogicStatus {
-        let waiting = self.tokens().filter(|(_, prepared)| self.awaits_checkpoint(prepared, io));
-        let waiting_bytes: usize = waiting.map(|(_, prepared)| prepared.bytes).sum();
-        self.token_bytes = self.tokens().map(|(_, prepared)| prepared.bytes).sum();
-        let oldest = self.tokens.index().first();
-        let holds_records = !staged.queue().is_empty() || !self.staging.0.is_empty();
+    fn is_stuck(&self) -> bool {
+        self.refused.is_some_and(|(_, is_late)| is_late)
+    }
+
+    fn status(&mut self, staged: &Outbox<Chunk>, io: &mut IoContext<'_>) -> LogicStatus {
+        let waiting_bytes;
+        (self.token_bytes, waiting_bytes) = self.tokens.bytes(io);
+        let oldest = self.tokens.pending().next();
+        let holds_records = !staged.queue().is_empty() || !self.staging.chunks.is_empty();
+        if self.has_letters && io.ended && !io.frozen && !holds_records && oldest.is_none() {
+            (self.has_letters, io.requests.ends_letters, io.requests.changed) = (false, true, true);
+        }
+        let is_held_up = self.tokens.is_held_up(self.refused.map(|it| it.0), io);
         let at_end = io.ended && !holds_records && waiting_bytes > 0;
         let deadlines = [self.prepare_at(staged, io), self.connection.deadline(io.now)];
         LogicStatus {
             opening: self.connection.is_opening(),
-            holds_records,
+            holds_records: holds_records || (io.ended && self.has_letters),
             holds_tokens: oldest.is_some(),
-            holds_old_tokens: oldest.is_some_and(|key| key.0 < io.fence.generation),
-            wants_checkpoint: at_end || waiting_bytes >= self.budget_bytes / 2,
+            holds_old_tokens: oldest.is_some_and(|batch| is_old(batch, io)),
+            refused: self.is_stuck(),
+            wants_checkpoint: at_end || is_held_up || waiting_bytes >= self.budget_bytes / 2,
             starved: waiting_bytes > 0 && !self.accepts_input(),
             deadline: deadlines.into_iter().flatten().filter(|&at| at > io.now).min(),
         }
@@ -291,7 +310,7 @@ impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
 
 impl<S: Sink<T>, T: Data> Logic for SinkLogic<S, T> {
     fn table(&mut self, index: usize) -> Option<&mut dyn AnyTable> {
-        [&mut self.tokens as &mut dyn AnyTable, &mut self.latest].into_iter().nth(index)
+        self.tokens.table(index)
     }
 
     fn outlet(&mut self) -> &mut dyn Outlet {
@@ -306,8 +325,15 @@ impl<S: Sink<T>, T: Data> Logic for SinkLogic<S, T> {
     fn consume(&mut self, chunk: &Chunk, _: usize, turn: &mut Turn<'_>) -> Result<Consumed> {
         let ends = chunk.stretch::<T>()?.has_end();
         turn.flow.bytes += chunk.bytes();
-        self.staging.0.push(chunk.clone());
+        self.staging.chunks.push(chunk.clone());
         Ok(Consumed { count: chunk.count() as usize, mark: ends.then_some(Mark::End) })
+    }
+
+    /// A record can be refused until its batch is committed, so the end of the dead letters waits.
+    fn forward(&mut self, mark: Mark, turn: &mut Turn<'_>) {
+        if !self.has_letters {
+            turn.forward(&mut self.staging, mark);
+        }
     }
 
     fn describe(&self, chunk: &Chunk) -> String {
@@ -336,7 +362,9 @@ impl<S: Sink<T>, T: Data> Logic for SinkLogic<S, T> {
         if self.connection.begin_open(io.now) {
             self.open(io);
         }
-        if self.connection.is_idle() {
+        // The last checkpoint may have been given up.
+        self.refused.take_if(|(_, is_late)| *is_late && !io.frozen);
+        if self.connection.is_idle() && !self.is_stuck() {
             self.commit(io);
         }
         if self.connection.is_idle() && !io.frozen {
@@ -349,39 +377,17 @@ impl<S: Sink<T>, T: Data> Logic for SinkLogic<S, T> {
     }
 
     fn adopt(&mut self, old: Vec<(Part, Box<dyn Logic>)>) -> Result<()> {
-        for (_, old) in predecessors::<Self>(old) {
-            for (key, prepared) in old.tokens().filter(|(key, _)| self.part.owns(key.1.task)) {
-                self.tokens.insert(key, prepared.clone());
-            }
-            for (task, id) in old.latest.iter().filter(|(task, _)| self.part.owns(**task)) {
-                self.latest.insert(task, *id);
-            }
-        }
+        predecessors::<Self>(old)
+            .iter()
+            .for_each(|(_, old)| self.tokens.adopt(&old.tokens, self.part));
         Ok(())
     }
 
-    fn restart(&mut self, published: bool) {
-        let tokens: Vec<_> =
-            self.tokens().map(|(key, prepared)| (*key, prepared.clone())).collect();
-        for (key, prepared) in tokens {
-            match published {
-                true => self.tokens.remove(&key),
-                false => self.tokens.insert(&key, Prepared { entry: EntryIndex(0), ..prepared }),
-            };
-        }
+    fn restart(&mut self, published: bool, stored: Option<&Signature>) {
+        self.tokens.restart(published, stored.is_none());
     }
 
     fn sift(&self, chunk: &Chunk, keep: KeepRecord<'_>, mark: RewriteMark<'_>) -> Result<Chunk> {
         chunk.sift::<T>(|_| keep(None), mark)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn its_names_are_pinned() {
-        crate::base::codec::assert_pinned::<(TokenKey, Prepared<u8>)>("sink-token-1");
     }
 }

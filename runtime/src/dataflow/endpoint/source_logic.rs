@@ -19,6 +19,7 @@ use crate::dataflow::logic::{
     Answer, Consumed, IoContext, KeepRecord, Logic, LogicStatus, RewriteMark, Setup, Turn,
     predecessors,
 };
+use crate::dataflow::signature::Signature;
 use crate::dataflow::state::{AnyTable, Table};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -160,7 +161,7 @@ impl<S: Source> SourceLogic<S> {
 
     /// Silence counts only while the task is waiting for the source, and not the other way round.
     fn watch_silence(&mut self, io: &mut IoContext<'_>) -> Option<Time> {
-        let waiting = io.backlog.is_drained() && !io.frozen && !self.is(|it| it.idle || it.ended);
+        let waiting = is_hungry(io) && !self.is(|it| it.idle || it.ended);
         // A source that waits for a checkpoint is blocked, not silent.
         self.quiet_since.take_if(|_| self.wants_checkpoint);
         let after = self.idle_after.filter(|_| waiting && !self.wants_checkpoint)?;
@@ -172,6 +173,10 @@ impl<S: Source> SourceLogic<S> {
         }
         Some(deadline)
     }
+}
+
+fn is_hungry(io: &IoContext<'_>) -> bool {
+    io.backlog.is_drained() && !io.frozen && !io.record.draining
 }
 
 fn push(chunk: Chunk, io: &mut IoContext<'_>) {
@@ -215,7 +220,7 @@ impl<S: Source> Logic for SourceLogic<S> {
             self.connection.progressed();
             self.read = Some(read);
         }
-        let has_room = io.backlog.is_drained() && !io.frozen;
+        let has_room = is_hungry(io);
         if let Some(read) = self.read.take_if(|_| has_room) {
             self.admit(read, io)?;
         }
@@ -248,7 +253,7 @@ impl<S: Source> Logic for SourceLogic<S> {
         Ok(())
     }
 
-    fn restart(&mut self, _: bool) {
+    fn restart(&mut self, _: bool, _: Option<&Signature>) {
         let Place { position, ended, ended_before, .. } = self.place();
         let ended_before = ended || ended_before;
         self.place.insert(&(), Place { position, ended_before, ..Place::default() });

@@ -5,7 +5,7 @@ use standfast_replication::{Run, Weigh};
 
 use super::columns::{Columns, Stretch};
 use super::{Element, Mark};
-use crate::base::codec::{self, Packet};
+use crate::base::codec::{self, Leeway, Packet};
 use crate::base::data::Data;
 use crate::base::error::Result;
 
@@ -17,6 +17,9 @@ pub struct Chunk {
     to: u64,
     /// The weight of the whole batch, all of which this keeps alive.
     bytes: usize,
+    /// How many records the whole batch has, if it was made here.
+    #[serde(skip)]
+    records: u64,
     /// For the simulator, which does not know the records' type.
     #[serde(skip)]
     audit: Option<Audit>,
@@ -35,6 +38,7 @@ impl Chunk {
             from: 0,
             to: columns.len() as u64,
             bytes: size_of_val(&columns) + columns.bytes(),
+            records: columns.records().len() as u64,
             batch: Packet::new(columns),
             audit: Some(audit),
         }
@@ -48,6 +52,18 @@ impl Chunk {
     /// for a chunk that has been stored already.
     pub fn audit(&self) -> Result<Vec<u64>> {
         self.audit.map_or(Ok(Vec::new()), |audit| audit(self))
+    }
+
+    pub(crate) fn records_made(&self) -> u64 {
+        self.records
+    }
+
+    pub(crate) fn check_round_trip(&self) -> Result<()> {
+        self.batch.check_round_trip()
+    }
+
+    pub(crate) fn check_fit<T: Data>(&self, leeway: Leeway<'_>) -> Result<()> {
+        self.batch.check_fit::<Columns<T>>(leeway)
     }
 
     pub(crate) fn stretch<T: Data>(&self) -> Result<Stretch<'_, T>> {

@@ -3,44 +3,10 @@
 use std::ops::Range;
 
 use super::columns::Extent;
+use super::route::Route;
 use super::{Chunk, Columns, Element, Emit, Flow, Outlet, StepCommand, load_step, save_step};
-use crate::base::data::{Data, Key, Part, key_group};
+use crate::base::data::Data;
 use crate::base::time::Timestamp;
-
-/// A record that may belong to a key.
-pub(crate) trait Routed: Data {
-    fn group(&self) -> Option<usize>;
-}
-
-impl<K: Key, T: Data> Routed for (K, T) {
-    #[inline]
-    fn group(&self) -> Option<usize> {
-        Some(key_group(&self.0))
-    }
-}
-
-/// Picks among two or more channels. `None` is all of them.
-pub(crate) trait Route<T>: Send + 'static {
-    fn pick(record: &T, channels: usize, turn: &mut usize) -> Option<usize>;
-}
-
-pub(crate) struct ByKey;
-pub(crate) struct InTurn;
-
-impl<T: Routed> Route<T> for ByKey {
-    #[inline]
-    fn pick(record: &T, channels: usize, _: &mut usize) -> Option<usize> {
-        record.group().map(|group| Part::owner_of(group, channels))
-    }
-}
-
-impl<T> Route<T> for InTurn {
-    #[inline]
-    fn pick(_: &T, channels: usize, turn: &mut usize) -> Option<usize> {
-        let next = if *turn + 1 >= channels { 0 } else { *turn + 1 };
-        Some(std::mem::replace(turn, next))
-    }
-}
 
 struct OpenChunk<T> {
     columns: Columns<T>,
@@ -61,10 +27,10 @@ pub(crate) struct Edge<T, R> {
     batches: Vec<OpenChunk<T>>,
     turn: usize,
     remembered_turn: usize,
-    route: std::marker::PhantomData<R>,
+    route: R,
 }
 
-impl<T, R> Edge<T, R> {
+impl<T, R: Default> Edge<T, R> {
     pub(crate) fn new(channels: Range<usize>) -> Self {
         let batch = |_| OpenChunk { columns: Columns::default(), remembered: Extent::default() };
         Self {
@@ -72,7 +38,7 @@ impl<T, R> Edge<T, R> {
             batches: channels.map(batch).collect(),
             turn: 0,
             remembered_turn: 0,
-            route: std::marker::PhantomData,
+            route: R::default(),
         }
     }
 
@@ -89,12 +55,15 @@ impl<T, R> Edge<T, R> {
 impl<T: Data, R: Route<T>> Edge<T, R> {
     #[inline(never)]
     fn route(&mut self, record: T, time: Timestamp, flow: &mut Flow) {
-        let channel = R::pick(&record, self.batches.len(), &mut self.turn).unwrap_or_else(|| {
-            for batch in &mut self.batches[1..] {
-                flow.bytes += batch.columns.push(record.clone(), time);
-            }
-            0
-        });
+        let channel = self
+            .route
+            .pick(&record, self.batches.len(), &mut self.turn, flow)
+            .unwrap_or_else(|| {
+                for batch in &mut self.batches[1..] {
+                    flow.bytes += batch.columns.push(record.clone(), time);
+                }
+                0
+            });
         flow.bytes += self.batches[channel].columns.push(record, time);
     }
 }

@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 use super::{Emit, Flow, Mark, Next, Outlet, StepCommand, load_step, save_step};
 use crate::base::time::Timestamp;
 
+/// How often the time of a silent source goes on.
+const TICK_PERIOD: Duration = Duration::from_millis(100);
+
 /// How watermarks follow from records' times. See [`Stream::event_time`](crate::Stream::event_time).
 ///
 /// A watermark says that no earlier record is expected. Windows close when it reaches their end.
@@ -16,6 +19,7 @@ use crate::base::time::Timestamp;
 pub struct Watermarks {
     lag: Duration,
     pub(crate) idle_after: Option<Duration>,
+    advances: bool,
     max_jump: Option<Duration>,
 }
 
@@ -33,11 +37,21 @@ impl Watermarks {
     /// A source that has had nothing to give for this long stops holding windows back, until it
     /// speaks again. Time spent blocked by backpressure does not count.
     ///
-    /// Windows then follow the other sources. With none, they stay open until records come; to
-    /// close something by the clock, use [`Timer::processing`](crate::Timer::processing).
+    /// Windows then follow the other sources. With none, they stay open until records come; see
+    /// [`Self::advance_after`].
     pub fn idle_after(mut self, silence: Duration) -> Self {
         self.idle_after = Some(silence);
         self
+    }
+
+    /// Once the source has been silent for this long, its event time goes on at the pace of the
+    /// wall clock, from the greatest time so far. So the last windows close without a later record.
+    ///
+    /// Use it for live input, in place of [`Self::idle_after`]. A record that is held up for longer
+    /// than `silence`, as by an outage of the source, may then be late. Given to a source that has
+    /// watermarks of its own, such as Kafka, it does only what `idle_after` does.
+    pub fn advance_after(self, silence: Duration) -> Self {
+        Self { advances: true, ..self.idle_after(silence) }
     }
 
     /// Guards against one far-future timestamp, which would make all later records late.
@@ -84,7 +98,9 @@ pub(crate) struct EventTimeStep<F, T> {
     time_of: Arc<F>,
     rules: Watermarks,
     seen: Seen,
-    remembered: Seen,
+    /// While time goes on by the wall clock: the last tick, or before the first the start of time.
+    ticked: Option<Timestamp>,
+    remembered: (Seen, Option<Timestamp>),
     next: Next<T>,
 }
 
@@ -95,9 +111,24 @@ impl<F, T> EventTimeStep<F, T> {
             time_of,
             rules,
             seen: Seen::NOTHING,
-            remembered: Seen::NOTHING,
+            ticked: None,
+            remembered: (Seen::NOTHING, None),
             next,
         }
+    }
+
+    fn tick_name(&self) -> String {
+        format!("{}#ticked", self.name)
+    }
+
+    fn tick(&mut self, now: Timestamp, flow: &mut Flow) {
+        let passed = match self.ticked.filter(|&last| last + TICK_PERIOD <= now) {
+            Some(Timestamp::MIN) => self.rules.idle_after.unwrap_or_default(),
+            Some(last) => Duration::from_millis(now.as_millis().abs_diff(last.as_millis())),
+            None => return,
+        };
+        (self.seen.greatest, self.ticked) = (self.seen.greatest + passed, Some(now));
+        self.announce(flow);
     }
 
     fn announce(&mut self, flow: &mut Flow) {
@@ -121,16 +152,40 @@ impl<F: Send + Sync, T> Outlet for EventTimeStep<F, T> {
     fn apply(&mut self, command: &mut StepCommand<'_>) {
         match command {
             StepCommand::Mark(Mark::Watermark(_), _) => return,
-            StepCommand::Save(states) => save_step(states, &self.name, &self.seen),
+            // It stays active. With all its inputs idle, a task follows the furthest, and the
+            // results of a slower one would be late there.
+            StepCommand::Mark(Mark::Idle, flow)
+                if self.rules.advances && self.seen.greatest > Timestamp::MIN =>
+            {
+                (self.ticked, flow.pause) = (Some(Timestamp::MIN), true);
+                return;
+            }
+            StepCommand::Mark(Mark::Active | Mark::End, flow) => {
+                flow.pause |= self.ticked.take().is_some()
+            }
+            StepCommand::Tick(now, flow) => self.tick(*now, flow),
+            StepCommand::Survey(suspended) => {
+                let due = self.ticked.map(|last| last + TICK_PERIOD);
+                suspended.tick_at = suspended.tick_at.into_iter().chain(due).min();
+            }
+            StepCommand::Save(states) => {
+                save_step(states, &self.name, &self.seen);
+                self.ticked.iter().for_each(|last| save_step(states, &self.tick_name(), last));
+            }
             StepCommand::Load(states, result) => {
                 self.seen = load_step(states, &self.name, result).unwrap_or(Seen::NOTHING);
+                self.ticked = self
+                    .rules
+                    .advances
+                    .then(|| load_step(states, &self.tick_name(), result))
+                    .flatten();
             }
             StepCommand::Inherit { old, result, .. } => {
                 let seen = old.iter().filter_map(|old| load_step::<Seen>(old, &self.name, result));
                 self.seen = seen.min_by_key(|seen| seen.greatest).unwrap_or(Seen::NOTHING);
             }
-            StepCommand::Remember => self.remembered = self.seen,
-            StepCommand::Undo => self.seen = self.remembered,
+            StepCommand::Remember => self.remembered = (self.seen, self.ticked),
+            StepCommand::Undo => (self.seen, self.ticked) = self.remembered,
             _ => {}
         }
         self.next.apply(command);

@@ -6,6 +6,7 @@ mod edge;
 mod element;
 mod event_time;
 mod flat_map;
+mod route;
 mod steps;
 
 use std::any::Any;
@@ -16,17 +17,18 @@ use serde_bytes::ByteBuf;
 
 pub use self::chunk::Chunk;
 pub(crate) use self::columns::{Columns, Stretch};
-pub(crate) use self::edge::{ByKey, Edge, InTurn, Route, Routed};
+pub(crate) use self::edge::Edge;
 pub(crate) use self::element::{Element, Mark};
 pub(crate) use self::event_time::EventTimeStep;
 #[cfg(feature = "kafka")]
 pub(crate) use self::event_time::Seen;
 pub use self::event_time::Watermarks;
 pub(crate) use self::flat_map::FlatMap;
+pub(crate) use self::route::{ByKey, InTurn, Route, Routed};
 pub(crate) use self::steps::{FilterMap, Tee, Timeless};
 use crate::base::codec;
 use crate::base::data::Data;
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::base::time::Timestamp;
 
 /// What emitting has done since the last flush.
@@ -36,6 +38,8 @@ pub(crate) struct Flow {
     pub(crate) bytes: usize,
     /// Something has to be done before the next record is taken.
     pub(crate) pause: bool,
+    /// Why the job cannot go on. It comes with a pause.
+    pub(crate) fault: Option<Box<Error>>,
 }
 
 /// The stored state of fused steps, by step name.
@@ -60,17 +64,22 @@ pub(crate) enum StepCommand<'a> {
     Remember,
     /// Go back to where you were at `Remember`.
     Undo,
-    /// Say whether you hold records that are not yet expanded.
+    /// Say what work you have put off.
     Survey(&'a mut Suspended),
     /// Do one piece of held work, unless a step further down has done so.
     Resume { flow: &'a mut Flow, done: &'a mut bool, result: &'a mut Result<()> },
+    /// The wall clock has come so far.
+    Tick(Timestamp, &'a mut Flow),
     /// Drop the record that `Resume` would work on, and describe it.
     Skip(&'a mut Option<String>),
 }
 
-/// The work that `flat_map` steps have put off.
+/// The work that steps have put off.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Suspended {
+    /// When a step wants its next tick.
+    pub(crate) tick_at: Option<Timestamp>,
+    /// Whether a `flat_map` holds anything.
     pub(crate) any: bool,
     /// The least output so far, in bytes, of a record that is partly expanded.
     pub(crate) youngest_bytes: Option<usize>,
@@ -123,11 +132,11 @@ fn save_step(states: &mut Result<StepStates>, name: &str, state: &impl Serialize
     }
 }
 
-fn load_step<S: DeserializeOwned>(
+fn load_step<S: Serialize + DeserializeOwned>(
     states: &StepStates,
     name: &str,
     result: &mut Result<()>,
 ) -> Option<S> {
     let (_, bytes) = states.iter().find(|(step, _)| step == name)?;
-    codec::decode(bytes).map_err(|error| *result = Err(error.in_operator(name))).ok()
+    codec::decode_data(bytes).map_err(|error| *result = Err(error.in_operator(name))).ok()
 }

@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use standfast_replication::{JobRecord, ReplicaId, Seat, TaskId};
 
-use super::{Graph, VertexId, VertexKind};
+use super::{Graph, Vertex, VertexId, VertexKind};
 use crate::base::config::{Commit, Config, Mode, Overrides, variable_form};
 use crate::base::error::{Error, ErrorKind, Result, excerpt, fail, suggest};
 use crate::base::event::{DeadLetter, TaskName};
 use crate::dataflow::endpoint::{Guarantee, JobGuarantee};
-use crate::dataflow::flow::{AnyNext, Next, Tee};
+use crate::dataflow::flow::{AnyNext, Next, Tee, Timeless};
 use crate::dataflow::logic::{Logic, Setup};
 use crate::dataflow::shape::{ChannelEnd, Layout, OperatorShape, Role, Routing, Shape, TaskLayout};
 
@@ -50,6 +50,15 @@ impl Plan {
     /// This plan with the settings of `shape`, if that is a shape of the same graph.
     pub(crate) fn in_shape(&self, shape: &Shape) -> Option<Self> {
         let mut plan = Self::group(self.graph.clone(), self.config.clone().fuse(shape.fuse));
+        // In stored format 1, sinks had no dead letters.
+        if let Some(collector) =
+            plan.collector().filter(|_| shape.operators.iter().any(|it| it.signature.is_none()))
+        {
+            let operators = &mut plan.shape.operators;
+            let senders = operators[collector].inputs.iter().copied();
+            operators[collector].inputs =
+                senders.filter(|&it| operators[it].role != Role::Sink).collect();
+        }
         plan.shape.has_graph_of(shape).then(|| {
             plan.shape = shape.clone();
             plan.layout = Layout::new(shape);
@@ -96,6 +105,7 @@ impl Plan {
                 parallelism: 1,
                 mode: config.mode,
                 standbys: 0,
+                signature: Some(vertex.signature.clone()),
             });
             heads.push(VertexId(index));
             operator_of.push(operator);
@@ -208,6 +218,16 @@ impl Plan {
         &self.shape.operators[self.task(task).operator]
     }
 
+    /// What today's program has at the head of `task`. The shape may be that of an earlier one.
+    pub(crate) fn head(&self, task: TaskId) -> &Vertex {
+        &self.graph.vertices[self.heads[self.task(task).operator].0]
+    }
+
+    /// The operator that dead letters go to.
+    fn collector(&self) -> Option<usize> {
+        self.heads.iter().position(|&head| Some(head) == self.graph.letters)
+    }
+
     /// The replicas that exchange messages with the one in `seat`.
     pub fn peers_of(&self, record: &JobRecord, task: TaskId, seat: Seat) -> BTreeSet<ReplicaId> {
         let (own, layout) = (&record.tasks[task.0], self.task(task));
@@ -287,6 +307,7 @@ impl Plan {
             timed: self.graph.timed,
             idle_after: vertex.idle_after,
             part: layout.part,
+            outputs: layout.outputs.len(),
             job,
         };
         let next = self.consumers_of(head, layout);
@@ -297,11 +318,16 @@ impl Plan {
                 relay(&setup, step(&vertex.name, next))
             }
         };
-        let collector = self.graph.letters.and_then(|vertex| {
-            let operator = self.heads.iter().position(|&head| head == vertex)?;
+        let collector = self.collector().and_then(|operator| {
             let inputs = &self.shape.operators[operator].inputs;
             let edge = inputs.iter().position(|&from| from == layout.operator)?;
-            Some(self.edge(layout, operator, edge).typed())
+            let edge = self.edge(layout, operator, edge).typed();
+            // A sink keeps no event time.
+            Some(if vertex.role() == Some(Role::Sink) {
+                Box::new(Timeless::new(edge))
+            } else {
+                edge
+            })
         });
         (logic, collector.unwrap_or_else(|| Box::new(Tee(Vec::new()))))
     }
@@ -310,7 +336,7 @@ impl Plan {
         let consumer = |&consumer: &Consumer| match consumer {
             Consumer::Edge { operator, edge } => self.edge(task, operator, edge),
             Consumer::Fused(id) => match &self.graph.vertices[id.0] {
-                super::Vertex { name, kind: VertexKind::Step(step, _), .. } => {
+                Vertex { name, kind: VertexKind::Step(step, _), .. } => {
                     step(name, self.consumers_of(id, task))
                 }
                 _ => unreachable!("only steps are fused"),
@@ -327,14 +353,14 @@ impl Plan {
     }
 }
 
-/// Feeds `collector` from every operator that could have dead letters and that it does not feed.
+/// Feeds `collector` from every operator that it does not feed.
 fn wire_letters(shape: &mut Shape, collector: usize) {
     let mut downstream = BTreeSet::from([collector]);
     let mut senders = Vec::new();
     for (index, operator) in shape.operators.iter().enumerate() {
         if operator.inputs.iter().any(|input| downstream.contains(input)) {
             downstream.insert(index);
-        } else if index != collector && operator.role != Role::Sink {
+        } else if index != collector {
             senders.push(index);
         }
     }

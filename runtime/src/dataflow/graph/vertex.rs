@@ -5,11 +5,14 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::base::data::Data;
+use crate::base::codec::Leeway;
+use crate::base::data::{Data, Part};
+use crate::base::error::Result;
 use crate::dataflow::endpoint::{Guarantee, Sink, SinkLogic, Source, SourceLogic};
-use crate::dataflow::flow::{AnyNext, ByKey, Edge, InTurn, Route, Routed, Tee};
+use crate::dataflow::flow::{AnyNext, ByKey, Chunk, Edge, InTurn, Route, Routed, Tee};
 use crate::dataflow::logic::{Logic, Relay, Setup};
 use crate::dataflow::shape::{Role, Routing};
+use crate::dataflow::signature::Signature;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct VertexId(pub(crate) usize);
@@ -19,6 +22,8 @@ pub(crate) struct VertexId(pub(crate) usize);
 pub(crate) struct Wire {
     pub(crate) routing: Routing,
     pub(super) edge: fn(Range<usize>) -> AnyNext,
+    /// Checks that stored records fit the type. Returns whether they still go to this task.
+    pub(crate) check: fn(&Chunk, Leeway<'_>, Part) -> Result<bool>,
     /// For a source, this is the type that it gives.
     pub(crate) record: (TypeId, &'static str),
 }
@@ -33,12 +38,17 @@ impl Wire {
     }
 
     pub(crate) fn keyed<T: Routed>() -> Self {
-        Self::new::<T, ByKey>(Routing::Keyed)
+        Self::new::<T, ByKey<T::Key>>(Routing::Keyed)
     }
 
     fn new<T: Data, R: Route<T>>(routing: Routing) -> Self {
         let edge = |channels| AnyNext::new(Edge::<T, R>::new(channels));
-        Self { routing, edge, record: (TypeId::of::<T>(), type_name::<T>()) }
+        let check = |chunk: &Chunk, leeway: Leeway<'_>, part: Part| {
+            let mut groups = chunk.stretch::<T>()?.records.iter().filter_map(R::group);
+            chunk.check_fit::<T>(leeway)?;
+            Ok(groups.all(|group| part.groups().contains(&group)))
+        };
+        Self { routing, edge, check, record: (TypeId::of::<T>(), type_name::<T>()) }
     }
 }
 
@@ -73,6 +83,7 @@ pub(crate) struct Vertex {
     pub(crate) parallel: bool,
     pub(crate) idle_after: Option<Duration>,
     pub(crate) guarantee: Guarantee,
+    pub(crate) signature: Signature,
     /// For an async operator: its function, which a test may replace.
     pub(crate) function: Option<Arc<dyn Any + Send + Sync>>,
 }
@@ -97,6 +108,7 @@ impl Vertex {
             parallel: false,
             idle_after: None,
             guarantee: Guarantee::ExactlyOnce,
+            signature: Signature::opaque(),
             function: None,
         }
     }
@@ -108,10 +120,11 @@ impl Vertex {
             Box::new(SourceLogic::new(source.clone(), setup, next.typed()))
         });
         let (kind, wire) = (VertexKind::Head(Role::Source, logic), Wire::forward::<S::Record>());
-        Self { parallel, guarantee, ..Self::new::<S::Record>(name, kind, &[], wire) }
+        let signature = Signature::default().with::<S::Record>().with::<S::Position>();
+        Self { parallel, guarantee, signature, ..Self::new::<S::Record>(name, kind, &[], wire) }
     }
 
-    pub(crate) fn sink<T: Data>(name: &str, inputs: &[VertexId], sink: impl Sink<T>) -> Self {
+    pub(crate) fn sink<T: Data, S: Sink<T>>(name: &str, inputs: &[VertexId], sink: S) -> Self {
         let (guarantee, sink) = (sink.guarantee(), Arc::new(sink));
         let logic: MakeLogic =
             Arc::new(move |setup, _| Box::new(SinkLogic::new(sink.clone(), setup)));
@@ -121,7 +134,8 @@ impl Vertex {
             inputs,
             Wire::forward::<T>(),
         );
-        Self { guarantee, discarded: true, ..vertex }
+        let signature = Signature::default().with::<T>().with::<S::Token>();
+        Self { guarantee, signature, discarded: true, ..vertex }
     }
 
     pub(crate) fn role(&self) -> Option<Role> {

@@ -18,6 +18,7 @@ use crate::base::event::DeadLetter;
 use crate::base::sync::Signal;
 use crate::base::time::Timestamp;
 use crate::dataflow::flow::{Chunk, Flow, Mark, Next, Outlet, StepCommand};
+use crate::dataflow::signature::Signature;
 use crate::dataflow::state::AnyTable;
 
 /// What logic is told when it is made.
@@ -31,6 +32,8 @@ pub(crate) struct Setup<'a> {
     pub(crate) timed: bool,
     pub(crate) idle_after: Option<Duration>,
     pub(crate) part: Part,
+    /// How many output channels the task has.
+    pub(crate) outputs: usize,
     pub(crate) job: u64,
 }
 
@@ -169,6 +172,8 @@ pub(crate) struct IoRequests {
     pub(crate) changed: bool,
     /// There is work to do now that there was not before.
     pub(crate) again: bool,
+    /// A sink will have no more dead letters.
+    pub(crate) ends_letters: bool,
 }
 
 impl IoRequests {
@@ -192,6 +197,8 @@ pub(crate) struct LogicStatus {
     pub(crate) wants_checkpoint: bool,
     /// It takes no input until a checkpoint completes.
     pub(crate) starved: bool,
+    /// It is frozen, and cannot commit its output without changing its state.
+    pub(crate) refused: bool,
     pub(crate) deadline: Option<Time>,
 }
 
@@ -247,14 +254,24 @@ pub(crate) trait Logic: Any + Send {
         fail!(Request, "it has no keyed state to query")
     }
 
+    /// Only in a rig: the place of the broadcast state, which from now on is made when it is used.
+    fn open_broadcast(&mut self) -> Option<&mut Option<Box<dyn AnyTable>>> {
+        None
+    }
+
     /// Takes over its share of the state of the operator's old tasks, after a rescale.
     fn adopt(&mut self, _old: Vec<(Part, Box<dyn Logic>)>) -> Result<()> {
         Ok(())
     }
 
     /// The state has been restored for a new generation. `published` is whether the tokens in it
-    /// are known to be committed.
-    fn restart(&mut self, _published: bool) {}
+    /// are known to be committed, and `stored` is what it was stored under.
+    fn restart(&mut self, _published: bool, _stored: Option<&Signature>) {}
+
+    /// Whether every key that it holds is one that `part` owns.
+    fn has_only_keys_of(&self, _part: Part) -> bool {
+        true
+    }
 
     /// Filters restored input. See [`Chunk::sift`].
     fn sift(&self, chunk: &Chunk, keep: KeepRecord<'_>, mark: RewriteMark<'_>) -> Result<Chunk>;

@@ -23,6 +23,7 @@ use crate::dataflow::logic::{
     Answer, Consumed, EventClock, IoContext, KeepRecord, Logic, LogicStatus, RewriteMark, Setup,
     Turn, predecessors,
 };
+use crate::dataflow::signature::Signature;
 use crate::dataflow::state::{AnyTable, Sorted, Table};
 
 pub(crate) type Function<T, U> =
@@ -84,6 +85,8 @@ pub(crate) struct AsyncLogic<K, T, U> {
     schedule: Schedule<U>,
     /// The size of what was queued since the schedule was last brought up to date.
     unseen_bytes: usize,
+    /// Many calls may fail at once, so only one a second is reported.
+    quiet_until: Time,
 }
 
 impl<K: Key, T: Data, U: Data> AsyncLogic<K, T, U> {
@@ -117,6 +120,7 @@ impl<K: Key, T: Data, U: Data> AsyncLogic<K, T, U> {
                 returned,
             },
             unseen_bytes: 0,
+            quiet_until: Time(0),
         }
     }
 
@@ -220,7 +224,8 @@ impl<K: Key, T: Data, U: Data> AsyncLogic<K, T, U> {
         }
     }
 
-    fn take_returned(&mut self, now: Time) {
+    fn take_returned(&mut self, io: &mut IoContext<'_>) {
+        let now = io.now;
         for Returned { slot, outcome } in std::mem::take(&mut self.schedule.returned) {
             let call = self.schedule.calls.get_mut(&slot);
             let call = call.filter(|call| matches!(call.phase, Phase::Calling(_)));
@@ -231,6 +236,10 @@ impl<K: Key, T: Data, U: Data> AsyncLogic<K, T, U> {
                     let wait = self.options.backoff.saturating_mul(1 << (call.attempt - 1).min(20));
                     call.phase = Phase::BackingOff(now + wait);
                     self.schedule.alarms.insert((now + wait, slot));
+                    if now >= self.quiet_until {
+                        self.quiet_until = now + std::time::Duration::from_secs(1);
+                        io.requests.retries.push(failure.to_string());
+                    }
                 }
                 (Some(_), Some(outcome)) => self.finish(slot, outcome),
                 _ => {}
@@ -342,7 +351,7 @@ impl<K: Key, T: Data, U: Data> Logic for AsyncLogic<K, T, U> {
     fn drive(&mut self, io: &mut IoContext<'_>) -> Result<LogicStatus> {
         let was_due = self.leaving().is_some();
         self.survey(io.last_change);
-        self.take_returned(io.now);
+        self.take_returned(io);
         self.ring_alarms(io);
         // A restored queue may be longer than the capacity. Its front is called for first.
         while self.schedule.calls.len() < self.options.capacity
@@ -374,13 +383,19 @@ impl<K: Key, T: Data, U: Data> Logic for AsyncLogic<K, T, U> {
         Ok(())
     }
 
-    fn restart(&mut self, _: bool) {
+    fn restart(&mut self, _: bool, _: Option<&Signature>) {
         let is_stale = |queued: &Queued<K, T>| {
             matches!(queued, Queued::Mark(Mark::Idle | Mark::Active | Mark::End))
         };
         let stale: Vec<_> =
             self.queue.iter().filter(|(_, it)| is_stale(it)).map(|(slot, _)| *slot).collect();
         stale.iter().for_each(|slot| drop(self.queue.remove(slot)));
+    }
+
+    fn has_only_keys_of(&self, part: Part) -> bool {
+        let is_foreign =
+            |it: &Queued<K, T>| matches!(it, Queued::Record { key, .. } if !part.owns_key(key));
+        !self.keyed || !self.queue.iter().any(|(_, queued)| is_foreign(queued))
     }
 
     fn sift(&self, chunk: &Chunk, keep: KeepRecord<'_>, mark: RewriteMark<'_>) -> Result<Chunk> {

@@ -23,7 +23,17 @@ pub(super) struct Tables<O: Operator> {
     /// When each key expires. Its timer is moved there only when it fires.
     pub(super) expiries: Table<O::Key, Timestamp>,
     pub(super) shared: Option<Box<dyn AnyTable>>,
+    /// Whether that is made when it is first used.
+    pub(super) makes_shared: bool,
     pub(super) collections: Vec<Box<dyn Collection<O::Key>>>,
+}
+
+impl<O: Operator> Tables<O> {
+    /// The keys that have state or items, some of them twice.
+    pub(super) fn keys(&self) -> impl Iterator<Item = &O::Key> {
+        let owners = self.collections.iter().flat_map(|collection| collection.owners());
+        self.values.iter().map(|(key, _)| key).chain(owners)
+    }
 }
 
 /// The current key's state and timers, the clocks, and the operator's output.
@@ -133,6 +143,11 @@ impl<'a, O: Operator> Context<'a, O> {
     }
 
     fn shared<I: Key, V: Data>(&mut self, state: &BroadcastState<I, V>) -> &SharedTable<I, V> {
+        if self.tables.makes_shared {
+            self.tables
+                .shared
+                .get_or_insert_with(|| Box::new(SharedTable::<I, V>::new(state.name)));
+        }
         state::find(self.tables.shared.iter_mut().map(|table| &mut **table), state.name)
     }
 

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::context::Tables;
 use super::timers::{Owner, Timers};
-use super::{Context, Expiry, Operator, Timer};
+use super::{Context, Expiry, Operator, Timer, expiring};
 use crate::base::codec::{self, Packet};
 use crate::base::data::{Data, Key, Part, key_group};
 use crate::base::error::{Result, fail};
@@ -17,25 +17,19 @@ use crate::dataflow::logic::{
     Answer, Consumed, EventClock, IoContext, KeepRecord, Logic, LogicStatus, RewriteMark, Setup,
     Turn, predecessors,
 };
+use crate::dataflow::signature::Signature;
 use crate::dataflow::state::{self, AnyTable, Declare, Lookahead, SharedTable, Slot, Table};
 
 /// The table that holds [`Operator::State`].
 pub(crate) const STATE_TABLE: &str = "#state";
 
 /// An operator's input as it travels.
-pub(crate) trait Wired<K, T>: Routed {
-    fn key(&self) -> Option<&K>;
-
+pub(crate) trait Wired<K, T>: Routed<Key = K> {
     /// The key and the record, unless it was something for the broadcast state.
     fn unpack(&self, shared: &mut Option<Box<dyn AnyTable>>) -> Option<(&K, T)>;
 }
 
 impl<K: Key, T: Data> Wired<K, T> for (K, T) {
-    #[inline]
-    fn key(&self) -> Option<&K> {
-        Some(&self.0)
-    }
-
     #[inline]
     fn unpack(&self, _: &mut Option<Box<dyn AnyTable>>) -> Option<(&K, T)> {
         Some((&self.0, self.1.clone()))
@@ -51,16 +45,14 @@ pub(crate) enum Broadcast<K, T, I, V> {
 }
 
 impl<K: Key, T: Data, I: Key, V: Data> Routed for Broadcast<K, T, I, V> {
-    fn group(&self) -> Option<usize> {
-        self.key().map(key_group)
+    type Key = K;
+
+    fn key(&self) -> Option<&K> {
+        if let Self::Record(key, _) = self { Some(key) } else { None }
     }
 }
 
 impl<K: Key, T: Data, I: Key, V: Data> Wired<K, T> for Broadcast<K, T, I, V> {
-    fn key(&self) -> Option<&K> {
-        if let Self::Record(key, _) = self { Some(key) } else { None }
-    }
-
     fn unpack(&self, shared: &mut Option<Box<dyn AnyTable>>) -> Option<(&K, T)> {
         let table = shared.as_deref_mut()?;
         let name = table.name();
@@ -102,6 +94,7 @@ impl<O: Operator, W: Wired<O::Key, O::In>> OperatorLogic<O, W> {
             timers: Timers::new(),
             expiries: Table::new("#expiries"),
             shared,
+            makes_shared: false,
             collections: declared.collections,
         };
         Self { operator, expiry, tables, next, waiting: false, wired: PhantomData }
@@ -129,7 +122,9 @@ impl<O: Operator, W: Wired<O::Key, O::In>> OperatorLogic<O, W> {
     fn adopt_whole(&mut self, old: Vec<Tables<O>>) -> Result<()> {
         let (mut key, mut states) = (None, Vec::new());
         for tables in old {
-            if let Some(held) = tables.collections.iter().find(|held| !held.is_empty()) {
+            if let Some(held) =
+                tables.collections.iter().find(|held| held.owners().next().is_some())
+            {
                 fail!(Incompatible, "without keys, its state `{}` cannot be rescaled", held.name());
             }
             self.tables.timers.adopt(tables.timers, |_| true);
@@ -148,34 +143,6 @@ impl<O: Operator, W: Wired<O::Key, O::In>> OperatorLogic<O, W> {
         self.tables.values.insert(&key, state);
         Ok(())
     }
-}
-
-fn extend_life<O: Operator>(expiry: Expiry, cx: &mut Context<'_, O>) {
-    let (key, from) = (cx.key(), if expiry.event { cx.time() } else { cx.now() });
-    let (until, expiries) = (from + expiry.after, &mut cx.tables().expiries);
-    let before = expiries.get(key).copied();
-    if before < Some(until) {
-        expiries.insert(key, until);
-    }
-    if before.is_none() {
-        cx.set_timer_for(Owner::Expiry, expiry.timer(until));
-    }
-}
-
-fn expire<O: Operator>(timer: Timer, expiry: Option<Expiry>, cx: &mut Context<'_, O>) {
-    let key = cx.key();
-    match (cx.tables().expiries.get(key).copied(), expiry) {
-        (Some(until), Some(expiry)) if until > timer.time() => {
-            return cx.set_timer_for(Owner::Expiry, expiry.timer(until));
-        }
-        (_, Some(_)) => {
-            cx.state().discard();
-            cx.tables().collections.iter_mut().for_each(|collection| collection.clear(key));
-        }
-        // The job no longer asks for expiry.
-        (_, None) => {}
-    }
-    cx.tables().expiries.remove(key);
 }
 
 impl<O: Operator, W: Wired<O::Key, O::In>> Logic for OperatorLogic<O, W> {
@@ -207,7 +174,7 @@ impl<O: Operator, W: Wired<O::Key, O::In>> Logic for OperatorLogic<O, W> {
             let Some((key, record)) = wired.unpack(&mut tables.shared) else { return };
             Context::run((key, guess, time), tables, next, turn, |cx| {
                 if let Some(expiry) = *expiry {
-                    extend_life(expiry, cx);
+                    expiring::extend_life(expiry, cx);
                 }
                 operator.process(record, cx);
             });
@@ -228,7 +195,7 @@ impl<O: Operator, W: Wired<O::Key, O::In>> Logic for OperatorLogic<O, W> {
         Context::run((&key, Slot::default(), time), &mut self.tables, &mut self.next, turn, |cx| {
             match owner {
                 Owner::Operator => self.operator.on_timer(timer, cx),
-                Owner::Expiry => expire(timer, self.expiry, cx),
+                Owner::Expiry => expiring::expire(timer, self.expiry, cx),
             }
         });
     }
@@ -267,6 +234,11 @@ impl<O: Operator, W: Wired<O::Key, O::In>> Logic for OperatorLogic<O, W> {
         Ok(Packet::new(Vec::from_iter(self.tables.values.get(key).cloned())))
     }
 
+    fn open_broadcast(&mut self) -> Option<&mut Option<Box<dyn AnyTable>>> {
+        self.tables.makes_shared = true;
+        Some(&mut self.tables.shared)
+    }
+
     fn adopt(&mut self, old: Vec<(Part, Box<dyn Logic>)>) -> Result<()> {
         let old = predecessors::<Self>(old).into_iter().map(|(part, old)| (part, old.tables));
         if !self.tables.keyed {
@@ -276,8 +248,25 @@ impl<O: Operator, W: Wired<O::Key, O::In>> Logic for OperatorLogic<O, W> {
         Ok(())
     }
 
+    fn restart(&mut self, _: bool, stored: Option<&Signature>) {
+        if let Some(expiry) = self.expiry {
+            let is_unchanged = match stored {
+                Some(stored) if stored.expiry == Some((expiry.after, expiry.event)) => return,
+                Some(_) => false,
+                None => !self.tables.timers.has_expiry_on_other_clock(expiry),
+            };
+            expiring::start_counting(expiry, is_unchanged, &mut self.tables);
+        }
+    }
+
+    fn has_only_keys_of(&self, part: Part) -> bool {
+        let Tables { keyed, timers, .. } = &self.tables;
+        !keyed || self.tables.keys().chain(timers.keys()).all(|key| part.owns_key(key))
+    }
+
     fn sift(&self, chunk: &Chunk, keep: KeepRecord<'_>, mark: RewriteMark<'_>) -> Result<Chunk> {
-        chunk.sift::<W>(|wired| keep(wired.group().filter(|_| self.tables.keyed)), mark)
+        chunk
+            .sift::<W>(|wired| keep(wired.key().filter(|_| self.tables.keyed).map(key_group)), mark)
     }
 }
 

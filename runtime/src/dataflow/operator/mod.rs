@@ -3,6 +3,7 @@
 mod async_call;
 mod async_logic;
 mod context;
+mod expiring;
 mod join;
 mod logic;
 mod simple;

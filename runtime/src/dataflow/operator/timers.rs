@@ -106,6 +106,22 @@ impl<K: Key> Timers<K> {
         self.table(timer).remove(&(timer.time, owner, key.clone()));
     }
 
+    pub(super) fn cancel_expiries(&mut self) {
+        for table in [&mut self.event, &mut self.processing] {
+            let alarms = table.index().iter().filter(|alarm| alarm.1 == Owner::Expiry);
+            alarms.cloned().collect::<Vec<_>>().iter().for_each(|alarm| _ = table.remove(alarm));
+        }
+    }
+
+    pub(super) fn has_expiry_on_other_clock(&self, expiry: Expiry) -> bool {
+        let other = if expiry.event { &self.processing } else { &self.event };
+        other.index().iter().any(|alarm| alarm.1 == Owner::Expiry)
+    }
+
+    pub(super) fn keys(&self) -> impl Iterator<Item = &K> {
+        self.event.index().iter().chain(self.processing.index()).map(|alarm| &alarm.2)
+    }
+
     pub(super) fn due(&self, clock: &EventClock, now: Timestamp) -> Option<(Timer, Owner, &K)> {
         let event = self.due_in_event_time(clock).map(|alarm| (alarm, true));
         let on_wall_clock = || self.processing.index().first().filter(|first| first.0 <= now);

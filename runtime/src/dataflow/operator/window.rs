@@ -42,6 +42,11 @@ impl Window {
         Ok(())
     }
 
+    /// This text is stored, in signatures.
+    pub(crate) fn describe(self) -> String {
+        format!("windows of {} ms that start every {} ms", millis(self.size), millis(self.slide))
+    }
+
     /// The ends of the windows that hold `time`, earliest first.
     pub(super) fn ends(self, time: Timestamp) -> impl Iterator<Item = Timestamp> {
         let [size, slide] = [self.size, self.slide].map(|span| i128::from(millis(span)));

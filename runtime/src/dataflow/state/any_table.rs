@@ -1,25 +1,34 @@
 //! A table without its types.
 
 use std::any::Any;
+use std::collections::HashSet;
 
 use standfast_replication::CheckpointId;
 
 use super::lookahead::Lookahead;
 use super::rows::{Changes, Rows, Scan};
 use super::table::{Index, Table};
-use crate::base::codec;
+use crate::base::codec::{self, Leeway};
 use crate::base::data::{Data, Key};
-use crate::base::error::Result;
+use crate::base::error::{Result, fail};
+use crate::dataflow::signature::Signature;
 
 /// What the runtime does with a table, whatever its types.
 pub(crate) trait AnyTable: Any + Send {
     fn name(&self) -> &'static str;
+    /// A table of the same name and types, without rows.
+    fn empty(&self) -> Box<dyn AnyTable>;
 
     /// Starts an entry: writes fall after the cut `last_cut`, and go into a delta if `tracked`.
     fn begin_entry(&mut self, last_cut: CheckpointId, tracked: bool);
     fn dirty_rows(&self) -> usize;
     fn take_delta(&mut self) -> Option<Rows>;
     fn apply(&mut self, rows: &Rows) -> Result<()>;
+
+    /// Checks that today's types read all of `rows`, which another program may have written.
+    fn check_fit(&self, rows: &Rows, leeway: Leeway<'_>) -> Result<()>;
+    /// Adds the types of its rows.
+    fn sign(&self, signature: Signature) -> Signature;
 
     /// Makes room for so many rows, so that no large array moves while they arrive. Returns the
     /// room that a copy of this table needs.
@@ -53,6 +62,10 @@ impl<K: Key, V: Data, X: Index<K>> AnyTable for Table<K, V, X> {
         self.name
     }
 
+    fn empty(&self) -> Box<dyn AnyTable> {
+        Box::new(Self::new(self.name))
+    }
+
     fn begin_entry(&mut self, last_cut: CheckpointId, tracked: bool) {
         self.set_stamp(last_cut.0, tracked);
     }
@@ -78,6 +91,24 @@ impl<K: Key, V: Data, X: Index<K>> AnyTable for Table<K, V, X> {
             self.replace(slot, None);
         }
         Ok(())
+    }
+
+    fn check_fit(&self, rows: &Rows, leeway: Leeway<'_>) -> Result<()> {
+        rows.changes.check_fit::<Changes<K, V>>(leeway)?;
+        let mut keys = HashSet::with_hasher(foldhash::fast::RandomState::default());
+        match rows.changes.get::<Changes<K, V>>()?.put.iter().find(|(key, _)| !keys.insert(key)) {
+            Some((key, _)) => fail!(
+                Incompatible,
+                "under its new type of key, several stored keys are {}, and only one could keep \
+                 its state",
+                codec::preview(key)
+            ),
+            None => Ok(()),
+        }
+    }
+
+    fn sign(&self, signature: Signature) -> Signature {
+        signature.with::<K>().with::<V>()
     }
 
     fn reserve(&mut self, rows: usize) -> usize {

@@ -76,7 +76,8 @@ pub(crate) type SharedTable<I, V> = Table<I, V, Sorted<I>>;
 pub(crate) trait Collection<K>: AnyTable {
     /// Deletes all that `owner` has.
     fn clear(&mut self, owner: &K);
-    fn is_empty(&self) -> bool;
+    /// The keys that have any item, in no meaningful order.
+    fn owners(&self) -> Box<dyn Iterator<Item = &K> + '_>;
     /// Takes over what `part` owns of the same collection of an old task.
     fn adopt(&mut self, old: Box<dyn Collection<K>>, part: Part);
 }
@@ -86,8 +87,8 @@ impl<K: Key, I: Key, V: Data> Collection<K> for ItemTable<K, I, V> {
         MapView { items: self, owner }.clear();
     }
 
-    fn is_empty(&self) -> bool {
-        self.index().0.is_empty()
+    fn owners(&self) -> Box<dyn Iterator<Item = &K> + '_> {
+        Box::new(self.index().0.keys())
     }
 
     fn adopt(&mut self, old: Box<dyn Collection<K>>, part: Part) {
@@ -109,6 +110,16 @@ pub(crate) fn find<'a, T: AnyTable>(
         Some(table) => table,
         None => panic!("the state `{name}` is used, but was not declared with these types"),
     }
+}
+
+/// What `owner` has in `table`, if that is a map of these types.
+pub(crate) fn items_of<K: Key, I: Key, V: Data>(
+    table: &mut dyn AnyTable,
+    owner: &K,
+) -> Option<Vec<(I, V)>> {
+    let view =
+        MapView { items: (table as &mut dyn Any).downcast_mut::<ItemTable<K, I, V>>()?, owner };
+    Some(view.iter().map(|(item, value)| (item.clone(), value.clone())).collect())
 }
 
 /// Where an operator lists its maps and lists. See [`Operator::declare`](crate::Operator::declare).

@@ -10,7 +10,7 @@ mod value;
 
 pub(crate) use self::any_table::AnyTable;
 pub use self::collections::{BroadcastState, Declare, ListState, ListView, MapState, MapView};
-pub(crate) use self::collections::{Collection, SharedTable, find};
+pub(crate) use self::collections::{Collection, SharedTable, find, items_of};
 pub(crate) use self::directory::Slot;
 pub(crate) use self::lookahead::Lookahead;
 pub(crate) use self::rows::{Migration, Rows, Scan};

@@ -58,6 +58,10 @@ pub(crate) struct Rows {
 pub(crate) type Migration = Arc<dyn Fn(&[u8]) -> Result<Vec<u8>> + Send + Sync>;
 
 impl Rows {
+    pub(crate) fn check_round_trip(&self) -> Result<()> {
+        self.changes.check_round_trip()
+    }
+
     fn untyped(&self) -> Result<Changes<rmpv::Value, rmpv::Value>> {
         codec::decode(self.changes.bytes()?)
     }

@@ -76,6 +76,10 @@ impl Greeting {
             "they have the same name; give each its own `cluster.node`".to_owned()
         } else if let Some(operator) = ours.shape.first_difference(&theirs.shape) {
             format!("their job graphs differ at `{operator}`; stop all nodes to change the graph")
+        } else if let Some(operator) = ours.shape.first_other_signature(&theirs.shape) {
+            format!(
+                "their programs give `{operator}` other types or parameters; stop all nodes to change those"
+            )
         } else if theirs.store != ours.store {
             "they have different stores; `checkpoint.store` must be shared by all nodes".to_owned()
         } else {
@@ -91,7 +95,7 @@ mod tests {
     use crate::engine::node::NodeMessage;
 
     /// Frames that two nodes exchanged: a greeting, and then messages.
-    const SAMPLE: &[u8] = include_bytes!("../../../tests/samples/wire-1");
+    const SAMPLE: &[u8] = include_bytes!("../../../tests/samples/wire-2");
 
     async fn next<T: DeserializeOwned>(stream: &mut &[u8], kind: FrameKind) -> io::Result<T> {
         read(stream, (kind, LARGEST_GREETING_BYTES), Duration::from_secs(60)).await
@@ -123,10 +127,10 @@ mod tests {
         let known: Greeting = next(&mut { SAMPLE }, FrameKind::Greeting).await.unwrap();
         let hello = known.hello.get::<Hello>().unwrap().clone();
         assert!(known.check("ours", &hello).is_ok());
-        let later =
-            Greeting { version: 2, node: "theirs".into(), hello: Packet::new("anything"), ..known };
-        let refusal = later.check("ours", &hello).err().unwrap().to_string();
-        assert_eq!(refusal, "node `theirs` has wire version 2, and node `ours` has 1");
+        let mut released = &include_bytes!("../../../tests/samples/wire-1")[..];
+        let earlier: Greeting = next(&mut released, FrameKind::Greeting).await.unwrap();
+        let refusal = earlier.check("ours", &hello).err().unwrap().to_string();
+        assert!(refusal.ends_with("` has wire version 1, and node `ours` has 2"), "{refusal}");
     }
 
     #[tokio::test]
@@ -142,6 +146,6 @@ mod tests {
     #[test]
     fn its_names_are_pinned() {
         crate::base::codec::assert_pinned::<Greeting>("greeting-1");
-        crate::base::codec::assert_pinned::<Hello>("hello-1");
+        crate::base::codec::assert_pinned::<Hello>("hello-2");
     }
 }

@@ -6,10 +6,34 @@ use std::time::Duration;
 use standfast_replication::TaskId;
 
 use super::{Health, State, TaskSnapshot, Wait};
+use crate::dataflow::shape::Role;
 use crate::engine::replica::{Blocker, Vitals};
 
 /// Retries come at least once a second, so an error that is older than this has passed.
 const RECENT: Duration = Duration::from_secs(3);
+
+const RETRYING: &str = "is retrying";
+
+/// Writes each problem to the log when it begins.
+#[derive(Default)]
+pub(super) struct ProblemLog {
+    /// The last problems, without their figures, and whether each has been written.
+    known: BTreeMap<String, bool>,
+}
+
+impl ProblemLog {
+    /// One that is in two samples is no longer a start or a failover. Retries log themselves.
+    pub(super) fn sample(&mut self, health: &Health) {
+        let before = std::mem::take(&mut self.known);
+        for problem in health.problems.iter().filter(|it| !it.contains(RETRYING)) {
+            let kind = problem.replace(|it: char| it.is_ascii_digit(), "");
+            if before.get(&kind) == Some(&false) {
+                tracing::warn!("{problem}");
+            }
+            self.known.insert(kind.clone(), before.contains_key(&kind));
+        }
+    }
+}
 
 impl State {
     pub(super) fn health(
@@ -24,14 +48,23 @@ impl State {
         }
         let (problems, limit) = (&mut health.problems, self.plan.config.monitor_slack);
         if self.nodes.as_ref().is_some_and(|nodes| nodes.supervisor.is_none()) {
-            problems.push("this node hears no supervisor: too few nodes, or no etcd".to_owned());
+            let known = self.nodes.as_ref().map_or(0, |nodes| nodes.names.len());
+            let wanted = self.plan.config.clustered().map_or(0, |cluster| cluster.min_nodes);
+            problems.push(format!(
+                "this node hears no supervisor: too few nodes, or no etcd (nodes known: {known}; \
+                 `cluster.min_nodes`: {wanted})"
+            ));
         } else if tasks.is_empty() {
             problems.push("the job is starting".to_owned());
         }
         for (task, (_, error)) in self.retries.iter().filter(|(_, (at, _))| self.now - *at < RECENT)
         {
             let who = task.as_ref().map_or("the job".to_owned(), ToString::to_string);
-            problems.push(format!("{who} is retrying: {error}"));
+            // An async operator works on while some of its calls are repeated.
+            let id = task.as_ref().and_then(|name| self.plan.find(name).ok());
+            let is_routine = id.is_some_and(|id| self.plan.operator(id).role == Role::Async);
+            let list = if is_routine { &mut health.notes } else { &mut *problems };
+            list.push(format!("{who} {RETRYING}: {error}"));
         }
         if !tasks.is_empty() && self.checkpoint_overdue() > limit {
             let age = (self.now - self.checkpoint.1).as_secs();
@@ -68,7 +101,7 @@ impl State {
             let TaskSnapshot { name, waits_for, .. } = &tasks[end.0];
             let is_late =
                 vitals.get(&end).is_some_and(|it| it.delay > self.plan.config.monitor_slack);
-            let is_sink = self.plan.task(end).outputs.is_empty();
+            let is_sink = self.plan.operator(end).role == Role::Sink;
             match waits_for.clone().or((is_late && is_sink).then_some(Wait::Outside)) {
                 Some(wait) => format!("{name} holds the job up: it waits for {wait}"),
                 None if is_late => format!("the output of {name} is not being taken"),
@@ -96,6 +129,11 @@ impl State {
             let chain: Vec<_> = std::iter::successors(slowest(task), |it| slowest(it.0)).collect();
             if let Some(&(source, _)) = chain.last() {
                 holders.entry(source).or_insert((task, false)).1 |= chain.iter().any(|it| it.1);
+            } else if let TaskSnapshot { name, watermark: Some(at), .. } = &tasks[task.0] {
+                health.notes.push(format!(
+                    "all input of {name} is idle, so its windows and timers wait at the watermark \
+                     {at}; `Watermarks::advance_after` lets time go on"
+                ));
             }
         }
         for (source, (task, others_are_ahead)) in holders {

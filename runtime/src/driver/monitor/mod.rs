@@ -16,6 +16,7 @@ use parking_lot::Mutex;
 use standfast_replication::{Fence, JobRecord, TaskId, Time};
 
 use self::export::Exporter;
+use self::health::ProblemLog;
 pub use self::snapshot::{Health, Snapshot, TaskSnapshot, Wait};
 use crate::base::config::Commit;
 use crate::base::error::Error;
@@ -63,6 +64,7 @@ struct State {
     /// The time in which the slack was within its limit, and all time, since the job first ran.
     kept_up: (Duration, Duration),
     ended: Option<String>,
+    log: ProblemLog,
 }
 
 pub(crate) struct Board {
@@ -94,6 +96,7 @@ impl Board {
             sampled: now,
             kept_up: Default::default(),
             ended: None,
+            log: ProblemLog::default(),
         };
         Self { vitals: DashMap::new(), state: Mutex::new(state), exporter: Exporter::default() }
     }
@@ -177,7 +180,12 @@ impl Board {
             push_bounded(&mut state.slack, MOST_SAMPLES, (Timestamp::of(now), slack));
         }
         drop(state);
-        self.exporter.to_facade(&self.snapshot());
+        let snapshot = self.snapshot();
+        self.exporter.to_facade(&snapshot);
+        // A subscriber of the log may ask for a snapshot, so the lock is not held meanwhile.
+        let mut log = std::mem::take(&mut self.state.lock().log);
+        log.sample(&snapshot.health);
+        self.state.lock().log = log;
     }
 
     /// The vitals of the primaries that the record names.

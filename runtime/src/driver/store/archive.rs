@@ -111,7 +111,7 @@ impl Archive {
 
     /// A description of a checkpoint, which is named by number or as a savepoint.
     pub async fn inspect(&self, which: Option<&str>) -> Result<Value> {
-        let (id, Manifest { shape, tasks }, layout) = self.choose(which).await?;
+        let (id, Manifest { shape, tasks, .. }, layout) = self.choose(which).await?;
         let describe = |(task, part): (&TaskLayout, &TaskPart)| {
             let operator = &shape.operators[task.operator];
             json!({
@@ -132,7 +132,7 @@ impl Archive {
 
     /// Every row of `operator`'s state.
     pub async fn dump(&self, which: Option<&str>, operator: &str) -> Result<Vec<Value>> {
-        let (_, Manifest { shape, tasks }, layout) = self.choose(which).await?;
+        let (_, Manifest { shape, tasks, .. }, layout) = self.choose(which).await?;
         let Some(index) = shape.find(operator) else {
             let nearest = suggest(operator, shape.operators.iter().map(|it| &it.name));
             fail!(Request, "the checkpoint has no operator `{}`{nearest}", excerpt(operator, 100));

@@ -5,7 +5,8 @@ use std::future::ready;
 use std::io::{self, ErrorKind::NotFound};
 use std::path::{Path, PathBuf};
 
-use crate::base::error::{Error, ErrorKind, Result, fail};
+use crate::base::error::{Error, ErrorKind, Result, explain_io, fail};
+use crate::base::folders::sync_upwards;
 use crate::engine::store::{Disk, Folder, StoreFuture, TEMPORARY, tolerate};
 
 const FOLDERS: [&str; 7] =
@@ -35,7 +36,7 @@ impl Folder<LocalDisk> {
     pub(crate) fn open(root: &Path, shared: bool) -> Result<(Self, File)> {
         let cannot = |error| {
             let context = format!("cannot use {} as a store", root.display());
-            Error::new(ErrorKind::Store, error).within(context)
+            Error::new(ErrorKind::Store, explain_io(&error)).within(context)
         };
         // Clean-up deletes files in here, so they must all be ours.
         let is_used =
@@ -48,7 +49,15 @@ impl Folder<LocalDisk> {
             );
         }
         FOLDERS.iter().try_for_each(|name| fs::create_dir_all(root.join(name))).map_err(cannot)?;
-        let lock = File::create(root.join("lock")).map_err(cannot)?;
+        let is_new = !is_used(&&"job");
+        // On NFS a shared lock needs a file that is open for reading, and any other one for writing.
+        let lock = File::options()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .open(root.join("lock"));
+        let lock = lock.map_err(cannot)?;
         match if shared { lock.try_lock_shared() } else { lock.try_lock() } {
             Ok(()) => {}
             Err(TryLockError::Error(error)) => return Err(cannot(error)),
@@ -65,9 +74,10 @@ impl Folder<LocalDisk> {
                     tolerate(fs::remove_file(&path), NotFound)?;
                 }
             }
-            let root = root.canonicalize()?;
-            root.ancestors().take(2).try_for_each(|folder| File::open(folder)?.sync_all())?;
-            Ok(root)
+            if is_new {
+                sync_upwards(root)?;
+            }
+            root.canonicalize()
         };
         let root = tidy().map_err(cannot)?;
         Ok((Self::new(LocalDisk { root }, fastrand::u64(..)), lock))

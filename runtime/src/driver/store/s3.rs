@@ -131,8 +131,8 @@ impl Store for Bucket {
         Box::pin(async move {
             let folder = folder_of(prefix);
             let list =
-                async |client: Arc<AmazonS3>, path| client.list(Some(&path)).try_collect().await;
-            let objects: Vec<object_store::ObjectMeta> = self.call(folder, list).await?;
+                async |client: Arc<AmazonS3>, path| client.list_with_delimiter(Some(&path)).await;
+            let objects = self.call(folder, list).await?.objects;
             let names = objects.iter().filter_map(|object| object.location.filename());
             Ok(matching(prefix, names))
         })

@@ -78,7 +78,7 @@ pub(super) struct Requests {
 
 pub(super) fn respond<T>(responder: Responder, outcome: Result<T>)
 where
-    T: Serialize + Send + Sync + 'static,
+    T: Serialize + serde::de::DeserializeOwned + Send + Sync + 'static,
 {
     // The application may have stopped waiting.
     let _ = responder.send(outcome.map(Packet::new));

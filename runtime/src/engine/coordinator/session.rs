@@ -176,11 +176,21 @@ impl Session {
                     self.storing.add_part(task, *part, captured.row_bytes);
                 }
             }
-            Notification::Declined(id, reason) => supervisor.decline(id, &reason, cx.now),
+            Notification::Declined(id, reason) => {
+                supervisor.decline(id, &reason, cx.now);
+                let error = format!("a checkpoint failed: {reason}");
+                self.lifecycle.note_retry(task, error.clone());
+                cx.emit(Event::Retrying { task: Some(name()), error });
+            }
             Notification::Crashed(cause) => {
                 tracing::warn!(task = %name(), replica = from.0, ?cause, "a replica crashed");
-                if matches!(cause, Cause::Diverged(_)) {
-                    cx.emit(Event::Diverged { task: name() });
+                match &cause {
+                    Cause::Diverged(_) => cx.emit(Event::Diverged { task: name() }),
+                    Cause::Broken(error) => {
+                        let error = format!("a standby cannot follow: {error}");
+                        cx.emit(Event::Retrying { task: Some(name()), error });
+                    }
+                    _ => {}
                 }
                 match self.requests.take_excuse(from) {
                     true => supervisor.lose_excused(from, cause, cx.now),
@@ -198,9 +208,7 @@ impl Session {
                 cx.emit(Event::Retrying { task: Some(name()), error });
             }
             Notification::SetAside(letter) => {
-                if supervisor.record().tasks[task.0].guarded {
-                    supervisor.forgive_restart();
-                }
+                supervisor.forgive_restart(task);
                 cx.emit(Event::DeadLetter(letter));
             }
             Notification::Answer(number, answer) => self.requests.answer(number, answer),
@@ -222,9 +230,7 @@ impl Session {
             _ if cx.is_over() => {}
             Action::Save(record) => self.storing.save(record, &plan.shape),
             Action::Publish(record) => self.publish(record, cx),
-            Action::WriteManifest(id) => {
-                self.storing.write_manifest(id, record.latest_own(), &plan.shape, cx)
-            }
+            Action::WriteManifest(id) => self.storing.write_manifest(id, record, &plan.shape, cx),
             Action::CleanUp { retained, ended } => {
                 self.storing.clean_up(retained, ended, record.generation)
             }

@@ -7,7 +7,7 @@ use standfast_replication::{Placement, Seat};
 use crate::base::config::Commit;
 use crate::base::error::{Error, ErrorKind, Result, fail};
 use crate::dataflow::graph::Plan;
-use crate::dataflow::shape::{Layout, Role};
+use crate::dataflow::shape::{Layout, OperatorShape, Role, Shape};
 use crate::engine::store::{Manifest, Saved, Savepoint, Store};
 
 /// What a coordinator may do if others could do the same.
@@ -56,16 +56,17 @@ pub(super) async fn open(
     mandate: Option<Mandate>,
 ) -> Result<Option<Opened>> {
     let config = &wanted.config;
-    let mut saved = Saved::read(store).await?.unwrap_or_else(|| Saved {
-        version: 0,
-        job: writer,
-        name: wanted.graph.name.clone(),
-        writer,
-        shape: wanted.shape.clone(),
-        restored: None,
-        displaced: None,
-        record: Arc::default(),
-    });
+    let mut saved =
+        Saved::read_or_rebuild(store, config.rebuild_from).await?.unwrap_or_else(|| Saved {
+            version: 0,
+            job: writer,
+            name: wanted.graph.name.clone(),
+            writer,
+            shape: wanted.shape.clone(),
+            restored: None,
+            displaced: None,
+            record: Arc::default(),
+        });
     saved.writer = writer;
     if saved.name != wanted.graph.name {
         let (ours, theirs) = (&wanted.graph.name, &saved.name);
@@ -87,8 +88,16 @@ pub(super) async fn open(
     }
     let interrupted = saved.record.settled && !saved.record.stopped;
     let savepoint = config.restore.as_ref().filter(|_| config.restore != saved.restored);
+    if let Some(name) = config.restore.as_ref().filter(|_| savepoint.is_none()) {
+        let name = Savepoint::without_tag(name);
+        tracing::warn!(
+            "the savepoint `{name}` was restored before, so the job goes on from its latest \
+             checkpoint; to go back again, add a new tag, as in `{name}#2`"
+        );
+    }
     match (savepoint, old_plan) {
         (None, Some(plan)) if interrupted && saved.record.is_journaled() => {
+            check_signatures(&saved.shape, &wanted.shape)?;
             return Ok(Some(Opened { saved, start: Start::Resume, plan }));
         }
         (Some(_), _) if interrupted && saved.record.is_journaled() && !config.accept_rollback => {
@@ -113,7 +122,7 @@ pub(super) async fn open(
         _ => {}
     }
     if let Some(name) = savepoint {
-        let checkpoint = Savepoint::find(store, name).await?;
+        let checkpoint = Savepoint::find(store, Savepoint::without_tag(name)).await?;
         let completed = &mut Arc::make_mut(&mut saved.record).completed;
         let before = std::mem::replace(completed, vec![checkpoint]);
         saved.displaced = Some((saved.restored.replace(name.clone()), before));
@@ -137,6 +146,7 @@ fn fit(manifest: &Manifest, wanted: Arc<Plan>) -> Result<Arc<Plan>> {
             Error::new(ErrorKind::Incompatible, reason).in_operator(&old.operators[index].name)
         })?;
     }
+    check_signatures(old, new)?;
     if !manifest.tasks.iter().any(|part| part.suspended) || new == old {
         return Ok(wanted);
     }
@@ -148,6 +158,19 @@ fn fit(manifest: &Manifest, wanted: Arc<Plan>) -> Result<Arc<Plan>> {
              graph; run that until its input is worked off, and stop it"
         ),
     }
+}
+
+fn check_signatures(old: &Shape, new: &Shape) -> Result<()> {
+    let conflict = |old: &OperatorShape| {
+        let new = new.operators[new.find(&old.name)?].signature.as_ref()?;
+        let conflict = new.conflict_with(old.signature.as_ref()?)?;
+        let message = format!(
+            "{conflict}; undo that, or to start it empty give it a new name, and put the old one \
+             in `checkpoint.drop_state`"
+        );
+        Some(Error::new(ErrorKind::Incompatible, message).in_operator(&old.name))
+    };
+    old.operators.iter().find_map(conflict).map_or(Ok(()), Err)
 }
 
 fn check_operator(

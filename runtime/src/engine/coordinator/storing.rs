@@ -13,7 +13,7 @@ use super::requests::{Responder, respond};
 use crate::base::error::ErrorKind;
 use crate::base::event::{Checkpoint, Event};
 use crate::dataflow::shape::Shape;
-use crate::engine::store::{self, Manifest, Saved, Savepoint, TaskPart};
+use crate::engine::store::{self, Manifest, Origin, Saved, Savepoint, TaskPart};
 
 /// How far the latest version of the job record is on its way into the store.
 #[derive(Clone, Copy, PartialEq)]
@@ -91,12 +91,14 @@ impl Storing {
     pub(super) fn write_manifest(
         &self,
         id: CheckpointId,
-        base: Option<CheckpointId>,
+        record: &JobRecord,
         shape: &Shape,
         cx: &mut CoordinatorContext,
     ) {
-        let manifest =
-            Manifest { shape: shape.clone(), tasks: self.parts.values().cloned().collect() };
+        let Saved { job, name, restored, .. } = self.saved.clone();
+        let origin = Some(Origin { job, name, generation: record.generation, restored });
+        let (base, tasks) = (record.latest_own(), self.parts.values().cloned().collect());
+        let manifest = Manifest { shape: shape.clone(), tasks, origin };
         let store = cx.store.clone();
         cx.call(
             async move { Outcome::ManifestWritten(id, manifest.write(&*store, id, base).await) },
@@ -168,7 +170,11 @@ impl Storing {
             Outcome::Swapped(Err(error)) => cx.end(Err(error)),
             Outcome::ManifestWritten(id, Ok(())) => supervisor.written(id),
             Outcome::ManifestWritten(id, Err(error)) => {
-                supervisor.decline(id, &error.to_string(), cx.now)
+                supervisor.decline(id, &error.to_string(), cx.now);
+                cx.emit(Event::Retrying {
+                    task: None,
+                    error: format!("a checkpoint failed: {error}"),
+                });
             }
             Outcome::SavepointWritten | Outcome::CleanedUp(Ok(())) => self.chores -= 1,
             Outcome::CleanedUp(Err(error)) => {

@@ -100,7 +100,7 @@ mod tests {
 
     #[test]
     fn its_names_are_pinned() {
-        codec::assert_pinned::<NodeMessage>("message-1");
+        codec::assert_pinned::<NodeMessage>("message-2");
         codec::assert_pinned::<Member>("member-1");
     }
 }

@@ -186,7 +186,9 @@ impl Node {
             NodeInput::Missed(host, miss) => match self.peers.missed(host, miss, self.cx.now) {
                 Some(error) if !self.started => self.end(Err(error)),
                 Some(error) => self.retry(&error),
-                None => {}
+                None => {
+                    self.peers.complaint(host, self.cx.now).iter().for_each(|it| self.retry(it))
+                }
             },
             NodeInput::Heard(host, link, it) if self.peers.is_current(host, link) => {
                 self.hear(host, *it)

@@ -7,7 +7,7 @@ use standfast_replication::{HostId, Time};
 
 use super::context::{NodeContext, NodeEffect};
 use super::message::Member;
-use crate::base::error::Error;
+use crate::base::error::{Error, ErrorKind};
 
 /// Why dialling came to nothing.
 #[derive(Debug)]
@@ -25,6 +25,8 @@ struct Dialling {
     under_way: bool,
     next: Time,
     refused_since: Option<Time>,
+    /// When to say next that the member does not answer.
+    complain_at: Option<Time>,
 }
 
 pub(super) struct Peers {
@@ -94,6 +96,16 @@ impl Peers {
                 .then_some(error),
         };
         error.inspect(|_| dialling.next = now + Duration::from_secs(1))
+    }
+
+    /// What to say of a member that has been out of reach for longer than a dead one is listed.
+    pub(super) fn complaint(&mut self, host: HostId, now: Time) -> Option<Error> {
+        let due = self.dialling.get_mut(&host)?.complain_at.get_or_insert(now + 2 * self.lease);
+        let Member { node, address, .. } =
+            self.members.iter().find(|it| it.host == host && now >= *due)?;
+        *due = now + Duration::from_secs(1);
+        let message = format!("node `{node}` is alive in etcd, but does not answer at {address}");
+        Some(Error::new(ErrorKind::Timeout, message))
     }
 
     pub(super) fn link(&mut self, host: HostId, link: u64, node: String) {

@@ -2,16 +2,20 @@
 
 use std::sync::Arc;
 
-use standfast_replication::{Backoff, Cause, CheckpointId, Completed, Fence, TaskId, Time};
+use standfast_replication::{
+    Backoff, Cause, CheckpointId, Completed, Fence, Probe, ReplicaId, TaskId, Time,
+};
 
 use super::{Deployment, Notification, ReplicaContext, Returned, Stop};
 use crate::base::error::{ErrorKind, Result};
-use crate::engine::store::{Journal, Recovered};
-use crate::engine::task::Task;
+use crate::base::sync::Signal;
+use crate::engine::store::Journal;
+use crate::engine::task::{Pace, Task};
 
 pub(super) struct Loaded {
     pub(super) task: Box<Task>,
-    pub(super) recovered: Option<Recovered>,
+    /// Its journal, of which it has applied every entry.
+    pub(super) journal: Option<Journal>,
 }
 
 #[derive(Clone, Copy)]
@@ -95,9 +99,20 @@ async fn load(
         Origin::Rows(Some(checkpoint)) => task.load_for_join(store, checkpoint).await?,
         Origin::Rows(None) => {}
     }
-    if !journaled {
-        return Ok(Some(Box::new(Loaded { task, recovered: None })));
+    let mut journal = None;
+    if journaled {
+        // A journal holds deltas, which take no work of the operator.
+        let pace = Pace { stride: 0, piece_rows: 0, signal: &Signal::default() };
+        let last = task.cursor.last();
+        let apply = |entry| {
+            Probe::JournalReplayed.hit();
+            task.replay(&entry, ReplicaId(0), pace).map(drop)
+        };
+        let Some(ours) = Journal::recover(store, (id, fence), segment, last, apply).await? else {
+            return Ok(None);
+        };
+        task.check_resumed()?;
+        journal = Some(ours);
     }
-    let recovered = Journal::recover(store, (id, fence), segment, task.cursor.last()).await?;
-    Ok(recovered.map(|recovered| Box::new(Loaded { task, recovered: Some(recovered) })))
+    Ok(Some(Box::new(Loaded { task, journal })))
 }

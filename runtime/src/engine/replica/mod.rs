@@ -371,11 +371,11 @@ impl Replica {
 
     fn take_loaded(&mut self, loaded: Result<Option<Box<Loaded>>>) -> Result<(), Stop> {
         let Some(loaded) = self.loader.finish(loaded, &mut self.cx)? else { return Ok(()) };
-        let Loaded { task, recovered } = *loaded;
+        let Loaded { task, journal } = *loaded;
         let task = self.task.insert(task);
-        match (recovered, &mut self.role) {
-            (Some(recovered), role) => {
-                let primary = Primary::from_journal(recovered, task, &mut self.cx, self.seed);
+        match (journal, &mut self.role) {
+            (Some(journal), role) => {
+                let primary = Primary::from_journal(journal, task, &mut self.cx, self.seed);
                 *role = ReplicaRole::Leading(Box::new(primary));
             }
             (None, ReplicaRole::Following(standby)) => standby.greet(true, &mut self.cx),

@@ -8,12 +8,14 @@
 use standfast_replication::{CheckpointId, Completed, Generation, Probe};
 
 use crate::base::data::Part;
-use crate::base::error::{Result, fail};
+use crate::base::error::{ErrorKind, Result, fail};
 use crate::dataflow::flow::{Chunk, Flow, Mark, StepCommand};
 use crate::dataflow::logic::{EventClock, Logic};
 use crate::dataflow::shape::{Layout, OperatorShape, Role};
 use crate::engine::store::{InFlight, Manifest, Store, TaskPart};
-use crate::engine::task::{CutMark, EntryForm, Image, Task, apply_rows};
+use crate::engine::task::{
+    CutMark, EntryForm, Image, Task, apply_rows, check_keys, check_queued, leeway,
+};
 
 /// A checkpoint of an earlier generation, seen from one new task.
 struct Ancestry<'a> {
@@ -49,7 +51,7 @@ impl Task {
 
     async fn resume(&mut self, store: &dyn Store, manifest: &Manifest) -> Result<u64> {
         let part = &manifest.tasks[self.id.0];
-        self.load_rows(None, store, part, self.plan.operator(self.id).state_version).await?;
+        self.load_own_rows(store, manifest).await?;
         let InFlight { outputs, backlog } = part.read_in_flight(store).await?;
         let image = Image {
             progress: part.progress.clone(),
@@ -68,9 +70,25 @@ impl Task {
         id: CheckpointId,
     ) -> Result<()> {
         Probe::JoinedFromCheckpoint.hit();
-        let manifest = Manifest::read(store, id).await?;
-        let version = self.plan.operator(self.id).state_version;
-        self.load_rows(None, store, &manifest.tasks[self.id.0], version).await
+        self.load_own_rows(store, &Manifest::read(store, id).await?).await
+    }
+
+    async fn load_own_rows(&mut self, store: &dyn Store, manifest: &Manifest) -> Result<()> {
+        let stored = &manifest.shape.operators[self.plan.task(self.id).operator];
+        self.load_rows(None, store, &manifest.tasks[self.id.0], stored).await
+    }
+
+    /// Checks what the task has taken up within its generation, perhaps from an earlier program.
+    pub(super) fn check_resumed(&self) -> Result<()> {
+        let (plan, layout) = (&*self.plan, self.plan.task(self.id));
+        check_keys(self.logic.has_only_keys_of(layout.part), plan, self.id)?;
+        let outboxes = self.channels.outboxes().iter().map(|outbox| outbox.queue());
+        for (channel, queue) in outboxes.chain([self.channels.backlog().queue()]).enumerate() {
+            let to = layout.outputs.get(channel).map_or(self.id, |link| link.task);
+            let receiver = (plan.operator(to), plan.task(to).part);
+            queue.runs().try_for_each(|chunk| check_queued(plan, to, receiver, &chunk))?;
+        }
+        Ok(())
     }
 
     async fn load_rows(
@@ -78,22 +96,28 @@ impl Task {
         into: Option<&mut Box<dyn Logic>>,
         store: &dyn Store,
         part: &TaskPart,
-        version: u32,
+        stored: &OperatorShape,
     ) -> Result<()> {
-        let operator = self.plan.operator(self.id);
+        let (operator, leeway) = (self.plan.operator(self.id), leeway(&self.plan, self.id, stored));
         let migrations = self.plan.graph.migrations.get(&operator.name);
-        let migration = migrations.and_then(|all| all.get(&version));
+        let migration = migrations.and_then(|all| all.get(&stored.state_version));
         let logic = into.unwrap_or(&mut self.logic);
         for file in &part.rows {
             for mut rows in TaskPart::read_rows(store, file).await? {
                 let migration =
                     migration.filter(|_| rows.table == crate::dataflow::operator::STATE_TABLE);
                 let migrated = migration.map_or(Ok(()), |migration| rows.migrate(migration));
-                migrated.and_then(|()| apply_rows(&mut **logic, &rows)).map_err(|error| {
+                let applied = migrated.and_then(|()| apply_rows(&mut **logic, &rows, leeway));
+                applied.map_err(|error| {
+                    let cure = match error.kind() {
+                        ErrorKind::Encoding => {
+                            " (give new fields a serde default, or declare a migration)"
+                        }
+                        _ => "",
+                    };
+                    let file = store.locate(file);
                     error.within(format_args!(
-                        "its stored state in {} does not fit the code (give new fields a serde \
-                         default, or declare a migration)",
-                        store.locate(file)
+                        "its stored state in {file} does not fit the code{cure}"
                     ))
                 })?;
             }
@@ -121,7 +145,7 @@ impl Task {
 
         let ancestry = Ancestry { manifest: from, layout, operator: old, tasks, alike };
         self.restore_rows(store, &ancestry).await?;
-        self.logic.restart(published);
+        self.logic.restart(published, old.signature.as_ref());
         self.restore_steps(&ancestry)?;
         for &task in &ancestry.tasks {
             self.restore_elements(store, &ancestry, task).await?;
@@ -130,17 +154,18 @@ impl Task {
     }
 
     async fn restore_rows(&mut self, store: &dyn Store, from: &Ancestry<'_>) -> Result<()> {
-        let version = from.operator.state_version;
         let mut old = Vec::new();
         for &task in &from.tasks {
-            let part = &from.manifest.tasks[task];
+            let (part, was) = (&from.manifest.tasks[task], from.layout.tasks[task].part);
             self.now = self.now.max(part.progress.now);
             if from.alike {
-                return self.load_rows(None, store, part, version).await;
+                self.load_rows(None, store, part, from.operator).await?;
+                return check_keys(self.logic.has_only_keys_of(was), &self.plan, self.id);
             }
             let (mut logic, _) = self.plan.build(self.id, self.job);
-            self.load_rows(Some(&mut logic), store, part, version).await?;
-            old.push((from.layout.tasks[task].part, logic));
+            self.load_rows(Some(&mut logic), store, part, from.operator).await?;
+            check_keys(logic.has_only_keys_of(was), &self.plan, self.id)?;
+            old.push((was, logic));
         }
         self.logic.adopt(old)
     }
@@ -192,6 +217,7 @@ impl Task {
         for (channel, queue) in queues {
             let mut as_floors = |mark| floors_after(clock.as_mut(), channel, mark);
             for chunk in queue.runs() {
+                check_queued(&self.plan, self.id, (from.operator, old.part), &chunk)?;
                 let keep = |group| keeps(me, old.part, keyed, group);
                 let chunk = self.logic.sift(&chunk, &keep, &mut as_floors)?;
                 self.add_to_backlog(chunk, from.alike);

@@ -15,7 +15,7 @@ use crate::base::error::{Result, fail};
 use crate::engine::task::Entry;
 
 #[derive(Serialize, Deserialize)]
-struct Segment {
+pub(crate) struct Segment {
     fence: Fence,
     after: EntryIndex,
     entries: Vec<Entry>,
@@ -28,12 +28,6 @@ pub(crate) struct Journal {
     fence: Fence,
     /// The segment to write next.
     pub(crate) next: u64,
-}
-
-/// A sealed journal, and the entries in it that a checkpoint does not cover.
-pub(crate) struct Recovered {
-    pub(crate) journal: Journal,
-    pub(crate) entries: Vec<Entry>,
 }
 
 impl Journal {
@@ -92,36 +86,39 @@ impl Journal {
         Ok(ours)
     }
 
-    /// Shuts out earlier primaries, and reads the entries after `after`, from segment `from` on.
+    /// Shuts out earlier primaries, and hands `apply` the entries after `last`, from segment `from` on.
     /// `None` means that a later primary has done so already.
     pub(crate) async fn recover(
         store: &dyn Store,
         (task, fence): (TaskId, Fence),
         from: u64,
-        after: EntryIndex,
-    ) -> Result<Option<Recovered>> {
+        mut last: EntryIndex,
+        mut apply: impl FnMut(Entry) -> Result<()>,
+    ) -> Result<Option<Self>> {
         let mut journal = Self { task, fence, next: from };
         write(store, FrameKind::Journal, &journal.name(Self::SEALS, fence.epoch.0), &()).await?;
         let listed = journal.highest(store, Self::SEGMENTS).await?;
-        let mut entries = Vec::new();
+
         while journal.is_ours(store).await? {
-            let last = EntryIndex(after.0 + entries.len() as u64);
             let name = journal.name(Self::SEGMENTS, journal.next);
             let empty = Segment { fence, after: last, entries: Vec::new() };
             let past_the_end = Some(journal.next) > listed;
             if past_the_end && Bug::UnsealedJournal.is_planted() {
-                return Ok(Some(Recovered { journal, entries }));
+                return Ok(Some(journal));
             }
             journal.next += 1;
             if past_the_end && create(store, FrameKind::Journal, &name, &empty).await? {
                 let ours = journal.is_ours(store).await?;
-                return Ok(ours.then_some(Recovered { journal, entries }));
+                return Ok(ours.then_some(journal));
             }
             let segment: Segment = read(store, FrameKind::Journal, &name).await?;
             let Some(known) = last.0.checked_sub(segment.after.0) else {
                 fail!(Corrupt, "{} does not follow on from entry {last}", store.locate(&name));
             };
-            entries.extend(segment.entries.into_iter().skip(known as usize));
+            for entry in segment.entries.into_iter().skip(known as usize) {
+                apply(entry)?;
+                last = last.next();
+            }
         }
         Ok(None)
     }

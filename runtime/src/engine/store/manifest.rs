@@ -3,7 +3,7 @@
 use std::io;
 
 use serde::{Deserialize, Serialize};
-use standfast_replication::{CheckpointId, Completed, Fence, Position, Queue, TaskId};
+use standfast_replication::{CheckpointId, Completed, Fence, Generation, Position, Queue, TaskId};
 
 use super::{Store, failed, read, unframe, write};
 use crate::base::codec::{FrameKind, MAGIC};
@@ -18,6 +18,17 @@ use crate::engine::task::Progress;
 pub(crate) struct Manifest {
     pub(crate) shape: Shape,
     pub(crate) tasks: Vec<TaskPart>,
+    /// Stored format 1 has none.
+    pub(crate) origin: Option<Origin>,
+}
+
+/// What it takes to make a lost job record anew.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Origin {
+    pub(crate) job: u64,
+    pub(crate) name: String,
+    pub(crate) generation: Generation,
+    pub(crate) restored: Option<String>,
 }
 
 impl Manifest {
@@ -143,12 +154,19 @@ impl Savepoint {
     }
 
     pub(crate) async fn create(store: &dyn Store, name: &str, of: Completed) -> Result<()> {
-        if !super::create(store, FrameKind::Savepoint, &format!("{}{name}", Self::FOLDER), &of)
-            .await?
-        {
-            fail!(Request, "there is already a savepoint `{name}`");
+        let file = format!("{}{name}", Self::FOLDER);
+        let created = super::create(store, FrameKind::Savepoint, &file, &of).await;
+        // A write that was answered with an error may have been stored, and then repeated.
+        if created == Ok(true) || read(store, FrameKind::Savepoint, &file).await == Ok(of) {
+            return Ok(());
         }
-        Ok(())
+        created?;
+        fail!(Request, "there is already a savepoint `{name}`")
+    }
+
+    /// The name in a request such as `nightly#2`.
+    pub(crate) fn without_tag(request: &str) -> &str {
+        request.split_once('#').map_or(request, |(name, _)| name)
     }
 
     /// Each savepoint is read by itself, so that a damaged one does not hide the others.
@@ -210,7 +228,7 @@ mod tests {
 
     #[test]
     fn its_names_are_pinned() {
-        crate::base::codec::assert_pinned::<Manifest>("manifest-1");
+        crate::base::codec::assert_pinned::<Manifest>("manifest-2");
         crate::base::codec::assert_pinned::<Vec<Rows>>("rows-1");
         crate::base::codec::assert_pinned::<InFlight>("in-flight-1");
         crate::base::codec::assert_pinned::<Completed>("savepoint-1");

@@ -22,9 +22,9 @@ pub(crate) use self::folder::{TEMPORARY, tolerate};
 pub use self::inventory::verify;
 #[cfg(feature = "cli")]
 pub(crate) use self::inventory::{Inventory, Verified};
-pub(crate) use self::journal::{Journal, Recovered};
+pub(crate) use self::journal::{Journal, Segment};
 pub use self::manifest::TaskPart;
-pub(crate) use self::manifest::{InFlight, Manifest, Savepoint};
+pub(crate) use self::manifest::{InFlight, Manifest, Origin, Savepoint};
 pub use self::memory::Memory;
 pub(crate) use self::record::Saved;
 pub use self::shared::SharedStore;
@@ -32,7 +32,7 @@ pub use self::shared::SharedStore;
 pub(crate) use self::shared::identity;
 use crate::base::codec::{self, FrameKind};
 
-use crate::base::error::{Error, ErrorKind, Result, fail};
+use crate::base::error::{Error, ErrorKind, Result, explain_io, fail};
 
 /// The file by which the nodes of a cluster know their store.
 const IDENTITY: &str = "job/identity";
@@ -74,7 +74,7 @@ pub trait Registry: Send + Sync + 'static {
 
 fn failed(store: &dyn Store, verb: &str, name: &str) -> impl FnOnce(io::Error) -> Error + use<> {
     let context = format!("cannot {verb} {}", store.locate(name));
-    |error| Error::new(ErrorKind::Store, error).within(context)
+    |error| Error::new(ErrorKind::Store, explain_io(&error)).within(context)
 }
 
 /// Each file holds its own name, so that one in the wrong place is noticed.
@@ -145,10 +145,25 @@ async fn delete(store: &dyn Store, names: &[String]) -> Result<()> {
     store.delete(names).await.map_err(failed(store, "delete from", folder_of(first)))
 }
 
-/// The numbers in a name like `journal/2-0-17`. A name that is not ours has none.
+/// The numbers in a name like `journal/2-0-000000000017`. A name that is not ours has none.
 fn numbers<const N: usize>(name: &str) -> Option<[u64; N]> {
-    let numbers = name.rsplit('/').next()?.split('-').take(N).map(|number| number.parse().ok());
-    numbers.collect::<Option<Vec<_>>>()?.try_into().ok()
+    let (folder, file) = name.split_once('/')?;
+    let (numbered, widths) = match folder {
+        "job" => (file, &[12][..]),
+        "checkpoints" => (file, &[10][..]),
+        "state" => {
+            let rows =
+                || file.trim_end_matches(|it: char| it.is_ascii_digit()).strip_suffix("-rows");
+            (file.strip_suffix("-in-flight").or_else(rows)?, &[10, 1, 1, 1][..])
+        }
+        _ => (file, &[1, 1, 12][..]),
+    };
+    let parts: Vec<_> = numbered.split('-').collect();
+    let number = |(part, &width): (&&str, &usize)| {
+        part.parse::<u64>().ok().filter(|number| format!("{number:0width$}") == *part)
+    };
+    let numbers: Vec<_> = parts.iter().zip(widths).map(number).collect::<Option<_>>()?;
+    numbers.get(..N).filter(|_| parts.len() == widths.len())?.try_into().ok()
 }
 
 pub(crate) fn folder_of(name: &str) -> &str {

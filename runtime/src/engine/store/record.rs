@@ -6,9 +6,11 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use standfast_replication::{Completed, JobRecord};
+use standfast_replication::{CheckpointId, Completed, Generation, JobRecord};
 
-use super::{Manifest, Registry, Store, create, delete, frame, list, numbers, try_read, unframe};
+use super::{
+    Manifest, Origin, Registry, Store, create, delete, frame, list, numbers, try_read, unframe,
+};
 use crate::base::codec::FrameKind;
 use crate::base::error::{Error, ErrorKind, Result, fail};
 use crate::dataflow::shape::Shape;
@@ -55,21 +57,58 @@ fn registered(
 
 impl Saved {
     pub(crate) async fn read(store: &dyn Store) -> Result<Option<Self>> {
+        Self::read_or_rebuild(store, None).await
+    }
+
+    /// A record that is lost is made anew, if `from` is the latest checkpoint.
+    pub(crate) async fn read_or_rebuild(
+        store: &dyn Store,
+        from: Option<u64>,
+    ) -> Result<Option<Self>> {
         // In this order, a record that a rival is moving to the registry is not missed.
         let (stored, mut saved) = (Self::read_object(store).await, None);
         if let Some(registry) = store.registry() {
             saved = registered(registry, registry.read().await.map(|it| Some(it?.1)))?;
         }
         let saved = saved.into_iter().chain(stored?).max_by_key(|saved| saved.version);
-        if saved.is_none() && !list(store, Manifest::FOLDER).await?.is_empty() {
+        if saved.is_some() {
+            return Ok(saved);
+        }
+        let manifests = list(store, Manifest::FOLDER).await?;
+        let Some([id]) = manifests.iter().filter_map(|name| numbers(name)).max() else {
+            return Ok(None);
+        };
+        if from != Some(id) {
             let place = store.registry().map_or_else(|| store.locate(FOLDER), Registry::locate);
             fail!(
                 Corrupt,
                 "the store has checkpoints, but the job record in {place} is missing; if a cluster \
-                 was running on it, start with that cluster's etcd and name"
+                 was running on it, start with that cluster's etcd and name; if that is lost, and \
+                 none of its nodes runs, set `checkpoint.rebuild_from = {id}`"
             );
         }
-        Ok(saved)
+        Self::rebuild(store, CheckpointId(id)).await.map(Some)
+    }
+
+    async fn rebuild(store: &dyn Store, id: CheckpointId) -> Result<Self> {
+        /// Sinks have been fenced with each generation since, and nothing says how many there were.
+        const GENERATIONS_SINCE: u64 = 10_000;
+        let Manifest { shape, origin, .. } = Manifest::read(store, id).await?;
+        let Some(Origin { job, name, generation, restored }) = origin else {
+            fail!(
+                Incompatible,
+                "checkpoint {id} has stored format 1, which lacks the job's number"
+            );
+        };
+        tracing::warn!("the job record is made anew, from checkpoint {id}");
+        let record = Arc::new(JobRecord {
+            generation: Generation(generation.0 + GENERATIONS_SINCE),
+            settled: true,
+            issued: id,
+            completed: vec![Completed { id, generation, published: false }],
+            ..JobRecord::default()
+        });
+        Ok(Self { version: 0, job, name, writer: 0, shape, restored, displaced: None, record })
     }
 
     pub(super) async fn read_object(store: &dyn Store) -> Result<Option<Self>> {
@@ -139,6 +178,6 @@ mod tests {
 
     #[test]
     fn its_names_are_pinned() {
-        crate::base::codec::assert_pinned::<Saved>("record-1");
+        crate::base::codec::assert_pinned::<Saved>("record-2");
     }
 }

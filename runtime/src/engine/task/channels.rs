@@ -8,7 +8,7 @@ use crate::dataflow::flow::Chunk;
 pub(crate) struct Channels {
     /// One for each input channel, then the backlog.
     inboxes: Vec<Inbox<Chunk>>,
-    /// One for each output channel. A sink has one for what it has staged instead.
+    /// One for each output channel. A sink has one more, for what it has staged.
     outboxes: Vec<Outbox<Chunk>>,
     is_sink: bool,
 }

@@ -80,6 +80,16 @@ pub(super) struct Contents {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Entry(pub(super) Arc<Contents>);
 
+impl Entry {
+    /// Fails if a value in a delta would not come back from a journal.
+    pub(crate) fn check_round_trip(&self) -> Result<()> {
+        let Body::Delta { rows, admitted, outputs, .. } = &self.0.body else { return Ok(()) };
+        rows.iter().try_for_each(Rows::check_round_trip)?;
+        let mut chunks = outputs.iter().chain([admitted]).flat_map(Queue::runs);
+        chunks.try_for_each(|chunk| chunk.check_round_trip())
+    }
+}
+
 impl Weigh for Entry {
     fn bytes(&self) -> usize {
         self.0.bytes
@@ -149,6 +159,7 @@ impl Task {
         let mut command = StepCommand::Flush {
             into: &mut |channel, chunk: Chunk| {
                 self.open.output_bytes += chunk.bytes();
+                self.spot_checks.offer(channel, &chunk);
                 self.channels.outboxes_mut()[channel].push(chunk);
             },
             digests: Some(&mut digests[..]).filter(|digests| !digests.is_empty()),
@@ -182,6 +193,7 @@ impl Task {
         let is_new = cut.is_none_or(|id| id > self.cursor.cut().id);
         invariant!(is_new, "a task cuts once for each checkpoint, in order");
         self.flush();
+        self.spot_check()?;
         self.end_entry(cut);
         let (body, body_bytes) = match self.open.form {
             EntryForm::Delta => self.delta()?,

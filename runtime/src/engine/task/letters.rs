@@ -6,6 +6,7 @@ use crate::base::event::DeadLetter;
 use crate::base::time::Timestamp;
 use crate::dataflow::flow::{Flow, Next, StepCommand};
 use crate::dataflow::graph::Plan;
+use crate::dataflow::shape::Role;
 
 pub(crate) struct DeadLetters {
     outlet: Next<DeadLetter>,
@@ -44,13 +45,15 @@ impl DeadLetters {
 }
 
 /// Fails, unless the settings say to set such a record aside.
-pub(super) fn check_policy(letter: &DeadLetter, plan: &Plan, is_source: bool) -> Result<()> {
+pub(super) fn check_policy(letter: &DeadLetter, plan: &Plan, role: Role) -> Result<()> {
     if plan.config.poison != Poison::Fail {
         return Ok(());
     }
     let DeadLetter { position, record, cause, .. } = letter;
-    let hint = plan.graph.letters.map_or("", |_| " (to set it aside, set `failure.poison`)");
+    // A sink may have stored the record, and then nothing else gets the job past it.
+    let has_cure = plan.graph.letters.is_some() || role == Role::Sink;
+    let hint = if has_cure { " (to set it aside, set `failure.poison`)" } else { "" };
     let message = format!("{position}: {cause}; the record is {}{hint}", excerpt(record, 200));
-    let is_outside = is_source && !cause.starts_with("panicked");
+    let is_outside = matches!(role, Role::Source | Role::Sink) && !cause.starts_with("panicked");
     Err(Error::new(if is_outside { ErrorKind::Connector } else { ErrorKind::Operator }, message))
 }

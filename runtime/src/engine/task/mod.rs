@@ -4,6 +4,7 @@
 //! writes the same state, and emits the same elements at the same positions.
 
 mod channels;
+mod checks;
 mod cursor;
 mod entry;
 mod letters;
@@ -17,6 +18,8 @@ use serde::{Deserialize, Serialize};
 use standfast_replication::{Position, TaskId};
 
 pub(crate) use self::channels::Channels;
+use self::checks::SpotChecks;
+pub(crate) use self::checks::{apply_rows, check_keys, check_queued, leeway};
 pub(crate) use self::cursor::CutMark;
 use self::cursor::EntryCursor;
 use self::entry::{Decision, OpenEntry};
@@ -26,14 +29,12 @@ use self::letters::DeadLetters;
 pub(crate) use self::replay::Replayed;
 pub use self::rig::Rig;
 pub use self::run::Pace;
-use crate::base::error::{Result, fail};
-
+use crate::base::error::Result;
 use crate::base::time::Timestamp;
 use crate::dataflow::flow::{Flow, StepCommand, StepStates, Suspended};
 use crate::dataflow::graph::Plan;
 use crate::dataflow::logic::{Counters, EventClock, Logic};
 use crate::dataflow::shape::Role;
-use crate::dataflow::state::Rows;
 
 /// All of a task's state that is neither rows nor elements.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -63,6 +64,7 @@ pub(crate) struct Task {
     pub(crate) records_taken: u64,
     flow: Flow,
     suspended: Suspended,
+    spot_checks: SpotChecks,
 }
 
 impl Task {
@@ -71,11 +73,12 @@ impl Task {
         let (logic, letters) = plan.build(id, job);
         let (layout, operator) = (plan.task(id), plan.operator(id));
         let (inputs, outputs) = (layout.inputs.len(), layout.outputs.len());
+        let is_sink = operator.role == Role::Sink;
         Self {
             id,
             job,
             logic,
-            channels: Channels::new(inputs, outputs, operator.role == Role::Sink),
+            channels: Channels::new(inputs, outputs, is_sink),
             letters: DeadLetters::new(letters),
             cursor: EntryCursor::default(),
             open: OpenEntry::default(),
@@ -87,6 +90,7 @@ impl Task {
             records_taken: 0,
             flow: Flow::default(),
             suspended: Suspended::default(),
+            spot_checks: SpotChecks::new(outputs + usize::from(is_sink), &plan.config),
             plan,
         }
     }
@@ -132,18 +136,5 @@ impl Task {
         let mut suspended = Suspended::default();
         self.command(&mut StepCommand::Survey(&mut suspended));
         self.suspended = suspended;
-    }
-}
-
-pub(crate) fn apply_rows(logic: &mut (dyn Logic + 'static), rows: &Rows) -> Result<()> {
-    let mut applied = None;
-    logic.each_table(|table| {
-        if table.name() == rows.table {
-            applied = Some(table.apply(rows));
-        }
-    });
-    match applied {
-        Some(result) => result,
-        None => fail!(Incompatible, "it no longer declares the state `{}`", rows.table),
     }
 }

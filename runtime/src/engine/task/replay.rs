@@ -4,7 +4,7 @@ use standfast_replication::{CheckpointId, EntryIndex, Inbox, Queue, ReplicaId};
 
 use super::entry::{Body, Contents};
 use super::run::Intake;
-use super::{Decision, Entry, EntryForm, Image, Pace, Task, apply_rows};
+use super::{Decision, Entry, EntryForm, Image, Pace, Task, apply_rows, leeway};
 use crate::base::error::Result;
 use crate::dataflow::flow::Chunk;
 
@@ -48,7 +48,11 @@ impl Task {
         match body {
             Body::Delta { rows, progress, admitted, outputs } => {
                 let piece = piece.iter().filter(|piece| piece.to == me).map(|piece| &piece.rows);
-                rows.iter().chain(piece).try_for_each(|rows| apply_rows(&mut *self.logic, rows))?;
+                // A journal may be an earlier program's, and nodes cannot compare all types.
+                let leeway = leeway(&self.plan, self.id, self.plan.operator(self.id));
+                rows.iter()
+                    .chain(piece)
+                    .try_for_each(|rows| apply_rows(&mut *self.logic, rows, leeway))?;
                 self.set_progress(progress)?;
                 receive(self.channels.own().0, admitted);
                 for (outbox, output) in self.channels.outboxes_mut().iter_mut().zip(outputs) {

@@ -1,5 +1,6 @@
 //! One operator's task, worked by hand. The test harness in `standfast-chaos` is made of this.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use standfast_replication::{CheckpointId, TaskId};
@@ -7,12 +8,12 @@ use standfast_replication::{CheckpointId, TaskId};
 use super::{EntryForm, Image, Pace, Task, apply_rows};
 use crate::base::codec::{self, Packet};
 use crate::base::data::{Data, Key};
-use crate::base::error::Result;
+use crate::base::error::{Result, fail};
 use crate::base::sync::Signal;
 use crate::base::time::Timestamp;
 use crate::dataflow::flow::{Chunk, Element, Mark};
 use crate::dataflow::graph::Plan;
-use crate::dataflow::state::Rows;
+use crate::dataflow::state::{BroadcastState, ListState, MapState, Rows, SharedTable, items_of};
 
 /// A task with one input channel and one output channel, and nothing at their other ends.
 pub struct Rig {
@@ -30,7 +31,9 @@ impl Rig {
     /// The first task of `operator`.
     pub fn new(plan: Plan, operator: &str) -> Result<Self> {
         let id = TaskId(plan.tasks_of(operator)?.start);
-        Ok(Self { task: Task::new(Arc::new(plan), id, 0), turns: 0 })
+        let mut task = Task::new(Arc::new(plan), id, 0);
+        task.logic.open_broadcast();
+        Ok(Self { task, turns: 0 })
     }
 
     /// Queues a record, or without one a watermark.
@@ -64,7 +67,56 @@ impl Rig {
 
     /// The state of `key`.
     pub fn state<K: Key, S: Data>(&self, key: K) -> Result<Option<S>> {
-        Ok(self.task.logic.query(&Packet::new(key))?.get::<Vec<S>>()?.first().cloned())
+        self.task.logic.query(&Packet::new(key))?.first()
+    }
+
+    /// The items that `key` has in `map`.
+    pub fn map<K: Key, I: Key, V: Data>(
+        &mut self,
+        map: &MapState<I, V>,
+        key: &K,
+    ) -> Result<Vec<(I, V)>> {
+        let mut items = None;
+        self.task.logic.each_table(|table| {
+            if table.name() == map.name {
+                items = items_of(table, key);
+            }
+        });
+        let Some(items) = items else {
+            fail!(Request, "the operator declares no state `{}` of these types", map.name);
+        };
+        Ok(items)
+    }
+
+    /// The values that `key` has in `list`.
+    pub fn list<K: Key, V: Data>(&mut self, list: &ListState<V>, key: &K) -> Result<Vec<V>> {
+        let items = self.map(&MapState::<u64, V>::new(list.name), key)?;
+        Ok(items.into_iter().map(|(_, value)| value).collect())
+    }
+
+    /// Sets an item of the broadcast state, or removes it.
+    pub fn broadcast<I: Key, V: Data>(
+        &mut self,
+        state: &BroadcastState<I, V>,
+        item: I,
+        value: Option<V>,
+    ) -> Result<()> {
+        let new = || Box::new(SharedTable::<I, V>::new(state.name)) as _;
+        let table =
+            self.task.logic.open_broadcast().map(|place| &mut **place.get_or_insert_with(new));
+        let table = table.filter(|table| table.name() == state.name).map(|it| it as &mut dyn Any);
+        let Some(table) = table.and_then(|it| it.downcast_mut::<SharedTable<I, V>>()) else {
+            fail!(
+                Request,
+                "the operator has another broadcast state than `{}` of these types",
+                state.name
+            );
+        };
+        match value {
+            Some(value) => table.insert(&item, value),
+            None => table.remove(&item),
+        };
+        Ok(())
     }
 
     /// How many records were counted as late.
@@ -84,7 +136,11 @@ impl Rig {
         let stored = codec::encode(&(self.task.image()?, rows))?;
         let (image, rows): (Image, Vec<Rows>) = codec::decode(&stored)?;
         let mut task = Task::new(self.task.plan.clone(), self.task.id, 0);
-        rows.iter().try_for_each(|rows| apply_rows(&mut *task.logic, rows))?;
+        if let Some((old, new)) = self.task.logic.open_broadcast().zip(task.logic.open_broadcast())
+        {
+            *new = old.as_ref().map(|table| table.empty());
+        }
+        rows.iter().try_for_each(|rows| apply_rows(&mut *task.logic, rows, None))?;
         task.set_image(&image, self.task.cursor.last())?;
         self.task = task;
         Ok(())

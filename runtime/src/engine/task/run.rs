@@ -1,7 +1,7 @@
 //! Doing the work: one unit at a time, in an order that the state alone decides.
 //!
-//! A unit is the first of these that exists: a slice of a `flat_map`, a timer or a finished call,
-//! a mark to pass on, an element of input.
+//! A unit is the first of these that exists: a slice of a `flat_map`, a tick of event time, a timer
+//! or a finished call, a mark to pass on, an element of input.
 
 use standfast_replication::{CheckpointId, Probe, Time};
 
@@ -11,7 +11,7 @@ use crate::base::error::{Result, contain};
 use crate::base::event::DeadLetter;
 use crate::base::sync::Signal;
 use crate::base::time::Timestamp;
-use crate::dataflow::flow::StepCommand;
+use crate::dataflow::flow::{Flow, Mark, StepCommand};
 use crate::dataflow::logic::{IoContext, LogicStatus, PrimaryView, Turn};
 
 /// How much a replica may do before it has to return to its driver.
@@ -51,9 +51,13 @@ impl Task {
         self.logic.is_due(&self.clock, now)
     }
 
+    fn tick_is_due(&self) -> bool {
+        self.suspended.tick_at.is_some_and(|at| at <= self.now)
+    }
+
     /// Whether there is work that needs no input.
     pub(crate) fn is_due(&self) -> bool {
-        self.suspended.any || self.logic_is_due() || self.clock.has_news()
+        self.suspended.any || self.tick_is_due() || self.logic_is_due() || self.clock.has_news()
     }
 
     /// Works as a primary, and records what it decided. Returns the units done.
@@ -146,16 +150,15 @@ impl Task {
 
     /// Does the next unit. If that is input, it goes on for up to `limit` elements.
     fn unit(&mut self, intake: Intake, limit: usize, signal: &Signal) -> Result<u64> {
-        if self.suspended.any {
-            let (mut flow, mut result) = (std::mem::take(&mut self.flow), Ok(()));
-            self.command(&mut StepCommand::Resume {
-                flow: &mut flow,
-                done: &mut false,
-                result: &mut result,
+        if self.suspended.any || self.tick_is_due() {
+            let (mut taken, mut outcome) = (std::mem::take(&mut self.flow), Ok(()));
+            let (flow, done, result) = (&mut taken, &mut false, &mut outcome);
+            self.command(&mut match self.suspended.any {
+                true => StepCommand::Resume { flow, done, result },
+                false => StepCommand::Tick(self.now, flow),
             });
-            self.flow.bytes = flow.bytes;
-            self.survey();
-            return result.map(|()| 1);
+            self.flow = Flow { pause: true, ..taken };
+            return outcome.and_then(|()| self.end_pause()).map(|()| 1);
         }
         let due = self.logic_is_due();
         let news = if due { None } else { self.clock.take_news() };
@@ -190,10 +193,14 @@ impl Task {
             consumed.mark.into_iter().for_each(|mark| self.clock.observe(channel, mark));
         }
         self.settle_rejected()?;
+        self.end_pause().map(|()| units)
+    }
+
+    fn end_pause(&mut self) -> Result<()> {
         if std::mem::take(&mut self.flow.pause) {
             self.survey();
         }
-        Ok(units)
+        self.flow.fault.take().map_or(Ok(()), |fault| Err(*fault))
     }
 
     /// Passes over the next unit. Returns where it was from and what it was, if it exists.
@@ -225,7 +232,7 @@ impl Task {
 
     /// Applies the policy for poison records.
     pub(super) fn reject(&mut self, letter: DeadLetter) -> Result<()> {
-        check_policy(&letter, &self.plan, self.channels.inputs().is_empty())?;
+        check_policy(&letter, &self.plan, self.plan.operator(self.id).role)?;
         self.counters.dead_letters += 1;
         self.letters.set_aside(letter, self.clock.watermark(), &mut self.flow);
         self.survey();
@@ -254,6 +261,10 @@ impl Task {
         })?;
         self.cursor.set_changed(self.cursor.has_changed() || view.requests.changed);
         self.settle_rejected()?;
-        Ok(status)
+        if view.requests.ends_letters {
+            self.letters.apply(&mut StepCommand::Mark(Mark::End, &mut self.flow));
+        }
+        let tick = self.suspended.tick_at.map(Timestamp::to_time);
+        Ok(LogicStatus { deadline: status.deadline.into_iter().chain(tick).min(), ..status })
     }
 }

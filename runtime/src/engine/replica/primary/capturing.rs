@@ -151,8 +151,13 @@ impl Capturing {
             TaskPart::file_name(id, cx.task, cx.fence(), &format!("rows{}", self.part.rows.len()));
         self.part.rows.push(name.clone());
         self.writing_rows = true;
+        let checks = cx.config().checks_stored_values();
         cx.call(true, async move {
-            Returned::Written(id, File::Rows, TaskPart::write_rows(&*store, &name, &rows).await)
+            let written = async {
+                rows.iter().filter(|_| checks).try_for_each(Rows::check_round_trip)?;
+                TaskPart::write_rows(&*store, &name, &rows).await
+            };
+            Returned::Written(id, File::Rows, written.await)
         });
         self.table.is_some()
     }
@@ -179,9 +184,15 @@ impl Capturing {
         let name = TaskPart::file_name(id, cx.task, cx.fence(), "in-flight");
         self.part.in_flight = Some(name.clone());
         self.writing_in_flight = true;
+        let checks = cx.config().checks_stored_values();
         cx.call(true, async move {
-            let written = TaskPart::write_in_flight(&*store, &name, &in_flight).await;
-            Returned::Written(id, File::InFlight, written)
+            let written = async {
+                let chunks =
+                    in_flight.outputs.iter().chain([&in_flight.backlog]).flat_map(Queue::runs);
+                chunks.filter(|_| checks).try_for_each(|chunk| chunk.check_round_trip())?;
+                TaskPart::write_in_flight(&*store, &name, &in_flight).await
+            };
+            Returned::Written(id, File::InFlight, written.await)
         });
     }
 

@@ -60,11 +60,12 @@ impl Journaling {
         }
         self.writing = true;
         let (journal, after, entries) = (self.journal, self.held, self.segment.clone());
-        let store = cx.deployment.store.clone();
-        cx.call(
-            true,
-            async move { Returned::Journaled(journal.append(&*store, after, entries).await) },
-        );
+        let (store, checks) = (cx.deployment.store.clone(), cx.config().checks_stored_values());
+        let append = async move {
+            entries.iter().filter(|_| checks).try_for_each(Entry::check_round_trip)?;
+            journal.append(&*store, after, entries).await
+        };
+        cx.call(true, async { Returned::Journaled(append.await) });
     }
 
     /// Takes a write's outcome, and returns what the journal now holds.

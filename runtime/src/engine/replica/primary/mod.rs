@@ -29,7 +29,7 @@ pub(crate) use self::vitals::{Blocker, Vitals};
 use super::{Notification, ReplicaContext, ReplicaInput, ReplicaReply, Returned, Stop, Worked};
 use crate::base::error::Result;
 use crate::dataflow::logic::{Counters, IoRequests, LogicStatus, PrimaryView};
-use crate::engine::store::Recovered;
+use crate::engine::store::Journal;
 use crate::engine::task::{Entry, Pace, Task};
 
 /// What a task would take in.
@@ -84,12 +84,12 @@ impl Primary {
     }
 
     pub(super) fn from_journal(
-        recovered: Recovered,
+        journal: Journal,
         task: &Task,
         cx: &mut ReplicaContext,
         seed: u64,
     ) -> Self {
-        Self::new(Replication::from_journal(recovered, task, cx), task, cx, seed)
+        Self::new(Replication::from_journal(journal, task, cx), task, cx, seed)
     }
 
     /// The task's record counts, as far as they are committed.

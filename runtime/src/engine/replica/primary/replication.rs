@@ -10,7 +10,7 @@ use super::joining::Joining;
 use super::journaling::{JOURNAL, Journaling};
 use crate::base::error::Result;
 use crate::engine::replica::{Envelope, Message, ReplicaContext, Stop, Worked};
-use crate::engine::store::Recovered;
+use crate::engine::store::Journal;
 use crate::engine::task::{Entry, EntryForm, Pace, Replayed, Task};
 
 /// A busy task seals at least this often, as long as its followers keep up.
@@ -34,13 +34,11 @@ impl Replication {
         Self { log, journal: None, joining, replayed: false, sealed_at: cx.now }
     }
 
-    pub(super) fn from_journal(recovered: Recovered, task: &Task, cx: &mut ReplicaContext) -> Self {
-        let mut entries = Entries::above(task.cursor.last());
-        recovered.entries.into_iter().for_each(|entry| entries.push(entry));
-        let last = entries.last();
-        let mut log = Log::new(entries, last, [JOURNAL]);
+    pub(super) fn from_journal(journal: Journal, task: &Task, cx: &mut ReplicaContext) -> Self {
+        let last = task.cursor.last();
+        let mut log = Log::new(Entries::above(last), last, [JOURNAL]);
         log.hold(JOURNAL, last);
-        Self { journal: Some(Journaling::new(recovered.journal, last)), ..Self::new(log, cx) }
+        Self { journal: Some(Journaling::new(journal, last)), ..Self::new(log, cx) }
     }
 
     pub(super) fn log(&self) -> &Log<Entry> {
@@ -72,7 +70,7 @@ impl Replication {
         let mut worked = Worked::busy(true);
         match task.replay(entry, cx.me, pace)? {
             Replayed::Done if cx.mode().has_keepers() => Probe::DecisionsReplayed.hit(),
-            Replayed::Done if cx.mode().has_journal() => Probe::JournalReplayed.hit(),
+
             Replayed::Done => {}
             Replayed::Partly(units) => worked.units = units,
             Replayed::Starved if cx.mode().needs_input_resent() => worked.busy = false,

@@ -75,6 +75,7 @@ impl Reporting {
             flushed: ready && cx.record.stopped && is_calm && !logic.holds_tokens,
             wants_checkpoint: wants.then(|| cx.record.latest().map(|it| it.id).unwrap_or_default()),
             starved: logic.starved || is_spent,
+            refused: logic.refused,
             joined: replication.joined().into_iter().collect(),
         };
         if self.told.as_ref() != Some(&status) {

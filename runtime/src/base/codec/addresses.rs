@@ -1,0 +1,66 @@
+//! Network addresses inside `tag`, `untagged` and `flatten` types.
+//!
+//! They are written as numbers. But serde buffers such a type before it reads it, and its buffer
+//! claims to be text, so the address then asks for text. Here it is given that.
+
+use std::net::{IpAddr, SocketAddr};
+
+use rmpv::Value;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::walk::digest_in_any_order;
+
+/// The `T` in `bytes`, if it can be read with its addresses as text, and writes the same again.
+pub(super) fn decode<T: Serialize + DeserializeOwned>(bytes: &[u8]) -> Option<T> {
+    let stored: Value = super::decode(bytes).ok()?;
+    // An `Ipv4Addr` looks like any four bytes, so those are tried last.
+    [false, true].into_iter().find_map(|bare| {
+        let mut spelled = stored.clone();
+        spell(&mut spelled, bare);
+        let text = super::encode(&spelled).ok().filter(|_| spelled != stored)?;
+        let mut decoder = rmp_serde::Deserializer::from_read_ref(&text).with_human_readable();
+        let value = T::deserialize(&mut decoder).ok()?;
+        let again: Value = super::decode(&super::encode(&value).ok()?).ok()?;
+        (digest_in_any_order(&again) == digest_in_any_order(&stored)).then_some(value)
+    })
+}
+
+fn spell(value: &mut Value, bare: bool) {
+    if let Some([(variant, inner)]) = value.as_map().map(Vec::as_slice)
+        && matches!(variant.as_str(), Some("V4" | "V6"))
+        && let Some(text) = address(inner)
+    {
+        *value = text.into();
+    }
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(|item| spell(item, bare)),
+        Value::Map(fields) => {
+            // A batch has a column of small numbers by this name.
+            for (name, field) in fields.iter_mut().filter(|it| it.0.as_str() != Some("times")) {
+                spell(name, bare);
+                match bare.then(|| address(field)).flatten() {
+                    Some(text) => *field = text.into(),
+                    None => spell(field, bare),
+                }
+            }
+        }
+        _ => {}
+    }
+}
+
+fn address(value: &Value) -> Option<String> {
+    match &value.as_array()?[..] {
+        [host, port] => {
+            Some(SocketAddr::new(ip(host)?, port.as_u64()?.try_into().ok()?).to_string())
+        }
+        _ => ip(value).map(|ip| ip.to_string()),
+    }
+}
+
+fn ip(value: &Value) -> Option<IpAddr> {
+    let octets = value.as_array()?.iter().map(|octet| octet.as_u64()?.try_into().ok());
+    let octets: Vec<u8> = octets.collect::<Option<_>>()?;
+    let four = <[u8; 4]>::try_from(&octets[..]).map(IpAddr::from);
+    four.or(<[u8; 16]>::try_from(&octets[..]).map(IpAddr::from)).ok()
+}

@@ -1,0 +1,187 @@
+//! A sink's replicated state: the batches that are prepared, and what has become of earlier ones.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use standfast_replication::{Bug, CheckpointId, EntryIndex, Generation};
+
+use super::BatchId;
+use crate::base::codec;
+use crate::base::config::Commit;
+use crate::base::data::{Data, Part};
+use crate::dataflow::logic::IoContext;
+use crate::dataflow::state::{AnyTable, Sorted, Table};
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Prepared<K> {
+    token: Arc<K>,
+    /// The entry that holds it, and the last cut before that. One that was restored has entry 0.
+    entry: EntryIndex,
+    #[serde(rename = "era")]
+    last_cut: CheckpointId,
+    bytes: usize,
+}
+
+/// Tokens commit in the order of their keys: earlier generations first.
+type TokenKey = (Generation, BatchId);
+
+fn key(batch: BatchId) -> TokenKey {
+    (batch.fence.generation, batch)
+}
+
+pub(super) struct Tokens<K> {
+    commit: Commit,
+    prepared: Table<TokenKey, Prepared<K>, Sorted<TokenKey>>,
+    /// The last batch of each present or former task that this one answers for.
+    latest: Table<usize, BatchId>,
+    /// The last of each that was committed, and is known to have records.
+    committed: Table<usize, BatchId>,
+    /// The prepared batches that have lost records to refusals, and so may have none.
+    thinned: Table<BatchId, ()>,
+}
+
+impl<K: Data> Tokens<K> {
+    pub(super) fn new(commit: Commit) -> Self {
+        let (prepared, latest) = (Table::new("tokens"), Table::new("latest"));
+        Self {
+            commit,
+            prepared,
+            latest,
+            committed: Table::new("committed"),
+            thinned: Table::new("thinned"),
+        }
+    }
+
+    pub(super) fn table(&mut self, index: usize) -> Option<&mut dyn AnyTable> {
+        let Self { prepared, latest, committed, thinned, .. } = self;
+        [prepared as &mut dyn AnyTable, latest, committed, thinned].into_iter().nth(index)
+    }
+
+    fn all(&self) -> impl Iterator<Item = (BatchId, &Prepared<K>)> {
+        self.prepared.index().iter().filter_map(|key| Some((key.1, self.prepared.get(key)?)))
+    }
+
+    pub(super) fn pending(&self) -> impl Iterator<Item = BatchId> {
+        self.prepared.index().iter().map(|key| key.1)
+    }
+
+    pub(super) fn latest(&self) -> Vec<BatchId> {
+        self.latest.iter().map(|(_, batch)| *batch).collect()
+    }
+
+    pub(super) fn committed(&self) -> Vec<BatchId> {
+        self.committed.iter().map(|(_, batch)| *batch).collect()
+    }
+
+    pub(super) fn get(&self, batch: BatchId) -> Option<&K> {
+        self.prepared.get(&key(batch)).map(|prepared| &*prepared.token)
+    }
+
+    /// Adds a token, or replaces one. Either way it is not committed before this change is safe.
+    pub(super) fn put(&mut self, batch: BatchId, token: K, is_thinned: bool, io: &IoContext<'_>) {
+        // Even an empty token costs something, so that their number is bounded too.
+        let bytes = 1024 + codec::weigh(&token) * 2;
+        let prepared =
+            Prepared { token: Arc::new(token), entry: io.open_entry, last_cut: io.last_cut, bytes };
+        if self.prepared.insert(&key(batch), prepared).is_none() {
+            self.latest.insert(&batch.task, batch);
+        }
+        if is_thinned {
+            self.thinned.insert(&batch, ());
+        }
+    }
+
+    pub(super) fn note_committed(&mut self, batch: BatchId) {
+        self.prepared.remove(&key(batch));
+        if self.thinned.remove(&batch).is_none() {
+            self.committed.insert(&batch.task, batch);
+        }
+    }
+
+    /// A start that fails goes back to its checkpoint, whatever the setting. So a change to a
+    /// token of an earlier generation needs a checkpoint, or its dead letters could be lost.
+    fn awaits_checkpoint(
+        &self,
+        batch: BatchId,
+        prepared: &Prepared<K>,
+        io: &IoContext<'_>,
+    ) -> bool {
+        let held = io.record.latest_own().is_some_and(|latest| prepared.last_cut < latest);
+        (self.commit == Commit::Checkpoint || is_old(batch, io)) && !held && prepared.entry.0 > 0
+    }
+
+    /// The tokens that may be committed now, in order.
+    pub(super) fn ready(&self, io: &IoContext<'_>) -> Vec<(BatchId, Arc<K>)> {
+        let may_commit = |&(batch, prepared): &(BatchId, &Prepared<K>)| {
+            let is_safe = (io.record.settled || is_old(batch, io))
+                && prepared.entry <= io.committed
+                && !self.awaits_checkpoint(batch, prepared, io);
+            is_safe || Bug::CommitSinkEarly.is_planted()
+        };
+        self.all().take_while(may_commit).map(|(batch, it)| (batch, it.token.clone())).collect()
+    }
+
+    /// The weight of all tokens, and of those that wait for a checkpoint.
+    pub(super) fn bytes(&self, io: &IoContext<'_>) -> (usize, usize) {
+        let waiting = self.all().filter(|&(batch, it)| self.awaits_checkpoint(batch, it, io));
+        (self.all().map(|(_, it)| it.bytes).sum(), waiting.map(|(_, it)| it.bytes).sum())
+    }
+
+    /// Whether the oldest was changed after a checkpoint held it, and now holds up the others.
+    pub(super) fn is_held_up(&self, withdrawn_from: Option<BatchId>, io: &IoContext<'_>) -> bool {
+        self.all().next().is_some_and(|(batch, prepared)| {
+            (is_old(batch, io) || withdrawn_from == Some(batch))
+                && self.awaits_checkpoint(batch, prepared, io)
+        })
+    }
+
+    /// Takes over what `part` answers for.
+    pub(super) fn adopt(&mut self, old: &Self, part: Part) {
+        for (batch, prepared) in old.all().filter(|(batch, _)| part.owns(batch.task)) {
+            self.prepared.insert(&key(batch), prepared.clone());
+            old.thinned.get(&batch).map(|()| self.thinned.insert(&batch, ()));
+        }
+        for (ours, theirs) in
+            [(&mut self.latest, &old.latest), (&mut self.committed, &old.committed)]
+        {
+            theirs
+                .iter()
+                .filter(|(task, _)| part.owns(**task))
+                .for_each(|(task, batch)| _ = ours.insert(task, *batch));
+        }
+    }
+
+    /// A new generation begins. Stored format 1 did not note what was committed.
+    pub(super) fn restart(&mut self, published: bool, is_format_1: bool) {
+        for batch in self.latest().into_iter().filter(|_| is_format_1) {
+            if self.get(batch).is_none() && self.committed.get(&batch.task).is_none() {
+                self.committed.insert(&batch.task, batch);
+            }
+        }
+        let tokens: Vec<_> =
+            self.all().map(|(batch, prepared)| (batch, prepared.clone())).collect();
+        for (batch, prepared) in tokens {
+            match published {
+                true => self.note_committed(batch),
+                false => drop(
+                    self.prepared
+                        .insert(&key(batch), Prepared { entry: EntryIndex(0), ..prepared }),
+                ),
+            }
+        }
+    }
+}
+
+pub(super) fn is_old(batch: BatchId, io: &IoContext<'_>) -> bool {
+    batch.fence.generation < io.fence.generation
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn its_names_are_pinned() {
+        codec::assert_pinned::<(TokenKey, Prepared<u8>)>("sink-token-1");
+    }
+}

@@ -1,0 +1,64 @@
+//! Dropping the state of keys that have fallen silent.
+
+use std::collections::BTreeSet;
+
+use super::context::Tables;
+use super::timers::Owner;
+use super::{Context, Expiry, Operator, Timer};
+use crate::base::time::Timestamp;
+
+/// Stands for the expiry of a key whose last record is not known. Its timer fires as soon as the
+/// clock has any time, and the key's life counts from then.
+const UNKNOWN: Timestamp = Timestamp::from_millis(i64::MIN + 1);
+
+#[inline]
+pub(super) fn extend_life<O: Operator>(expiry: Expiry, cx: &mut Context<'_, O>) {
+    let (key, from) = (cx.key(), if expiry.event { cx.time() } else { cx.now() });
+    let (until, expiries) = (from + expiry.after, &mut cx.tables().expiries);
+    let before = expiries.get(key).copied();
+    if before < Some(until) {
+        expiries.insert(key, until);
+    }
+    if before.is_none() {
+        cx.set_timer_for(Owner::Expiry, expiry.timer(until));
+    }
+}
+
+pub(super) fn expire<O: Operator>(timer: Timer, expiry: Option<Expiry>, cx: &mut Context<'_, O>) {
+    let key = cx.key();
+    match (cx.tables().expiries.get(key).copied(), expiry) {
+        (Some(UNKNOWN), Some(expiry)) => {
+            let until = if expiry.event { cx.watermark() } else { cx.now() } + expiry.after;
+            cx.tables().expiries.insert(key, until);
+            return cx.set_timer_for(Owner::Expiry, expiry.timer(until));
+        }
+        (Some(until), Some(expiry)) if until > timer.time() => {
+            return cx.set_timer_for(Owner::Expiry, expiry.timer(until));
+        }
+        (_, Some(_)) => {
+            cx.state().discard();
+            cx.tables().collections.iter_mut().for_each(|collection| collection.clear(key));
+        }
+        // The job no longer asks for expiry.
+        (_, None) => {}
+    }
+    cx.tables().expiries.remove(key);
+}
+
+/// Has restored keys expire under `expiry`: all of them, or if it `is_unchanged` those that would not.
+pub(super) fn start_counting<O: Operator>(
+    expiry: Expiry,
+    is_unchanged: bool,
+    tables: &mut Tables<O>,
+) {
+    let counted = tables.expiries.iter().map(|(key, _)| key);
+    let is_due = |key: &&O::Key| !is_unchanged || tables.expiries.get(key).is_none();
+    let keys: BTreeSet<_> = tables.keys().chain(counted).filter(is_due).cloned().collect();
+    if !is_unchanged {
+        tables.timers.cancel_expiries();
+    }
+    for key in keys {
+        tables.expiries.insert(&key, UNKNOWN);
+        tables.timers.set(expiry.timer(UNKNOWN), Owner::Expiry, &key);
+    }
+}
