@@ -4,13 +4,13 @@
 test:
     cargo test --workspace
 
-# Install etcd, MinIO and the other servers that tests start. For Debian, as root, with micromamba
+# Install etcd, MinIO and the other servers that tests start. For Debian, as root, with micromamba and Go
 servers:
     .ci/servers
 
 # The tests that start servers. Those with partitions need root
 test-servers *filter:
-    PATH="$PWD/target/minio/bin:$PATH" cargo test --workspace --all-features --test servers -- --test-threads=3 {{ filter }}
+    PATH="$PWD/target/servers/bin:$PWD/target/minio/bin:$PATH" cargo test --workspace --all-features --test servers -- --test-threads=3 {{ filter }}
 
 # Formatting, lints and docs, with warnings denied
 lint:
@@ -51,12 +51,9 @@ long:
     just bench soak
     just fuzz
 
-# Fuzz one decoder: stored, settings or text. Needs cargo-fuzz
-fuzz target seconds="60":
-    mkdir -p chaos-tests/fuzz/corpus/stored
-    # Without their headers, whose checksums a fuzzer would not get past.
-    for file in runtime/tests/samples/format-1/*/*; do tail -c +21 "$file" >"chaos-tests/fuzz/corpus/stored/$(basename "$file")"; done
-    cd chaos-tests && cargo fuzz run --sanitizer none {{ target }} -- -len_control=0 -max_total_time={{ seconds }}
+# Fuzz the decoders and the file readers side by side, each within 1 GiB. Needs cargo-fuzz
+fuzz seconds="1800" targets="stored settings text":
+    chaos-tests/fuzz/run {{ seconds }} {{ targets }}
 
 # Every benchmark, with the peers', or one of ours such as `just bench keyed-sum`
 bench *arguments:
