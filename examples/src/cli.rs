@@ -181,15 +181,16 @@ pub fn main(body: impl Future<Output = Outcome>) -> ExitCode {
     let filter =
         match std::env::var("RUST_LOG").ok().and_then(|level| level.parse::<LevelFilter>().ok()) {
             Some(level) => Targets::new().with_default(level),
-            // The programs print events themselves.
+            // The programs print events and errors themselves.
             None => Targets::new().with_target("standfast", LevelFilter::WARN).with_targets([
                 ("standfast::driver::events", LevelFilter::OFF),
+                ("standfast::driver::launch", LevelFilter::OFF),
                 ("standfast::engine::coordinator::session", LevelFilter::OFF),
             ]),
         };
     tracing_subscriber::registry()
         .with(filter)
-        .with(tracing_subscriber::fmt::layer().with_writer(io::stderr))
+        .with(tracing_subscriber::fmt::layer().with_ansi(false).with_writer(io::stderr))
         .init();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     match runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(body)) {

@@ -11,7 +11,11 @@ struct Row {
 }
 
 /// Reads to the end, an error or the `last` record, opening the source again for each batch if `reopen`.
-async fn read<S: Source>(source: &S, reopen: bool, last: Option<&S::Record>) -> Option<Vec<S::Record>>
+async fn read<S: Source>(
+    source: &S,
+    reopen: bool,
+    last: Option<&S::Record>,
+) -> Option<Vec<S::Record>>
 where
     S::Record: PartialEq,
 {
@@ -33,7 +37,8 @@ where
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, bytes).unwrap();
-    let (csv, json) = (CsvSource::new(file.path()), JsonLinesSource::new(file.path()));
+    let (csv, json) =
+        (CsvSource::<Row>::new(file.path()), JsonLinesSource::<Row>::new(file.path()));
     assert_eq!(block_on(read(&csv, false, None)), block_on(read(&csv, true, None)));
     assert_eq!(block_on(read(&json, false, None)), block_on(read(&json, true, None)));
 

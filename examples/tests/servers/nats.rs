@@ -43,6 +43,13 @@ impl Server {
         self.process.take().unwrap().ends_well();
     }
 
+    /// Runs a line of shell while the server is down.
+    fn at_rest(&mut self, line: &str) {
+        self.shut_down();
+        succeeded(self.scratch.command("sh", "-c").arg(line).output().unwrap());
+        self.restart();
+    }
+
     fn url(&self) -> String {
         format!("nats://127.0.0.1:{}", self.port)
     }
@@ -268,10 +275,7 @@ async fn case_35_a_stream_that_is_restored_from_a_backup_is_refused() {
     server.create("S").await;
     let nats = Nats::new(&server.url());
     let swap = async |restores| {
-        server.shut_down();
-        let line = if restores { "rm -r nats && mv backup nats" } else { "cp -r nats backup" };
-        succeeded(server.scratch.command("sh", "-c").arg(line).output().unwrap());
-        server.restart();
+        server.at_rest(if restores { "rm -r nats && mv backup nats" } else { "cp -r nats backup" })
     };
     restored_backup_is_refused(|| nats.sink("S", "S.out"), swap).await;
     assert_eq!(server.count("S").await, 20);
@@ -280,7 +284,7 @@ async fn case_35_a_stream_that_is_restored_from_a_backup_is_refused() {
 #[tokio::test]
 async fn case_37_a_stream_is_known_by_its_messages_and_not_by_when_it_was_created() {
     let mut server = Server::new(Scratch::new(), "");
-    let settings = server.create("S").await.cached_info().config.clone();
+    server.create("S").await;
     let config = Config::new().store(server.scratch.path("store")).commit(Commit::Replicated);
     let next = async |server: &Server| {
         let job = Job::new("test");
@@ -293,18 +297,13 @@ async fn case_37_a_stream_is_known_by_its_messages_and_not_by_when_it_was_create
     server.publish("S.in", [1]).await;
     assert_eq!(next(&server).await, Ok(1));
 
-    // Some servers now give the stream the time of this restart.
-    server.shut_down();
+    // Servers up to 2.14 give a stream a new time if it is edited between two restarts. Here its
+    // messages are moved into a new stream, which comes to the same on any version.
+    server.at_rest("cp -r nats/jetstream/*/streams/S/msgs .");
     tokio::time::sleep(Duration::from_millis(1100)).await;
-    server.restart();
-    server
-        .admin()
-        .await
-        .update_stream(stream::Config { max_messages: 99, ..settings })
-        .await
-        .unwrap();
-    server.shut_down();
-    server.restart();
+    server.admin().await.delete_stream("S").await.unwrap();
+    server.create("S").await;
+    server.at_rest("cp -r msgs nats/jetstream/*/streams/S");
     server.publish("S.in", [2]).await;
     assert_eq!(next(&server).await, Ok(2));
 

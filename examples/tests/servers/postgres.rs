@@ -284,13 +284,18 @@ async fn case_30_a_row_that_the_table_will_never_take_goes_to_the_policy_for_poi
         (json!({ "n": -3 }), "check constraint"),
         (json!({ "n": 1 }), "unique constraint"),
         (json!({ "n": "three" }), "invalid input syntax"),
+        (json!({ "n": 3, "words": "'open" }), "syntax error in tsvector"),
         (json!({ "n": 3, "other": 1 }), "column \"other\""),
     ];
     for (index, (bad, because)) in cases.into_iter().enumerate() {
-        let columns = "n int CHECK (n > 0) UNIQUE DEFERRABLE INITIALLY DEFERRED, text text";
+        let columns =
+            "n int CHECK (n > 0) UNIQUE DEFERRABLE INITIALLY DEFERRED, text text, words tsvector";
         let rows = [json!({ "n": 1 }), json!({ "n": 2, "text": "b" }), bad, json!({ "n": 4 })];
         third_is_refused(rows, || server.sink(&format!("t{index}"), columns), because).await;
-        assert_eq!(server.query(&format!("SELECT * FROM t{index} ORDER BY 1")), "1|\n2|b\n4|");
+        assert_eq!(
+            server.query(&format!("SELECT n, text FROM t{index} ORDER BY 1")),
+            "1|\n2|b\n4|"
+        );
     }
 }
 
@@ -382,7 +387,7 @@ async fn case_35_a_database_that_is_restored_from_a_backup_is_refused() {
             });
         }
     };
-    restored_backup_is_refused(|| server.sink("t", "n int"), swap).await;
+    restored_backup_is_refused(|| server.sink("t", "n int CHECK (n <> 15)"), swap).await;
     assert_eq!(server.query("SELECT count(*), sum(n) FROM t"), "20|290");
 }
 
@@ -403,7 +408,7 @@ async fn case_42_it_works_behind_pgbouncer_in_transaction_mode() {
     until(|| std::net::TcpStream::connect(("127.0.0.1", port)).is_ok());
 
     let url = server.url().replace(&server.port.to_string(), &port.to_string());
-    let sink = PostgresSink::new(&url, "t").unwrap().create_table("n int CHECK (n % 100 > 0)");
+    let sink = PostgresSink::new(&url, "t").unwrap().create_table("n int CHECK (n < 990)");
     let job = Job::new("test");
     let (input, numbers) = job.input::<u32>("numbers");
     numbers.rebalance("spread").map(|n| json!({ "n": n })).sink("rows", sink);
@@ -418,4 +423,23 @@ async fn case_42_it_works_behind_pgbouncer_in_transaction_mode() {
     input.close();
     assert_eq!(within(running.wait()).await.unwrap().dead_letters, 10);
     assert_eq!(server.query("SELECT count(*), count(DISTINCT n) FROM t"), "990|990");
+}
+
+#[tokio::test]
+async fn a_row_is_not_refused_for_want_of_a_later_one_and_a_row_policy_refuses() {
+    let server = Postgres::new(Scratch::new(), "");
+    server.query(
+        "CREATE ROLE plain; GRANT CREATE ON SCHEMA public TO plain; \
+         CREATE TABLE t (n int PRIMARY KEY, parent int REFERENCES t); GRANT ALL ON t TO plain; \
+         ALTER TABLE t ENABLE ROW LEVEL SECURITY; CREATE POLICY p ON t USING (n <> 3)",
+    );
+    let rows = [
+        json!({ "n": 1, "parent": 4 }),
+        json!({ "n": 2 }),
+        json!({ "n": 3 }),
+        json!({ "n": 4, "parent": 4 }),
+    ];
+    let url = server.url() + "?options=-crole%3Dplain";
+    third_is_refused(rows, || PostgresSink::new(&url, "t").unwrap(), "row-level security").await;
+    assert_eq!(server.query("SELECT * FROM t ORDER BY 1"), "1|4\n2|\n4|4");
 }

@@ -191,13 +191,13 @@ pub async fn third_is_refused<S: Sink<Value>>(
 }
 
 /// Writes 0 to 9, has the destination copied, writes 10 to 19, and has the copy put back. The job
-/// must be refused, and then write 20 to 29 if the gap is accepted.
+/// must be refused, and then write 20 to 29 once the gap has been accepted.
 pub async fn restored_backup_is_refused<S: Sink<Value>>(
     sink: impl Fn() -> S,
     mut swap: impl AsyncFnMut(bool),
 ) {
     let (scratch, records) = (Scratch::new(), Vec::from_iter((0..30).map(|n| json!({ "n": n }))));
-    let config = Config::new().store(scratch.path("store"));
+    let config = Config::new().store(scratch.path("store")).poison(Poison::DeadLetter);
     for (count, restores) in [(10, false), (20, true)] {
         deliver(&records[..count], sink(), config.clone()).await.unwrap();
         swap(restores).await;
@@ -207,5 +207,6 @@ pub async fn restored_backup_is_refused<S: Sink<Value>>(
         ["from after batch", "up to batch", "accept_rollback"].iter().all(|it| error.contains(it)),
         "{error}"
     );
-    deliver(&records, sink(), config.accept_rollback(true)).await.unwrap();
+    deliver(&records[..20], sink(), config.clone().accept_rollback(true)).await.unwrap();
+    deliver(&records, sink(), config).await.unwrap();
 }

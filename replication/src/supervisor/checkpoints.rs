@@ -108,11 +108,16 @@ impl Supervisor {
             self.record.draining = false;
             self.change();
         }
-        if self.record.stopped && !self.all(|status| !status.refused) {
+        if self.record.stopped && self.is_refused() {
             Probe::Reopened.hit();
             (self.record.stopped, self.record.draining) = (false, true);
             self.repeat_generation();
         }
+    }
+
+    /// Whether some output can be committed only in another generation.
+    pub fn is_refused(&self) -> bool {
+        !self.all(|status| !status.refused)
     }
 
     /// How to take the last checkpoint, if it is time for that. One that came before the refused

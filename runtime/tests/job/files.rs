@@ -416,6 +416,10 @@ async fn case_45_a_header_that_comes_again_is_passed_over_or_named() {
     );
     assert_eq!(names("name\nada\nName\n").await.unwrap(), ["ada", "Name"]);
 
+    let pairs = read("0,1\n0,1\n1,0\n0,-1\n", CsvSource::<(i8, i8)>::new, Poison::Fail).await;
+    assert_eq!(pairs.unwrap().0, [(0, 1), (1, 0), (0, -1)]);
+    assert_eq!(names("name,town\n-name,town.\n").await.unwrap(), ["-name"]);
+
     let joined = read("\u{feff}1\n\u{feff}2\n", JsonLinesSource::<u8>::new, Poison::Fail).await;
     assert_eq!(joined.unwrap().0, [1, 2]);
 }

@@ -241,50 +241,63 @@ async fn case_43_the_hole_that_a_writer_leaves_after_a_truncation_is_not_text() 
 }
 
 #[cfg(unix)]
-#[tokio::test]
-async fn case_44_through_a_link_each_line_comes_once_or_the_job_fails() {
-    let point = |log: &Log, run: u32| {
-        fs::create_dir(log.path(&format!("run{run}"))).unwrap();
-        log.append(&format!("run{run}/out.log"), "");
-        std::os::unix::fs::symlink(format!("run{run}/out.log"), log.path("link")).unwrap();
-        fs::rename(log.path("link"), log.path("app.log")).unwrap();
-    };
-    let log = Log::new();
-    point(&log, 1);
-    log.start().await.stop().await.unwrap();
-    log.write(0..3);
-    let running = log.start().await;
-    log.has(0..3).await;
-    log.write(3..6);
-    point(&log, 2);
-    log.write(6..9);
-    log.has(0..9).await;
-    running.stop().await.unwrap();
+mod links {
+    use super::*;
 
-    // What the link points to is rotated in its own folder.
-    log.write(9..12);
-    fs::rename(log.path("run2/out.log"), log.path("run2/out.log.1")).unwrap();
-    log.write(12..15);
-    let running = log.start().await;
-    log.has(0..15).await;
+    impl Log {
+        /// Makes `app.log` a link to a new file, in a folder of its own.
+        fn point(&self, run: u32) -> &Self {
+            fs::create_dir(self.path(&format!("run{run}"))).unwrap();
+            self.append(&format!("run{run}/out.log"), "");
+            std::os::unix::fs::symlink(format!("run{run}/out.log"), self.path("link")).unwrap();
+            fs::rename(self.path("link"), self.path("app.log")).unwrap();
+            self
+        }
+    }
 
-    // The link is turned twice between two looks.
-    fs::create_dir(log.path("run3")).unwrap();
-    log.append("run3/out.log", "15\n");
-    point(&log, 4);
-    log.write(16..17);
-    assert_says(within(running.wait()).await.unwrap_err(), &["run3/out.log", "skip_gaps"]);
+    #[tokio::test]
+    async fn a_link_is_followed_when_it_is_turned_and_when_its_file_is_rotated() {
+        let log = Log::new();
+        log.point(1);
+        log.start().await.stop().await.unwrap();
+        log.write(0..3);
+        let running = log.start().await;
+        log.has(0..3).await;
+        log.write(3..6);
+        log.point(2).write(6..9);
+        log.has(0..9).await;
+        running.stop().await.unwrap();
 
-    // It is turned while the job is down, before any line was read.
-    let log = Log::new();
-    point(&log, 1);
-    let running = log.start().await;
-    until(|| running.snapshot().tasks[0].state_rows > 0 && running.report().checkpoints > 10).await;
-    running.stop().await.unwrap();
-    log.write(0..3);
-    point(&log, 2);
-    assert_says(
-        failure(log.job(|source| source), log.config()).await,
-        &["another file", "skip_gaps"],
-    );
+        log.write(9..12);
+        fs::rename(log.path("run2/out.log"), log.path("run2/out.log.1")).unwrap();
+        log.write(12..15);
+        let _running = log.start().await;
+        log.has(0..15).await;
+    }
+
+    #[tokio::test]
+    async fn case_44_a_file_that_came_between_two_looks_is_a_gap() {
+        let log = Log::new();
+        log.point(1).write(0..3);
+        let running = log.start().await;
+        log.has(0..3).await;
+        fs::create_dir(log.path("run2")).unwrap();
+        log.append("run2/out.log", "3\n");
+        log.point(3).write(4..5);
+        assert_says(within(running.wait()).await.unwrap_err(), &["run2/out.log", "skip_gaps"]);
+    }
+
+    #[tokio::test]
+    async fn case_44_a_turn_while_the_job_is_down_is_a_gap_even_before_the_first_line() {
+        let log = Log::new();
+        log.point(1);
+        let running = log.start().await;
+        until(|| running.snapshot().tasks[0].state_rows > 0 && running.report().checkpoints > 10)
+            .await;
+        running.stop().await.unwrap();
+        log.write(0..3);
+        log.point(2);
+        let refused = failure(log.job(|source| source), log.config()).await;
+        assert_says(refused, &["another file", "skip_gaps"]);
+    }
 }

@@ -109,10 +109,27 @@ async fn case_23_a_key_that_would_move_is_refused_and_the_cure_keeps_all_state()
 
 #[tokio::test]
 async fn stored_keys_that_would_become_one_are_refused() {
-    let (runs, alone) = (Runs::new(), |it: Config| it.parallelism(1).drop_state("counts.user"));
-    runs.run((100, 100), alone, count_by(|tenant, user| User { tenant, user })).await.unwrap();
-    let refused = runs.run((200, 100), alone, count_by(|tenant, _| Tenant { tenant })).await;
-    assert_says(refused.unwrap_err(), &["`counts`", "several stored keys"]);
+    // Two keys that differ in `user` alone: in one piece, in two files, and in several tasks.
+    for (tasks, limits) in [(1, &[2][..]), (1, &[1, 2]), (16, &[2])] {
+        let (runs, job) = (Runs::new(), Job::new("test"));
+        count_by(|user, tenant| User { tenant, user })(job.source("numbers", runs.tap.clone()))
+            .discard();
+        let running =
+            job.start(runs.config.clone().mode(Mode::None).parallelism(tasks)).await.unwrap();
+        for &limit in limits {
+            runs.tap.open_to(limit);
+            let last = User { tenant: 0, user: limit - 1 };
+            within(async {
+                while running.query::<_, u64>("counts", last.clone()).await.unwrap().is_none() {}
+            })
+            .await;
+            running.checkpoint().await.unwrap();
+        }
+        running.stop().await.unwrap();
+        let alone = |it: Config| it.parallelism(1).drop_state("counts.user");
+        let refused = runs.run((2, 0), alone, count_by(|_, tenant| Tenant { tenant })).await;
+        assert_says(refused.unwrap_err(), &["`counts`", "several stored keys"]);
+    }
 }
 
 fn add_to<S: Data + Default>(field: fn(&mut S) -> &mut u64) -> impl Fn(Stream<u64>) -> Stream<u64> {
@@ -210,6 +227,30 @@ async fn case_24_keys_that_were_stored_before_an_expiry_was_set_or_changed_expir
             }
         }
     }
+}
+
+#[tokio::test]
+async fn a_longer_expiry_counts_from_the_last_record_of_each_key() {
+    let program = |span| {
+        move |numbers: Stream<u64>| {
+            let time = |number: &u64| Timestamp::from_millis([550, 1450, 1950][*number as usize]);
+            let timed = numbers.event_time(Watermarks::lagging(ms(600)), time);
+            let keyed = timed.key_by(|number| *number == 1).expire(Expiry::event_time(ms(span)));
+            keyed.deduplicate("seen")
+        }
+    };
+    // The watermark is at 850 when the first key comes again. That then lives until 900, or 800.
+    for (span, expected) in [(350, &[1][..]), (250, &[1, 2])] {
+        let runs = Runs::new();
+        runs.run((1, 1), |it| it, program(100)).await.unwrap();
+        assert_eq!(runs.run((3, expected.len()), |it| it, program(span)).await.unwrap(), expected);
+    }
+    let runs = Runs::journaled();
+    runs.run((1, 1), |it| it, program(100)).await.unwrap();
+    assert_says(
+        runs.run((1, 0), |it| it, program(350)).await.unwrap_err(),
+        &["`seen`", "old `expire`"],
+    );
 }
 
 #[tokio::test]

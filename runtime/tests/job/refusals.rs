@@ -106,3 +106,19 @@ async fn a_job_that_fails_over_a_stored_record_goes_on_once_the_policy_allows() 
     start(config(Mode::Passive).poison(Poison::DeadLetter)).await.unwrap();
     rig.check(10);
 }
+
+/// The sample is of this job, which failed in the first release over the records 0 to 9.
+#[tokio::test]
+async fn a_record_that_wedged_a_job_of_stored_format_1_reaches_the_dead_letters() {
+    let (rig, store) = (Rig::new(), tempfile::tempdir().unwrap());
+    copy_folder(
+        concat!(env!("CARGO_MANIFEST_DIR"), "/tests/samples/format-1-refused").as_ref(),
+        store.path(),
+    );
+    rig.tap.open_to(20).end();
+    let config = config(Mode::Changelog).commit(Commit::Replicated).poison(Poison::DeadLetter);
+    let running =
+        rig.job().start(config.store(store.path()).stop_timeout(ms(600_000))).await.unwrap();
+    within(running.wait()).await.unwrap();
+    rig.check(20);
+}

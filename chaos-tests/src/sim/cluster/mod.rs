@@ -258,6 +258,8 @@ impl World<'_> {
         let is_needed =
             |replica| self.replicas.get(&replica).is_some_and(|it| it.host == host && !it.zombie);
         let deserts = !record.stopped && record.seats().any(|(_, seat)| is_needed(seat.replica));
+        let has_stopped_all =
+            self.control.restarting && record.stopped && self.nodes.running[&host].supervises;
         match outcome {
             Ok(()) if deserts && !self.control.restarting => {
                 self.require(Err(format!("node {host} left without handing over its replicas")));
@@ -268,6 +270,7 @@ impl World<'_> {
             outcome => self.conclude(outcome),
         }
         self.nodes.registry.lock().withdraw(host);
-        self.remove_node(host, Duration::ZERO);
+        // One that missed the stop would start the job again, perhaps with too few nodes to stop it.
+        if has_stopped_all { self.lose_all_nodes() } else { self.remove_node(host, Duration::ZERO) }
     }
 }

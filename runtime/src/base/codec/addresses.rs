@@ -36,10 +36,11 @@ fn spell(value: &mut Value, bare: bool) {
     match value {
         Value::Array(items) => items.iter_mut().for_each(|item| spell(item, bare)),
         Value::Map(fields) => {
-            // A batch has a column of small numbers by this name.
-            for (name, field) in fields.iter_mut().filter(|it| it.0.as_str() != Some("times")) {
+            for (name, field) in fields {
                 spell(name, bare);
-                match bare.then(|| address(field)).flatten() {
+                // These are our own lists, which may have four small numbers.
+                let is_ours = matches!(name.as_str(), Some("times" | "records" | "delete"));
+                match (bare && !is_ours).then(|| address(field)).flatten() {
                     Some(text) => *field = text.into(),
                     None => spell(field, bare),
                 }

@@ -12,8 +12,8 @@ use serde::de::DeserializeOwned;
 use super::walk::digest_in_any_order;
 use crate::base::error::{Result, excerpt, fail};
 
-/// Each suspect costs a decoding. No struct has more, and a map's keys are no fields.
-const MOST_SUSPECTS: usize = 256;
+/// Each suspect costs a decoding.
+const MOST_SUSPECTS: usize = 1024;
 
 /// What an operator may lose of stored values.
 #[derive(Clone, Copy)]
@@ -35,9 +35,8 @@ struct Suspect {
 #[derive(Default)]
 struct Comparison<'a> {
     path: Vec<usize>,
-    /// By the names of the fields that lead to each.
-    suspects: BTreeMap<Vec<&'a str>, Suspect>,
-    names: Vec<&'a str>,
+    /// By their names, and a digest of those beside them, which tells one struct from another.
+    suspects: BTreeMap<(&'a str, u64), Suspect>,
     rounded: Option<&'a Value>,
 }
 
@@ -60,8 +59,14 @@ pub(super) fn check<T: Serialize + DeserializeOwned>(
             "its new type would round the stored number {number}; declare a migration"
         );
     }
-    for (names, Suspect { path, has_heir }) in comparison.suspects {
-        let field = excerpt(names.last().copied().unwrap_or_default(), 100);
+    if comparison.suspects.len() > MOST_SUSPECTS {
+        fail!(
+            Incompatible,
+            "over {MOST_SUSPECTS} stored fields or keys read otherwise now; declare a migration"
+        );
+    }
+    for ((field, _), Suspect { path, has_heir }) in comparison.suspects {
+        let field = excerpt(field, 100);
         let setting = format!("{}.{field}", leeway.operator);
         if leeway.dropped.contains(&setting) || is_read(value, stored.clone(), &path)? {
             continue;
@@ -119,22 +124,22 @@ impl<'a> Comparison<'a> {
             true => again.iter().find(|field| field.0 == *key).map(|field| &field.1),
             false => by_key.get(&super::digest(key)).copied(),
         };
+        let mut beside = None;
         for (index, (key, value)) in stored.iter().enumerate() {
             self.path.push(index);
-            // The last two names tell fields apart well enough, and leave out the keys of maps.
-            self.names.push(key.as_str().unwrap_or_default());
-            match find(key) {
-                Some(again) => self.compare(value, again),
-                None if key.is_str() && !value.is_nil() && self.suspects.len() < MOST_SUSPECTS => {
-                    let names = self.names[self.names.len().saturating_sub(2)..].to_vec();
-                    self.suspects.entry(names).or_insert_with(|| {
-                        let kept = stored.iter().filter(|(key, _)| find(key).is_some()).count();
-                        Suspect { path: self.path.clone(), has_heir: again.len() > kept }
+            match (find(key), key.as_str()) {
+                (Some(again), _) => self.compare(value, again),
+                (None, Some(name)) if !value.is_nil() && self.suspects.len() <= MOST_SUSPECTS => {
+                    let (names, kept) = *beside.get_or_insert_with(|| {
+                        let keys = Vec::from_iter(stored.iter().map(|(key, _)| key));
+                        (digest_in_any_order(&keys), keys.into_iter().filter_map(find).count())
                     });
+                    let suspect =
+                        || Suspect { path: self.path.clone(), has_heir: again.len() > kept };
+                    self.suspects.entry((name, names)).or_insert_with(suspect);
                 }
-                None => {}
+                _ => {}
             }
-            self.names.pop();
             self.path.pop();
         }
     }
@@ -148,5 +153,32 @@ fn is_rounded(stored: &Value, again: &Value) -> bool {
         (Value::Integer(_), Value::F32(_)) => whole().is_some_and(|it| it as f32 as i128 != it),
         (Value::Integer(_), Value::F64(_)) => whole().is_some_and(|it| it as f64 as i128 != it),
         _ => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lost_field_is_found_behind_any_number_that_are_only_renamed() {
+        #[derive(Serialize, serde::Deserialize)]
+        struct Item {
+            #[serde(alias = "old")]
+            new: u8,
+        }
+        #[derive(Serialize, serde::Deserialize)]
+        struct Cart {
+            items: HashMap<String, Item>,
+        }
+        let items = (0..5000).map(|n| (n.to_string(), serde_json::json!({ "old": 1 })));
+        let stored = serde_json::json!({ "items": serde_json::Map::from_iter(items), "total": 5 });
+        let bytes = crate::base::codec::encode(&stored).unwrap();
+        let cart: Cart = crate::base::codec::decode(&bytes).unwrap();
+        let check = |dropped: &[String], is_lenient| {
+            check(&cart, &bytes, Leeway { operator: "it", dropped, is_lenient })
+        };
+        assert!(check(&[], false).unwrap_err().to_string().contains("field `total`"));
+        assert_eq!((check(&["it.total".into()], false), check(&[], true)), (Ok(()), Ok(())));
     }
 }

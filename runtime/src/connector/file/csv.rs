@@ -233,7 +233,10 @@ impl CsvReader {
     fn take<T: Data>(&self, row: &StringRecord, nulls: &[String]) -> Result<Option<T>, String> {
         let is_lone = || self.columns.iter().filter(|column| !column.is_empty()).count() == 1;
         match repeats(row, &self.header) {
-            None => self.decode(row, nulls),
+            None => self.decode(row, nulls).or_else(|cause| {
+                let is_header = row.iter().map(plain).eq(self.header.iter().map(plain));
+                if is_header { Ok(None) } else { Err(cause) }
+            }),
             Some(_) if !is_lone() => Ok(None),
             Some(_) => match self.decode(row, nulls) {
                 Ok(_) if *row == self.header => {

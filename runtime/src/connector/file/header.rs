@@ -1,15 +1,13 @@
 //! Matching the columns of a CSV file to the fields of a type.
 
+use std::collections::BTreeSet;
+
 use csv::StringRecord;
 use serde::de::{self, DeserializeOwned, Visitor};
 
-fn letters(name: &str) -> impl Iterator<Item = char> {
-    name.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase)
-}
-
 /// A name without its case, spaces or punctuation.
 pub(super) fn plain(name: &str) -> String {
-    letters(name).collect()
+    name.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect()
 }
 
 pub(super) fn respell(header: &StringRecord, fields: &[&'static str]) -> StringRecord {
@@ -28,27 +26,25 @@ pub(super) enum Repeat {
     InAnotherOrder,
 }
 
+/// A value without its case and spacing. Its signs and points count.
+fn words(value: &str) -> impl Iterator<Item = char> {
+    value.chars().filter(|c| !c.is_whitespace() && *c != '_').flat_map(char::to_lowercase)
+}
+
 pub(super) fn repeats(row: &StringRecord, header: &StringRecord) -> Option<Repeat> {
-    let is_alike = |a: &str, b: &str| letters(a).eq(letters(b));
-    let named = |all: &StringRecord| {
-        let names = all.iter().map(plain).filter(|name| !name.is_empty());
-        names.collect::<Vec<_>>()
+    // Nearly every row is told apart by a letter or two. A header of numbers looks like any row.
+    let first = row.iter().find(|value| value.contains(char::is_alphabetic))?;
+    header.iter().find(|column| words(first).eq(words(column)))?;
+    let names = |all: &StringRecord| {
+        let named = all.iter().enumerate().filter(|(_, name)| !name.is_empty());
+        named.map(|(index, name)| (String::from_iter(words(name)), index)).collect::<BTreeSet<_>>()
     };
-    // Nearly every row is told apart by a letter or two of its first value.
-    let first = row.iter().find(|value| letters(value).next().is_some())?;
-    header.iter().find(|column| is_alike(first, column))?;
-    let (mut ours, mut theirs) = (named(row), named(header));
+    let (ours, theirs) = (names(row), names(header));
     if ours == theirs {
-        return row
-            .iter()
-            .zip(header)
-            .all(|(a, b)| is_alike(a, b))
-            .then_some(Repeat::Alike)
-            .or(Some(Repeat::InAnotherOrder).filter(|_| ours.len() > 1));
+        return Some(Repeat::Alike);
     }
-    ours.sort();
-    theirs.sort();
-    (ours == theirs).then_some(Repeat::InAnotherOrder)
+    let has_all = ours.iter().map(|it| &it.0).eq(theirs.iter().map(|it| &it.0));
+    (has_all && ours.len() > 1).then_some(Repeat::InAnotherOrder)
 }
 
 /// The names of a struct's fields, which serde tells any deserialiser that is asked for one.

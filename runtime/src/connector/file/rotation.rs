@@ -228,6 +228,8 @@ impl LogReader {
         if self.mark.offset == 0 && self.mark.since.is_none() {
             // Its own time, as file systems have a coarser clock than ours.
             self.mark.since = Some(metadata.modified()? + Duration::from_nanos(1));
+        }
+        if self.mark.offset == 0 {
             self.mark.inode = mark.inode;
         }
         let is_live = fs::metadata(&self.live).is_ok_and(|it| inode(&it) == mark.inode);

@@ -149,11 +149,15 @@ impl JetStreamSink {
                  same one, or use a new store, or set `output.accept_rollback`",
             ));
         }
-        // A subject without messages may have had them expire, unless the stream has lost none.
-        let is_whole = info.state.messages == info.state.last_sequence;
-        for (&task, tail) in tails.iter().filter(|(_, it)| it.progress.is_some() || is_whole) {
-            recovery
-                .check_not_behind(task, tail.progress.map(|(last, _)| (last, !tail.is_partial)))?;
+        for (&task, tail) in &tails {
+            let holds = tail.progress.map(|(last, _)| (last, !tail.is_partial));
+            match recovery.check_not_behind(task, holds) {
+                Err(_) if holds.is_none() => tracing::warn!(
+                    subject = self.subject(task),
+                    "the sink's earlier output is not on this subject: it has expired, went to another, or is lost"
+                ),
+                checked => checked?,
+            }
         }
         Ok(Publisher { context, stream, recovery: recovery.clone(), tails, payloads: Vec::new() })
     }

@@ -10,8 +10,25 @@ use crate::connector::blocking;
 use crate::dataflow::endpoint::BatchId;
 
 /// The errors that rows can cause: one key twice, a bad value, a constraint, a view's check, a
-/// limit such as that of an index entry, and what a trigger raises.
-const OF_ROWS: [&str; 6] = ["21", "22", "23", "44", "54", "P0"];
+/// limit such as that of an index entry, what a trigger raises, and the syntax of a `tsvector`.
+const OF_ROWS: [&str; 7] = ["21", "22", "23", "44", "54", "P0", "42601"];
+
+/// Why some rows cannot be written together.
+struct Obstacle {
+    cause: String,
+    /// Whether they refer to a row that is not there, which may be a later one of the batch.
+    is_foreign_key: bool,
+}
+
+impl Obstacle {
+    fn of(error: &tokio_postgres::Error) -> Option<Self> {
+        let answer = error.as_db_error()?;
+        // Row-level security has the code of any other missing right.
+        let is_policy = answer.routine() == Some("ExecWithCheckOptions");
+        let cause = answer_of(error, if is_policy { &[""] } else { &OF_ROWS })?;
+        Some(Self { cause, is_foreign_key: answer.code().code() == "23503" })
+    }
+}
 
 /// The timeout bounds how long a frozen primary can block its successor.
 const BEGIN: &str =
@@ -54,16 +71,16 @@ impl Publishing<'_> {
         range: Range<usize>,
         gate: String,
         mut parameters: Vec<String>,
-    ) -> Result<Result<bool, String>, Failure> {
+    ) -> Result<Result<bool, Obstacle>, Failure> {
         let (target, rows) = (self.target.clone(), self.rows.clone());
         let made = move || Ok((target.statement(&gate, &rows[range], &mut parameters), parameters));
         let (sql, parameters) = match blocking(made).await? {
             (Ok(sql), parameters) => (sql, parameters),
-            (Err(cause), _) => return Ok(Err(cause)),
+            (Err(cause), _) => return Ok(Err(Obstacle { cause, is_foreign_key: false })),
         };
         match self.session.query(&sql, &parameters).await {
             Ok(rows) => Ok(Ok(!rows.is_empty())),
-            Err(error) => answer_of(&error, &OF_ROWS).map(Err).ok_or_else(|| judge(error)),
+            Err(error) => Obstacle::of(&error).map(Err).ok_or_else(|| judge(error)),
         }
     }
 
@@ -73,7 +90,7 @@ impl Publishing<'_> {
         pieces.push(0..self.rows.len());
         self.session.execute("SAVEPOINT piece").await?;
         while let Some(piece) = pieces.pop() {
-            let Err(cause) = self.write(piece.clone(), "SELECT".to_owned(), Vec::new()).await?
+            let Err(obstacle) = self.write(piece.clone(), "SELECT".to_owned(), Vec::new()).await?
             else {
                 self.session.execute("RELEASE piece; SAVEPOINT piece").await?;
                 continue;
@@ -81,11 +98,15 @@ impl Publishing<'_> {
             self.session.execute("ROLLBACK TO piece").await?;
             let middle = piece.start.midpoint(piece.end);
             match piece.len() {
-                0 => return Err(Failure::fatal(cause)),
-                1 => refused.push((piece.start, cause)),
+                0 => return Err(Failure::fatal(obstacle.cause)),
+                1 => refused.push((piece.start, obstacle)),
                 _ => pieces.extend([middle..piece.end, piece.start..middle]),
             }
         }
-        Ok(refused)
+        // Without the other bad rows, the batch may go in whole.
+        if refused.iter().any(|(_, obstacle)| !obstacle.is_foreign_key) {
+            refused.retain(|(_, obstacle)| !obstacle.is_foreign_key);
+        }
+        Ok(refused.into_iter().map(|(index, obstacle)| (index, obstacle.cause)).collect())
     }
 }

@@ -84,9 +84,11 @@ pub(crate) struct SinkLogic<S: Sink<T>, T> {
     returned: Option<Returned<S, T>>,
     batch: Option<OpenBatch<S::Token>>,
     token_bytes: usize,
-    /// Whether refused records are set aside, and the end of those has yet to be announced.
+    poison: Poison,
+    /// Whether it may yet have dead letters. A later run may have them under another policy.
     has_letters: bool,
-    /// The last batch whose commit was refused, and whether that was too late to change it.
+    loses_letters: bool,
+    /// The last batch whose commit was refused, and whether that has to wait for a new generation.
     refused: Option<(BatchId, bool)>,
 }
 
@@ -109,7 +111,9 @@ impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
             returned: None,
             batch: None,
             token_bytes: 0,
-            has_letters: config.poison == Poison::DeadLetter,
+            poison: config.poison,
+            has_letters: config.poison == Poison::DeadLetter || setup.outputs > 0,
+            loses_letters: setup.loses_letters,
             refused: None,
         }
     }
@@ -131,12 +135,13 @@ impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
             return Some(failure);
         };
         // Where the policy is to fail, it does not matter that the state is frozen.
-        let is_late = io.frozen && self.has_letters;
+        let is_late = (io.frozen || self.loses_letters) && self.poison == Poison::DeadLetter;
         self.refused = Some((batch, is_late));
         if !is_late {
             Probe::RecordWithdrawn.hit();
             io.counters.records_out = io.counters.records_out.saturating_sub(letters.len() as u64);
-            self.tokens.put(batch, token, true, io);
+            let left = self.tokens.size(batch).saturating_sub(letters.len() as u64);
+            self.tokens.put(batch, token, left, io);
             self.reject(letters, io);
             io.requests.changed = true;
         }
@@ -162,6 +167,10 @@ impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
                 (batch.end, batch.records) = (end, batch.records + records);
             }
             (Some(Done::Prepared(token)), Some(batch)) => batch.token = Some(token),
+            (Some(Done::Opened), _) if self.accepts_rollback && !io.frozen => {
+                self.tokens.forget_committed();
+                io.requests.changed = true;
+            }
             _ => {}
         }
         Ok(())
@@ -174,8 +183,9 @@ impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
         };
         let Some(batch) = self.batch.take_if(is_done) else { return };
         if let Some(token) = batch.token {
-            self.tokens.put(batch.id, token, !batch.refused.is_empty(), io);
-            io.counters.records_out += batch.records - batch.refused.len() as u64;
+            let taken = batch.records - batch.refused.len() as u64;
+            self.tokens.put(batch.id, token, taken, io);
+            io.counters.records_out += taken;
             self.reject(batch.refused, io);
         }
         staged.acknowledge(batch.end);
@@ -363,7 +373,7 @@ impl<S: Sink<T>, T: Data> Logic for SinkLogic<S, T> {
             self.open(io);
         }
         // The last checkpoint may have been given up.
-        self.refused.take_if(|(_, is_late)| *is_late && !io.frozen);
+        self.refused.take_if(|(_, is_late)| *is_late && !io.frozen && !self.loses_letters);
         if self.connection.is_idle() && !self.is_stuck() {
             self.commit(io);
         }
@@ -383,8 +393,8 @@ impl<S: Sink<T>, T: Data> Logic for SinkLogic<S, T> {
         Ok(())
     }
 
-    fn restart(&mut self, published: bool, stored: Option<&Signature>) {
-        self.tokens.restart(published, stored.is_none());
+    fn restart(&mut self, published: bool, _: Option<&Signature>) {
+        self.tokens.restart(published);
     }
 
     fn sift(&self, chunk: &Chunk, keep: KeepRecord<'_>, mark: RewriteMark<'_>) -> Result<Chunk> {

@@ -36,8 +36,8 @@ pub(super) struct Tokens<K> {
     latest: Table<usize, BatchId>,
     /// The last of each that was committed, and is known to have records.
     committed: Table<usize, BatchId>,
-    /// The prepared batches that have lost records to refusals, and so may have none.
-    thinned: Table<BatchId, ()>,
+    /// How many records each prepared batch has. Stored format 1 does not say.
+    sizes: Table<BatchId, u64>,
 }
 
 impl<K: Data> Tokens<K> {
@@ -48,13 +48,13 @@ impl<K: Data> Tokens<K> {
             prepared,
             latest,
             committed: Table::new("committed"),
-            thinned: Table::new("thinned"),
+            sizes: Table::new("sizes"),
         }
     }
 
     pub(super) fn table(&mut self, index: usize) -> Option<&mut dyn AnyTable> {
-        let Self { prepared, latest, committed, thinned, .. } = self;
-        [prepared as &mut dyn AnyTable, latest, committed, thinned].into_iter().nth(index)
+        let Self { prepared, latest, committed, sizes, .. } = self;
+        [prepared as &mut dyn AnyTable, latest, committed, sizes].into_iter().nth(index)
     }
 
     fn all(&self) -> impl Iterator<Item = (BatchId, &Prepared<K>)> {
@@ -77,8 +77,18 @@ impl<K: Data> Tokens<K> {
         self.prepared.get(&key(batch)).map(|prepared| &*prepared.token)
     }
 
+    /// How many records `batch` is known to have.
+    pub(super) fn size(&self, batch: BatchId) -> u64 {
+        self.sizes.get(&batch).copied().unwrap_or(0)
+    }
+
+    /// A gap in the destination has been accepted, and must not be found again.
+    pub(super) fn forget_committed(&mut self) {
+        self.committed().iter().for_each(|batch| _ = self.committed.remove(&batch.task));
+    }
+
     /// Adds a token, or replaces one. Either way it is not committed before this change is safe.
-    pub(super) fn put(&mut self, batch: BatchId, token: K, is_thinned: bool, io: &IoContext<'_>) {
+    pub(super) fn put(&mut self, batch: BatchId, token: K, records: u64, io: &IoContext<'_>) {
         // Even an empty token costs something, so that their number is bounded too.
         let bytes = 1024 + codec::weigh(&token) * 2;
         let prepared =
@@ -86,14 +96,12 @@ impl<K: Data> Tokens<K> {
         if self.prepared.insert(&key(batch), prepared).is_none() {
             self.latest.insert(&batch.task, batch);
         }
-        if is_thinned {
-            self.thinned.insert(&batch, ());
-        }
+        self.sizes.insert(&batch, records);
     }
 
     pub(super) fn note_committed(&mut self, batch: BatchId) {
         self.prepared.remove(&key(batch));
-        if self.thinned.remove(&batch).is_none() {
+        if self.sizes.remove(&batch) != Some(0) {
             self.committed.insert(&batch.task, batch);
         }
     }
@@ -139,7 +147,7 @@ impl<K: Data> Tokens<K> {
     pub(super) fn adopt(&mut self, old: &Self, part: Part) {
         for (batch, prepared) in old.all().filter(|(batch, _)| part.owns(batch.task)) {
             self.prepared.insert(&key(batch), prepared.clone());
-            old.thinned.get(&batch).map(|()| self.thinned.insert(&batch, ()));
+            old.sizes.get(&batch).map(|&records| self.sizes.insert(&batch, records));
         }
         for (ours, theirs) in
             [(&mut self.latest, &old.latest), (&mut self.committed, &old.committed)]
@@ -151,13 +159,8 @@ impl<K: Data> Tokens<K> {
         }
     }
 
-    /// A new generation begins. Stored format 1 did not note what was committed.
-    pub(super) fn restart(&mut self, published: bool, is_format_1: bool) {
-        for batch in self.latest().into_iter().filter(|_| is_format_1) {
-            if self.get(batch).is_none() && self.committed.get(&batch.task).is_none() {
-                self.committed.insert(&batch.task, batch);
-            }
-        }
+    /// A new generation begins.
+    pub(super) fn restart(&mut self, published: bool) {
         let tokens: Vec<_> =
             self.all().map(|(batch, prepared)| (batch, prepared.clone())).collect();
         for (batch, prepared) in tokens {

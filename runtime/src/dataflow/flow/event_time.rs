@@ -123,8 +123,10 @@ impl<F, T> EventTimeStep<F, T> {
 
     fn tick(&mut self, now: Timestamp, flow: &mut Flow) {
         let passed = match self.ticked.filter(|&last| last + TICK_PERIOD <= now) {
-            Some(Timestamp::MIN) => self.rules.idle_after.unwrap_or_default(),
-            Some(last) => Duration::from_millis(now.as_millis().abs_diff(last.as_millis())),
+            Some(Timestamp::MIN) => Duration::ZERO,
+            // Time in which the task did not run says nothing of its source.
+            Some(last) => Duration::from_millis(now.as_millis().abs_diff(last.as_millis()))
+                .min(10 * TICK_PERIOD),
             None => return,
         };
         (self.seen.greatest, self.ticked) = (self.seen.greatest + passed, Some(now));

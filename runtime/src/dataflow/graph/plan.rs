@@ -308,6 +308,7 @@ impl Plan {
             idle_after: vertex.idle_after,
             part: layout.part,
             outputs: layout.outputs.len(),
+            loses_letters: self.graph.letters.is_some() && self.operator(task).signature.is_none(),
             job,
         };
         let next = self.consumers_of(head, layout);

@@ -34,6 +34,8 @@ pub(crate) struct Setup<'a> {
     pub(crate) part: Part,
     /// How many output channels the task has.
     pub(crate) outputs: usize,
+    /// Whether it runs in a shape of stored format 1, where a sink has no way to `dead_letters`.
+    pub(crate) loses_letters: bool,
     pub(crate) job: u64,
 }
 

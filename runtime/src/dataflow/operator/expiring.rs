@@ -1,6 +1,7 @@
 //! Dropping the state of keys that have fallen silent.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use super::context::Tables;
 use super::timers::Owner;
@@ -45,20 +46,19 @@ pub(super) fn expire<O: Operator>(timer: Timer, expiry: Option<Expiry>, cx: &mut
     cx.tables().expiries.remove(key);
 }
 
-/// Has restored keys expire under `expiry`: all of them, or if it `is_unchanged` those that would not.
+/// Has restored keys expire under `expiry`. Those that did so on the same clock did after `before`.
 pub(super) fn start_counting<O: Operator>(
     expiry: Expiry,
-    is_unchanged: bool,
+    before: Option<Duration>,
     tables: &mut Tables<O>,
 ) {
     let counted = tables.expiries.iter().map(|(key, _)| key);
-    let is_due = |key: &&O::Key| !is_unchanged || tables.expiries.get(key).is_none();
-    let keys: BTreeSet<_> = tables.keys().chain(counted).filter(is_due).cloned().collect();
-    if !is_unchanged {
-        tables.timers.cancel_expiries();
-    }
+    let keys: BTreeSet<_> = tables.keys().chain(counted).cloned().collect();
+    tables.timers.cancel_expiries();
     for key in keys {
-        tables.expiries.insert(&key, UNKNOWN);
-        tables.timers.set(expiry.timer(UNKNOWN), Owner::Expiry, &key);
+        let old = tables.expiries.get(&key).filter(|&&until| until != UNKNOWN).zip(before);
+        let until = old.map_or(UNKNOWN, |(&until, before)| until - before + expiry.after);
+        tables.expiries.insert(&key, until);
+        tables.timers.set(expiry.timer(until), Owner::Expiry, &key);
     }
 }

@@ -100,9 +100,16 @@ impl<O: Operator, W: Wired<O::Key, O::In>> OperatorLogic<O, W> {
         Self { operator, expiry, tables, next, waiting: false, wired: PhantomData }
     }
 
-    fn adopt_by_key(&mut self, old: Tables<O>, part: Part) {
+    fn adopt_by_key(&mut self, old: Tables<O>, part: Part) -> Result<()> {
         let tables = &mut self.tables;
         let me = tables.part;
+        // No two old tasks had the same key, unless its type has changed.
+        let is_taken = |key: &&O::Key| {
+            tables.values.get(key).is_some() || tables.collections.iter().any(|it| it.has(key))
+        };
+        if let Some(key) = old.keys().find(is_taken) {
+            return Err(state::merged(key));
+        }
         for (key, value) in old.values.into_rows().filter(|(key, _)| me.owns_key(key)) {
             tables.values.insert(&key, value);
         }
@@ -117,6 +124,7 @@ impl<O: Operator, W: Wired<O::Key, O::In>> OperatorLogic<O, W> {
         if part.owns(me.index()) {
             tables.shared = old.shared;
         }
+        Ok(())
     }
 
     fn adopt_whole(&mut self, old: Vec<Tables<O>>) -> Result<()> {
@@ -240,22 +248,23 @@ impl<O: Operator, W: Wired<O::Key, O::In>> Logic for OperatorLogic<O, W> {
     }
 
     fn adopt(&mut self, old: Vec<(Part, Box<dyn Logic>)>) -> Result<()> {
-        let old = predecessors::<Self>(old).into_iter().map(|(part, old)| (part, old.tables));
+        let mut old = predecessors::<Self>(old).into_iter().map(|(part, old)| (part, old.tables));
         if !self.tables.keyed {
             return self.adopt_whole(old.map(|(_, tables)| tables).collect());
         }
-        old.for_each(|(part, tables)| self.adopt_by_key(tables, part));
-        Ok(())
+        old.try_for_each(|(part, tables)| self.adopt_by_key(tables, part))
     }
 
     fn restart(&mut self, _: bool, stored: Option<&Signature>) {
         if let Some(expiry) = self.expiry {
-            let is_unchanged = match stored {
-                Some(stored) if stored.expiry == Some((expiry.after, expiry.event)) => return,
-                Some(_) => false,
-                None => !self.tables.timers.has_expiry_on_other_clock(expiry),
+            let before = match stored.map(|stored| stored.expiry) {
+                Some(same) if same == Some((expiry.after, expiry.event)) => return,
+                Some(other) => other.filter(|&(_, event)| event == expiry.event).map(|it| it.0),
+                None => {
+                    (!self.tables.timers.has_expiry_on_other_clock(expiry)).then_some(expiry.after)
+                }
             };
-            expiring::start_counting(expiry, is_unchanged, &mut self.tables);
+            expiring::start_counting(expiry, before, &mut self.tables);
         }
     }
 

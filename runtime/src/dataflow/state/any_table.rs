@@ -1,8 +1,11 @@
 //! A table without its types.
 
 use std::any::Any;
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
+use std::hash::BuildHasher;
 
+use foldhash::quality::FixedState;
+use serde::Serialize;
 use standfast_replication::CheckpointId;
 
 use super::lookahead::Lookahead;
@@ -10,8 +13,20 @@ use super::rows::{Changes, Rows, Scan};
 use super::table::{Index, Table};
 use crate::base::codec::{self, Leeway};
 use crate::base::data::{Data, Key};
-use crate::base::error::{Result, fail};
+use crate::base::error::{Error, ErrorKind, Result};
 use crate::dataflow::signature::Signature;
+
+/// For the hash of each key that reads otherwise than it was stored: the digest of what was stored.
+pub(crate) type StoredKeys = HashMap<u64, u64>;
+
+/// The error for a key that two stored ones have become.
+pub(crate) fn merged(key: &impl Serialize) -> Error {
+    let message = format!(
+        "under its new type of key, several stored keys are {}, and only one could keep its state",
+        codec::preview(key)
+    );
+    Error::new(ErrorKind::Incompatible, message)
+}
 
 /// What the runtime does with a table, whatever its types.
 pub(crate) trait AnyTable: Any + Send {
@@ -27,6 +42,8 @@ pub(crate) trait AnyTable: Any + Send {
 
     /// Checks that today's types read all of `rows`, which another program may have written.
     fn check_fit(&self, rows: &Rows, leeway: Leeway<'_>) -> Result<()>;
+    /// Checks that no two stored keys are one under today's type, in `rows` or in those before.
+    fn check_keys_apart(&self, rows: &Rows, seen: &mut StoredKeys) -> Result<()>;
     /// Adds the types of its rows.
     fn sign(&self, signature: Signature) -> Signature;
 
@@ -94,17 +111,25 @@ impl<K: Key, V: Data, X: Index<K>> AnyTable for Table<K, V, X> {
     }
 
     fn check_fit(&self, rows: &Rows, leeway: Leeway<'_>) -> Result<()> {
-        rows.changes.check_fit::<Changes<K, V>>(leeway)?;
-        let mut keys = HashSet::with_hasher(foldhash::fast::RandomState::default());
-        match rows.changes.get::<Changes<K, V>>()?.put.iter().find(|(key, _)| !keys.insert(key)) {
-            Some((key, _)) => fail!(
-                Incompatible,
-                "under its new type of key, several stored keys are {}, and only one could keep \
-                 its state",
-                codec::preview(key)
-            ),
-            None => Ok(()),
+        rows.changes.check_fit::<Changes<K, V>>(leeway)
+    }
+
+    fn check_keys_apart(&self, rows: &Rows, seen: &mut StoredKeys) -> Result<()> {
+        let (changes, mut in_piece) = (rows.changes.get::<Changes<K, V>>()?, HashSet::new());
+        let keys = changes.put.iter().map(|(key, _)| key).chain(&changes.delete);
+        for (key, stored) in keys.zip(rows.stored_keys()?) {
+            let stored = codec::encode(&stored)?;
+            // A key that reads as it was stored may be an earlier one, written again since.
+            let is_apart = codec::encode(key)? == stored || {
+                let (hash, digest) =
+                    (FixedState::default().hash_one((self.name, key)), codec::digest(&stored));
+                *seen.entry(hash).or_insert(digest) == digest
+            };
+            if !is_apart || !in_piece.insert(key) {
+                return Err(merged(key));
+            }
         }
+        Ok(())
     }
 
     fn sign(&self, signature: Signature) -> Signature {

@@ -76,6 +76,7 @@ pub(crate) type SharedTable<I, V> = Table<I, V, Sorted<I>>;
 pub(crate) trait Collection<K>: AnyTable {
     /// Deletes all that `owner` has.
     fn clear(&mut self, owner: &K);
+    fn has(&self, owner: &K) -> bool;
     /// The keys that have any item, in no meaningful order.
     fn owners(&self) -> Box<dyn Iterator<Item = &K> + '_>;
     /// Takes over what `part` owns of the same collection of an old task.
@@ -85,6 +86,10 @@ pub(crate) trait Collection<K>: AnyTable {
 impl<K: Key, I: Key, V: Data> Collection<K> for ItemTable<K, I, V> {
     fn clear(&mut self, owner: &K) {
         MapView { items: self, owner }.clear();
+    }
+
+    fn has(&self, owner: &K) -> bool {
+        self.index().0.contains_key(owner)
     }
 
     fn owners(&self) -> Box<dyn Iterator<Item = &K> + '_> {

@@ -8,7 +8,7 @@ mod rows;
 mod table;
 mod value;
 
-pub(crate) use self::any_table::AnyTable;
+pub(crate) use self::any_table::{AnyTable, StoredKeys, merged};
 pub use self::collections::{BroadcastState, Declare, ListState, ListView, MapState, MapView};
 pub(crate) use self::collections::{Collection, SharedTable, find, items_of};
 pub(crate) use self::directory::Slot;

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
 
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 use crate::base::codec::{self, Packet};
@@ -64,6 +65,12 @@ impl Rows {
 
     fn untyped(&self) -> Result<Changes<rmpv::Value, rmpv::Value>> {
         codec::decode(self.changes.bytes()?)
+    }
+
+    /// The keys that are put, and then those that are deleted.
+    pub(super) fn stored_keys(&self) -> Result<impl Iterator<Item = rmpv::Value>> {
+        let changes: Changes<rmpv::Value, IgnoredAny> = codec::decode(self.changes.bytes()?)?;
+        Ok(changes.put.into_iter().map(|(key, _)| key).chain(changes.delete))
     }
 
     /// Each key with its new value, or with `None` if it is deleted.

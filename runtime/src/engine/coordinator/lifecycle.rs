@@ -190,7 +190,7 @@ impl Lifecycle {
             return None;
         }
         let flush_by = *change.flush_by.get_or_insert(cx.now + running.config.stop_timeout);
-        if !supervisor.is_done() && cx.now < flush_by {
+        if !supervisor.is_done() && !supervisor.is_refused() && cx.now < flush_by {
             return None;
         }
         // Half a record cannot be handed to other tasks: run on, and stop between records.

@@ -98,6 +98,7 @@ pub(super) async fn open(
     match (savepoint, old_plan) {
         (None, Some(plan)) if interrupted && saved.record.is_journaled() => {
             check_signatures(&saved.shape, &wanted.shape)?;
+            check_expiries(&saved.shape, &wanted.shape)?;
             return Ok(Some(Opened { saved, start: Start::Resume, plan }));
         }
         (Some(_), _) if interrupted && saved.record.is_journaled() && !config.accept_rollback => {
@@ -171,6 +172,18 @@ fn check_signatures(old: &Shape, new: &Shape) -> Result<()> {
         Some(Error::new(ErrorKind::Incompatible, message).in_operator(&old.name))
     };
     old.operators.iter().find_map(conflict).map_or(Ok(()), Err)
+}
+
+/// A generation that resumes has its timers as they are, and old ones would fire.
+fn check_expiries(old: &Shape, new: &Shape) -> Result<()> {
+    let expiry = |it: &OperatorShape| it.signature.as_ref()?.expiry;
+    let has_changed = |old: &&OperatorShape| {
+        let new = new.find(&old.name).and_then(|index| expiry(&new.operators[index]));
+        expiry(old).zip(new).is_some_and(|(old, new)| old != new)
+    };
+    let Some(changed) = old.operators.iter().find(has_changed) else { return Ok(()) };
+    let message = "the last run was cut short, and its journals need the old `expire`; run with that, and stop the job";
+    Err(Error::new(ErrorKind::Incompatible, message).in_operator(&changed.name))
 }
 
 fn check_operator(

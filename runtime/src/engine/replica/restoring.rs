@@ -12,6 +12,7 @@ use crate::base::error::{ErrorKind, Result, fail};
 use crate::dataflow::flow::{Chunk, Flow, Mark, StepCommand};
 use crate::dataflow::logic::{EventClock, Logic};
 use crate::dataflow::shape::{Layout, OperatorShape, Role};
+use crate::dataflow::state::StoredKeys;
 use crate::engine::store::{InFlight, Manifest, Store, TaskPart};
 use crate::engine::task::{
     CutMark, EntryForm, Image, Task, apply_rows, check_keys, check_queued, leeway,
@@ -101,13 +102,18 @@ impl Task {
         let (operator, leeway) = (self.plan.operator(self.id), leeway(&self.plan, self.id, stored));
         let migrations = self.plan.graph.migrations.get(&operator.name);
         let migration = migrations.and_then(|all| all.get(&stored.state_version));
-        let logic = into.unwrap_or(&mut self.logic);
+        let (logic, mut keys) = (into.unwrap_or(&mut self.logic), StoredKeys::new());
         for file in &part.rows {
             for mut rows in TaskPart::read_rows(store, file).await? {
                 let migration =
                     migration.filter(|_| rows.table == crate::dataflow::operator::STATE_TABLE);
                 let migrated = migration.map_or(Ok(()), |migration| rows.migrate(migration));
-                let applied = migrated.and_then(|()| apply_rows(&mut **logic, &rows, leeway));
+                let mut applied = migrated.and_then(|()| apply_rows(&mut **logic, &rows, leeway));
+                logic.each_table(|table| {
+                    if leeway.is_some() && applied.is_ok() && table.name() == rows.table {
+                        applied = table.check_keys_apart(&rows, &mut keys);
+                    }
+                });
                 applied.map_err(|error| {
                     let cure = match error.kind() {
                         ErrorKind::Encoding => {
