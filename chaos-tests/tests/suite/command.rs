@@ -97,3 +97,9 @@ fn a_job_that_all_nodes_leave_goes_on_with_one_that_joins_meanwhile() {
         assert_ne!(passes(&["--scenario", &file])["failovers"], 0);
     }
 }
+
+#[test]
+fn a_refusal_in_a_new_generation_gets_its_checkpoint_though_a_sink_is_full() {
+    let file = format!("{}/scenarios/refusal-holds-up-a-start.toml", env!("CARGO_MANIFEST_DIR"));
+    assert_eq!(passes(&["--scenario", &file])["faults"], 2);
+}

@@ -312,7 +312,8 @@ impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
             holds_old_tokens: oldest.is_some_and(|batch| is_old(batch, io)),
             refused: self.is_stuck(),
             wants_checkpoint: at_end || is_held_up || waiting_bytes >= self.budget_bytes / 2,
-            starved: waiting_bytes > 0 && !self.accepts_input(),
+            // The job may not settle until a checkpoint holds another task's withdrawal.
+            starved: (waiting_bytes > 0 || !io.record.settled) && !self.accepts_input(),
             deadline: deadlines.into_iter().flatten().filter(|&at| at > io.now).min(),
         }
     }
