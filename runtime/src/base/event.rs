@@ -216,7 +216,7 @@ impl fmt::Display for Event {
 pub struct Report {
     /// Records that sources gave.
     pub records_in: u64,
-    /// Records that sinks took and prepared for a commit.
+    /// Records that sinks took and prepared for a commit, less those that it refused.
     pub records_out: u64,
     /// Records that came too late for their window or join.
     pub late: u64,

@@ -29,10 +29,11 @@ types! {
     Bare { balance: u64 }
 }
 
-/// A store, and a source that goes on where the last run stopped.
+/// A store, a destination, and a source that goes on where the last run stopped.
 struct Runs {
     store: TempDir,
     tap: Tap,
+    vault: Vault<u64>,
     config: Config,
 }
 
@@ -40,7 +41,7 @@ impl Runs {
     fn new() -> Self {
         let store = tempfile::tempdir().unwrap();
         let config = config(Mode::Passive).store(store.path()).parallelism(4);
-        Self { store, tap: Tap::default(), config }
+        Self { store, tap: Tap::default(), vault: Vault::new(), config }
     }
 
     /// Its runs end as a crash does, and the next takes up their journals.
@@ -51,28 +52,25 @@ impl Runs {
     }
 
     /// Runs the numbers up to `limit` through `program`, and waits for `count` results.
-    async fn run<U: Data + Ord>(
+    async fn run(
         &self,
         (limit, count): (u64, usize),
         change: impl Fn(Config) -> Config,
-        program: impl Fn(Stream<u64>) -> Stream<U>,
-    ) -> standfast::Result<Vec<U>> {
-        let (job, vault) = (Job::new("test"), Vault::new());
+        program: impl Fn(Stream<u64>) -> Stream<u64>,
+    ) -> standfast::Result<Vec<u64>> {
+        let (job, vault, before) = (Job::new("test"), &self.vault, self.vault.count());
         program(job.source("numbers", self.tap.clone())).sink("vault", vault.sink());
         let running = job.start(change(self.config.clone())).await?;
         self.tap.open_to(limit);
-        until(|| vault.count() >= count && running.report().records_in == limit).await;
+        until(|| vault.count() >= before + count && running.report().records_in == limit).await;
         if running.snapshot().tasks[0].mode == Mode::Changelog {
-            // So that the journal says that the output is committed.
-            let settled = running.snapshot().time + ms(300);
-            until(|| running.snapshot().time > settled).await;
             let lock = std::fs::File::open(self.store.path().join("lock")).unwrap();
             drop(running);
             until(|| lock.try_lock().is_ok()).await;
         } else {
             running.stop().await?;
         }
-        Ok(sorted(vault.visible()))
+        Ok(sorted(vault.visible().split_off(before)))
     }
 }
 
@@ -170,10 +168,10 @@ types! {
 async fn a_number_that_its_new_type_would_round_is_refused() {
     let runs = Runs::new();
     let wide = |it: Stream<u64>| {
-        it.key_by(|_| 0).stateful_map("sum", |_, mut sum: State<f64>| *sum += 0.1)
+        it.key_by(|_| 0).stateful_map("sum", |_, mut sum: State<f64>| *sum += 0.1).map(|()| 0)
     };
     let narrow = |it: Stream<u64>| {
-        it.key_by(|_| 0).stateful_map("sum", |_, mut sum: State<f32>| *sum += 0.1)
+        it.key_by(|_| 0).stateful_map("sum", |_, mut sum: State<f32>| *sum += 0.1).map(|()| 0)
     };
     runs.run((1, 1), |it| it, wide).await.unwrap();
     assert_says(runs.run((2, 1), |it| it, narrow).await.unwrap_err(), &["`sum`", "round", "0.1"]);
@@ -192,9 +190,10 @@ async fn a_field_of_a_queued_record_that_is_not_read_is_refused() {
     assert!(running.checkpoint().await.unwrap().in_flight_bytes > 0);
     running.stop().await.unwrap();
 
-    let renamed = |it: Stream<u64>| it.map(|amount| Renamed { amount, note: String::new() });
-    let refused = runs.run((10, 10), |it| it, renamed).await;
-    assert_says(refused.unwrap_err(), &["`vault`", "field `balance`"]);
+    let (job, renamed) = (Job::new("test"), |amount| Renamed { amount, note: String::new() });
+    job.source("numbers", runs.tap.clone()).map(renamed).sink("vault", Vault::new().sink());
+    let refused = failure(job, runs.config.clone()).await;
+    assert_says(refused, &["`vault`", "field `balance`"]);
 }
 
 fn timed(numbers: Stream<u64>) -> Keyed<u64, u64> {

@@ -88,7 +88,7 @@ async fn case_48_a_dead_letter_does_not_excuse_the_panics_of_a_sink() {
     let (job, panics) = (Job::new("test"), Counter::default());
     let counted = panics.clone();
     let numbers = job.source("numbers", Tap::default().open_to(10).clone());
-    numbers.map(move |number| if number == 3 { quietly() } else { number }).for_each(
+    numbers.map(move |number| if number == 0 { quietly() } else { number }).for_each(
         "sink",
         move |_| {
             counted.add(1);

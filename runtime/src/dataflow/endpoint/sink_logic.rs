@@ -139,7 +139,7 @@ impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
         self.refused = Some((batch, is_late));
         if !is_late {
             Probe::RecordWithdrawn.hit();
-            io.counters.records_out = io.counters.records_out.saturating_sub(letters.len() as u64);
+            io.counters.records_out = io.counters.records_out.wrapping_sub(letters.len() as u64);
             let left = self.tokens.size(batch).saturating_sub(letters.len() as u64);
             self.tokens.put(batch, token, left, io);
             self.reject(letters, io);
@@ -185,7 +185,7 @@ impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
         if let Some(token) = batch.token {
             let taken = batch.records - batch.refused.len() as u64;
             self.tokens.put(batch.id, token, taken, io);
-            io.counters.records_out += taken;
+            io.counters.records_out = io.counters.records_out.wrapping_add(taken);
             self.reject(batch.refused, io);
         }
         staged.acknowledge(batch.end);

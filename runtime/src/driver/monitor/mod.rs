@@ -201,8 +201,8 @@ impl Board {
         let tasks = self.vitals(|_, _| true);
         let generation = tasks.iter().map(|(_, vitals)| vitals.fence.generation).max();
         let current = tasks.iter().filter(|(_, it)| Some(it.fence.generation) == generation);
-        let Counters { records_in, records_out, late, dead_letters } =
-            current.map(|(_, vitals)| vitals.counters).sum();
+        let all: Counters = current.map(|(_, vitals)| vitals.counters).sum();
+        let (Counters { records_in, late, dead_letters, .. }, records_out) = (all, all.shown_out());
         Report { records_in, records_out, late, dead_letters, ..self.state.lock().tally.clone() }
     }
 

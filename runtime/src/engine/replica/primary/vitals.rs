@@ -113,7 +113,7 @@ impl Primary {
         Some(Vitals {
             fence: cx.fence(),
             counters,
-            records: if is_sink { counters.records_out } else { task.records_taken },
+            records: if is_sink { counters.shown_out() } else { task.records_taken },
             blocker: self.blocker(task, cx),
             queue_bytes: queued.sum::<usize>() as u64,
             outbox_bytes: outboxes.sum::<usize>() as u64,
