@@ -9,7 +9,7 @@ use standfast::internal::{
     Mandate, Plan, ReplicaInput,
 };
 use standfast::{Commit, Error, Event, Report};
-use standfast_replication::{Fence, HostId, JobRecord, ReplicaId, TaskId, Time};
+use standfast_replication::{Fence, Generation, HostId, JobRecord, ReplicaId, TaskId, Time};
 
 use super::calls::Outcome;
 use super::network::Address;
@@ -40,7 +40,9 @@ pub(super) struct Control {
     pub(super) live_hosts: Vec<HostId>,
     alarm: Option<Time>,
     snapshots: usize,
-    counters: BTreeMap<TaskId, (Fence, Counters)>,
+    counters: BTreeMap<(Generation, TaskId), (Fence, Counters)>,
+    /// The generation of the node that saw the job end. One that was cut off may have begun another.
+    pub(super) ended_in: Option<Generation>,
 }
 
 impl Control {
@@ -70,19 +72,20 @@ impl Control {
             alarm: None,
             snapshots: 0,
             counters: BTreeMap::new(),
+            ended_in: None,
         })
     }
 
     pub(super) fn count(&mut self, committed: Option<(TaskId, Fence, Counters)>) {
         let Some((task, fence, counters)) = committed else { return };
-        if self.counters.get(&task).is_none_or(|(known, _)| *known <= fence) {
-            self.counters.insert(task, (fence, counters));
+        if self.counters.get(&(fence.generation, task)).is_none_or(|(known, _)| *known <= fence) {
+            self.counters.insert((fence.generation, task), (fence, counters));
         }
     }
 
     pub(super) fn report(&self) -> Report {
-        let current =
-            self.counters.values().filter(|(it, _)| it.generation == self.record.generation);
+        let generation = self.ended_in.unwrap_or(self.record.generation);
+        let current = self.counters.values().filter(|(it, _)| it.generation == generation);
         internal::report(current.map(|(_, counters)| *counters))
     }
 

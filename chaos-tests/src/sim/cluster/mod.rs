@@ -15,7 +15,7 @@ use standfast::internal::{
     NodeSetup, Notification, ReplicaInput, SharedStore, Store,
 };
 use standfast::{Cluster, Error, Event};
-use standfast_replication::{HostId, JobRecord, ReplicaId, Time};
+use standfast_replication::{Generation, HostId, JobRecord, ReplicaId, Time};
 
 use self::links::Links;
 use super::calls::Outcome;
@@ -42,6 +42,7 @@ struct Process {
     frozen: Option<(Time, Vec<NodeStep>)>,
     supervises: bool,
     leaving: bool,
+    generation: Generation,
 }
 
 /// Empty unless the scenario has a cluster.
@@ -113,6 +114,7 @@ impl World<'_> {
             frozen: None,
             supervises: false,
             leaving: false,
+            generation: Generation::default(),
         };
         self.nodes.running.insert(host, process);
         self.soon(500, Step::Node(host, NodeStep::Attend));
@@ -222,7 +224,10 @@ impl World<'_> {
                     self.soon(500, Step::Node(host, NodeStep::Dial(member.host)))
                 }
                 NodeEffect::Cut(other) => self.cut(host, other),
-                NodeEffect::Apply(record, deployment) => self.apply(host, &record, &deployment),
+                NodeEffect::Apply(record, deployment) => {
+                    process.generation = record.generation;
+                    self.apply(host, &record, &deployment);
+                }
                 NodeEffect::Deliver(to, input) => self.hand(to, input),
                 NodeEffect::Kill(replica) => self.dismiss(replica),
                 NodeEffect::Call(call) => {
@@ -267,7 +272,11 @@ impl World<'_> {
             Ok(()) if leaving || self.control.restarting => {
                 self.log(format_args!("node {host} has left"))
             }
-            outcome => self.conclude(outcome),
+            outcome => {
+                let process = &self.nodes.running[&host];
+                self.control.ended_in = process.supervises.then_some(process.generation);
+                self.conclude(outcome);
+            }
         }
         self.nodes.registry.lock().withdraw(host);
         // One that missed the stop would start the job again, perhaps with too few nodes to stop it.
