@@ -99,7 +99,9 @@ fn a_job_that_all_nodes_leave_goes_on_with_one_that_joins_meanwhile() {
 }
 
 #[test]
-fn a_refusal_in_a_new_generation_gets_its_checkpoint_though_a_sink_is_full() {
-    let file = format!("{}/scenarios/refusal-holds-up-a-start.toml", env!("CARGO_MANIFEST_DIR"));
-    assert_eq!(passes(&["--scenario", &file])["faults"], 2);
+fn a_refusal_gets_its_checkpoint_though_a_sink_is_full() {
+    for (name, faults) in [("refusal-holds-up-a-start", 2), ("refusal-is-inherited", 3)] {
+        let file = format!("{}/scenarios/{name}.toml", env!("CARGO_MANIFEST_DIR"));
+        assert_eq!(passes(&["--scenario", &file])["faults"], faults);
+    }
 }

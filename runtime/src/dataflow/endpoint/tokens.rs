@@ -129,9 +129,9 @@ impl<K: Data> Tokens<K> {
         self.all().take_while(may_commit).map(|(batch, it)| (batch, it.token.clone())).collect()
     }
 
-    /// The weight of all tokens, and of those that wait for a checkpoint.
+    /// The weight of all tokens, and of those that wait for a checkpoint, or behind one that does.
     pub(super) fn bytes(&self, io: &IoContext<'_>) -> (usize, usize) {
-        let waiting = self.all().filter(|&(batch, it)| self.awaits_checkpoint(batch, it, io));
+        let waiting = self.all().skip_while(|&(batch, it)| !self.awaits_checkpoint(batch, it, io));
         (self.all().map(|(_, it)| it.bytes).sum(), waiting.map(|(_, it)| it.bytes).sum())
     }
 
