@@ -21,7 +21,7 @@ pub struct BatchId {
 }
 
 impl BatchId {
-    /// The [`Recovery::job`] of the sink that made it.
+    /// The [`Recovery::job`](crate::Recovery::job) of the sink that made it.
     pub fn job(&self) -> u64 {
         self.job
     }
