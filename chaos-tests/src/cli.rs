@@ -34,6 +34,9 @@ struct Arguments {
     /// Use only this replication mode
     #[arg(long, value_name = "M")]
     mode: Option<Mode>,
+    /// Give every seed a job with clients, instead of one in four
+    #[arg(long, conflicts_with_all = ["threads", "processes", "scenario"])]
+    clients: bool,
     /// Run these scenario files instead of seeds
     #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with_all = ["seeds", "first_seed", "seed", "mode", "threads", "processes"])]
     scenario: Vec<PathBuf>,
@@ -63,9 +66,12 @@ struct Arguments {
 
 impl Arguments {
     fn suite(&self, seed: u64) -> Result<(Chaos, Scenario), Violation> {
-        let suite =
-            workload::suite(seed).modes(self.mode.map_or(Mode::ALL.to_vec(), |mode| vec![mode]));
-        suite.scenario(seed).map(|scenario| (suite, scenario))
+        let is_simulated = !self.threads && !self.processes;
+        let clients =
+            self.clients || (seed % 4 == 3 && is_simulated && self.mode != Some(Mode::None));
+        let suite = workload::suite(seed, clients)
+            .modes(self.mode.map_or(Mode::ALL.to_vec(), |mode| vec![mode]));
+        suite.scenario(seed).map(|scenario| (suite, Scenario { clients, ..scenario }))
     }
 
     /// The arguments that run `seed` again.
@@ -74,6 +80,7 @@ impl Arguments {
         again.extend(self.mode.map(|mode| format!("--mode={mode}")));
         #[cfg(feature = "planted-bugs")]
         again.extend(self.plant.iter().map(|bug| format!("--plant={bug}")));
+        again.extend(self.clients.then(|| "--clients".to_owned()));
         again.extend(self.threads.then(|| "--threads".to_owned()));
         again.extend(self.processes.then(|| "--processes".to_owned()));
         again
@@ -133,7 +140,7 @@ impl Arguments {
             }
             Ok(())
         })?;
-        let is_soak = count >= SOAK_SEEDS && self.mode.is_none() && is_simulated;
+        let is_soak = count >= SOAK_SEEDS && self.mode.is_none() && !self.clients && is_simulated;
         if is_soak && !missed.is_empty() {
             return Err(Violation::new(format!("no seed reached these rare paths: {missed:?}")));
         }
@@ -172,8 +179,9 @@ fn run_file(file: &Path) -> Result<Summary, Violation> {
     let mut text = String::new();
     let read = std::fs::File::open(file).and_then(|it| it.take(2 << 20).read_to_string(&mut text));
     let scenario = read.map_err(Violation::new).and_then(|_| text.parse::<Scenario>());
-    let outcome =
-        scenario.and_then(|scenario| workload::suite(scenario.seed).run_scenario(&scenario));
+    let outcome = scenario.and_then(|scenario| {
+        workload::suite(scenario.seed, scenario.clients).run_scenario(&scenario)
+    });
     outcome.map_err(|mut violation| {
         violation.0.message = format!("{}: {}", file.display(), violation.0.message);
         violation.0.repeat = format!("standfast-chaos --scenario {}", file.display());
@@ -206,12 +214,12 @@ pub fn main() -> ExitCode {
         println!("FAILED: {violation}");
         total.seeds += u64::from(violation.scenario().is_some());
     }
-    let Summary { seeds, faults, failovers, rollbacks, refused, trace_hash } = total;
+    let Summary { seeds, faults, failovers, rollbacks, answers, refused, trace_hash } = total;
     let (failed, trace_hash) = (u8::from(outcome.is_err()), format!("{trace_hash:016x}"));
     if arguments.json {
         let counts = serde_json::json!({
             "seeds": seeds, "failed": failed, "faults": faults, "failovers": failovers,
-            "rollbacks": rollbacks, "refused": refused, "trace_hash": trace_hash,
+            "rollbacks": rollbacks, "answers": answers, "refused": refused, "trace_hash": trace_hash,
         });
         println!("{counts}");
     } else if outcome.is_ok() {

@@ -53,7 +53,7 @@ impl Chaos {
 
     /// The output that other runs must equal, unless there is a check.
     fn clean_run(&self) -> Result<Option<Outputs>, Violation> {
-        if self.check.is_some() {
+        if self.check.is_some() || !self.casts.is_empty() {
             return Ok(None);
         }
         let outputs = sim::run(self, &Scenario::default())?.outputs;

@@ -25,15 +25,19 @@
 //! # Ok::<(), standfast_chaos::Violation>(())
 //! ```
 //!
+//! [`Clients`] ask a service meanwhile, and check that what they see is linearizable.
 //! [`Harness`] works one operator by hand. [`check_source`] and [`check_sink`] put a connector of
 //! your own through what the runtime will ask of it.
 
 #[doc(hidden)]
 pub mod cli;
+mod clients;
 mod conformance;
 mod feed;
 mod harness;
 mod judge;
+mod linearize;
+mod office;
 mod processes;
 mod recorder;
 mod scenario;
@@ -44,6 +48,7 @@ mod verdict;
 mod weather;
 mod workload;
 
+pub use clients::Clients;
 pub use conformance::{check_sink, check_source};
 pub use harness::Harness;
 pub use recorder::Outputs;

@@ -33,6 +33,9 @@ pub struct Scenario {
     /// Decides all that the rest leaves open: delays, victims, and the built-in workload.
     #[serde(default)]
     pub(crate) seed: u64,
+    /// Whether the built-in workload is one with clients.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) clients: bool,
     /// Without it, the hosts are the threads of one process.
     pub(crate) cluster: Option<Nodes>,
     #[serde(default)]
@@ -155,23 +158,29 @@ impl Scenario {
     /// The scenario of `seed`, for the job that `plan` is a plan of.
     pub(crate) fn generate(seed: u64, plan: &Plan, modes: &[Mode]) -> Self {
         let mut random = Rng::with_seed(seed ^ 0x5ce7_a210);
-        let mut maker =
-            Maker { replicated: random.u8(..5) < 2, random: random.fork(), plan, modes };
-        maker.replicated &= modes.iter().any(|&mode| mode != Mode::None);
+        let can_protect = modes.iter().any(|&mode| mode != Mode::None);
+        let replicated = random.u8(..5) < 2 && can_protect;
+        let journal = Rng::with_seed(seed ^ 0x10a2).u8(..6) < if plan.answers() { 3 } else { 1 }
+            && can_protect;
+        let spares_none = can_protect && (replicated || journal || plan.answers());
+        let modes =
+            &Vec::from_iter(modes.iter().copied().filter(|&it| it != Mode::None || !spares_none));
+        let mut maker = Maker { replicated, journal, random: random.fork(), plan, modes };
         // Each run leaves some kinds out, so that the others come in combinations.
         let nodes = Nodes {
             nodes: random.usize(2..=5),
             placement: Some(pick(&mut random, Placement::ALL)),
             failure_timeout: None,
         };
-        let cluster = (random.u8(..3) == 0).then_some(nodes);
+        let cluster = (random.u8(..3) <= u8::from(plan.answers())).then_some(nodes);
         let kinds = KINDS.iter().chain(NODE_KINDS.iter().filter(|_| cluster.is_some()));
         let kinds: Vec<_> = kinds.filter(|_| random.u8(..4) > 0).collect();
         let weighted: Vec<_> =
             kinds.iter().flat_map(|&&(kind, n)| (0..n).map(move |_| kind)).collect();
         let count = if weighted.is_empty() { 0 } else { random.usize(1..=10) };
         let faults = (0..count).map(|_| maker.fault(pick(&mut random, &weighted))).collect();
-        let mut scenario = Self { seed, cluster, faults, settings: maker.settings() };
+        let mut scenario =
+            Self { seed, clients: false, cluster, faults, settings: maker.settings() };
         if random.u8(..8) == 0 {
             scenario.aim_at_uneven_cuts(&mut maker);
         }
@@ -208,12 +217,13 @@ struct Maker<'a> {
     plan: &'a Plan,
     modes: &'a [Mode],
     replicated: bool,
+    /// Whether most of its settings have a journal beside the standbys.
+    journal: bool,
 }
 
 impl Maker<'_> {
     fn mode(&mut self) -> String {
-        let allowed = self.modes.iter().copied().filter(|&it| !self.replicated || it != Mode::None);
-        pick(&mut self.random, &allowed.collect::<Vec<_>>()).to_string()
+        pick(&mut self.random, self.modes).to_string()
     }
 
     fn settings(&mut self) -> Table {
@@ -231,9 +241,10 @@ impl Maker<'_> {
             (random.i64(1..=2), if self.replicated { "replicated" } else { "checkpoint" });
         let (channel, outbox) =
             (pick(random, &[256, 2048, 1 << 20]), pick(random, &[4096, 1 << 15, 1 << 25]));
+        let journal = self.journal && random.u8(..5) > 0;
         let mut settings = toml! {
             parallelism = parallelism
-            replication = { mode = mode, standbys = standbys, min_in_sync = min_in_sync, catch_up = catch_up }
+            replication = { mode = mode, standbys = standbys, min_in_sync = min_in_sync, catch_up = catch_up, journal = journal }
             checkpoint = { interval = interval, alignment = alignment, alignment_timeout = timeout, retain = retain }
             output = { commit = commit }
             limits = { channel_bytes = channel, outbox_bytes = outbox }

@@ -9,12 +9,13 @@ use std::time::Duration;
 
 use serde::Serialize;
 use standfast::internal::{self, Graph, Plan};
-use standfast::{Config, Data, Failure, Job, JsonLinesSink, Mode, Transactional};
+use standfast::{Config, Data, Failure, Job, JsonLinesSink, Key, Mode, Transactional};
 
 use crate::feed::Feed;
+use crate::office::{Cast, Office};
 use crate::recorder::{Picky, Recorder, Refusal};
 use crate::weather::Weather;
-use crate::{Outputs, Scenario, Summary, Violation};
+use crate::{Clients, Outputs, Scenario, Summary, Violation};
 
 /// Reads what a sink has committed.
 type Collect = Box<dyn Fn() -> Result<Box<dyn Any>, String>>;
@@ -37,6 +38,10 @@ pub struct Chaos {
     swaps: Vec<(String, Swap)>,
     pub(crate) describers: Vec<(String, Describe)>,
     pub(crate) check: Option<Check>,
+    pub(crate) casts: Vec<Box<dyn Fn(Office) -> Cast + Send + Sync>>,
+    /// The inputs that clients push into, and the readers that they read.
+    pub(crate) pushed: Vec<String>,
+    pub(crate) read: Vec<String>,
     /// Whether the check also suits a run that rightly ended early.
     pub(crate) checks_partial_output: bool,
     /// In virtual time.
@@ -77,6 +82,9 @@ impl Chaos {
             swaps: Vec::new(),
             describers: Vec::new(),
             check: None,
+            casts: Vec::new(),
+            pushed: Vec::new(),
+            read: Vec::new(),
             checks_partial_output: false,
             patience: Duration::from_secs(3000),
             failure_timeout: Duration::from_millis(50),
@@ -95,8 +103,8 @@ impl Chaos {
         })
     }
 
-    /// Puts a transactional sink, whose records are in [`Outputs`], in the place of the sink or
-    /// output `name`.
+    /// Puts a transactional sink, whose records are in [`Outputs`], in the place of the sink,
+    /// output or reader `name`.
     pub fn sink<T: Data>(self, name: &str) -> Self {
         self.picky_sink::<T>(name, None)
     }
@@ -123,6 +131,19 @@ impl Chaos {
             }
             Ok(Some(Box::new(move || Ok(Box::new(books.lock().visible.clone())))))
         })
+    }
+
+    /// Has `clients` ask a service. When they are done it ends, so that the job can.
+    ///
+    /// What a service emits depends on the order of its requests. So with clients, sinks are judged
+    /// only by a [`check`](Self::check).
+    pub fn clients<K: Key, M: Data, A: Data, S: Data + Default>(
+        mut self,
+        clients: Clients<K, M, A, S>,
+    ) -> Self {
+        let clients = Arc::new(clients);
+        self.casts.push(Box::new(move |office| clients.clone().cast(office)));
+        self
     }
 
     /// Puts `call` in the place of the function of the async operator `name`. It returns at a
@@ -209,7 +230,8 @@ impl Chaos {
             sinks
                 .extend(swap(&mut graph, &weather, folder)?.map(|collect| (name.clone(), collect)));
         }
-        let is_swapped = |name: &String| self.swaps.iter().any(|(swapped, _)| swapped == name);
+        let known = self.swaps.iter().map(|(name, _)| name).chain(&self.pushed).chain(&self.read);
+        let is_swapped = |name: &String| known.clone().any(|known| known == name);
         match graph.connectors().iter().find(|name| !is_swapped(name)) {
             Some(name) => {
                 Err(Violation::new(format!("swap `{name}` too, with `source` or `sink`")))

@@ -22,6 +22,9 @@ struct Trial<'a> {
 
 pub(crate) fn run(suite: &Chaos, scenario: &Scenario) -> Result<Run, Violation> {
     let subject = suite.subject(scenario.seed, None)?;
+    if !subject.graph.services().is_empty() {
+        return Err(Violation::new("a job with a service runs only in the simulator; use `run`"));
+    }
     let mut trial = Trial {
         suite,
         subject: &subject,

@@ -19,8 +19,10 @@ pub struct Summary {
     pub failovers: u64,
     /// How often a job went back to a checkpoint.
     pub rollbacks: u64,
-    /// Runs that rightly ended in an error: with `commit = "replicated"`, a task lost all its
-    /// replicas.
+    /// How many answers clients got.
+    pub answers: u64,
+    /// Runs that rightly ended in an error: a task lost all its replicas, and a rollback could have
+    /// taken back output or answers.
     pub refused: u64,
     /// A hash of all that happened in the simulator. Within one release, the same seeds give the
     /// same hash.
@@ -33,6 +35,7 @@ impl Summary {
         self.faults += run.faults;
         self.failovers += run.failovers;
         self.rollbacks += run.rollbacks;
+        self.answers += run.answers;
         self.refused += run.refused;
         self.note(run.trace_hash);
     }

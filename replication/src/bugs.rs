@@ -24,6 +24,12 @@ pub enum Bug {
     NoRepeatOnNewLink,
     DeadNotRepeated,
     LeaveWithoutHandover,
+    JournalBeforeStandby,
+    StaleRead,
+    LostAnswer,
+    DoubledRetry,
+    DoubledResend,
+    ReadUncheckpointedOutput,
 }
 
 #[cfg(not(feature = "planted-bugs"))]
@@ -43,7 +49,7 @@ thread_local! {
 #[cfg(feature = "planted-bugs")]
 impl Bug {
     /// Every bug, with its name on the command line.
-    pub const ALL: [(Self, &'static str); 18] = [
+    pub const ALL: [(Self, &'static str); 24] = [
         (Self::NoDeduplication, "no-deduplication"),
         (Self::AcknowledgeOnReceipt, "acknowledge-on-receipt"),
         (Self::ReleaseBeforeCommit, "release-before-commit"),
@@ -62,6 +68,12 @@ impl Bug {
         (Self::NoRepeatOnNewLink, "no-repeat-on-new-link"),
         (Self::DeadNotRepeated, "dead-not-repeated"),
         (Self::LeaveWithoutHandover, "leave-without-handover"),
+        (Self::JournalBeforeStandby, "journal-before-standby"),
+        (Self::StaleRead, "stale-read"),
+        (Self::LostAnswer, "lost-answer"),
+        (Self::DoubledRetry, "doubled-retry"),
+        (Self::DoubledResend, "doubled-resend"),
+        (Self::ReadUncheckpointedOutput, "read-uncheckpointed-output"),
     ];
 
     /// Switches one bug on for this thread, or all of them off.

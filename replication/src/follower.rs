@@ -76,10 +76,14 @@ impl<E: Weigh + Clone> Follower<E> {
     }
 
     /// Becomes the log of a new primary.
-    pub fn promote(mut self, in_sync: impl IntoIterator<Item = ReplicaId>) -> Log<E> {
+    pub fn promote(
+        mut self,
+        in_sync: impl IntoIterator<Item = ReplicaId>,
+        has_journal: bool,
+    ) -> Log<E> {
         if Bug::DropCommittedTail.is_planted() {
             self.entries.truncate(self.commit);
         }
-        Log::new(self.entries, self.commit, in_sync)
+        Log::new(self.entries, self.commit, in_sync, has_journal)
     }
 }

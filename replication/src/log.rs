@@ -1,7 +1,7 @@
 //! A primary's log, and the commit rule.
 //!
 //! An entry is committed once every follower that the primary waits for holds it, under the
-//! primary's own epoch. Nothing that depends on an entry may leave the task before then.
+//! primary's own epoch, and the journal too if there is one. Nothing that depends on an entry may leave the task before then.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -93,6 +93,9 @@ pub struct Log<E> {
     inherited: EntryIndex,
     fenced: bool,
     peers: BTreeMap<ReplicaId, Peer>,
+    has_journal: bool,
+    /// What the journal holds, once this primary has taken it over.
+    journaled: Option<EntryIndex>,
 }
 
 impl<E: Weigh + Clone> Log<E> {
@@ -102,12 +105,14 @@ impl<E: Weigh + Clone> Log<E> {
         entries: Entries<E>,
         commit: EntryIndex,
         in_sync: impl IntoIterator<Item = ReplicaId>,
+        has_journal: bool,
     ) -> Self {
         let inherited = entries.last();
         if inherited > commit {
             Probe::EntriesInherited.hit();
         }
-        let mut log = Self { entries, commit, inherited, fenced: false, peers: BTreeMap::new() };
+        let (fenced, peers, journaled) = Default::default();
+        let mut log = Self { entries, commit, inherited, fenced, peers, has_journal, journaled };
         in_sync.into_iter().for_each(|follower| log.wait_for(follower, commit));
         log.advance();
         log
@@ -174,6 +179,24 @@ impl<E: Weigh + Clone> Log<E> {
         }
     }
 
+    /// The journal holds all up to `index`, and takes nothing more from an earlier epoch.
+    pub fn hold_in_journal(&mut self, index: EntryIndex) {
+        self.journaled = Some(index);
+        self.advance();
+    }
+
+    /// Whether any replica is waited for.
+    pub fn has_followers(&self) -> bool {
+        !self.peers.is_empty()
+    }
+
+    /// The last entry that every replica holds which is waited for. A journal is given no later
+    /// one, so a standby that is promoted never finds an entry there that it lacks.
+    pub fn replicated(&self) -> Option<EntryIndex> {
+        let slowest = self.peers.values().map(|peer| peer.held).min();
+        slowest.unwrap_or(Some(self.entries.last())).min(Some(self.entries.last()))
+    }
+
     /// What `follower` is known to hold.
     pub fn held_by(&self, follower: ReplicaId) -> Option<EntryIndex> {
         self.peers.get(&follower)?.held
@@ -203,9 +226,11 @@ impl<E: Weigh + Clone> Log<E> {
     }
 
     fn advance(&mut self) {
-        let slowest = self.peers.values().map(|peer| peer.held).min();
-        if let Some(held) = slowest.unwrap_or(Some(self.entries.last())) {
-            self.commit = self.commit.max(held.min(self.entries.last()));
+        let replicated = self.replicated();
+        if let Some(held) =
+            if self.has_journal { replicated.min(self.journaled) } else { replicated }
+        {
+            self.commit = self.commit.max(held);
             self.fenced |= self.commit >= self.inherited;
         }
         let held = self.entries.floor..=self.entries.last();

@@ -38,6 +38,14 @@ probes! {
     DecisionsReplayed,
     /// A new primary applied entries from a journal.
     JournalReplayed,
+    /// A promoted standby took its journal over.
+    JournalTakenOver,
+    /// One sync served the journals of several tasks.
+    SyncShared,
+    /// A request was answered from what had been kept of it.
+    AnswerRepeated,
+    /// A primary without followers asked the registry whether it still was one.
+    FenceLookedUp,
     /// A deposed primary found its journal sealed.
     JournalFenced,
     /// An acknowledgement waited for a barrier.

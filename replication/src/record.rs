@@ -115,6 +115,16 @@ pub struct TaskSpec {
     pub mode: Mode,
     /// How many replicas should follow its primary.
     pub followers: usize,
+    /// Whether it has a journal beside those.
+    #[serde(default)]
+    pub journal: bool,
+}
+
+impl TaskSpec {
+    /// Whether its entries go to a journal, by its mode or beside it.
+    pub fn has_journal(self) -> bool {
+        self.journal || self.mode.has_journal()
+    }
 }
 
 /// One task's part of the record.
@@ -233,7 +243,7 @@ impl JobRecord {
 
     /// Whether journals hold all that every task has done.
     pub fn is_journaled(&self) -> bool {
-        !self.tasks.is_empty() && self.tasks.iter().all(|task| task.spec.mode.has_journal())
+        !self.tasks.is_empty() && self.tasks.iter().all(|task| task.spec.has_journal())
     }
 
     /// Every replica, with its task.

@@ -34,7 +34,7 @@ fn lose_while_naming(mode: Mode, cause: Cause) -> Supervisor {
     };
     let hosts = [HostId(1), HostId(2)].into();
     let mut supervisor = Supervisor::new(policy.clone(), JobRecord::default(), hosts, NOW);
-    supervisor.begin(policy, &[TaskSpec { mode, followers: 1 }]);
+    supervisor.begin(policy, &[TaskSpec { mode, followers: 1, journal: false }]);
     published(&mut supervisor);
     let fence = supervisor.record().fence(TASK);
     supervisor.report(TASK, fence, Status { ready: true, ..Status::default() }, NOW);

@@ -111,7 +111,7 @@ fn shipped(log: &mut Log<Numbers>, to: ReplicaId) -> Append<Numbers> {
 
 #[test]
 fn a_successor_replaces_only_the_uncommitted_tail_and_shuts_out_the_old_primary() {
-    let mut a = Log::new(Entries::above(EntryIndex(0)), EntryIndex(0), [B, C]);
+    let mut a = Log::new(Entries::above(EntryIndex(0)), EntryIndex(0), [B, C], false);
     let (mut b, mut c) = (Follower::new(fence(1), false), Follower::new(fence(1), false));
     a.append(entry(1));
     let first = shipped(&mut a, B);
@@ -125,7 +125,7 @@ fn a_successor_replaces_only_the_uncommitted_tail_and_shuts_out_the_old_primary(
     a.append(entry(2));
     let late = shipped(&mut a, C);
     assert!(c.accept(fence(1), late.clone()));
-    let mut b = b.promote([C]);
+    let mut b = b.promote([C], false);
     assert!(!b.is_fenced());
     b.append(entry(20));
     assert!(c.accept(fence(2), shipped(&mut b, C)));

@@ -9,12 +9,14 @@ use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use standfast_replication::{Completed, Fence, Position};
 
+pub use crate::base::codec::Packet;
 use crate::base::error::{Result, fail, suggest};
 pub use crate::base::sync::Signal;
-use crate::dataflow::graph::Vertex;
+use crate::dataflow::graph::{Asked, Vertex};
 pub use crate::dataflow::graph::{Graph, Plan};
 pub use crate::dataflow::logic::Counters;
 use crate::dataflow::operator::Function;
+pub use crate::dataflow::question::{Errand, Fetched, Question, Read, Response, Wish};
 use crate::dataflow::shape::Role;
 #[cfg(feature = "cli")]
 pub use crate::driver::{Archive, Listed};
@@ -31,6 +33,7 @@ pub use crate::engine::replica::{
 pub use crate::engine::store::{
     Disk, Folder, Memory, Registry, SharedStore, Store, StoreFuture, verify,
 };
+pub use crate::engine::switchboard::{Asker, Switchboard, SwitchboardEffects};
 pub use crate::engine::task::{Pace, Rig};
 use crate::{
     AsyncCall, BatchId, Config, Data, Failure, Job, Part, Records, Recovery, Report, Running, Sink,
@@ -44,12 +47,15 @@ pub fn graph(job: Job) -> Graph {
 
 /// Starts `graph` on real threads, with `store` in place of the one that `config` names.
 pub async fn start(graph: Graph, config: Config, store: Option<Arc<dyn Store>>) -> Result<Running> {
-    Running::launch(Plan::new(Arc::new(graph), config)?, Vec::new(), store)?.started().await
+    Running::launch(Plan::new(Arc::new(graph), config)?, Vec::new(), Vec::new(), store)?
+        .started()
+        .await
 }
 
 /// Checks settings as far as that is possible without a job.
 pub fn check(config: &Config) -> Result<()> {
     config.check()?;
+    config.check_store()?;
     config.check_modes()
 }
 
@@ -64,21 +70,28 @@ pub fn report(tasks: impl Iterator<Item = Counters>) -> Report {
     Report { records_in, records_out, late, dead_letters, ..Report::default() }
 }
 
+/// To a suite, a reader is a sink like any other.
+fn plays(vertex: &Vertex, role: Role) -> bool {
+    Some(role) == if vertex.asked == Some(Asked::Output) { Some(Role::Sink) } else { vertex.role() }
+}
+
 impl Graph {
+    /// The names of all services.
+    pub fn services(&self) -> Vec<String> {
+        let services = self.vertices.iter().filter(|it| it.asked == Some(Asked::Requests));
+        services.map(|vertex| vertex.name.clone()).collect()
+    }
+
     fn vertex(&mut self, name: &str, role: Role) -> Result<&mut Vertex> {
         let nearest = suggest(name, self.names(role));
-        match self
-            .vertices
-            .iter_mut()
-            .find(|vertex| vertex.name == name && vertex.role() == Some(role))
-        {
+        match self.vertices.iter_mut().find(|vertex| vertex.name == name && plays(vertex, role)) {
             Some(vertex) => Ok(vertex),
             None => fail!(Graph, "the job has no {role:?} named `{name}`{nearest}"),
         }
     }
 
     fn names(&self, role: Role) -> Vec<String> {
-        let vertices = self.vertices.iter().filter(|vertex| vertex.role() == Some(role));
+        let vertices = self.vertices.iter().filter(|vertex| plays(vertex, role));
         vertices.map(|vertex| vertex.name.clone()).collect()
     }
 
@@ -158,6 +171,11 @@ pub fn recovery(
 /// Task `index` of `count`.
 pub fn part(index: usize, count: usize) -> Part {
     Part::new(index, count)
+}
+
+/// The first key group of that task.
+pub fn first_group(index: usize, count: usize) -> usize {
+    Part::new(index, count).groups().start
 }
 
 /// `value` after a trip through the stored form.

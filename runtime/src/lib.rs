@@ -32,6 +32,7 @@
 //!
 //! | To | see |
 //! |---|---|
+//! | answer requests, on any node | [`Job::service`], [`Service`], [`Handler`] |
 //! | transform records | [`Stream`], [`Keyed`], [`Operator`] |
 //! | work in event time | [`Watermarks`], [`Window`], [`Timer`] |
 //! | read and write | [`Source`], [`Sink`], [`CsvSource`], [`JsonLinesSource`], [`JsonLinesSink`] |
@@ -55,7 +56,7 @@ pub mod internal;
 #[cfg(feature = "actix")]
 pub use api::bridge;
 pub use api::builder::{Job, Keyed, SessionWindows, Stream, Windows};
-pub use api::handles::{Input, Output, SendError, SendErrorKind};
+pub use api::handles::{Ask, Input, Output, Reader, SendError, SendErrorKind, Service};
 pub use api::running::{Events, Faults, Handle, Running};
 pub use base::config::{Alignment, CatchUp, Cluster, Commit, Config, Mode, Placement, Poison, Tls};
 pub use base::data::{Data, Key, Part};
@@ -79,7 +80,7 @@ pub use dataflow::endpoint::{
 };
 pub use dataflow::flow::Watermarks;
 pub use dataflow::operator::{
-    AsyncCall, AsyncOptions, Context, Either, Expiry, Operator, Timer, Window, Windowed,
+    AsyncCall, AsyncOptions, Context, Either, Expiry, Handler, Operator, Timer, Window, Windowed,
 };
 pub use dataflow::state::{BroadcastState, Declare, ListState, ListView, MapState, MapView, State};
 pub use driver::monitor::{Health, Snapshot, TaskSnapshot, Wait};

@@ -16,6 +16,7 @@ pub(super) enum Outcome {
     /// For the coordinator of this number.
     Stored(u64, StoreReply),
     Node(NodeReply),
+    ClientsDone,
 }
 
 #[derive(Default)]
@@ -90,6 +91,11 @@ impl Calls {
     /// As under actix, a call on the blocking pool outlives whoever made it.
     pub(super) fn orphan(&mut self, owner: Address) {
         self.running.retain(|_, call| call.owner != owner || call.blocking);
+    }
+
+    /// Clients outlive the job's processes.
+    pub(super) fn clear_job(&mut self) {
+        self.running.retain(|_, call| call.owner == Address::Clients);
     }
 
     pub(super) fn clear(&mut self) {

@@ -9,6 +9,7 @@ use standfast::internal::{self, CoordinatorInput, NodeInput, Plan, ReplicaInput,
 use standfast_replication::{HostId, ReplicaId, TaskId, Time};
 
 use super::cluster::NodeStep;
+use super::desks::DeskStep;
 use super::network::Address;
 use super::{Remedy, Step, World};
 use crate::Scenario;
@@ -93,10 +94,10 @@ impl World<'_> {
         });
         // A job that cannot roll back would mostly just end, which shows little.
         let spares =
-            self.control.commits_early() && fault.task.is_none() && self.random.u8(..20) > 0;
+            self.control.plan.dreads_rollback() && fault.task.is_none() && self.random.u8(..20) > 0;
         let fatal = matches!(fault.kind, Kind::Kill | Kind::Panic | Kind::Suspect | Kind::LoseNode);
         let is_last = |task: &standfast_replication::TaskRecord| {
-            task.in_sync.is_empty() && !task.spec.mode.has_journal()
+            task.in_sync.is_empty() && !task.spec.has_journal()
         };
         let fit = suits.filter(|(task, it)| !(it.zombie || spares && fatal && is_last(task)));
         let fit: Vec<_> = fit.map(|(task, _)| task.primary.replica).collect();
@@ -252,7 +253,7 @@ impl World<'_> {
     }
 
     fn start_again(&mut self, fault: &Fault, host: HostId) -> Option<String> {
-        let exposed = self.control.commits_early() && !self.control.record.is_journaled();
+        let exposed = self.control.plan.dreads_rollback() && !self.control.record.is_journaled();
         if fault.kind == Kind::LoseEverything && exposed && self.random.u8(..20) > 0 {
             return None;
         }
@@ -338,7 +339,8 @@ impl World<'_> {
                 self.hand(id, ReplicaInput::Reconnected(None))
             }
             (Address::Supervisor, Address::Replica(id)) => {
-                self.tell(id, ReplicaInput::Record(self.control.record.clone()))
+                self.tell(id, ReplicaInput::Record(self.control.record.clone()));
+                self.step_desk(None, DeskStep::AskAgain(vec![id]));
             }
             _ => {}
         }

@@ -5,6 +5,7 @@
 
 mod calls;
 mod cluster;
+mod desks;
 mod disk;
 mod faults;
 mod invariants;
@@ -19,11 +20,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use standfast::internal::{self, CoordinatorInput, Graph, NodeInput, ReplicaInput};
+use standfast::internal::{self, CoordinatorInput, Graph, NodeInput, ReplicaInput, Response};
 use standfast_replication::{BrokenInvariant, HostId, ReplicaId, Time};
 
 use self::calls::{Calls, Outcome};
 use self::cluster::{NodeStep, Nodes};
+use self::desks::{DeskStep, Desks};
 use self::disk::SimDisk;
 use self::faults::Director;
 use self::invariants::Invariants;
@@ -31,6 +33,7 @@ use self::network::{Address, Link, Network};
 use self::replicas::Occupant;
 use self::supervisor::Control;
 pub(crate) use self::supervisor::{NOT_DETERMINISTIC, is_rightful_refusal};
+use crate::office::Office;
 use crate::scenario::Kind;
 use crate::suite::{Chaos, Run};
 use crate::weather::Weather;
@@ -45,6 +48,7 @@ const MOST_STEPS: u64 = 5_000_000;
 enum Parcel {
     Replica(ReplicaInput),
     Supervisor(CoordinatorInput),
+    Response(Option<HostId>, Response),
 }
 
 enum Step {
@@ -56,6 +60,9 @@ enum Step {
     Poll(u64),
     /// The supervisor notices something.
     Notice(CoordinatorInput),
+    /// A deadline of a process's switchboard.
+    Desk(Option<HostId>),
+    EndServices,
     Strike(usize),
     Remedy(Remedy),
 }
@@ -92,6 +99,7 @@ struct World<'a> {
     replicas: BTreeMap<ReplicaId, Occupant>,
     control: Control,
     nodes: Nodes,
+    desks: Desks,
     network: Network,
     calls: Calls,
     disk: SimDisk,
@@ -123,6 +131,10 @@ pub(crate) fn run(suite: &Chaos, scenario: &Scenario) -> Result<Run, Violation> 
         nodes: Nodes::new(
             scenario.cluster.and_then(|it| it.failure_timeout).unwrap_or(suite.failure_timeout),
         ),
+        desks: Desks::new(
+            Office::new(subject.weather.clone()),
+            [graph.services(), suite.pushed.clone()].concat(),
+        ),
         director: Director::new(scenario),
         network: Network::new(&mut random),
         stride: [1, 4, 64][random.usize(..3)],
@@ -153,7 +165,10 @@ pub(crate) fn run(suite: &Chaos, scenario: &Scenario) -> Result<Run, Violation> 
             Err(panic) => resume_unwind(panic),
         }
     });
-    let outputs = match end {
+    let finished = matches!(end, End::Finished);
+    let judged = world.desks.judges.drain(..).try_for_each(|judge| judge(finished));
+    // What clients saw says more than a job that never finishes does.
+    let outputs = match judged.map_or_else(End::Broken, |()| end) {
         End::Finished => subject.outputs(Some(world.control.report())),
         End::Refused => subject.outputs(None),
         End::Broken(message) => Err(message),
@@ -166,6 +181,7 @@ pub(crate) fn run(suite: &Chaos, scenario: &Scenario) -> Result<Run, Violation> 
 impl World<'_> {
     async fn run(&mut self) -> End {
         let origin = tokio::time::Instant::now();
+        self.start_clients();
         self.start();
         // A cluster takes a while to form, so there the faults count from its first job record.
         if self.control.cluster.is_none() {
@@ -176,6 +192,7 @@ impl World<'_> {
             for call in self.calls.take_woken() {
                 self.soon(100, Step::Poll(call));
             }
+            self.take_orders();
             self.watch_weather();
             if let Some(end) = self.end.take() {
                 return self.verify(end).await;
@@ -235,7 +252,12 @@ impl World<'_> {
             Step::Arrive(_, _, Parcel::Supervisor(input)) | Step::Notice(input) => {
                 self.tell_coordinator(Some(input))
             }
+            Step::Arrive(_, _, Parcel::Response(process, response)) => {
+                self.tell_desk(process, DeskStep::Hear(response))
+            }
             Step::Arrive(..) => {}
+            Step::Desk(process) => self.tell_desk(process, DeskStep::Alarm),
+            Step::EndServices => self.end_services(),
             Step::Node(host, step) => self.step_node(host, step),
             Step::Work(replica) => self.work(replica),
             Step::Alarm(Address::Replica(replica)) => self.wake(replica),
@@ -258,6 +280,7 @@ impl World<'_> {
             (Some(Outcome::Node(reply)), Address::Node(host)) => {
                 self.step_node(host, NodeStep::Input(Box::new(NodeInput::Reply(reply))))
             }
+            (Some(Outcome::ClientsDone), _) => self.end_services(),
             (Some(Outcome::Stored(number, stored)), _) if number == self.control.number => {
                 self.tell_coordinator(Some(CoordinatorInput::Reply(stored)));
             }

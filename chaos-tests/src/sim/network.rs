@@ -12,6 +12,7 @@ pub(super) enum Address {
     Supervisor,
     Replica(ReplicaId),
     Node(HostId),
+    Clients,
 }
 
 pub(super) type Link = (Address, Address);

@@ -42,7 +42,7 @@ impl World<'_> {
         let until = match node {
             Address::Replica(id) => self.replicas.get(&id)?.frozen.as_ref()?.0,
             Address::Node(host) => self.nodes.frozen_until(host)?,
-            Address::Supervisor => return None,
+            Address::Supervisor | Address::Clients => return None,
         };
         Some(until + Duration::from_micros(1))
     }
@@ -125,6 +125,7 @@ impl World<'_> {
             }
             self.post(id, to, envelope);
         }
+        effects.responses.into_iter().for_each(|(process, it)| self.respond(id, process, it));
         for envelope in effects.notifications {
             if matches!(envelope.body, Notification::Snapshot(..)) {
                 self.audit(id);

@@ -8,10 +8,11 @@ use standfast::internal::{
     self, Coordinator, CoordinatorEffect, CoordinatorInput, Counters, Deployment, Folder, Graph,
     Mandate, Plan, ReplicaInput,
 };
-use standfast::{Commit, Error, Event, Report};
+use standfast::{Error, Event, Report};
 use standfast_replication::{Fence, Generation, HostId, JobRecord, ReplicaId, TaskId, Time};
 
 use super::calls::Outcome;
+use super::desks::DeskStep;
 use super::network::Address;
 use super::{End, Parcel, Remedy, Step, World};
 use crate::scenario::{Kind, Moment, Nodes};
@@ -19,9 +20,10 @@ use crate::{Chaos, Scenario};
 
 pub(crate) const NOT_DETERMINISTIC: &str = "is not deterministic: a replica with the same input";
 
-/// Whether the job ended because it would otherwise have had to repeat output.
+/// Whether the job ended because it would otherwise have had to repeat output, or take answers back.
 pub(crate) fn is_rightful_refusal(error: &Error) -> bool {
-    error.to_string().contains("repeat or contradict published output")
+    let at_stake = ["repeat or contradict published output", "take back answers that were given"];
+    at_stake.iter().any(|it| error.to_string().contains(it))
 }
 
 pub(super) struct Control {
@@ -95,10 +97,6 @@ impl Control {
         self.snapshots == self.record.tasks.len()
     }
 
-    pub(super) fn commits_early(&self) -> bool {
-        self.plan.commit() == Commit::Replicated
-    }
-
     pub(super) fn is_running(&self) -> bool {
         self.coordinator.is_some() || self.cluster.is_some()
     }
@@ -132,6 +130,7 @@ impl World<'_> {
     /// Starts the job from its store, or takes it over if any of it is still running.
     pub(super) fn start_coordinator(&mut self) {
         self.control.lose();
+        self.open_desk(None);
         let writer = self.random.u64(..);
         let store = Arc::new(Folder::new(self.disk.clone(), writer));
         let mandate = self.control.shared.then(|| self.mandate());
@@ -167,7 +166,8 @@ impl World<'_> {
         self.control.started.clear();
         self.control.live_hosts.clear();
 
-        self.calls.clear();
+        self.calls.clear_job();
+        self.desks.close(None);
         // The next process may give its replicas the same ids.
         let is_about_them = |step: &Step| {
             matches!(
@@ -228,6 +228,7 @@ impl World<'_> {
     }
 
     fn publish(&mut self, record: Arc<JobRecord>, deployment: Arc<Deployment>) {
+        self.step_desk(None, DeskStep::Record(record.clone(), deployment.plan.clone()));
         self.pass_record(&record, |_| true, Self::tell);
         self.adopt(&record, &deployment, |_| true);
         self.observe(record);

@@ -4,6 +4,7 @@
 //! passed. So the output alone says whether all of it came from one unbroken history.
 
 mod model;
+mod service;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -90,7 +91,14 @@ struct Blueprint {
 }
 
 /// The suite for the workload of `seed`.
-pub(crate) fn suite(seed: u64) -> Chaos {
+pub(crate) fn suite(seed: u64, has_clients: bool) -> Chaos {
+    let mut suite = if has_clients { service::suite(seed) } else { pipeline(seed) };
+    (suite.checks_partial_output, suite.patience) = (true, Duration::from_secs(8));
+    suite.failure_timeout = Duration::from_millis(20);
+    suite
+}
+
+fn pipeline(seed: u64) -> Chaos {
     let blueprint = Arc::new(Blueprint::new(seed));
     let (for_job, for_check) = (blueprint.clone(), blueprint.clone());
     let fuse = blueprint.fuse;
@@ -98,8 +106,6 @@ pub(crate) fn suite(seed: u64) -> Chaos {
         .configure(move |config| config.poison(Poison::DeadLetter).fuse(fuse))
         .check(move |outputs| model::check(&for_check, outputs))
         .picky_sink("end", blueprint.poison.then_some(refusal as _));
-    (suite.checks_partial_output, suite.patience) = (true, Duration::from_secs(8));
-    suite.failure_timeout = Duration::from_millis(20);
     for (number, records) in blueprint.sources.iter().enumerate() {
         suite = suite.source(&format!("source{number}"), records.clone());
     }

@@ -129,12 +129,12 @@ impl Supervisor {
         let record = &mut self.record.tasks[task.0];
         record.in_sync.sort_by_key(|seat| self.leaving.contains(&seat.host));
         record.guarded |= alerts;
-        let successor = if record.spec.mode.has_journal() {
-            self.seat(&[], true)
-        } else if record.in_sync.is_empty() {
-            return self.roll_back(task, cause);
-        } else {
+        let successor = if !record.in_sync.is_empty() {
             record.in_sync.remove(0)
+        } else if record.spec.has_journal() {
+            self.seat(&[], true)
+        } else {
+            return self.roll_back(task, cause);
         };
         self.install(task, successor);
         // A keeper must load the checkpoint that is being named: a neighbour that fails a moment

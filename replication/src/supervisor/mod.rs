@@ -181,6 +181,7 @@ impl Supervisor {
     /// Carries on the generation of a dead process: each task takes up its journal.
     pub fn resume(&mut self) {
         for task in 0..self.record.tasks.len() {
+            self.record.tasks[task].in_sync.clear();
             let seat = self.seat(&[], true);
             self.install(TaskId(task), seat);
         }

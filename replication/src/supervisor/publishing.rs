@@ -48,10 +48,10 @@ impl Supervisor {
     }
 
     pub(super) fn change(&mut self) {
-        let mut modes = self.record.tasks.iter().map(|task| task.spec.mode);
+        let has_journal = self.record.tasks.iter().any(|task| task.spec.has_journal());
         self.arranged = false;
         self.publishing.unpublished = true;
-        self.publishing.unsaved |= self.policy.shared || modes.any(|mode| mode.has_journal());
+        self.publishing.unsaved |= self.policy.shared || has_journal;
     }
 
     pub(super) fn change_durably(&mut self) {

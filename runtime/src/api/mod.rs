@@ -4,4 +4,6 @@
 pub mod bridge;
 pub(crate) mod builder;
 pub(crate) mod handles;
+mod line;
+mod reads;
 pub(crate) mod running;

@@ -8,23 +8,33 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use futures::channel::oneshot;
-use futures::future::Shared;
+use futures::future::{BoxFuture, Shared, join_all};
 use futures::stream::BoxStream;
 use futures::{FutureExt, StreamExt};
 use standfast_replication::Intent;
 use tokio::sync::{broadcast, mpsc};
 
-use crate::base::codec::Packet;
 use crate::base::config::Config;
-use crate::base::data::{Data, Key, key_group};
-use crate::base::error::{Error, Result};
+use crate::base::data::Data;
+use crate::base::error::{Error, Result, fail};
 use crate::base::event::{Checkpoint, Event, Report, TaskName};
 use crate::dataflow::endpoint::JobGuarantee;
 use crate::dataflow::graph::Plan;
 use crate::driver::monitor::{Board, Snapshot};
-use crate::driver::{self, Command, Hook, Launched, Thread};
+use crate::driver::{self, Command, Desk, Hook, Launched, Thread};
 use crate::engine::coordinator::{CoordinatorInput, Fault, Request};
 use crate::engine::store::Store;
+
+/// An input, as a node of a cluster sees it: what was pushed here has to get to its task.
+pub(crate) trait Feeder: Send + Sync {
+    fn feed(self: Arc<Self>, desk: Arc<Desk>) -> BoxFuture<'static, ()>;
+
+    /// Takes no more records, and waits until the task has those that it took.
+    fn flush(self: Arc<Self>) -> BoxFuture<'static, ()>;
+
+    /// Its name, and how many records the task is not known to have.
+    fn unacknowledged(&self) -> (&str, u64);
+}
 
 /// A job that has started. It also has the methods of [`Handle`].
 ///
@@ -41,11 +51,15 @@ impl Running {
     pub(crate) fn launch(
         plan: Plan,
         hooks: Vec<Hook>,
+        mut feeders: Vec<Arc<dyn Feeder>>,
         store: Option<Arc<dyn Store>>,
     ) -> Result<Self> {
-        let Launched { commands, events, board, started, outcome, thread } =
+        feeders.retain(|_| plan.config.clustered().is_some());
+        plan.graph.ports.iter().for_each(|port| port.configure(&plan.config));
+        let Launched { commands, events, board, desk, started, outcome, thread } =
             driver::launch(plan, hooks, store)?;
-        let handle = Handle(Arc::new(Links { commands, events, board }));
+        feeders.iter().for_each(|feeder| desk.spawn(feeder.clone().feed(desk.clone())));
+        let handle = Handle(Arc::new(Links { commands, events, board, desk, feeders }));
         Ok(Self { handle, started, outcome: outcome.shared(), thread: Some(thread) })
     }
 
@@ -84,9 +98,17 @@ impl Running {
     /// ```
     ///
     /// # Errors
-    /// The one that ended the job, each time it is asked.
+    /// The one that ended the job, each time it is asked. In a cluster it is also an error if
+    /// records that were pushed on this node were never acknowledged.
     pub async fn wait(&self) -> Result<Report> {
         self.outcome.clone().await.unwrap_or_else(|_| Err(Error::stopped()))?;
+        let mut inputs = self.handle.0.feeders.iter().map(|feeder| feeder.unacknowledged());
+        if let Some((name, count)) = inputs.find(|(_, count)| *count > 0) {
+            fail!(
+                Stopped,
+                "the job ended here before `{name}` had acknowledged {count} pushed records"
+            );
+        }
         Ok(self.report())
     }
 
@@ -136,6 +158,8 @@ struct Links {
     commands: mpsc::UnboundedSender<Command>,
     events: broadcast::Receiver<Event>,
     board: Arc<Board>,
+    desk: Arc<Desk>,
+    feeders: Vec<Arc<dyn Feeder>>,
 }
 
 /// Watches and steers a running job. It does not keep the job alive.
@@ -174,23 +198,35 @@ impl Handle {
     }
 
     async fn ask<T: Data>(&self, request: Request) -> Result<T> {
-        self.fetch(request).await?.get().cloned()
-    }
-
-    async fn fetch(&self, request: Request) -> Result<Packet> {
         let (responder, response) = oneshot::channel();
         self.tell(Command::Coordinator(CoordinatorInput::Request(request, responder)));
-        response.await.unwrap_or_else(|_| Err(Error::stopped()))
+        response.await.unwrap_or_else(|_| Err(Error::stopped()))?.get().cloned()
     }
 
     /// Begins what [`Running::stop`] does. [`Running::wait`] then gives the outcome.
     pub fn request_stop(&self) {
-        self.tell(Command::Stop(Intent::Leave));
+        self.stop_when_flushed(Intent::Leave);
     }
 
     /// As [`Self::request_stop`], but in a cluster the job stops on all nodes.
     pub fn request_stop_everywhere(&self) {
-        self.tell(Command::Stop(Intent::StopAll));
+        self.stop_when_flushed(Intent::StopAll);
+    }
+
+    fn stop_when_flushed(&self, intent: Intent) {
+        if self.0.feeders.is_empty() {
+            return self.tell(Command::Stop(intent));
+        }
+        let flushed = join_all(self.0.feeders.iter().cloned().map(Feeder::flush));
+        let (handle, limit) = (self.clone(), self.0.desk.timeout());
+        self.0.desk.spawn(async move {
+            let _ = tokio::time::timeout(limit, flushed).await;
+            handle.tell(Command::Stop(intent));
+        });
+    }
+
+    pub(super) fn desk(&self) -> &Desk {
+        &self.0.desk
     }
 
     /// What the job has done so far.
@@ -247,17 +283,6 @@ impl Handle {
     /// Hands a task over to its standby. It fails if the task has no successor at hand.
     pub async fn switch_over(&self, task: impl Into<TaskName>) -> Result<()> {
         self.inject(Fault::Switchover, task.into()).await
-    }
-
-    /// The state that a keyed operator has for `key`. `K` and `S` must be its key and state types.
-    ///
-    /// The answer is one that no failover can undo, though a rollback can. A query that meets a
-    /// failover is asked again.
-    pub async fn query<K: Key, S: Data>(&self, operator: &str, key: K) -> Result<Option<S>> {
-        let (group, key) = (key_group(&key), Packet::new(key));
-        let found = self.fetch(Request::Query(operator.to_owned(), group, key)).await?;
-        let wrong_type = |error: Error| error.within("wrong type of state").in_operator(operator);
-        found.first().map_err(wrong_type)
     }
 
     /// Ways to break the job on purpose.

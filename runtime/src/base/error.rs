@@ -33,10 +33,14 @@ pub enum ErrorKind {
     Request,
     /// The job has stopped.
     Stopped,
-    /// A deadline passed.
+    /// A deadline passed. If it was a request's, that may or may not have had its effect.
     Timeout,
     /// The operating system refused a resource, such as a thread, or this library has a bug.
     System,
+    /// A request key was used before, with another message.
+    Conflict,
+    /// A queue is full. The request had no effect.
+    Busy,
 }
 
 /// Why a job did not start, or did not go on, or refused a request.

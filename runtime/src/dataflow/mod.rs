@@ -7,6 +7,7 @@ pub(crate) mod flow;
 pub(crate) mod graph;
 pub(crate) mod logic;
 pub(crate) mod operator;
+pub(crate) mod question;
 pub(crate) mod shape;
 pub(crate) mod signature;
 pub(crate) mod state;

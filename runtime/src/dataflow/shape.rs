@@ -66,9 +66,29 @@ pub struct Shape {
     pub(crate) operators: Vec<OperatorShape>,
     pub(crate) commit: Commit,
     pub(crate) fuse: bool,
+    /// Whether tasks have a journal beside their standbys.
+    #[serde(default)]
+    pub(crate) journal: bool,
+    /// Whether the job answers requests or acknowledges pushes, which no source could repeat.
+    #[serde(default)]
+    pub(crate) answers: bool,
 }
 
 impl Shape {
+    /// Whether journals hold all that every task does, so that the job never rolls back.
+    pub(crate) fn is_journaled(&self) -> bool {
+        self.journal || self.operators.iter().all(|it| it.mode.protocol().has_journal())
+    }
+
+    /// What going back to a checkpoint could take back, for a message.
+    pub(crate) fn at_stake(&self) -> Option<&'static str> {
+        match (self.answers, self.commit) {
+            (true, _) => Some("take back answers that were given"),
+            (_, Commit::Replicated) => Some("repeat or contradict published output"),
+            _ => None,
+        }
+    }
+
     pub(crate) fn find(&self, name: &str) -> Option<usize> {
         self.operators.iter().position(|operator| operator.name == name)
     }
@@ -179,7 +199,11 @@ impl Layout {
     pub(crate) fn specs(&self, shape: &Shape) -> Vec<TaskSpec> {
         let spec = |task: &TaskLayout| {
             let operator = &shape.operators[task.operator];
-            TaskSpec { mode: operator.mode.protocol(), followers: operator.standbys }
+            TaskSpec {
+                mode: operator.mode.protocol(),
+                followers: operator.standbys,
+                journal: shape.journal,
+            }
         };
         self.tasks.iter().map(spec).collect()
     }

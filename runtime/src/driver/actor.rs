@@ -35,7 +35,7 @@ const PIECE_ROWS: usize = 1024;
 /// replica sends meanwhile within the process is urgent. Only so often: among quick records each
 /// interruption makes smaller batches, and those make more interruptions.
 const MOST_HURRIED: usize = 32;
-/// So that a flood of queries cannot stop the records.
+/// So that a flood of urgent messages cannot stop the records.
 const MOST_PUT_OFF: usize = 8;
 
 /// What the replicas on one thread share.
@@ -77,8 +77,11 @@ impl Address {
 
     /// With `hurried`, it is urgent whatever it is.
     pub(super) fn deliver_hurried(&self, input: ReplicaInput, hurried: bool) {
-        let urgent =
-            hurried || !matches!(&input, ReplicaInput::Message(it) if !it.body.is_urgent());
+        let urgent = hurried
+            || match &input {
+                ReplicaInput::Message(envelope) => envelope.body.is_urgent(),
+                input => !matches!(input, ReplicaInput::Question(_)),
+            };
         self.addr.do_send(Deliver(input, urgent.then(|| self.signal.raise())));
     }
 
@@ -160,6 +163,7 @@ impl ReplicaActor {
             calls.extend(effects.calls.drain(..).map(|call| shared.start(call)));
             self.hurried += usize::from(hurried && !effects.messages.is_empty());
             effects.messages.drain(..).for_each(|(to, it)| shared.send(to, it, hurried));
+            shared.respond(&mut effects.responses);
             effects
                 .notifications
                 .drain(..)

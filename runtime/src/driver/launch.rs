@@ -11,7 +11,7 @@ use super::events::{EventBus, Hook};
 use super::main_thread::MainThread;
 use super::pool::WorkerPool;
 use super::threads::{Thread, UnstartedRuntime};
-use super::{Clock, Command, Shared, solo, store};
+use super::{Clock, Command, Desk, Shared, solo, store};
 use crate::base::error::{ErrorKind, Result, contain, fail};
 use crate::base::event::Event;
 use crate::dataflow::graph::Plan;
@@ -23,6 +23,7 @@ pub(crate) struct Launched {
     pub(crate) commands: mpsc::UnboundedSender<Command>,
     pub(crate) events: broadcast::Receiver<Event>,
     pub(crate) board: Arc<Board>,
+    pub(crate) desk: Arc<Desk>,
     /// Cancelled if the job ends without having started.
     pub(crate) started: oneshot::Receiver<()>,
     /// Answered once all other threads have ended, and the store is let go.
@@ -38,14 +39,7 @@ async fn run(main: &mut MainThread, store: Arc<dyn Store>) -> Result<()> {
     solo::run(main, store).await
 }
 
-fn check_fit(Plan { graph, config, .. }: &Plan) -> Result<()> {
-    if config.clustered().is_some() && graph.pushed {
-        fail!(
-            Graph,
-            "`Job::input` cannot be used in a cluster: what is pushed exists on one node only, \
-                 so its task could not move; read from a source that every node can reach"
-        );
-    }
+fn check_fit(Plan { config, .. }: &Plan) -> Result<()> {
     if config.clustered().is_some() && !cfg!(feature = "cluster") {
         fail!(
             Config,
@@ -65,13 +59,17 @@ pub(crate) fn launch(
     store: Option<Arc<dyn Store>>,
 ) -> Result<Launched> {
     check_fit(&plan)?;
+    if store.is_none() {
+        plan.config.check_store()?;
+    }
     let (plan, clock) = (Arc::new(plan), Clock::new());
     let board = Arc::new(Board::new(plan.clone(), clock.now()));
     #[cfg(feature = "monitor")]
     let server = super::server::Server::start(plan.config.monitor.as_deref(), &board)?;
     let runtime = UnstartedRuntime::new("standfast-store")?;
     let (commands, queue) = mpsc::unbounded_channel();
-    let shared = Arc::new(Shared {
+    let shared = Arc::new_cyclic(|shared| Shared {
+        desk: Arc::new(Desk::new(&plan, shared.clone())),
         clock,
         addresses: DashMap::new(),
         board: board.clone(),
@@ -80,6 +78,8 @@ pub(crate) fn launch(
         #[cfg(feature = "cluster")]
         mesh: Default::default(),
     });
+    let desk = shared.desk.clone();
+    desk.spawn(desk.clone().keep_time());
     let bus = EventBus::new(hooks, board.clone())?;
     let events = bus.sender.subscribe();
     let ((start, started), (end, outcome)) = (oneshot::channel(), oneshot::channel());
@@ -105,6 +105,7 @@ pub(crate) fn launch(
         }
         let MainThread { workers, bus, queue, shared, .. } = main;
         drop(queue);
+        shared.desk.close(outcome.as_ref().err());
         let patience =
             plan.config.hang_timeout.clamp(Duration::from_secs(5), Duration::from_secs(60));
         workers.shut_down(Instant::now() + patience);
@@ -117,5 +118,5 @@ pub(crate) fn launch(
         bus.close().into_iter().for_each(|hooks| hooks.join(Instant::now() + patience));
         let _ = end.send(outcome);
     })?;
-    Ok(Launched { commands, events, board, started, outcome, thread })
+    Ok(Launched { commands, events, board, desk, started, outcome, thread })
 }

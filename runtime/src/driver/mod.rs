@@ -6,6 +6,7 @@
 mod actor;
 #[cfg(feature = "cluster")]
 mod cluster;
+mod desk;
 mod events;
 mod launch;
 mod main_thread;
@@ -24,15 +25,17 @@ use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
 use dashmap::DashMap;
 use futures::future::BoxFuture;
-use standfast_replication::{Intent, ReplicaId, Time};
+use standfast_replication::{HostId, Intent, ReplicaId, Time};
 use tokio::sync::mpsc;
 
 use self::actor::Address;
+pub(crate) use self::desk::{Desk, Patience};
 pub(crate) use self::events::{Hook, next as next_event};
 pub(crate) use self::launch::{Launched, launch};
 #[cfg(feature = "cli")]
 pub use self::store::{Archive, Listed};
 pub(crate) use self::threads::Thread;
+use crate::dataflow::question::{Question, Response};
 use crate::driver::monitor::Board;
 use crate::engine::coordinator::CoordinatorInput;
 use crate::engine::replica::{Call, Envelope, Message, ReplicaInput};
@@ -56,6 +59,7 @@ struct Shared {
     #[cfg(feature = "cluster")]
     mesh: cluster::Mesh,
     board: Arc<Board>,
+    desk: Arc<Desk>,
     /// Unbounded in form only: a replica speaks when its status changes, and a caller then waits.
     supervisor: mpsc::UnboundedSender<Command>,
     blocking: tokio::runtime::Handle,
@@ -88,6 +92,28 @@ impl Shared {
                 fence,
                 body,
             }));
+        }
+    }
+
+    fn ask(&self, to: ReplicaId, question: Question) {
+        if let Some(address) = self.addresses.get(&to) {
+            return address.deliver(ReplicaInput::Question(question));
+        }
+        #[cfg(feature = "cluster")]
+        if let Err(refusal) = self.mesh.ask(to, question) {
+            self.desk.hear([refusal]);
+        }
+    }
+
+    /// Sends each node its answers together.
+    fn respond(&self, responses: &mut Vec<(Option<HostId>, Response)>) {
+        while let Some(&(host, _)) = responses.first() {
+            let theirs = responses.extract_if(.., |(to, _)| *to == host).map(|(_, it)| it);
+            match host {
+                #[cfg(feature = "cluster")]
+                Some(host) if !self.mesh.is_me(host) => self.mesh.respond(host, theirs.collect()),
+                _ => self.desk.hear(theirs),
+            }
         }
     }
 

@@ -77,10 +77,7 @@ impl WorkerPool {
         let named: BTreeSet<_> = record.seats().map(|(_, seat)| seat.replica).collect();
         let gone = self.hosted.extract_if(.., |replica, _| !named.contains(replica));
         gone.for_each(|(replica, _)| self.shared.kill(replica));
-        self.shared
-            .addresses
-            .iter()
-            .for_each(|it| it.deliver(ReplicaInput::Record(record.clone())));
+
         self.shared.board.show(record.clone(), deployment.plan.clone());
 
         // Replicas start only once all of them can be reached, so that no greeting is lost.
@@ -99,6 +96,11 @@ impl WorkerPool {
             starts.extend(worker.map(|it| (thread, it.admit(replica, &self.shared))));
         }
 
+        self.shared.desk.take_record(record.clone(), deployment.plan.clone(), node);
+        self.shared
+            .addresses
+            .iter()
+            .for_each(|it| it.deliver(ReplicaInput::Record(record.clone())));
         starts.into_iter().for_each(|(thread, start)| start(&self.workers[&thread]));
     }
 

@@ -7,4 +7,5 @@ pub(crate) mod coordinator;
 pub(crate) mod node;
 pub(crate) mod replica;
 pub(crate) mod store;
+pub(crate) mod switchboard;
 pub(crate) mod task;

@@ -57,7 +57,7 @@ impl World<'_> {
 
     /// Without a link it is lost.
     pub(in crate::sim) fn send_afar(&mut self, from: HostId, to: HostId, message: NodeMessage) {
-        let bulk = matches!(&message, NodeMessage::Message(_, it) if it.body.is_bulk());
+        let bulk = message.is_bulk();
         if let Some(&link) = self.nodes.links.used.get(&(from, to)) {
             self.carry((from, to), bulk, NodeInput::Heard(from, link, Box::new(message)));
         }

@@ -19,6 +19,7 @@ use standfast_replication::{Generation, HostId, JobRecord, ReplicaId, Time};
 
 use self::links::Links;
 use super::calls::Outcome;
+use super::desks::DeskStep;
 use super::network::Address;
 use super::{Step, World};
 
@@ -30,6 +31,7 @@ pub(super) enum NodeStep {
     /// It renews its lease.
     Attend,
     Dial(HostId),
+    Desk(Box<DeskStep>),
     Thaw,
 }
 
@@ -79,6 +81,11 @@ impl Nodes {
     }
 }
 
+/// Whether a node's links deliver it without the node.
+fn is_for_the_driver(message: &NodeMessage) -> bool {
+    message.is_bulk() || matches!(message, NodeMessage::Message(..))
+}
+
 impl World<'_> {
     /// Whether so many nodes could be lost, and the rest still stop the job. None joins a job that
     /// is being stopped, and `min_in_sync` may need a standby for the last checkpoint.
@@ -117,6 +124,7 @@ impl World<'_> {
             generation: Generation::default(),
         };
         self.nodes.running.insert(host, process);
+        self.open_desk(Some(host));
         self.soon(500, Step::Node(host, NodeStep::Attend));
     }
 
@@ -138,6 +146,7 @@ impl World<'_> {
     /// Ends a node with all on it. Its links close after `delay`.
     fn remove_node(&mut self, host: HostId, delay: Duration) {
         self.nodes.running.remove(&host);
+        self.desks.close(Some(host));
         let replicas = self.replicas.iter().filter(|(_, it)| it.host == host).map(|(&id, _)| id);
         replicas.collect::<Vec<_>>().into_iter().for_each(|id| self.remove(id));
         for (link, other) in self.nodes.links.of(host) {
@@ -177,10 +186,18 @@ impl World<'_> {
             (step, Some((_, waiting))) => waiting.push(step),
             (NodeStep::Input(input), None) if !self.nodes.links.admits(host, &input) => {}
             (NodeStep::Input(input), None) => match *input {
-                NodeInput::Heard(_, _, message) if matches!(*message, NodeMessage::Message(..)) => {
-                    let NodeMessage::Message(to, envelope) = *message else { return };
-                    self.hand(to, ReplicaInput::Message(envelope));
-                }
+                NodeInput::Heard(_, _, message) if is_for_the_driver(&message) => match *message {
+                    NodeMessage::Message(to, envelope) => {
+                        self.hand(to, ReplicaInput::Message(envelope))
+                    }
+                    NodeMessage::Question(to, question) => {
+                        self.hand(to, ReplicaInput::Question(question))
+                    }
+                    NodeMessage::Responses(all) => all
+                        .into_iter()
+                        .for_each(|it| self.step_desk(Some(host), DeskStep::Hear(it))),
+                    _ => {}
+                },
                 input => {
                     process.leaving |= matches!(input, NodeInput::Stop(_));
                     let effects = process.node.handle(input, now);
@@ -209,6 +226,7 @@ impl World<'_> {
                 self.step_node(host, NodeStep::Input(Box::new(NodeInput::Members(members))));
                 self.at(self.now + lease / 8, Step::Node(host, NodeStep::Attend));
             }
+            (NodeStep::Desk(step), None) => self.step_desk(Some(host), *step),
             (NodeStep::Dial(to), None) => self.dial(host, to),
         }
     }
@@ -229,6 +247,9 @@ impl World<'_> {
                     self.apply(host, &record, &deployment);
                 }
                 NodeEffect::Deliver(to, input) => self.hand(to, input),
+                NodeEffect::AskAgain(replicas) => {
+                    self.step_desk(Some(host), DeskStep::AskAgain(replicas))
+                }
                 NodeEffect::Kill(replica) => self.dismiss(replica),
                 NodeEffect::Call(call) => {
                     let future = Box::pin(async { Outcome::Node(call.future.await) });
@@ -248,6 +269,7 @@ impl World<'_> {
 
     fn apply(&mut self, host: HostId, record: &Arc<JobRecord>, deployment: &Arc<Deployment>) {
         self.nodes.homes.extend(record.seats().map(|(_, seat)| (seat.replica, seat.host)));
+        self.step_desk(Some(host), DeskStep::Record(record.clone(), deployment.plan.clone()));
         self.pass_record(record, |it| it == host, Self::hand);
         self.adopt(record, deployment, |it| it == host);
         if record.supersedes(&self.control.record) {

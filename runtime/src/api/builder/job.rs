@@ -1,21 +1,25 @@
 //! A job that is being built.
 
 use std::fmt;
+use std::marker::PhantomData;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::operators::add_service;
 use super::{Draft, Stream};
-use crate::api::handles::Input;
-use crate::api::running::Running;
+use crate::api::handles::{Input, Service};
+use crate::api::running::{Feeder, Running};
 use crate::base::codec;
 use crate::base::config::Config;
-use crate::base::data::Data;
+use crate::base::data::{Data, Key};
 use crate::base::error::Result;
 use crate::base::event::{DeadLetter, Event};
 use crate::dataflow::endpoint::Source;
 use crate::dataflow::graph::{Graph, Plan, Vertex, VertexKind, Wire};
+use crate::dataflow::operator::{Answering, Handler};
 use crate::dataflow::shape::Role;
+use crate::dataflow::state::State;
 use crate::driver::Hook;
 
 /// A pipeline, before it starts.
@@ -35,6 +39,7 @@ use crate::driver::Hook;
 pub struct Job {
     draft: Draft,
     hooks: Mutex<Vec<Hook>>,
+    feeders: Mutex<Vec<Arc<dyn Feeder>>>,
 }
 
 impl Job {
@@ -42,7 +47,7 @@ impl Job {
     pub fn new(name: &str) -> Self {
         let draft = Draft::default();
         name.clone_into(&mut draft.0.lock().name);
-        Self { draft, hooks: Mutex::default() }
+        Self { draft, hooks: Mutex::default(), feeders: Mutex::default() }
     }
 
     /// A stream of what `source` gives.
@@ -54,12 +59,34 @@ impl Job {
 
     /// A handle for pushing records in, and the stream of those records.
     pub fn input<T: Data>(&self, name: &str) -> (Input<T>, Stream<T>) {
-        let (input, pushed) = Input::new();
-        let mut graph = self.draft.0.lock();
-        graph.ports.push(pushed.clone());
-        graph.pushed = true;
-        drop(graph);
-        (input, self.source(name, pushed))
+        let (input, pushed) = Input::new(name, self.draft.1.clone());
+        self.draft.0.lock().ports.push(pushed.clone());
+        self.feeders.lock().push(pushed.clone());
+        (input, self.draft.add(Vertex::pushed(name, pushed), false))
+    }
+
+    /// A keyed operator that answers each message with what `function` returns, given the state
+    /// of the message's key. See [`Service`] for an example.
+    ///
+    /// The stream has each new answer with its key. It may be left unused. A job with a service
+    /// runs until it is stopped.
+    pub fn service<K: Key, M: Data, S: Data + Default, A: Data>(
+        &self,
+        name: &str,
+        function: impl Fn(M, State<'_, S>) -> A + Send + Sync + 'static,
+    ) -> (Service<K, M, A>, Stream<(K, A)>) {
+        self.serve(name, Answering(function, PhantomData))
+    }
+
+    /// As [`Self::service`], for an operator of your own, with maps, lists and timers. No stream
+    /// leads to it; for that, use [`Keyed::serve`](crate::Keyed::serve).
+    #[expect(clippy::type_complexity, reason = "it is what the caller gets")]
+    pub fn serve<H: Handler>(
+        &self,
+        name: &str,
+        handler: H,
+    ) -> (Service<H::Key, H::Request, H::Answer>, Stream<H::Out>) {
+        add_service(Stream::new(self.draft.clone(), Vec::new(), false), name, handler, None)
     }
 
     /// The records that tasks set aside under [`Poison::DeadLetter`](crate::Poison::DeadLetter),
@@ -132,9 +159,11 @@ impl Job {
     /// or holds state that does not fit the job. [`Error::kind`](crate::Error::kind) says which.
     pub async fn start(mut self, config: Config) -> Result<Running> {
         let hooks = std::mem::take(self.hooks.get_mut());
+        let feeders = std::mem::take(self.feeders.get_mut());
         let graph = Arc::new(self.take_graph());
-        let launched =
-            Plan::new(graph.clone(), config).and_then(|plan| Running::launch(plan, hooks, None));
+        let launched = Plan::new(graph.clone(), config)
+            .and_then(|plan| Running::launch(plan, hooks, feeders, None));
+        self.draft.1.connect(launched.as_ref().map(Running::handle).map_err(Clone::clone));
         let closing = |error: &_| graph.ports.iter().for_each(|port| port.close(Some(error)));
         launched.inspect_err(closing)?.started().await
     }
@@ -151,6 +180,7 @@ impl Drop for Job {
     fn drop(&mut self) {
         let never_started = crate::Error::stopped();
         self.take_graph().ports.iter().for_each(|port| port.close(Some(&never_started)));
+        self.draft.1.connect(Err(never_started));
     }
 }
 

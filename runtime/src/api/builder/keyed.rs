@@ -8,17 +8,19 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::Stream;
+use super::operators::{NO_EVENT_TIME, add_operator, add_service};
+use crate::api::handles::Service;
 use crate::base::data::{Data, Key};
 use crate::base::failure::Failure;
 use crate::dataflow::flow::{AnyNext, ByKey, FilterMap};
 use crate::dataflow::graph::{MakeLogic, Vertex, VertexKind, Wire};
 use crate::dataflow::operator::{
-    AsyncCall, AsyncLogic, AsyncOptions, Broadcast, Deduplicate, Either, Expiry, Function,
-    IntervalJoin, Operator, OperatorLogic, StatefulMap, Window, WindowJoin, Wired,
+    AsyncCall, AsyncLogic, AsyncOptions, Broadcast, Deduplicate, Either, Expiry, Function, Handler,
+    IntervalJoin, Operator, StatefulMap, Window, WindowJoin,
 };
 use crate::dataflow::shape::Role;
 use crate::dataflow::signature::Signature;
-use crate::dataflow::state::{AnyTable, BroadcastState, Declare, SharedTable, State};
+use crate::dataflow::state::{AnyTable, BroadcastState, SharedTable, State};
 
 /// Records of the type `T`, grouped by a key `K`. All records of one key go to one task.
 ///
@@ -113,6 +115,16 @@ impl<K: Key, T: Data> Keyed<K, T> {
     /// Runs an operator of your own.
     pub fn process<O: Operator<Key = K, In = T>>(self, name: &str, operator: O) -> Stream<O::Out> {
         self.operate(name, operator, Wire::keyed::<(K, T)>())
+    }
+
+    /// Runs an operator that takes these records, and also answers requests. See [`Handler`].
+    #[expect(clippy::type_complexity, reason = "it is what the caller gets")]
+    pub fn serve<H: Handler<Key = K, In = T>>(
+        self,
+        name: &str,
+        handler: H,
+    ) -> (Service<K, H::Request, H::Answer>, Stream<H::Out>) {
+        add_service(self.pairs, name, handler, self.expiry)
     }
 
     /// Runs an operator that can also read `state`, a map that every task holds whole.
@@ -284,48 +296,6 @@ impl<K: Key, T: Data> Keyed<K, T> {
         self.check_timed(name);
         window.check().unwrap_or_else(|error| self.mistake(name, error));
     }
-}
-
-const NO_EVENT_TIME: &str = "it needs event time; call `event_time` on each stream that feeds it";
-
-fn add_operator<O: Operator, W: Wired<O::Key, O::In>>(
-    input: Stream<W>,
-    name: &str,
-    operator: O,
-    (expiry, mut signature): (Option<Expiry>, Signature),
-    shared: impl Fn() -> Option<Box<dyn AnyTable>> + Send + Sync + 'static,
-    wire: Wire,
-) -> Stream<O::Out> {
-    if expiry.is_some_and(|expiry| expiry.event) && !input.timed {
-        input.draft.mistake(name, NO_EVENT_TIME);
-    }
-    let mut declared = Declare { collections: Vec::new() };
-    operator.declare(&mut declared);
-    let tables = declared.collections.iter().map(|table| table.name());
-    let tables: Vec<_> = tables.chain(shared().map(|table| table.name())).collect();
-    for (index, table) in tables.iter().enumerate() {
-        if table.starts_with('#') || tables[..index].contains(table) {
-            let message = format!("the state name `{table}` is used twice, or starts with `#`");
-            input.draft.mistake(name, message);
-        }
-    }
-    signature.expiry = expiry.map(|expiry| (expiry.after, expiry.event));
-    signature = signature.with::<O::Key>().with::<O::In>().with::<O::State>();
-    signature = declared.collections.iter().fold(signature, |all, table| table.sign(all));
-    signature = shared().iter().fold(signature, |all, table| table.sign(all));
-    let operator = Arc::new(operator);
-    let logic: MakeLogic = Arc::new(move |setup, next| {
-        Box::new(OperatorLogic::<O, W>::new(
-            operator.clone(),
-            expiry,
-            shared(),
-            setup,
-            next.typed(),
-        ))
-    });
-    let vertex =
-        Vertex::new::<O::Out>(name, VertexKind::Head(Role::Operator, logic), &input.tails, wire);
-    input.draft.add(Vertex { signature, ..vertex }, input.timed)
 }
 
 impl<K, T> Clone for Keyed<K, T> {

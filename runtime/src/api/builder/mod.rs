@@ -2,6 +2,7 @@
 
 mod job;
 mod keyed;
+mod operators;
 mod stream;
 mod windows;
 
@@ -13,13 +14,14 @@ pub use self::job::Job;
 pub use self::keyed::Keyed;
 pub use self::stream::Stream;
 pub use self::windows::{SessionWindows, Windows};
+use crate::api::line::Line;
 use crate::base::data::Data;
 use crate::base::error::{Error, ErrorKind};
 use crate::dataflow::graph::{Graph, Vertex};
 
-/// The graph that a job and its streams share.
+/// The graph that a job and its streams share, and the line by which its handles will reach it.
 #[derive(Clone, Debug, Default)]
-struct Draft(Arc<Mutex<Graph>>);
+struct Draft(Arc<Mutex<Graph>>, Line);
 
 impl Draft {
     fn add<T: Data>(&self, vertex: Vertex, timed: bool) -> Stream<T> {

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use super::Draft;
-use crate::api::handles::Output;
+use crate::api::handles::{Output, Reader};
 use crate::base::data::Data;
 use crate::dataflow::signature::Signature;
 
@@ -182,6 +182,13 @@ impl<T: Data> Stream<T> {
         self.draft.0.lock().ports.push(delivery.clone());
         self.sink(name, delivery);
         output
+    }
+
+    /// Ends the stream in the application, which reads its committed records on any node, from an
+    /// offset, and acknowledges them. It runs as one task.
+    pub fn reader(self, name: &str) -> Reader<T> {
+        self.draft.0.lock().add(Vertex::reader::<T>(name, &self.tails));
+        Reader::new(name, self.draft.1.clone())
     }
 
     /// Ends the stream in a function, which sees each record at least once and without delay.

@@ -2,35 +2,31 @@
 
 use std::fmt;
 use std::future::poll_fn;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::task::{Context, Poll};
 
 use futures::FutureExt;
 use futures::channel::oneshot;
 use futures::future::Shared;
-use parking_lot::Mutex;
 
+use super::pushed::Pushed;
+use crate::api::line::Line;
+use crate::api::running::Handle;
 use crate::base::codec;
-use crate::base::config::Config;
-use crate::base::data::{Data, LARGEST_RECORD_BYTES, Part};
-use crate::base::error::{Error, Result};
-use crate::base::failure::Failure;
-use crate::base::sync::{Lane, Offer, Taken};
-use crate::dataflow::endpoint::{Batch, Port, Source};
-
-/// What the handles and the source share.
-pub(crate) struct Pushed<T> {
-    lane: Lane<T>,
-    /// How many records earlier runs took. The lane numbers this run's from 0.
-    base: OnceLock<u64>,
-    opened: Mutex<Option<oneshot::Sender<u64>>>,
-}
+use crate::base::data::{Data, LARGEST_RECORD_BYTES};
+use crate::base::error::{Error, Result, fail};
+use crate::base::sync::Offer;
 
 /// A handle for pushing records into a job. See [`Job::input`](crate::Job::input).
 ///
 /// Clones feed the same input. When the last is dropped, or one is [closed](Self::close), the
 /// input ends. The handle keeps records until they are durable, up to half of
 /// `limits.outbox_bytes`, and then [`send`](Self::send) waits.
+///
+/// In a cluster every node may push. Each node's records arrive once and in order, and the handle
+/// keeps them only until they are [acknowledged](Self::acknowledged). There the input ends only by
+/// [`Self::close_everywhere`].
 ///
 /// ```
 /// # use standfast::{Config, Job};
@@ -51,6 +47,7 @@ pub(crate) struct Pushed<T> {
 pub struct Input<T> {
     open: Arc<Open<T>>,
     base: Shared<oneshot::Receiver<u64>>,
+    line: Line,
 }
 
 /// Ends the input when the last handle goes.
@@ -63,12 +60,10 @@ impl<T> Drop for Open<T> {
 }
 
 impl<T: Data> Input<T> {
-    pub(crate) fn new() -> (Self, Arc<Pushed<T>>) {
-        let (opened, base) = oneshot::channel();
-        let lane = Lane::new(Config::new().outbox_bytes / 2);
-        let pushed =
-            Arc::new(Pushed { lane, base: OnceLock::new(), opened: Mutex::new(Some(opened)) });
-        (Self { open: Arc::new(Open(pushed.clone())), base: base.shared() }, pushed)
+    pub(crate) fn new(name: &str, line: Line) -> (Self, Arc<Pushed<T>>) {
+        let (pushed, base) = Pushed::new(name);
+        let pushed = Arc::new(pushed);
+        (Self { open: Arc::new(Open(pushed.clone())), base: base.shared(), line }, pushed)
     }
 
     fn offer(&self, record: T, cx: Option<&mut Context<'_>>) -> Result<(), SendError<T>> {
@@ -109,96 +104,73 @@ impl<T: Data> Input<T> {
         self.offer(record, None)
     }
 
+    /// Waits until no failover, and no death of this process, can lose a record that was pushed
+    /// before this call. In a cluster that takes a round trip to a standby. In one process it is
+    /// the same as [`Self::durable`]. Cancel-safe.
+    pub async fn acknowledged(&self) -> Result<()> {
+        self.open.0.released().await.map(drop)
+    }
+
     /// Waits until a checkpoint or a journal holds every record pushed before this call. Returns
-    /// how many records that makes, over all runs. Cancel-safe.
+    /// how many records that makes: over all runs, or in a cluster on this node in this run.
+    /// Cancel-safe.
     pub async fn durable(&self) -> Result<u64> {
-        let (lane, end) = (&self.open.0.lane, self.open.0.lane.end());
-        let base = self.resume_at().await?;
-        poll_fn(|cx| lane.poll_released(end, cx)).await.map(|()| base + end)
+        let count = self.open.0.released().await?;
+        let Some(handle) = self.cluster().await? else {
+            return Ok(self.resume_at().await? + count);
+        };
+        if !handle.desk().is_journaled() {
+            handle.checkpoint().await?;
+        }
+        Ok(count)
     }
 
     /// How many records the job already held when it started. After a restart, push again from
     /// the record of this number, counting from 0. It waits for the job to start. Cancel-safe.
+    ///
+    /// # Errors
+    /// In a cluster, where many nodes push. To retry there without doubling a record, ask a
+    /// [`Service`](crate::Service) with a request key.
     pub async fn resume_at(&self) -> Result<u64> {
+        if self.cluster().await?.is_some() {
+            fail!(Request, "`resume_at` has no meaning in a cluster, where every node pushes");
+        }
         let reason = || self.open.0.lane.reason().unwrap_or_else(Error::stopped);
         self.base.clone().await.map_err(|_| reason())
     }
 
+    /// The job once it has started, if that is in a cluster.
+    async fn cluster(&self) -> Result<Option<&Handle>> {
+        Ok(Some(self.line.handle().await?).filter(|_| self.open.0.in_cluster.load(SeqCst)))
+    }
+
     /// Ends the input, for all clones. Windows close, and a job whose inputs have all ended
     /// finishes. To go on in a later run, stop the job instead.
+    ///
+    /// In a cluster it only ends this node's pushing. See [`Self::close_everywhere`].
     pub fn close(&self) {
         self.open.0.lane.close();
+    }
+
+    /// As [`Self::close`], but in a cluster the input then ends for all nodes, after the records
+    /// that were pushed here. Later pushes on other nodes fail.
+    pub async fn close_everywhere(&self) -> Result<()> {
+        self.close();
+        let Some(handle) = self.cluster().await? else { return Ok(()) };
+        self.acknowledged().await?;
+        self.open.0.end_everywhere(handle.desk()).await
     }
 }
 
 impl<T> Clone for Input<T> {
     fn clone(&self) -> Self {
-        Self { open: self.open.clone(), base: self.base.clone() }
+        Self { open: self.open.clone(), base: self.base.clone(), line: self.line.clone() }
     }
 }
 
 impl<T> fmt::Debug for Input<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Input").finish_non_exhaustive()
-    }
-}
-
-impl<T: Data> Port for Pushed<T> {
-    fn configure(&self, config: &Config) {
-        self.lane.set_limit(config.outbox_bytes / 2);
-    }
-
-    fn stopping(&self) {}
-
-    fn close(&self, outcome: Option<&Error>) {
-        self.lane.abandon(outcome.cloned().unwrap_or_else(Error::stopped));
-        self.opened.lock().take();
-    }
-}
-
-pub(crate) struct Cursor {
-    next: u64,
-    /// Whether a checkpoint has been asked for since the last record.
-    asked: bool,
-}
-
-impl<T: Data> Source for Arc<Pushed<T>> {
-    type Record = T;
-    type Position = u64;
-    type Reader = Cursor;
-
-    async fn open(&self, next: u64, _: Part) -> Result<Cursor, Failure> {
-        let base = *self.base.get_or_init(|| next);
-        if let Some(opened) = self.opened.lock().take() {
-            let _ = opened.send(base);
-        }
-        Ok(Cursor { next, asked: false })
-    }
-
-    async fn read(&self, cursor: &mut Cursor, batch: &mut Batch<T>) -> Result<u64, Failure> {
-        let base = self.base.get().copied().unwrap_or_default();
-        let (from, room) = (cursor.next.saturating_sub(base), batch.room().1);
-        let taken = poll_fn(|cx| self.lane.poll_read(from, room, !cursor.asked, cx)).await;
-        cursor.asked = matches!(taken, Taken::Stuck);
-        match taken {
-            Taken::Items(records) => {
-                cursor.next += records.len() as u64;
-                records.into_iter().for_each(|record| batch.push(record));
-            }
-            Taken::Stuck => batch.request_checkpoint(),
-            // A job that is over must not take its handle's closing for the end of input.
-            Taken::Ended if self.lane.reason().is_some() => std::future::pending().await,
-            Taken::Ended => batch.end(),
-            Taken::Gone(first) => {
-                let gap = first - from;
-                return Err(Failure::fatal(format!("{gap} pushed records are no longer held")));
-            }
-        }
-        Ok(cursor.next)
-    }
-
-    fn on_durable(&self, position: &u64, _: Part) {
-        self.lane.release(self.base.get().map_or(0, |base| position.saturating_sub(*base)));
     }
 }
 

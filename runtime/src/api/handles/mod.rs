@@ -2,6 +2,11 @@
 
 mod input;
 mod output;
+mod pushed;
+mod reader;
+mod service;
 
 pub use self::input::{Input, SendError, SendErrorKind};
 pub use self::output::Output;
+pub use self::reader::Reader;
+pub use self::service::{Ask, Service};

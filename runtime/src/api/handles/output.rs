@@ -39,7 +39,8 @@ pub(crate) struct Delivery<T> {
 /// down and waits. If it is dropped, the records are.
 ///
 /// In a cluster, records come out on the node that has the sink's primary, at least once: a batch
-/// counts as delivered when the record after its last is asked for.
+/// counts as delivered when the record after its last is asked for. For exactly once, on any
+/// node, use a [`Reader`](crate::Reader).
 #[must_use = "dropping an output drops its records"]
 pub struct Output<T> {
     delivery: Arc<Delivery<T>>,

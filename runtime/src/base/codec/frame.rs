@@ -37,7 +37,7 @@ impl FrameKind {
             Self::Manifest => 2,
             Self::Rows => 1,
             Self::InFlight => 1,
-            Self::Journal => 1,
+            Self::Journal => 2,
             Self::Savepoint => 1,
             Self::Identity => 1,
             Self::Member => 1,
@@ -71,6 +71,14 @@ pub(crate) fn frame(kind: FrameKind, value: &impl Serialize) -> Result<Vec<u8>> 
 pub(crate) fn body_bytes(kind: FrameKind, found: &[u8; HEADER_BYTES]) -> Option<u64> {
     let length = found[8..16].try_into().ok().map(u64::from_le_bytes);
     length.filter(|_| found[..8] == header(kind, &[])[..8])
+}
+
+/// The frames of a file that holds several. Damage is left for [`unframe`] to find.
+pub(crate) fn frames(mut file: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let length = u64::from_le_bytes(file.get(8..16)?.try_into().ok()?);
+        file.split_off(..usize::try_from(length).ok()?.checked_add(HEADER_BYTES)?)
+    })
 }
 
 pub(crate) fn unframe<T: DeserializeOwned>(kind: FrameKind, file: &[u8]) -> Result<T> {

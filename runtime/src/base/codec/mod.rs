@@ -16,9 +16,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub(crate) use self::fit::Leeway;
-pub(crate) use self::frame::{FrameKind, MAGIC, frame, unframe};
 #[cfg(feature = "cluster")]
-pub(crate) use self::frame::{HEADER_BYTES, body_bytes};
+pub(crate) use self::frame::body_bytes;
+pub(crate) use self::frame::{FrameKind, HEADER_BYTES, MAGIC, frame, frames, unframe};
 #[cfg(test)]
 pub(crate) use self::outline::assert_pinned;
 pub(crate) use self::outline::outline;

@@ -48,9 +48,8 @@ impl Packet {
         Self(Arc::new(Form::Typed(Box::new(value), OnceLock::new())))
     }
 
-    pub(crate) fn get<T: Serialize + DeserializeOwned + Send + Sync + 'static>(
-        &self,
-    ) -> Result<&T> {
+    /// The value, if it is a `T`.
+    pub fn get<T: Serialize + DeserializeOwned + Send + Sync + 'static>(&self) -> Result<&T> {
         let value: &dyn Typed = match &*self.0 {
             Form::Typed(value, _) => &**value,
             Form::Encoded(bytes, decoded) => match decoded.get() {

@@ -41,6 +41,7 @@ pub struct Config {
     pub(crate) fuse: bool,
     pub(crate) mode: Mode,
     pub(crate) standbys: usize,
+    pub(crate) journal: bool,
     pub(crate) min_in_sync: usize,
     pub(crate) catch_up: CatchUp,
     pub(crate) store: Option<PathBuf>,
@@ -55,6 +56,8 @@ pub struct Config {
     pub(crate) rebuild_from: Option<u64>,
     pub(crate) commit: Option<Commit>,
     pub(crate) accept_rollback: bool,
+    pub(crate) request_timeout: Duration,
+    pub(crate) keep_request_keys: Duration,
     pub(crate) poison: Poison,
     pub(crate) max_restarts: usize,
     pub(crate) restart_window: Duration,
@@ -102,6 +105,7 @@ impl Default for Config {
             fuse: true,
             mode: Mode::Passive,
             standbys: 1,
+            journal: false,
             min_in_sync: 0,
             catch_up: CatchUp::Primary,
             store: None,
@@ -116,6 +120,8 @@ impl Default for Config {
             rebuild_from: None,
             commit: None,
             accept_rollback: false,
+            request_timeout: Duration::from_secs(10),
+            keep_request_keys: Duration::from_secs(24 * 3600),
             poison: Poison::Fail,
             max_restarts: 10,
             restart_window: Duration::from_secs(60),
@@ -151,6 +157,9 @@ impl Config {
         mode: Mode,
         /// Followers per task, in the modes that have them. Default 1.
         standbys: usize,
+        /// Whether each task has a synced journal in the store beside its standbys, so that the
+        /// death of every process loses nothing that was committed. Default false.
+        journal: bool,
         /// A task with fewer followers in sync waits instead of running on. Default 0.
         min_in_sync: usize,
         /// Where a new standby gets its state. Default [`CatchUp::Primary`].
@@ -176,6 +185,10 @@ impl Config {
         commit: Commit,
         /// Whether to go on when that may repeat or contradict published output. Default false.
         accept_rollback: bool,
+        /// How long a request to a [`Service`](crate::Service) waits for its answer. Default 10 s.
+        request_timeout: Duration,
+        /// How long the answer to a request with a request key is kept. Default 24 hours.
+        keep_request_keys: Duration,
         /// What becomes of a bad record. Default [`Poison::Fail`].
         poison: Poison,
         /// How many panics and hangs the job survives in a restart window. Default 10.
@@ -279,8 +292,31 @@ impl Config {
         self.check_ranges()
     }
 
+    /// Checks the store, unless a test has put another in its place.
+    pub(crate) fn check_store(&self) -> Result<()> {
+        if self.journal && self.store.is_none() {
+            fail!(
+                Config,
+                "`replication.journal` needs `checkpoint.store`, where the journal is kept"
+            );
+        }
+        Ok(())
+    }
+
+    /// Checks that a task can have `mode`, whatever the job.
+    pub(crate) fn check_mode(&self, mode: Mode, standbys: usize) -> Result<()> {
+        match mode {
+            Mode::None if self.journal => fail!(
+                Config,
+                "`replication.journal` cannot be had with mode `none`; for a journal alone, use mode `changelog`"
+            ),
+            mode if mode.protocol().has_followers() => self.check_standbys(mode, standbys),
+            _ => Ok(()),
+        }
+    }
+
     /// Checks that a task in a `mode` with followers can have this many.
-    pub(crate) fn check_standbys(&self, mode: Mode, standbys: usize) -> Result<()> {
+    fn check_standbys(&self, mode: Mode, standbys: usize) -> Result<()> {
         if standbys == 0 {
             fail!(Config, "mode `{mode}` needs a standby; for no standby, use mode `none`");
         }
@@ -299,8 +335,7 @@ impl Config {
             Mode::None if self.commit == Some(Commit::Replicated) => {
                 fail!(Config, "`commit = \"replicated\"` cannot be had with mode `none`")
             }
-            mode if !mode.protocol().has_followers() => Ok(()),
-            mode => self.check_standbys(mode, overrides.standbys.unwrap_or(self.standbys)),
+            mode => self.check_mode(mode, overrides.standbys.unwrap_or(self.standbys)),
         };
         check(&Overrides::default())?;
         let mut named = self.operators.iter();
@@ -331,6 +366,8 @@ impl Config {
             ("checkpoint.interval", self.checkpoint_interval),
             ("checkpoint.timeout", self.checkpoint_timeout),
             ("limits.channel_time", self.channel_time),
+            ("requests.timeout", self.request_timeout),
+            ("requests.keep_keys", self.keep_request_keys),
             ("failure.hang_timeout", self.hang_timeout),
             ("failure.stop_timeout", self.stop_timeout),
         ];

@@ -3,6 +3,8 @@
 mod connection;
 mod guarantee;
 mod ids;
+mod pushed_logic;
+mod reader_logic;
 mod recovery;
 mod refusals;
 mod sink;
@@ -13,6 +15,8 @@ mod tokens;
 
 pub use self::guarantee::{Guarantee, JobGuarantee};
 pub use self::ids::{BatchId, RecordId};
+pub(crate) use self::pushed_logic::PushedLogic;
+pub(crate) use self::reader_logic::ReaderLogic;
 pub use self::recovery::Recovery;
 pub use self::sink::{Records, Sink};
 pub(crate) use self::sink_logic::SinkLogic;

@@ -84,6 +84,17 @@ impl<S: Source> SourceLogic<S> {
         self.place.get(&()).is_some_and(flag)
     }
 
+    /// The batch that the next [`Logic::drive`] takes in, with the position after it, unless the
+    /// input has ended. Only for a source that reads nothing itself.
+    pub(super) fn next_batch(&mut self) -> Option<&mut Read<S>> {
+        let place = Some(self.place()).filter(|place| !place.ended)?;
+        Some(self.read.get_or_insert_with(|| (Batch::new(self.batch_bytes), place.position)))
+    }
+
+    pub(super) fn holds_batch(&self) -> bool {
+        self.read.is_some()
+    }
+
     fn admit(&mut self, (batch, position): Read<S>, io: &mut IoContext<'_>) -> Result<()> {
         let mut place = self.place();
         if !batch.is_empty() {

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub use self::plan::Plan;
-pub(crate) use self::vertex::{MakeLogic, MakeStep, Vertex, VertexId, VertexKind, Wire};
+pub(crate) use self::vertex::{Asked, MakeLogic, MakeStep, Vertex, VertexId, VertexKind, Wire};
 use crate::base::error::Error;
 use crate::dataflow::endpoint::Port;
 use crate::dataflow::state::Migration;
@@ -21,8 +21,6 @@ pub struct Graph {
     pub(crate) letters: Option<VertexId>,
     /// Whether any record is given an event time.
     pub(crate) timed: bool,
-    /// Whether the application pushes into it.
-    pub(crate) pushed: bool,
     /// For each operator: how to read each older version of its state.
     pub(crate) migrations: BTreeMap<String, BTreeMap<u32, Migration>>,
     pub(crate) ports: Vec<Arc<dyn Port>>,
@@ -34,6 +32,11 @@ impl Graph {
     pub(crate) fn add(&mut self, vertex: Vertex) -> VertexId {
         self.vertices.push(vertex);
         VertexId(self.vertices.len() - 1)
+    }
+
+    /// Whether the application pushes into it.
+    pub(crate) fn is_pushed(&self) -> bool {
+        self.vertices.iter().any(|vertex| vertex.asked == Some(Asked::Pushes))
     }
 
     /// A name like `payments.map` or `payments.map-2`, after the nearest operator before it.

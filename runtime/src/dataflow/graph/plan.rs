@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use standfast_replication::{JobRecord, ReplicaId, Seat, TaskId};
 
-use super::{Graph, Vertex, VertexId, VertexKind};
+use super::{Asked, Graph, Vertex, VertexId, VertexKind};
 use crate::base::config::{Commit, Config, Mode, Overrides, variable_form};
+use crate::base::data::Part;
 use crate::base::error::{Error, ErrorKind, Result, excerpt, fail, suggest};
 use crate::base::event::{DeadLetter, TaskName};
 use crate::dataflow::endpoint::{Guarantee, JobGuarantee};
@@ -74,8 +75,18 @@ impl Plan {
 
     /// Groups vertices into operators: each a head, with steps fused to it.
     fn group(graph: Arc<Graph>, config: Config) -> Self {
-        let mut shape =
-            Shape { operators: Vec::new(), commit: Commit::Checkpoint, fuse: config.fuse };
+        let answers = |vertex: &Vertex| match vertex.asked {
+            Some(Asked::Requests) => true,
+            Some(Asked::Pushes) => config.clustered().is_some(),
+            Some(Asked::Output) | None => false,
+        };
+        let mut shape = Shape {
+            operators: Vec::new(),
+            commit: Commit::Checkpoint,
+            fuse: config.fuse,
+            journal: config.journal,
+            answers: graph.vertices.iter().any(answers),
+        };
         let (mut heads, mut operator_of) = (Vec::new(), Vec::<usize>::new());
         let mut consumers = vec![Vec::new(); graph.vertices.len()];
         for (index, vertex) in graph.vertices.iter().enumerate() {
@@ -155,6 +166,7 @@ impl Plan {
         let upstream = vertex.inputs.iter().zip(&operator.inputs);
         let usual = match (operator.role, operator.routing) {
             (Role::Source, _) if vertex.parallel => config.parallelism,
+            _ if vertex.asked == Some(Asked::Output) => 1,
             // Staying as narrow as its input keeps each sender's records in order.
             (_, Routing::Forward) => {
                 upstream.map(|(_, &from)| self.shape.operators[from].parallelism).min().unwrap_or(1)
@@ -165,18 +177,27 @@ impl Plan {
         if operator.role == Role::Source && !vertex.parallel && parallelism > 1 {
             fail!(Config, "this source cannot be split, so its parallelism must be 1");
         }
-        // What touches the outside world cannot be computed again from its input.
+        if vertex.asked == Some(Asked::Output) && parallelism > 1 {
+            fail!(Config, "a reader has one order of records, so its parallelism must be 1");
+        }
+        // What touches the outside world cannot be computed again from its input. Nor does a
+        // journal hold anything but deltas.
         let outside = matches!(operator.role, Role::Source | Role::Async | Role::Sink);
+        let needs_deltas = outside || vertex.asked.is_some() || config.journal;
         let mode = match overrides.mode.unwrap_or(config.mode) {
-            mode if outside && mode.protocol().recomputes() => Mode::Passive,
+            mode if needs_deltas && mode.protocol().recomputes() => Mode::Passive,
             mode => mode,
         };
-        if !mode.protocol().has_followers() {
-            return Ok((parallelism, mode, 0));
-        }
         let standbys = overrides.standbys.unwrap_or(config.standbys);
-        config.check_standbys(mode, standbys)?;
-        Ok((parallelism, mode, standbys))
+        config.check_mode(mode, standbys)?;
+        if mode == Mode::None && self.shape.answers && !config.accept_rollback {
+            fail!(
+                Config,
+                "with mode `none`, its failure would take back answers that the job has given; \
+                 use another mode, or `output.accept_rollback`"
+            );
+        }
+        Ok((parallelism, mode, if mode.protocol().has_followers() { standbys } else { 0 }))
     }
 
     fn settle_commit(&mut self) -> Result<()> {
@@ -194,9 +215,14 @@ impl Plan {
         Ok(())
     }
 
-    /// When output becomes visible.
-    pub fn commit(&self) -> Commit {
-        self.shape.commit
+    /// Whether going back to a checkpoint could take back output or answers.
+    pub fn dreads_rollback(&self) -> bool {
+        self.shape.at_stake().is_some()
+    }
+
+    /// Whether the job answers requests, or acknowledges pushes.
+    pub fn answers(&self) -> bool {
+        self.shape.answers
     }
 
     /// The operators whose parallelism may be set freely.
@@ -259,6 +285,12 @@ impl Plan {
         }
     }
 
+    /// The task of `operator` that has this key group.
+    pub(crate) fn owner_of(&self, operator: &str, group: usize) -> Result<TaskId> {
+        let tasks = self.tasks_of(operator)?;
+        Ok(TaskId(tasks.start + Part::owner_of(group, tasks.len())))
+    }
+
     /// The task of this name.
     pub fn find(&self, name: &TaskName) -> Result<TaskId> {
         let mut tasks = self.tasks_of(name.operator())?;
@@ -271,10 +303,10 @@ impl Plan {
 
     /// The weakest guarantee of any part of the job, and what that part is.
     pub(crate) fn guarantee(&self) -> JobGuarantee {
-        let journaled = self.shape.operators.iter().all(|it| it.mode.protocol().has_journal());
-        let replicated = self.shape.commit == Commit::Replicated && !journaled;
+        let is_exposed = self.shape.at_stake().is_some() && !self.shape.is_journaled();
+        let cure = if self.shape.answers { "replication.journal" } else { "output.commit" };
         let settings = [
-            replicated.then_some((Guarantee::ExactlyOnceUntilRollback, "output.commit")),
+            is_exposed.then_some((Guarantee::ExactlyOnceUntilRollback, cure)),
             self.config
                 .store
                 .is_none()
@@ -373,9 +405,9 @@ fn check_graph(graph: &Graph) -> Result<()> {
     if let Some(mistake) = graph.mistakes.first() {
         return Err(mistake.clone());
     }
-    if !graph.vertices.iter().any(|vertex| matches!(vertex.kind, VertexKind::Head(Role::Source, _)))
-    {
-        fail!(Graph, "the job `{}` has no source or input", graph.name);
+    let is_fed = |it: &Vertex| it.role() == Some(Role::Source) || it.asked == Some(Asked::Requests);
+    if !graph.vertices.iter().any(is_fed) {
+        fail!(Graph, "the job `{}` has no source or input, and no service", graph.name);
     }
     if graph.vertices.len() > MOST_VERTICES {
         fail!(Graph, "a job may have at most {MOST_VERTICES} operators and steps");
@@ -391,6 +423,11 @@ fn check_graph(graph: &Graph) -> Result<()> {
                 "a name must have 1 to 200 bytes, and no control character"
             } else if !names.insert(&vertex.name) {
                 "the name is used twice; names identify state, so each must be unique"
+            } else if vertex.inputs.is_empty()
+                && vertex.asked == Some(Asked::Requests)
+                && vertex.idle_after.is_some()
+            {
+                "a service is never idle, so `idle_after` and `advance_after` would do nothing"
             } else if !used.contains(&index) && !vertex.discarded {
                 "its output goes nowhere; end the stream with `sink`, `output` or `discard`"
             } else {

@@ -8,7 +8,9 @@ use std::time::Duration;
 use crate::base::codec::Leeway;
 use crate::base::data::{Data, Part};
 use crate::base::error::Result;
-use crate::dataflow::endpoint::{Guarantee, Sink, SinkLogic, Source, SourceLogic};
+use crate::dataflow::endpoint::{
+    Guarantee, PushedLogic, ReaderLogic, Sink, SinkLogic, Source, SourceLogic,
+};
 use crate::dataflow::flow::{AnyNext, ByKey, Chunk, Edge, InTurn, Route, Routed, Tee};
 use crate::dataflow::logic::{Logic, Relay, Setup};
 use crate::dataflow::shape::{Role, Routing};
@@ -69,6 +71,15 @@ impl VertexKind {
     }
 }
 
+/// What the application asks of a vertex, besides reads of its state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Asked {
+    Requests,
+    Pushes,
+    /// It keeps its input for a reader.
+    Output,
+}
+
 #[derive(Clone)]
 pub(crate) struct Vertex {
     pub(crate) name: String,
@@ -82,6 +93,7 @@ pub(crate) struct Vertex {
     /// For a source: whether it can run as several tasks.
     pub(crate) parallel: bool,
     pub(crate) idle_after: Option<Duration>,
+    pub(crate) asked: Option<Asked>,
     pub(crate) guarantee: Guarantee,
     pub(crate) signature: Signature,
     /// For an async operator: its function, which a test may replace.
@@ -107,6 +119,7 @@ impl Vertex {
             discarded: false,
             parallel: false,
             idle_after: None,
+            asked: None,
             guarantee: Guarantee::ExactlyOnce,
             signature: Signature::opaque(),
             function: None,
@@ -122,6 +135,24 @@ impl Vertex {
         let (kind, wire) = (VertexKind::Head(Role::Source, logic), Wire::forward::<S::Record>());
         let signature = Signature::default().with::<S::Record>().with::<S::Position>();
         Self { parallel, guarantee, signature, ..Self::new::<S::Record>(name, kind, &[], wire) }
+    }
+
+    /// A source that also takes the records which any node pushes.
+    pub(crate) fn pushed<S: Source<Position = u64> + Clone>(name: &str, source: S) -> Self {
+        let own = Arc::new(source.clone());
+        let logic: MakeLogic = Arc::new(move |setup, next| {
+            Box::new(PushedLogic::new(SourceLogic::new(own.clone(), setup, next.typed())))
+        });
+        let kind = VertexKind::Head(Role::Source, logic);
+        Self { kind, asked: Some(Asked::Pushes), ..Self::source(name, source) }
+    }
+
+    pub(crate) fn reader<T: Data>(name: &str, inputs: &[VertexId]) -> Self {
+        let logic: MakeLogic = Arc::new(|setup, _| Box::new(ReaderLogic::<T>::new(setup)));
+        let kind = VertexKind::Head(Role::Operator, logic);
+        let vertex = Self::new::<()>(name, kind, inputs, Wire::forward::<T>());
+        let signature = Signature::built_in("a reader".to_owned(), &[]).with::<T>();
+        Self { signature, asked: Some(Asked::Output), discarded: true, ..vertex }
     }
 
     pub(crate) fn sink<T: Data, S: Sink<T>>(name: &str, inputs: &[VertexId], sink: S) -> Self {

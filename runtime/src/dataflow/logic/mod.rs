@@ -1,5 +1,6 @@
 //! What heads a task: a source, an operator, an async call, a sink, or nothing at all.
 
+mod callers;
 mod clock;
 
 use std::any::Any;
@@ -9,15 +10,17 @@ use futures::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 use standfast_replication::{CheckpointId, EntryIndex, Fence, Inbox, JobRecord, Outbox, Time};
 
+pub(crate) use self::callers::Callers;
 pub(crate) use self::clock::EventClock;
 use crate::base::codec::Packet;
 use crate::base::config::{Commit, Config};
 use crate::base::data::{Data, Part};
-use crate::base::error::{Result, fail};
+use crate::base::error::{Error, ErrorKind, Result, fail};
 use crate::base::event::DeadLetter;
 use crate::base::sync::Signal;
 use crate::base::time::Timestamp;
 use crate::dataflow::flow::{Chunk, Flow, Mark, Next, Outlet, StepCommand};
+use crate::dataflow::question::{Question, Read};
 use crate::dataflow::signature::Signature;
 use crate::dataflow::state::AnyTable;
 
@@ -129,6 +132,22 @@ impl Turn<'_> {
 pub(crate) struct Consumed {
     pub(crate) count: usize,
     pub(crate) mark: Option<Mark>,
+}
+
+/// How far logic came with a question.
+pub(crate) enum Served {
+    /// The outcome, which may leave once all that the task has done so far is committed.
+    Done(Result<Packet>),
+    /// Ask again at once.
+    Partly,
+    /// Ask again when something has happened.
+    NotYet,
+}
+
+impl Served {
+    pub(crate) fn with<T: Data>(value: T) -> Self {
+        Self::Done(Ok(Packet::new(value)))
+    }
 }
 
 /// What comes back from a call to the outside world.
@@ -260,7 +279,19 @@ pub(crate) trait Logic: Any + Send {
     /// A call has returned.
     fn answer(&mut self, _answer: Answer) {}
 
-    fn query(&self, _key: &Packet) -> Result<Packet> {
+    /// Only on a primary, between records: grants a wish that may change state. With
+    /// `has_backlog`, older input is waiting.
+    fn serve(&mut self, _question: &Question, _has_backlog: bool, _turn: &mut Turn<'_>) -> Served {
+        Served::Done(Err(Error::new(ErrorKind::Request, "it takes no requests")))
+    }
+
+    /// The state of `key`, as a list of at most one.
+    fn state(&self, _key: &Packet) -> Result<Packet> {
+        fail!(Request, "it has no keyed state to query")
+    }
+
+    /// Only on a primary: looks at state.
+    fn read(&mut self, _read: &Read) -> Result<Served> {
         fail!(Request, "it has no keyed state to query")
     }
 

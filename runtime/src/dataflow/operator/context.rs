@@ -56,13 +56,13 @@ pub struct Context<'a, O: Operator> {
 impl<'a, O: Operator> Context<'a, O> {
     /// Runs `body` for `key`, and notes what it wrote.
     #[inline]
-    pub(super) fn run(
+    pub(super) fn run<R>(
         (key, guess, time): (&O::Key, Slot, Timestamp),
         tables: &mut Tables<O>,
         next: &mut Next<O::Out>,
         turn: &mut Turn<'_>,
-        body: impl FnOnce(&mut Context<'_, O>),
-    ) {
+        body: impl FnOnce(&mut Context<'_, O>) -> R,
+    ) -> R {
         let mut cx = Context {
             key,
             time,
@@ -77,10 +77,11 @@ impl<'a, O: Operator> Context<'a, O> {
             guess,
             written: false,
         };
-        body(&mut cx);
+        let outcome = body(&mut cx);
         if let Some(slot) = cx.slot {
             cx.tables.values.close(slot, cx.written);
         }
+        outcome
     }
 
     /// The current key.

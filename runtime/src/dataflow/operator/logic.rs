@@ -7,16 +7,17 @@ use serde::{Deserialize, Serialize};
 
 use super::context::Tables;
 use super::timers::{Owner, Timers};
-use super::{Context, Expiry, Operator, Timer, expiring};
+use super::{Context, Expiry, Operator, Timer, expiring, reading};
 use crate::base::codec::{self, Packet};
 use crate::base::data::{Data, Key, Part, key_group};
-use crate::base::error::{Result, fail};
+use crate::base::error::{Result, contain, excerpt, fail};
 use crate::base::time::Timestamp;
-use crate::dataflow::flow::{Chunk, Next, Outlet, Routed};
+use crate::dataflow::flow::{Chunk, Next, Outlet, Routed, StepCommand};
 use crate::dataflow::logic::{
-    Answer, Consumed, EventClock, IoContext, KeepRecord, Logic, LogicStatus, RewriteMark, Setup,
-    Turn, predecessors,
+    Answer, Consumed, EventClock, IoContext, KeepRecord, Logic, LogicStatus, RewriteMark, Served,
+    Setup, Turn, predecessors,
 };
+use crate::dataflow::question::Read;
 use crate::dataflow::signature::Signature;
 use crate::dataflow::state::{self, AnyTable, Declare, Lookahead, SharedTable, Slot, Table};
 
@@ -98,6 +99,36 @@ impl<O: Operator, W: Wired<O::Key, O::In>> OperatorLogic<O, W> {
             collections: declared.collections,
         };
         Self { operator, expiry, tables, next, waiting: false, wired: PhantomData }
+    }
+
+    /// Runs `body` for `key` as if for a record. If it panics, all that it did is taken back.
+    pub(super) fn attempt<R>(
+        &mut self,
+        key: &O::Key,
+        turn: &mut Turn<'_>,
+        body: impl FnOnce(&O, &mut Context<'_, O>) -> Result<R>,
+    ) -> Result<R> {
+        let counters = *turn.counters;
+        (self as &mut dyn Logic).each_table(|table| table.remember(true));
+        self.next.apply(&mut StepCommand::Remember);
+        let Self { operator, expiry, tables, next, .. } = self;
+        let time = turn.clock.watermark_of(|| key_group(key));
+        let outcome = contain(|| {
+            Context::run((key, Slot::default(), time), tables, next, turn, |cx| {
+                expiry.iter().for_each(|&expiry| expiring::extend_life(expiry, cx));
+                body(operator, cx)
+            })
+        });
+        let outcome = outcome.unwrap_or_else(|caught| {
+            fail!(Operator, "the handler panicked: {}", excerpt(&caught.users()?, 1000))
+        });
+        if outcome.is_err() {
+            (self as &mut dyn Logic).each_table(|table| table.undo());
+            self.next.apply(&mut StepCommand::Undo);
+            (*turn.counters, turn.flow.pause) = (counters, true);
+        }
+        (self as &mut dyn Logic).each_table(|table| table.remember(false));
+        outcome
     }
 
     fn adopt_by_key(&mut self, old: Tables<O>, part: Part) -> Result<()> {
@@ -234,12 +265,12 @@ impl<O: Operator, W: Wired<O::Key, O::In>> Logic for OperatorLogic<O, W> {
         self.waiting = false;
     }
 
-    fn query(&self, key: &Packet) -> Result<Packet> {
-        if !self.tables.keyed {
-            fail!(Request, "it has no keyed state to query");
-        }
-        let key = key.get::<O::Key>().map_err(|error| error.within("wrong type of key"))?;
-        Ok(Packet::new(Vec::from_iter(self.tables.values.get(key).cloned())))
+    fn state(&self, key: &Packet) -> Result<Packet> {
+        reading::state(&self.tables, key)
+    }
+
+    fn read(&mut self, read: &Read) -> Result<Served> {
+        reading::read(&mut self.tables, read)
     }
 
     fn open_broadcast(&mut self) -> Option<&mut Option<Box<dyn AnyTable>>> {

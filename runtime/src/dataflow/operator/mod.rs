@@ -6,6 +6,9 @@ mod context;
 mod expiring;
 mod join;
 mod logic;
+mod reading;
+mod request_keys;
+mod service_logic;
 mod simple;
 mod timers;
 mod window;
@@ -17,9 +20,10 @@ pub(crate) use self::async_logic::{AsyncLogic, Function};
 pub use self::context::Context;
 pub(crate) use self::join::{IntervalJoin, WindowJoin};
 pub(crate) use self::logic::{Broadcast, OperatorLogic, STATE_TABLE, Wired};
-pub(crate) use self::simple::{Deduplicate, StatefulMap};
+pub(crate) use self::service_logic::ServiceLogic;
+pub(crate) use self::simple::{Answering, Deduplicate, StatefulMap};
 pub use self::timers::{Expiry, Timer};
-pub(crate) use self::window::{Aggregate, Sessions};
+pub(crate) use self::window::{Aggregate, Pane, Sessions, panes};
 pub use self::window::{Window, Windowed};
 use crate::base::data::{Data, Key, Part};
 use crate::base::sync::Availability;
@@ -93,6 +97,68 @@ pub trait Operator: Sized + Send + Sync + 'static {
         let _ = (old, part);
         None
     }
+}
+
+/// An operator that also answers requests. Add it with [`Job::serve`](crate::Job::serve), or with
+/// [`Keyed::serve`](crate::Keyed::serve) if it takes a stream too.
+///
+/// ```
+/// use standfast::{Config, Context, Handler, Job, Operator};
+///
+/// /// Sells ten seats for each show, and emits the shows that sell out.
+/// struct Seats;
+///
+/// impl Operator for Seats {
+///     type Key = String;
+///     /// Seats that are given back.
+///     type In = u32;
+///     type Out = String;
+///     type State = u32;
+///
+///     fn process(&self, returned: u32, cx: &mut Context<'_, Self>) {
+///         *cx.state() -= returned;
+///     }
+/// }
+///
+/// impl Handler for Seats {
+///     type Request = u32;
+///     type Answer = bool;
+///
+///     fn handle(&self, wanted: u32, cx: &mut Context<'_, Self>) -> bool {
+///         let fits = wanted <= 10 - *cx.state();
+///         if fits {
+///             *cx.state() += wanted;
+///             if *cx.state() == 10 {
+///                 cx.emit(cx.key().clone());
+///             }
+///         }
+///         fits
+///     }
+/// }
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> standfast::Result<()> {
+/// let job = Job::new("theatre");
+/// let (_returns, returned) = job.input::<(String, u32)>("returns");
+/// let (seats, sold_out) = returned.keyed().serve("seats", Seats);
+/// let mut sold_out = sold_out.output("sold-out");
+/// let _running = job.start(Config::new()).await?;
+///
+/// assert!(seats.ask("Hamlet".into(), 10).await?);
+/// assert!(!seats.ask("Hamlet".into(), 1).await?);
+/// assert_eq!(sold_out.next().await, Some(Ok("Hamlet".into())));
+/// # Ok(())
+/// # }
+/// ```
+pub trait Handler: Operator {
+    /// What it is asked.
+    type Request: Data;
+    /// What it answers.
+    type Answer: Data;
+
+    /// Handles one request. If it panics, all that it changed and emitted is taken back, and the
+    /// caller gets an error. The context's event time is the watermark.
+    fn handle(&self, request: Self::Request, cx: &mut Context<'_, Self>) -> Self::Answer;
 }
 
 /// One of two things: a record of either input of an operator, or for either of its outputs.

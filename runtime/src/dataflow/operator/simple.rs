@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use super::{Context, Operator};
+use super::{Context, Handler, Operator};
 use crate::base::data::{Data, Key};
 use crate::dataflow::state::State;
 
@@ -24,6 +24,36 @@ where
     fn process(&self, record: T, cx: &mut Context<'_, Self>) {
         let output = (self.0)(record, cx.state());
         cx.emit(output);
+    }
+}
+
+/// A function as a service, which emits each answer with its key.
+pub(crate) struct Answering<F, K, M, S, A>(pub(crate) F, pub(crate) PhantomData<fn(K, M, S) -> A>);
+
+impl<F, K: Key, M: Data, S: Data + Default, A: Data> Operator for Answering<F, K, M, S, A>
+where
+    F: Send + Sync + 'static,
+{
+    type Key = K;
+    type In = ();
+    type Out = (K, A);
+    type State = S;
+
+    /// No stream leads to it.
+    fn process(&self, (): (), _: &mut Context<'_, Self>) {}
+}
+
+impl<F, K: Key, M: Data, S: Data + Default, A: Data> Handler for Answering<F, K, M, S, A>
+where
+    F: Fn(M, State<'_, S>) -> A + Send + Sync + 'static,
+{
+    type Request = M;
+    type Answer = A;
+
+    fn handle(&self, request: M, cx: &mut Context<'_, Self>) -> A {
+        let answer = (self.0)(request, cx.state());
+        cx.emit((cx.key().clone(), answer.clone()));
+        answer
     }
 }
 

@@ -73,15 +73,21 @@ pub struct Windowed<K, A> {
 
 /// An open window. It is emitted at its end, and dropped once late records are no longer allowed.
 #[derive(Clone, Serialize, Deserialize)]
-struct Pane<A> {
+pub(crate) struct Pane<A> {
     start: Timestamp,
     value: A,
     /// Whether it has changed since it was last emitted.
     fresh: bool,
 }
 
+impl<A> Pane<A> {
+    pub(crate) fn into_window<K>(self, key: K, end: Timestamp) -> Windowed<K, A> {
+        Windowed { key, start: self.start, end, value: self.value }
+    }
+}
+
 /// Panes by their end.
-const fn panes<A>() -> MapState<Timestamp, Pane<A>> {
+pub(crate) const fn panes<A>() -> MapState<Timestamp, Pane<A>> {
     MapState::new("panes")
 }
 
@@ -103,8 +109,8 @@ fn close<K: Key, T, A: Data, O: Operator<Key = K, Out = Either<Windowed<K, A>, T
         } else {
             None
         };
-        if let Some(Pane { start, value, fresh: true }) = pane {
-            let windowed = Windowed { key: cx.key().clone(), start, end, value };
+        if let Some(pane) = pane.filter(|pane| pane.fresh) {
+            let windowed = pane.into_window(cx.key().clone(), end);
             cx.emit_at(Either::Left(windowed), end - TICK);
         }
     }

@@ -4,13 +4,16 @@ use std::any::Any;
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::marker::PhantomData;
-use std::ops::Bound::{Excluded, Included, Unbounded};
 use std::ops::RangeBounds;
 
 use super::AnyTable;
 use super::directory::Slot;
+use super::order::within;
 use super::table::{Index, Sorted, Table};
+use crate::base::codec::Packet;
 use crate::base::data::{Data, Key, Part};
+use crate::base::error::Result;
+use crate::dataflow::question::{Bounds, page};
 
 macro_rules! handles {
     ($($(#[$doc:meta])* $name:ident<$($param:ident),*>;)*) => {$(
@@ -79,6 +82,9 @@ pub(crate) trait Collection<K>: AnyTable {
     fn has(&self, owner: &K) -> bool;
     /// The keys that have any item, in no meaningful order.
     fn owners(&self) -> Box<dyn Iterator<Item = &K> + '_>;
+    /// The items of `owner` within `range`, less the first `skip`, up to `limit`.
+    fn page(&self, owner: &K, range: &Packet, skip: usize, limit: usize) -> Result<Packet>;
+
     /// Takes over what `part` owns of the same collection of an old task.
     fn adopt(&mut self, old: Box<dyn Collection<K>>, part: Part);
 }
@@ -94,6 +100,13 @@ impl<K: Key, I: Key, V: Data> Collection<K> for ItemTable<K, I, V> {
 
     fn owners(&self) -> Box<dyn Iterator<Item = &K> + '_> {
         Box::new(self.index().0.keys())
+    }
+
+    fn page(&self, owner: &K, range: &Packet, skip: usize, limit: usize) -> Result<Packet> {
+        let range = range.get::<Bounds<I>>().map_err(|error| error.within("wrong type of item"))?;
+        let slots = self.index().0.get(owner).map(|slots| within(slots, range.clone()));
+        let slots = slots.unwrap_or_default().skip(skip).take(limit);
+        page(slots.filter_map(|(item, &slot)| Some((item, self.at(slot)?)))).map(Packet::new)
     }
 
     fn adopt(&mut self, old: Box<dyn Collection<K>>, part: Part) {
@@ -195,13 +208,7 @@ impl<'a, K: Key, I: Key, V: Data> MapView<'a, K, I, V> {
 
     /// The items within `range`, in order. A range that ends before it starts has none.
     pub fn range(&self, range: impl RangeBounds<I>) -> impl DoubleEndedIterator<Item = (&I, &V)> {
-        let is_empty = match (range.start_bound(), range.end_bound()) {
-            (Unbounded, _) | (_, Unbounded) => false,
-            (Included(start), Included(end)) => start > end,
-            (Included(start) | Excluded(start), Included(end) | Excluded(end)) => start >= end,
-        };
-        let slots = self.slots().filter(|_| !is_empty);
-        let slots = slots.map(|slots| slots.range(range)).unwrap_or_default();
+        let slots = self.slots().map(|slots| within(slots, range)).unwrap_or_default();
         slots.filter_map(|(item, &slot)| Some((item, self.items.at(slot)?)))
     }
 

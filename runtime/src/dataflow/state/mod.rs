@@ -4,6 +4,7 @@ mod any_table;
 mod collections;
 mod directory;
 mod lookahead;
+mod order;
 mod rows;
 mod table;
 mod value;

@@ -7,10 +7,12 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::hash::{BuildHasher, Hasher};
+use std::ops::RangeBounds;
 
 use prefetch_index::prefetch_index;
 
 use super::directory::{Directory, KeyHash, Slot};
+use super::order::{Order, within};
 
 use super::rows::{Changes, Scan};
 use crate::base::data::{Data, Key};
@@ -76,6 +78,8 @@ pub(crate) struct Table<K, V, X = ()> {
     pub(super) tombstones: VecDeque<(u64, Slot)>,
     capture: Option<Capture<K, V>>,
     undo: Option<Vec<(Slot, Option<V>)>>,
+    /// Made when a reader first asks for keys in order.
+    order: Option<Order<K>>,
 }
 
 impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
@@ -93,6 +97,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
             tombstones: VecDeque::new(),
             capture: None,
             undo: None,
+            order: None,
         }
     }
 
@@ -103,7 +108,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         self.rows.len()
     }
 
-    pub(super) fn slots_in_use(&self) -> usize {
+    pub(crate) fn slots_in_use(&self) -> usize {
         self.rows.len() - self.free.len()
     }
 
@@ -123,6 +128,43 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     /// The rows that exist, in no meaningful order.
     pub(crate) fn iter(&self) -> impl Iterator<Item = (&K, &V)> {
         self.rows.iter().filter_map(|row| Some((&row.key, row.value.as_ref()?)))
+    }
+
+    /// The rows within `range`, in order. Until it can give them, each call sorts some more.
+    pub(crate) fn in_order(
+        &mut self,
+        range: impl RangeBounds<K>,
+    ) -> Option<impl Iterator<Item = (&K, &V)>> {
+        let (rows, order) =
+            (&self.rows, self.order.get_or_insert_with(|| Order::new(self.rows.len())));
+        let held =
+            |slot: usize| Some(&rows[slot]).filter(|row| row.stamp != BLANK).map(|row| &row.key);
+        let slots = order.sort_some(held).then(|| within(order.slots(), range))?;
+        Some(slots.filter_map(|(key, slot)| Some((key, rows[slot.0 as usize].value.as_ref()?))))
+    }
+
+    /// Deletes those rows among so many slots from `next` on that `is_old`, and moves `next` on,
+    /// round and round. Returns whether there were any.
+    pub(crate) fn sweep(
+        &mut self,
+        next: &mut usize,
+        slots: usize,
+        is_old: impl Fn(&V) -> bool,
+    ) -> bool {
+        let (end, mut found) = (self.rows.len().min(*next + slots), false);
+        for slot in (*next..end).map(|slot| Slot(slot as u32)) {
+            if self.at(slot).is_some_and(&is_old) {
+                self.replace(slot, None);
+                found = true;
+            }
+        }
+        *next = if end < self.rows.len() { end } else { 0 };
+        found
+    }
+
+    /// How many slots there are, in use or not.
+    pub(crate) fn slots(&self) -> usize {
+        self.rows.len()
     }
 
     pub(crate) fn into_rows(mut self) -> impl Iterator<Item = (K, V)> {
@@ -234,6 +276,9 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
             }
         };
         self.directory.insert(hash, slot);
+        if let Some(order) = &mut self.order {
+            order.add(&self.rows[slot.0 as usize].key, slot);
+        }
         slot
     }
 
@@ -242,6 +287,9 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         self.rows[slot.0 as usize].stamp = BLANK;
         if self.directory.remove(self.hash(&self.rows[slot.0 as usize].key), slot) {
             self.free.push(slot);
+            if let Some(order) = &mut self.order {
+                order.remove(&self.rows[slot.0 as usize].key);
+            }
         }
     }
 

@@ -5,11 +5,12 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use dashmap::DashMap;
+use futures::channel::oneshot;
 use standfast_replication::{HostId, JobRecord, ReplicaId};
 use tokio::io::{AsyncWriteExt, BufReader, BufWriter};
 use tokio::runtime::Handle;
@@ -21,6 +22,7 @@ use super::tls::Stream;
 use super::wire;
 use crate::base::codec::FrameKind;
 use crate::base::error::Result;
+use crate::dataflow::question::{Question, Response};
 use crate::driver::Shared;
 use crate::engine::node::{LARGEST_MESSAGE_BYTES, NodeInput, NodeMessage};
 use crate::engine::replica::{Envelope, Message, ReplicaInput};
@@ -59,14 +61,35 @@ struct Link {
 pub(in crate::driver) struct Mesh {
     routes: DashMap<ReplicaId, HostId>,
     links: DashMap<HostId, Arc<Link>>,
+    me: OnceLock<HostId>,
 }
 
 impl Mesh {
     /// Sends a message to a replica on another node. Without a link it is lost, as on any network.
     pub(in crate::driver) fn send(&self, to: ReplicaId, envelope: Envelope<Message>) -> Result<()> {
-        let Some(link) = self.host_of(to).and_then(|host| self.link(host)) else { return Ok(()) };
-        let connection = if envelope.body.is_bulk() { &link.bulk } else { &link.control };
-        NodeMessage::Message(to, envelope).frame().map(|frame| connection.send(frame))
+        self.tell(self.host_of(to), &NodeMessage::Message(to, envelope))
+    }
+
+    /// As [`Self::send`]. A question that cannot be encoded is answered here.
+    pub(in crate::driver) fn ask(&self, to: ReplicaId, question: Question) -> Result<(), Response> {
+        let (caller, number) = (question.caller.id, question.number);
+        let sent = self.tell(self.host_of(to), &NodeMessage::Question(to, question));
+        sent.map_err(|error| Response { caller, number, outcome: Err(error) })
+    }
+
+    pub(in crate::driver) fn respond(&self, host: HostId, mut responses: Vec<Response>) {
+        let Err(error) = self.tell([host], &NodeMessage::Responses(responses.clone())) else {
+            return;
+        };
+        // Together they may be too large, or one of them may be at fault.
+        match &mut responses[..] {
+            [only] if only.outcome.is_ok() => {
+                only.outcome = Err(error);
+                self.respond(host, responses);
+            }
+            [_] => {}
+            _ => responses.into_iter().for_each(|one| self.respond(host, vec![one])),
+        }
     }
 
     pub(super) fn tell(
@@ -74,10 +97,22 @@ impl Mesh {
         hosts: impl IntoIterator<Item = HostId>,
         message: &NodeMessage,
     ) -> Result<()> {
-        let links: Vec<_> = hosts.into_iter().filter_map(|host| self.link(host)).collect();
-        let frame = if links.is_empty() { Vec::new() } else { message.frame()? };
-        links.iter().for_each(|link| link.control.send(frame.clone()));
+        let mut links = hosts.into_iter().filter_map(|host| self.link(host));
+        let Some(first) = links.next() else { return Ok(()) };
+        let (frame, is_bulk) = (message.frame()?, message.is_bulk());
+        let send =
+            |link: Arc<Link>, frame| if is_bulk { &link.bulk } else { &link.control }.send(frame);
+        links.for_each(|link| send(link, frame.clone()));
+        send(first, frame);
         Ok(())
+    }
+
+    pub(super) fn introduce(&self, me: HostId) {
+        let _ = self.me.set(me);
+    }
+
+    pub(in crate::driver) fn is_me(&self, host: HostId) -> bool {
+        self.me.get() == Some(&host)
     }
 
     fn link(&self, host: HostId) -> Option<Arc<Link>> {
@@ -119,17 +154,22 @@ pub(super) struct Pump {
 
 impl Pump {
     pub(super) fn start(self, connected: Connected, bulk_thread: &Handle) {
-        let control = self.clone().connection(connected.control, &Handle::current());
-        let bulk = self.clone().connection(connected.bulk, bulk_thread);
+        let (control, open_control) =
+            self.clone().connection(connected.control, &Handle::current());
+        let (bulk, open_bulk) = self.clone().connection(connected.bulk, bulk_thread);
         self.shared.mesh.links.insert(self.host, Arc::new(Link { control, bulk }));
+        drop((open_control, open_bulk));
     }
 
-    fn connection(self, stream: Stream, thread: &Handle) -> Connection {
+    /// It reads nothing until the sender is dropped, so that an answer finds the link in place.
+    fn connection(self, stream: Stream, thread: &Handle) -> (Connection, oneshot::Sender<()>) {
+        let (open, opened) = oneshot::channel();
         let ((frames, queue), queued_bytes) =
             (mpsc::unbounded_channel(), Arc::<AtomicUsize>::default());
         let queued = queued_bytes.clone();
         let task = thread.spawn(async move {
-            let (reader, writer) = tokio::io::split(stream);
+            let _ = opened.await;
+let (reader, writer) = tokio::io::split(stream);
             let outcome = tokio::select! {
                 biased;
                 outcome = self.read(BufReader::with_capacity(BUFFER_BYTES, reader)) => outcome,
@@ -138,7 +178,7 @@ impl Pump {
             tracing::debug!(host = self.host.0, ?outcome, "a link has ended");
             let _ = self.inputs.send(NodeInput::Broken(self.host, self.link));
         });
-        Connection { frames, queued_bytes, task: task.abort_handle() }
+        (Connection { frames, queued_bytes, task: task.abort_handle() }, open)
     }
 
     async fn read(&self, mut reader: BufReader<tokio::io::ReadHalf<Stream>>) -> io::Result<()> {
@@ -146,6 +186,10 @@ impl Pump {
             let limit = (FrameKind::Message, LARGEST_MESSAGE_BYTES);
             match wire::read(&mut reader, limit, self.failure_timeout * 10).await? {
                 NodeMessage::Nothing => {}
+                NodeMessage::Question(to, question) => {
+                    self.shared.deliver(to, ReplicaInput::Question(question))
+                }
+                NodeMessage::Responses(responses) => self.shared.desk.hear(responses),
                 NodeMessage::Message(to, envelope) => {
                     // Our record may not name the sender yet, and it still needs its answer.
                     self.shared.mesh.routes.entry(envelope.from).or_insert(self.host);

@@ -51,6 +51,7 @@ impl<'a> Runner<'a> {
     ) -> Self {
         let Joined { me, handshake, listener, etcd, store } = joined;
         let (inputs, connections) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
+        main.shared.mesh.introduce(me.host);
         let mut helpers = JoinSet::new();
         helpers.spawn(handshake.clone().listen(listener, connections.0.clone()));
         helpers.spawn(attend(etcd.clone(), me.clone(), inputs.0.clone()));
@@ -145,12 +146,12 @@ impl<'a> Runner<'a> {
     fn perform(&mut self, effect: NodeEffect) -> Step {
         let shared = &self.main.shared;
         match effect {
-            NodeEffect::Send(hosts, message) => self.send(&hosts, message).map_err(Err)?,
+            NodeEffect::Send(hosts, message) => shared.mesh.tell(hosts, &message).map_err(Err)?,
             NodeEffect::SendVitals(hosts, fences) => {
                 let all = shared
                     .board
                     .vitals(|task, it| fences.get(&task).is_some_and(|&from| from <= it.fence));
-                self.send(&hosts, NodeMessage::Vitals(all)).map_err(Err)?;
+                shared.mesh.tell(hosts, &NodeMessage::Vitals(all)).map_err(Err)?;
             }
             NodeEffect::Dial(member) => self.dial(member),
             NodeEffect::Cut(host) => shared.mesh.cut(host),
@@ -159,6 +160,7 @@ impl<'a> Runner<'a> {
                 self.main.workers.apply(&record, &deployment, Some(self.me));
             }
             NodeEffect::Deliver(to, input) => shared.deliver(to, input),
+            NodeEffect::AskAgain(replicas) => shared.desk.ask_again(&replicas),
             NodeEffect::Kill(replica) => shared.kill(replica),
             NodeEffect::Call(call) => self.calls.push(shared.start(call)),
             NodeEffect::Event(event) => self.main.bus.announce(event, shared.clock.now()),
@@ -172,13 +174,6 @@ impl<'a> Runner<'a> {
             NodeEffect::Done(outcome) => return Err(outcome),
         }
         Ok(())
-    }
-
-    fn send(&self, hosts: &[HostId], message: NodeMessage) -> Result<()> {
-        let Err(error) = self.main.shared.mesh.tell(hosts.iter().copied(), &message) else {
-            return Ok(());
-        };
-        self.send(hosts, message.failing_with(error.clone()).ok_or(error)?)
     }
 
     fn dial(&mut self, member: Member) {

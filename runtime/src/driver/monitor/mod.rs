@@ -249,7 +249,7 @@ impl State {
         let in_queues = vitals.values().map(|it| it.delay);
         let recovering = self.recovering.map(|since| self.now - since);
         let uncommitted =
-            (self.plan.commit() == Commit::Checkpoint).then(|| self.checkpoint_overdue());
+            (self.plan.shape.commit == Commit::Checkpoint).then(|| self.checkpoint_overdue());
         in_event_time
             .chain(in_queues)
             .chain(recovering)

@@ -102,6 +102,9 @@ impl Lifecycle {
         if (&config.store, config.fuse) != (&old.store, old.fuse) {
             fail!(Config, "`checkpoint.store` and `fuse` cannot change while the job runs");
         }
+        if config.journal && !old.journal {
+            config.check_store()?;
+        }
         Plan::new(self.wanted.graph.clone(), config)
     }
 

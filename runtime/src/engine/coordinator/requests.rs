@@ -1,17 +1,12 @@
 //! What the application asks of a running job, and the requests that are waiting for an answer.
 
-use std::collections::BTreeMap;
-
 use futures::channel::oneshot;
 use serde::{Deserialize, Serialize};
-use standfast_replication::{
-    Cause, CheckpointId, JobRecord, ReplicaId, Supervisor, TaskId, TaskRecord,
-};
+use standfast_replication::{Cause, CheckpointId, JobRecord, ReplicaId, Supervisor, TaskRecord};
 
 use super::context::{CoordinatorContext, CoordinatorEffect};
 use crate::base::codec::Packet;
 use crate::base::config::Config;
-use crate::base::data::Part;
 use crate::base::error::{Result, fail};
 use crate::base::event::TaskName;
 use crate::dataflow::graph::Plan;
@@ -47,19 +42,10 @@ pub enum Request {
     Tasks,
     /// Give the weakest guarantee of any part of the job, and what that part is.
     Guarantee,
-    /// Read the state of the key in this group.
-    Query(String, usize, Packet),
+
     /// Go on under these settings.
     #[serde(skip)]
     Reconfigure(Box<Config>),
-}
-
-struct Query {
-    operator: String,
-    group: usize,
-    key: Packet,
-    asked: Option<ReplicaId>,
-    responder: Responder,
 }
 
 /// The requests that wait for their answer.
@@ -72,8 +58,6 @@ pub(super) struct Requests {
     /// Replicas that were made to panic, which must not count against the job.
     excused: Vec<ReplicaId>,
     protected: Vec<Responder>,
-    queries: BTreeMap<u64, Query>,
-    last_query: u64,
 }
 
 pub(super) fn respond<T>(responder: Responder, outcome: Result<T>)
@@ -109,24 +93,6 @@ impl Requests {
         self.protected.push(responder);
     }
 
-    pub(super) fn query(
-        &mut self,
-        operator: String,
-        group: usize,
-        key: Packet,
-        responder: Responder,
-    ) {
-        self.last_query += 1;
-        self.queries
-            .insert(self.last_query, Query { operator, group, key, asked: None, responder });
-    }
-
-    pub(super) fn answer(&mut self, number: u64, answer: Result<Packet>) {
-        if let Some(Query { operator, responder, .. }) = self.queries.remove(&number) {
-            let _ = responder.send(answer.map_err(|error| error.in_operator(&operator)));
-        }
-    }
-
     pub(super) fn inject(
         &mut self,
         (fault, name): (Fault, TaskName),
@@ -160,14 +126,8 @@ impl Requests {
         self.excused.retain(|&excused| record.seats().any(|(_, seat)| seat.replica == excused));
     }
 
-    /// Answers the requests whose time has come, and sends queries to whoever is primary now.
-    pub(super) fn serve(
-        &mut self,
-        supervisor: &Supervisor,
-        plan: &Plan,
-        is_changing: bool,
-        cx: &mut CoordinatorContext,
-    ) {
+    /// Answers the requests whose time has come.
+    pub(super) fn serve(&mut self, supervisor: &Supervisor, is_changing: bool) {
         if !supervisor.is_published() {
             return;
         }
@@ -179,36 +139,12 @@ impl Requests {
         if supervisor.is_protected() && self.replaced.is_empty() && !is_changing {
             self.protected.drain(..).for_each(|responder| respond(responder, Ok(())));
         }
-        let mut refused = Vec::new();
-        self.queries.retain(|_, query| !query.responder.is_canceled());
-        for (&number, query) in &mut self.queries {
-            let task = match plan.tasks_of(&query.operator) {
-                Ok(tasks) => TaskId(tasks.start + Part::owner_of(query.group, tasks.len())),
-                Err(error) => {
-                    refused.push((number, error));
-                    continue;
-                }
-            };
-            let primary = record.tasks[task.0].primary.replica;
-            if supervisor.status(task).ready && query.asked.replace(primary) != Some(primary) {
-                cx.push(CoordinatorEffect::Deliver(
-                    primary,
-                    ReplicaInput::Query(number, query.key.clone()),
-                ));
-            }
-        }
-        for (number, error) in refused {
-            self.queries
-                .remove(&number)
-                .into_iter()
-                .for_each(|it| respond::<()>(it.responder, Err(error.clone())));
-        }
     }
 }
 
 /// The replica that `fault` strikes.
 fn aim(fault: Fault, name: &TaskName, task: &TaskRecord) -> Result<(ReplicaId, Cause)> {
-    let has_successor = !task.in_sync.is_empty() || task.spec.mode.has_journal();
+    let has_successor = !task.in_sync.is_empty() || task.spec.has_journal();
     Ok(match (fault, task.in_sync.first()) {
         (Fault::KillPrimary | Fault::PanicPrimary, _) => (task.primary.replica, Cause::Killed),
         (Fault::KillStandby, Some(standby)) => (standby.replica, Cause::Killed),

@@ -12,7 +12,7 @@ use super::lifecycle::Lifecycle;
 use super::requests::{Request, Requests, Responder, respond};
 use super::startup::{Opened, Start};
 use super::storing::Storing;
-use crate::base::config::{CatchUp, Commit};
+use crate::base::config::CatchUp;
 use crate::base::error::{Error, ErrorKind};
 use crate::base::event::{self, Event};
 use crate::dataflow::graph::Plan;
@@ -60,7 +60,7 @@ impl Session {
     ) -> Self {
         let Opened { saved, start, plan } = opened;
         // A journal may hold the end of a pushed input, which only a new generation opens again.
-        let reopens = start == Start::Resume && plan.graph.pushed;
+        let reopens = start == Start::Resume && plan.graph.is_pushed();
         let is_wanted = plan.shape == wanted.shape && !reopens;
         let plan = if is_wanted { wanted.clone() } else { plan };
         tracing::info!(?start, checkpoint = ?saved.record.latest(), "starting");
@@ -107,12 +107,7 @@ impl Session {
             self.perform(action, cx);
         }
         self.storing.drive(cx);
-        self.requests.serve(
-            &self.supervisor,
-            &self.deployment.plan,
-            self.lifecycle.is_changing(),
-            cx,
-        );
+        self.requests.serve(&self.supervisor, self.lifecycle.is_changing());
         let released = self.supervisor.released().filter(|host| self.released.insert(*host));
         released.for_each(|host| cx.push(CoordinatorEffect::Released(host)));
     }
@@ -158,7 +153,6 @@ impl Session {
             Request::Protected => requests.await_protection(responder),
             Request::Tasks => respond(responder, Ok(plan.names())),
             Request::Guarantee => respond(responder, Ok(self.lifecycle.wanted().guarantee())),
-            Request::Query(operator, group, key) => requests.query(operator, group, key, responder),
         }
     }
 
@@ -211,7 +205,6 @@ impl Session {
                 supervisor.forgive_restart(task);
                 cx.emit(Event::DeadLetter(letter));
             }
-            Notification::Answer(number, answer) => self.requests.answer(number, answer),
         }
     }
 
@@ -300,7 +293,7 @@ fn policy(plan: &Plan, cx: &CoordinatorContext) -> Policy {
         join_from_checkpoint: config.catch_up == CatchUp::Checkpoint,
         max_restarts: config.max_restarts,
         restart_window: config.restart_window,
-        may_roll_back: plan.shape.commit == Commit::Checkpoint || config.accept_rollback,
+        may_roll_back: plan.shape.at_stake().is_none() || config.accept_rollback,
         shared: cx.mandate.is_some(),
         placement: cx.mandate.as_ref().and_then(|mandate| mandate.placement),
     }
@@ -317,11 +310,15 @@ fn explain(halt: Halt, plan: &Plan) -> Error {
             )
         }
         Halt::RollbackRefused(task, cause) => {
+            let (cause, loss) =
+                (event::Cause::of(cause), plan.shape.at_stake().unwrap_or_default());
+            let cure = match plan.shape.answers {
+                true => "`replication.journal`",
+                false => "`commit = \"checkpoint\"`, `replication.journal`",
+            };
             let message = format!(
-                "its primary {} while no standby was in sync; going back to a checkpoint could \
-                 repeat or contradict published output, so the job stopped (use `commit = \
-                 \"checkpoint\"`, more standbys, or `output.accept_rollback`)",
-                event::Cause::of(cause)
+                "its primary {cause} while no standby was in sync; going back to a checkpoint could \
+                 {loss}, so the job stopped (use {cure}, more standbys, or `output.accept_rollback`)"
             );
             (task, message)
         }

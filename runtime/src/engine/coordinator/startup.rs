@@ -114,6 +114,11 @@ pub(super) async fn open(
             "the last run was cut short, and its journals need the job's old graph; run that and \
              stop it, or set `output.accept_rollback` to go back to the last checkpoint"
         ),
+        _ if saved.shape.answers => fail!(
+            Incompatible,
+            "the last run was cut short, and had no `replication.journal`, so going back to its \
+             checkpoint may take back answers that were given; set `output.accept_rollback` to go on"
+        ),
         _ if saved.shape.commit == Commit::Replicated => fail!(
             Incompatible,
             "the last run was cut short with `commit = \"replicated\"`, so going back to its \

@@ -38,6 +38,8 @@ pub enum NodeEffect {
     Apply(Arc<JobRecord>, Arc<Deployment>),
     /// Hand a replica here an input.
     Deliver(ReplicaId, ReplicaInput),
+    /// Questions for these replicas, or their answers, may have been lost.
+    AskAgain(Vec<ReplicaId>),
     /// End a replica here.
     Kill(ReplicaId),
     /// Run a call.

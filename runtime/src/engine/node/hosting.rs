@@ -67,10 +67,13 @@ impl Hosting {
         Ok(())
     }
 
-    /// Tells the replicas here that what they sent to these seats may have been lost.
+    /// Tells the application and the replicas here that what they sent to these seats may have been lost.
     pub(super) fn reconnect(&self, is_new: impl Fn(Seat) -> bool, cx: &mut NodeContext) {
         let Some(deployment) = &self.deployment else { return };
-        for (task, seat) in self.record.seats().filter(|&(_, seat)| is_new(seat)) {
+        let seats = self.record.seats().filter(|&(_, seat)| is_new(seat));
+        let seats: Vec<_> = seats.collect();
+        cx.push(NodeEffect::AskAgain(seats.iter().map(|(_, seat)| seat.replica).collect()));
+        for (task, seat) in seats {
             for &peer in deployment.plan.peers_of(&self.record, task, seat).intersection(&self.here)
             {
                 cx.push(NodeEffect::Deliver(peer, ReplicaInput::Reconnected(Some(seat.replica))));

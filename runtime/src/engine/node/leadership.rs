@@ -150,9 +150,6 @@ impl Leadership {
             CoordinatorEffect::Kill(replica) => {
                 all.extend(self.tell_host_of(replica, NodeMessage::Kill(replica)))
             }
-            CoordinatorEffect::Deliver(to, ReplicaInput::Query(number, key)) => {
-                all.extend(self.tell_host_of(to, NodeMessage::Query(to, number, key)));
-            }
             CoordinatorEffect::Deliver(to, ReplicaInput::Panic) => {
                 all.extend(self.tell_host_of(to, NodeMessage::Panic(to)))
             }

@@ -8,6 +8,7 @@ use standfast_replication::{Beat, HostId, JobRecord, ReplicaId, TaskId};
 use crate::base::codec::{self, FrameKind, Packet};
 use crate::base::error::{Error, ErrorKind, Result, contain, fail};
 use crate::base::event::Event;
+use crate::dataflow::question::{Question, Response};
 use crate::dataflow::shape::Shape;
 use crate::engine::coordinator::Request;
 use crate::engine::replica::{Envelope, Message, Notification, Vitals};
@@ -36,6 +37,8 @@ pub enum NodeMessage {
     Nothing,
     Beat(Beat),
     Message(ReplicaId, Envelope<Message>),
+    Question(ReplicaId, Question),
+    Responses(Vec<Response>),
     /// These replicas have started. What was sent to them before was dropped.
     Spawned(Vec<ReplicaId>),
     Vitals(Vec<(TaskId, Vitals)>),
@@ -55,7 +58,7 @@ pub enum NodeMessage {
         job: u64,
     },
     Started,
-    Query(ReplicaId, u64, Packet),
+
     Panic(ReplicaId),
     Kill(ReplicaId),
     Answer(u64, Result<Packet>),
@@ -64,18 +67,11 @@ pub enum NodeMessage {
 }
 
 impl NodeMessage {
-    /// The answer to give in place of this one, which cannot be sent.
-    #[cfg(feature = "cluster")]
-    pub(crate) fn failing_with(self, error: Error) -> Option<Self> {
+    /// Whether it may be large. Other messages may overtake those that are.
+    pub fn is_bulk(&self) -> bool {
         match self {
-            Self::Answer(number, Ok(_)) => Some(Self::Answer(number, Err(error))),
-            Self::Notification(
-                envelope @ Envelope { body: Notification::Answer(number, Ok(_)), .. },
-            ) => Some(Self::Notification(Envelope {
-                body: Notification::Answer(number, Err(error)),
-                ..envelope
-            })),
-            _ => None,
+            Self::Message(_, envelope) => envelope.body.is_bulk(),
+            message => matches!(message, Self::Question(..) | Self::Responses(_)),
         }
     }
 

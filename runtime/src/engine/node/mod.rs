@@ -259,9 +259,6 @@ impl Node {
             _ if from != cx.me && cx.leader != Some(from) => {}
             NodeMessage::Started => self.start(),
             NodeMessage::Event(event) => cx.push(NodeEffect::Event(event)),
-            NodeMessage::Query(to, number, key) => {
-                cx.push(NodeEffect::Deliver(to, ReplicaInput::Query(number, key)))
-            }
             NodeMessage::Panic(replica) => {
                 cx.push(NodeEffect::Deliver(replica, ReplicaInput::Panic))
             }

@@ -29,6 +29,8 @@ enum Origin {
 pub(super) struct Loader {
     /// Fixed by the first record, as the log that a standby is sent begins there.
     origin: Origin,
+    /// Whether it begins as the primary, from a journal. A standby has its log for that.
+    journaled: bool,
     under_way: bool,
     retry: Backoff,
 }
@@ -39,7 +41,8 @@ impl Loader {
             Some(joiner) => Origin::Rows(joiner.from),
             None => Origin::Whole(cx.record.latest()),
         };
-        Self { origin, under_way: false, retry: Backoff::default() }
+        let journaled = cx.own().spec.has_journal() && cx.is_primary();
+        Self { origin, journaled, under_way: false, retry: Backoff::default() }
     }
 
     pub(super) fn start(&mut self, cx: &mut ReplicaContext) {
@@ -49,7 +52,7 @@ impl Loader {
         }
         self.under_way = true;
         let origin = if is_keeper { Origin::Whole(cx.record.latest()) } else { self.origin };
-        let journaled = cx.mode().has_journal();
+        let journaled = self.journaled;
         let reads = journaled || !matches!(origin, Origin::Whole(None) | Origin::Rows(None));
         let load = load(cx.deployment.clone(), cx.task, cx.fence(), origin, journaled);
         cx.call(reads, async { Returned::Loaded(load.await) });

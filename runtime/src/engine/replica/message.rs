@@ -6,14 +6,14 @@ use std::sync::Arc;
 use futures::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 use standfast_replication::{
-    Append, Barrier, Captured, Cause, CheckpointId, EntryIndex, Fence, Position, Receipt,
+    Append, Barrier, Captured, Cause, CheckpointId, EntryIndex, Fence, HostId, Position, Receipt,
     ReplicaId, Status, TaskId,
 };
 
-use crate::base::codec::Packet;
-use crate::base::error::{Error, Result};
+use crate::base::error::Error;
 use crate::base::event::DeadLetter;
 use crate::dataflow::flow::Chunk;
+use crate::dataflow::question::Response;
 use crate::engine::store::TaskPart;
 use crate::engine::task::{Entry, Image};
 
@@ -77,8 +77,6 @@ pub enum Notification {
     Retrying(String),
     /// A record was set aside.
     SetAside(DeadLetter),
-    /// The answer to the query of this number.
-    Answer(u64, Result<Packet>),
 }
 
 /// I/O for the driver to run. Its outcome goes back to whoever asked.
@@ -103,6 +101,8 @@ pub struct ReplicaEffects {
     pub messages: Vec<(ReplicaId, Envelope<Message>)>,
     /// Messages for the supervisor.
     pub notifications: Vec<Envelope<Notification>>,
+    /// Answers for the application, in a cluster each with its node.
+    pub responses: Vec<(Option<HostId>, Response)>,
     /// Calls to run.
     pub calls: Vec<Call<super::ReplicaReply>>,
 }

@@ -7,28 +7,30 @@
 mod loading;
 mod message;
 mod primary;
+mod questions;
 mod restoring;
 mod standby;
 
 use std::sync::Arc;
 
 use standfast_replication::{
-    Cause, CheckpointId, Fence, JobRecord, Mode, ReplicaId, TaskId, TaskRecord, Time,
+    Cause, CheckpointId, EntryIndex, Fence, JobRecord, Mode, ReplicaId, TaskId, TaskRecord, Time,
 };
 
 use self::loading::{Loaded, Loader};
 pub use self::message::{Call, Envelope, Message, Notification, ReplicaEffects};
 use self::primary::Primary;
 pub(crate) use self::primary::{Blocker, Vitals};
+use self::questions::Questions;
 use self::standby::Standby;
-use crate::base::codec::Packet;
 use crate::base::config::Config;
 use crate::base::error::{Caught, Error, Result, contain, contain_async};
 use crate::base::event::TaskName;
 use crate::dataflow::graph::Plan;
 use crate::dataflow::logic::{Answer, Counters};
+use crate::dataflow::question::Question;
 use crate::dataflow::shape::TaskLayout;
-use crate::engine::store::Store;
+use crate::engine::store::{Journal, Store};
 use crate::engine::task::{Pace, Task};
 
 /// What all replicas of one generation share.
@@ -51,8 +53,10 @@ pub struct ReplicaReply(Result<Returned, Caught>);
 enum Returned {
     Loaded(Result<Option<Box<Loaded>>>),
     Logic(Answer),
-    Journaled(Result<bool>),
+    Journaled(Result<Option<(Journal, EntryIndex)>>),
     Written(CheckpointId, File, Result<u64>),
+    /// Whether the registry still has this primary.
+    Fenced(Result<bool>),
 }
 
 /// Which file a write was for.
@@ -79,8 +83,8 @@ pub enum ReplicaInput {
     Reply(ReplicaReply),
     /// Messages to or from this replica, or else the supervisor, may have been lost.
     Reconnected(Option<ReplicaId>),
-    /// A numbered request for one key's state.
-    Query(u64, Packet),
+    /// The application asks something.
+    Question(Question),
     /// An injected fault.
     Panic,
 }
@@ -143,6 +147,7 @@ struct ReplicaContext {
     deployment: Arc<Deployment>,
     record: Arc<JobRecord>,
     now: Time,
+    questions: Questions,
     effects: ReplicaEffects,
 }
 
@@ -239,6 +244,7 @@ impl Replica {
             deployment,
             record,
             now: Time(0),
+            questions: Questions::default(),
             effects: ReplicaEffects::default(),
         };
         let role = ReplicaRole::Following(Standby::new(&mut cx));
@@ -333,6 +339,7 @@ impl Replica {
                 cx.notify(last_words.clone());
             }
             (_, ReplicaRole::Gone(_), _) => {}
+            (ReplicaInput::Question(question), ..) => cx.questions.add(question, cx.now),
             (ReplicaInput::Panic, ..) => std::panic::resume_unwind(Box::new("an injected fault")),
             (ReplicaInput::Reply(ReplicaReply(Err(caught))), ..) => {
                 return Err(Stop::Unwound(caught));

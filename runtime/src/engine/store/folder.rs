@@ -2,15 +2,27 @@
 //!
 //! An object is written under a temporary name and synced, then given its real name, and then its
 //! folder is synced. So after a crash a real name holds the whole object, or does not exist.
+//!
+//! Objects that are created jointly are one file with several names. Each name is still taken
+//! alone, and the file system frees the file with the last of them.
 
 use std::io::{self, ErrorKind::AlreadyExists, ErrorKind::NotFound};
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use futures::channel::oneshot;
+use futures::future::{Either, select};
+use parking_lot::Mutex;
+use standfast_replication::Probe;
+
 use super::{Store, StoreFuture, folder_of, matching};
 
 /// The folder of files that are being written.
 pub(crate) const TEMPORARY: &str = "incoming";
+
+/// Reading one object of a joint file reads them all, so only this many are in one, each this small.
+const MOST_JOINT: usize = 32;
+const LARGEST_JOINT_BYTES: usize = 64 << 10;
 
 /// The file system, so that the simulator can supply one that tears and forgets writes.
 pub trait Disk: Send + Sync + 'static {
@@ -39,34 +51,78 @@ pub struct Folder<D> {
     /// Tells this process's temporary files from those of any other.
     writer: u64,
     written: AtomicU64,
+    /// What is to be created jointly, by whoever next has the turn.
+    queued: Mutex<Vec<Queued>>,
+    turn: futures::lock::Mutex<()>,
+}
+
+#[derive(Debug)]
+struct Queued {
+    name: String,
+    bytes: Vec<u8>,
+    created: oneshot::Sender<io::Result<bool>>,
 }
 
 impl<D: Disk> Folder<D> {
     /// A store on `disk`. No other user of the disk may have the same `writer`.
     pub fn new(disk: D, writer: u64) -> Self {
-        Self { disk, writer, written: AtomicU64::new(0) }
+        let (written, queued, turn) = Default::default();
+        Self { disk, writer, written, queued, turn }
     }
 
-    async fn publish(&self, name: &str, bytes: Vec<u8>, replace: bool) -> io::Result<bool> {
+    /// Gives one new file all of `names`, which are in one folder. Returns which of them were free.
+    async fn publish(
+        &self,
+        names: &[&str],
+        bytes: Vec<u8>,
+        replace: bool,
+    ) -> io::Result<Vec<bool>> {
         let number = self.written.fetch_add(1, Ordering::Relaxed);
         let temporary = format!("{TEMPORARY}/{:x}-{number}", self.writer);
         let named = async {
             self.disk.write(&temporary, bytes).await?;
             self.disk.sync(&temporary).await?;
-            match replace {
-                true => self.disk.rename(&temporary, name).await,
-                false => self.disk.link(&temporary, name).await,
+            let mut created = Vec::new();
+            for name in names {
+                let named = match replace {
+                    true => self.disk.rename(&temporary, name).await,
+                    false => self.disk.link(&temporary, name).await,
+                };
+                created.push(tolerate(named, AlreadyExists)?.is_some());
             }
+            io::Result::Ok(created)
         };
-        let named = named.await;
-        if !replace || named.is_err() {
+        let created = named.await;
+        if !replace || created.is_err() {
             // A leftover is removed when the store is next opened.
             let _ = self.disk.remove(&temporary).await;
         }
-        let created = tolerate(named, AlreadyExists)?.is_some();
-        // Also when the name was taken: it may be ours, from an attempt that failed to sync.
-        self.disk.sync(folder_of(name)).await?;
+        let created = created?;
+        // Also when a name was taken: it may be ours, from an attempt that failed to sync.
+        self.disk.sync(folder_of(names[0])).await?;
         Ok(created)
+    }
+
+    async fn publish_queued(&self) {
+        let all: Vec<_> = {
+            let mut queued = self.queued.lock();
+            let Some(folder) = queued.first().map(|it| folder_of(&it.name).to_owned()) else {
+                return;
+            };
+            queued.extract_if(.., |it| folder_of(&it.name) == folder).take(MOST_JOINT).collect()
+        };
+        if all.len() > 1 {
+            Probe::SyncShared.hit();
+        }
+        let (names, parts): (Vec<_>, Vec<_>) = all.iter().map(|it| (&*it.name, &*it.bytes)).unzip();
+        let outcome = self.publish(&names, parts.concat(), false).await;
+        let copy = |error: &io::Error| match error.raw_os_error() {
+            Some(code) => io::Error::from_raw_os_error(code),
+            None => io::Error::new(error.kind(), error.to_string()),
+        };
+        for (index, Queued { created, .. }) in all.into_iter().enumerate() {
+            let _ = created.send(outcome.as_ref().map(|all| all[index]).map_err(copy));
+        }
     }
 }
 
@@ -80,11 +136,27 @@ impl<D: Disk> Store for Folder<D> {
     }
 
     fn put<'a>(&'a self, name: &'a str, bytes: Vec<u8>) -> StoreFuture<'a, ()> {
-        Box::pin(async move { self.publish(name, bytes, true).await.map(drop) })
+        Box::pin(async move { self.publish(&[name], bytes, true).await.map(drop) })
     }
 
     fn create<'a>(&'a self, name: &'a str, bytes: Vec<u8>) -> StoreFuture<'a, bool> {
-        Box::pin(self.publish(name, bytes, false))
+        Box::pin(async move { Ok(self.publish(&[name], bytes, false).await?[0]) })
+    }
+
+    fn create_jointly<'a>(&'a self, name: &'a str, bytes: Vec<u8>) -> StoreFuture<'a, bool> {
+        if bytes.len() > LARGEST_JOINT_BYTES {
+            return self.create(name, bytes);
+        }
+        Box::pin(async move {
+            let (created, mut outcome) = oneshot::channel();
+            self.queued.lock().push(Queued { name: name.to_owned(), bytes, created });
+            loop {
+                match select(&mut outcome, self.turn.lock()).await {
+                    Either::Left((outcome, _)) => return outcome.map_err(io::Error::other)?,
+                    Either::Right((_turn, _)) => self.publish_queued().await,
+                }
+            }
+        })
     }
 
     fn list<'a>(&'a self, prefix: &'a str) -> StoreFuture<'a, Vec<String>> {

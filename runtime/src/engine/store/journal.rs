@@ -1,4 +1,4 @@
-//! A task's log in the store, for the mode `changelog`.
+//! A task's log in the store, for the mode `changelog` or beside a standby.
 //!
 //! Segments are numbered, and each number can be created once. A successor takes the next number
 //! with an empty segment, which settles what it inherits. Clean-up frees old numbers again, so a
@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use standfast_replication::{Bug, EntryIndex, Fence, Generation, Probe, TaskId};
 
-use super::{Store, create, list, numbers, read, try_read, write};
+use super::{Store, create, failed, frame, list, numbers, read, try_read, write};
 use crate::base::codec::FrameKind;
 use crate::base::error::{Result, fail};
 use crate::engine::task::Entry;
@@ -123,26 +123,51 @@ impl Journal {
         Ok(None)
     }
 
-    /// Writes the next segment. Returns false if this primary is fenced. It may be retried.
+    /// As [`Self::recover`], for a primary that has the entries already. Returns the last of them
+    /// that the journal holds.
+    pub(crate) async fn take_over(
+        store: &dyn Store,
+        (task, fence): (TaskId, Fence),
+    ) -> Result<Option<(Self, EntryIndex)>> {
+        let (mut journal, mut held) = (Self { task, fence, next: 0 }, EntryIndex(0));
+        if let Some(highest) = journal.highest(store, Self::SEGMENTS).await? {
+            let name = journal.name(Self::SEGMENTS, highest);
+            let segment: Segment = read(store, FrameKind::Journal, &name).await?;
+            (journal.next, held) = (highest, segment.after);
+        }
+        let (from, last) = (journal.next, held);
+        let count = |_| {
+            held = held.next();
+            Ok(())
+        };
+        let ours = Self::recover(store, (task, fence), from, last, count).await?;
+        Ok(ours.map(|journal| (journal, held)))
+    }
+
+    /// Writes the next segment. Returns the hold after it, unless this primary is fenced. It may
+    /// be retried.
     pub(crate) async fn append(
         self,
         store: &dyn Store,
         after: EntryIndex,
         entries: Vec<Entry>,
-    ) -> Result<bool> {
-        let name = self.name(Self::SEGMENTS, self.next);
+    ) -> Result<Option<Self>> {
+        let (name, next) =
+            (self.name(Self::SEGMENTS, self.next), Self { next: self.next + 1, ..self });
         let segment = Segment { fence: self.fence, after, entries };
         if Bug::UnsealedJournal.is_planted() {
-            return write(store, FrameKind::Journal, &name, &segment).await.map(|_| true);
+            return write(store, FrameKind::Journal, &name, &segment).await.map(|_| Some(next));
         }
-        if !create(store, FrameKind::Journal, &name, &segment).await? {
+        let created =
+            store.create_jointly(&name, frame(FrameKind::Journal, &name, &segment)?).await;
+        if !created.map_err(failed(store, "write", &name))? {
             let found = try_read::<Segment>(store, FrameKind::Journal, &name).await?;
             if found.is_none_or(|found| found.fence != self.fence) {
                 Probe::JournalFenced.hit();
-                return Ok(false);
+                return Ok(None);
             }
         }
-        self.is_ours(store).await
+        Ok(self.is_ours(store).await?.then_some(next))
     }
 }
 

@@ -49,6 +49,11 @@ pub trait Store: Send + Sync + 'static {
     fn put<'a>(&'a self, name: &'a str, bytes: Vec<u8>) -> StoreFuture<'a, ()>;
     /// Writes an object unless one has that name, and returns whether it did.
     fn create<'a>(&'a self, name: &'a str, bytes: Vec<u8>) -> StoreFuture<'a, bool>;
+    /// As [`Self::create`], but the object may also hold what others create at the same time,
+    /// before or after `bytes`, so that one sync serves them all.
+    fn create_jointly<'a>(&'a self, name: &'a str, bytes: Vec<u8>) -> StoreFuture<'a, bool> {
+        self.create(name, bytes)
+    }
     /// The names that start with `prefix`, in order. A prefix includes a folder and its slash.
     fn list<'a>(&'a self, prefix: &'a str) -> StoreFuture<'a, Vec<String>>;
     /// Deletes those of the objects that exist, in any order. All tasks write at once, so where a
@@ -66,6 +71,10 @@ pub trait Store: Send + Sync + 'static {
 pub trait Registry: Send + Sync + 'static {
     /// The value and its version, if there is one.
     fn read(&self) -> StoreFuture<'_, Option<(u64, Vec<u8>)>>;
+    /// As [`Self::read`], for someone who will not swap.
+    fn peek(&self) -> StoreFuture<'_, Option<(u64, Vec<u8>)>> {
+        self.read()
+    }
     /// Writes `bytes`, unless the value has this version or a later one, which is then returned.
     fn swap(&self, version: u64, bytes: Vec<u8>) -> StoreFuture<'_, Option<Vec<u8>>>;
     /// Where a person would find the value.
@@ -112,7 +121,17 @@ async fn try_read<T: DeserializeOwned>(
     let Some(bytes) = store.get(name).await.map_err(failed(store, "read", name))? else {
         return Ok(None);
     };
-    unframe(kind, name, &store.locate(name), &bytes).map(Some)
+    unframe(kind, name, &store.locate(name), own_frame(name, &bytes)).map(Some)
+}
+
+/// The part of a file that was written as `name`, if it was created jointly, and else all of it.
+fn own_frame<'a>(name: &str, file: &'a [u8]) -> &'a [u8] {
+    let is_own = |frame: &&[u8]| {
+        let pair = frame.get(codec::HEADER_BYTES + 1..).unwrap_or_default();
+        rmp::decode::read_str_from_slice(pair).is_ok_and(|(written_as, _)| written_as == name)
+    };
+    let is_segment = name.starts_with(Journal::SEGMENTS);
+    codec::frames(file).take_while(|_| is_segment).find(is_own).unwrap_or(file)
 }
 
 fn unframe<T: DeserializeOwned>(

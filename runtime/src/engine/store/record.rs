@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use standfast_replication::{CheckpointId, Completed, Generation, JobRecord};
+use standfast_replication::{CheckpointId, Completed, Fence, Generation, JobRecord, TaskId};
 
 use super::{
     Manifest, Origin, Registry, Store, create, delete, frame, list, numbers, try_read, unframe,
@@ -58,6 +58,14 @@ fn registered(
 impl Saved {
     pub(crate) async fn read(store: &dyn Store) -> Result<Option<Self>> {
         Self::read_or_rebuild(store, None).await
+    }
+
+    /// Whether the registry, if there is one, still gives `task` this fence.
+    pub(crate) async fn has_fence(store: &dyn Store, task: TaskId, fence: Fence) -> Result<bool> {
+        let Some(registry) = store.registry() else { return Ok(true) };
+        let saved = registered(registry, registry.peek().await.map(|it| Some(it?.1)))?;
+        let record = saved.map(|it| it.record).filter(|it| it.generation == fence.generation);
+        Ok(record.is_some_and(|record| record.fence(task) == fence))
     }
 
     /// A record that is lost is made anew, if `from` is the latest checkpoint.

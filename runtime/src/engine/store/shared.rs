@@ -49,6 +49,10 @@ impl Registry for SharedStore {
         })
     }
 
+    fn peek(&self) -> StoreFuture<'_, Option<(u64, Vec<u8>)>> {
+        self.registry.read()
+    }
+
     fn swap(&self, version: u64, bytes: Vec<u8>) -> StoreFuture<'_, Option<Vec<u8>>> {
         Box::pin(async move {
             let found = self.registry.swap(version, bytes).await?;
@@ -74,6 +78,10 @@ impl Store for SharedStore {
 
     fn create<'a>(&'a self, name: &'a str, bytes: Vec<u8>) -> StoreFuture<'a, bool> {
         self.objects.create(name, bytes)
+    }
+
+    fn create_jointly<'a>(&'a self, name: &'a str, bytes: Vec<u8>) -> StoreFuture<'a, bool> {
+        self.objects.create_jointly(name, bytes)
     }
 
     fn list<'a>(&'a self, prefix: &'a str) -> StoreFuture<'a, Vec<String>> {

@@ -39,7 +39,7 @@ pub(super) enum Decision {
     Skip { channel: Option<usize>, now: Timestamp, letter: Box<DeadLetter> },
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum Body {
     Delta {
         rows: Vec<Rows>,
@@ -81,6 +81,16 @@ pub(super) struct Contents {
 pub struct Entry(pub(super) Arc<Contents>);
 
 impl Entry {
+    /// The entry without what is only for a joining standby.
+    pub(crate) fn without_piece(&self) -> Self {
+        let Contents { body, acknowledged, cut, piece: Some(piece), bytes } = &*self.0 else {
+            return self.clone();
+        };
+        let (body, acknowledged, bytes) =
+            (body.clone(), acknowledged.clone(), bytes - piece.rows.bytes);
+        Self(Arc::new(Contents { body, acknowledged, cut: *cut, piece: None, bytes }))
+    }
+
     /// Fails if a value in a delta would not come back from a journal.
     pub(crate) fn check_round_trip(&self) -> Result<()> {
         let Body::Delta { rows, admitted, outputs, .. } = &self.0.body else { return Ok(()) };

@@ -11,6 +11,7 @@ mod letters;
 mod replay;
 mod rig;
 mod run;
+mod serving;
 
 use std::sync::Arc;
 
@@ -31,8 +32,8 @@ pub use self::rig::Rig;
 pub use self::run::Pace;
 use crate::base::error::Result;
 use crate::base::time::Timestamp;
-use crate::dataflow::flow::{Flow, StepCommand, StepStates, Suspended};
-use crate::dataflow::graph::Plan;
+use crate::dataflow::flow::{Flow, Mark, StepCommand, StepStates, Suspended};
+use crate::dataflow::graph::{Asked, Plan};
 use crate::dataflow::logic::{Counters, EventClock, Logic};
 use crate::dataflow::shape::Role;
 
@@ -74,6 +75,14 @@ impl Task {
         let (layout, operator) = (plan.task(id), plan.operator(id));
         let (inputs, outputs) = (layout.inputs.len(), layout.outputs.len());
         let is_sink = operator.role == Role::Sink;
+        // The backlog stands in for a channel from outside: a source's, or that of requests. Those
+        // keep a task from ending, but do not hold back the event time of its streams.
+        let has_both = inputs > 0 && plan.head(id).asked == Some(Asked::Requests);
+        let channels = inputs.max(1) + usize::from(has_both);
+        let mut clock = EventClock::new(channels, operator.groups(layout.part));
+        if has_both {
+            clock.observe(inputs, Mark::Idle);
+        }
         Self {
             id,
             job,
@@ -82,8 +91,7 @@ impl Task {
             letters: DeadLetters::new(letters),
             cursor: EntryCursor::default(),
             open: OpenEntry::default(),
-            // A source has no channel, and its backlog stands in for one.
-            clock: EventClock::new(inputs.max(1), operator.groups(layout.part)),
+            clock,
             now: Timestamp::MIN,
             random: fastrand::Rng::with_seed(0),
             counters: Counters::default(),

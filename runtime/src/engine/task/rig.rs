@@ -67,7 +67,7 @@ impl Rig {
 
     /// The state of `key`.
     pub fn state<K: Key, S: Data>(&self, key: K) -> Result<Option<S>> {
-        self.task.logic.query(&Packet::new(key))?.first()
+        self.task.logic.state(&Packet::new(key))?.first()
     }
 
     /// The items that `key` has in `map`.

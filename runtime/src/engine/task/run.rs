@@ -41,11 +41,11 @@ impl Task {
         self.suspended.youngest_bytes.is_some_and(|bytes| bytes < self.plan.config.channel_bytes)
     }
 
-    fn batch_bytes(&self) -> usize {
+    pub(super) fn batch_bytes(&self) -> usize {
         self.plan.config.batch_bytes()
     }
 
-    fn logic_is_due(&self) -> bool {
+    pub(super) fn logic_is_due(&self) -> bool {
         // Nothing may follow the end, so timers on the wall clock stay set for a later run.
         let now = if self.clock.has_ended() { Timestamp::MIN } else { self.now };
         self.logic.is_due(&self.clock, now)
@@ -196,7 +196,7 @@ impl Task {
         self.end_pause().map(|()| units)
     }
 
-    fn end_pause(&mut self) -> Result<()> {
+    pub(super) fn end_pause(&mut self) -> Result<()> {
         if std::mem::take(&mut self.flow.pause) {
             self.survey();
         }

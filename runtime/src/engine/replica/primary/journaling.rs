@@ -1,103 +1,111 @@
 //! The journal as a follower: it holds what has been written and synced.
+//!
+//! It is given an entry only once the other followers hold that. So what it has is always a prefix
+//! of a standby's log, and one that is promoted only has to find out how long.
 
-use standfast_replication::{Append, Backoff, Cause, EntryIndex, ReplicaId, Time, Weigh};
+use standfast_replication::{Backoff, Bug, Cause, EntryIndex, Log, Probe, Time, Weigh, invariant};
 
 use crate::base::error::{ErrorKind, Result};
 use crate::engine::replica::{Notification, ReplicaContext, Returned, Stop};
 use crate::engine::store::Journal;
 use crate::engine::task::Entry;
 
-/// The journal's name in the log. No replica has it.
-pub(super) const JOURNAL: ReplicaId = ReplicaId(0);
-
 /// Past either of these, the journal asks for a checkpoint, so that recovery stays quick.
 const LONG_BYTES: usize = 256 << 20;
 const LONG_SEGMENTS: u64 = 20_000;
 
+#[derive(Default)]
 pub(super) struct Journaling {
-    journal: Journal,
-    held: EntryIndex,
-    queued: Vec<Entry>,
+    /// With the last entry that it holds. `None` until it has been taken over.
+    hold: Option<(Journal, EntryIndex)>,
     /// The next segment. Once a write of it has been tried, it must not change.
     segment: Vec<Entry>,
-    writing: bool,
+    calling: bool,
     retry: Backoff,
-    /// Where the last completed checkpoint left off, and the bytes since.
-    covered_segment: u64,
-    uncovered_bytes: usize,
+    /// The segments and bytes since the last completed checkpoint.
+    uncovered: (u64, usize),
 }
 
 impl Journaling {
-    pub(super) fn new(journal: Journal, held: EntryIndex) -> Self {
-        Self {
-            journal,
-            held,
-            queued: Vec::new(),
-            segment: Vec::new(),
-            writing: false,
-            retry: Backoff::default(),
-            covered_segment: journal.next,
-            uncovered_bytes: 0,
-        }
+    pub(super) fn holding(journal: Journal, held: EntryIndex) -> Self {
+        Self { hold: Some((journal, held)), ..Self::default() }
     }
 
+    /// No checkpoint starts before the journal has been taken over.
     pub(super) fn next_segment(&self) -> u64 {
-        self.journal.next
+        self.hold.map_or(0, |(journal, _)| journal.next)
     }
 
-    pub(super) fn enqueue(&mut self, append: Append<Entry>) {
-        self.uncovered_bytes += append.entries.iter().map(Weigh::bytes).sum::<usize>();
-        self.queued.extend(append.entries);
-    }
-
-    /// Writes all that has queued up as one segment, so that one sync serves many entries.
-    pub(super) fn write(&mut self, cx: &mut ReplicaContext) {
-        if self.segment.is_empty() {
-            self.segment = std::mem::take(&mut self.queued);
-        }
-        if self.writing || self.segment.is_empty() || !self.retry.is_over(cx.now) {
+    /// Writes all that is ready as one segment, so that one sync serves many entries.
+    pub(super) fn write(&mut self, log: &Log<Entry>, cx: &mut ReplicaContext) {
+        if self.calling || !self.retry.is_over(cx.now) {
             return;
         }
-        self.writing = true;
-        let (journal, after, entries) = (self.journal, self.held, self.segment.clone());
-        let (store, checks) = (cx.deployment.store.clone(), cx.config().checks_stored_values());
+        let store = cx.deployment.store.clone();
+        let Some((journal, after)) = self.hold else {
+            self.calling = true;
+            let ours = (cx.task, cx.fence());
+            return cx.call(true, async move {
+                Returned::Journaled(Journal::take_over(&*store, ours).await)
+            });
+        };
+        if self.segment.is_empty() {
+            let is_hasty = Bug::JournalBeforeStandby.is_planted();
+            let ready = if is_hasty { Some(log.entries().last()) } else { log.replicated() };
+            let ready = (after.0 + 1..=ready.unwrap_or_default().0).map(EntryIndex);
+            self.segment
+                .extend(ready.map_while(|it| log.entries().get(it)).map(Entry::without_piece));
+        }
+        if self.segment.is_empty() {
+            return;
+        }
+        self.calling = true;
+        let (entries, checks) = (self.segment.clone(), cx.config().checks_stored_values());
         let append = async move {
             entries.iter().filter(|_| checks).try_for_each(Entry::check_round_trip)?;
-            journal.append(&*store, after, entries).await
+            let held = EntryIndex(after.0 + entries.len() as u64);
+            Ok(journal.append(&*store, after, entries).await?.map(|journal| (journal, held)))
         };
         cx.call(true, async { Returned::Journaled(append.await) });
     }
 
-    /// Takes a write's outcome, and returns what the journal now holds.
+    /// Takes a call's outcome, which is `None` if a later primary has the journal.
     pub(super) fn written(
         &mut self,
-        outcome: Result<bool>,
+        outcome: Result<Option<(Journal, EntryIndex)>>,
+        log: &mut Log<Entry>,
         cx: &mut ReplicaContext,
-    ) -> Result<EntryIndex, Stop> {
-        self.writing = false;
+    ) -> Result<(), Stop> {
+        self.calling = false;
         match outcome {
-            Ok(true) => {
-                self.held.0 += std::mem::take(&mut self.segment).len() as u64;
-                self.journal.next += 1;
+            Ok(Some((journal, held))) => {
+                if self.hold.replace((journal, held)).is_none() {
+                    Probe::JournalTakenOver.hit();
+                    let is_prefix = (log.floor()..=log.entries().last()).contains(&held);
+                    let is_excused = Bug::JournalBeforeStandby.is_planted();
+                    invariant!(is_prefix || is_excused, "a journal ends within a standby's log");
+                }
+                self.uncovered.0 += 1;
+                self.uncovered.1 += self.segment.drain(..).map(|it| it.bytes()).sum::<usize>();
                 self.retry = Backoff::default();
+                log.hold_in_journal(held);
             }
-            Ok(false) => return Err(Stop::Crash(Cause::Killed)),
+            Ok(None) => return Err(Stop::Crash(Cause::Killed)),
             Err(error) if error.kind() == ErrorKind::Store => {
                 self.retry.fail(cx.now);
                 cx.notify(Notification::Retrying(error.to_string()));
             }
             Err(error) => return Err(error.into()),
         }
-        Ok(self.held)
+        Ok(())
     }
 
     pub(super) fn cover(&mut self) {
-        (self.covered_segment, self.uncovered_bytes) = (self.journal.next, 0);
+        self.uncovered = (0, 0);
     }
 
     pub(super) fn is_long(&self) -> bool {
-        self.uncovered_bytes > LONG_BYTES
-            || self.journal.next - self.covered_segment > LONG_SEGMENTS
+        self.uncovered.0 > LONG_SEGMENTS || self.uncovered.1 > LONG_BYTES
     }
 
     pub(super) fn deadline(&self, now: Time) -> Option<Time> {

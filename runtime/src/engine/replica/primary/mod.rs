@@ -4,13 +4,13 @@
 //! needs what the one before it returns: commit, compute, seal, commit again, emit.
 
 mod aligning;
+mod answering;
 mod capturing;
 mod channels;
 mod checkpointing;
 mod gate;
 mod joining;
 mod journaling;
-mod queries;
 mod replication;
 mod reporting;
 mod scheduler;
@@ -18,9 +18,9 @@ mod vitals;
 
 use standfast_replication::{JobRecord, Log, TaskId};
 
+use self::answering::Answering;
 use self::checkpointing::Checkpointing;
 use self::gate::{CommitGate, Committed};
-use self::queries::Queries;
 use self::replication::Replication;
 use self::reporting::Reporting;
 use self::scheduler::Scheduler;
@@ -55,7 +55,7 @@ pub(super) struct Primary {
     gate: CommitGate,
     checkpointing: Checkpointing,
     scheduler: Scheduler,
-    queries: Queries,
+    answering: Answering,
     reporting: Reporting,
     delays: Delays,
 }
@@ -68,7 +68,7 @@ impl Primary {
             gate: CommitGate::default(),
             checkpointing: Checkpointing::new(task),
             scheduler: Scheduler::new(cx, seed),
-            queries: Queries::default(),
+            answering: Answering::default(),
             reporting: Reporting::new(cx.now),
             delays: Delays::default(),
         }
@@ -150,16 +150,27 @@ impl Primary {
         pace: Pace<'_>,
     ) -> Result<Computed> {
         let (appetite, mut units) = (self.appetite(task, cx), 0);
+        let is_open = committed.entry().is_some();
+        if is_open && appetite.may_work {
+            units = self.answering.serve(task, || self.scheduler.seed(), cx, pace)?;
+        }
         if pace.stride > 0 && (appetite.may_work || task.is_mid_record()) {
             let past = task.cursor.cut().id.max(cx.record.ended());
             // A channel that is picked has had its turn, even if nothing is taken from it.
             let channel = self.scheduler.pick_channel(&task.channels, past);
             let channel = channel.filter(|_| appetite.may_work && !self.checkpointing.is_aligned());
+            // Questions wait for work that was put off, so input must not always make more.
+            let is_owing = units == 0 && !cx.questions.changes.is_empty() && task.is_behind();
+            let channel = channel.filter(|_| !is_owing);
             let dice = (cx.now, self.scheduler.seed());
-            units = task.work(channel, past, dice, cx.own().guarded, pace)?;
+            units += task.work(channel, past, dice, cx.own().guarded, pace)?;
         }
         let (logic, changed) = self.drive(&committed, task, cx)?;
-        let worked = Worked { units, busy: units > 0 || changed, deadline: None };
+        let mut worked = Worked { units, busy: units > 0 || changed, deadline: None };
+        if is_open {
+            let log = (self.replication.log(), is_frozen(task, &cx.record));
+            worked = worked.merge(self.answering.read(task, log, cx));
+        }
         Ok(Computed {
             worked: worked.merge(Worked::until(logic.deadline, cx.now)),
             logic,
@@ -243,7 +254,7 @@ impl Primary {
         self.scheduler.observe(&task.channels, cx);
         let announced = self.checkpointing.announce(&committed, task);
         channels::pump(&announced, safe, &mut task.channels, cx);
-        self.queries.answer(&committed, task, cx);
+        self.answering.release(&committed, cx);
         self.reporting.report(&committed, computed.logic, &mut self.replication, task, cx);
         let has_news = committed.is_new() || self.appetite(task, cx) != computed.appetite;
         computed.worked.merge(captured).merge(Worked::busy(has_news))
@@ -278,6 +289,7 @@ impl Primary {
                 Returned::Written(id, file, outcome) => {
                     self.checkpointing.take_written(id, file, outcome)?
                 }
+                Returned::Fenced(holds) => self.answering.take_fence(holds, cx.now),
                 Returned::Loaded(_) => {}
             },
             ReplicaInput::Reconnected(Some(peer)) => {
@@ -286,7 +298,7 @@ impl Primary {
                 channels::reconnect(&mut task.channels, cx, is_peer);
             }
             ReplicaInput::Reconnected(None) => self.repeat_to_supervisor(),
-            ReplicaInput::Query(number, key) => self.queries.ask(number, key),
+
             _ => {}
         }
         Ok(())

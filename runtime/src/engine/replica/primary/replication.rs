@@ -7,7 +7,7 @@ use standfast_replication::{
 };
 
 use super::joining::Joining;
-use super::journaling::{JOURNAL, Journaling};
+use super::journaling::Journaling;
 use crate::base::error::Result;
 use crate::engine::replica::{Envelope, Message, ReplicaContext, Stop, Worked};
 use crate::engine::store::Journal;
@@ -31,14 +31,16 @@ impl Replication {
     pub(super) fn new(log: Log<Entry>, cx: &mut ReplicaContext) -> Self {
         let mut joining = Joining::default();
         joining.take_record(cx);
-        Self { log, journal: None, joining, replayed: false, sealed_at: cx.now }
+        let journal = cx.own().spec.has_journal().then(Journaling::default);
+        Self { log, journal, joining, replayed: false, sealed_at: cx.now }
     }
 
     pub(super) fn from_journal(journal: Journal, task: &Task, cx: &mut ReplicaContext) -> Self {
         let last = task.cursor.last();
-        let mut log = Log::new(Entries::above(last), last, [JOURNAL]);
-        log.hold(JOURNAL, last);
-        Self { journal: Some(Journaling::new(journal, last)), ..Self::new(log, cx) }
+        let in_sync = cx.own().in_sync.iter().map(|seat| seat.replica);
+        let mut log = Log::new(Entries::above(last), last, in_sync, true);
+        log.hold_in_journal(last);
+        Self { journal: Some(Journaling::holding(journal, last)), ..Self::new(log, cx) }
     }
 
     pub(super) fn log(&self) -> &Log<Entry> {
@@ -90,7 +92,10 @@ impl Replication {
 
     /// Whether to seal the open entry, for a join or for its own sake.
     pub(super) fn is_due(&self, task: &mut Task, busy: bool, now: Time) -> bool {
-        let has_pipeline = task.cursor.last().0.saturating_sub(self.log.commit().0) < PIPELINE;
+        // Entries that standbys hold gather for the journal's next sync, without holding others up.
+        let taken = self.log.replicated().filter(|_| self.log.has_followers());
+        let taken = self.log.commit().max(taken.unwrap_or_default());
+        let has_pipeline = task.cursor.last().0.saturating_sub(taken.0) < PIPELINE;
         let is_ripe = !busy || now - self.sealed_at >= ENTRY_SPAN;
         let own_sake = task.cursor.has_changed()
             && ((has_pipeline && is_ripe) || self.joining.is_due() || task.entry_is_large());
@@ -124,15 +129,12 @@ impl Replication {
 
     /// Sends each follower what is news to it.
     pub(super) fn ship(&mut self, cx: &mut ReplicaContext) -> Worked {
-        self.log.ship(|follower, append| match &mut self.journal {
-            Some(journal) => journal.enqueue(append),
-            None => {
-                let image = self.joining.image_for(follower).filter(|_| append.whole);
-                cx.send(follower, Message::Append { append, image });
-            }
+        self.log.ship(|follower, append| {
+            let image = self.joining.image_for(follower).filter(|_| append.whole);
+            cx.send(follower, Message::Append { append, image });
         });
         let Some(journal) = &mut self.journal else { return Worked::default() };
-        journal.write(cx);
+        journal.write(&self.log, cx);
         Worked::until(journal.deadline(cx.now), cx.now)
     }
 
@@ -146,19 +148,16 @@ impl Replication {
     }
 
     pub(super) fn take_record(&mut self, cx: &mut ReplicaContext) {
-        self.log.retain(|follower| follower == JOURNAL || cx.own().names(follower));
+        self.log.retain(|follower| cx.own().names(follower));
         self.joining.take_record(cx);
     }
 
     pub(super) fn take_written(
         &mut self,
-        outcome: Result<bool>,
+        outcome: Result<Option<(Journal, EntryIndex)>>,
         cx: &mut ReplicaContext,
     ) -> Result<(), Stop> {
-        if let Some(journal) = &mut self.journal {
-            self.log.hold(JOURNAL, journal.written(outcome, cx)?);
-        }
-        Ok(())
+        self.journal.as_mut().map_or(Ok(()), |journal| journal.written(outcome, &mut self.log, cx))
     }
 
     pub(super) fn reconnect(&mut self, follower: ReplicaId, cx: &mut ReplicaContext) {

@@ -16,7 +16,7 @@ impl Scheduler {
     pub(super) fn new(cx: &ReplicaContext, seed: u64) -> Self {
         // A journal and a sink's destination take their time whatever they are given, so for them
         // less would only be slower.
-        let channels = if cx.mode().has_journal() { 0 } else { cx.layout().outputs.len() };
+        let channels = if cx.own().spec.has_journal() { 0 } else { cx.layout().outputs.len() };
         let throttles = vec![Throttle::default(); channels];
         Self { next_channel: 0, throttles, random: fastrand::Rng::with_seed(seed) }
     }
@@ -47,7 +47,7 @@ impl Scheduler {
 
     pub(super) fn full_channel(&self, channels: &Channels, cx: &ReplicaContext) -> Option<usize> {
         // A sync takes long, and a window's worth of output per sync would be slow.
-        let windows = if cx.mode().has_journal() { 8 } else { 1 };
+        let windows = if cx.own().spec.has_journal() { 8 } else { 1 };
         let window = cx.config().channel_bytes * windows;
         let is_full = |(channel, outbox): (usize, &Outbox<_>)| {
             let (bytes, credit) = (outbox.unconsumed_bytes(), outbox.credit());

@@ -1,0 +1,161 @@
+//! Requests to a keyed operator, and their answers.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+
+use crate::api::line::Line;
+use crate::base::data::{Data, Key};
+use crate::base::error::Result;
+use crate::dataflow::question::Errand;
+use crate::driver::Patience;
+
+/// A handle for sending a keyed operator messages `M`, and awaiting its answers `A`. See
+/// [`Job::service`](crate::Job::service).
+///
+/// It works on every node of a cluster, in any runtime, and can be cloned. An answer comes once no
+/// failover can undo it. A request that meets a failover is sent again, and takes effect once.
+///
+/// ```
+/// use standfast::{Config, ErrorKind, Job, State};
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> standfast::Result<()> {
+/// let job = Job::new("bank");
+/// let (accounts, _) = job.service("accounts", |amount: i64, mut balance: State<i64>| {
+///     *balance += amount;
+///     *balance
+/// });
+/// let _running = job.start(Config::new()).await?;
+///
+/// let ada = || "ada".to_owned();
+/// assert_eq!(accounts.ask(ada(), 100).await?, 100);
+/// assert_eq!(accounts.ask(ada(), -30).once("order-7").await?, 70);
+/// assert_eq!(accounts.ask(ada(), -30).once("order-7").await?, 70, "a retry changes nothing");
+/// let other = accounts.ask(ada(), -31).once("order-7").await;
+/// assert_eq!(other.unwrap_err().kind(), ErrorKind::Conflict);
+/// # Ok(())
+/// # }
+/// ```
+pub struct Service<K, M, A> {
+    name: Arc<str>,
+    line: Line,
+    types: PhantomData<fn(K, M) -> A>,
+}
+
+impl<K: Key, M: Data, A: Data> Service<K, M, A> {
+    pub(crate) fn new(name: &str, line: Line) -> Self {
+        Self { name: name.into(), line, types: PhantomData }
+    }
+
+    /// Sends `message` to the state of `key`, when the result is awaited. If this process has half
+    /// of `limits.outbox_bytes` in unanswered requests, it waits for room.
+    pub fn ask(&self, key: K, message: M) -> Ask<K, M, A> {
+        self.prepare(key, message, true)
+    }
+
+    /// As [`Self::ask`], but without room it fails at once, with [`Busy`](crate::ErrorKind::Busy).
+    pub fn try_ask(&self, key: K, message: M) -> Ask<K, M, A> {
+        self.prepare(key, message, false)
+    }
+
+    fn prepare(&self, key: K, message: M, may_wait: bool) -> Ask<K, M, A> {
+        let (service, patience) = (self.clone(), Patience::Usual);
+        let unsent = Unsent { service, key, message, request_key: None, patience, may_wait };
+        Ask { unsent: Some(unsent), answer: None }
+    }
+}
+
+impl<K, M, A> Clone for Service<K, M, A> {
+    fn clone(&self) -> Self {
+        Self { name: self.name.clone(), line: self.line.clone(), types: PhantomData }
+    }
+}
+
+impl<K, M, A> fmt::Debug for Service<K, M, A> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Service").field(&self.name).finish()
+    }
+}
+
+struct Unsent<K, M, A> {
+    service: Service<K, M, A>,
+    key: K,
+    message: M,
+    request_key: Option<Vec<u8>>,
+    patience: Patience,
+    may_wait: bool,
+}
+
+impl<K: Key, M: Data, A: Data> Unsent<K, M, A> {
+    async fn send(self) -> Result<A> {
+        let Self { service: Service { name, line, .. }, key, message, request_key, .. } = self;
+        let errand = Errand::request(key, message, request_key.as_deref());
+        let errand = errand.map_err(|error| error.in_operator(&name))?;
+        let desk = line.handle().await?.desk();
+        desk.ask(name, errand, self.patience, self.may_wait).await?.get().cloned()
+    }
+}
+
+/// A request, as a future of its answer. It waits for the job to start.
+///
+/// Dropping it after it was first polled does not withdraw the request. Requests that are under
+/// way together may take effect in any order.
+///
+/// | [`Error::kind`](crate::Error::kind) | cause | effect on state |
+/// |---|---|---|
+/// | `Operator` | the handler panicked | none |
+/// | `Conflict` | the request key was used with another message | none |
+/// | `Request`, `Encoding` | a key, message or answer is over its limit, or cannot be encoded | none |
+/// | `Busy` | there was no room in time | none |
+/// | `Timeout` | no answer came in time | **unknown** |
+/// | `Stopped` | the job is over for this process; if it failed, the message says why | **unknown** |
+///
+/// After an unknown outcome, retry with the same [request key](Self::once), on any node.
+#[must_use = "a request is sent only when it is awaited"]
+pub struct Ask<K, M, A> {
+    unsent: Option<Unsent<K, M, A>>,
+    answer: Option<BoxFuture<'static, Result<A>>>,
+}
+
+impl<K, M, A> Ask<K, M, A> {
+    /// Gives it a request key, of 1 to 256 bytes. A later request to the same key of the operator,
+    /// with this request key, gets the first one's outcome and changes nothing. That holds for
+    /// [`Config::keep_request_keys`](crate::Config::keep_request_keys), from the first answer.
+    pub fn once(mut self, request_key: impl AsRef<[u8]>) -> Self {
+        self.unsent.iter_mut().for_each(|it| it.request_key = Some(request_key.as_ref().to_vec()));
+        self
+    }
+
+    /// Waits so long, in place of [`Config::request_timeout`](crate::Config::request_timeout).
+    pub fn timeout(mut self, span: Duration) -> Self {
+        self.unsent.iter_mut().for_each(|it| it.patience = Patience::For(span));
+        self
+    }
+}
+
+// No part of it is ever pinned.
+impl<K, M, A> Unpin for Ask<K, M, A> {}
+
+impl<K: Key, M: Data, A: Data> Future for Ask<K, M, A> {
+    type Output = Result<A>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<A>> {
+        if let Some(unsent) = self.unsent.take() {
+            self.answer = Some(unsent.send().boxed());
+        }
+        self.answer.as_mut().map_or(Poll::Pending, |answer| answer.poll_unpin(cx))
+    }
+}
+
+impl<K, M, A> fmt::Debug for Ask<K, M, A> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Ask").field("sent", &self.unsent.is_none()).finish_non_exhaustive()
+    }
+}

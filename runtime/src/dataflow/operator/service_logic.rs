@@ -1,0 +1,149 @@
+//! The head of a service's task: an operator that also answers requests, each once.
+
+use super::Handler;
+use super::logic::OperatorLogic;
+use super::request_keys::RequestKeys;
+use crate::base::codec::Packet;
+use crate::base::data::{LARGEST_RECORD_BYTES, Part, key_group};
+use crate::base::error::{Error, Result, fail};
+use crate::base::time::Timestamp;
+use crate::dataflow::flow::{Chunk, Outlet};
+use crate::dataflow::logic::{
+    Answer, Callers, Consumed, EventClock, IoContext, KeepRecord, Logic, LogicStatus, RewriteMark,
+    Served, Setup, Turn, predecessors,
+};
+use crate::dataflow::question::{Question, Read, Wish, measure};
+use crate::dataflow::signature::Signature;
+use crate::dataflow::state::AnyTable;
+
+/// A failure is kept too, or a copy of the request that comes later could succeed unseen.
+type Outcome<H> = Result<<H as Handler>::Answer, Box<Error>>;
+
+pub(crate) struct ServiceLogic<H: Handler> {
+    operator: OperatorLogic<H, (H::Key, H::In)>,
+    part: Part,
+    keys: RequestKeys<Outcome<H>>,
+    callers: Callers<Outcome<H>>,
+}
+
+impl<H: Handler> ServiceLogic<H> {
+    pub(crate) fn new(operator: OperatorLogic<H, (H::Key, H::In)>, setup: &Setup<'_>) -> Self {
+        let keys = RequestKeys::new(setup.config.keep_request_keys);
+        Self { operator, part: setup.part, keys, callers: Callers::new() }
+    }
+
+    fn respond(&mut self, question: &Question, turn: &mut Turn<'_>) -> Result<Outcome<H>> {
+        let Wish::Request(request, request_key) = &question.wish else {
+            fail!(Request, "it takes requests, and nothing else");
+        };
+        let known = match *request_key {
+            Some(key) => self.keys.recall(key, turn.now)?,
+            None if self.callers.is_stale(question) => fail!(Timeout, "nobody waits for this"),
+            None => self.callers.recall(question),
+        };
+        if let Some(known) = known {
+            return Ok(known.clone());
+        }
+        if turn.clock.has_ended() {
+            return Err(Error::stopped());
+        }
+        let (key, message) = request.get::<(H::Key, H::Request)>()?;
+        let outcome = self.operator.attempt(key, turn, |handler, cx| {
+            let answer = handler.handle(message.clone(), cx);
+            measure("the answer", &answer, LARGEST_RECORD_BYTES).map(|_| answer)
+        });
+        let outcome = outcome.map_err(Box::new);
+        turn.counters.records_in += 1;
+        match *request_key {
+            Some(request_key) => self.keys.keep(request_key, outcome.clone(), turn.now),
+            None => self.callers.keep(question, key_group(key), outcome.clone(), turn.now),
+        }
+        Ok(outcome)
+    }
+}
+
+impl<H: Handler> Logic for ServiceLogic<H> {
+    fn table(&mut self, index: usize) -> Option<&mut dyn AnyTable> {
+        match index {
+            0 => Some(self.keys.table()),
+            1 | 2 => self.callers.tables().into_iter().nth(index - 1),
+            _ => self.operator.table(index - 3),
+        }
+    }
+
+    fn outlet(&mut self) -> &mut dyn Outlet {
+        self.operator.outlet()
+    }
+
+    fn accepts_input(&self) -> bool {
+        self.operator.accepts_input()
+    }
+
+    fn consume(&mut self, chunk: &Chunk, limit: usize, turn: &mut Turn<'_>) -> Result<Consumed> {
+        self.operator.consume(chunk, limit, turn)
+    }
+
+    fn is_due(&self, clock: &EventClock, now: Timestamp) -> bool {
+        self.operator.is_due(clock, now)
+    }
+
+    fn fire(&mut self, turn: &mut Turn<'_>) {
+        self.operator.fire(turn);
+    }
+
+    fn skip_due(&mut self, clock: &EventClock) -> String {
+        self.operator.skip_due(clock)
+    }
+
+    fn describe(&self, chunk: &Chunk) -> String {
+        self.operator.describe(chunk)
+    }
+
+    fn drive(&mut self, io: &mut IoContext<'_>) -> Result<LogicStatus> {
+        let status = self.operator.drive(io)?;
+        let deadline = status.deadline.into_iter().chain(self.keys.sweep(io)).min();
+        Ok(LogicStatus { deadline, ..status })
+    }
+
+    fn answer(&mut self, answer: Answer) {
+        self.operator.answer(answer);
+    }
+
+    fn serve(&mut self, question: &Question, has_backlog: bool, turn: &mut Turn<'_>) -> Served {
+        if has_backlog || !self.accepts_input() {
+            return Served::NotYet;
+        }
+        let outcome = self.respond(question, turn).and_then(|it| it.map_err(|error| *error));
+        Served::Done(outcome.map(Packet::new))
+    }
+
+    fn read(&mut self, read: &Read) -> Result<Served> {
+        self.operator.read(read)
+    }
+
+    fn open_broadcast(&mut self) -> Option<&mut Option<Box<dyn AnyTable>>> {
+        self.operator.open_broadcast()
+    }
+
+    fn adopt(&mut self, old: Vec<(Part, Box<dyn Logic>)>) -> Result<()> {
+        let mut operators = Vec::new();
+        for (part, old) in predecessors::<Self>(old) {
+            self.keys.adopt(old.keys, self.part);
+            self.callers.adopt(old.callers, self.part);
+            operators.push((part, Box::new(old.operator) as Box<dyn Logic>));
+        }
+        self.operator.adopt(operators)
+    }
+
+    fn restart(&mut self, published: bool, stored: Option<&Signature>) {
+        self.operator.restart(published, stored);
+    }
+
+    fn has_only_keys_of(&self, part: Part) -> bool {
+        self.operator.has_only_keys_of(part)
+    }
+
+    fn sift(&self, chunk: &Chunk, keep: KeepRecord<'_>, mark: RewriteMark<'_>) -> Result<Chunk> {
+        self.operator.sift(chunk, keep, mark)
+    }
+}

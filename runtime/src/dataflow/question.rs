@@ -1,0 +1,205 @@
+//! What an application asks of one task, from any node, and what it gets back.
+
+use std::ops::{Bound, RangeBounds};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use standfast_replication::HostId;
+
+use crate::base::codec::{self, Packet};
+use crate::base::data::{Data, Key, LARGEST_RECORD_BYTES, key_group};
+use crate::base::error::{Error, ErrorKind, Result, contain, fail};
+
+/// The most rows that one read gives.
+pub(crate) const LONGEST_PAGE: usize = 10_000;
+const LARGEST_PAGE_BYTES: usize = 64 << 20;
+const LONGEST_REQUEST_KEY_BYTES: usize = 256;
+
+/// One life of one process that asks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Caller {
+    /// Random.
+    pub id: u64,
+    /// Its node, in a cluster.
+    pub host: Option<HostId>,
+}
+
+/// A wish on its way to a primary. It may arrive many times, and at many primaries.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Question {
+    pub(crate) caller: Caller,
+    pub(crate) number: u64,
+    /// The caller waits for no numbered wish to this operator below this number.
+    pub(crate) floor: u64,
+    /// After this long the caller has given up, or asked again.
+    pub(crate) patience: Duration,
+    pub(crate) wish: Wish,
+}
+
+/// What became of a [`Question`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Response {
+    pub(crate) caller: u64,
+    pub(crate) number: u64,
+    pub(crate) outcome: Result<Packet>,
+}
+
+/// What is asked.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Wish {
+    /// Handle this key and message.
+    Request(Packet, Option<RequestKey>),
+    /// Take these records in.
+    Push(Packet),
+    /// Take no more requests or records.
+    End,
+    /// Drop the output below this offset.
+    Acknowledge(u64),
+    /// Change nothing.
+    Read(Read),
+}
+
+/// What tells a retry from a new request. The stored format fixes how it is made.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct RequestKey {
+    /// The key's group, and 120 bits of the SHA-256 of that key and the request key.
+    pub(crate) name: (u64, u64),
+    /// The digest of the message.
+    pub(crate) message: u64,
+}
+
+/// A look at a task's state.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "each variant's text describes its fields")]
+pub enum Read {
+    /// The state of a key, as a list of at most one.
+    State(Packet),
+    /// The items within `range` that `key` has in the map `table`, less the first `skip`.
+    Items { table: String, key: Packet, range: Packet, skip: usize, limit: usize },
+    /// The first keys within `range`, with their state, of the groups from `group` on. The
+    /// answer also names the first group that the task does not have.
+    Scan { range: Packet, group: usize, limit: usize },
+    /// Output from this offset on, once there is some. The reader has acknowledged so much.
+    Output { from: Option<u64>, acknowledged: u64 },
+}
+
+/// The answer to [`Read::Output`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Fetched<T> {
+    /// The offset of the first record.
+    pub first: u64,
+    /// There are none only at the end of the stream.
+    pub records: Vec<T>,
+}
+
+/// A range as it travels.
+pub(crate) type Bounds<K> = (Bound<K>, Bound<K>);
+
+pub(crate) fn bounds<K: Key>(range: impl RangeBounds<K>) -> Packet {
+    Packet::new::<Bounds<K>>((range.start_bound().cloned(), range.end_bound().cloned()))
+}
+
+/// A wish, with the key group whose task it is for.
+#[derive(Clone, Debug)]
+pub struct Errand {
+    pub(crate) group: usize,
+    pub(crate) wish: Wish,
+    /// Roughly what it weighs.
+    pub(crate) bytes: usize,
+}
+
+impl Errand {
+    /// A wish that weighs next to nothing.
+    pub fn new(group: usize, wish: Wish) -> Self {
+        Self { group, wish, bytes: 0 }
+    }
+
+    /// A request. It fails if that could not be sent or kept.
+    pub fn request<K: Key, M: Data>(
+        key: K,
+        message: M,
+        request_key: Option<&[u8]>,
+    ) -> Result<Self> {
+        let pair = (key, message);
+        let bytes = measure("the request", &pair, LARGEST_RECORD_BYTES)?;
+        let group = key_group(&pair.0);
+        let request_key = request_key.map(|it| RequestKey::new(&pair, group, it)).transpose()?;
+        Ok(Self { group, wish: Wish::Request(Packet::new(pair), request_key), bytes })
+    }
+
+    /// Records for a pushed input, which have been measured.
+    pub fn push<T: Data>(records: Vec<T>) -> Self {
+        Self::new(0, Wish::Push(Packet::new(records)))
+    }
+
+    /// A read of one key's state.
+    pub fn state<K: Key>(key: K) -> Result<Self> {
+        Self::read(key, Read::State)
+    }
+
+    pub(crate) fn read<K: Key>(key: K, read: impl FnOnce(Packet) -> Read) -> Result<Self> {
+        let bytes = measure("the key", &key, LARGEST_RECORD_BYTES)?;
+        Ok(Self { group: key_group(&key), wish: Wish::Read(read(Packet::new(key))), bytes })
+    }
+}
+
+impl Wish {
+    /// Whether only its number tells a task that it has had it before.
+    pub(crate) fn is_numbered(&self) -> bool {
+        matches!(self, Self::Request(_, None) | Self::Push(_))
+    }
+
+    /// Whether it should be granted again in each new generation, which may have forgotten it.
+    pub(crate) fn is_standing(&self) -> bool {
+        matches!(self, Self::End | Self::Acknowledge(_))
+    }
+}
+
+impl RequestKey {
+    fn new<K: Key, M: Data>((key, message): &(K, M), group: usize, text: &[u8]) -> Result<Self> {
+        if !(1..=LONGEST_REQUEST_KEY_BYTES).contains(&text.len()) {
+            fail!(
+                Request,
+                "a request key must have 1 to {LONGEST_REQUEST_KEY_BYTES} bytes, and this has {}",
+                text.len()
+            );
+        }
+        // Clients choose these, so no quicker hash will do. An encoded key shows where it ends.
+        let hash = Sha256::new().chain_update(codec::encode(key)?).chain_update(text).finalize();
+        let word = |bytes: &[u8]| bytes.iter().fold(0, |word, &byte| word << 8 | u64::from(byte));
+        let name = ((group as u64) << 56 | word(&hash[..7]), word(&hash[7..15]));
+        Ok(Self { name, message: codec::digest(message) })
+    }
+
+    pub(crate) fn group_of(name: (u64, u64)) -> usize {
+        (name.0 >> 56) as usize
+    }
+}
+
+/// The size of `value`, if it can be sent to another node.
+pub(crate) fn measure(what: &str, value: &impl Serialize, most_bytes: usize) -> Result<usize> {
+    let refuse = |cause: &dyn std::fmt::Display| {
+        Error::new(ErrorKind::Encoding, format!("{what} cannot be encoded: {cause}"))
+    };
+    let measured = contain(|| codec::measure(value)).map_err(|panic| refuse(&panic))?;
+    match measured.map_err(|error| refuse(&error))? {
+        bytes if bytes <= most_bytes => Ok(bytes),
+        _ => fail!(Request, "{what} holds more than {} MiB", most_bytes >> 20),
+    }
+}
+
+/// Copies of `rows`, unless they are too many bytes for one answer.
+pub(crate) fn page<'a, K: Key, V: Data>(
+    rows: impl Iterator<Item = (&'a K, &'a V)>,
+) -> Result<Vec<(K, V)>> {
+    let mut bytes = 0;
+    let copy = |(key, value): (&K, &V)| {
+        bytes += measure("a row", &(key, value), LARGEST_PAGE_BYTES)?;
+        if bytes > LARGEST_PAGE_BYTES {
+            fail!(Request, "the page holds more than 64 MiB; ask for fewer rows");
+        }
+        Ok((key.clone(), value.clone()))
+    };
+    rows.map(copy).collect()
+}

@@ -1,0 +1,157 @@
+//! A primary's answers to the application. Each waits for the entry that holds what it saw.
+//!
+//! In a cluster a read must also show that no successor had taken over when it came. An entry that
+//! is sealed later, and commits, shows that. Where none can, the registry is asked.
+
+use std::collections::VecDeque;
+
+use standfast_replication::{Backoff, Bug, EntryIndex, HostId, Log, Probe, Time};
+
+use super::gate::Committed;
+use crate::base::codec::Packet;
+use crate::base::error::Result;
+use crate::dataflow::logic::Served;
+use crate::dataflow::question::{Question, Response, Wish};
+use crate::engine::replica::{ReplicaContext, Returned, Worked};
+use crate::engine::store::Saved;
+use crate::engine::task::{Entry, Pace, Task};
+
+/// So many reads are taken in a turn, so that a flood of them cannot stop the records.
+const MOST_READS: usize = 256;
+
+struct Held {
+    entry: EntryIndex,
+    until: Time,
+    host: Option<HostId>,
+    response: Response,
+}
+
+impl Held {
+    fn new((question, until): (Question, Time), outcome: Result<Packet>, task: &Task) -> Self {
+        let Question { caller, number, .. } = question;
+        let response = Response { caller: caller.id, number, outcome };
+        Self { entry: task.cursor.last_change(), until, host: caller.host, response }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Answering {
+    held: VecDeque<Held>,
+    /// Reads that have nothing to show yet.
+    parked: Vec<(Question, Time)>,
+    /// Answers that wait for the next look at the registry, and for the one under way.
+    unconfirmed: Vec<Held>,
+    confirming: Option<Vec<Held>>,
+    retry: Backoff,
+}
+
+impl Answering {
+    /// Grants some of the wishes that change state. Returns how many.
+    pub(super) fn serve(
+        &mut self,
+        task: &mut Task,
+        seed: impl FnOnce() -> u64,
+        cx: &mut ReplicaContext,
+        pace: Pace<'_>,
+    ) -> Result<u64> {
+        cx.questions.drop_overdue(cx.now);
+        if cx.questions.changes.is_empty() || !cx.record.settled || cx.record.draining {
+            return Ok(0);
+        }
+        task.begin_serving(cx.now, seed());
+        let mut served = 0;
+        while served < pace.stride as u64
+            && !task.is_behind()
+            && let Some((question, _)) = cx.questions.changes.front()
+            && let Served::Done(outcome) = task.serve(question, pace.signal)?
+            && let Some(waiting) = cx.questions.changes.pop_front()
+        {
+            let mut held = Held::new(waiting, outcome, task);
+            if Bug::LostAnswer.is_planted() {
+                held.entry = EntryIndex(0);
+            }
+            self.held.push_back(held);
+            served += 1;
+            if task.flush_if_full() || pace.signal.is_raised() {
+                break;
+            }
+        }
+        Ok(served)
+    }
+
+    /// Looks up some reads. A task that `is_frozen` seals no more entries.
+    pub(super) fn read(
+        &mut self,
+        task: &mut Task,
+        (log, is_frozen): (&Log<Entry>, bool),
+        cx: &mut ReplicaContext,
+    ) -> Worked {
+        let has_witness = !is_frozen && (log.has_followers() || cx.own().spec.has_journal());
+        let fresh = cx.questions.reads.len().min(MOST_READS);
+        let mut busy = fresh < cx.questions.reads.len();
+        let reads =
+            std::mem::take(&mut self.parked).into_iter().chain(cx.questions.reads.drain(..fresh));
+        for waiting in reads.filter(|(_, until)| cx.now <= *until) {
+            let Wish::Read(read) = &waiting.0.wish else { continue };
+            let outcome = match task.read(read) {
+                Served::Done(outcome) => outcome,
+                unfinished => {
+                    busy |= matches!(unfinished, Served::Partly);
+                    self.parked.push(waiting);
+                    continue;
+                }
+            };
+            // In one process, no caller hears of a successor before all callers do.
+            let needs_proof = waiting.0.caller.host.is_some() && !Bug::StaleRead.is_planted();
+            if needs_proof && has_witness {
+                task.demand_entry();
+            }
+            let held = Held::new(waiting, outcome, task);
+            match needs_proof && !has_witness {
+                true => self.unconfirmed.push(held),
+                false => self.held.push_back(held),
+            }
+        }
+        self.look_up_fence(cx);
+        Worked::busy(busy).merge(Worked::until(self.retry.deadline(cx.now), cx.now))
+    }
+
+    fn look_up_fence(&mut self, cx: &mut ReplicaContext) {
+        self.unconfirmed.retain(|held| cx.now <= held.until);
+        if self.confirming.is_none() && !self.unconfirmed.is_empty() && self.retry.is_over(cx.now) {
+            Probe::FenceLookedUp.hit();
+            self.confirming = Some(std::mem::take(&mut self.unconfirmed));
+            let (store, task, fence) = (cx.deployment.store.clone(), cx.task, cx.fence());
+            cx.call(
+                true,
+                async move { Returned::Fenced(Saved::has_fence(&*store, task, fence).await) },
+            );
+        }
+    }
+
+    /// If the task has a successor, its callers will hear of that, and ask there.
+    pub(super) fn take_fence(&mut self, holds: Result<bool>, now: Time) {
+        let answers = self.confirming.take().unwrap_or_default();
+        match holds {
+            Ok(true) => {
+                self.retry = Backoff::default();
+                self.held.extend(answers);
+            }
+            Ok(false) => {}
+            Err(_) => {
+                self.retry.fail(now);
+                self.unconfirmed.extend(answers);
+            }
+        }
+    }
+
+    /// Lets out the answers that no failover can undo.
+    pub(super) fn release(&mut self, committed: &Committed, cx: &mut ReplicaContext) {
+        let is_done = |held: &mut Held| committed.holds(held.entry) || held.until < cx.now;
+        while let Some(held) = self.held.pop_front_if(is_done) {
+            if committed.holds(held.entry) {
+                cx.effects.responses.push((held.host, held.response));
+            }
+        }
+    }
+}

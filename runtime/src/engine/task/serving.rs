@@ -1,0 +1,80 @@
+//! Granting the application's wishes. No replica could repeat that, so only tasks that send
+//! deltas do it.
+
+use standfast_replication::Time;
+
+use super::Task;
+use crate::base::error::{Error, ErrorKind, Result, contain};
+use crate::base::sync::Signal;
+use crate::base::time::Timestamp;
+use crate::dataflow::flow::Mark;
+use crate::dataflow::graph::Asked;
+use crate::dataflow::logic::{Served, Turn};
+use crate::dataflow::question::{Question, Read, Wish};
+
+impl Task {
+    /// Sets the clock and the dice for the questions that follow.
+    pub(crate) fn begin_serving(&mut self, now: Time, seed: u64) {
+        self.decide(self.now.max(Timestamp::of(now)), seed);
+    }
+
+    /// Whether work that was put off has to come before any question.
+    pub(crate) fn is_behind(&self) -> bool {
+        self.suspended.any || self.logic_is_due()
+    }
+
+    /// Whether it has emitted a batch's worth, and so has to see whether it still has room.
+    pub(crate) fn flush_if_full(&mut self) -> bool {
+        let is_full = self.flow.bytes >= self.batch_bytes();
+        if is_full {
+            self.flush();
+        }
+        is_full
+    }
+
+    /// Grants a wish that may change state.
+    pub(crate) fn serve(&mut self, question: &Question, signal: &Signal) -> Result<Served> {
+        let (has_backlog, batch_bytes) =
+            (!self.channels.backlog().is_drained(), self.batch_bytes());
+        let served = match (&question.wish, self.plan.head(self.id).asked) {
+            (Wish::End, Some(Asked::Requests)) if has_backlog => Served::NotYet,
+            (Wish::End, Some(Asked::Requests)) => {
+                self.clock.observe(self.channels.backlog_number(), Mark::End);
+                Served::with(())
+            }
+            _ => {
+                let (letters, rejected) = self.letters.lend();
+                let mut turn = Turn {
+                    flow: &mut self.flow,
+                    letters,
+                    rejected,
+                    counters: &mut self.counters,
+                    clock: &self.clock,
+                    now: self.now,
+                    random: &mut self.random,
+                    signal,
+                    batch_bytes,
+                };
+                self.logic.serve(question, has_backlog, &mut turn)
+            }
+        };
+        if matches!(served, Served::Done(_)) {
+            self.records_taken += 1;
+            self.cursor.set_changed(true);
+        }
+        self.end_pause().map(|()| served)
+    }
+
+    /// Looks at state. That runs the user's code too, but changes nothing.
+    pub(crate) fn read(&mut self, read: &Read) -> Served {
+        let panicked =
+            |panic| Err(Error::new(ErrorKind::Operator, format!("a read panicked: {panic}")));
+        let outcome = contain(|| self.logic.read(read)).unwrap_or_else(panicked);
+        outcome.unwrap_or_else(|error| Served::Done(Err(error)))
+    }
+
+    /// Has another entry sealed, even if nothing changes.
+    pub(crate) fn demand_entry(&mut self) {
+        self.cursor.set_changed(true);
+    }
+}
