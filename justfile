@@ -31,6 +31,10 @@ demo:
 demo-cluster:
     examples/tools/three-nodes
 
+# Three bank processes under load, of which one is killed
+demo-bank:
+    examples/tools/three-banks demo
+
 # Seeds in the simulator
 chaos seeds="2000" *flags:
     cargo run --release -p standfast-chaos -- --seeds {{ seeds }} {{ flags }}
@@ -43,9 +47,11 @@ planted:
 api:
     .ci/api
 
-# The runs that are too long for CI: 100,000 seeds, chaos in real time, the soak, and the fuzzers
+# The runs that are too long for CI: 150,000 seeds, 1,000 kills, chaos in real time, the soak, and the fuzzers
 long:
     just chaos 100000
+    just chaos 50000 --clients
+    just test-servers --ignored thousand_kills
     just chaos 50 --threads
     just chaos 50 --processes
     just bench soak

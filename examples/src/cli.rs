@@ -137,7 +137,8 @@ pub fn narrate(event: &Event) {
     }
 }
 
-fn say(message: impl std::fmt::Display) {
+/// Writes a line to standard error.
+pub fn say(message: impl std::fmt::Display) {
     // Unlike `eprintln!`, this does not panic if nobody is listening.
     let _ = writeln!(io::stderr(), "{message}");
 }

@@ -12,7 +12,6 @@ use standfast::internal::{
 use standfast_replication::{HostId, JobRecord, ReplicaId, Time};
 
 use super::calls::Outcome;
-use super::cluster::NodeStep;
 use super::network::Address;
 use super::{Parcel, Step, World};
 use crate::office::{Judge, Office, Order, Ticket};
@@ -108,14 +107,6 @@ impl World<'_> {
     fn tell_any_desk(&mut self, step: DeskStep) {
         if let Some(&process) = self.random.choice(self.desks.open.keys()) {
             self.tell_desk(process, step);
-        }
-    }
-
-    /// A frozen node takes it later.
-    pub(super) fn tell_desk(&mut self, process: Option<HostId>, step: DeskStep) {
-        match process {
-            Some(host) => self.step_node(host, NodeStep::Desk(Box::new(step))),
-            None => self.step_desk(None, step),
         }
     }
 

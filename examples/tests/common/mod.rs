@@ -2,6 +2,8 @@
 
 #![allow(dead_code, reason = "each test target uses a part")]
 
+use std::io::{Read, Write};
+use std::net::TcpStream;
 use std::path::PathBuf;
 use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, Instant};
@@ -88,4 +90,22 @@ pub fn signal(child: &Child, signal: Signal) {
 pub fn terminate(child: Child) -> Output {
     signal(&child, Signal::SIGTERM);
     child.wait_with_output().unwrap()
+}
+
+/// The status and the body, if the server answers in time.
+pub fn http(
+    address: &str,
+    line: &str,
+    headers: &str,
+    body: &str,
+    patience: Duration,
+) -> Option<(u16, String)> {
+    let mut stream = TcpStream::connect_timeout(&address.parse().unwrap(), patience).ok()?;
+    stream.set_read_timeout(Some(patience)).unwrap();
+    let head =
+        format!("{line} HTTP/1.0\r\nHost: {address}\r\n{headers}Content-Length: {}", body.len());
+    stream.write_all(format!("{head}\r\n\r\n{body}").as_bytes()).ok()?;
+    let mut answer = String::new();
+    stream.read_to_string(&mut answer).ok()?;
+    Some((answer.get(9..12)?.parse().ok()?, answer.split_once("\r\n\r\n")?.1.to_owned()))
 }

@@ -1,22 +1,15 @@
 //! The web service, with its primaries being killed.
 
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::TcpStream;
+use std::io::{BufRead, BufReader};
 
 use crate::*;
 
 fn request(address: &str, method: &str, body: &str) -> String {
-    let mut stream = TcpStream::connect(address).unwrap();
-    let head = "host: test\r\nconnection: close\r\ncontent-type: application/json";
-    let length = body.len();
-    let text = format!(
-        "{method} /totals/ada%20l HTTP/1.1\r\n{head}\r\ncontent-length: {length}\r\n\r\n{body}"
-    );
-    stream.write_all(text.as_bytes()).unwrap();
-    let mut response = String::new();
-    stream.read_to_string(&mut response).unwrap();
-    assert!(response.starts_with("HTTP/1.1 20"), "{response}");
-    response.rsplit("\r\n").next().unwrap().to_owned()
+    let (line, headers) =
+        (format!("{method} /totals/ada%20l"), "content-type: application/json\r\n");
+    let (status, body) = http(address, &line, headers, body, Duration::from_secs(120)).unwrap();
+    assert!(status < 300, "{status}: {body}");
+    body
 }
 
 #[test]

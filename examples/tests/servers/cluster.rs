@@ -39,7 +39,7 @@ impl Source for Tap {
     }
 }
 
-fn fold(hash: u64, number: u64) -> u64 {
+pub fn fold(hash: u64, number: u64) -> u64 {
     hash.wrapping_mul(1_000_003).wrapping_add(number + 1)
 }
 
@@ -48,7 +48,7 @@ fn expected(number: u64) -> (u64, u64) {
     (number, (number % 7..=number).step_by(7).fold(0, fold))
 }
 
-struct Rig {
+pub struct Rig {
     etcd: Process,
     scratch: Scratch,
     url: String,
@@ -56,7 +56,7 @@ struct Rig {
 }
 
 impl Rig {
-    fn new() -> Self {
+    pub fn new() -> Self {
         Self::with_etcd(Scratch::new(), "http", "")
     }
 
@@ -71,7 +71,7 @@ impl Rig {
         }
     }
 
-    fn node(&self, name: &str) -> Cluster {
+    pub fn node(&self, name: &str) -> Cluster {
         Cluster::new().etcd([&self.url]).node(name).failure_timeout(Duration::from_secs(1))
     }
 
@@ -82,7 +82,7 @@ impl Rig {
             .checkpoint_interval(Duration::from_millis(100))
     }
 
-    fn config(&self, node: Cluster) -> Config {
+    pub fn config(&self, node: Cluster) -> Config {
         self.alone().cluster(node)
     }
 
@@ -352,10 +352,13 @@ async fn a_node_that_does_not_belong_is_refused_by_name_and_garbage_harms_nothin
 #[tokio::test]
 async fn what_a_cluster_cannot_keep_is_refused() {
     let rig = Rig::new();
-    let pushed = Job::new("test");
-    pushed.input::<u8>("pushed").1.discard();
+    let pushed = || {
+        let job = Job::new("test");
+        job.input::<u8>("pushed").1.discard();
+        job
+    };
     let cases = [
-        (pushed, rig.config(rig.node("a")), "`Job::input` cannot be used in a cluster"),
+        (pushed(), rig.config(rig.node("a")).mode(Mode::None), "would take back answers"),
         (rig.job(), Config::new().cluster(rig.node("a")), "needs `checkpoint.store`"),
         (
             rig.job(),
@@ -427,7 +430,7 @@ fn eavesdrop(
     mut to: TcpStream,
     kept: &Mutex<BTreeMap<Vec<bool>, Vec<u8>>>,
 ) -> std::io::Result<()> {
-    let names = "hello Beat Spawned Vitals Event Status Snapshot Dead Request Record Started Query Kill \
+    let names = "hello Beat Spawned Vitals Event Status Snapshot Dead Request Record Started Question Responses Kill \
                  Answer Over Data Receipt Delta Steps Held Hail Follow";
     loop {
         let mut frame = vec![0; 20];
@@ -464,7 +467,10 @@ async fn write_the_sample_of_a_new_wire_version() {
     within(second.protected()).await.unwrap();
     second.faults().kill_primary("chain").await.unwrap();
     rig.flows().await;
-    second.query::<u64, u64>("chain", 0).await.unwrap();
+    for (node, key) in [&first, &second].into_iter().flat_map(|it| (0..7).map(move |key| (it, key)))
+    {
+        node.query::<u64, u64>("chain", key).await.unwrap();
+    }
     kill_each_task(&second).await;
     second.request_stop_everywhere();
     first.wait().await.unwrap();

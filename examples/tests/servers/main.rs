@@ -1,6 +1,7 @@
 //! Tests against real servers, which each test starts for itself. `just servers` installs them.
 //! Partitions need network namespaces, and so root.
 
+mod bank;
 mod cluster;
 #[path = "../common/mod.rs"]
 mod common;
@@ -11,4 +12,5 @@ mod nats;
 mod network;
 mod nodes;
 mod postgres;
+mod service;
 mod support;

@@ -65,12 +65,16 @@ impl Network {
         run(&format!("ip netns exec {} nft delete table ip cut", self.names[machine]));
     }
 
+    /// Puts this thread on that machine.
+    pub fn enter(&self, machine: usize) {
+        let namespace = std::fs::File::open(format!("/run/netns/{}", self.names[machine])).unwrap();
+        nix::sched::setns(namespace, nix::sched::CloneFlags::CLONE_NEWNET).unwrap();
+    }
+
     /// Asks a server on that machine's loopback.
     pub fn get(&self, machine: usize, port: u16, path: &str) -> Option<(u16, String)> {
         let ask = || {
-            let namespace =
-                std::fs::File::open(format!("/run/netns/{}", self.names[machine])).unwrap();
-            nix::sched::setns(namespace, nix::sched::CloneFlags::CLONE_NEWNET).unwrap();
+            self.enter(machine);
             get(&format!("127.0.0.1:{port}"), path)
         };
         std::thread::scope(|scope| scope.spawn(ask).join().unwrap())

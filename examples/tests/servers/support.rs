@@ -1,8 +1,7 @@
 //! Servers, certificates, and the independent checker.
 
 use std::fs::File;
-use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpListener;
 use std::process::{Child, Command};
 use std::sync::atomic::{AtomicU16, Ordering::SeqCst};
 use std::time::Duration;
@@ -96,12 +95,7 @@ pub fn free_port() -> u16 {
 
 /// The status and the body, if the server answers.
 pub fn get(address: &str, path: &str) -> Option<(u16, String)> {
-    let mut stream = TcpStream::connect(address).ok()?;
-    stream.set_read_timeout(Some(Duration::from_secs(5))).unwrap();
-    stream.write_all(format!("GET {path} HTTP/1.0\r\nHost: {address}\r\n\r\n").as_bytes()).ok()?;
-    let mut answer = String::new();
-    stream.read_to_string(&mut answer).ok()?;
-    Some((answer.get(9..12)?.parse().ok()?, answer.split_once("\r\n\r\n")?.1.to_owned()))
+    http(address, &format!("GET {path}"), "", "", Duration::from_secs(5))
 }
 
 /// The flags of a one-member etcd that serves clients at `url`.

@@ -175,6 +175,14 @@ impl World<'_> {
         }
     }
 
+    /// Hands `step` to a process's switchboard. A frozen node takes it later.
+    pub(super) fn tell_desk(&mut self, process: Option<HostId>, step: DeskStep) {
+        match process {
+            Some(host) => self.step_node(host, NodeStep::Desk(Box::new(step))),
+            None => self.step_desk(None, step),
+        }
+    }
+
     pub(super) fn step_node(&mut self, host: HostId, step: NodeStep) {
         let (now, lease) = (self.now + self.hosts[&host], self.nodes.lease());
         let Some(process) = self.nodes.running.get_mut(&host) else { return };

@@ -141,7 +141,8 @@ impl<T: Data> Input<T> {
 
     /// The job once it has started, if that is in a cluster.
     async fn cluster(&self) -> Result<Option<&Handle>> {
-        Ok(Some(self.line.handle().await?).filter(|_| self.open.0.in_cluster.load(SeqCst)))
+        let started = self.line.handle().await;
+        Some(started).filter(|_| self.open.0.in_cluster.load(SeqCst)).transpose()
     }
 
     /// Ends the input, for all clones. Windows close, and a job whose inputs have all ended

@@ -292,6 +292,11 @@ impl Config {
         self.check_ranges()
     }
 
+    /// Whether a store is named, so that a program can fall back on one of its own.
+    pub fn has_store(&self) -> bool {
+        self.store.is_some()
+    }
+
     /// Checks the store, unless a test has put another in its place.
     pub(crate) fn check_store(&self) -> Result<()> {
         if self.journal && self.store.is_none() {

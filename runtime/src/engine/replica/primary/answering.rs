@@ -86,7 +86,9 @@ impl Answering {
         (log, is_frozen): (&Log<Entry>, bool),
         cx: &mut ReplicaContext,
     ) -> Worked {
-        let has_witness = !is_frozen && (log.has_followers() || cx.own().spec.has_journal());
+        // A generation that has not settled, or has stopped, is replaced without a word to its logs.
+        let has_witness =
+            cx.record.settled && !is_frozen && (log.has_followers() || cx.own().spec.has_journal());
         let fresh = cx.questions.reads.len().min(MOST_READS);
         let mut busy = fresh < cx.questions.reads.len();
         let reads =

@@ -1,0 +1,304 @@
+//! Three `bank` processes on three machines, each beside a member of etcd. Clients on a fourth
+//! reach all of them whatever is cut, and Porcupine checks what they saw.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+
+use crate::network::{HUB, Network, address};
+use crate::support::*;
+
+const NODES: [usize; 3] = [1, 2, 3];
+const CLIENTS: u64 = 8;
+
+#[derive(Clone, Copy, Debug)]
+enum Fault {
+    Kill,
+    /// With its member of etcd.
+    KillMachine,
+    KillAll,
+    Freeze,
+    Cut,
+    Leave,
+}
+
+struct Clients {
+    start: Instant,
+    done: AtomicBool,
+    /// How many payments each node has answered.
+    answered: [AtomicU64; 4],
+    /// One operation a line, as `check-bank` reads them.
+    history: Mutex<Vec<String>>,
+    retries: AtomicU64,
+}
+
+impl Clients {
+    /// One attempt, on any node. Returns the node and its answer.
+    fn attempt(&self, account: &str, payment: Option<(&str, i64)>) -> Option<(usize, Value)> {
+        let (node, patience) = (fastrand::usize(1..=3), Duration::from_millis(300));
+        let to = format!("{}:8080", address(node));
+        let answer = match payment {
+            Some((key, amount)) => {
+                let (line, key) = (
+                    format!("POST /accounts/{account}/payments"),
+                    format!("Idempotency-Key: {key}\r\n"),
+                );
+                http(&to, &line, &key, &json!({ "amount": amount }).to_string(), patience)
+            }
+            None => http(&to, &format!("GET /accounts/{account}"), "", "", patience),
+        };
+        std::thread::sleep(Duration::from_millis(u64::from(answer.is_none())));
+        match answer? {
+            (200, body) => Some((node, serde_json::from_str(&body).ok()?)),
+            (404, _) => Some((node, json!({ "n": 0, "balance": 0 }))),
+            (503, _) => None,
+            other => panic!("{other:?}"),
+        }
+    }
+
+    /// Makes an operation, and notes it. A payment is retried until it is answered.
+    fn operate(&self, account: &str, payment: Option<(&str, i64)>) -> Option<Value> {
+        let (call, now) = (self.start.elapsed(), || self.start.elapsed());
+        let (node, answer) = loop {
+            match self.attempt(account, payment) {
+                Some(answer) => break answer,
+                None if payment.is_none() => return None,
+                None => self.retries.fetch_add(1, SeqCst),
+            };
+            assert!(now() - call < Duration::from_secs(120), "a payment is never answered");
+        };
+        let mut line = answer.clone();
+        (line["call"], line["return"]) = (json!(call.as_nanos()), json!(now().as_nanos()));
+        (line["account"], line["amount"]) = (account.into(), payment.map(|it| it.1).into());
+        self.history.lock().push(line.to_string());
+        self.answered[node].fetch_add(payment.is_some().into(), SeqCst);
+        Some(answer)
+    }
+
+    /// Few accounts are in use at a time, so that operations overlap.
+    fn account(&self) -> String {
+        format!("a{}-{}", self.history.lock().len() / 2000, fastrand::u8(..4))
+    }
+
+    fn run(&self, client: u64) {
+        let mut earlier = None;
+        for number in (0..).take_while(|_| !self.done.load(SeqCst)) {
+            std::thread::sleep(Duration::from_millis(2));
+            let (account, key, amount) =
+                (self.account(), format!("{client}-{number}"), fastrand::i64(-100..=95));
+            if client.is_multiple_of(2) {
+                self.operate(&account, None);
+                continue;
+            }
+            let answer = self.operate(&account, Some((&key, amount)));
+            if number % 20 == 0
+                && let Some((account, key, amount, answer)) =
+                    earlier.replace((account, key, amount, answer))
+                && let Some((_, again)) = self.attempt(&account, Some((&key, amount)))
+            {
+                assert_eq!(Some(again), answer, "a late retry of {key}");
+            }
+        }
+    }
+}
+
+struct Rig<'a> {
+    banks: [Option<Process>; 4],
+    etcds: [Option<Process>; 4],
+    network: &'a Network,
+    scratch: &'a Scratch,
+    clients: &'a Clients,
+}
+
+impl Rig<'_> {
+    /// Starts what is not running on that machine.
+    fn start(&mut self, node: usize) {
+        let (here, network, scratch) = (address(node), self.network, self.scratch);
+        let members = NODES.map(|it| format!("e{it}=http://{}:2380", address(it))).join(",");
+        let etcd = format!(
+            "etcd --name e{node} --initial-cluster {members} --heartbeat-interval 50 --election-timeout 500 \
+             --listen-client-urls http://{here}:2379 --advertise-client-urls http://{here}:2379 \
+             --listen-peer-urls http://{here}:2380 --initial-advertise-peer-urls http://{here}:2380"
+        );
+        let mut bank = network.command(
+            node,
+            scratch,
+            &format!("{} --config bank.toml", env!("CARGO_BIN_EXE_bank")),
+        );
+        bank.args(["--listen", &format!("{here}:8080")]);
+        bank.env("STANDFAST_CLUSTER_NODE", format!("n{node}"))
+            .env("STANDFAST_CLUSTER_LISTEN", format!("{here}:7001"));
+        self.etcds[node].get_or_insert_with(|| {
+            Process::start(scratch, "etcd", &mut network.command(node, scratch, &etcd))
+        });
+        self.banks[node]
+            .get_or_insert_with(|| Process::start(scratch, &format!("n{node}"), &mut bank));
+    }
+
+    fn tasks(&self, node: usize) -> Vec<Value> {
+        let page = self.network.get(node, 9464, "/page.json").map(|(_, body)| body);
+        let page: Value = serde_json::from_str(&page.unwrap_or_default()).unwrap_or_default();
+        page["snapshot"]["tasks"].as_array().cloned().unwrap_or_default()
+    }
+
+    fn wait(&mut self, mut holds: impl FnMut(&Self) -> bool) {
+        until(|| {
+            std::thread::sleep(Duration::from_millis(10));
+            let mut banks = self.banks.iter_mut().flatten();
+            assert!(banks.all(|bank| bank.0.try_wait().unwrap().is_none()), "a node has ended");
+            holds(self)
+        });
+    }
+
+    /// Waits until every task has its primary and a standby on `nodes`, and they all answer.
+    fn settle(&mut self, nodes: &[usize]) {
+        let is_among = |host: &Value| nodes.iter().any(|node| *host == format!("n{node}"));
+        let is_whole = |it: &Value| {
+            is_among(&it["primary"]) && is_among(&it["standbys"][0]) && it["joining"][0].is_null()
+        };
+        let is_settled = |tasks: Vec<Value>| !tasks.is_empty() && tasks.iter().all(is_whole);
+        for &node in nodes {
+            let before = self.clients.answered[node].load(SeqCst);
+            self.wait(|rig| rig.clients.answered[node].load(SeqCst) > before + 1);
+        }
+        self.wait(|rig| nodes.iter().all(|&node| is_settled(rig.tasks(node))));
+    }
+
+    fn epochs(&self, node: usize) -> u64 {
+        self.tasks(node).iter().map(|task| task["epoch"].as_u64().unwrap()).sum()
+    }
+
+    /// Strikes a node that has a primary.
+    fn strike(&mut self, fault: Fault) {
+        let task = fastrand::choice(self.tasks(1)).unwrap();
+        let victim = NODES.into_iter().find(|node| task["primary"] == format!("n{node}")).unwrap();
+        let others: Vec<_> = NODES.into_iter().filter(|&node| node != victim).collect();
+        let (pid, epochs) = (self.banks[victim].as_ref().unwrap(), self.epochs(others[0]));
+        match fault {
+            Fault::Kill => self.banks[victim] = None,
+            Fault::KillMachine => (self.etcds[victim], self.banks[victim]) = (None, None),
+            Fault::KillAll => {
+                self.banks.iter().flatten().for_each(|bank| signal(&bank.0, Signal::SIGKILL));
+                self.banks = Default::default();
+            }
+            Fault::Freeze => signal(&pid.0, Signal::SIGSTOP),
+            Fault::Cut => self.network.cut(victim, others.iter().copied()),
+            Fault::Leave => {
+                signal(&pid.0, Signal::SIGTERM);
+                assert!(self.banks[victim].take().unwrap().ends_well());
+            }
+        }
+        if !matches!(fault, Fault::KillAll) {
+            self.settle(&others);
+            assert!(
+                self.epochs(others[0]) > epochs || matches!(fault, Fault::Leave),
+                "{fault:?} struck no primary"
+            );
+        }
+        match fault {
+            Fault::Freeze => signal(&self.banks[victim].as_ref().unwrap().0, Signal::SIGCONT),
+            Fault::Cut => self.network.heal(victim),
+            _ => NODES.into_iter().for_each(|node| self.start(node)),
+        }
+        self.settle(&NODES);
+    }
+}
+
+impl Drop for Rig<'_> {
+    fn drop(&mut self) {
+        self.clients.done.store(true, SeqCst);
+        for node in NODES.into_iter().filter(|_| std::thread::panicking()) {
+            let log = self.scratch.read(&format!("n{node}.log"));
+            eprintln!(
+                "n{node}, latest first:\n{}\n",
+                Vec::from_iter(log.lines().rev().take(25)).join("\n")
+            );
+        }
+    }
+}
+
+fn check(scratch: &Scratch, history: &[String]) -> std::process::Output {
+    scratch.write("history", history.join("\n"));
+    let input = std::fs::File::open(scratch.path("history")).unwrap();
+    scratch
+        .command("check-bank", "")
+        .stdin(input)
+        .output()
+        .expect("`just servers` builds check-bank")
+}
+
+fn stays_linearizable(journal: bool, faults: impl Iterator<Item = Fault>) {
+    let (scratch, network) = (&Scratch::new(), &Network::new(3));
+    let etcd = NODES.map(|node| format!("http://{}:2379", address(node)));
+    let settings = format!(
+        "parallelism = 3\nreplication.journal = {journal}\nmonitor.listen = '127.0.0.1:9464'\n\
+         checkpoint = {{ store = 'store', interval = '1s' }}\nrequests.keep_keys = '3min'\n\
+         cluster = {{ etcd = {etcd:?}, min_nodes = 3, failure_timeout = '1s', allow_plaintext = true }}"
+    );
+    scratch.write("bank.toml", settings);
+    let (done, answered, history, retries) = Default::default();
+    let clients = &Clients { start: Instant::now(), done, answered, history, retries };
+    let mut rig =
+        Rig { banks: Default::default(), etcds: Default::default(), network, scratch, clients };
+    NODES.into_iter().for_each(|node| rig.start(node));
+    std::thread::scope(|scope| {
+        let mut rig = rig;
+        let run = |client| scope.spawn(move || (network.enter(HUB), clients.run(client)));
+        let threads: Vec<_> = (0..CLIENTS).map(run).collect();
+        rig.settle(&NODES);
+        faults.for_each(|fault| rig.strike(fault));
+        clients.done.store(true, SeqCst);
+        threads.into_iter().for_each(|thread| _ = thread.join().unwrap());
+        // An answer that was lost with its account's last payment shows only in a later read.
+        let eras = 0..=clients.history.lock().len() / 2000;
+        let accounts = eras.flat_map(|era| (0..4).map(move |it| format!("a{era}-{it}")));
+        let read = |account: String| until(|| clients.operate(&account, None).is_some());
+        scope.spawn(move || (network.enter(HUB), accounts.for_each(read))).join().unwrap();
+    });
+    let said = NODES.map(|node| scratch.read(&format!("n{node}.log"))).concat();
+    assert!(!said.contains("rolled back") && clients.retries.load(SeqCst) > 0);
+    let mut history = std::mem::take(&mut *clients.history.lock());
+    print!("{} retries; {}", clients.retries.load(SeqCst), succeeded(check(scratch, &history)));
+
+    let first = history.iter().position(|line| line.contains(r#""accepted""#)).unwrap();
+    history.remove(first);
+    let complaint = check(scratch, &history).stderr;
+    assert!(
+        String::from_utf8_lossy(&complaint).contains("not linearizable"),
+        "the checker can fail"
+    );
+}
+
+const SURVIVED_BY_A_STANDBY: [Fault; 5] =
+    [Fault::Kill, Fault::Freeze, Fault::Cut, Fault::KillMachine, Fault::Leave];
+
+#[test]
+fn with_a_standby_the_history_is_linearizable() {
+    stays_linearizable(false, SURVIVED_BY_A_STANDBY.repeat(2).into_iter());
+}
+
+#[test]
+fn with_a_journal_it_also_is_through_the_death_of_all_nodes() {
+    stays_linearizable(true, SURVIVED_BY_A_STANDBY.into_iter().flat_map(|it| [it, Fault::KillAll]));
+}
+
+#[test]
+#[ignore = "it is too long for CI; `just long` runs it"]
+fn a_thousand_kills_leave_a_linearizable_history() {
+    let kills = |rare: &'static [Fault]| {
+        (0..10).flat_map(move |round| {
+            std::iter::repeat_n(Fault::Kill, 50).chain([rare[round % rare.len()]])
+        })
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            stays_linearizable(false, kills(&[Fault::Freeze, Fault::Cut, Fault::KillMachine]))
+        });
+        stays_linearizable(
+            true,
+            kills(&[Fault::KillAll, Fault::Freeze, Fault::Cut, Fault::KillMachine]),
+        );
+    });
+}
