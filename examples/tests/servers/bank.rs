@@ -11,7 +11,7 @@ use crate::network::{HUB, Network, address};
 use crate::support::*;
 
 const NODES: [usize; 3] = [1, 2, 3];
-const CLIENTS: u64 = 8;
+const CLIENTS: u64 = 16;
 
 #[derive(Clone, Copy, Debug)]
 enum Fault {
@@ -37,7 +37,8 @@ struct Clients {
 impl Clients {
     /// One attempt, on any node. Returns the node and its answer.
     fn attempt(&self, account: &str, payment: Option<(&str, i64)>) -> Option<(usize, Value)> {
-        let (node, patience) = (fastrand::usize(1..=3), Duration::from_millis(300));
+        let (node, patience) =
+            (fastrand::usize(1..=3), Duration::from_millis(fastrand::u64(20..300)));
         let to = format!("{}:8080", address(node));
         let answer = match payment {
             Some((key, amount)) => {

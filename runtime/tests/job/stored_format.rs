@@ -2,9 +2,11 @@
 //! the format, and none of them may ever be written again.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use standfast::{
-    Alignment, AsyncOptions, Commit, Config, Job, Mode, Timestamp, Watermarks, Window,
+    Alignment, AsyncOptions, Commit, Config, Job, Mode, Reader, Running, Service, State, Timestamp,
+    Watermarks, Window,
 };
 
 use crate::support::*;
@@ -100,4 +102,62 @@ async fn write_the_sample_of_a_new_format() {
             running.savepoint("sample").await.unwrap();
         }
     }
+}
+
+/// A job with kept request keys and callers, a reader's output, and a journal beside its standbys.
+async fn start_service(config: Config) -> (Running, Service<u64, u64, u64>, Reader<Link>) {
+    let job = Job::new("sample");
+    let (service, answers) = job.service("chains", |number, mut hash: State<u64>| {
+        *hash = fold(*hash, number);
+        *hash
+    });
+    let reader = answers.reader("answers");
+    let config = config.journal(true).commit(Commit::Replicated).keep_request_keys(Duration::MAX);
+    (job.start(config.checkpoint_interval(ms(600_000))).await.unwrap(), service, reader)
+}
+
+fn service_sample(version: u32) -> PathBuf {
+    sample(version).with_file_name(format!("service-{version}"))
+}
+
+#[tokio::test]
+async fn a_service_of_each_format_still_knows_its_request_keys_and_its_output() {
+    for (version, parallelism) in (2..=LATEST).flat_map(|it| [(it, 2), (it, 3)]) {
+        let store = tempfile::tempdir().unwrap();
+        copy_folder(&service_sample(version), store.path());
+        let (_running, service, mut reader) =
+            start_service(Config::new().store(store.path()).parallelism(parallelism)).await;
+        for (number, hash) in expected_chain(0..40) {
+            assert_eq!(
+                service.ask(number % KEYS, number).once(format!("key {number}")).await,
+                Ok(hash)
+            );
+        }
+        let mut output = Vec::new();
+        while output.len() < 36 {
+            output.push(within(reader.next()).await.unwrap().unwrap());
+        }
+        let expected =
+            expected_chain(0..40).into_iter().map(|(number, hash)| (number % KEYS, hash));
+        let expected = expected.chain([(KEYS, fold(0, 1))]).skip(5);
+        assert_eq!(sorted(output.iter().map(|it| it.1).collect()), sorted(expected.collect()));
+        assert_eq!(output[0].0, 5);
+    }
+}
+
+#[tokio::test]
+#[ignore = "not a test: run it once for each new version of the format"]
+async fn write_the_sample_of_a_service() {
+    assert!(!service_sample(LATEST).exists(), "a released sample must stay as it is");
+    let (running, service, mut reader) =
+        start_service(Config::new().store(service_sample(LATEST)).parallelism(2)).await;
+    for number in 0..20 {
+        service.ask(number % KEYS, number).once(format!("key {number}")).await.unwrap();
+        reader.next().await.unwrap();
+        if number == 15 {
+            reader.acknowledge(5).await.unwrap();
+            running.checkpoint().await.unwrap();
+        }
+    }
+    service.ask(KEYS, 1).await.unwrap();
 }

@@ -189,3 +189,14 @@ impl<T: Data> Logic for ReaderLogic<T> {
         chunk.sift::<T>(|_| keep(None), mark)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn its_names_are_pinned() {
+        crate::base::codec::assert_pinned::<Extent>("reader-1");
+        crate::base::codec::assert_pinned::<Fetched<u8>>("fetched-1");
+    }
+}

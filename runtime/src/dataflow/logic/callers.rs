@@ -86,3 +86,13 @@ impl<A: Data> Callers<A> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn its_names_are_pinned() {
+        crate::base::codec::assert_pinned::<Floor>("caller-1");
+    }
+}

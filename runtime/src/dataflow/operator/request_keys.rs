@@ -13,7 +13,7 @@ use crate::dataflow::question::RequestKey;
 use crate::dataflow::state::{AnyTable, Table};
 
 /// The table is swept so many times while a key is kept, so many slots at a time.
-const SWEEPS: f64 = 16.0;
+const SWEEPS: u32 = 16;
 const STEP: usize = 1024;
 
 /// The message's digest, when it was answered, and how. It is a tuple because there are many.
@@ -62,7 +62,7 @@ impl<A: Data> RequestKeys<A> {
         let ((slot, due), now) = (&mut self.sweep, Timestamp::of(io.now));
         if io.now >= *due {
             io.requests.changed |= self.kept.sweep(slot, STEP, |kept| kept.1 + self.span < now);
-            let pause = self.span.div_f64(SWEEPS * self.kept.slots().div_ceil(STEP) as f64);
+            let pause = self.span / SWEEPS / self.kept.slots().div_ceil(STEP) as u32;
             // The table may grow much while a long pause lasts.
             *due = io.now + pause.clamp(Duration::from_micros(100), Duration::from_secs(1));
         }
@@ -75,5 +75,15 @@ impl<A: Data> RequestKeys<A> {
                 self.kept.insert(&name, kept);
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn its_names_are_pinned() {
+        crate::base::codec::assert_pinned::<Kept<Result<u8>>>("request-key-1");
     }
 }
