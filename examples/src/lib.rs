@@ -11,6 +11,7 @@ mod print;
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/getting-started.md")]
+#[doc = include_str!("../../docs/services.md")]
 #[doc = include_str!("../../docs/operators.md")]
 #[doc = include_str!("../../docs/connectors.md")]
 struct Manual;

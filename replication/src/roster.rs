@@ -210,6 +210,13 @@ impl Roster {
         if self.share(now).is_lt() {
             self.gathers_until = now + (6 * self.timeout).max(Duration::from_secs(3));
         }
+        // All are back, or have come, so the supervisor's death need not wait for anybody.
+        if now < self.gathers_until
+            && self.leader().is_some()
+            && self.agreeing().len() >= self.members
+        {
+            self.gathers_until = now;
+        }
         let is_gathering = || now < self.gathers_until && self.agreeing().len() < self.members;
         if !is_vacant || !self.own.can_swap || self.share(now).is_lt() || is_gathering() {
             self.vacant_since = None;

@@ -144,3 +144,17 @@ fn after_an_outage_the_first_two_to_meet_wait_for_the_third() {
     nodes.run_for(5);
     assert_eq!((nodes.winners.len(), nodes.hosts()), (2, vec![0, 1, 2]));
 }
+
+#[test]
+fn once_all_have_met_the_supervisors_death_waits_for_nobody() {
+    let mut nodes = Nodes::new(3);
+    nodes.cut(0, [1, 2]);
+    nodes.cut(1, [2]);
+    nodes.run();
+    nodes.cuts.clear();
+    nodes.run_for(5);
+    let (terms, leader) = (nodes.winners.len(), *nodes.winners.last().unwrap());
+    nodes.cut(leader, (0..3).filter(|&other| other != leader));
+    nodes.run_for(15);
+    assert_eq!(nodes.winners.len(), terms + 1);
+}

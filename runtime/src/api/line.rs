@@ -4,20 +4,21 @@ use std::sync::Arc;
 
 use tokio::sync::SetOnce;
 
-use super::running::Handle;
 use crate::base::error::Result;
+use crate::driver::Desk;
 
+/// It holds nothing of a job that has ended, so the job's closures may hold it in turn.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Line(Arc<SetOnce<Result<Handle>>>);
+pub(crate) struct Line(Arc<SetOnce<Result<Arc<Desk>>>>);
 
 impl Line {
     /// Says how the start went. Only the first call counts.
-    pub(crate) fn connect(&self, outcome: Result<Handle>) {
+    pub(crate) fn connect(&self, outcome: Result<Arc<Desk>>) {
         let _ = self.0.set(outcome);
     }
 
     /// Waits for the start.
-    pub(crate) async fn handle(&self) -> Result<&Handle> {
-        self.0.wait().await.as_ref().map_err(Clone::clone)
+    pub(crate) async fn desk(&self) -> Result<&Desk> {
+        self.0.wait().await.as_deref().map_err(Clone::clone)
     }
 }

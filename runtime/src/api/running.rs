@@ -22,7 +22,7 @@ use crate::dataflow::endpoint::JobGuarantee;
 use crate::dataflow::graph::Plan;
 use crate::driver::monitor::{Board, Snapshot};
 use crate::driver::{self, Command, Desk, Hook, Launched, Thread};
-use crate::engine::coordinator::{CoordinatorInput, Fault, Request};
+use crate::engine::coordinator::{Fault, Request};
 use crate::engine::store::Store;
 
 /// An input, as a node of a cluster sees it: what was pushed here has to get to its task.
@@ -193,14 +193,12 @@ pub struct Handle(Arc<Links>);
 
 impl Handle {
     fn tell(&self, command: Command) {
-        // If the job is over, a responder is dropped with the command, which says so.
+        // It fails only when the job is over.
         let _ = self.0.commands.send(command);
     }
 
     async fn ask<T: Data>(&self, request: Request) -> Result<T> {
-        let (responder, response) = oneshot::channel();
-        self.tell(Command::Coordinator(CoordinatorInput::Request(request, responder)));
-        response.await.unwrap_or_else(|_| Err(Error::stopped()))?.get().cloned()
+        self.0.desk.request(request).await?.get().cloned()
     }
 
     /// Begins what [`Running::stop`] does. [`Running::wait`] then gives the outcome.
@@ -225,7 +223,7 @@ impl Handle {
         });
     }
 
-    pub(super) fn desk(&self) -> &Desk {
+    pub(super) fn desk(&self) -> &Arc<Desk> {
         &self.0.desk
     }
 

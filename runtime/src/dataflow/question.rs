@@ -30,8 +30,9 @@ pub struct Caller {
 pub struct Question {
     pub(crate) caller: Caller,
     pub(crate) number: u64,
-    /// The caller waits for no numbered wish to this operator below this number.
-    pub(crate) floor: u64,
+    /// It has one if the task must know it again by its number. The caller waits for no such
+    /// question to this operator below the floor.
+    pub(crate) floor: Option<u64>,
     /// After this long the caller has given up, or asked again.
     pub(crate) patience: Duration,
     pub(crate) wish: Wish,
@@ -145,9 +146,18 @@ impl Errand {
 }
 
 impl Wish {
-    /// Whether only its number tells a task that it has had it before.
-    pub(crate) fn is_numbered(&self) -> bool {
-        matches!(self, Self::Request(_, None) | Self::Push(_))
+    /// Whether only its number tells a task that it has had it before. A request key does that
+    /// too, unless the caller `may_outlast` the key.
+    pub(crate) fn is_numbered(&self, may_outlast: bool) -> bool {
+        match self {
+            Self::Request(_, request_key) => request_key.is_none() || may_outlast,
+            wish => matches!(wish, Self::Push(_)),
+        }
+    }
+
+    /// Whether backpressure may wait for it, so that it must not wait for backpressure.
+    pub(crate) fn makes_room(&self) -> bool {
+        self.is_standing() || matches!(self, Self::Read(Read::Output { .. }))
     }
 
     /// Whether it should be granted again in each new generation, which may have forgotten it.
@@ -175,6 +185,12 @@ impl RequestKey {
     pub(crate) fn group_of(name: (u64, u64)) -> usize {
         (name.0 >> 56) as usize
     }
+}
+
+/// The error for an answer that was given, but does not get to its caller whole.
+pub(crate) fn unreadable(cause: Error) -> Error {
+    Error::new(ErrorKind::Incompatible, cause)
+        .within("it was handled, but its answer cannot be read here")
 }
 
 /// The size of `value`, if it can be sent to another node.

@@ -19,6 +19,7 @@ use crate::base::codec::Packet;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::dataflow::graph::Plan;
 use crate::dataflow::question::{Errand, Response};
+use crate::engine::coordinator::{CoordinatorInput, Request};
 use crate::engine::switchboard::{Asker, Switchboard};
 
 /// What a question weighs beside its wish.
@@ -58,9 +59,14 @@ pub(crate) struct Desk {
     room: Arc<Semaphore>,
     most_bytes: usize,
     sooner: Notify,
-    /// Why the job is over, and whether it ended well.
-    closed: OnceLock<(Error, bool)>,
+    outcome: OnceLock<Result<()>>,
     shared: Weak<Shared>,
+}
+
+impl std::fmt::Debug for Desk {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Desk").finish_non_exhaustive()
+    }
 }
 
 impl Desk {
@@ -76,7 +82,7 @@ impl Desk {
             room: Arc::new(Semaphore::new(most_bytes)),
             most_bytes,
             sooner: Notify::new(),
-            closed: OnceLock::new(),
+            outcome: OnceLock::new(),
             shared,
         }
     }
@@ -95,7 +101,8 @@ impl Desk {
             Patience::For(span) => Some(span),
             Patience::Endless => None,
         };
-        let bytes = (errand.bytes + OVERHEAD_BYTES).min(self.most_bytes) as u32;
+        let bytes = if errand.wish.makes_room() { 0 } else { errand.bytes + OVERHEAD_BYTES };
+        let bytes = bytes.min(self.most_bytes) as u32;
         let room = match self.room.clone().try_acquire_many_owned(bytes) {
             Err(_) if may_wait => self.wait_for_room(bytes, timeout).await,
             room => room.ok(),
@@ -107,12 +114,21 @@ impl Desk {
         };
         let (sender, outcome) = oneshot::channel();
         self.update(|inner, now| {
-            if self.closed.get().is_none() {
+            if self.outcome().is_none() {
                 let (timeout, ticket) = (timeout.map(|span| (since, span)), Ticket(sender, room));
                 inner.switchboard.ask((operator, errand), timeout, Some(ticket), now);
             }
         });
         outcome.await.unwrap_or_else(|_| Err(self.reason()))
+    }
+
+    /// Asks the coordinator.
+    pub(crate) async fn request(&self, request: Request) -> Result<Packet> {
+        let (responder, response) = oneshot::channel();
+        // If the job is over, the responder is dropped, which says so.
+        let input = CoordinatorInput::Request(request, responder);
+        self.shared.upgrade().ok_or_else(Error::stopped)?.tell_coordinator(input);
+        response.await.unwrap_or_else(|_| Err(Error::stopped()))
     }
 
     async fn wait_for_room(
@@ -152,13 +168,18 @@ impl Desk {
         self.inner.lock().switchboard.record().is_some_and(JobRecord::is_journaled)
     }
 
-    /// Whether the job is over, without a failure.
-    pub(crate) fn has_ended_well(&self) -> bool {
-        self.closed.get().is_some_and(|(_, well)| *well)
+    /// How the job ended, once it has.
+    pub(crate) fn outcome(&self) -> Option<&Result<()>> {
+        self.outcome.get()
     }
 
     fn reason(&self) -> Error {
-        self.closed.get().map_or_else(Error::stopped, |(reason, _)| reason.clone())
+        match self.outcome() {
+            Some(Err(failure)) if failure.kind() != ErrorKind::Stopped => {
+                Error::new(ErrorKind::Stopped, failure).within("the job has failed")
+            }
+            _ => Error::stopped(),
+        }
     }
 
     /// Changes the switchboard, and then does what that wants, outside the lock.
@@ -215,8 +236,7 @@ impl Desk {
     }
 
     pub(super) fn close(&self, failure: Option<&Error>) {
-        let _ =
-            self.closed.set((failure.cloned().unwrap_or_else(Error::stopped), failure.is_none()));
+        let _ = self.outcome.set(failure.cloned().map_or(Ok(()), Err));
         self.room.close();
         self.update(|inner, _| inner.switchboard.close(&self.reason()));
     }

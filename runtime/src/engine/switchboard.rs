@@ -46,6 +46,7 @@ pub struct Switchboard<A> {
     caller: Caller,
     /// The longest that a question waits at a replica. One with more time is then sent again.
     patience: Duration,
+    keep_keys: Duration,
     job: Option<(Arc<JobRecord>, Arc<Plan>)>,
     last: u64,
     open: BTreeMap<u64, Open<A>>,
@@ -74,7 +75,19 @@ impl<A: Asker> Switchboard<A> {
     pub fn new(id: u64, plan: &Plan) -> Self {
         let (open, due, numbered, standing, effects) = Default::default();
         let (caller, patience) = (Caller { id, host: None }, plan.config.request_timeout);
-        Self { caller, patience, job: None, last: 0, open, due, numbered, standing, effects }
+        let keep_keys = plan.config.keep_request_keys;
+        Self {
+            caller,
+            patience,
+            keep_keys,
+            job: None,
+            last: 0,
+            open,
+            due,
+            numbered,
+            standing,
+            effects,
+        }
     }
 
     /// What it wants done. The driver takes this after each call.
@@ -101,7 +114,7 @@ impl<A: Asker> Switchboard<A> {
         now: Time,
     ) {
         self.last += 1;
-        if errand.wish.is_numbered() {
+        if errand.wish.is_numbered(timeout.is_none_or(|(_, span)| span > self.keep_keys / 2)) {
             self.numbered.entry(operator.clone()).or_default().insert(self.last);
         }
         let limit = timeout.map(|(since, span)| (since + span, span));
@@ -127,8 +140,9 @@ impl<A: Asker> Switchboard<A> {
         self.due.remove(&(std::mem::replace(&mut open.due, due), number));
         self.due.insert((due, number));
         open.sent_to = primary;
-        let floor = self.numbered.get(&open.operator).and_then(BTreeSet::first).copied();
-        let (caller, floor, wish) = (self.caller, floor.unwrap_or(0), open.errand.wish.clone());
+        let numbers = self.numbered.get(&open.operator).filter(|all| all.contains(&number));
+        let floor = numbers.and_then(BTreeSet::first).copied();
+        let (caller, wish) = (self.caller, open.errand.wish.clone());
         let question = Question { caller, number, floor, patience: due - now, wish };
         self.effects.questions.extend(primary.map(|primary| (primary, question)));
     }
@@ -164,6 +178,7 @@ impl<A: Asker> Switchboard<A> {
     ) {
         let is_reborn = self.record().is_some_and(|old| old.generation != job.0.generation);
         (self.caller.host, self.patience) = (host, job.1.config.request_timeout);
+        self.keep_keys = job.1.config.keep_request_keys;
         self.job = Some(job);
         self.send_each(|this, open| this.primary_for(open).ok() != Some(open.sent_to), now);
         for ((operator, group), wish) in
@@ -203,7 +218,7 @@ impl<A: Asker> Switchboard<A> {
     pub fn close(&mut self, reason: &Error) {
         while let Some((&number, open)) = self.open.first_key_value() {
             let error = match open.errand.wish {
-                Wish::Request(..) => Error::new(ErrorKind::Stopped, reason).within(UNKNOWN),
+                Wish::Request(..) => reason.clone().within(UNKNOWN),
                 _ => reason.clone(),
             };
             self.finish(number, Err(error));

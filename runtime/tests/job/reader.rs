@@ -1,6 +1,8 @@
 //! Output that is read by offset.
 
-use standfast::{Commit, Config, ErrorKind, Job, Mode, Reader};
+use futures::FutureExt;
+use futures::future::try_join_all;
+use standfast::{Commit, Config, ErrorKind, Job, Mode, Reader, State};
 
 use crate::support::*;
 
@@ -78,4 +80,27 @@ async fn a_job_waits_for_its_reader_and_says_when_that_waits_for_itself() {
         assert_says(reader.next().await.unwrap_err(), &["`links`", cause]);
     }
     assert_says(reader.acknowledge(1 << 40).await.unwrap_err(), &["past the end"]);
+}
+
+#[tokio::test]
+async fn a_read_that_is_cancelled_again_and_again_still_comes_and_takes_no_room_from_requests() {
+    let job = Job::new("test");
+    let (service, answers) = job.service("echo", |number: u64, _: State<()>| number);
+    let mut reader = answers.reader("answers");
+    let _running = job.start(Config::new().outbox_bytes(4096)).await.unwrap();
+    assert!((0..100).all(|_| reader.next().now_or_never().is_none()));
+    assert_eq!(service.try_ask(0u8, 7).await, Ok(7));
+    until(|| reader.next().now_or_never().is_some_and(|found| found == Ok(Some((0, (0, 7))))))
+        .await;
+
+    // These fill the reader, and then the room for requests. Its acknowledgements get past them.
+    let asks = try_join_all((1..2000).map(|number| service.ask(0, number).timeout(ms(600_000))));
+    let read = async {
+        for offset in 1..2000 {
+            reader.next().await?;
+            reader.acknowledge(offset + 1).await?;
+        }
+        Ok(())
+    };
+    within(async { tokio::try_join!(asks, read) }).await.unwrap();
 }

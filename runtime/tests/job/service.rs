@@ -263,6 +263,31 @@ async fn settings_that_could_take_an_answer_back_in_silence_are_refused() {
     assert_says(failure(job().1, config.clone()).await, &["take back answers", "accept_rollback"]);
     let accepted = job().1.start(config.accept_rollback(true)).await.unwrap();
     assert_eq!(accepted.get::<u64, u64>("chains", 0).await, Ok(None));
+
+    accepted.savepoint("early").await.unwrap();
+    accepted.stop().await.unwrap();
+    let back = Config::new().store(store.path()).restore_savepoint("early");
+    assert_says(failure(job().1, back).await, &["a savepoint would take back answers"]);
+}
+
+#[tokio::test]
+async fn a_job_that_has_failed_says_stopped_and_its_handles_keep_none_of_its_closures() {
+    let (job, held) = (Job::new("test"), std::sync::Arc::new(()));
+    let ((service, _), (input, numbers), inside) =
+        (chains(&job), job.input::<u8>("numbers"), held.clone());
+    numbers.for_each("poison", move |_| std::panic::resume_unwind(Box::new(format!("{inside:?}"))));
+    let running = job.start(Config::new()).await.unwrap();
+    input.send(0).await.unwrap();
+    assert_eq!(within(running.wait()).await.unwrap_err().kind(), ErrorKind::Operator);
+    assert_eq!(
+        running.query::<u64, u64>("chains", 0).await.unwrap_err().kind(),
+        ErrorKind::Stopped
+    );
+    drop(running);
+    let refused = service.ask(0, 0).await.unwrap_err();
+    assert_eq!(refused.kind(), ErrorKind::Stopped);
+    assert_says(refused, &["the job has failed", "`poison`"]);
+    until(|| std::sync::Arc::strong_count(&held) == 1).await;
 }
 
 #[test]

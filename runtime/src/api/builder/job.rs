@@ -163,7 +163,9 @@ impl Job {
         let graph = Arc::new(self.take_graph());
         let launched = Plan::new(graph.clone(), config)
             .and_then(|plan| Running::launch(plan, hooks, feeders, None));
-        self.draft.1.connect(launched.as_ref().map(Running::handle).map_err(Clone::clone));
+        self.draft
+            .1
+            .connect(launched.as_ref().map(|running| running.desk().clone()).map_err(Clone::clone));
         let closing = |error: &_| graph.ports.iter().for_each(|port| port.close(Some(error)));
         launched.inspect_err(closing)?.started().await
     }

@@ -12,11 +12,12 @@ use futures::future::Shared;
 
 use super::pushed::Pushed;
 use crate::api::line::Line;
-use crate::api::running::Handle;
 use crate::base::codec;
 use crate::base::data::{Data, LARGEST_RECORD_BYTES};
 use crate::base::error::{Error, Result, fail};
 use crate::base::sync::Offer;
+use crate::driver::Desk;
+use crate::engine::coordinator::Request;
 
 /// A handle for pushing records into a job. See [`Job::input`](crate::Job::input).
 ///
@@ -116,11 +117,11 @@ impl<T: Data> Input<T> {
     /// Cancel-safe.
     pub async fn durable(&self) -> Result<u64> {
         let count = self.open.0.released().await?;
-        let Some(handle) = self.cluster().await? else {
+        let Some(desk) = self.cluster().await? else {
             return Ok(self.resume_at().await? + count);
         };
-        if !handle.desk().is_journaled() {
-            handle.checkpoint().await?;
+        if !desk.is_journaled() {
+            desk.request(Request::Checkpoint(None)).await?;
         }
         Ok(count)
     }
@@ -140,8 +141,8 @@ impl<T: Data> Input<T> {
     }
 
     /// The job once it has started, if that is in a cluster.
-    async fn cluster(&self) -> Result<Option<&Handle>> {
-        let started = self.line.handle().await;
+    async fn cluster(&self) -> Result<Option<&Desk>> {
+        let started = self.line.desk().await;
         Some(started).filter(|_| self.open.0.in_cluster.load(SeqCst)).transpose()
     }
 
@@ -155,11 +156,14 @@ impl<T: Data> Input<T> {
 
     /// As [`Self::close`], but in a cluster the input then ends for all nodes, after the records
     /// that were pushed here. Later pushes on other nodes fail.
+    ///
+    /// As in one process, the input opens again whenever the job starts from a checkpoint, which it
+    /// also does for new settings. This node then ends it anew, if it is still there.
     pub async fn close_everywhere(&self) -> Result<()> {
         self.close();
-        let Some(handle) = self.cluster().await? else { return Ok(()) };
+        let Some(desk) = self.cluster().await? else { return Ok(()) };
         self.acknowledged().await?;
-        self.open.0.end_everywhere(handle.desk()).await
+        self.open.0.end_everywhere(desk).await
     }
 }
 

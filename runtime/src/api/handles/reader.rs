@@ -1,5 +1,6 @@
 //! Output that any node can read, from an offset.
 
+use futures::future::BoxFuture;
 use std::fmt;
 use std::sync::Arc;
 
@@ -18,7 +19,8 @@ use crate::driver::Patience;
 ///
 /// To handle each record exactly once, save the offset of the next in the same transaction as the
 /// record's effects, and acknowledge afterwards. Whichever node takes over [seeks](Self::seek) to
-/// the saved offset. Read on one node at a time: every reader of one name sees the same records.
+/// the saved offset, and acknowledges that too. Read on one node at a time: every reader of one
+/// name sees the same records.
 ///
 /// ```
 /// # use standfast::{Config, IterSource, Job};
@@ -30,6 +32,7 @@ use crate::driver::Patience;
 ///
 /// let mut saved = (1, "a".to_owned()); // What an earlier reader had done.
 /// letters.seek(saved.0);
+/// letters.acknowledge(saved.0).await?;
 /// while let Some((offset, letter)) = letters.next().await? {
 ///     saved = (offset + 1, format!("{}{letter}", saved.1));
 ///     letters.acknowledge(saved.0).await?;
@@ -46,6 +49,8 @@ pub struct Reader<T> {
     /// The offset of the next record, unless that is simply the first that the job has.
     next: Option<u64>,
     fetched: std::vec::IntoIter<T>,
+    /// It outlives a call that is cancelled.
+    fetching: Option<BoxFuture<'static, Result<Packet>>>,
     acknowledged: u64,
 }
 
@@ -56,13 +61,14 @@ impl<T: Data> Reader<T> {
             line,
             next: None,
             fetched: Vec::new().into_iter(),
+            fetching: None,
             acknowledged: 0,
         }
     }
 
     /// Goes on from `offset`. Without this, it begins at the first record that is not acknowledged.
     pub fn seek(&mut self, offset: u64) {
-        (self.next, self.fetched) = (Some(offset), Vec::new().into_iter());
+        (self.next, self.fetched, self.fetching) = (Some(offset), Vec::new().into_iter(), None);
     }
 
     /// The next record, with its offset. There is none once the stream has ended, or the job has
@@ -75,9 +81,12 @@ impl<T: Data> Reader<T> {
     pub async fn next(&mut self) -> Result<Option<(u64, T)>> {
         if self.fetched.len() == 0 {
             let read = Read::Output { from: self.next, acknowledged: self.acknowledged };
-            let found = match self.ask(Wish::Read(read), Patience::Endless).await {
-                Err(_) if self.line.handle().await?.desk().has_ended_well() => return Ok(None),
-                found => found?,
+            let fetch = self.ask(Wish::Read(read), Patience::Endless);
+            let found = self.fetching.get_or_insert_with(|| Box::pin(fetch)).await;
+            self.fetching = None;
+            let found = match (found, self.line.desk().await?.outcome()) {
+                (Err(_), Some(outcome)) => return outcome.clone().map(|()| None),
+                (found, _) => found?,
             };
             let Fetched { first, records } = found.get::<Fetched<T>>()?.clone();
             (self.next, self.fetched) = (Some(first), records.into_iter());
@@ -95,14 +104,14 @@ impl<T: Data> Reader<T> {
     pub async fn acknowledge(&mut self, offset: u64) -> Result<()> {
         if offset > self.acknowledged {
             self.ask(Wish::Acknowledge(offset), Patience::Usual).await?;
-            self.acknowledged = offset;
+            (self.acknowledged, self.fetching) = (offset, None);
         }
         Ok(())
     }
 
     fn ask(&self, wish: Wish, patience: Patience) -> impl Future<Output = Result<Packet>> + use<T> {
         let (name, line) = (self.name.clone(), self.line.clone());
-        async move { line.handle().await?.desk().ask(name, Errand::new(0, wish), patience, true).await }
+        async move { line.desk().await?.ask(name, Errand::new(0, wish), patience, true).await }
     }
 }
 

@@ -13,7 +13,7 @@ use futures::future::BoxFuture;
 use crate::api::line::Line;
 use crate::base::data::{Data, Key};
 use crate::base::error::Result;
-use crate::dataflow::question::Errand;
+use crate::dataflow::question::{Errand, unreadable};
 use crate::driver::Patience;
 
 /// A handle for sending a keyed operator messages `M`, and awaiting its answers `A`. See
@@ -98,12 +98,14 @@ impl<K: Key, M: Data, A: Data> Unsent<K, M, A> {
         let Self { service: Service { name, line, .. }, key, message, request_key, .. } = self;
         let errand = Errand::request(key, message, request_key.as_deref());
         let errand = errand.map_err(|error| error.in_operator(&name))?;
-        let desk = line.handle().await?.desk();
-        desk.ask(name, errand, self.patience, self.may_wait).await?.get().cloned()
+        let desk = line.desk().await?;
+        let answer = desk.ask(name.clone(), errand, self.patience, self.may_wait).await?;
+        answer.get().cloned().map_err(|error| unreadable(error).in_operator(&name))
     }
 }
 
-/// A request, as a future of its answer. It waits for the job to start.
+/// A request, as a future of its answer. It waits for the job to start, and fails with the
+/// start's error if that is refused.
 ///
 /// Dropping it after it was first polled does not withdraw the request. Requests that are under
 /// way together may take effect in any order.
@@ -114,6 +116,7 @@ impl<K: Key, M: Data, A: Data> Unsent<K, M, A> {
 /// | `Conflict` | the request key was used with another message | none |
 /// | `Request`, `Encoding` | a key, message or answer is over its limit, or cannot be encoded | none |
 /// | `Busy` | there was no room in time | none |
+/// | `Incompatible` | the answer cannot be decoded on this node | it was handled |
 /// | `Timeout` | no answer came in time | **unknown** |
 /// | `Stopped` | the job is over for this process; if it failed, the message says why | **unknown** |
 ///

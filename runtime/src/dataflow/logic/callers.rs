@@ -42,11 +42,13 @@ impl<A: Data> Callers<A> {
 
     /// Whether its caller has stopped waiting for `question`, which may have been served before.
     pub(crate) fn is_stale(&self, question: &Question) -> bool {
-        self.floors.get(&question.caller.id).is_some_and(|floor| question.number < floor.number)
+        let floor = self.floors.get(&question.caller.id).filter(|_| question.floor.is_some());
+        floor.is_some_and(|floor| question.number < floor.number)
     }
 
     /// What came of `question`, if it was served before.
     pub(crate) fn recall(&self, question: &Question) -> Option<&A> {
+        question.floor?;
         let (_, outcome) = self.outcomes.get(&(question.caller.id, question.number))?;
         Probe::AnswerRepeated.hit();
         Some(outcome).filter(|_| !Bug::DoubledResend.is_planted())
@@ -61,7 +63,7 @@ impl<A: Data> Callers<A> {
                 self.forget(caller, u64::MAX);
             }
         }
-        let number = known.map_or(0, |floor| floor.number).max(question.floor);
+        let number = known.map_or(0, |floor| floor.number).max(question.floor.unwrap_or(0));
         self.floors.insert(&caller, Floor { number, at: now });
         self.forget(caller, number);
         self.outcomes.insert(&(caller, question.number), (group, outcome));

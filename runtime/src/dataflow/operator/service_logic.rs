@@ -36,10 +36,12 @@ impl<H: Handler> ServiceLogic<H> {
         let Wish::Request(request, request_key) = &question.wish else {
             fail!(Request, "it takes requests, and nothing else");
         };
-        let known = match *request_key {
-            Some(key) => self.keys.recall(key, turn.now)?,
-            None if self.callers.is_stale(question) => fail!(Timeout, "nobody waits for this"),
-            None => self.callers.recall(question),
+        if self.callers.is_stale(question) {
+            fail!(Timeout, "nobody waits for this");
+        }
+        let known = match (self.callers.recall(question), *request_key) {
+            (None, Some(key)) => self.keys.recall(key, turn.now)?,
+            (known, _) => known,
         };
         if let Some(known) = known {
             return Ok(known.clone());
@@ -54,9 +56,11 @@ impl<H: Handler> ServiceLogic<H> {
         });
         let outcome = outcome.map_err(Box::new);
         turn.counters.records_in += 1;
-        match *request_key {
-            Some(request_key) => self.keys.keep(request_key, outcome.clone(), turn.now),
-            None => self.callers.keep(question, key_group(key), outcome.clone(), turn.now),
+        if let Some(request_key) = *request_key {
+            self.keys.keep(request_key, outcome.clone(), turn.now);
+        }
+        if question.floor.is_some() {
+            self.callers.keep(question, key_group(key), outcome.clone(), turn.now);
         }
         Ok(outcome)
     }

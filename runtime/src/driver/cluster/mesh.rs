@@ -22,7 +22,7 @@ use super::tls::Stream;
 use super::wire;
 use crate::base::codec::FrameKind;
 use crate::base::error::Result;
-use crate::dataflow::question::{Question, Response};
+use crate::dataflow::question::{Question, Response, unreadable};
 use crate::driver::Shared;
 use crate::engine::node::{LARGEST_MESSAGE_BYTES, NodeInput, NodeMessage};
 use crate::engine::replica::{Envelope, Message, ReplicaInput};
@@ -84,7 +84,7 @@ impl Mesh {
         // Together they may be too large, or one of them may be at fault.
         match &mut responses[..] {
             [only] if only.outcome.is_ok() => {
-                only.outcome = Err(error);
+                only.outcome = Err(unreadable(error));
                 self.respond(host, responses);
             }
             [_] => {}

@@ -108,6 +108,11 @@ pub(super) async fn open(
              `output.accept_rollback` to go on"
             )
         }
+        (Some(_), _) if saved.shape.answers && !config.accept_rollback => fail!(
+            Incompatible,
+            "a savepoint would take back answers that were given since, and forget their request \
+             keys; set `output.accept_rollback` to go on"
+        ),
         _ if !interrupted || config.accept_rollback => {}
         _ if saved.record.is_journaled() => fail!(
             Incompatible,
@@ -116,8 +121,9 @@ pub(super) async fn open(
         ),
         _ if saved.shape.answers => fail!(
             Incompatible,
-            "the last run was cut short, and had no `replication.journal`, so going back to its \
-             checkpoint may take back answers that were given; set `output.accept_rollback` to go on"
+            "the last run was cut short, and there is no journal to go on from (see \
+             `replication.journal`), so its checkpoint may take back answers that were given; set \
+             `output.accept_rollback` to go on"
         ),
         _ if saved.shape.commit == Commit::Replicated => fail!(
             Incompatible,
