@@ -24,7 +24,7 @@ pub type Outcome<T = ()> = Result<T, Box<dyn Error + Send + Sync>>;
 /// How to run a job.
 #[derive(Debug, clap::Args)]
 pub struct Flags {
-    /// A folder for *.jsonl files, - to print lines as they commit, or for ledger a postgres:// URL
+    /// A folder for *.jsonl files, - to print lines as they commit, or for ledger a postgres:// or kafka:// URL
     #[arg(long, value_name = "DIR", default_value = "-")]
     output: PathBuf,
     /// A TOML file of settings; STANDFAST_ variables override it
@@ -52,6 +52,11 @@ impl Flags {
         let is_postgres =
             |url: &&str| url.starts_with("postgres://") || url.starts_with("postgresql://");
         self.output.to_str().filter(is_postgres)
+    }
+
+    /// The brokers and the topic that `--output` names, if it names any.
+    pub fn topic(&self) -> Option<&str> {
+        kafka_url(&self.output)
     }
 
     /// Sends `results` to the folder that was asked for, or to standard output.
@@ -108,6 +113,11 @@ impl Flags {
         outcome?;
         written
     }
+}
+
+/// What follows `kafka://`, if `place` starts so.
+pub fn kafka_url(place: &Path) -> Option<&str> {
+    place.to_str()?.strip_prefix("kafka://")
 }
 
 /// The settings in `file`, or else the defaults, under the environment.

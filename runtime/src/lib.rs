@@ -36,7 +36,7 @@
 //! | transform records | [`Stream`], [`Keyed`], [`Operator`] |
 //! | work in event time | [`Watermarks`], [`Window`], [`Timer`] |
 //! | read and write | [`Source`], [`Sink`], [`CsvSource`], [`JsonLinesSource`], [`JsonLinesSink`] |
-//! | reach servers (each a feature) | `PostgresSink`, `Nats`, `Kafka` |
+//! | reach servers (each a feature) | `PostgresSink`, `Nats`, `Kafka`, and their [`format`](mod@format)s |
 //! | run on several machines (feature `cluster`) | [`Cluster`] |
 //! | choose what failures cost | [`Mode`], [`Commit`], [`Guarantee`] |
 //! | watch, steer and break a job | [`Running`], [`Handle`], [`Event`], [`Snapshot`], [`Faults`] |
@@ -67,6 +67,7 @@ pub use base::sync::Availability;
 pub use base::time::Timestamp;
 #[cfg(feature = "postgres")]
 pub use connector::PostgresSink;
+pub use connector::format;
 pub use connector::{
     CsvSource, FollowedFile, Idempotent, IterSource, JsonLinesSink, JsonLinesSource, Retracting,
     RetractingTarget, Transactional, TransactionalTarget, WriteAhead,
@@ -74,7 +75,7 @@ pub use connector::{
 #[cfg(feature = "nats")]
 pub use connector::{JetStreamSink, JetStreamSource, Nats};
 #[cfg(feature = "kafka")]
-pub use connector::{Kafka, KafkaSink, KafkaSource};
+pub use connector::{Kafka, KafkaEnvelope, KafkaMessage, KafkaSink, KafkaSource, KafkaStart};
 pub use dataflow::endpoint::{
     Batch, BatchId, Guarantee, JobGuarantee, RecordId, Records, Recovery, Sink, Source,
 };

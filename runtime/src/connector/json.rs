@@ -71,16 +71,3 @@ fn with_whole_numbers(text: &[u8]) -> Option<String> {
     }
     (whole.len() < text.len()).then_some(whole)
 }
-
-/// The record in a message. If there is none, `batch` gets a poison record.
-#[cfg(any(feature = "kafka", feature = "nats"))]
-pub(super) fn decode_or_reject<T: Data>(
-    payload: &[u8],
-    place: std::fmt::Arguments<'_>,
-    batch: &mut crate::dataflow::endpoint::Batch<T>,
-) -> Option<T> {
-    let shown = &payload[..payload.len().min(4096)];
-    decode(payload)
-        .map_err(|cause| batch.reject(place, &String::from_utf8_lossy(shown), cause))
-        .ok()
-}

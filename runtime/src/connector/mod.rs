@@ -2,10 +2,12 @@
 
 mod adapters;
 mod file;
+pub mod format;
 mod iter;
 mod json;
 #[cfg(feature = "kafka")]
 mod kafka;
+mod messages;
 #[cfg(feature = "nats")]
 mod nats;
 #[cfg(feature = "postgres")]
@@ -21,7 +23,7 @@ pub use self::adapters::{RetractingTarget, TransactionalTarget};
 pub use self::file::{CsvSource, FollowedFile, JsonLinesSink, JsonLinesSource};
 pub use self::iter::IterSource;
 #[cfg(feature = "kafka")]
-pub use self::kafka::{Kafka, KafkaSink, KafkaSource};
+pub use self::kafka::{Kafka, KafkaEnvelope, KafkaMessage, KafkaSink, KafkaSource, KafkaStart};
 #[cfg(feature = "nats")]
 pub use self::nats::{JetStreamSink, JetStreamSource, Nats};
 #[cfg(feature = "postgres")]

@@ -49,6 +49,17 @@ fn the_position_and_token_of_kafka() {
     opens_whole::<<KafkaSink<u8> as Sink<u8>>::Token>(token);
 }
 
+#[cfg(feature = "kafka")]
+#[test]
+fn the_position_of_kafka_in_format_2() {
+    let seen = json!({ "greatest": 1000, "doubted": null });
+    let cursor =
+        json!({ "next": 7, "seen": seen, "place": ["topic", 3], "last": [6, 99], "end": 9 });
+    let stored = codec::encode(&std::collections::BTreeMap::from([(0, &cursor)])).unwrap();
+    let position: <KafkaSource<u8> as Source>::Position = codec::decode(&stored).unwrap();
+    assert_eq!(serde_json::to_value(&position[&0]).unwrap(), cursor);
+}
+
 #[test]
 fn the_names_in_positions_and_tokens_are_pinned() {
     codec::assert_pinned::<<CsvSource<u8> as Source>::Position>("file-position-1");
@@ -57,11 +68,11 @@ fn the_names_in_positions_and_tokens_are_pinned() {
     #[cfg(feature = "nats")]
     {
         codec::assert_pinned::<<JetStreamSource<u8> as Source>::Position>("nats-position-2");
-        codec::assert_pinned::<<JetStreamSink as Sink<u8>>::Token>("nats-token-1");
+        codec::assert_pinned::<<JetStreamSink as Sink<u8>>::Token>("nats-token-2");
     }
     #[cfg(feature = "kafka")]
     {
-        codec::assert_pinned::<<KafkaSource<u8> as Source>::Position>("kafka-position-1");
-        codec::assert_pinned::<<KafkaSink<u8> as Sink<u8>>::Token>("kafka-token-1");
+        codec::assert_pinned::<<KafkaSource<u8> as Source>::Position>("kafka-position-2");
+        codec::assert_pinned::<<KafkaSink<u8> as Sink<u8>>::Token>("kafka-token-2");
     }
 }

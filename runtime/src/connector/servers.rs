@@ -13,7 +13,6 @@ impl Recovery {
 
     /// Refuses a destination that has lost output of `task`, of which it `holds` this batch last,
     /// whole or not.
-    #[cfg(any(feature = "nats", feature = "postgres"))]
     pub(super) fn check_not_behind(
         &self,
         task: usize,

@@ -9,7 +9,8 @@ use super::lines::too_long;
 use super::rotation::{LogPosition, LogReader};
 use crate::base::data::{Data, Part};
 use crate::base::failure::Failure;
-use crate::connector::{blocking, json};
+use crate::connector::format::{Format, Json, Raw};
+use crate::connector::{blocking, messages};
 use crate::dataflow::endpoint::{Batch, Source};
 
 const POLL_PERIOD: Duration = Duration::from_millis(50);
@@ -41,23 +42,26 @@ const POLL_PERIOD: Duration = Duration::from_millis(50);
 #[must_use]
 pub struct FollowedFile<T> {
     path: Arc<Path>,
-    decode: fn(&[u8]) -> Result<T, String>,
+    format: Box<dyn Format<T>>,
     skips_gaps: bool,
 }
 
 impl FollowedFile<String> {
     /// Gives each line that is not blank. One that is not UTF-8 is a poison record.
     pub fn lines(path: impl Into<PathBuf>) -> Self {
-        let decode =
-            |line: &[u8]| str::from_utf8(line).map(Into::into).map_err(|it| it.to_string());
-        Self { path: path.into().into(), decode, skips_gaps: false }
+        Self::with_format(path, Raw)
     }
 }
 
 impl<T: Data> FollowedFile<T> {
     /// Gives the JSON value on each line. A line that is not a `T` is a poison record.
     pub fn json(path: impl Into<PathBuf>) -> Self {
-        Self { path: path.into().into(), decode: json::decode, skips_gaps: false }
+        Self::with_format(path, Json)
+    }
+
+    /// Gives what `format` makes of each line that is not blank.
+    pub fn with_format(path: impl Into<PathBuf>, format: impl Format<T>) -> Self {
+        Self { path: path.into().into(), format: Box::new(format), skips_gaps: false }
     }
 
     /// If the file that was being read is gone after a restart, goes on with the present one,
@@ -96,15 +100,23 @@ impl<T: Data> Source for FollowedFile<T> {
             tokio::time::sleep(POLL_PERIOD).await;
         };
         for (number, line) in lines {
-            let place = format_args!("{}:{number}", log.name().display());
-            match line {
-                None => batch.reject(place, "", too_long()),
-                Some(line) if line.trim_ascii().is_empty() => {}
-                Some(line) => match (self.decode)(&line) {
-                    Ok(record) => batch.push(record),
-                    Err(cause) => batch.reject(place, &String::from_utf8_lossy(&line), cause),
+            let (line, cause) = match line {
+                None => (Vec::new(), too_long()),
+                Some(line) if line.trim_ascii().is_empty() => continue,
+                Some(line) => match messages::decode(&*self.format, &line).await? {
+                    Ok(record) => {
+                        batch.push(record);
+                        continue;
+                    }
+                    Err(cause) => (line, cause),
                 },
-            }
+            };
+            messages::reject(
+                batch,
+                format_args!("{}:{number}", log.name().display()),
+                &line,
+                cause,
+            );
         }
         Ok(reader.insert(log).mark())
     }

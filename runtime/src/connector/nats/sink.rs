@@ -23,7 +23,8 @@ use serde::{Deserialize, Serialize};
 use super::Nats;
 use crate::base::data::Data;
 use crate::base::failure::Failure;
-use crate::connector::{json, without};
+use crate::connector::format::{Format, Json};
+use crate::connector::{json, messages, without};
 use crate::dataflow::endpoint::{BatchId, Records, Recovery, Sink};
 
 const LONGEST_BURST: usize = 512;
@@ -41,7 +42,8 @@ const FOLLOWING: &str = "Standfast-Following";
 /// several replicas, each task publishes one message at a time.
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct JetStreamSink {
+pub struct JetStreamSink<F = Json> {
+    format: F,
     server: Nats,
     stream: String,
     subject: String,
@@ -50,9 +52,23 @@ pub struct JetStreamSink {
 /// Messages that wait to be published.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Messages {
-    payloads: Vec<String>,
+    payloads: Vec<Payload>,
     /// Each will get a higher sequence number than this.
     after: u64,
+}
+
+/// It is stored as text if it is text, which is all that format 1 has.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(transparent)]
+struct Payload(#[serde(with = "serde_bytes")] Vec<u8>);
+
+impl Serialize for Payload {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match str::from_utf8(&self.0) {
+            Ok(text) => serializer.serialize_str(text),
+            Err(_) => serializer.serialize_bytes(&self.0),
+        }
+    }
 }
 
 /// The last message on a subject.
@@ -72,12 +88,19 @@ pub struct Publisher {
     stream: Stream,
     recovery: Recovery,
     tails: BTreeMap<usize, Tail>,
-    payloads: Vec<String>,
+    payloads: Vec<Payload>,
 }
 
 impl JetStreamSink {
     pub(super) fn new(server: Nats, stream: &str, subject: &str) -> Self {
-        Self { server, stream: stream.to_owned(), subject: subject.to_owned() }
+        Self { server, stream: stream.to_owned(), subject: subject.to_owned(), format: Json }
+    }
+}
+
+impl<F> JetStreamSink<F> {
+    /// Writes messages in this format, instead of JSON.
+    pub fn format<G>(self, format: G) -> JetStreamSink<G> {
+        JetStreamSink { format, server: self.server, stream: self.stream, subject: self.subject }
     }
 
     fn subject(&self, task: usize) -> String {
@@ -225,7 +248,7 @@ impl JetStreamSink {
             for (index, payload) in messages.payloads.iter().enumerate().skip(done).take(burst) {
                 let headers = headers(index, (index == done).then_some(tail.sequence));
                 let message =
-                    PublishMessage::build().payload(payload.clone().into()).headers(headers);
+                    PublishMessage::build().payload(payload.0.clone().into()).headers(headers);
                 answers.push(
                     context.send_publish(self.subject(batch.task), message).await?.into_future(),
                 );
@@ -261,8 +284,9 @@ fn size_of_headers(headers: &HeaderMap) -> usize {
 }
 
 /// Refuses the payloads from `first` on that have more than `room` bytes.
-fn check_sizes(payloads: &[String], first: usize, room: usize) -> Result<(), Failure> {
-    let large = payloads.iter().map(String::len).enumerate().skip(first).filter(|it| it.1 > room);
+fn check_sizes(payloads: &[Payload], first: usize, room: usize) -> Result<(), Failure> {
+    let large =
+        payloads.iter().map(|it| it.0.len()).enumerate().skip(first).filter(|it| it.1 > room);
     let cause = |bytes| {
         format!(
             "it has {bytes} bytes, and the size limit of the server or the stream leaves room for {room}"
@@ -277,7 +301,7 @@ fn id_ending(recovery: &Recovery) -> String {
     format!("{:08x}", crc32fast::hash(recovery.name().as_bytes()))
 }
 
-impl<T: Data> Sink<T> for JetStreamSink {
+impl<T: Data, F: Format<T>> Sink<T> for JetStreamSink<F> {
     type Writer = Publisher;
     type Token = Messages;
 
@@ -286,7 +310,9 @@ impl<T: Data> Sink<T> for JetStreamSink {
     }
 
     async fn write(&self, publisher: &mut Publisher, records: Records<T>) -> Result<(), Failure> {
-        json::encode_all(&records, json::encode).map(|all| publisher.payloads.extend(all))
+        let encode = messages::encoder(&self.format).await?;
+        json::encode_all(&records, |it| encode(it).map(Payload))
+            .map(|all| publisher.payloads.extend(all))
     }
 
     async fn prepare(&self, publisher: &mut Publisher, _: BatchId) -> Result<Messages, Failure> {
@@ -304,7 +330,7 @@ impl<T: Data> Sink<T> for JetStreamSink {
     }
 
     fn withdraw(&self, messages: &Messages, refused: &[usize]) -> Option<(Messages, Vec<String>)> {
-        let (payloads, refused) = without(&messages.payloads, refused, String::clone);
+        let (payloads, refused) = without(&messages.payloads, refused, |it| messages::shown(&it.0));
         Some((Messages { payloads, ..*messages }, refused))
     }
 }

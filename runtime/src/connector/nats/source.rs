@@ -12,7 +12,8 @@ use serde::{Deserialize, Serialize};
 use super::Nats;
 use crate::base::data::{Data, Part};
 use crate::base::failure::Failure;
-use crate::connector::json;
+use crate::connector::format::{Format, Json};
+use crate::connector::messages;
 use crate::connector::servers::gap;
 use crate::dataflow::endpoint::{Batch, Source};
 
@@ -22,7 +23,8 @@ use crate::dataflow::endpoint::{Batch, Source};
 /// they are read fail the job, with their number.
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct JetStreamSource<T> {
+pub struct JetStreamSource<T, F = Json> {
+    format: F,
     server: Nats,
     stream: String,
     skips_gaps: bool,
@@ -52,7 +54,21 @@ pub struct Subscription {
 
 impl<T> JetStreamSource<T> {
     pub(super) fn new(server: Nats, stream: &str) -> Self {
-        Self { server, stream: stream.to_owned(), skips_gaps: false, record: PhantomData }
+        Self {
+            server,
+            stream: stream.to_owned(),
+            skips_gaps: false,
+            format: Json,
+            record: PhantomData,
+        }
+    }
+}
+
+impl<T, F> JetStreamSource<T, F> {
+    /// Reads messages in this format, instead of JSON.
+    pub fn format<G: Format<T>>(self, format: G) -> JetStreamSource<T, G> {
+        let Self { server, stream, skips_gaps, record, .. } = self;
+        JetStreamSource { format, server, stream, skips_gaps, record }
     }
 
     /// Passes over messages that are gone, with a warning in the log, instead of failing.
@@ -87,7 +103,7 @@ async fn is_same(stream: &Stream, created: i64, position: StreamPosition) -> Res
         || info.state.first_sequence > read)
 }
 
-impl<T: Data> Source for JetStreamSource<T> {
+impl<T: Data, F: Format<T>> Source for JetStreamSource<T, F> {
     type Record = T;
     type Position = StreamPosition;
     type Reader = Subscription;
@@ -147,10 +163,13 @@ impl<T: Data> Source for JetStreamSource<T> {
             self.follow_on(reader.position, info.stream_sequence)?;
             reader.position.read = info.stream_sequence;
             reader.position.stamp = info.published.unix_timestamp_nanos().try_into().ok();
-            let place = format_args!("{}:{}", self.stream, info.stream_sequence);
-            json::decode_or_reject(&message.payload, place, batch)
-                .into_iter()
-                .for_each(|it| batch.push(it));
+            match messages::decode(&self.format, &message.payload).await? {
+                Ok(record) => batch.push(record),
+                Err(cause) => {
+                    let place = format_args!("{}:{}", self.stream, info.stream_sequence);
+                    messages::reject(batch, place, &message.payload, cause);
+                }
+            }
             next = (!batch.is_full()).then(|| reader.messages.next().now_or_never()).flatten();
         }
         Ok(reader.position)

@@ -108,6 +108,7 @@ pub struct Batch<T> {
     pub(crate) idle: bool,
     pub(crate) ended: bool,
     pub(crate) wants_checkpoint: bool,
+    pub(crate) lag: Option<u64>,
     most_bytes: usize,
     most_records: usize,
 }
@@ -124,6 +125,7 @@ impl<T: Data> Batch<T> {
             idle: false,
             ended: false,
             wants_checkpoint: false,
+            lag: None,
             most_bytes,
             most_records: usize::MAX,
         }
@@ -172,6 +174,11 @@ impl<T: Data> Batch<T> {
     /// Says that the source cannot go on until [`Source::on_durable`] lets it free something.
     pub fn request_checkpoint(&mut self) {
         self.wants_checkpoint = true;
+    }
+
+    /// Says how many records this task has yet to read, for monitoring.
+    pub fn report_lag(&mut self, records: u64) {
+        self.lag = Some(records);
     }
 
     /// Whether it is time to return. Adding more is allowed, but weakens the byte budget.

@@ -52,6 +52,7 @@ pub(crate) struct SourceLogic<S: Source> {
     /// Positions that the source has not been told are durable, with the entry and last cut of each.
     undurable: VecDeque<(EntryIndex, CheckpointId, S::Position)>,
     wants_checkpoint: bool,
+    lag: Option<u64>,
 }
 
 impl<S: Source> SourceLogic<S> {
@@ -73,6 +74,7 @@ impl<S: Source> SourceLogic<S> {
             quiet_since: None,
             undurable: VecDeque::new(),
             wants_checkpoint: false,
+            lag: None,
         }
     }
 
@@ -110,7 +112,7 @@ impl<S: Source> SourceLogic<S> {
             }
             self.quiet_since = None;
         }
-        self.wants_checkpoint = batch.wants_checkpoint;
+        (self.wants_checkpoint, self.lag) = (batch.wants_checkpoint, batch.lag.or(self.lag));
         self.last_count = batch.columns.records().len();
         io.counters.records_in += self.last_count as u64;
         let named = |letter| DeadLetter { operator: self.name.clone(), ..letter };
@@ -213,6 +215,10 @@ impl<S: Source> Logic for SourceLogic<S> {
 
     fn describe(&self, chunk: &Chunk) -> String {
         chunk.describe::<S::Record>()
+    }
+
+    fn lag(&self) -> Option<u64> {
+        self.lag
     }
 
     fn answer(&mut self, answer: Answer) {

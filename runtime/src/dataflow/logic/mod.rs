@@ -276,6 +276,11 @@ pub(crate) trait Logic: Any + Send {
         Ok(LogicStatus::default())
     }
 
+    /// How many records a source has yet to read, if it has said so.
+    fn lag(&self) -> Option<u64> {
+        None
+    }
+
     /// A call has returned.
     fn answer(&mut self, _answer: Answer) {}
 

@@ -46,6 +46,7 @@ const OF_TASK: &[Metric<TaskSnapshot>] = table! {
     "task_late_total", "Records that came too late.", |it| it.late as f64;
     "task_dead_letters_total", "Records that were set aside.", |it| it.dead_letters as f64;
     "task_state_rows", "Keys, items and timers in state.", |it| it.state_rows as f64;
+    "task_source_lag_records", "Input that a source has yet to read.", |it| it.source_lag.map(|lag| lag as f64);
     "task_state_bytes", "State in the latest checkpoint.", |it| it.state_bytes as f64;
     "task_standbys", "Followers in sync.", |it| it.standbys.len() as f64;
     "task_standby_lag_entries", "Entries that followers lack.", |it| it.standby_lag as f64;

@@ -99,6 +99,8 @@ pub struct TaskSnapshot {
     pub dead_letters: u64,
     /// Keys, items and timers in its state. Deleted ones count until the next checkpoint.
     pub state_rows: u64,
+    /// For a source that knows, such as Kafka: how many records it had yet to read at its last read.
+    pub source_lag: Option<u64>,
     /// The size of its state in the latest checkpoint.
     pub state_bytes: u64,
 }
@@ -195,6 +197,7 @@ impl State {
             late: vitals.counters.late,
             dead_letters: vitals.counters.dead_letters,
             state_rows: vitals.state_rows,
+            source_lag: vitals.source_lag,
             state_bytes: record.chain.base_bytes + record.chain.added_bytes,
         }
     }

@@ -40,6 +40,7 @@ pub struct Vitals {
     pub(crate) queue_bytes: u64,
     pub(crate) outbox_bytes: u64,
     pub(crate) state_rows: u64,
+    pub(crate) source_lag: Option<u64>,
     pub(crate) uncommitted_entries: u64,
     pub(crate) watermark: Option<Timestamp>,
     /// The task whose watermark is the lowest, and whether another input is ahead of it.
@@ -118,6 +119,7 @@ impl Primary {
             queue_bytes: queued.sum::<usize>() as u64,
             outbox_bytes: outboxes.sum::<usize>() as u64,
             state_rows: state_rows as u64,
+            source_lag: task.logic.lag(),
             uncommitted_entries: task
                 .cursor
                 .last()

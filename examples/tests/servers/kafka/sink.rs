@@ -1,0 +1,236 @@
+//! What a sink writes, where, and what it refuses.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use rdkafka::Message;
+use rdkafka::admin::{AdminOptions, ResourceSpecifier};
+use rdkafka::message::Headers;
+use rdkafka::producer::FutureRecord;
+use serde_json::{Value, json};
+use standfast::format::{Json, Raw};
+use standfast::{Config, IterSource, Job, Kafka, KafkaEnvelope, Poison, Timestamp, Tls};
+
+use super::brokers::{Brokers, PATIENCE};
+use super::source::backfill;
+use crate::support::*;
+
+#[tokio::test]
+async fn source_and_sink_conform() {
+    let brokers = Brokers::shared();
+    let (topic, records) = (brokers.topic(1).await, (0..20).collect::<Vec<u32>>());
+    let visible = async || brokers.values(&topic).iter().map(|it| it.parse().unwrap()).collect();
+    standfast_chaos::check_sink(brokers.kafka.sink(&topic), &records, visible).await.unwrap();
+    standfast_chaos::check_source(brokers.kafka.source(&topic), &records).await.unwrap();
+}
+
+#[tokio::test]
+async fn an_envelope_says_where_a_message_goes_and_what_it_has() {
+    let brokers = Brokers::shared();
+    let (usual, other, time) =
+        (brokers.topic(3).await, brokers.topic(1).await, Timestamp::from_millis(1_790_000_000_000));
+    let elsewhere = other.clone();
+    let sink = brokers.kafka.sink(&usual).envelope(move |&number: &u32| match number {
+        0 => KafkaEnvelope::new()
+            .key([0, 255])
+            .partition(2)
+            .timestamp(time)
+            .header("a", "1")
+            .header("a", [200]),
+        1 => KafkaEnvelope::new().key("gone").topic(&*elsewhere).tombstone(),
+        2 => KafkaEnvelope::new().partition(3),
+        3 => KafkaEnvelope::new().topic("no\0name"),
+        _ => KafkaEnvelope::new().partition(-1),
+    });
+    let letters =
+        deliver(&[0, 1, 2, 3, 4], sink, Config::new().poison(Poison::DeadLetter)).await.unwrap();
+    let causes: BTreeMap<_, _> = letters.iter().map(|it| (&*it.record, &*it.cause)).collect();
+    for (record, cause) in [("2", "UnknownPartition"), ("3", "no topic's name"), ("4", "below 0")] {
+        assert!(causes.len() == 3 && causes[record].contains(cause), "{causes:?}");
+    }
+
+    let ([first], [second]) = (&brokers.messages(&usual)[..], &brokers.messages(&other)[..]) else {
+        panic!("each has one")
+    };
+    assert_eq!(
+        (first.key(), first.partition(), first.timestamp().to_millis()),
+        (Some(&[0, 255][..]), 2, Some(time.as_millis()))
+    );
+    assert_eq!(first.headers().unwrap().get(1).value, Some(&[200][..]));
+    assert_eq!((second.key(), second.payload()), (Some(&b"gone"[..]), None));
+    let read = backfill(brokers.kafka.messages::<u32>(&usual, Json)).await.remove(0);
+    assert_eq!(
+        (read.topic, read.partition, read.timestamp, read.key, read.value),
+        (usual, 2, Some(time), Some(vec![0, 255]), Some(0))
+    );
+    assert_eq!(read.headers, [("a".into(), Some(b"1".to_vec())), ("a".into(), Some(vec![200]))]);
+}
+
+#[tokio::test]
+async fn keys_land_where_the_java_client_puts_them() {
+    let brokers = Brokers::shared();
+    let (ours, theirs) = (brokers.topic(7).await, brokers.topic(7).await);
+    let keys: Vec<_> = (0..60).map(|n| "ké".repeat(n % 7) + &"9".repeat(n / 7)).collect();
+    deliver(&keys, brokers.kafka.sink(&ours).key(String::clone), Config::new()).await.unwrap();
+    brokers
+        .scratch
+        .write(&theirs, keys.iter().map(|key| format!("{key}\t0\n")).collect::<String>());
+    let mut java = brokers.tool(
+        "org.apache.kafka.tools.ConsoleProducer",
+        &format!("--topic {theirs} --reader-property parse.key=true"),
+    );
+    succeeded(
+        java.stdin(std::fs::File::open(brokers.scratch.path(&theirs)).unwrap()).output().unwrap(),
+    );
+    let placed = |topic| {
+        BTreeMap::from_iter(
+            brokers
+                .messages(topic)
+                .iter()
+                .map(|it| (it.key().unwrap_or_default().to_vec(), it.partition())),
+        )
+    };
+    assert_eq!((placed(&ours), placed(&ours).len()), (placed(&theirs), 60));
+}
+
+#[tokio::test]
+async fn tls_and_each_kind_of_login_meet_the_broker() {
+    let brokers = Brokers::shared();
+    for mechanism in ["SCRAM-SHA-256", "SCRAM-SHA-512"] {
+        brokers.configure(&format!(
+            "--entity-type users --entity-name job --add-config {mechanism}=[password=secret]"
+        ));
+    }
+    let (path, [tls, sasl]) = (
+        |name| brokers.scratch.path(name),
+        brokers.secure.map(|it| Kafka::new(&format!("127.0.0.1:{it}"))),
+    );
+    let trusting = Tls::trusting(path("ca.pem"));
+    let logins = ["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"]
+        .map(|it| sasl.clone().tls(trusting.clone()).login(it, "job", "secret"));
+    for kafka in logins.into_iter().chain([tls
+        .clone()
+        .tls(trusting.clone().identity(path("ca-node.pem"), path("ca-node.key")))])
+    {
+        let topic = brokers.topic(1).await;
+        deliver(&[1u32, 2], kafka.sink(&topic), Config::new()).await.unwrap();
+        assert_eq!(backfill(kafka.source::<u32>(&topic)).await, [1, 2]);
+    }
+    let refusal = async |(kafka, cause): (Kafka, &str)| {
+        let error = deliver(&[1], kafka.sink("any"), Config::new().retry_for(Duration::ZERO))
+            .await
+            .unwrap_err();
+        assert!(error.to_string().contains(cause), "{error}");
+    };
+    let strangers = [
+        (sasl.tls(trusting).login("PLAIN", "job", "wrong"), "Invalid username or password"),
+        (tls.tls(Scratch::new().authority("gone")), "ssl.ca.location"),
+    ];
+    futures::future::join_all(strangers.map(refusal)).await;
+}
+
+#[tokio::test]
+async fn the_progress_topic_is_made_compacted_and_one_that_would_forget_is_refused() {
+    let brokers = Brokers::shared();
+    let (topic, forgetful) = (brokers.topic(1).await, brokers.topic(1).await);
+    deliver(&[1], brokers.kafka.sink(&topic), Config::new()).await.unwrap();
+    let progress = format!("{topic}.standfast");
+    let found = brokers
+        .admin
+        .describe_configs([&ResourceSpecifier::Topic(&progress)], &AdminOptions::new())
+        .await;
+    assert_eq!(
+        found.unwrap().remove(0).unwrap().get("cleanup.policy").unwrap().value.as_deref(),
+        Some("compact")
+    );
+    let refused =
+        deliver(&[1], brokers.kafka.sink(&topic).progress_topic(&forgetful), Config::new()).await;
+    assert!(refused.unwrap_err().to_string().contains("--add-config cleanup.policy=compact"));
+}
+
+#[tokio::test]
+async fn under_a_quota_a_batch_that_takes_longer_than_a_transaction_may_gets_through() {
+    let (brokers, scratch) = (Brokers::shared(), Scratch::new());
+    let topic = brokers.topic(1).await;
+    brokers.configure(
+        "--entity-type clients --entity-name slow --add-config producer_byte_rate=150000",
+    );
+    let kafka =
+        brokers.kafka.clone().set("client.id", "slow").set("transaction.timeout.ms", "4000");
+    // They are one batch, as only the checkpoint at their end commits them.
+    let records: Vec<_> = (0..2000).map(|number| format!("{number:1000}")).collect();
+    let config =
+        Config::new().store(scratch.path("store")).checkpoint_interval(Duration::from_secs(600));
+    let job = Job::new("test");
+    job.source("in", IterSource::new(records.clone())).sink("out", kafka.sink(&topic).format(Raw));
+    let running = job.start(config.stop_timeout(2 * PATIENCE)).await.unwrap();
+    soon(async || !brokers.values(&topic).is_empty()).await;
+    assert!(brokers.values(&topic).len() < 2000, "the quota holds it up");
+    running.faults().kill_primary("out").await.unwrap();
+    within(running.wait()).await.unwrap();
+    assert!(brokers.values(&topic) == records);
+}
+
+#[tokio::test]
+async fn case_31_a_message_over_the_limit_of_the_topic_or_of_the_client_is_poison() {
+    let brokers = Brokers::shared();
+    for (topic, limit, bytes) in [("small", "2000", 3000), ("large", "9000000", 2_000_000)] {
+        brokers.create(topic, 1, &[("max.message.bytes", limit)]).await;
+        let records = [json!(1), json!(2), json!("x".repeat(bytes)), json!(4)];
+        third_is_refused(records, || brokers.kafka.sink(topic), "MessageSizeTooLarge").await;
+        assert_eq!(brokers.values(topic), ["1", "2", "4"]);
+    }
+}
+
+#[tokio::test]
+async fn an_old_copy_of_the_store_is_refused() {
+    let brokers = Brokers::shared();
+    let topic = brokers.topic(1).await;
+    old_copy_is_refused(&Scratch::new(), || brokers.kafka.sink(&topic)).await;
+    assert_eq!(brokers.values(&topic).len(), 20);
+}
+
+#[tokio::test]
+async fn case_35_topics_that_were_restored_from_a_backup_are_refused() {
+    let brokers = Brokers::shared();
+    let (topic, producer, mut backup) = (brokers.topic(1).await, brokers.producer(&[]), Vec::new());
+    let progress = format!("{topic}.standfast");
+    let swap = async |restores: bool| {
+        if !restores {
+            return backup = [brokers.messages(&topic), brokers.messages(&progress)].concat();
+        }
+        for (topic, policy) in [(&topic, "delete"), (&progress, "compact")] {
+            brokers.delete(topic).await;
+            brokers.create(topic, 1, &[("cleanup.policy", policy)]).await;
+        }
+        for it in &backup {
+            let copy = FutureRecord {
+                key: it.key(),
+                payload: it.payload(),
+                ..FutureRecord::to(it.topic())
+            };
+            producer.send(copy, PATIENCE).await.unwrap();
+        }
+    };
+    restored_backup_is_refused(|| brokers.kafka.sink(&topic), swap).await;
+    let numbers = brokers
+        .values(&topic)
+        .into_iter()
+        .map(|it| serde_json::from_str::<Value>(&it).unwrap()["n"].take());
+    assert!(numbers.eq((0..10).chain(20..30)));
+
+    // The progress topic is whole, and only the other has lost its messages.
+    let (scratch, topic) = (Scratch::new(), brokers.topic(1).await);
+    let config = Config::new().store(scratch.path("store"));
+    deliver(&[1, 2], brokers.kafka.sink(&topic), config.clone()).await.unwrap();
+    brokers.delete(&topic).await;
+    brokers.create(&topic, 1, &[]).await;
+    let refused =
+        deliver(&[1, 2, 3], brokers.kafka.sink(&topic), config.clone()).await.unwrap_err();
+    assert!(refused.to_string().contains("from offset 0 up to 2"), "{refused}");
+    deliver(&[1, 2], brokers.kafka.sink(&topic), config.clone().accept_rollback(true))
+        .await
+        .unwrap();
+    deliver(&[1, 2, 3], brokers.kafka.sink(&topic), config).await.unwrap();
+    assert_eq!(brokers.values(&topic), ["3"]);
+}

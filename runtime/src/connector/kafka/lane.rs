@@ -1,0 +1,240 @@
+//! The producer of one present or former task, and how far that has come.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use rdkafka::Offset;
+use rdkafka::consumer::{BaseConsumer, Consumer, DefaultConsumerContext};
+use rdkafka::error::KafkaError;
+use serde_bytes::Bytes;
+
+use super::client::{Brokers, Client, PATIENCE, offsets_at};
+use super::producer::{Producer, blames_a_message};
+use super::progress::{self, ENDS, Note};
+use super::token::Outgoing;
+use crate::base::failure::Failure;
+use crate::dataflow::endpoint::{BatchId, Recovery};
+
+/// A transaction has a time limit, and under a quota little gets through in that time. So a batch
+/// goes out in slices. They grow while each takes less than this.
+const BRISK: Duration = Duration::from_millis(500);
+const LARGEST_SLICE_BYTES: usize = 8 << 20;
+
+/// Where a sink writes.
+#[derive(Clone)]
+pub(super) struct Target {
+    pub(super) brokers: Brokers,
+    pub(super) topic: String,
+    pub(super) progress_topic: String,
+    /// It outlasts the producers, so that a slice which failed is not tried again as it was.
+    pub(super) slice_bytes: Arc<AtomicUsize>,
+}
+
+#[derive(Debug)]
+pub(super) struct Lane {
+    producer: Producer,
+    /// Its transactional id, and the key of its notes.
+    key: String,
+    pub(super) last: Option<Note>,
+}
+
+pub(super) fn forgotten() -> Failure {
+    Failure::fatal(
+        "the store says that earlier output was written, but the progress topic does not; name the \
+         same topics, and have the second compacted, or set `output.accept_rollback`",
+    )
+}
+
+impl Lane {
+    pub(super) async fn open(
+        target: &Target,
+        task: usize,
+        recovery: &Recovery,
+        batch_bytes: usize,
+    ) -> Result<Self, Failure> {
+        let key = format!("standfast-{}-{}-{task}", target.topic, recovery.name());
+        Ok(Self {
+            producer: Producer::open(&target.brokers, &key, batch_bytes).await?,
+            key,
+            last: None,
+        })
+    }
+
+    /// Ends the open transaction with a message in the progress topic, and returns its offset.
+    async fn commit_with(&self, target: &Target, note: Outgoing<'_>) -> Result<i64, Failure> {
+        let sent = self
+            .producer
+            .send(&target.progress_topic, &[Outgoing { partition: Some(0), ..note }])
+            .await;
+        sent.error.map_or(Ok(()), Err)?;
+        self.producer.end(true).await?;
+        Ok(sent.ends.get(&0).map_or(0, |end| end - 1))
+    }
+
+    /// Finds out what was committed, and refuses topics that do not go with the store.
+    pub(super) async fn catch_up(
+        &mut self,
+        target: &Target,
+        task: usize,
+        recovery: &Recovery,
+    ) -> Result<(), Failure> {
+        let consumer =
+            |fixed| target.brokers.consumer::<_, BaseConsumer>(DefaultConsumerContext, fixed);
+        let (committed, all) = (
+            consumer(&[("fetch.wait.max.ms", "10")])?,
+            consumer(&[("isolation.level", "read_uncommitted")])?,
+        );
+        // A reader that has got as far as this has seen the outcome of every earlier transaction.
+        let mark = Outgoing {
+            key: Some(Bytes::new(b"standfast")),
+            value: Some(Bytes::new(b"")),
+            ..Outgoing::default()
+        };
+        self.producer.begin()?;
+        let end = self.commit_with(target, mark).await?;
+        let (topic, key) = (target.progress_topic.clone(), self.key.clone());
+        let last = committed
+            .call(move |consumer| progress::find_last(consumer, &topic, &key, end))
+            .await?;
+        last.as_ref().map_or(Ok(()), |last| recovery.check_last(last.batch))?;
+        self.last = last.filter(|last| last.batch.job == recovery.job());
+        let has_committed =
+            |batch: &BatchId| batch.task == task && !recovery.pending.contains(batch);
+        if self.last.is_none()
+            && recovery.expects_output()
+            && recovery.latest.iter().any(has_committed)
+        {
+            return Err(forgotten());
+        }
+        recovery.check_not_behind(
+            task,
+            self.last.as_ref().map(|last| (last.batch, last.done.is_none())),
+        )?;
+        match &mut self.last {
+            Some(last)
+                if recovery.committed().iter().any(|it| it.task == task)
+                    && !recovery.accepts_rollback =>
+            {
+                check_ends(last, &target.topic, &all).await
+            }
+            last => {
+                last.iter_mut().for_each(|last| last.ends.clear());
+                Ok(())
+            }
+        }
+    }
+
+    /// Commits those of `messages` that are not yet.
+    pub(super) async fn commit(
+        &mut self,
+        target: &Target,
+        batch: BatchId,
+        messages: &[Outgoing<'_>],
+    ) -> Result<(), Failure> {
+        // A broker refuses many messages for the fault of one, so they are halved until it is alone.
+        let mut suspects = None;
+        loop {
+            let from = match &self.last {
+                Some(last)
+                    if last.batch > batch || (last.batch == batch && last.done.is_none()) =>
+                {
+                    return Ok(());
+                }
+                last => last
+                    .as_ref()
+                    .filter(|last| last.batch == batch)
+                    .and_then(|last| last.done)
+                    .unwrap_or(0),
+            };
+            let (most_bytes, mut bytes) = (target.slice_bytes.load(Relaxed), 0);
+            let rest = messages.get(from..).unwrap_or_default();
+            let fitting = rest
+                .iter()
+                .take_while(|it| (bytes < most_bytes).then(|| bytes += it.bytes()).is_some())
+                .count();
+            let count = suspects
+                .filter(|&end| end > from)
+                .map_or(fitting, |end: usize| fitting.min((end - from).div_ceil(2)));
+            let (start, done) =
+                (Instant::now(), Some(from + count).filter(|&done| done < messages.len()));
+            let outcome = self.transact(target, &rest[..count], (batch, done)).await;
+            match start.elapsed() {
+                took if took > 4 * BRISK => target.slice_bytes.store((bytes / 4).max(1), Relaxed),
+                took if took < BRISK && bytes >= most_bytes => {
+                    target.slice_bytes.store((2 * most_bytes).min(LARGEST_SLICE_BYTES), Relaxed);
+                }
+                _ => {}
+            }
+            match outcome? {
+                Some(error) if count == 1 => return Err(Failure::refused([(from, error)])),
+                Some(_) => suspects = Some(from + count),
+                None => {}
+            }
+        }
+    }
+
+    /// Commits `messages` with their note, or else returns why one of them is refused.
+    async fn transact(
+        &mut self,
+        target: &Target,
+        messages: &[Outgoing<'_>],
+        (batch, done): (BatchId, Option<usize>),
+    ) -> Result<Option<KafkaError>, Failure> {
+        self.producer.begin()?;
+        let sent = self.producer.send(&target.topic, messages).await;
+        match sent.error {
+            Some(error) if blames_a_message(&error) => {
+                return self.producer.end(false).await.map(|()| Some(error));
+            }
+            error => error.map_or(Ok(()), Err)?,
+        }
+        let before = self.last.iter().flat_map(|last| last.ends.clone());
+        let note = Note { batch, done, ends: before.chain(sent.ends).collect() };
+        let (value, ends) = note.to_text();
+        let [key, value, ends] = [&self.key, &value, &ends].map(|text| Bytes::new(text.as_bytes()));
+        let message = Outgoing {
+            key: Some(key),
+            value: Some(value),
+            headers: vec![(ENDS, ends)],
+            ..Outgoing::default()
+        };
+        self.commit_with(target, message).await?;
+        self.last = Some(note);
+        Ok(None)
+    }
+}
+
+/// Refuses a topic that is shorter than the job has made it.
+async fn check_ends(
+    last: &Note,
+    topic: &str,
+    consumer: &Client<BaseConsumer>,
+) -> Result<(), Failure> {
+    let topic = Arc::<str>::from(topic);
+    let (name, written) = (topic.clone(), last.ends.clone());
+    let found = consumer.call(move |consumer| {
+        let metadata = consumer.fetch_metadata(Some(&name), PATIENCE)?;
+        let partitions = metadata.topics().iter().flat_map(|it| it.partitions()).map(|it| it.id());
+        let places: Vec<_> =
+            partitions.filter(|it| written.contains_key(it)).map(|it| (name.clone(), it)).collect();
+        Ok((
+            metadata.topics().iter().find_map(|it| it.error()),
+            offsets_at(consumer, &places, Offset::End)?,
+        ))
+    });
+    let (error, found) = found.await?;
+    // A broker that has just started may not know of a topic that is there.
+    error.map_or(Ok(()), |error| Err(KafkaError::MetadataFetch(error.into())))?;
+    for (&partition, &written) in &last.ends {
+        let end = found.get(&(topic.clone(), partition)).copied().unwrap_or(0);
+        if end < written {
+            return Err(Failure::fatal(format!(
+                "partition {partition} of the first lacks output that the job has committed, from \
+                 offset {end} up to {written}, as if it was made again or restored from a backup; set \
+                 `output.accept_rollback` to go on without that"
+            )));
+        }
+    }
+    Ok(())
+}

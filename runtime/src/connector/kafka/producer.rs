@@ -1,0 +1,171 @@
+//! A transactional producer, and what became of the messages that it sent.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::message::{Header, OwnedHeaders};
+use rdkafka::producer::{
+    BaseRecord, DeliveryResult, Producer as _, ProducerContext, ThreadedProducer,
+};
+use rdkafka::{ClientContext, Message};
+use tokio::sync::Notify;
+
+use super::client::{Brokers, Client, PATIENCE, Trouble};
+use super::token::Outgoing;
+use crate::base::failure::Failure;
+
+/// What became of some messages.
+#[derive(Default)]
+pub(super) struct Sent {
+    awaited: usize,
+    /// The offset after the last that went to the usual topic, in each partition.
+    pub(super) ends: BTreeMap<i32, i64>,
+    /// The first error that a message may be to blame for, or else the first.
+    pub(super) error: Option<KafkaError>,
+}
+
+/// Whether a broker would say this again of some message, whenever it was sent.
+pub(super) fn blames_a_message(error: &KafkaError) -> bool {
+    use RDKafkaErrorCode::*;
+    matches!(
+        error.rdkafka_error_code(),
+        Some(
+            MessageSizeTooLarge
+                | MessageBatchTooLarge
+                | InvalidRecord
+                | InvalidTimestamp
+                | UnknownPartition
+        )
+    )
+}
+
+#[derive(Default)]
+struct Deliveries {
+    sent: Mutex<Sent>,
+    all_in: Notify,
+    trouble: Trouble,
+}
+
+impl ClientContext for Deliveries {
+    fn error(&self, error: KafkaError, reason: &str) {
+        self.trouble.error(error, reason);
+    }
+}
+
+impl ProducerContext for Deliveries {
+    /// 1 if it went to the usual topic.
+    type DeliveryOpaque = usize;
+
+    fn delivery(&self, outcome: &DeliveryResult<'_>, is_usual: usize) {
+        let mut sent = self.sent.lock();
+        match outcome {
+            Ok(message) if is_usual == 1 => {
+                _ = sent.ends.insert(message.partition(), message.offset() + 1)
+            }
+            Err((error, _)) if sent.error.is_none() || blames_a_message(error) => {
+                sent.error = Some(error.clone())
+            }
+            _ => {}
+        }
+        sent.awaited -= 1;
+        if sent.awaited == 0 {
+            self.all_in.notify_one();
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Producer(Client<ThreadedProducer<Deliveries>>);
+
+impl Producer {
+    /// Fences the earlier producers of this `id`, and aborts what they left open. It puts at most
+    /// `batch_bytes` of messages together, as a topic's size limit is on that.
+    pub(super) async fn open(
+        brokers: &Brokers,
+        id: &str,
+        batch_bytes: usize,
+    ) -> Result<Self, Failure> {
+        let batch_bytes = batch_bytes.to_string();
+        let defaults = [
+            ("partitioner", "murmur2_random"),
+            ("queue.buffering.max.kbytes", "65536"),
+            ("batch.size", &batch_bytes),
+            ("linger.ms", "1"),
+            ("retry.backoff.ms", "5"),
+        ];
+        let fixed = [("transactional.id", id), ("delivery.report.only.error", "false")];
+        let producer = Self(brokers.client(Deliveries::default(), &defaults, &fixed)?);
+        match producer.0.call(|it| it.init_transactions(PATIENCE)).await {
+            Ok(()) => Ok(producer),
+            Err(failure) => Err(producer.explain(failure)),
+        }
+    }
+
+    fn explain(&self, failure: Failure) -> Failure {
+        self.0.context().trouble.explain(failure)
+    }
+
+    pub(super) fn begin(&self) -> Result<(), Failure> {
+        Ok(self.0.begin_transaction()?)
+    }
+
+    /// Sends `messages`, by default to `topic`, and waits for as long as the brokers take.
+    pub(super) async fn send(&self, topic: &str, messages: &[Outgoing<'_>]) -> Sent {
+        let Deliveries { sent, all_in, .. } = &**self.0.context();
+        sent.lock().awaited = messages.len();
+        for (index, message) in messages.iter().enumerate() {
+            if let Err(error) = self.enqueue(topic, message).await {
+                let mut sent = sent.lock();
+                sent.awaited -= messages.len() - index;
+                sent.error.get_or_insert(error);
+                break;
+            }
+        }
+        while sent.lock().awaited > 0 {
+            all_in.notified().await;
+        }
+        std::mem::take(&mut sent.lock())
+    }
+
+    async fn enqueue(&self, usual: &str, message: &Outgoing<'_>) -> Result<(), KafkaError> {
+        let &Outgoing { key, value, topic, partition, timestamp, ref headers } = message;
+        loop {
+            tokio::task::consume_budget().await;
+            let add = |all: OwnedHeaders, &(key, value): &(_, &serde_bytes::Bytes)| {
+                all.insert(Header { key, value: Some(&**value) })
+            };
+            let record = BaseRecord::<[u8], [u8], usize> {
+                topic: topic.unwrap_or(usual),
+                key: key.map(|it| &**it),
+                payload: value.map(|it| &**it),
+                partition,
+                timestamp,
+                headers: (!headers.is_empty())
+                    .then(|| headers.iter().fold(OwnedHeaders::new(), add)),
+                delivery_opaque: topic.is_none_or(|topic| topic == usual).into(),
+            };
+            match self.0.send(record).map_err(|(error, _)| error) {
+                Err(KafkaError::MessageProduction(RDKafkaErrorCode::QueueFull)) => {}
+                outcome => return outcome,
+            }
+            tokio::time::sleep(Duration::from_millis(2)).await;
+        }
+    }
+
+    pub(super) async fn end(&self, commits: bool) -> Result<(), Failure> {
+        let ended = self.0.call(move |producer| {
+            // While the last report is being put away, the client would nap for 100 ms.
+            let start = Instant::now();
+            while producer.in_flight_count() > 0 && start.elapsed() < Duration::from_millis(100) {
+                std::thread::sleep(Duration::from_micros(50));
+            }
+            match commits {
+                true => producer.commit_transaction(3 * PATIENCE),
+                false => producer.abort_transaction(3 * PATIENCE),
+            }
+        });
+        ended.await.map_err(|failure| self.explain(failure))
+    }
+}
