@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use async_nats::jetstream::{self, Context, stream};
 use serde_json::json;
+use standfast::format::Raw;
 use standfast::{Commit, Config, Job, Mode, Nats, Poison};
 use standfast_examples::ledger::{self, Payment, Posting};
 
@@ -361,4 +362,19 @@ async fn case_38_a_stream_with_three_replicas_gets_each_record_once_and_serves_o
     let (even, odd): (Vec<u32>, Vec<_>) =
         messages.iter().filter_map(|it| it.parse::<u32>().ok()).partition(|n| n % 2 == 0);
     assert!(even.into_iter().eq((0..600).step_by(2)) && odd.into_iter().eq((1..600).step_by(2)));
+}
+
+#[tokio::test]
+async fn bytes_that_are_not_text_go_through_a_store_and_a_stream() {
+    let server = Server::new(Scratch::new(), "");
+    let (nats, records) = (Nats::new(&server.url()), [vec![0, 255, 192], b"text".to_vec()]);
+    server.create("RAW").await;
+    let config = Config::new().store(server.scratch.path("store")).mode(Mode::Changelog);
+    deliver(&records, nats.sink("RAW", "RAW.0").format(Raw), config).await.unwrap();
+    let job = Job::new("test");
+    let mut output = job.source("in", nats.source::<Vec<u8>>("RAW").format(Raw)).output("out");
+    let _running = job.start(Config::new()).await.unwrap();
+    for record in records {
+        assert_eq!(within(output.next()).await, Some(Ok(record)));
+    }
 }

@@ -57,7 +57,7 @@ fn the_position_of_kafka_in_format_2() {
         json!({ "next": 7, "seen": seen, "place": ["topic", 3], "last": [6, 99], "end": 9 });
     let stored = codec::encode(&std::collections::BTreeMap::from([(0, &cursor)])).unwrap();
     let position: <KafkaSource<u8> as Source>::Position = codec::decode(&stored).unwrap();
-    assert_eq!(serde_json::to_value(&position[&0]).unwrap(), cursor);
+    assert_eq!(codec::decode::<Value>(&codec::encode(&position[&0]).unwrap()).unwrap(), cursor);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use rdkafka::Message;
-use rdkafka::admin::{AdminOptions, ResourceSpecifier};
+use rdkafka::admin::{AdminOptions, NewPartitions, ResourceSpecifier};
 use rdkafka::message::Headers;
 use rdkafka::producer::FutureRecord;
 use serde_json::{Value, json};
@@ -64,6 +64,37 @@ async fn an_envelope_says_where_a_message_goes_and_what_it_has() {
         (usual, 2, Some(time), Some(vec![0, 255]), Some(0))
     );
     assert_eq!(read.headers, [("a".into(), Some(b"1".to_vec())), ("a".into(), Some(vec![200]))]);
+}
+
+#[tokio::test]
+async fn a_sink_that_only_routes_reopens_and_takes_a_partition_that_is_new() {
+    let brokers = Brokers::shared();
+    let (topic, job) = (brokers.topic(1).await, Job::new("test"));
+    let (name, (input, partitions)) = (topic.clone(), job.input::<i32>("in"));
+    let route = move |&partition: &i32| KafkaEnvelope::new().topic(&*name).partition(partition);
+    partitions.sink("out", brokers.kafka.sink("never-written").envelope(route));
+    let running = job.start(Config::new()).await.unwrap();
+    for (count, partition) in [(1, 0), (2, 1), (3, 1)] {
+        match count {
+            2 => drop(
+                brokers
+                    .admin
+                    .create_partitions([&NewPartitions::new(&topic, 2)], &AdminOptions::new())
+                    .await,
+            ),
+            3 => kill_each_task(&running).await,
+            _ => {}
+        }
+        soon(async || {
+            brokers.admin.inner().fetch_metadata(Some(&topic), PATIENCE).unwrap().topics()[0]
+                .partitions()
+                .len()
+                > partition as usize
+        })
+        .await;
+        input.send(partition).await.unwrap();
+        soon(async || brokers.values(&topic).len() == count).await;
+    }
 }
 
 #[tokio::test]
@@ -177,9 +208,13 @@ async fn case_31_a_message_over_the_limit_of_the_topic_or_of_the_client_is_poiso
     for (topic, limit, bytes) in [("small", "2000", 3000), ("large", "9000000", 2_000_000)] {
         brokers.create(topic, 1, &[("max.message.bytes", limit)]).await;
         let records = [json!(1), json!(2), json!("x".repeat(bytes)), json!(4)];
-        third_is_refused(records, || brokers.kafka.sink(topic), "MessageSizeTooLarge").await;
+        let kafka = brokers.kafka.clone().set("message.max.bytes", "1000000");
+        third_is_refused(records, || kafka.sink(topic), "MessageSizeTooLarge").await;
         assert_eq!(brokers.values(topic), ["1", "2", "4"]);
     }
+    let sink = brokers.kafka.sink("large").progress_topic("another");
+    deliver(&["x".repeat(2_000_000)], sink, Config::new()).await.unwrap();
+    assert_eq!(brokers.values("large").len(), 4, "by default the topic's limit is the only one");
 }
 
 #[tokio::test]

@@ -71,8 +71,7 @@ async fn all_four_codecs_are_read_and_aborted_transactions_are_not() {
 #[tokio::test]
 async fn a_compacted_topic_is_read_on_and_tombstones_are_no_poison() {
     let (brokers, scratch, topic) = (Brokers::shared(), Scratch::new(), "compacted");
-    let settings =
-        [("cleanup.policy", "compact"), ("segment.ms", "50"), ("min.cleanable.dirty.ratio", "0")];
+    let settings = [("cleanup.policy", "compact"), ("min.cleanable.dirty.ratio", "0")];
     brokers.create(topic, 1, &settings).await;
     let producer = brokers.producer(&[]);
     let put = async |key: &str, payload: Option<&str>| {
@@ -99,6 +98,7 @@ async fn a_compacted_topic_is_read_on_and_tombstones_are_no_poison() {
     running.stop().await.unwrap();
 
     // The last message that was read goes, and so does the next.
+    brokers.configure("--topic compacted --add-config segment.ms=50");
     for value in ["4", "5"] {
         put("a", Some(value)).await;
     }
@@ -145,8 +145,9 @@ async fn partitions_and_matching_topics_that_come_later_are_read_from_their_begi
     };
     let source =
         || brokers.kafka.source::<u32>("grows-.").as_pattern().start_from(KafkaStart::Latest);
-    let (running, mut output) = start(source(), stored(&scratch).parallelism(4)).await;
-    within(running.checkpoint()).await.unwrap();
+    let (running, mut output) =
+        start(source(), stored(&scratch).parallelism(4).checkpoint_interval(10 * PATIENCE)).await;
+    soon(async || running.report().checkpoints > 0).await;
     let expected = grow(2).await;
     kill_each_task(&running).await;
     assert_eq!(next_sorted(&mut output, 40).await, expected);

@@ -1,6 +1,6 @@
 //! A task's open partitions. Offsets are task state, so no consumer group is joined.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,7 +15,7 @@ use regex_lite::Regex;
 use tokio::time::Instant;
 
 use super::client::{Brokers, Client, Place, list, offsets_at, unlist};
-use super::cursors::Cursor;
+use super::cursors::{self, Cursor, Position};
 use super::subscription::{KafkaStart, Subscription};
 use crate::base::data::Part;
 use crate::base::failure::Failure;
@@ -35,6 +35,8 @@ pub(super) struct Intake {
     pub(super) group: Option<String>,
     /// Offsets that have become durable since they last went to the group.
     pub(super) durable: Arc<Mutex<BTreeMap<Place, i64>>>,
+    /// The tasks whose start depended on the moment, and is in no checkpoint yet.
+    pub(super) unsaved: Arc<Mutex<BTreeSet<usize>>>,
 }
 
 /// Hears where each partition ends.
@@ -78,15 +80,17 @@ pub(super) struct Partition {
 pub struct Assignment {
     pub(super) consumer: Client<StreamConsumer<Ends>>,
     pub(super) intake: Intake,
-    part: Part,
+    pub(super) part: Part,
     pattern: Option<Regex>,
     /// In order of place.
     pub(super) partitions: Vec<Partition>,
     pub(super) left_off: Instant,
     pub(super) discover_at: Instant,
     pub(super) report_at: Instant,
-    /// The runtime has yet to hear where the partitions begin, and whether that was decided just now.
-    pub(super) is_new: Option<bool>,
+    /// The runtime has yet to hear where the partitions begin.
+    pub(super) is_new: bool,
+    /// Whether an earlier run has settled what a backfill reads.
+    is_settled: bool,
 }
 
 pub(super) fn another_topic((topic, partition): &Place, how: &str) -> Failure {
@@ -96,12 +100,19 @@ pub(super) fn another_topic((topic, partition): &Place, how: &str) -> Failure {
 }
 
 impl Assignment {
-    /// Goes on from `saved`, or without that begins.
+    /// Goes on from `position`, or begins.
     pub(super) async fn open(
         intake: Intake,
-        saved: Option<BTreeMap<Place, Cursor>>,
+        position: &Position,
         part: Part,
     ) -> Result<Self, Failure> {
+        let saved = cursors::unpack(position, intake.subscription.only_topic())?;
+        if saved.is_none()
+            && (intake.stops_at_end || intake.subscription.start != KafkaStart::Earliest)
+        {
+            intake.unsaved.lock().insert(part.index());
+        }
+        let is_settled = intake.stops_at_end && cursors::is_backfill(position);
         let period = REPORT_PERIOD.as_millis().to_string();
         let group = intake.group.as_deref().map(|group| ("group.id", group));
         let fixed = Vec::from_iter(group.into_iter().chain([("statistics.interval.ms", &*period)]));
@@ -115,7 +126,8 @@ impl Assignment {
             left_off: now,
             discover_at: now,
             report_at: now,
-            is_new: Some(saved.is_none()),
+            is_new: true,
+            is_settled,
         };
         match open.discover(saved).await {
             Err(failure) if !failure.is_fatal() => Err(open.intake.brokers.diagnose(failure).await),
@@ -159,12 +171,9 @@ impl Assignment {
         self.check_gone(&all, &mut saved)?;
         let is_known =
             |place: &Place| self.partitions.binary_search_by(|it| it.place.cmp(place)).is_ok();
-        // What a backfill reads is settled when it begins.
-        let is_settled =
-            self.intake.stops_at_end && saved.values().any(|cursor| cursor.end.is_some());
         let is_ours = |place: &Place| {
             self.intake.subscription.is_for(self.part, place)
-                && (!is_settled || saved.contains_key(place))
+                && (!self.is_settled || saved.contains_key(place))
         };
         let new: Vec<_> =
             all.into_iter().filter(|place| is_ours(place) && !is_known(place)).collect();

@@ -8,6 +8,7 @@ use rdkafka::message::BorrowedMessage;
 use serde::{Deserialize, Serialize};
 
 use super::client::Place;
+use crate::base::failure::Failure;
 use crate::dataflow::flow::Seen;
 
 /// The entry that says that the task has begun, even if it has no partition.
@@ -50,15 +51,46 @@ pub(super) fn fingerprint(message: &BorrowedMessage<'_>) -> u32 {
     hasher.finalize()
 }
 
-/// The cursors in `position`, unless the task has never begun. `topic` is that of format 1.
-pub(super) fn unpack(position: &Position, topic: &Arc<str>) -> Option<BTreeMap<Place, Cursor>> {
-    let cursors = position.iter().filter(|(key, _)| **key != BEGUN);
-    let placed =
-        |(&key, it): (_, &Cursor)| (it.place.clone().unwrap_or((topic.clone(), key)), it.clone());
-    (!position.is_empty()).then(|| cursors.map(placed).collect())
+/// The cursors in `position`, unless the task has never begun. Those of format 1 do not say of
+/// which topic they are, so there must be an `only` one.
+pub(super) fn unpack(
+    position: &Position,
+    only: Option<&Arc<str>>,
+) -> Result<Option<BTreeMap<Place, Cursor>>, Failure> {
+    let placed = |(&key, it): (_, &Cursor)| {
+        Some((it.place.clone().or_else(|| Some((only?.clone(), key)))?, it.clone()))
+    };
+    let cursors: Option<_> =
+        position.iter().filter(|(key, _)| **key != BEGUN).map(placed).collect();
+    let unclear =
+        "its offsets are from a release that read one topic; run once with that topic alone";
+    Ok(Some(cursors.ok_or_else(|| Failure::fatal(unclear))?).filter(|_| !position.is_empty()))
 }
 
-pub(super) fn pack<'a>(cursors: impl Iterator<Item = (&'a Place, &'a Cursor)>) -> Position {
+pub(super) fn pack<'a>(
+    cursors: impl Iterator<Item = (&'a Place, &'a Cursor)>,
+    is_backfill: bool,
+) -> Position {
     let placed = cursors.map(|(place, it)| Cursor { place: Some(place.clone()), ..it.clone() });
-    (0..).zip(placed).chain([(BEGUN, Cursor::at(0))]).collect()
+    (0..)
+        .zip(placed)
+        .chain([(BEGUN, Cursor { end: is_backfill.then_some(0), ..Cursor::at(0) })])
+        .collect()
+}
+
+/// Whether the partitions in `position` are all that the task is to read.
+pub(super) fn is_backfill(position: &Position) -> bool {
+    position.get(&BEGUN).is_some_and(|begun| begun.end.is_some())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_position_of_format_1_needs_one_topic_to_belong_to() {
+        let (old, topic) = (Position::from([(3, Cursor::at(7))]), Arc::from("topic"));
+        assert_eq!(unpack(&old, Some(&topic)).unwrap().unwrap()[&(topic, 3)].next, 7);
+        assert!(unpack(&old, None).is_err());
+    }
 }

@@ -18,7 +18,8 @@ use crate::dataflow::endpoint::{BatchId, Recovery};
 
 /// A transaction has a time limit, and under a quota little gets through in that time. So a batch
 /// goes out in slices. They grow while each takes less than this.
-const BRISK: Duration = Duration::from_millis(500);
+const BRISK: Duration = Duration::from_secs(1);
+const SMALLEST_SLICE_BYTES: usize = 4 << 10;
 const LARGEST_SLICE_BYTES: usize = 8 << 20;
 
 /// Where a sink writes.
@@ -51,11 +52,11 @@ impl Lane {
         target: &Target,
         task: usize,
         recovery: &Recovery,
-        batch_bytes: usize,
+        size_limit: Option<usize>,
     ) -> Result<Self, Failure> {
         let key = format!("standfast-{}-{}-{task}", target.topic, recovery.name());
         Ok(Self {
-            producer: Producer::open(&target.brokers, &key, batch_bytes).await?,
+            producer: Producer::open(&target.brokers, &key, size_limit).await?,
             key,
             last: None,
         })
@@ -160,14 +161,19 @@ impl Lane {
                 (Instant::now(), Some(from + count).filter(|&done| done < messages.len()));
             let outcome = self.transact(target, &rest[..count], (batch, done)).await;
             match start.elapsed() {
-                took if took > 4 * BRISK => target.slice_bytes.store((bytes / 4).max(1), Relaxed),
+                took if took > 2 * BRISK => {
+                    target.slice_bytes.store((bytes / 4).max(SMALLEST_SLICE_BYTES), Relaxed)
+                }
                 took if took < BRISK && bytes >= most_bytes => {
                     target.slice_bytes.store((2 * most_bytes).min(LARGEST_SLICE_BYTES), Relaxed);
                 }
                 _ => {}
             }
             match outcome? {
-                Some(error) if count == 1 => return Err(Failure::refused([(from, error)])),
+                Some(error) if count == 1 => {
+                    self.producer.confirm(&error, &target.topic, &rest[0]).await?;
+                    return Err(Failure::refused([(from, error)]));
+                }
                 Some(_) => suspects = Some(from + count),
                 None => {}
             }
@@ -211,6 +217,9 @@ async fn check_ends(
     topic: &str,
     consumer: &Client<BaseConsumer>,
 ) -> Result<(), Failure> {
+    if last.ends.is_empty() {
+        return Ok(());
+    }
     let topic = Arc::<str>::from(topic);
     let (name, written) = (topic.clone(), last.ends.clone());
     let found = consumer.call(move |consumer| {

@@ -80,18 +80,22 @@ impl ProducerContext for Deliveries {
 pub(super) struct Producer(Client<ThreadedProducer<Deliveries>>);
 
 impl Producer {
-    /// Fences the earlier producers of this `id`, and aborts what they left open. It puts at most
-    /// `batch_bytes` of messages together, as a topic's size limit is on that.
+    /// Fences the earlier producers of this `id`, and aborts what they left open. A topic's
+    /// `size_limit` is on the messages that are sent together.
     pub(super) async fn open(
         brokers: &Brokers,
         id: &str,
-        batch_bytes: usize,
+        size_limit: Option<usize>,
     ) -> Result<Self, Failure> {
-        let batch_bytes = batch_bytes.to_string();
+        const USUAL_BYTES: usize = 1_000_000;
+        let limit = size_limit.unwrap_or(USUAL_BYTES).clamp(1, 1_000_000_000);
+        let [batch_bytes, message_bytes] =
+            [limit.min(USUAL_BYTES), limit.max(USUAL_BYTES)].map(|it| it.to_string());
         let defaults = [
             ("partitioner", "murmur2_random"),
             ("queue.buffering.max.kbytes", "65536"),
             ("batch.size", &batch_bytes),
+            ("message.max.bytes", &message_bytes),
             ("linger.ms", "1"),
             ("retry.backoff.ms", "5"),
         ];
@@ -151,6 +155,29 @@ impl Producer {
                 outcome => return outcome,
             }
             tokio::time::sleep(Duration::from_millis(2)).await;
+        }
+    }
+
+    /// Fails if `message` was refused only for a partition that is newer than the client knows.
+    pub(super) async fn confirm(
+        &self,
+        error: &KafkaError,
+        usual: &str,
+        message: &Outgoing<'_>,
+    ) -> Result<(), Failure> {
+        if error.rdkafka_error_code() != Some(RDKafkaErrorCode::UnknownPartition) {
+            return Ok(());
+        }
+        let (topic, wanted) = (message.topic.unwrap_or(usual).to_owned(), message.partition);
+        let is_missing = self.0.call(move |producer| {
+            let found = producer.client().fetch_metadata(Some(&topic), PATIENCE)?;
+            let count: usize = found.topics().iter().map(|topic| topic.partitions().len()).sum();
+            Ok(count > 0 && wanted.is_some_and(|wanted| wanted as usize >= count))
+        });
+        if is_missing.await? {
+            Ok(())
+        } else {
+            Err(Failure::transient("the partitions have changed"))
         }
     }
 

@@ -26,8 +26,6 @@ use crate::connector::{json, messages, without};
 use crate::dataflow::endpoint::{BatchId, Records, Recovery, Sink};
 
 const FIRST_SLICE_BYTES: usize = 256 << 10;
-/// librdkafka's own limit.
-const LARGEST_BATCH_BYTES: usize = 1_000_000;
 
 type Of<T, U> = Option<Arc<dyn Fn(&T) -> U + Send + Sync>>;
 
@@ -143,11 +141,10 @@ impl<T> KafkaSink<T> {
             Err(failure) if failure.is_fatal() => return Err(failure),
             Err(failure) => return Err(brokers.diagnose(failure).await),
         };
-        let limit = settings.get("max.message.bytes").and_then(|limit| limit.parse().ok());
-        let batch_bytes = limit.unwrap_or(usize::MAX).clamp(1, LARGEST_BATCH_BYTES);
+        let size_limit = settings.get("max.message.bytes").and_then(|limit| limit.parse().ok());
         let mut lanes = BTreeMap::new();
         for task in recovery.tasks() {
-            lanes.insert(task, Lane::open(&self.target, task, recovery, batch_bytes).await?);
+            lanes.insert(task, Lane::open(&self.target, task, recovery, size_limit).await?);
         }
         // Only now, as an open transaction of any lane would hide what the others look for.
         for (&task, lane) in &mut lanes {

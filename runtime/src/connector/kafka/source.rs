@@ -39,8 +39,8 @@ struct Reading<T> {
 /// otherwise. See [`Kafka::source`](crate::Kafka::source).
 ///
 /// Partitions are dealt out to the source's tasks, and new ones are found as they appear. A
-/// message that is not a `T` is a poison record. A tombstone is passed over, unless the format is
-/// JSON and `T` can be `null`. Offsets that expire before they are read fail the job, with their
+/// message that is not a `T` is a poison record. A tombstone is passed over, unless no format is
+/// given and `T` can be `null`. Offsets that expire before they are read fail the job, with their
 /// number, and so does a topic that was made again.
 ///
 /// ```
@@ -64,7 +64,7 @@ pub struct KafkaSource<T> {
 
 impl<T> KafkaSource<T> {
     pub(super) fn new(brokers: Brokers, subscription: Subscription) -> Self {
-        let (skips_gaps, stops_at_end, group, durable) = Default::default();
+        let (skips_gaps, stops_at_end, group, durable, unsaved) = Default::default();
         let discover_every = Duration::from_secs(10);
         let intake = Intake {
             brokers,
@@ -74,6 +74,7 @@ impl<T> KafkaSource<T> {
             stops_at_end,
             group,
             durable,
+            unsaved,
         };
         Self { intake, reading: None, time: None }
     }
@@ -96,7 +97,7 @@ impl<T> KafkaSource<T> {
         self
     }
 
-    /// Where to begin, if the job's store holds no offsets.
+    /// Where to begin, if the job's store holds no offsets. A checkpoint then follows at once.
     pub fn start_from(mut self, start: KafkaStart) -> Self {
         self.intake.subscription.start = start;
         self
@@ -315,7 +316,7 @@ impl<T: Data> KafkaSource<T> {
         reader: &mut Assignment,
         batch: &mut Batch<T>,
     ) -> Result<(), Failure> {
-        let Intake { stops_at_end, subscription, .. } = &self.intake;
+        let Intake { stops_at_end, unsaved, .. } = &self.intake;
         if Instant::now() >= reader.discover_at && !stops_at_end {
             reader.discover(Some(BTreeMap::new())).await?;
         }
@@ -330,17 +331,13 @@ impl<T: Data> KafkaSource<T> {
             .into_iter()
             .chain(Some(reader.discover_at).filter(|_| !stops_at_end))
             .fold(reader.report_at, Instant::min);
-        match reader.is_new.take() {
-            // A start that depends on the moment must not be worked out again after a crash.
-            Some(true) if *stops_at_end || subscription.start != KafkaStart::Earliest => {
-                batch.request_checkpoint()
+        if !std::mem::take(&mut reader.is_new) {
+            for place in self.receive(reader, until, batch).await? {
+                reader.excuse_loss(&place).await?;
             }
-            Some(_) => {}
-            None => {
-                for place in self.receive(reader, until, batch).await? {
-                    reader.excuse_loss(&place).await?;
-                }
-            }
+        }
+        if unsaved.lock().contains(&reader.part.index()) {
+            batch.request_checkpoint();
         }
         if Instant::now() >= reader.report_at {
             reader.report_at = Instant::now() + REPORT_PERIOD;
@@ -364,8 +361,7 @@ impl<T: Data> Source for KafkaSource<T> {
     type Reader = Assignment;
 
     async fn open(&self, position: Position, part: Part) -> Result<Assignment, Failure> {
-        let saved = cursors::unpack(&position, &self.intake.subscription.first);
-        Assignment::open(self.intake.clone(), saved, part).await.map_err(self.named())
+        Assignment::open(self.intake.clone(), &position, part).await.map_err(self.named())
     }
 
     async fn read(
@@ -374,7 +370,10 @@ impl<T: Data> Source for KafkaSource<T> {
         batch: &mut Batch<T>,
     ) -> Result<Position, Failure> {
         self.read_some(reader, batch).await.map_err(self.named())?;
-        Ok(cursors::pack(reader.partitions.iter().map(|it| (&it.place, &it.cursor))))
+        Ok(cursors::pack(
+            reader.partitions.iter().map(|it| (&it.place, &it.cursor)),
+            self.intake.stops_at_end,
+        ))
     }
 
     fn is_parallel(&self) -> bool {
@@ -387,17 +386,24 @@ impl<T: Data> Source for KafkaSource<T> {
 
     fn rescale(&self, old: &[Position], part: Part) -> Option<Position> {
         let subscription = &self.intake.subscription;
-        let all: Vec<_> =
-            old.iter().filter_map(|it| cursors::unpack(it, &subscription.first)).collect();
-        let ours = all.iter().flatten().filter(|(place, _)| subscription.is_for(part, place));
-        Some(if all.is_empty() { Position::new() } else { cursors::pack(ours) })
+        let all: Vec<_> = old
+            .iter()
+            .map(|it| cursors::unpack(it, subscription.only_topic()).ok())
+            .collect::<Option<_>>()?;
+        let ours =
+            all.iter().flatten().flatten().filter(|(place, _)| subscription.is_for(part, place));
+        let position = cursors::pack(ours, old.iter().any(cursors::is_backfill));
+        Some(if all.iter().any(Option::is_some) { position } else { Position::new() })
     }
 
-    fn on_durable(&self, position: &Position, _: Part) {
-        if self.intake.group.is_some() {
-            let cursors =
-                cursors::unpack(position, &self.intake.subscription.first).into_iter().flatten();
-            self.intake.durable.lock().extend(cursors.map(|(place, cursor)| (place, cursor.next)));
+    fn on_durable(&self, position: &Position, part: Part) {
+        let Intake { subscription, group, durable, unsaved, .. } = &self.intake;
+        let Ok(Some(cursors)) = cursors::unpack(position, subscription.only_topic()) else {
+            return;
+        };
+        unsaved.lock().remove(&part.index());
+        if group.is_some() {
+            durable.lock().extend(cursors.into_iter().map(|(place, cursor)| (place, cursor.next)));
         }
     }
 }

@@ -48,6 +48,10 @@ impl Subscription {
         }
     }
 
+    pub(super) fn only_topic(&self) -> Option<&Arc<str>> {
+        Some(&self.first).filter(|_| self.others.is_empty() && !self.is_pattern)
+    }
+
     fn names(&self) -> impl Iterator<Item = &Arc<str>> {
         [&self.first].into_iter().chain(&self.others)
     }
