@@ -24,6 +24,8 @@ import org.apache.kafka.common.serialization.StringSerializer;
  * <p>throughput: payments that wait in the topic, to one process, timed from the first quarter on.
  * latency: 10,000 a second to one process, after 15 s of warming up. gap: 1,000 a second to three
  * processes, of which one is killed; the figure is the longest that a payment then takes.
+ *
+ * <p>Standfast has a journal and commits promptly, but as standfast-checkpoints at each checkpoint.
  */
 public final class Bench implements AutoCloseable {
     private static final String BROKER = "127.0.0.1:19092";
@@ -34,8 +36,10 @@ public final class Bench implements AutoCloseable {
     private final long[][] books = new long[10_000][2];
     private final SplittableRandom random = new SplittableRandom(1);
     private final List<Process> processes = new ArrayList<>();
+    // With more requests in flight, the first batches to a new topic can change places.
     private final KafkaProducer<String, String> producer = new KafkaProducer<>(
-        Map.of("bootstrap.servers", BROKER, "linger.ms", 1, "batch.size", 262144), new StringSerializer(), new StringSerializer());
+        Map.of("bootstrap.servers", BROKER, "linger.ms", 1, "batch.size", 262144, "max.in.flight.requests.per.connection", 1),
+        new StringSerializer(), new StringSerializer());
     private final AtomicInteger posted = new AtomicInteger();
     private int paid;
     private volatile boolean closed;
@@ -116,13 +120,16 @@ public final class Bench implements AutoCloseable {
 
     private void start(int count) throws Exception {
         for (int node = 1; node <= count; node++) {
-            ProcessBuilder builder = peer.equals("standfast")
+            ProcessBuilder builder = peer.startsWith("standfast")
                 ? new ProcessBuilder(System.getProperty("ledger"), "--input", "kafka://" + BROKER + "/" + input, "--output", "kafka://" + BROKER + "/" + output)
                 : new ProcessBuilder("java", "-Xmx512m", "-XX:+UseSerialGC", "-cp", System.getProperty("java.class.path"),
                     "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn", "-Dtransaction.timeout.ms=" + (count > 1 ? 1500 : 10_000),
                     "Ledger", BROKER, input, output, output + "-" + node);
-            builder.environment().putAll(Map.of("STANDFAST_CHECKPOINT_STORE", output, "STANDFAST_OUTPUT_COMMIT", "replicated",
-                "STANDFAST_REPLICATION_JOURNAL", "true"));
+            builder.environment().putAll(Map.of("STANDFAST_CHECKPOINT_STORE", output,
+                "STANDFAST_LIMITS_OUTBOX_BYTES", sent.length > 1_000_000 ? "8MiB" : "64MiB"));
+            if (peer.equals("standfast")) {
+                builder.environment().putAll(Map.of("STANDFAST_OUTPUT_COMMIT", "replicated", "STANDFAST_REPLICATION_JOURNAL", "true"));
+            }
             if (count > 1) {
                 builder.environment().putAll(Map.of("STANDFAST_CLUSTER_ETCD", "http://127.0.0.1:23790", "STANDFAST_CLUSTER_NAME", output,
                     "STANDFAST_CLUSTER_NODE", "n" + node, "STANDFAST_CLUSTER_MIN_NODES", "3", "STANDFAST_MONITOR_LISTEN", "127.0.0.1:1947" + node));
@@ -195,7 +202,7 @@ public final class Bench implements AutoCloseable {
 
     public static void main(String[] arguments) throws Exception {
         for (String what : arguments) {
-            for (String peer : List.of("kafka-streams", "standfast")) {
+            for (String peer : List.of("kafka-streams", "standfast", "standfast-checkpoints").subList(0, what.equals("throughput") ? 3 : 2)) {
                 for (int trial = 0; trial < (what.equals("gap") ? 3 : 1); trial++) {
                     try (Bench bench = new Bench(peer, what.equals("throughput") ? 3_000_000 : 400_000)) {
                         switch (what) {

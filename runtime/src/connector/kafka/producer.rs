@@ -69,8 +69,8 @@ impl ProducerContext for Deliveries {
             }
             _ => {}
         }
-        sent.awaited -= 1;
-        if sent.awaited == 0 {
+        sent.awaited = sent.awaited.saturating_sub(1);
+        if sent.awaited == 0 || sent.error.is_some() {
             self.all_in.notify_one();
         }
     }
@@ -118,19 +118,21 @@ impl Producer {
     /// Sends `messages`, by default to `topic`, and waits for as long as the brokers take.
     pub(super) async fn send(&self, topic: &str, messages: &[Outgoing<'_>]) -> Sent {
         let Deliveries { sent, all_in, .. } = &**self.0.context();
-        sent.lock().awaited = messages.len();
+        *sent.lock() = Sent { awaited: messages.len(), ..Sent::default() };
+        let mut unsent = None;
         for (index, message) in messages.iter().enumerate() {
             if let Err(error) = self.enqueue(topic, message).await {
-                let mut sent = sent.lock();
-                sent.awaited -= messages.len() - index;
-                sent.error.get_or_insert(error);
+                sent.lock().awaited -= messages.len() - index;
+                unsent = Some(error);
                 break;
             }
         }
-        while sent.lock().awaited > 0 {
+        // Those behind one that has failed are not reported until the transaction is aborted.
+        while Some(sent.lock()).is_some_and(|sent| sent.awaited > 0 && sent.error.is_none()) {
             all_in.notified().await;
         }
-        std::mem::take(&mut sent.lock())
+        let sent = std::mem::take(&mut *sent.lock());
+        Sent { error: sent.error.or(unsent), ..sent }
     }
 
     async fn enqueue(&self, usual: &str, message: &Outgoing<'_>) -> Result<(), KafkaError> {
@@ -185,7 +187,10 @@ impl Producer {
         let ended = self.0.call(move |producer| {
             // While the last report is being put away, the client would nap for 100 ms.
             let start = Instant::now();
-            while producer.in_flight_count() > 0 && start.elapsed() < Duration::from_millis(100) {
+            while commits
+                && producer.in_flight_count() > 0
+                && start.elapsed() < Duration::from_millis(100)
+            {
                 std::thread::sleep(Duration::from_micros(50));
             }
             match commits {
