@@ -37,6 +37,8 @@ pub(super) struct Lane {
     producer: Producer,
     /// Its transactional id, and the key of its notes.
     key: String,
+    size_limit: Option<usize>,
+    job: u64,
     pub(super) last: Option<Note>,
 }
 
@@ -58,6 +60,8 @@ impl Lane {
         Ok(Self {
             producer: Producer::open(&target.brokers, &key, size_limit).await?,
             key,
+            size_limit,
+            job: recovery.job(),
             last: None,
         })
     }
@@ -73,19 +77,9 @@ impl Lane {
         Ok(sent.ends.get(&0).map_or(0, |end| end - 1))
     }
 
-    /// Finds out what was committed, and refuses topics that do not go with the store.
-    pub(super) async fn catch_up(
-        &mut self,
-        target: &Target,
-        task: usize,
-        recovery: &Recovery,
-    ) -> Result<(), Failure> {
-        let consumer =
-            |fixed| target.brokers.consumer::<_, BaseConsumer>(DefaultConsumerContext, fixed);
-        let (committed, all) = (
-            consumer(&[("fetch.wait.max.ms", "10")])?,
-            consumer(&[("isolation.level", "read_uncommitted")])?,
-        );
+    async fn find_last(&self, target: &Target) -> Result<Option<Note>, Failure> {
+        let consumer: Client<BaseConsumer> =
+            target.brokers.consumer(DefaultConsumerContext, &[("fetch.wait.max.ms", "10")])?;
         // A reader that has got as far as this has seen the outcome of every earlier transaction.
         let mark = Outgoing {
             key: Some(Bytes::new(b"standfast")),
@@ -95,9 +89,33 @@ impl Lane {
         self.producer.begin()?;
         let end = self.commit_with(target, mark).await?;
         let (topic, key) = (target.progress_topic.clone(), self.key.clone());
-        let last = committed
-            .call(move |consumer| progress::find_last(consumer, &topic, &key, end))
-            .await?;
+        consumer.call(move |consumer| progress::find_last(consumer, &topic, &key, end)).await
+    }
+
+    /// Gives up the open transaction, and its producer. After a refusal librdkafka goes on with
+    /// a gap in its sequence numbers, which the broker refuses in turn.
+    async fn start_over(&mut self, target: &Target) -> Result<(), Failure> {
+        self.producer.end(false).await?;
+        self.producer = Producer::open(&target.brokers, &self.key, self.size_limit).await?;
+        let place = |note: &Note| (note.batch, note.done);
+        // That would have fenced a successor too, which may have come further.
+        match self.find_last(target).await?.as_ref().map(place) {
+            found if found == self.last.as_ref().map(place) => Ok(()),
+            Some((batch, _)) if self.last.is_none() && batch.job != self.job => Ok(()),
+            _ => Err(Failure::transient("another producer has written meanwhile")),
+        }
+    }
+
+    /// Finds out what was committed, and refuses topics that do not go with the store.
+    pub(super) async fn catch_up(
+        &mut self,
+        target: &Target,
+        task: usize,
+        recovery: &Recovery,
+    ) -> Result<(), Failure> {
+        let uncommitted = [("isolation.level", "read_uncommitted")];
+        let all = target.brokers.consumer(DefaultConsumerContext, &uncommitted)?;
+        let last = self.find_last(target).await?;
         last.as_ref().map_or(Ok(()), |last| recovery.check_last(last.batch))?;
         self.last = last.filter(|last| last.batch.job == recovery.job());
         let has_committed =
@@ -191,7 +209,7 @@ impl Lane {
         let sent = self.producer.send(&target.topic, messages).await;
         match sent.error {
             Some(error) if blames_a_message(&error) => {
-                return self.producer.end(false).await.map(|()| Some(error));
+                return self.start_over(target).await.map(|()| Some(error));
             }
             error => error.map_or(Ok(()), Err)?,
         }
