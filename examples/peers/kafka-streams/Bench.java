@@ -36,7 +36,7 @@ public final class Bench implements AutoCloseable {
     private final long[][] books = new long[10_000][2];
     private final SplittableRandom random = new SplittableRandom(1);
     private final List<Process> processes = new ArrayList<>();
-    // With more requests in flight, the first batches to a new topic can change places.
+    // With more requests in flight, the first batch to a new topic can be refused until it expires.
     private final KafkaProducer<String, String> producer = new KafkaProducer<>(
         Map.of("bootstrap.servers", BROKER, "linger.ms", 1, "batch.size", 262144, "max.in.flight.requests.per.connection", 1),
         new StringSerializer(), new StringSerializer());

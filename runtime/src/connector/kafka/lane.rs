@@ -73,7 +73,7 @@ impl Lane {
             .send(&target.progress_topic, &[Outgoing { partition: Some(0), ..note }])
             .await;
         sent.error.map_or(Ok(()), Err)?;
-        self.producer.end(true).await?;
+        self.producer.commit().await?;
         Ok(sent.ends.get(&0).map_or(0, |end| end - 1))
     }
 
@@ -92,10 +92,9 @@ impl Lane {
         consumer.call(move |consumer| progress::find_last(consumer, &topic, &key, end)).await
     }
 
-    /// Gives up the open transaction, and its producer. After a refusal librdkafka goes on with
-    /// a gap in its sequence numbers, which the broker refuses in turn.
+    /// Has a new producer abort the open transaction. A refusal leaves a gap in the old one's
+    /// sequence numbers, and its own abort would wait while it resends what lies behind the gap.
     async fn start_over(&mut self, target: &Target) -> Result<(), Failure> {
-        self.producer.end(false).await?;
         self.producer = Producer::open(&target.brokers, &self.key, self.size_limit).await?;
         let place = |note: &Note| (note.batch, note.done);
         // That would have fenced a successor too, which may have come further.

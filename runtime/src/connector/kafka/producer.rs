@@ -183,20 +183,14 @@ impl Producer {
         }
     }
 
-    pub(super) async fn end(&self, commits: bool) -> Result<(), Failure> {
+    pub(super) async fn commit(&self) -> Result<(), Failure> {
         let ended = self.0.call(move |producer| {
             // While the last report is being put away, the client would nap for 100 ms.
             let start = Instant::now();
-            while commits
-                && producer.in_flight_count() > 0
-                && start.elapsed() < Duration::from_millis(100)
-            {
+            while producer.in_flight_count() > 0 && start.elapsed() < Duration::from_millis(100) {
                 std::thread::sleep(Duration::from_micros(50));
             }
-            match commits {
-                true => producer.commit_transaction(3 * PATIENCE),
-                false => producer.abort_transaction(3 * PATIENCE),
-            }
+            producer.commit_transaction(3 * PATIENCE)
         });
         ended.await.map_err(|failure| self.explain(failure))
     }
