@@ -97,11 +97,12 @@ impl Shared {
 
     fn ask(&self, to: ReplicaId, question: Question) {
         if let Some(address) = self.addresses.get(&to) {
-            return address.deliver(ReplicaInput::Question(question));
-        }
-        #[cfg(feature = "cluster")]
-        if let Err(refusal) = self.mesh.ask(to, question) {
-            self.desk.hear([refusal]);
+            address.deliver(ReplicaInput::Question(question));
+        } else {
+            #[cfg(feature = "cluster")]
+            if let Err(refusal) = self.mesh.ask(to, question) {
+                self.desk.hear([refusal]);
+            }
         }
     }
 
