@@ -35,10 +35,7 @@ pub(crate) enum Patience {
 }
 
 /// A question keeps its room until it is answered or given up, even if its caller has gone.
-struct Ticket(
-    oneshot::Sender<Result<Packet>>,
-    #[expect(dead_code, reason = "it acts by being dropped")] OwnedSemaphorePermit,
-);
+struct Ticket(oneshot::Sender<Result<Packet>>, OwnedSemaphorePermit);
 
 impl Asker for Ticket {
     fn is_gone(&self) -> bool {
@@ -194,10 +191,11 @@ impl Desk {
         }
         drop(inner);
         effects.questions.into_iter().for_each(|(to, question)| shared.ask(to, question));
-        effects
-            .outcomes
-            .into_iter()
-            .for_each(|(Ticket(sender, _), outcome)| drop(sender.send(outcome)));
+        for (Ticket(sender, room), outcome) in effects.outcomes {
+            // First, so that a caller who asks again finds the room that it had.
+            drop(room);
+            _ = sender.send(outcome);
+        }
     }
 
     pub(super) fn hear(&self, responses: impl IntoIterator<Item = Response>) {
