@@ -30,6 +30,7 @@ use crate::driver::Patience;
 /// let mut letters = job.source("all", IterSource::new('a'..='c')).reader("letters");
 /// let running = job.start(Config::new()).await?;
 ///
+/// # assert_eq!(letters.next().await?, Some((0, 'a')));
 /// let mut saved = (1, "a".to_owned()); // What an earlier reader had done.
 /// letters.seek(saved.0);
 /// letters.acknowledge(saved.0).await?;
