@@ -6,13 +6,13 @@
 use standfast_replication::{CheckpointId, Probe, Time};
 
 use super::letters::check_policy;
-use super::{Decision, Task};
+use super::{Channels, Decision, Task};
 use crate::base::error::{Result, contain};
 use crate::base::event::DeadLetter;
 use crate::base::sync::Signal;
 use crate::base::time::Timestamp;
 use crate::dataflow::flow::{Flow, Mark, StepCommand};
-use crate::dataflow::logic::{IoContext, LogicStatus, PrimaryView, Turn};
+use crate::dataflow::logic::{IoContext, Logic, LogicStatus, PrimaryView, Turn};
 
 /// How much a replica may do before it has to return to its driver.
 #[derive(Clone, Copy, Debug)]
@@ -162,9 +162,36 @@ impl Task {
         }
         let due = self.logic_is_due();
         let news = if due { None } else { self.clock.take_news() };
+        let (logic, channels, mut turn) = self.lend(signal);
+        let mut units = 1;
+        if due {
+            logic.fire(&mut turn);
+        } else if let Some(mark) = news {
+            logic.forward(mark, &mut turn);
+        } else {
+            let accepts = intake.replaying || logic.accepts_input();
+            let Some(channel) = intake.channel.filter(|_| accepts) else { return Ok(0) };
+            let Some(chunk) = channels.inboxes()[channel].peek(intake.past) else {
+                return Ok(0);
+            };
+            let consumed = logic.consume(&chunk, limit, &mut turn)?;
+            units = consumed.count as u64;
+            self.records_taken += units - u64::from(consumed.mark.is_some());
+            self.channels.inboxes_mut()[channel].consume(units);
+            consumed.mark.into_iter().for_each(|mark| self.clock.observe(channel, mark));
+        }
+        self.settle_rejected()?;
+        self.end_pause().map(|()| units)
+    }
+
+    /// The logic, its input, and what it may use for one turn.
+    pub(super) fn lend<'a>(
+        &'a mut self,
+        signal: &'a Signal,
+    ) -> (&'a mut dyn Logic, &'a Channels, Turn<'a>) {
         let batch_bytes = self.batch_bytes();
         let (letters, rejected) = self.letters.lend();
-        let mut turn = Turn {
+        let turn = Turn {
             flow: &mut self.flow,
             letters,
             rejected,
@@ -175,25 +202,7 @@ impl Task {
             signal,
             batch_bytes,
         };
-        let mut units = 1;
-        if due {
-            self.logic.fire(&mut turn);
-        } else if let Some(mark) = news {
-            self.logic.forward(mark, &mut turn);
-        } else {
-            let accepts = intake.replaying || self.logic.accepts_input();
-            let Some(channel) = intake.channel.filter(|_| accepts) else { return Ok(0) };
-            let Some(chunk) = self.channels.inboxes()[channel].peek(intake.past) else {
-                return Ok(0);
-            };
-            let consumed = self.logic.consume(&chunk, limit, &mut turn)?;
-            units = consumed.count as u64;
-            self.records_taken += units - u64::from(consumed.mark.is_some());
-            self.channels.inboxes_mut()[channel].consume(units);
-            consumed.mark.into_iter().for_each(|mark| self.clock.observe(channel, mark));
-        }
-        self.settle_rejected()?;
-        self.end_pause().map(|()| units)
+        (&mut *self.logic, &self.channels, turn)
     }
 
     pub(super) fn end_pause(&mut self) -> Result<()> {

@@ -9,7 +9,7 @@ use crate::base::sync::Signal;
 use crate::base::time::Timestamp;
 use crate::dataflow::flow::Mark;
 use crate::dataflow::graph::Asked;
-use crate::dataflow::logic::{Served, Turn};
+use crate::dataflow::logic::Served;
 use crate::dataflow::question::{Question, Read, Wish};
 
 impl Task {
@@ -34,8 +34,7 @@ impl Task {
 
     /// Grants a wish that may change state.
     pub(crate) fn serve(&mut self, question: &Question, signal: &Signal) -> Result<Served> {
-        let (has_backlog, batch_bytes) =
-            (!self.channels.backlog().is_drained(), self.batch_bytes());
+        let has_backlog = !self.channels.backlog().is_drained();
         let served = match (&question.wish, self.plan.head(self.id).asked) {
             (Wish::End, Some(Asked::Requests)) if has_backlog => Served::NotYet,
             (Wish::End, Some(Asked::Requests)) => {
@@ -43,19 +42,8 @@ impl Task {
                 Served::with(())
             }
             _ => {
-                let (letters, rejected) = self.letters.lend();
-                let mut turn = Turn {
-                    flow: &mut self.flow,
-                    letters,
-                    rejected,
-                    counters: &mut self.counters,
-                    clock: &self.clock,
-                    now: self.now,
-                    random: &mut self.random,
-                    signal,
-                    batch_bytes,
-                };
-                self.logic.serve(question, has_backlog, &mut turn)
+                let (logic, _, mut turn) = self.lend(signal);
+                logic.serve(question, has_backlog, &mut turn)
             }
         };
         if matches!(served, Served::Done(_)) {
