@@ -1,19 +1,20 @@
-//! The flags that `flights` and `ledger` share, and running a job under them.
+//! The flags that `flights`, `ledger` and `airlines` share, and running a job under them.
 
 use std::error::Error;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
 use futures::FutureExt;
-use standfast::{Config, Data, Event, Handle, Job, JsonLinesSink, Source, Stream};
+use standfast::{Config, Data, Event, FileSink, Handle, Job, JsonLinesSink, Source, Stream};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
 use crate::paced::{Paced, Schedule};
 use crate::print::Print;
+use crate::progress::Bar;
 
 /// How long a start may go on after a signal, so as to end with a checkpoint.
 const START_GRACE: Duration = Duration::from_secs(3);
@@ -24,7 +25,7 @@ pub type Outcome<T = ()> = Result<T, Box<dyn Error + Send + Sync>>;
 /// How to run a job.
 #[derive(Debug, clap::Args)]
 pub struct Flags {
-    /// A folder for *.jsonl files, - to print lines as they commit, or for ledger a postgres:// or kafka:// URL
+    /// A folder or an s3:// URL for files, - to print lines as they commit, or for ledger a postgres:// or kafka:// URL
     #[arg(long, value_name = "DIR", default_value = "-")]
     output: PathBuf,
     /// A TOML file of settings; STANDFAST_ variables override it
@@ -39,6 +40,15 @@ pub struct Flags {
     /// Write the job's counts here on exit, as JSON
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
+}
+
+/// The format of output files.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[allow(missing_docs, reason = "the names are those of the formats")]
+pub enum Format {
+    Jsonl,
+    Csv,
+    Parquet,
 }
 
 impl Flags {
@@ -63,7 +73,11 @@ impl Flags {
     pub fn write<T: Data>(&self, results: Stream<T>) -> Outcome {
         if self.output == Path::new("-") {
             results.sink("output", Print::default());
-        } else if self.output.to_str().is_some_and(|it| it.contains("://")) {
+        } else if self
+            .output
+            .to_str()
+            .is_some_and(|it| it.contains("://") && !it.starts_with("s3://"))
+        {
             return Err(
                 "this program cannot write to that kind of URL; give --output a folder, or -"
                     .into(),
@@ -71,6 +85,28 @@ impl Flags {
         } else {
             results.sink("output", JsonLinesSink::new(&self.output));
         }
+        Ok(())
+    }
+
+    /// As [`Self::write`], in any format.
+    pub fn write_as<T: Data>(&self, format: Format, results: Stream<T>) -> Outcome {
+        let files = match format {
+            _ if self.output == Path::new("-") && format == Format::Jsonl => {
+                return self.write(results);
+            }
+            _ if self.output == Path::new("-") => {
+                return Err("only jsonl can be printed; give --output a folder".into());
+            }
+            Format::Jsonl => FileSink::json_lines(&self.output),
+            Format::Csv => FileSink::csv(&self.output).guard_formulas(),
+            #[cfg(feature = "parquet")]
+            Format::Parquet => FileSink::parquet(&self.output),
+            #[cfg(not(feature = "parquet"))]
+            Format::Parquet => {
+                return Err("for Parquet, build this program with `--features parquet`".into());
+            }
+        };
+        results.sink("output", files);
         Ok(())
     }
 
@@ -92,13 +128,23 @@ impl Flags {
         if let Some(period) = self.kill_every {
             tokio::spawn(kill_in_turn(handle.clone(), period));
         }
+        // Lines of output on the same terminal would tear the bar.
+        let prints_there = self.output == Path::new("-") && io::stdout().is_terminal();
+        let bar = (io::stderr().is_terminal() && !prints_there).then(|| Bar::show(handle.clone()));
         let outcome = tokio::select! {
             outcome = running.wait() => outcome,
             () = async { if !stopping { stop.await } } => {
                 running.stop().await
             }
         };
+        drop(bar);
         let report = handle.report();
+        if report.late > 0 && outcome.is_ok() {
+            say(format_args!(
+                "warning: {} records came too late for their window, and are left out",
+                report.late
+            ));
+        }
         if self.kill_every.is_some() && outcome.is_ok() {
             let standfast::Report { records_in, records_out, failovers, rollbacks, .. } = report;
             say(format_args!(
@@ -150,7 +196,7 @@ pub fn narrate(event: &Event) {
 /// Writes a line to standard error.
 pub fn say(message: impl std::fmt::Display) {
     // Unlike `eprintln!`, this does not panic if nobody is listening.
-    let _ = writeln!(io::stderr(), "{message}");
+    let _ = writeln!(io::stderr(), "{}{message}", Bar::eraser());
 }
 
 /// Kills each task's primary in turn, whenever the job is protected again, until it ends.

@@ -6,6 +6,7 @@ pub mod ledger;
 pub mod nexmark;
 pub mod paced;
 mod print;
+mod progress;
 
 /// The examples in the manual are compiled and run as tests.
 #[cfg(doctest)]

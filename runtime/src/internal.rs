@@ -102,7 +102,7 @@ impl Graph {
             fail!(Graph, "`{}` has records of the type `{expected}`, not `{found}`", old.name);
         }
         let (inputs, discarded) = (old.inputs.clone(), old.discarded);
-        *old = Vertex { inputs, discarded, idle_after: old.idle_after, ..new };
+        *old = Vertex { inputs, discarded, idle_after: old.idle_after, wire: old.wire, ..new };
         Ok(())
     }
 

@@ -34,8 +34,9 @@
 //! |---|---|
 //! | answer requests, on any node | [`Job::service`], [`Service`], [`Handler`] |
 //! | transform records | [`Stream`], [`Keyed`], [`Operator`] |
+//! | join, rank, and keep results up to date | [`Table`], [`Join`], [`Keyed::top`], [`Update`] |
 //! | work in event time | [`Watermarks`], [`Window`], [`Timer`] |
-//! | read and write | [`Source`], [`Sink`], [`CsvSource`], [`JsonLinesSource`], [`JsonLinesSink`] |
+//! | read and write | [`Source`], [`Sink`], [`FileSource`], [`FileSink`] |
 //! | reach servers (each a feature) | `PostgresSink`, `Nats`, `Kafka`, and their [`format`](mod@format)s |
 //! | run on several machines (feature `cluster`) | [`Cluster`] |
 //! | choose what failures cost | [`Mode`], [`Commit`], [`Guarantee`] |
@@ -55,9 +56,10 @@ pub mod internal;
 
 #[cfg(feature = "actix")]
 pub use api::bridge;
-pub use api::builder::{Job, Keyed, SessionWindows, Stream, Windows};
+pub use api::builder::{Job, Join, Keyed, Regrouped, SessionWindows, Stream, Table, Windows};
 pub use api::handles::{Ask, Input, Output, Reader, SendError, SendErrorKind, Service};
 pub use api::running::{Events, Faults, Handle, Running};
+pub use base::calendar::Zone;
 pub use base::config::{Alignment, CatchUp, Cluster, Commit, Config, Mode, Placement, Poison, Tls};
 pub use base::data::{Data, Key, Part};
 pub use base::error::{Error, ErrorKind, Result};
@@ -65,25 +67,27 @@ pub use base::event::{Cause, Checkpoint, DeadLetter, Event, Report, TaskName};
 pub use base::failure::Failure;
 pub use base::sync::Availability;
 pub use base::time::Timestamp;
-#[cfg(feature = "postgres")]
-pub use connector::PostgresSink;
 pub use connector::format;
 pub use connector::{
-    CsvSource, FollowedFile, Idempotent, IterSource, JsonLinesSink, JsonLinesSource, Retracting,
-    RetractingTarget, Transactional, TransactionalTarget, WriteAhead,
+    CsvSource, FileSink, FileSource, FollowedFile, Idempotent, IterSource, JsonLinesSink,
+    JsonLinesSource, Retracting, RetractingTarget, Transactional, TransactionalTarget, WriteAhead,
 };
 #[cfg(feature = "nats")]
 pub use connector::{JetStreamSink, JetStreamSource, Nats};
 #[cfg(feature = "kafka")]
 pub use connector::{Kafka, KafkaEnvelope, KafkaMessage, KafkaSink, KafkaSource, KafkaStart};
+#[cfg(feature = "postgres")]
+pub use connector::{PostgresSink, PostgresUpdates};
+pub use dataflow::builtin::{Distinct, Revision, Timing, Window, Windowed};
 pub use dataflow::endpoint::{
     Batch, BatchId, Guarantee, JobGuarantee, RecordId, Records, Recovery, Sink, Source,
 };
 pub use dataflow::flow::Watermarks;
 pub use dataflow::operator::{
-    AsyncCall, AsyncOptions, Context, Either, Expiry, Handler, Operator, Timer, Window, Windowed,
+    AsyncCall, AsyncOptions, Context, Either, Expiry, Handler, Operator, Timer,
 };
 pub use dataflow::state::{BroadcastState, Declare, ListState, ListView, MapState, MapView, State};
+pub use dataflow::update::Update;
 pub use driver::monitor::{Health, Snapshot, TaskSnapshot, Wait};
 
 /// Waits for a future on the current thread, for programs that have no async runtime.

@@ -4,5 +4,10 @@ mod command;
 #[path = "../common/mod.rs"]
 mod common;
 mod connectors;
+mod joins;
 mod operators;
+mod rankings;
+mod reference;
+mod tables;
 mod user_jobs;
+mod windows;

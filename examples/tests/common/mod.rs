@@ -52,11 +52,21 @@ impl Scratch {
         serde_json::from_slice(&std::fs::read(self.path("report.json")).unwrap()).unwrap()
     }
 
+    /// The files in and below `folder` that have this extension.
+    pub fn files(&self, folder: impl AsRef<std::path::Path>, extension: &str) -> Vec<PathBuf> {
+        let entries = std::fs::read_dir(self.0.path().join(folder)).into_iter().flatten();
+        let within = |path: PathBuf| match path.is_dir() {
+            true => self.files(path, extension),
+            false => {
+                Vec::from_iter(path.extension().is_some_and(|it| it == extension).then_some(path))
+            }
+        };
+        entries.flat_map(|entry| within(entry.unwrap().path())).collect()
+    }
+
     /// The lines of the finished files in `out`, sorted.
     pub fn published(&self) -> Vec<String> {
-        let files =
-            std::fs::read_dir(self.path("out")).into_iter().flatten().map(|it| it.unwrap().path());
-        let files = files.filter(|file| file.extension().is_some_and(|it| it == "jsonl"));
+        let files = self.files("out", "jsonl").into_iter();
         sorted_lines(&files.map(|file| std::fs::read_to_string(file).unwrap()).collect::<String>())
     }
 }

@@ -1,5 +1,6 @@
 //! The example programs, run as their users run them, and checked against independent answers.
 
+mod airlines;
 mod bank;
 #[path = "../common/mod.rs"]
 mod common;

@@ -1,6 +1,7 @@
 //! Tests against real servers, which each test starts for itself. `just servers` installs them.
 //! Partitions need network namespaces, and so root.
 
+mod airlines;
 mod bank;
 mod cluster;
 #[path = "../common/mod.rs"]
@@ -11,6 +12,7 @@ mod monitor;
 mod nats;
 mod network;
 mod nodes;
+mod parquet;
 mod postgres;
 mod service;
 mod support;

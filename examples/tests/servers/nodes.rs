@@ -43,12 +43,7 @@ impl Rig {
         std::fs::create_dir_all(scratch.path("minio/bucket")).unwrap();
         let mut minio =
             network.command(HUB, &scratch, "minio server minio --address :9000 --certs-dir certs");
-        minio.envs([
-            ("MINIO_ROOT_USER", "dummy"),
-            ("MINIO_ROOT_PASSWORD", "dummy-key"),
-            ("MINIO_UPDATE", "off"),
-            ("MINIO_BROWSER", "off"),
-        ]);
+        minio.envs(MINIO_SETTINGS);
         let minio = Process::start(&scratch, "minio", &mut minio);
         until(|| network.get(HUB, 9000, "/minio/health/cluster").is_some_and(|it| it.0 == 200));
         let settings = format!(
@@ -91,7 +86,7 @@ impl Rig {
         command.env("STANDFAST_CLUSTER_NODE", name(node));
         command.env("STANDFAST_CLUSTER_LISTEN", format!("{}:7001", address(node)));
         command.env("AWS_ENDPOINT", format!("http://{}:9000", address(HUB)));
-        command.envs([("AWS_ACCESS_KEY_ID", "dummy"), ("AWS_SECRET_ACCESS_KEY", "dummy-key")]);
+        command.envs(DUMMY_KEYS);
         self.nodes[node] = Some(Process::start(&self.scratch, &name(node), &mut command));
     }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use standfast::{Config, IterSource, Job, Poison, PostgresSink, State, Tls};
+use standfast::{Config, IterSource, Job, Poison, PostgresSink, State, Tls, Update};
 
 use crate::support::*;
 
@@ -442,4 +442,36 @@ async fn a_row_is_not_refused_for_want_of_a_later_one_and_a_row_policy_refuses()
     let url = server.url() + "?options=-crole%3Dplain";
     third_is_refused(rows, || PostgresSink::new(&url, "t").unwrap(), "row-level security").await;
     assert_eq!(server.query("SELECT * FROM t ORDER BY 1"), "1|4\n2|\n4|4");
+}
+
+#[tokio::test]
+async fn updates_are_applied_as_upserts_and_deletes() {
+    let server = Postgres::new(Scratch::new(), "");
+    let table =
+        |name, columns| PostgresSink::new(&server.url(), name).unwrap().create_table(columns);
+    rank_into(|| {
+        table("ranks", "g int, rank int, n int, PRIMARY KEY (g, rank)").updates(["g", "rank"])
+    })
+    .await;
+    let expected = LAST_RANKS.map(|(group, rank, n)| format!("{group}|{rank}|{n}")).join("\n");
+    assert_eq!(server.query("SELECT * FROM ranks ORDER BY 1, 2"), expected);
+
+    // A row that is refused has the batch written in pieces, and in order.
+    let put = |key: serde_json::Value, n: i32| Update::put(key, json!({ "n": n }));
+    let updates = [
+        put(json!("a"), 1),
+        put(json!({ "k": "b'" }), 2),
+        Update::delete(json!(["a"])),
+        put(json!("c"), -1),
+        put(json!(null), 3),
+        Update::delete(json!("b'")),
+        put(json!("b'"), 4),
+    ];
+    let sink = table("letters", "k text PRIMARY KEY, n int CHECK (n > 0)").updates(["k"]);
+    let letters = deliver(&updates, sink, Config::new().poison(Poison::DeadLetter)).await.unwrap();
+    assert_eq!(
+        (letters.len(), &*server.query("SELECT * FROM letters")),
+        (2, "b'|4"),
+        "{letters:?}"
+    );
 }

@@ -8,12 +8,22 @@ use std::time::Duration;
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use serde_json::{Value, json};
-use standfast::{Config, Data, DeadLetter, IterSource, Job, Poison, Sink, Tls};
+use standfast::{Config, Data, DeadLetter, IterSource, Job, Poison, Sink, Tls, Update};
+use standfast_examples::paced::{Paced, Schedule};
 
 pub use crate::common::*;
 
 pub const LEDGER: &str = env!("CARGO_BIN_EXE_ledger");
 pub const INPUTS: &str = "--input 0.jsonl 1.jsonl 2.jsonl";
+
+pub const DUMMY_KEYS: [(&str, &str); 2] =
+    [("AWS_ACCESS_KEY_ID", "dummy"), ("AWS_SECRET_ACCESS_KEY", "dummy-key")];
+pub const MINIO_SETTINGS: [(&str, &str); 4] = [
+    ("MINIO_ROOT_USER", "dummy"),
+    ("MINIO_ROOT_PASSWORD", "dummy-key"),
+    ("MINIO_UPDATE", "off"),
+    ("MINIO_BROWSER", "off"),
+];
 
 /// A process that ends with its test. What it prints is added to `NAME.out` and `NAME.log`.
 pub struct Process(pub Child);
@@ -149,6 +159,40 @@ pub async fn old_copy_is_refused<S: Sink<Value>>(scratch: &Scratch, sink: impl F
     within(job(20).start(config("store")).await.unwrap().wait()).await.unwrap();
     let refused = failure_of(job(30), config("copy")).await;
     assert!(refused.contains("after this copy of the store was made"), "{refused}");
+}
+
+/// A group, a rank and a number.
+pub const LAST_RANKS: [(u64, u64, u64); 3] = [(0, 1, 2980), (1, 1, 2991), (1, 2, 2986)];
+
+/// Keeps the two greatest rows of each group up to date, through kills and rescales. All rows are
+/// deleted in the end but one of group 0, and three of group 1. So [`LAST_RANKS`] stand.
+pub async fn rank_into<S: Sink<Update<(u64, u64), Value>>>(sink: impl Fn() -> S) {
+    let scratch = Scratch::new();
+    for (parallelism, rate) in [(2, Some(500)), (3, Some(500)), (2, None)] {
+        let (job, numbers) = (Job::new("test"), 0..3000u64);
+        let update = |n: u64| Update {
+            key: n % 20,
+            value: (n % 70 < 40 && n < 2980 || [2980, 2981, 2986, 2991].contains(&n)).then_some(n),
+        };
+        job.source("in", Paced::new(IterSource::new(numbers), Schedule::new(rate)))
+            .map(update)
+            .regroup("rows", |key, _| key % 5)
+            .top("top", 2, |n| *n)
+            .map(|it| it.map(|(_, n)| json!({ "n": n })))
+            .apply("out", sink());
+        let config = Config::new()
+            .store(scratch.path("store"))
+            .checkpoint_interval(Duration::from_millis(50));
+        let running = job.start(config.parallelism(parallelism)).await.unwrap();
+        if rate.is_some() {
+            let before = running.report().records_out;
+            soon(async || running.report().records_out > before).await;
+            kill_each_task(&running).await;
+            within(running.stop()).await.unwrap();
+        } else {
+            within(running.wait()).await.unwrap();
+        }
+    }
 }
 
 /// Writes `records` to the end, and returns the dead letters.

@@ -8,7 +8,7 @@ use crate::base::codec::Packet;
 use crate::base::data::{Data, KEY_GROUPS, Key};
 use crate::base::error::{Error, Result, fail};
 use crate::base::time::Timestamp;
-use crate::dataflow::operator::{Pane, Windowed, panes};
+use crate::dataflow::builtin::{Pane, Windowed, panes};
 use crate::dataflow::question::{Errand, LONGEST_PAGE, Read, Wish, bounds};
 use crate::dataflow::state::{ListState, MapState};
 use crate::driver::Patience;

@@ -1,5 +1,6 @@
 //! What every layer uses: errors, encoding, time, events and settings.
 
+pub(crate) mod calendar;
 pub(crate) mod codec;
 pub(crate) mod config;
 pub(crate) mod data;
@@ -7,6 +8,8 @@ pub(crate) mod error;
 pub(crate) mod event;
 pub(crate) mod failure;
 pub(crate) mod folders;
+#[cfg(feature = "s3")]
+pub(crate) mod s3;
 pub(crate) mod sync;
 pub(crate) mod time;
 #[cfg(any(feature = "cluster", feature = "postgres"))]

@@ -136,13 +136,16 @@ impl<'de> Deserialize<'de> for Timestamp {
     }
 }
 
+pub(crate) const TIME_EXPECTED: &str =
+    "a time like 2013-01-31T09:00:00Z, or milliseconds since 1970";
+
 struct EitherForm;
 
 impl de::Visitor<'_> for EitherForm {
     type Value = Timestamp;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a time like 2013-01-31T09:00:00Z, or milliseconds since 1970")
+        f.write_str(TIME_EXPECTED)
     }
 
     fn visit_i64<E>(self, millis: i64) -> Result<Timestamp, E> {

@@ -32,6 +32,7 @@ impl<T: Data> Source for IterSource<T> {
             batch.push(record.clone());
             *next += 1;
         }
+        batch.report_progress(*next as u64, self.0.len() as u64);
         batch.ended = *next == self.0.len();
         Ok(*next)
     }

@@ -20,14 +20,16 @@ mod servers;
 pub(crate) use self::adapters::Closure;
 pub use self::adapters::{Idempotent, Retracting, Transactional, WriteAhead};
 pub use self::adapters::{RetractingTarget, TransactionalTarget};
-pub use self::file::{CsvSource, FollowedFile, JsonLinesSink, JsonLinesSource};
+pub use self::file::{
+    CsvSource, FileSink, FileSource, FollowedFile, JsonLinesSink, JsonLinesSource,
+};
 pub use self::iter::IterSource;
 #[cfg(feature = "kafka")]
 pub use self::kafka::{Kafka, KafkaEnvelope, KafkaMessage, KafkaSink, KafkaSource, KafkaStart};
 #[cfg(feature = "nats")]
 pub use self::nats::{JetStreamSink, JetStreamSource, Nats};
 #[cfg(feature = "postgres")]
-pub use self::postgres::PostgresSink;
+pub use self::postgres::{PostgresSink, PostgresUpdates};
 use crate::base::failure::Failure;
 
 /// The `held` records but for those at the sorted indices `refused`, and those as text.

@@ -2,6 +2,7 @@
 //!
 //! Nothing here knows of replicas or failures.
 
+pub(crate) mod builtin;
 pub(crate) mod endpoint;
 pub(crate) mod flow;
 pub(crate) mod graph;
@@ -11,3 +12,4 @@ pub(crate) mod question;
 pub(crate) mod shape;
 pub(crate) mod signature;
 pub(crate) mod state;
+pub(crate) mod update;

@@ -5,6 +5,7 @@ mod async_wait;
 mod backpressure;
 #[cfg(feature = "actix")]
 mod bridge;
+mod builtins;
 mod change;
 mod checkpoints;
 #[cfg(feature = "cli")]
@@ -12,9 +13,12 @@ mod command;
 mod embedding;
 mod failover;
 mod files;
+mod folders;
 mod following;
 mod layout;
 mod monitoring;
+#[cfg(feature = "parquet")]
+mod parquet;
 mod poison;
 mod programs;
 mod reader;

@@ -1,21 +1,22 @@
 //! Records a second, from before the start until the last commit.
 
+use std::hash::{BuildHasher, Hash};
 use std::time::Instant;
 
 use clap::value_parser;
 use serde_json::{Value, json};
-use standfast::{Config, Job, Key, State};
+use standfast::{Config, Data, Job, Key, Report, Sink, State, Stream, Update};
 use standfast_examples::cli::Outcome;
-use standfast_examples::nexmark::{Events, Query, Row};
+use standfast_examples::nexmark::{Events, Query, Results};
 
 use crate::workload::{Numbers, Sums, Totals, memory_mib, splitmix64};
 
-/// Runs `job` to its end, and returns its rate and its checkpoints.
-async fn measure(job: Job, config: Config, records: u64) -> Outcome<(u64, u64)> {
+/// Runs `job` to its end, and returns its rate and its counts.
+async fn measure(job: Job, config: Config, records: u64) -> Outcome<(u64, Report)> {
     let start = Instant::now();
     let running = job.start(config).await?;
     let report = running.wait().await?;
-    Ok(((records as f64 / start.elapsed().as_secs_f64()) as u64, report.checkpoints))
+    Ok(((records as f64 / start.elapsed().as_secs_f64()) as u64, report))
 }
 
 /// The shape of `keyed-sum`.
@@ -71,7 +72,7 @@ impl KeyedSum {
             false => self.build(&job, key_of),
         };
         let config = config.operator_parallelism("numbers", self.sources);
-        let (records_per_s, checkpoints) = measure(job, config, records).await?;
+        let (records_per_s, Report { checkpoints, .. }) = measure(job, config, records).await?;
         let (committed, checksum) = committed();
         if committed != records && !is_node {
             return Err(format!(
@@ -91,19 +92,40 @@ impl KeyedSum {
     }
 }
 
+/// Sums a hash of each row or update.
+struct Checksum<'a>(&'a mut Box<dyn Fn() -> Sums>);
+
+impl Checksum<'_> {
+    fn sink<T: Data + Hash>(self) -> impl Sink<T> + use<T> {
+        let totals = Totals::new(|row: &T| foldhash::fast::FixedState::default().hash_one(row));
+        let committed = totals.clone();
+        *self.0 = Box::new(move || committed.committed());
+        totals
+    }
+}
+
+impl Results for Checksum<'_> {
+    fn rows<T: Data + Hash>(self, rows: Stream<T>) {
+        rows.sink("rows", self.sink());
+    }
+
+    fn updates<K: Key, V: Data + Hash>(self, updates: Stream<Update<K, V>>) {
+        updates.apply("rows", self.sink());
+    }
+}
+
 pub async fn nexmark(config: Config, query: Query, events: u64) -> Outcome<Value> {
-    let job = Job::new("nexmark");
-    let totals =
-        Totals::new(|row: &Row| row.0.iter().fold(0, |sum: u64, n| sum.wrapping_add(*n as u64)));
-    query.run(job.source("events", Events::new(events, 10_000))).sink("rows", totals.clone());
-    let (records_per_s, _) = measure(job, config, events).await?;
-    let (rows, checksum) = totals.committed();
+    let (job, folder) = (Job::new("nexmark"), tempfile::tempdir()?);
+    let mut committed: Box<dyn Fn() -> Sums> = Box::new(Sums::default);
+    query.run(
+        &job,
+        job.source("events", Events::new(events, 10_000)),
+        folder.path(),
+        Checksum(&mut committed),
+    )?;
+    let (records_per_s, report) = measure(job, config, events).await?;
     Ok(json!({
-        "bench": "nexmark",
-        "query": format!("{query:?}").to_lowercase(),
-        "records_per_s": records_per_s,
-        "rows": rows,
-        "checksum": checksum,
-        "peak_rss_mib": memory_mib("VmHWM:"),
+        "bench": "nexmark", "query": format!("{query:?}").to_lowercase(), "records_per_s": records_per_s,
+        "rows": report.records_out, "checksum": committed().1, "peak_rss_mib": memory_mib("VmHWM:"),
     }))
 }

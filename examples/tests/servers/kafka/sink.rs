@@ -269,3 +269,21 @@ async fn case_35_topics_that_were_restored_from_a_backup_are_refused() {
     deliver(&[1, 2, 3], brokers.kafka.sink(&topic), config).await.unwrap();
     assert_eq!(brokers.values(&topic), ["3"]);
 }
+
+#[tokio::test]
+async fn updates_are_keyed_messages_and_tombstones() {
+    let brokers = Brokers::shared();
+    let topic = brokers.topic(3).await;
+    rank_into(|| brokers.kafka.updates(&topic, Json)).await;
+    let text = |bytes: &[u8]| String::from_utf8(bytes.to_vec()).unwrap();
+    let messages = brokers.messages(&topic);
+    let last: BTreeMap<_, _> =
+        messages.iter().map(|it| (text(it.key().unwrap()), it.payload().map(text))).collect();
+    assert_eq!(last.len(), 10);
+    let expected =
+        LAST_RANKS.map(|(group, rank, n)| (format!("[{group},{rank}]"), format!(r#"{{"n":{n}}}"#)));
+    assert_eq!(
+        Vec::from_iter(last.into_iter().filter_map(|(key, value)| Some((key, value?)))),
+        expected
+    );
+}

@@ -12,15 +12,15 @@ use super::operators::{NO_EVENT_TIME, add_operator, add_service};
 use crate::api::handles::Service;
 use crate::base::data::{Data, Key};
 use crate::base::failure::Failure;
+use crate::dataflow::builtin::{Deduplicate, StatefulMap, Window};
 use crate::dataflow::flow::{AnyNext, ByKey, FilterMap};
 use crate::dataflow::graph::{MakeLogic, Vertex, VertexKind, Wire};
 use crate::dataflow::operator::{
-    AsyncCall, AsyncLogic, AsyncOptions, Broadcast, Deduplicate, Either, Expiry, Function, Handler,
-    IntervalJoin, Operator, StatefulMap, Window, WindowJoin,
+    AsyncCall, AsyncLogic, AsyncOptions, Either, Expiry, Function, Handler, Operator,
 };
 use crate::dataflow::shape::Role;
 use crate::dataflow::signature::Signature;
-use crate::dataflow::state::{AnyTable, BroadcastState, SharedTable, State};
+use crate::dataflow::state::State;
 
 /// Records of the type `T`, grouped by a key `K`. All records of one key go to one task.
 ///
@@ -35,10 +35,10 @@ use crate::dataflow::state::{AnyTable, BroadcastState, SharedTable, State};
 /// ```
 #[must_use = "a keyed stream does nothing until an operator is applied to it"]
 pub struct Keyed<K, T> {
-    pairs: Stream<(K, T)>,
-    expiry: Option<Expiry>,
+    pub(super) pairs: Stream<(K, T)>,
+    pub(super) expiry: Option<Expiry>,
     /// What is known of the next operator.
-    signature: Signature,
+    pub(super) signature: Signature,
 }
 
 impl<T: Data> Stream<T> {
@@ -88,7 +88,7 @@ impl<K: Key, T: Data> Keyed<K, T> {
         Self { pairs, expiry: None, signature: Signature::default() }
     }
 
-    /// Says that the next operator is a window or a join. See [`Signature`].
+    /// Says that the next operator is a built-in one. See [`Signature`].
     pub(super) fn signed(self, kind: String, spans: &[(&str, Duration)]) -> Self {
         Self { signature: Signature::built_in(kind, spans), ..self }
     }
@@ -127,59 +127,6 @@ impl<K: Key, T: Data> Keyed<K, T> {
         add_service(self.pairs, name, handler, self.expiry)
     }
 
-    /// Runs an operator that can also read `state`, a map that every task holds whole.
-    ///
-    /// Each of `updates` sets an item, or removes it with `None`. Updates and records are applied
-    /// as they arrive. Tasks agree on the order of updates if one task sends them all.
-    ///
-    /// ```
-    /// # use standfast::{BroadcastState, Context, Job, Operator};
-    /// const RATES: BroadcastState<String, u64> = BroadcastState::new("rates");
-    ///
-    /// struct Convert;
-    ///
-    /// impl Operator for Convert {
-    ///     type Key = String;
-    ///     type In = u64;
-    ///     type Out = Option<u64>;
-    ///     type State = ();
-    ///
-    ///     fn process(&self, amount: u64, cx: &mut Context<'_, Self>) {
-    ///         let currency = cx.key().clone();
-    ///         let converted = cx.broadcast_item(&RATES, &currency).map(|rate| rate * amount);
-    ///         cx.emit(converted);
-    ///     }
-    /// }
-    ///
-    /// # let job = Job::new("example");
-    /// let (_set_rate, rates) = job.input::<(String, Option<u64>)>("rates");
-    /// let (_pay, payments) = job.input::<(String, u64)>("payments");
-    /// let converted = payments.keyed().process_with("convert", Convert, &RATES, rates);
-    /// ```
-    pub fn process_with<O: Operator<Key = K, In = T>, I: Key, V: Data>(
-        self,
-        name: &str,
-        operator: O,
-        state: &BroadcastState<I, V>,
-        updates: Stream<(I, Option<V>)>,
-    ) -> Stream<O::Out> {
-        let updates = updates.glue(|(item, value)| {
-            Some(match value {
-                Some(value) => Broadcast::Put(item, value),
-                None => Broadcast::Remove(item),
-            })
-        });
-        let records = self.pairs.glue(|(key, record)| Some(Broadcast::Record(key, record)));
-        // Updates often have no event time, and must not hold the records' back.
-        let timed = records.timed;
-        let updates = if timed && !updates.timed { updates.timeless() } else { updates };
-        let input = Stream { timed, ..records.merge(updates) };
-        let table = state.name;
-        let shared = move || Some(Box::new(SharedTable::<I, V>::new(table)) as Box<dyn AnyTable>);
-        let wire = Wire::keyed::<Broadcast<K, T, I, V>>();
-        add_operator(input, name, operator, (self.expiry, self.signature), shared, wire)
-    }
-
     fn operate<O: Operator<Key = K, In = T>>(
         self,
         name: &str,
@@ -194,52 +141,6 @@ impl<K: Key, T: Data> Keyed<K, T> {
         let left = self.pairs.glue(|(key, record)| Some((key, Either::Left(record))));
         let right = other.pairs.glue(|(key, record)| Some((key, Either::Right(record))));
         Keyed { expiry: self.expiry.or(other.expiry), ..Keyed::new(left.merge(right)) }
-    }
-
-    /// Pairs each record with those of `other` that have its key and are in its window.
-    pub fn window_join<U: Data>(
-        self,
-        name: &str,
-        other: Keyed<K, U>,
-        window: Window,
-    ) -> Stream<(T, U)> {
-        let both = self.connect(other);
-        both.check_window(name, window);
-        both.signed(format!("a join of {}", window.describe()), &[])
-            .process(name, WindowJoin(window, PhantomData))
-    }
-
-    /// Pairs each record with those of `other` that have its key, and a time from `before` earlier
-    /// to `after` later, both included. A record behind the watermark is late.
-    ///
-    /// ```
-    /// # use std::time::Duration;
-    /// # use standfast::{Config, IterSource, Job, Timestamp, Watermarks, block_on};
-    /// # let job = Job::new("example");
-    /// let by_order = |name, events: [(u32, i64); 2]| {
-    ///     job.source(name, IterSource::new(events))
-    ///         .event_time(Watermarks::ordered(), |&(_, millis)| Timestamp::from_millis(millis))
-    ///         .keyed()
-    /// };
-    /// let placed = by_order("placed", [(1, 0), (2, 0)]);
-    /// let paid = by_order("paid", [(1, 800), (2, 5000)]);
-    /// let prompt = placed.interval_join("prompt", paid, Duration::ZERO, Duration::from_secs(1));
-    /// let pairs = prompt.output("pairs");
-    /// # let _running = block_on(job.start(Config::new()))?;
-    /// assert_eq!(block_on(pairs.into_vec())?, [(0, 800)]);
-    /// # Ok::<(), standfast::Error>(())
-    /// ```
-    pub fn interval_join<U: Data>(
-        self,
-        name: &str,
-        other: Keyed<K, U>,
-        before: Duration,
-        after: Duration,
-    ) -> Stream<(T, U)> {
-        let both = self.connect(other);
-        both.check_timed(name);
-        both.signed("an interval join".to_owned(), &[("before", before), ("after", after)])
-            .process(name, IntervalJoin { before, after, types: PhantomData })
     }
 
     /// As [`Stream::map_async`], but results keep their order only within each key.
@@ -286,6 +187,13 @@ impl<K: Key, T: Data> Keyed<K, T> {
         self.pairs.draft.mistake(name, message);
     }
 
+    /// Refuses a number of rows that would make each record slow.
+    pub(super) fn check_rows(&self, name: &str, rows: usize) {
+        if !(1..=10_000).contains(&rows) {
+            self.mistake(name, format_args!("it can keep from 1 to 10,000 rows, not {rows}"));
+        }
+    }
+
     pub(super) fn check_timed(&self, name: &str) {
         if !self.pairs.timed {
             self.mistake(name, NO_EVENT_TIME);
@@ -293,7 +201,6 @@ impl<K: Key, T: Data> Keyed<K, T> {
     }
 
     pub(super) fn check_window(&self, name: &str, window: Window) {
-        self.check_timed(name);
         window.check().unwrap_or_else(|error| self.mistake(name, error));
     }
 }

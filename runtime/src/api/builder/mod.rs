@@ -1,9 +1,14 @@
 //! The typed builder. It only records a graph; nothing runs until the job starts.
 
 mod job;
+mod joins;
 mod keyed;
 mod operators;
+mod rows;
+mod sessions;
 mod stream;
+mod tables;
+mod updates;
 mod windows;
 
 use std::sync::Arc;
@@ -11,9 +16,13 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 pub use self::job::Job;
+pub use self::joins::Join;
 pub use self::keyed::Keyed;
+pub use self::sessions::SessionWindows;
 pub use self::stream::Stream;
-pub use self::windows::{SessionWindows, Windows};
+pub use self::tables::Table;
+pub use self::updates::Regrouped;
+pub use self::windows::Windows;
 use crate::api::line::Line;
 use crate::base::data::Data;
 use crate::base::error::{Error, ErrorKind};

@@ -6,7 +6,9 @@ use super::Stream;
 use crate::api::handles::Service;
 use crate::dataflow::graph::{Asked, MakeLogic, Vertex, VertexKind, Wire};
 use crate::dataflow::logic::{Logic, Setup};
-use crate::dataflow::operator::{Expiry, Handler, Operator, OperatorLogic, ServiceLogic, Wired};
+use crate::dataflow::operator::{
+    Expiry, Handler, Operator, OperatorLogic, ServiceLogic, WaitingLogic, Waits, Wired,
+};
 use crate::dataflow::shape::Role;
 use crate::dataflow::signature::Signature;
 use crate::dataflow::state::{AnyTable, Declare};
@@ -39,6 +41,19 @@ pub(super) fn add_operator<O: Operator, W: Wired<O::Key, O::In>>(
 ) -> Stream<O::Out> {
     let vertex = vertex_of(&input, name, operator, known, shared, (wire, |it, _| Box::new(it)));
     input.draft.add(vertex, input.timed)
+}
+
+/// As [`add_operator`], for one that waits for the last `awaited` tails of its input to end.
+pub(super) fn add_waiting<O: Operator, W: Wired<O::Key, O::In> + Waits>(
+    (input, awaited): (Stream<W>, usize),
+    name: &str,
+    operator: O,
+    known: (Option<Expiry>, Signature),
+    shared: impl Fn() -> Option<Box<dyn AnyTable>> + Send + Sync + 'static,
+) -> Stream<O::Out> {
+    let wrap = |logic, setup: &Setup<'_>| Box::new(WaitingLogic::new(logic, setup)) as _;
+    let vertex = vertex_of(&input, name, operator, known, shared, (Wire::keyed::<W>(), wrap));
+    input.draft.add(Vertex { awaited, ..vertex }, input.timed)
 }
 
 type Wrap<O, W> = fn(OperatorLogic<O, W>, &Setup<'_>) -> Box<dyn Logic>;

@@ -12,7 +12,9 @@ use crate::dataflow::signature::Signature;
 use crate::base::time::Timestamp;
 use crate::connector::Closure;
 use crate::dataflow::endpoint::Sink;
-use crate::dataflow::flow::{AnyNext, EventTimeStep, FilterMap, FlatMap, Timeless, Watermarks};
+use crate::dataflow::flow::{
+    AnyNext, EventTimeStep, FilterMap, FlatMap, Postpone, Timeless, Watermarks,
+};
 use crate::dataflow::graph::{MakeStep, Vertex, VertexId, VertexKind, Wire};
 use crate::dataflow::operator::Either;
 use crate::dataflow::shape::Role;
@@ -151,6 +153,30 @@ impl<T: Data> Stream<T> {
                 ))
             }),
         )
+    }
+
+    /// Gives each record a later event time, such as that of its deadline. Watermarks stay as they
+    /// are, so the next window or sort holds the record until then. An earlier time has no effect.
+    ///
+    /// ```
+    /// # use standfast::{Config, IterSource, Job, Timestamp, Watermarks, block_on};
+    /// # let job = Job::new("example");
+    /// let due = job
+    ///     .source("loans", IterSource::new([(1, 30), (2, 20)]))
+    ///     .event_time(Watermarks::ordered(), |&(lent, _)| Timestamp::from_millis(lent))
+    ///     .postpone(|&(_, due)| Timestamp::from_millis(due))
+    ///     .key_by(|_| ())
+    ///     .sort_by_time("due", |_| ())
+    ///     .output("reminders");
+    /// # let _running = block_on(job.start(Config::new()))?;
+    /// assert_eq!(block_on(due.into_vec())?, [(2, 20), (1, 30)]);
+    /// # Ok::<(), standfast::Error>(())
+    /// ```
+    pub fn postpone(self, until: impl Fn(&T) -> Timestamp + Send + Sync + 'static) -> Self {
+        let until = Arc::new(until);
+        let step =
+            move |_: &str, next: AnyNext| AnyNext::new::<T>(Postpone(until.clone(), next.typed()));
+        self.step(Some("postpone"), Arc::new(step))
     }
 
     /// The records of both streams, in the order in which they arrive.

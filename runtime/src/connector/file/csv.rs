@@ -50,12 +50,16 @@ pub struct CsvSource<T> {
 impl<T: Data> CsvSource<T> {
     /// A source of the file at `path`.
     pub fn new(path: impl Into<PathBuf>) -> Self {
-        Self { text: Text::file(path.into()), nulls: Vec::new(), record: PhantomData }
+        Self::of(Text::file(path.into()))
     }
 
     /// A source of text that is part of the program. `name` stands for it in messages.
     pub fn embedded(name: &str, text: &'static str) -> Self {
-        Self { text: Text::embedded(name, text.as_bytes()), nulls: Vec::new(), record: PhantomData }
+        Self::of(Text::embedded(name, text.as_bytes()))
+    }
+
+    pub(super) fn of(text: Text) -> Self {
+        Self { text, nulls: Vec::new(), record: PhantomData }
     }
 
     /// Reads these values as empty ones, in every column. So an `Option` has them as `None`.
@@ -332,6 +336,6 @@ impl<T: Data> Source for CsvSource<T> {
                 break;
             }
         }
-        Ok(reader.lines.position)
+        Ok(reader.lines.reached(batch))
     }
 }

@@ -22,12 +22,16 @@ pub struct JsonLinesSource<T> {
 impl<T: Data> JsonLinesSource<T> {
     /// A source of the file at `path`.
     pub fn new(path: impl Into<PathBuf>) -> Self {
-        Self { text: Text::file(path.into()), record: PhantomData }
+        Self::of(Text::file(path.into()))
     }
 
     /// A source of text that is part of the program. `name` stands for it in messages.
     pub fn embedded(name: &str, text: &'static str) -> Self {
-        Self { text: Text::embedded(name, text.as_bytes()), record: PhantomData }
+        Self::of(Text::embedded(name, text.as_bytes()))
+    }
+
+    pub(super) fn of(text: Text) -> Self {
+        Self { text, record: PhantomData }
     }
 }
 
@@ -61,6 +65,6 @@ impl<T: Data> Source for JsonLinesSource<T> {
             batch.reject(lines.place(number), &text, cause);
             break;
         }
-        Ok(lines.position)
+        Ok(lines.reached(batch))
     }
 }

@@ -1,35 +1,36 @@
 //! Reading a text file line by line, from a position that also proves it is the same file.
 
-use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::handle::FileHandle;
+use super::compression::Compression;
+use super::folder::{Bytes, Disk, Folder, Stamp};
 use super::{blocking, io_failure};
-use crate::base::data::LARGEST_RECORD_BYTES;
+use crate::base::data::{Data, LARGEST_RECORD_BYTES};
 use crate::base::failure::Failure;
+use crate::dataflow::endpoint::Batch;
 
 const BLOCK_BYTES: u64 = 256 << 10;
 pub(super) const BOM: &[u8] = b"\xef\xbb\xbf";
 
-/// How much of a file has been read.
+/// How much of a file has been read. If it is compressed, that counts what comes out.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FilePosition {
     pub(super) offset: u64,
     /// How many lines lie before `offset`.
     pub(super) lines: u64,
     /// The CRC-32 of all before `offset`.
-    checksum: u32,
+    pub(super) checksum: u32,
 }
 
 #[derive(Clone, Debug)]
 enum Origin {
-    Path(PathBuf),
+    File(Arc<dyn Folder>, PathBuf),
     Embedded(&'static [u8]),
 }
 
@@ -38,12 +39,11 @@ enum Origin {
 pub(super) struct Text {
     origin: Origin,
     pub(super) name: Arc<str>,
-    /// Checking a position reads all before it, so that is done again only if the file changed.
-    checked: Arc<Mutex<Option<Stamp>>>,
+    checked: Checked,
 }
 
-/// A file's length, and when it was last written.
-type Stamp = (u64, SystemTime);
+/// Checking a position reads all before it, so that is done again only if the file changed.
+pub(super) type Checked = Arc<Mutex<Option<Stamp>>>;
 
 /// A copy may serve another job, whose position has yet to be checked.
 impl Clone for Text {
@@ -52,17 +52,14 @@ impl Clone for Text {
     }
 }
 
-trait Bytes: Read + Seek + Send {}
-
-impl<T: Read + Seek + Send> Bytes for T {}
-
 impl Text {
     pub(super) fn file(path: PathBuf) -> Self {
-        Self {
-            name: path.display().to_string().into(),
-            origin: Origin::Path(path),
-            checked: Arc::default(),
-        }
+        Self::within(Arc::new(Disk(PathBuf::new())), path, Checked::default())
+    }
+
+    pub(super) fn within(folder: Arc<dyn Folder>, file: PathBuf, checked: Checked) -> Self {
+        let name = folder.locate(&file).display().to_string().into();
+        Self { name, origin: Origin::File(folder, file), checked }
     }
 
     pub(super) fn embedded(name: &str, bytes: &'static [u8]) -> Self {
@@ -71,29 +68,29 @@ impl Text {
 
     pub(super) async fn open(&self, position: FilePosition) -> Result<Lines, Failure> {
         let text = Self { checked: self.checked.clone(), ..self.clone() };
-        let bytes = blocking(move || text.seek(position)).await?;
-        let name = self.name.clone();
-        Ok(Lines {
-            name,
-            bytes: Some(bytes),
-            buffer: Vec::new(),
-            start: 0,
-            at_end: false,
-            position,
-        })
+        blocking(move || text.seek(position)).await
     }
 
-    fn seek(&self, position: FilePosition) -> Result<Box<dyn Bytes>, Failure> {
+    fn seek(&self, position: FilePosition) -> Result<Lines, Failure> {
         let failure = io_failure(Path::new(&*self.name));
-        let (mut bytes, stamp): (Box<dyn Bytes>, _) = match &self.origin {
-            Origin::Path(path) => {
-                let file = File::open(path).map_err(&failure)?;
-                let stamp = file.metadata().and_then(|it| Ok((it.len(), it.modified()?)));
-                (Box::new(FileHandle::new(file, path).map_err(&failure)?), stamp.ok())
+        let (mut raw, length, stamp, compression): (Box<dyn Bytes>, _, _, _) = match &self.origin {
+            Origin::File(folder, file) => {
+                let (bytes, stamp) = folder.open(file).map_err(&failure)?;
+                (bytes, stamp.0, Some(stamp), Compression::of(file))
             }
-            Origin::Embedded(bytes) => (Box::new(io::Cursor::new(*bytes)), None),
+            Origin::Embedded(bytes) => {
+                (Box::new(io::Cursor::new(*bytes)), bytes.len() as u64, None, None)
+            }
         };
-        if position.offset > 0 && (stamp.is_none() || stamp != *self.checked.lock()) {
+        let is_checked = stamp.is_some() && stamp == *self.checked.lock() && compression.is_none();
+        let start = if is_checked { position.offset } else { 0 };
+        raw.seek(SeekFrom::Start(start)).map_err(&failure)?;
+        let taken = Arc::new(AtomicU64::new(start));
+        let mut bytes: Box<dyn Read + Send> = Box::new(Counted(raw, taken.clone()));
+        if let Some(compression) = compression {
+            bytes = compression.decode(bytes);
+        }
+        if position.offset > start {
             let mut checksum = Checksum(crc32fast::Hasher::new());
             let read = io::copy(&mut (&mut bytes).take(position.offset), &mut checksum);
             if (read.map_err(&failure)?, checksum.0.finalize())
@@ -108,8 +105,25 @@ impl Text {
             }
         }
         *self.checked.lock() = stamp;
-        bytes.seek(SeekFrom::Start(position.offset)).map_err(&failure)?;
-        Ok(bytes)
+        let (name, bytes) = (self.name.clone(), Some(bytes));
+        Ok(Lines {
+            name,
+            bytes,
+            taken,
+            length,
+            buffer: Vec::new(),
+            start: 0,
+            at_end: false,
+            position,
+        })
+    }
+}
+
+struct Counted(Box<dyn Bytes>, Arc<AtomicU64>);
+
+impl Read for Counted {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer).inspect(|&read| _ = self.1.fetch_add(read as u64, Relaxed))
     }
 }
 
@@ -129,7 +143,10 @@ impl io::Write for Checksum {
 /// An open text.
 pub struct Lines {
     name: Arc<str>,
-    bytes: Option<Box<dyn Bytes>>,
+    bytes: Option<Box<dyn Read + Send>>,
+    /// How many bytes of the file have been taken, and how many it has.
+    taken: Arc<AtomicU64>,
+    length: u64,
     buffer: Vec<u8>,
     /// Where in the buffer `position` is.
     start: usize,
@@ -154,6 +171,14 @@ impl Lines {
     /// "file:line", as people and editors expect it.
     pub(super) fn place(&self, line: u64) -> String {
         format!("{}:{line}", self.name)
+    }
+
+    /// Where it stands, which `batch` is told as its progress.
+    pub(super) fn reached<T: Data>(&self, batch: &mut Batch<T>) -> FilePosition {
+        let decoded = self.position.offset + (self.buffer.len() - self.start) as u64;
+        let used = self.position.offset as f64 / decoded.max(1) as f64;
+        batch.report_progress((self.taken.load(Relaxed) as f64 * used) as u64, self.length);
+        self.position
     }
 
     /// The next line. `find_end` gives the offset of the line break that ends it, in the bytes
@@ -196,7 +221,7 @@ impl Lines {
         }
         let head = &self.buffer[..self.buffer.len().min(4)];
         if head.starts_with(b"\xff\xfe") || head.starts_with(b"\xfe\xff") || head.contains(&0) {
-            let message = "this is not UTF-8 text (UTF-16, perhaps); save it as UTF-8";
+            let message = "this is not UTF-8 text (UTF-16, perhaps); save it as UTF-8, or if it is compressed end its name in .gz or .zst";
             return Err(Failure::fatal(message).context(self.place(1)));
         }
         if head.starts_with(BOM) {

@@ -1,24 +1,38 @@
 //! Files as sources and sinks.
 
+mod compression;
 mod csv;
 mod family;
+mod folder;
 mod follow;
-mod handle;
 mod header;
 mod json_lines;
 mod lines;
+mod listing;
+mod output;
+#[cfg(feature = "parquet")]
+mod parquet;
 mod rotation;
-mod sink;
+mod source;
 
 pub use self::csv::CsvSource;
 pub use self::follow::FollowedFile;
 pub use self::json_lines::JsonLinesSource;
-pub use self::sink::JsonLinesSink;
+pub use self::output::{FileSink, JsonLinesSink};
+pub use self::source::FileSource;
 use super::blocking;
 use crate::base::error::explain_io;
 use crate::base::failure::Failure;
 
-/// An I/O error on `path`. It is retried unless it says that the path itself is wrong.
+#[derive(Clone, Copy, Debug)]
+enum FileFormat {
+    JsonLines,
+    Csv,
+    #[cfg(feature = "parquet")]
+    Parquet,
+}
+
+/// An I/O error on `path`. It is retried unless it says that the path or the file itself is wrong.
 fn io_failure(path: &std::path::Path) -> impl Fn(std::io::Error) -> Failure + '_ {
     use std::io::ErrorKind::*;
     move |error| {
@@ -29,6 +43,8 @@ fn io_failure(path: &std::path::Path) -> impl Fn(std::io::Error) -> Failure + '_
                 | IsADirectory
                 | NotADirectory
                 | AlreadyExists
+                | InvalidData
+                | UnexpectedEof
                 | InvalidInput
                 | InvalidFilename
                 | ReadOnlyFilesystem

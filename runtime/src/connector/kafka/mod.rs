@@ -11,6 +11,7 @@ mod sink;
 mod source;
 mod subscription;
 mod token;
+mod updates;
 
 use std::fmt;
 

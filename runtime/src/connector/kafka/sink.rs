@@ -39,7 +39,7 @@ pub struct KafkaSink<T> {
     target: Target,
     format: Option<Arc<dyn Format<T>>>,
     key_of: Of<T, String>,
-    envelope_of: Of<T, KafkaEnvelope>,
+    envelope_of: Of<T, Result<KafkaEnvelope, String>>,
     gather: Duration,
     /// The latest primary of each task that has opened in this process. An earlier one is stopped
     /// here, before it can reopen and so have the broker fence its successor.
@@ -98,6 +98,13 @@ impl<T> KafkaSink<T> {
     pub fn envelope(
         self,
         envelope_of: impl Fn(&T) -> KafkaEnvelope + Send + Sync + 'static,
+    ) -> Self {
+        self.try_envelope(move |record| Ok(envelope_of(record)))
+    }
+
+    pub(super) fn try_envelope(
+        self,
+        envelope_of: impl Fn(&T) -> Result<KafkaEnvelope, String> + Send + Sync + 'static,
     ) -> Self {
         Self { envelope_of: Some(Arc::new(envelope_of)), ..self }
     }
@@ -158,7 +165,8 @@ impl<T> KafkaSink<T> {
         record: &T,
         encode: impl Fn(&T) -> Result<Vec<u8>, String>,
     ) -> Result<Vec<u8>, String> {
-        let envelope = self.envelope_of.as_ref().map(|of| of(record)).unwrap_or_default();
+        let envelope =
+            self.envelope_of.as_ref().map(|of| of(record)).transpose()?.unwrap_or_default();
         let KafkaEnvelope { topic, partition, timestamp, key, headers, is_tombstone } = envelope;
         let key = key.or_else(|| self.key_of.as_ref().map(|of| of(record).into_bytes()));
         let (value, timestamp) = (

@@ -8,6 +8,7 @@ mod connecting;
 mod publishing;
 mod session;
 mod statement;
+mod updates;
 
 use std::fmt;
 use std::time::Duration;
@@ -16,6 +17,7 @@ use tokio_postgres::config::SslMode;
 
 use self::session::{Session, judge};
 use self::statement::{Target, quote, quoted};
+pub use self::updates::PostgresUpdates;
 use super::{blocking, json, without};
 use crate::base::config::Tls;
 use crate::base::data::Data;

@@ -9,6 +9,9 @@ use serde_json::value::RawValue;
 /// With more sets of fields than this, rows are written by several statements.
 const MOST_GROUPS: usize = 256;
 
+/// What stands before a row that is to be deleted. That has only the fields of the key.
+pub(super) const DELETE: &str = "delete ";
+
 /// A record's fields, with their values as they were written.
 type Fields<'a> = BTreeMap<String, &'a RawValue>;
 
@@ -49,13 +52,15 @@ impl Target {
         parameters: &mut Vec<String>,
     ) -> Result<String, String> {
         let merged = self.merge(rows)?;
-        let mut groups = BTreeMap::<Vec<_>, Vec<_>>::new();
-        merged.iter().for_each(|row| groups.entry(row.keys().collect()).or_default().push(row));
+        let mut groups = BTreeMap::<(bool, Vec<_>), Vec<_>>::new();
+        for (is_delete, row) in &merged {
+            groups.entry((*is_delete, row.keys().collect())).or_default().push(row);
+        }
         if groups.len() > MOST_GROUPS {
             return Err("the rows have too many sets of fields".to_owned());
         }
         let (table, mut sql) = (quote(&self.table), format!("WITH standfast_gate AS ({gate})"));
-        for (fields, rows) in &groups {
+        for ((is_delete, fields), rows) in &groups {
             let typed = fields.iter().map(|&name| match self.columns.get(name) {
                 Some(column) => Ok(format!("{} {}", quote(name), column.kind)),
                 None => Err(format!("column \"{name}\" of relation {table} does not exist")),
@@ -63,11 +68,18 @@ impl Target {
             let typed = typed.collect::<Result<Vec<_>, _>>()?.join(", ");
             parameters.push(self.json(rows, fields).map_err(|error| error.to_string())?);
             let (number, names) = (parameters.len(), quoted(fields.iter().copied(), |name| name));
-            sql += &format!(
-                ", standfast_{number} AS (INSERT INTO {table} ({names}) SELECT * \
-                 FROM json_to_recordset(${number}::json) AS standfast_rows ({typed}) \
+            let given = format!(
+                "FROM json_to_recordset(${number}::json) AS standfast_rows ({typed}) \
                  WHERE EXISTS (SELECT FROM standfast_gate)"
             );
+            if *is_delete {
+                sql += &format!(
+                    ", standfast_{number} AS (DELETE FROM {table} WHERE ({names}) IN (SELECT * {given}))"
+                );
+                continue;
+            }
+            sql +=
+                &format!(", standfast_{number} AS (INSERT INTO {table} ({names}) SELECT * {given}");
             if !self.key.is_empty() {
                 let changes =
                     quoted(fields.iter().copied(), |name| format!("{name} = EXCLUDED.{name}"));
@@ -81,10 +93,13 @@ impl Target {
         Ok(sql + " SELECT FROM standfast_gate")
     }
 
-    /// One statement may change a row only once, so the upserts of a key are made one.
-    fn merge<'a>(&self, rows: &'a [String]) -> Result<Vec<Fields<'a>>, String> {
-        let (mut merged, mut places) = (Vec::<Fields<'_>>::new(), BTreeMap::new());
+    /// One statement may change a row only once, so the changes of a key are made one. Each comes
+    /// with whether it is a delete.
+    fn merge<'a>(&self, rows: &'a [String]) -> Result<Vec<(bool, Fields<'a>)>, String> {
+        let (mut merged, mut places) = (Vec::<(bool, Fields<'_>)>::new(), BTreeMap::new());
         for row in rows {
+            let (is_delete, row) =
+                row.strip_prefix(DELETE).map_or((false, &**row), |key| (true, key));
             let fields: Fields<'_> = serde_json::from_str(row).map_err(|it| it.to_string())?;
             // A null equals no other, and a default such as a serial number differs for each row.
             let value =
@@ -94,8 +109,9 @@ impl Target {
                 _ => merged.len(),
             };
             match merged.get_mut(place) {
-                Some(earlier) => earlier.extend(fields),
-                None => merged.push(fields),
+                Some((false, earlier)) if !is_delete => earlier.extend(fields),
+                Some(earlier) => *earlier = (is_delete, fields),
+                None => merged.push((is_delete, fields)),
             }
         }
         Ok(merged)

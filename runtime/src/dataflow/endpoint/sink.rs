@@ -125,6 +125,13 @@ pub trait Sink<T>: Send + Sync + 'static {
         Duration::ZERO
     }
 
+    /// How long a batch is to stay open, through any checkpoints, which then store its records. It
+    /// ends sooner if the job does, or if its records reach a quarter of `limits.outbox_bytes`. With
+    /// `None`, the default, every checkpoint ends one.
+    fn batch_time(&self) -> Option<Duration> {
+        None
+    }
+
     /// The best that a job with this sink can promise.
     fn guarantee(&self) -> Guarantee {
         Guarantee::ExactlyOnce

@@ -20,7 +20,7 @@ use crate::base::event::DeadLetter;
 use crate::base::failure::Failure;
 use crate::dataflow::flow::{Chunk, Mark, Outlet, StepCommand};
 use crate::dataflow::logic::{
-    Answer, Consumed, IoContext, KeepRecord, Logic, LogicStatus, RewriteMark, Setup, Turn,
+    Answer, Consumed, IoContext, KeepRecord, Logic, LogicStatus, RewriteMark, Setup, Sift, Turn,
     predecessors,
 };
 use crate::dataflow::signature::Signature;
@@ -70,6 +70,7 @@ impl Outlet for Staging {
 
 pub(crate) struct SinkLogic<S: Sink<T>, T> {
     sink: Arc<S>,
+    sift: Sift,
     name: String,
     store: u64,
     job: u64,
@@ -97,6 +98,7 @@ impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
         let config = setup.config;
         Self {
             sink,
+            sift: setup.sift,
             name: setup.name.to_owned(),
             store: setup.job,
             job: job_of_sink(setup.job, setup.name),
@@ -241,9 +243,12 @@ impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
         if (has_all && (io.cutting || io.ended)) || is_large {
             return Some(io.now);
         }
-        let gather =
-            if self.commit == Commit::Replicated { self.sink.gather() } else { Duration::MAX };
-        (gather < Duration::MAX).then(|| batch.since + gather)
+        let gather = (self.commit == Commit::Replicated).then(|| self.sink.gather());
+        self.sink
+            .batch_time()
+            .or(gather)
+            .filter(|&time| time < Duration::MAX)
+            .map(|time| batch.since + time)
     }
 
     fn prepare(&mut self, io: &mut IoContext<'_>) {
@@ -399,6 +404,6 @@ impl<S: Sink<T>, T: Data> Logic for SinkLogic<S, T> {
     }
 
     fn sift(&self, chunk: &Chunk, keep: KeepRecord<'_>, mark: RewriteMark<'_>) -> Result<Chunk> {
-        chunk.sift::<T>(|_| keep(None), mark)
+        (self.sift)(chunk, keep, mark)
     }
 }

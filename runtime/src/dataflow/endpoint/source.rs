@@ -109,6 +109,7 @@ pub struct Batch<T> {
     pub(crate) ended: bool,
     pub(crate) wants_checkpoint: bool,
     pub(crate) lag: Option<u64>,
+    pub(crate) progress: Option<f64>,
     most_bytes: usize,
     most_records: usize,
 }
@@ -126,6 +127,7 @@ impl<T: Data> Batch<T> {
             ended: false,
             wants_checkpoint: false,
             lag: None,
+            progress: None,
             most_bytes,
             most_records: usize::MAX,
         }
@@ -179,6 +181,12 @@ impl<T: Data> Batch<T> {
     /// Says how many records this task has yet to read, for monitoring.
     pub fn report_lag(&mut self, records: u64) {
         self.lag = Some(records);
+    }
+
+    /// Says that this task has read `done` of `total`, in any unit. It is for
+    /// [`Snapshot::progress`](crate::Snapshot::progress).
+    pub fn report_progress(&mut self, done: u64, total: u64) {
+        self.progress = Some(if done < total { done as f64 / total as f64 } else { 1.0 });
     }
 
     /// Whether it is time to return. Adding more is allowed, but weakens the byte budget.

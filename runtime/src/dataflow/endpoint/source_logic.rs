@@ -53,6 +53,7 @@ pub(crate) struct SourceLogic<S: Source> {
     undurable: VecDeque<(EntryIndex, CheckpointId, S::Position)>,
     wants_checkpoint: bool,
     lag: Option<u64>,
+    progress: Option<f64>,
 }
 
 impl<S: Source> SourceLogic<S> {
@@ -75,6 +76,7 @@ impl<S: Source> SourceLogic<S> {
             undurable: VecDeque::new(),
             wants_checkpoint: false,
             lag: None,
+            progress: None,
         }
     }
 
@@ -113,6 +115,7 @@ impl<S: Source> SourceLogic<S> {
             self.quiet_since = None;
         }
         (self.wants_checkpoint, self.lag) = (batch.wants_checkpoint, batch.lag.or(self.lag));
+        self.progress = batch.progress.or(self.progress);
         self.last_count = batch.columns.records().len();
         io.counters.records_in += self.last_count as u64;
         let named = |letter| DeadLetter { operator: self.name.clone(), ..letter };
@@ -219,6 +222,10 @@ impl<S: Source> Logic for SourceLogic<S> {
 
     fn lag(&self) -> Option<u64> {
         self.lag
+    }
+
+    fn progress(&self) -> Option<f64> {
+        if self.is(|place| place.ended) { Some(1.0) } else { self.progress }
     }
 
     fn answer(&mut self, answer: Answer) {

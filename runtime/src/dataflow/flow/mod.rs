@@ -25,7 +25,7 @@ pub(crate) use self::event_time::Seen;
 pub use self::event_time::Watermarks;
 pub(crate) use self::flat_map::FlatMap;
 pub(crate) use self::route::{ByKey, InTurn, Route, Routed};
-pub(crate) use self::steps::{FilterMap, Tee, Timeless};
+pub(crate) use self::steps::{FilterMap, Postpone, Tee, Timeless};
 use crate::base::codec;
 use crate::base::data::Data;
 use crate::base::error::{Error, Result};

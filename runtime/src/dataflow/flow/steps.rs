@@ -36,6 +36,22 @@ impl<U, F: Send + Sync, N: Outlet + ?Sized> Outlet for FilterMap<F, N, U> {
     }
 }
 
+/// Moves each record's time on to what a function says, if that is later.
+pub(crate) struct Postpone<F, T>(pub(crate) Arc<F>, pub(crate) Next<T>);
+
+impl<T, F: Fn(&T) -> Timestamp + Send + Sync> Emit<T> for Postpone<F, T> {
+    fn emit(&mut self, record: T, time: Timestamp, flow: &mut Flow) {
+        let time = time.max((self.0)(&record));
+        self.1.emit(record, time, flow);
+    }
+}
+
+impl<F: Send + Sync, T> Outlet for Postpone<F, T> {
+    fn apply(&mut self, command: &mut StepCommand<'_>) {
+        self.1.apply(command);
+    }
+}
+
 /// Gives each record to any number of consumers.
 pub(crate) struct Tee<T>(pub(crate) Vec<Next<T>>);
 

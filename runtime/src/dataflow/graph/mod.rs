@@ -2,6 +2,7 @@
 
 mod plan;
 mod vertex;
+mod waiting;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use standfast_replication::{JobRecord, ReplicaId, Seat, TaskId};
 
+use super::waiting::may_block;
 use super::{Asked, Graph, Vertex, VertexId, VertexKind};
 use crate::base::config::{Commit, Config, Mode, Overrides, variable_form};
 use crate::base::data::Part;
@@ -12,7 +13,7 @@ use crate::base::error::{Error, ErrorKind, Result, excerpt, fail, suggest};
 use crate::base::event::{DeadLetter, TaskName};
 use crate::dataflow::endpoint::{Guarantee, JobGuarantee};
 use crate::dataflow::flow::{AnyNext, Next, Tee, Timeless};
-use crate::dataflow::logic::{Logic, Setup};
+use crate::dataflow::logic::{Awaited, Logic, Setup};
 use crate::dataflow::shape::{ChannelEnd, Layout, OperatorShape, Role, Routing, Shape, TaskLayout};
 
 const LONGEST_NAME_BYTES: usize = 200;
@@ -249,6 +250,20 @@ impl Plan {
         &self.graph.vertices[self.heads[self.task(task).operator].0]
     }
 
+    pub(crate) fn awaited(&self, task: TaskId) -> Awaited {
+        let (TaskLayout { inputs, operator, .. }, head) = (self.task(task), self.head(task));
+        if head.awaited == 0 {
+            return Awaited::default();
+        }
+        let first = inputs.partition_point(|it| it.edge < head.inputs.len() - head.awaited);
+        let awaited: Vec<_> =
+            self.heads.iter().map(|it| self.graph.vertices[it.0].awaited).collect();
+        Awaited {
+            channels: first..inputs.len(),
+            may_block: may_block(&self.shape, &awaited, *operator),
+        }
+    }
+
     /// The operator that dead letters go to.
     fn collector(&self) -> Option<usize> {
         self.heads.iter().position(|&head| Some(head) == self.graph.letters)
@@ -342,6 +357,8 @@ impl Plan {
             outputs: layout.outputs.len(),
             loses_letters: self.graph.letters.is_some() && self.operator(task).signature.is_none(),
             job,
+            awaited: self.awaited(task),
+            sift: vertex.wire.sift,
         };
         let next = self.consumers_of(head, layout);
         let logic = match &vertex.kind {

@@ -12,7 +12,7 @@ use crate::dataflow::endpoint::{
     Guarantee, PushedLogic, ReaderLogic, Sink, SinkLogic, Source, SourceLogic,
 };
 use crate::dataflow::flow::{AnyNext, ByKey, Chunk, Edge, InTurn, Route, Routed, Tee};
-use crate::dataflow::logic::{Logic, Relay, Setup};
+use crate::dataflow::logic::{Logic, Relay, Setup, Sift};
 use crate::dataflow::shape::{Role, Routing};
 use crate::dataflow::signature::Signature;
 
@@ -26,6 +26,7 @@ pub(crate) struct Wire {
     pub(super) edge: fn(Range<usize>) -> AnyNext,
     /// Checks that stored records fit the type. Returns whether they still go to this task.
     pub(crate) check: fn(&Chunk, Leeway<'_>, Part) -> Result<bool>,
+    pub(super) sift: Sift,
     /// For a source, this is the type that it gives.
     pub(crate) record: (TypeId, &'static str),
 }
@@ -50,7 +51,8 @@ impl Wire {
             chunk.check_fit::<T>(leeway)?;
             Ok(groups.all(|group| part.groups().contains(&group)))
         };
-        Self { routing, edge, check, record: (TypeId::of::<T>(), type_name::<T>()) }
+        let sift: Sift = |chunk, keep, mark| chunk.sift::<T>(|record| keep(R::group(record)), mark);
+        Self { routing, edge, check, sift, record: (TypeId::of::<T>(), type_name::<T>()) }
     }
 }
 
@@ -93,6 +95,10 @@ pub(crate) struct Vertex {
     /// For a source: whether it can run as several tasks.
     pub(crate) parallel: bool,
     pub(crate) idle_after: Option<Duration>,
+    /// How many of its inputs, the last ones, bring a table that it waits for.
+    pub(crate) awaited: usize,
+    /// For a sink: whether a checkpoint leaves its batch open.
+    pub(crate) spans_checkpoints: bool,
     pub(crate) asked: Option<Asked>,
     pub(crate) guarantee: Guarantee,
     pub(crate) signature: Signature,
@@ -119,6 +125,8 @@ impl Vertex {
             discarded: false,
             parallel: false,
             idle_after: None,
+            awaited: 0,
+            spans_checkpoints: false,
             asked: None,
             guarantee: Guarantee::ExactlyOnce,
             signature: Signature::opaque(),
@@ -156,17 +164,14 @@ impl Vertex {
     }
 
     pub(crate) fn sink<T: Data, S: Sink<T>>(name: &str, inputs: &[VertexId], sink: S) -> Self {
-        let (guarantee, sink) = (sink.guarantee(), Arc::new(sink));
+        let (guarantee, spans_checkpoints) = (sink.guarantee(), sink.batch_time().is_some());
+        let sink = Arc::new(sink);
         let logic: MakeLogic =
             Arc::new(move |setup, _| Box::new(SinkLogic::new(sink.clone(), setup)));
-        let vertex = Self::new::<()>(
-            name,
-            VertexKind::Head(Role::Sink, logic),
-            inputs,
-            Wire::forward::<T>(),
-        );
+        let (kind, wire) = (VertexKind::Head(Role::Sink, logic), Wire::forward::<T>());
         let signature = Signature::default().with::<T>().with::<S::Token>();
-        Self { guarantee, signature, discarded: true, ..vertex }
+        let vertex = Self::new::<()>(name, kind, inputs, wire);
+        Self { guarantee, spans_checkpoints, signature, discarded: true, ..vertex }
     }
 
     pub(crate) fn role(&self) -> Option<Role> {

@@ -26,16 +26,32 @@ pub(crate) struct EventClock {
     /// After a restore: how far each key group had come under its old owner. A record that was
     /// late there must stay late here. Empty once the watermark has passed them all.
     floors: Vec<Timestamp>,
+    /// The task's logic holds its time back to this. It follows from the logic's state.
+    #[serde(skip)]
+    ceiling: Option<Timestamp>,
 }
 
 impl EventClock {
     pub(crate) fn new(inputs: usize, groups: Range<usize>) -> Self {
         let inputs = vec![START; inputs];
-        Self { inputs, merged: START, forwarded: START, groups, floors: Vec::new() }
+        Self { inputs, merged: START, forwarded: START, groups, floors: Vec::new(), ceiling: None }
     }
 
     pub(crate) fn watermark(&self) -> Timestamp {
-        self.merged.watermark
+        self.capped(self.merged.watermark)
+    }
+
+    #[inline]
+    fn capped(&self, time: Timestamp) -> Timestamp {
+        self.ceiling.map_or(time, |ceiling| ceiling.min(time))
+    }
+
+    pub(crate) fn set_ceiling(&mut self, ceiling: Option<Timestamp>) {
+        self.ceiling = ceiling;
+    }
+
+    pub(crate) fn have_ended(&self, channels: Range<usize>) -> bool {
+        self.inputs[channels].iter().all(|input| input.ended)
     }
 
     /// The watermark, unless it is at either end of time.
@@ -46,15 +62,21 @@ impl EventClock {
     /// The watermark for a key group, which is worked out only if it matters.
     #[inline]
     pub(crate) fn watermark_of(&self, group: impl FnOnce() -> usize) -> Timestamp {
+        self.capped(self.reached_by(group))
+    }
+
+    /// The same, as it would be without a ceiling.
+    #[inline]
+    pub(crate) fn reached_by(&self, group: impl FnOnce() -> usize) -> Timestamp {
         if self.floors.is_empty() {
-            return self.watermark();
+            return self.merged.watermark;
         }
         let floor = self.floors.get(group().wrapping_sub(self.groups.start));
-        floor.map_or(self.watermark(), |&floor| floor.max(self.watermark()))
+        floor.map_or(self.merged.watermark, |&floor| floor.max(self.merged.watermark))
     }
 
     pub(crate) fn furthest_floor(&self) -> Option<Timestamp> {
-        self.floors.iter().copied().max()
+        self.floors.iter().map(|&floor| self.capped(floor)).max()
     }
 
     /// The input that holds the watermark back, and whether another is ahead of it.
@@ -117,13 +139,21 @@ impl EventClock {
         }
     }
 
+    /// What downstream may know.
+    fn outward(&self) -> Progress {
+        match self.ceiling {
+            Some(_) => Progress { watermark: self.watermark(), ..START },
+            None => self.merged,
+        }
+    }
+
     pub(crate) fn has_news(&self) -> bool {
-        self.merged != self.forwarded
+        self.outward() != self.forwarded
     }
 
     /// The next mark that downstream has yet to hear.
     pub(crate) fn take_news(&mut self) -> Option<Mark> {
-        let (merged, forwarded) = (self.merged, &mut self.forwarded);
+        let (merged, forwarded) = (self.outward(), &mut self.forwarded);
         if merged == *forwarded {
             None
         } else if merged.ended {

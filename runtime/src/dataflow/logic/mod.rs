@@ -4,6 +4,7 @@ mod callers;
 mod clock;
 
 use std::any::Any;
+use std::ops::Range;
 use std::time::Duration;
 
 use futures::future::BoxFuture;
@@ -40,6 +41,17 @@ pub(crate) struct Setup<'a> {
     /// Whether it runs in a shape of stored format 1, where a sink has no way to `dead_letters`.
     pub(crate) loses_letters: bool,
     pub(crate) job: u64,
+    pub(crate) awaited: Awaited,
+    pub(crate) sift: Sift,
+}
+
+/// The table that a task waits for, if any.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Awaited {
+    /// The input channels that bring it. They are the last.
+    pub(crate) channels: Range<usize>,
+    /// Whether leaving the other channels alone until then can hold up no table that it waits for.
+    pub(crate) may_block: bool,
 }
 
 /// A task's share of the job's record counts.
@@ -235,6 +247,9 @@ pub(crate) struct LogicStatus {
 pub(crate) type KeepRecord<'a> = &'a dyn Fn(Option<usize>) -> bool;
 pub(crate) type RewriteMark<'a> = &'a mut dyn FnMut(Mark) -> Vec<Mark>;
 
+/// [`Logic::sift`], as the routing of a task's input has it.
+pub(crate) type Sift = fn(&Chunk, KeepRecord<'_>, RewriteMark<'_>) -> Result<Chunk>;
+
 /// All of a logic's replicated state is in its tables.
 pub(crate) trait Logic: Any + Send {
     fn table(&mut self, _index: usize) -> Option<&mut dyn AnyTable> {
@@ -245,6 +260,16 @@ pub(crate) trait Logic: Any + Send {
 
     fn accepts_input(&self) -> bool {
         true
+    }
+
+    /// While its table is loading: the channels that it takes input from.
+    fn loading(&self) -> Option<Range<usize>> {
+        None
+    }
+
+    /// The watermark that the task may not pass for now. Logic that changes it asks for a pause.
+    fn ceiling(&self) -> Option<Timestamp> {
+        None
     }
 
     /// Takes at least one element from the front of `chunk`.
@@ -278,6 +303,11 @@ pub(crate) trait Logic: Any + Send {
 
     /// How many records a source has yet to read, if it has said so.
     fn lag(&self) -> Option<u64> {
+        None
+    }
+
+    /// How much of its input a source has read, from 0 to 1, if it has said so.
+    fn progress(&self) -> Option<f64> {
         None
     }
 

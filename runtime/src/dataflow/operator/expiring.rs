@@ -25,7 +25,12 @@ pub(super) fn extend_life<O: Operator>(expiry: Expiry, cx: &mut Context<'_, O>) 
     }
 }
 
-pub(super) fn expire<O: Operator>(timer: Timer, expiry: Option<Expiry>, cx: &mut Context<'_, O>) {
+pub(super) fn expire<O: Operator>(
+    operator: &O,
+    timer: Timer,
+    expiry: Option<Expiry>,
+    cx: &mut Context<'_, O>,
+) {
     let key = cx.key();
     match (cx.tables().expiries.get(key).copied(), expiry) {
         (Some(UNKNOWN), Some(expiry)) => {
@@ -37,6 +42,7 @@ pub(super) fn expire<O: Operator>(timer: Timer, expiry: Option<Expiry>, cx: &mut
             return cx.set_timer_for(Owner::Expiry, expiry.timer(until));
         }
         (_, Some(_)) => {
+            operator.on_expiry(cx);
             cx.state().discard();
             cx.tables().collections.iter_mut().for_each(|collection| collection.clear(key));
         }

@@ -101,6 +101,20 @@ impl<O: Operator, W: Wired<O::Key, O::In>> OperatorLogic<O, W> {
         Self { operator, expiry, tables, next, waiting: false, wired: PhantomData }
     }
 
+    /// Handles one element of input, whose row may be in the slot `guess`.
+    #[inline(always)]
+    pub(super) fn take(&mut self, wired: &W, guess: Slot, time: Timestamp, turn: &mut Turn<'_>) {
+        let Self { operator, expiry, tables, next, .. } = self;
+        let Some((key, record)) = wired.unpack(&mut tables.shared) else { return };
+        Context::run((key, guess, time), tables, next, turn, |cx| {
+            if let Some(expiry) = *expiry {
+                expiring::extend_life(expiry, cx);
+            }
+            operator.process(record, cx);
+        });
+        turn.flow.pause |= operator.availability().is_some_and(|it| !it.is_available());
+    }
+
     /// Runs `body` for `key` as if for a record. If it panics, all that it did is taken back.
     pub(super) fn attempt<R>(
         &mut self,
@@ -203,21 +217,13 @@ impl<O: Operator, W: Wired<O::Key, O::In>> Logic for OperatorLogic<O, W> {
     }
 
     fn consume(&mut self, chunk: &Chunk, limit: usize, turn: &mut Turn<'_>) -> Result<Consumed> {
-        let Self { operator, expiry, tables, next, .. } = self;
-        tables.timers.searched = None;
+        self.tables.timers.searched = None;
         let records = chunk.stretch::<W>()?.front().0;
         let mut ahead =
-            Lookahead::new(&records[..records.len().min(limit)], W::key, &tables.values);
+            Lookahead::new(&records[..records.len().min(limit)], W::key, &self.tables.values);
         turn.each(chunk, limit, |wired: &W, time, turn| {
-            let guess = ahead.guess(&tables.values);
-            let Some((key, record)) = wired.unpack(&mut tables.shared) else { return };
-            Context::run((key, guess, time), tables, next, turn, |cx| {
-                if let Some(expiry) = *expiry {
-                    expiring::extend_life(expiry, cx);
-                }
-                operator.process(record, cx);
-            });
-            turn.flow.pause |= operator.availability().is_some_and(|it| !it.is_available());
+            let guess = ahead.guess(&self.tables.values);
+            self.take(wired, guess, time, turn);
         })
     }
 
@@ -234,7 +240,7 @@ impl<O: Operator, W: Wired<O::Key, O::In>> Logic for OperatorLogic<O, W> {
         Context::run((&key, Slot::default(), time), &mut self.tables, &mut self.next, turn, |cx| {
             match owner {
                 Owner::Operator => self.operator.on_timer(timer, cx),
-                Owner::Expiry => expiring::expire(timer, self.expiry, cx),
+                Owner::Expiry => expiring::expire(&*self.operator, timer, self.expiry, cx),
             }
         });
     }

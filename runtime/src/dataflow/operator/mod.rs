@@ -1,30 +1,25 @@
-//! Operators: the trait that users implement, and those that are built in.
+//! Operators: the traits that users implement, and the logic that calls them.
 
 mod async_call;
 mod async_logic;
 mod context;
 mod expiring;
-mod join;
 mod logic;
 mod reading;
 mod request_keys;
 mod service_logic;
-mod simple;
 mod timers;
-mod window;
+mod waiting_logic;
 
 use serde::{Deserialize, Serialize};
 
 pub use self::async_call::{AsyncCall, AsyncOptions};
 pub(crate) use self::async_logic::{AsyncLogic, Function};
 pub use self::context::Context;
-pub(crate) use self::join::{IntervalJoin, WindowJoin};
 pub(crate) use self::logic::{Broadcast, OperatorLogic, STATE_TABLE, Wired};
 pub(crate) use self::service_logic::ServiceLogic;
-pub(crate) use self::simple::{Answering, Deduplicate, StatefulMap};
 pub use self::timers::{Expiry, Timer};
-pub(crate) use self::window::{Aggregate, Pane, Sessions, panes};
-pub use self::window::{Window, Windowed};
+pub(crate) use self::waiting_logic::{WaitingLogic, Waits};
 use crate::base::data::{Data, Key, Part};
 use crate::base::sync::Availability;
 use crate::dataflow::state::Declare;
@@ -78,6 +73,12 @@ pub trait Operator: Sized + Send + Sync + 'static {
     /// Handles a timer that the current key set.
     fn on_timer(&self, timer: Timer, cx: &mut Context<'_, Self>) {
         let _ = (timer, cx);
+    }
+
+    /// Is called just before the current key loses its state to
+    /// [`Keyed::expire`](crate::Keyed::expire). Its timers stay set, unless this cancels them.
+    fn on_expiry(&self, cx: &mut Context<'_, Self>) {
+        let _ = cx;
     }
 
     /// Lists the maps and lists that it keeps for each key, besides its state.

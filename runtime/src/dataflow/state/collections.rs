@@ -239,6 +239,13 @@ impl<'a, K: Key, I: Key, V: Data> MapView<'a, K, I, V> {
     }
 }
 
+impl<K: Key, I: Key> MapView<'_, K, I, ()> {
+    /// Adds `item` to a set, and returns whether it is new. If not, nothing is written.
+    pub(crate) fn add(&mut self, item: I) -> bool {
+        self.get(&item).is_none() && self.insert(item, ()).is_none()
+    }
+}
+
 impl<K: Key, I: Key + fmt::Debug, V: Data + fmt::Debug> fmt::Debug for MapView<'_, K, I, V> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_map().entries(self.iter()).finish()

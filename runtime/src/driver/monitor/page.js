@@ -63,7 +63,7 @@ function moment(at) {
 }
 
 /** @type {Record<string, string>} */
-const WAITS = { Standby: "its standby", Checkpoint: "a checkpoint", Outside: "the outside world" };
+const WAITS = { Standby: "its standby", Checkpoint: "a checkpoint", Outside: "the outside world", Table: "its table" };
 
 /** @type {(task: Task) => HTMLElement} */
 function taskRow(task) {

@@ -11,6 +11,7 @@ use super::State;
 use crate::base::config::Mode;
 use crate::base::event::{Checkpoint, Event, Report, TaskName};
 use crate::base::time::Timestamp;
+use crate::dataflow::shape::Role;
 use crate::engine::replica::{Blocker, Vitals};
 
 /// What a job is doing. See [`Handle::snapshot`](crate::Handle::snapshot).
@@ -31,6 +32,8 @@ pub struct Snapshot {
     pub health: Health,
     /// The job's counts.
     pub report: Report,
+    /// If every source knows how much of its input it has read: the least such share, from 0 to 1.
+    pub progress: Option<f64>,
     /// Every task, sources first.
     pub tasks: Vec<TaskSnapshot>,
     /// The latest checkpoint since this start.
@@ -101,6 +104,8 @@ pub struct TaskSnapshot {
     pub state_rows: u64,
     /// For a source that knows, such as Kafka: how many records it had yet to read at its last read.
     pub source_lag: Option<u64>,
+    /// For a source that knows, such as a file: the share of its input that it has read, from 0 to 1.
+    pub progress: Option<f64>,
     /// The size of its state in the latest checkpoint.
     pub state_bytes: u64,
 }
@@ -117,6 +122,8 @@ pub enum Wait {
     Checkpoint,
     /// Its destination is slow, its calls are all under way, or its operator is unavailable.
     Outside,
+    /// Its table has yet to load, which ends when that input does.
+    Table,
 }
 
 impl fmt::Display for Wait {
@@ -126,6 +133,9 @@ impl fmt::Display for Wait {
             Self::Standby => f.write_str("its standby or journal"),
             Self::Checkpoint => f.write_str("a checkpoint"),
             Self::Outside => f.write_str("the world outside the job"),
+            Self::Table => {
+                f.write_str("the end of its table (one without an end must be `changing`)")
+            }
         }
     }
 }
@@ -138,6 +148,9 @@ impl State {
             self.checkpoints.iter().chain(&self.incidents).cloned().collect();
         timeline.sort_by_key(|(time, _)| *time);
         let (kept_up, all) = self.kept_up;
+        let is_source = |&task: &usize| self.plan.operator(TaskId(task)).role == Role::Source;
+        let shares: Option<Vec<_>> =
+            (0..tasks.len()).filter(is_source).map(|it| tasks[it].progress).collect();
         Snapshot {
             job: self.plan.graph.name.clone(),
             time: Timestamp::of(self.now),
@@ -145,6 +158,7 @@ impl State {
             supervisor: self.nodes.as_ref().and_then(|it| it.supervisor).map(|it| self.host(it)),
             health: self.health(&tasks, vitals),
             report,
+            progress: shares.and_then(|shares| shares.into_iter().reduce(f64::min)),
             tasks,
             checkpoint: self.checkpoint.0.clone(),
             checkpoint_age: self.now - self.checkpoint.1,
@@ -173,6 +187,7 @@ impl State {
             Blocker::Followers => Wait::Standby,
             Blocker::Checkpoint => Wait::Checkpoint,
             Blocker::Outside => Wait::Outside,
+            Blocker::Table => Wait::Table,
         };
         TaskSnapshot {
             name: plan.name(task),
@@ -198,6 +213,7 @@ impl State {
             dead_letters: vitals.counters.dead_letters,
             state_rows: vitals.state_rows,
             source_lag: vitals.source_lag,
+            progress: vitals.progress,
             state_bytes: record.chain.base_bytes + record.chain.added_bytes,
         }
     }

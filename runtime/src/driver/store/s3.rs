@@ -2,27 +2,21 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, stream};
-use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
+use object_store::aws::{AmazonS3, AmazonS3Builder};
 use object_store::path::Path;
-use object_store::{ObjectStore, ObjectStoreExt, PutMode, RetryConfig};
-use tokio::runtime::{Builder, Runtime};
+use object_store::{ObjectStore, ObjectStoreExt};
 use tokio::sync::OnceCell;
 
-use crate::base::error::{Error, ErrorKind, Result};
-use crate::base::failure::Failure;
+use crate::base::error::Result;
+use crate::base::s3::{S3, create_if_absent};
 use crate::engine::store::{Store, StoreFuture, folder_of, matching};
 
 pub(super) struct Bucket {
-    client: Arc<AmazonS3>,
-    root: Path,
-    url: String,
+    s3: S3,
     /// Set once the server has shown that it honours create-if-absent.
     fences: OnceCell<()>,
-    /// Transfers run here, where they delay no heartbeat. It is taken only by `drop`.
-    runtime: Option<Runtime>,
 }
 
 impl Bucket {
@@ -32,43 +26,8 @@ impl Bucket {
     }
 
     fn open_with(builder: AmazonS3Builder, location: &str) -> Result<Self> {
-        let url = format!("s3://{}", location.trim_end_matches('/'));
-        let bad = |error: &dyn std::fmt::Display| {
-            Error::new(ErrorKind::Config, error).within(format_args!("cannot use {url} as a store"))
-        };
-        let (bucket, prefix) = location.split_once('/').unwrap_or((location, ""));
-        let is_plain = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
-        if bucket.is_empty() || !bucket.chars().all(is_plain) {
-            return Err(bad(&"it does not begin with a bucket's name"));
-        }
-        let root = Path::parse(prefix).map_err(|error| bad(&error))?;
-        // The job does the patient retrying, and tells the application of it.
-        let retry_timeout = Duration::from_secs(5);
-        let retry = RetryConfig { max_retries: 2, retry_timeout, ..RetryConfig::default() };
-        let builder = builder.with_bucket_name(bucket).with_retry(retry);
-        let endpoint = builder.get_config_value(&AmazonS3ConfigKey::Endpoint);
-        let builder = match endpoint.is_some_and(|url| url.starts_with("http://")) {
-            true => builder.with_allow_http(true),
-            false => builder,
-        };
-        let client = Arc::new(builder.build().map_err(|error| bad(&error))?);
-        let mut runtime = Builder::new_multi_thread();
-        let runtime = runtime.worker_threads(1).thread_name("standfast-s3").enable_all().build();
-        let runtime = Some(runtime.map_err(|error| Error::new(ErrorKind::System, error))?);
-        Ok(Self { client, root, url, fences: OnceCell::new(), runtime })
-    }
-
-    fn path(&self, name: &str) -> io::Result<Path> {
-        Path::parse(format!("{}/{name}", self.root)).map_err(io::Error::other)
-    }
-
-    async fn run<T: Send + 'static>(
-        &self,
-        transfer: impl Future<Output = object_store::Result<T>> + Send + 'static,
-    ) -> io::Result<T> {
-        let runtime = self.runtime.as_ref().ok_or(io::ErrorKind::NotConnected)?;
-        let outcome = runtime.spawn(transfer).await?;
-        outcome.map_err(|error| io::Error::other(Failure::from(error).to_string()))
+        let s3 = S3::open(builder, location).map_err(|error| error.within("the store"))?;
+        Ok(Self { s3, fences: OnceCell::new() })
     }
 
     async fn call<T: Send + 'static, F>(
@@ -79,20 +38,12 @@ impl Bucket {
     where
         F: Future<Output = object_store::Result<T>> + Send + 'static,
     {
-        self.run(call(self.client.clone(), self.path(name)?)).await
+        self.s3.run(call(self.s3.client.clone(), self.s3.path(name)?)).await
     }
 
     async fn create_if_absent(&self, name: &str, bytes: Vec<u8>) -> io::Result<bool> {
-        let create = async |client: Arc<AmazonS3>, path| match client
-            .put_opts(&path, bytes.into(), PutMode::Create.into())
-            .await
-        {
-            // Writes that overlap can give this answer too, when there is no object yet.
-            Err(object_store::Error::AlreadyExists { .. }) => {
-                client.head(&path).await.map(|_| false)
-            }
-            outcome => outcome.map(|_| true),
-        };
+        let create =
+            async |client: Arc<AmazonS3>, path| create_if_absent(&client, &path, bytes).await;
         self.call(name, create).await
     }
 
@@ -140,22 +91,16 @@ impl Store for Bucket {
 
     fn delete<'a>(&'a self, names: &'a [String]) -> StoreFuture<'a, ()> {
         Box::pin(async move {
-            let paths: Vec<_> = names.iter().map(|it| self.path(it)).collect::<io::Result<_>>()?;
+            let paths: Vec<_> =
+                names.iter().map(|it| self.s3.path(it)).collect::<io::Result<_>>()?;
             // A request takes a thousand keys, and one that is absent counts as deleted.
-            let deleted = self.client.delete_stream(stream::iter(paths).map(Ok).boxed());
-            self.run(deleted.try_for_each(async |_| Ok(()))).await
+            let deleted = self.s3.client.delete_stream(stream::iter(paths).map(Ok).boxed());
+            self.s3.run(deleted.try_for_each(async |_| Ok(()))).await
         })
     }
 
     fn locate(&self, name: &str) -> String {
-        format!("{}/{name}", self.url)
-    }
-}
-
-impl Drop for Bucket {
-    fn drop(&mut self) {
-        // The last holder may be inside another runtime, where waiting is not allowed.
-        self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
+        format!("{}/{name}", self.s3.url)
     }
 }
 

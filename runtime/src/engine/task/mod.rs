@@ -83,6 +83,8 @@ impl Task {
         if has_both {
             clock.observe(inputs, Mark::Idle);
         }
+        // A table has no say in event time, even before it has said so.
+        plan.awaited(id).channels.for_each(|channel| clock.observe(channel, Mark::Idle));
         Self {
             id,
             job,
@@ -144,5 +146,6 @@ impl Task {
         let mut suspended = Suspended::default();
         self.command(&mut StepCommand::Survey(&mut suspended));
         self.suspended = suspended;
+        self.clock.set_ceiling(self.logic.ceiling());
     }
 }

@@ -72,7 +72,9 @@ impl Aligning {
 }
 
 pub(super) fn waits_for_token(pending: Pending, cx: &ReplicaContext) -> bool {
-    pending.last || cx.deployment.plan.shape.commit == Commit::Checkpoint
+    let plan = &cx.deployment.plan;
+    pending.last
+        || (plan.shape.commit == Commit::Checkpoint && !plan.head(cx.task).spans_checkpoints)
 }
 
 pub(super) fn is_aligned(id: CheckpointId, task: &Task) -> bool {

@@ -157,7 +157,7 @@ impl Primary {
         if pace.stride > 0 && (appetite.may_work || task.is_mid_record()) {
             let past = task.cursor.cut().id.max(cx.record.ended());
             // A channel that is picked has had its turn, even if nothing is taken from it.
-            let channel = self.scheduler.pick_channel(&task.channels, past);
+            let channel = self.scheduler.pick_channel(task, past);
             let channel = channel.filter(|_| appetite.may_work && !self.checkpointing.is_aligned());
             // Questions wait for work that was put off, so input must not always make more.
             let is_owing = units == 0 && !cx.questions.changes.is_empty() && task.is_behind();

@@ -4,7 +4,7 @@ use standfast_replication::{CheckpointId, Log, Outbox, Throttle};
 
 use crate::dataflow::shape::ChannelEnd;
 use crate::engine::replica::ReplicaContext;
-use crate::engine::task::{Channels, Entry};
+use crate::engine::task::{Channels, Entry, Task};
 
 pub(super) struct Scheduler {
     next_channel: usize,
@@ -59,16 +59,15 @@ impl Scheduler {
     }
 
     /// The backlog goes before all live input. Channels then take turns.
-    pub(super) fn pick_channel(
-        &mut self,
-        channels: &Channels,
-        past: CheckpointId,
-    ) -> Option<usize> {
+    pub(super) fn pick_channel(&mut self, task: &Task, past: CheckpointId) -> Option<usize> {
+        let channels = &task.channels;
         if !channels.backlog().is_drained() {
             return Some(channels.backlog_number());
         }
         let inputs = channels.inputs();
-        let mut turns = (self.next_channel..inputs.len()).chain(0..self.next_channel);
+        let open = task.logic.loading().unwrap_or(0..inputs.len());
+        let turns = (self.next_channel..inputs.len()).chain(0..self.next_channel);
+        let mut turns = turns.filter(|channel| open.contains(channel));
         let channel = turns.find(|&channel| inputs[channel].peek(past).is_some())?;
         self.next_channel = channel + 1;
         Some(channel)

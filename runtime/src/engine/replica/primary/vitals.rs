@@ -24,6 +24,7 @@ pub(crate) enum Blocker {
     Followers,
     Checkpoint,
     Outside,
+    Table,
 }
 
 /// One reading of a primary. The totals count from when it took over.
@@ -41,6 +42,7 @@ pub struct Vitals {
     pub(crate) outbox_bytes: u64,
     pub(crate) state_rows: u64,
     pub(crate) source_lag: Option<u64>,
+    pub(crate) progress: Option<f64>,
     pub(crate) uncommitted_entries: u64,
     pub(crate) watermark: Option<Timestamp>,
     /// The task whose watermark is the lowest, and whether another input is ahead of it.
@@ -81,7 +83,8 @@ impl Primary {
         let outputs = &cx.layout().outputs;
         let log = self.replication.log();
         if self.scheduler.has_room(log, &task.channels, cx) {
-            (!task.logic.accepts_input()).then_some(Blocker::Outside)
+            let loading = task.logic.loading().map(|_| Blocker::Table);
+            (!task.logic.accepts_input()).then_some(Blocker::Outside).or(loading)
         } else if !cx.is_quorate() {
             Some(Blocker::Followers)
         } else if let Some(channel) = self.scheduler.full_channel(&task.channels, cx) {
@@ -120,6 +123,7 @@ impl Primary {
             outbox_bytes: outboxes.sum::<usize>() as u64,
             state_rows: state_rows as u64,
             source_lag: task.logic.lag(),
+            progress: task.logic.progress(),
             uncommitted_entries: task
                 .cursor
                 .last()

@@ -5,7 +5,7 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::family::inode;
+use crate::connector::file::family::inode;
 
 /// How many files all sources of this process keep open.
 static KEPT: AtomicU64 = AtomicU64::new(0);

@@ -2,8 +2,8 @@
 
 use std::marker::PhantomData;
 
-use super::{Context, Handler, Operator};
 use crate::base::data::{Data, Key};
+use crate::dataflow::operator::{Context, Handler, Operator};
 use crate::dataflow::state::State;
 
 pub(crate) struct StatefulMap<F, K, T, S, U>(

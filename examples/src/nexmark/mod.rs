@@ -1,0 +1,144 @@
+//! The 23 queries of the Nexmark benchmark, with built-in operators alone.
+
+mod events;
+mod joined;
+mod plain;
+mod running;
+mod windowed;
+
+use std::hash::Hash;
+use std::path::Path;
+
+use standfast::{Data, Job, Key, Stream, Update, Watermarks, Zone};
+
+pub use self::events::{Auction, Bid, Event, Events, Person};
+
+/// Where a query's result goes.
+pub trait Results {
+    /// Takes rows that never change.
+    fn rows<T: Data + Hash>(self, rows: Stream<T>);
+
+    /// Takes rows that do.
+    fn updates<K: Key, V: Data + Hash>(self, updates: Stream<Update<K, V>>);
+}
+
+/// A query.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Query {
+    /// Every bid
+    Q0,
+    /// Every bid, with its price in euros
+    Q1,
+    /// The bids on one auction in 123
+    Q2,
+    /// Who in three states is selling in category 10
+    Q3,
+    /// The mean winning price in each category
+    Q4,
+    /// The auctions with most bids in each sliding window
+    Q5,
+    /// The mean price of each seller's last ten auctions
+    Q6,
+    /// The highest bids in each window
+    Q7,
+    /// Who opened an auction in the window in which they joined
+    Q8,
+    /// The winning bid of each auction
+    Q9,
+    /// Every bid, into a folder for each day and minute
+    Q10,
+    /// How many bids each session of a bidder had
+    Q11,
+    /// How many bids each bidder made in ten seconds of the wall clock
+    Q12,
+    /// Every bid, with a row of a table
+    Q13,
+    /// The bids in a range of prices, with their time of day
+    Q14,
+    /// Bids, bidders and auctions of each day, by price
+    Q15,
+    /// The same for each channel
+    Q16,
+    /// The bids and prices of each auction and day
+    Q17,
+    /// Each bidder's last bid on each auction
+    Q18,
+    /// The ten highest bids on each auction
+    Q19,
+    /// The bids in category 10, with their auction
+    Q20,
+    /// Every bid, with the id of its channel
+    Q21,
+    /// Every bid, with three parts of its URL
+    Q22,
+}
+
+impl Query {
+    /// Adds the query to `job`. Only q10 writes to `folder`, and not to `results`.
+    pub fn run(
+        self,
+        job: &Job,
+        events: Stream<Event>,
+        folder: &Path,
+        results: impl Results,
+    ) -> standfast::Result<()> {
+        let utc: Zone = "UTC".parse()?;
+        let timed = || events.clone().event_time(Watermarks::ordered(), Event::time);
+        match self {
+            Self::Q0 => results
+                .rows(bids(events).map(|it| (it.auction, it.bidder, it.price, it.time, it.extra))),
+            Self::Q1 => results.rows(plain::in_euros(bids(events))),
+            Self::Q2 => results.rows(
+                bids(events).filter(|it| it.auction % 123 == 0).map(|it| (it.auction, it.price)),
+            ),
+            Self::Q3 => results.rows(joined::local_sellers(events)),
+            Self::Q4 => results.updates(joined::category_means(events)),
+            Self::Q5 => results.rows(windowed::hot_items(bids(timed()))),
+            Self::Q6 => results.rows(joined::seller_means(timed())),
+            Self::Q7 => results.rows(windowed::highest_bids(bids(timed()))),
+            Self::Q8 => results.rows(joined::new_sellers(timed())),
+            Self::Q9 => results.updates(joined::winning_bids(events)),
+            Self::Q10 => plain::log(bids(events), folder, utc),
+            Self::Q11 => results.rows(windowed::sessions(bids(timed()))),
+            Self::Q12 => results.rows(windowed::by_wall_clock(bids(events))),
+            Self::Q13 => results.rows(joined::with_side_input(job, bids(events))),
+            Self::Q14 => results.rows(plain::by_time_of_day(bids(events))),
+            Self::Q15 => results.updates(running::days(bids(events), utc)),
+            Self::Q16 => results.updates(running::channels(bids(events), utc)),
+            Self::Q17 => results.updates(running::auctions(bids(events), utc)),
+            Self::Q18 => {
+                results.updates(bids(timed()).key_by(|it| (it.bidder, it.auction)).last("last"))
+            }
+            Self::Q19 => {
+                results.updates(bids(events).key_by(|it| it.auction).top("top", 10, |it| it.price))
+            }
+            Self::Q20 => results.rows(joined::with_auction(events)),
+            Self::Q21 => results.rows(plain::with_channel_id(bids(events))),
+            Self::Q22 => results.rows(plain::with_folders(bids(events))),
+        }
+        Ok(())
+    }
+}
+
+fn bids(events: Stream<Event>) -> Stream<Bid> {
+    events.filter_map(|event| if let Event::Bid(bid) = event { Some(bid) } else { None })
+}
+
+fn auctions(events: Stream<Event>) -> Stream<Auction> {
+    events
+        .filter_map(|event| if let Event::Auction(auction) = event { Some(auction) } else { None })
+}
+
+fn people(events: Stream<Event>) -> Stream<Person> {
+    events.filter_map(|event| if let Event::Person(person) = event { Some(person) } else { None })
+}
+
+/// Like `2023-11-14`.
+fn day(time: i64, zone: Zone) -> String {
+    zone.date(standfast::Timestamp::from_millis(time))
+}
+
+/// Like `23:59`, in UTC.
+fn minute(time: i64) -> String {
+    format!("{:02}:{:02}", time / 3_600_000 % 24, time / 60_000 % 60)
+}

@@ -1,0 +1,226 @@
+//! A source of many files, one after another.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::marker::PhantomData;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::csv::{CsvReader, CsvSource};
+use super::json_lines::JsonLinesSource;
+use super::lines::{Checked, FilePosition, Lines, Text};
+use super::listing::{Finished, Listed, Listing};
+#[cfg(feature = "parquet")]
+use super::parquet::ParquetReader;
+use super::{FileFormat, blocking};
+use crate::base::data::{Data, Part};
+use crate::base::failure::Failure;
+use crate::dataflow::endpoint::{Batch, Source};
+
+/// Reads a file, all files in and below a folder, or those that a glob such as `logs/**/*.csv`
+/// matches, in order of name. With the feature `s3`, the place may be an `s3://` URL.
+///
+/// Text is read as [`CsvSource`] and [`JsonLinesSource`] read it, and may be compressed as `.gz` or
+/// `.zst`. In a folder, names that start with `.` or `_` are passed over. Each file is read once,
+/// and must not change.
+///
+/// ```
+/// # use standfast::{Config, FileSource, Job, block_on};
+/// #[derive(Clone, serde::Serialize, serde::Deserialize)]
+/// struct Flight {
+///     delay: Option<i32>,
+/// }
+///
+/// # let (job, folder) = (Job::new("example"), tempfile::tempdir()?);
+/// std::fs::write(folder.path().join("02.csv"), "delay\nNA\n")?;
+/// std::fs::write(folder.path().join("01.csv"), "delay\n5\n")?;
+/// let months = FileSource::<Flight>::csv(folder.path().join("*.csv")).nulls(["NA"]);
+/// let delays = job.source("flights", months).map(|flight| flight.delay).output("delays");
+/// # let _running = block_on(job.start(Config::new()))?;
+/// assert_eq!(block_on(delays.into_vec())?, [Some(5), None]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Debug)]
+#[must_use]
+pub struct FileSource<T> {
+    place: PathBuf,
+    format: FileFormat,
+    nulls: Vec<String>,
+    watch: Option<Duration>,
+    checked: Checked,
+    record: PhantomData<fn() -> T>,
+}
+
+/// The files that have been read, and how much of the next.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct FilesPosition {
+    finished: Finished,
+    /// Its id, and its name for people.
+    current: Option<(u64, String, FilePosition)>,
+}
+
+enum OpenFile<T> {
+    JsonLines(JsonLinesSource<T>, Lines),
+    Csv(CsvSource<T>, Box<CsvReader>),
+    #[cfg(feature = "parquet")]
+    Parquet(ParquetReader<T>),
+}
+
+/// The files that are left. The first may be open.
+pub struct FilesReader<T> {
+    listing: Listing,
+    position: FilesPosition,
+    rest: VecDeque<Listed>,
+    open: Option<OpenFile<T>>,
+    /// Of all that were listed, and of those that are finished.
+    total_bytes: u64,
+    done_bytes: u64,
+}
+
+impl<T: Data> FileSource<T> {
+    fn new(place: PathBuf, format: FileFormat) -> Self {
+        let (nulls, checked) = Default::default();
+        Self { place, format, nulls, watch: None, checked, record: PhantomData }
+    }
+
+    /// Files of one JSON value a line.
+    pub fn json_lines(place: impl Into<PathBuf>) -> Self {
+        Self::new(place.into(), FileFormat::JsonLines)
+    }
+
+    /// CSV files, each with a header of its own.
+    pub fn csv(place: impl Into<PathBuf>) -> Self {
+        Self::new(place.into(), FileFormat::Csv)
+    }
+
+    /// Parquet files. Only the columns that `T` names are read, whatever their case and spacing. A
+    /// timestamp or a date is read as a [`Timestamp`](crate::Timestamp), as text, or as milliseconds.
+    #[cfg(feature = "parquet")]
+    pub fn parquet(place: impl Into<PathBuf>) -> Self {
+        Self::new(place.into(), FileFormat::Parquet)
+    }
+
+    /// In CSV, reads these values as missing. See [`CsvSource::nulls`].
+    pub fn nulls(self, values: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { nulls: values.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// Never ends, but looks for new files after each `period`. They may have any name, and must
+    /// appear whole, as by a rename.
+    pub fn watch(self, period: Duration) -> Self {
+        Self { watch: Some(period.max(Duration::from_millis(1))), ..self }
+    }
+
+    async fn open_file(
+        &self,
+        listing: &Listing,
+        file: &Listed,
+        at: FilePosition,
+    ) -> Result<OpenFile<T>, Failure> {
+        let (folder, name, whole) = (listing.folder.clone(), file.name.clone(), Part::new(0, 1));
+        Ok(match self.format {
+            FileFormat::JsonLines => {
+                let source = JsonLinesSource::of(Text::within(folder, name, self.checked.clone()));
+                let lines = source.open(at, whole).await?;
+                OpenFile::JsonLines(source, lines)
+            }
+            FileFormat::Csv => {
+                let source = CsvSource::of(Text::within(folder, name, self.checked.clone()))
+                    .nulls(&self.nulls);
+                let reader = source.open(at, whole).await?;
+                OpenFile::Csv(source, Box::new(reader))
+            }
+            #[cfg(feature = "parquet")]
+            FileFormat::Parquet => {
+                OpenFile::Parquet(blocking(move || ParquetReader::open(&*folder, &name, at)).await?)
+            }
+        })
+    }
+}
+
+impl<T> FilesReader<T> {
+    async fn list(&mut self) -> Result<(), Failure> {
+        let (listing, mut finished) = (self.listing.clone(), self.position.finished.clone());
+        let listed = blocking(move || {
+            let all = listing.list()?;
+            Ok((finished.rest(&all, &*listing.folder)?, all, finished))
+        });
+        let (rest, all, finished) = listed.await?;
+        let bytes = |files: &[Listed]| files.iter().map(|file| file.bytes).sum::<u64>();
+        (self.total_bytes, self.done_bytes) = (bytes(&all), bytes(&all) - bytes(&rest));
+        (self.rest, self.position.finished) = (rest.into(), finished);
+        Ok(())
+    }
+}
+
+impl<T: Data> Source for FileSource<T> {
+    type Record = T;
+    type Position = FilesPosition;
+    type Reader = FilesReader<T>;
+
+    async fn open(&self, position: FilesPosition, _: Part) -> Result<FilesReader<T>, Failure> {
+        let place = self.place.clone();
+        let (listing, rest) = (blocking(move || Listing::new(&place)).await?, VecDeque::new());
+        let mut reader =
+            FilesReader { listing, position, rest, open: None, total_bytes: 0, done_bytes: 0 };
+        reader.list().await?;
+        let refuse = |reason: String| Failure::fatal(reason).context(self.place.display());
+        if let Some((id, name, at)) = &reader.position.current {
+            let gone = || refuse(format!("the job was reading {name}, which is gone; put it back"));
+            let index = reader.rest.iter().position(|file| file.id() == *id).ok_or_else(gone)?;
+            reader.rest.make_contiguous()[..=index].rotate_right(1);
+            reader.open = Some(self.open_file(&reader.listing, &reader.rest[0], *at).await?);
+        } else if reader.rest.is_empty()
+            && reader.position.finished.is_empty()
+            && self.watch.is_none()
+        {
+            return Err(refuse("there is no file to read".to_owned()));
+        }
+        Ok(reader)
+    }
+
+    async fn read(
+        &self,
+        reader: &mut FilesReader<T>,
+        batch: &mut Batch<T>,
+    ) -> Result<FilesPosition, Failure> {
+        while let Some(period) = self.watch.filter(|_| reader.rest.is_empty()) {
+            tokio::time::sleep(period).await;
+            reader.list().await?;
+        }
+        if let Some(file) = reader.rest.front() {
+            let open = match &mut reader.open {
+                Some(open) => open,
+                closed => closed
+                    .insert(self.open_file(&reader.listing, file, FilePosition::default()).await?),
+            };
+            let at = match open {
+                OpenFile::JsonLines(source, lines) => source.read(lines, batch).await?,
+                OpenFile::Csv(source, rows) => source.read(rows, batch).await?,
+                #[cfg(feature = "parquet")]
+                OpenFile::Parquet(rows) => rows.read(batch).await?,
+            };
+            let read_bytes = (batch.progress.take().unwrap_or(0.0) * file.bytes as f64) as u64;
+            if self.watch.is_none() {
+                batch.report_progress(reader.done_bytes + read_bytes, reader.total_bytes);
+            }
+            reader.position.current = Some((file.id(), file.name.display().to_string(), at));
+            if batch.ended {
+                reader.position.finished.add(file);
+                reader.done_bytes += file.bytes;
+                (reader.position.current, reader.open) = (None, None);
+                reader.rest.pop_front();
+            }
+        }
+        batch.ended = reader.rest.is_empty() && self.watch.is_none();
+        Ok(reader.position.clone())
+    }
+}
+
+impl<T> fmt::Debug for FilesReader<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("FilesReader").field("rest", &self.rest.len()).finish_non_exhaustive()
+    }
+}

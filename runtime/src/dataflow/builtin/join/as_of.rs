@@ -1,0 +1,61 @@
+//! Gives each record the row that its key had at the record's time.
+
+use crate::base::data::{Data, Key};
+use crate::base::time::Timestamp;
+use crate::dataflow::builtin::timeline::Timeline;
+use crate::dataflow::builtin::{TICK, Types};
+use crate::dataflow::operator::{Context, Either, Operator, Timer};
+use crate::dataflow::state::{Declare, MapState};
+
+/// Both records and rows wait until the watermark has passed them.
+pub(crate) struct AsOf<K, T, V>(pub(crate) Types<(K, T, V)>);
+
+const fn waiting<T>() -> Timeline<T> {
+    Timeline::new("records")
+}
+
+/// The row from each time on. Of the times that have passed, only the last is kept.
+const fn versions<V>() -> MapState<Timestamp, Option<V>> {
+    MapState::new("versions")
+}
+
+impl<K: Key, T: Data, V: Data> Operator for AsOf<K, T, V> {
+    type Key = K;
+    type In = Either<T, Option<V>>;
+    type Out = (T, Option<V>);
+    type State = ();
+
+    fn declare(&self, state: &mut Declare<K>) {
+        state.map(&waiting::<T>()).map(&versions::<V>());
+    }
+
+    fn process(&self, record: Self::In, cx: &mut Context<'_, Self>) {
+        let (time, watermark) = (cx.time(), cx.watermark());
+        if time < watermark {
+            cx.count_late();
+        }
+        match record {
+            Either::Left(_) if time < watermark => return,
+            Either::Left(record) => drop(cx.map(&waiting()).add_at(time, record)),
+            // Records have missed a late row, but later ones need not.
+            Either::Right(row) => drop(cx.map(&versions()).insert(time, row)),
+        }
+        cx.set_timer(Timer::event((time + TICK).max(watermark)));
+    }
+
+    fn on_timer(&self, timer: Timer, cx: &mut Context<'_, Self>) {
+        let is_over = |time| time + TICK <= timer.time();
+        while let Some(((time, _), record)) = { cx.map(&waiting::<T>()).pop_if(is_over) } {
+            let row =
+                cx.map(&versions::<V>()).range(..=time).next_back().and_then(|it| it.1.clone());
+            cx.emit_at((record, row), time);
+        }
+        let mut rows = cx.map(&versions::<V>());
+        while rows.iter().nth(1).is_some_and(|(time, _)| is_over(*time)) {
+            rows.pop_first();
+        }
+        if rows.iter().next().is_some_and(|(time, row)| is_over(*time) && row.is_none()) {
+            rows.pop_first();
+        }
+    }
+}

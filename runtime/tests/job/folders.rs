@@ -1,0 +1,260 @@
+//! Many files in, and many out.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use standfast::{
+    Config, Data, DeadLetter, FileSink, FileSource, IterSource, Job, Mode, Poison, Sink,
+};
+
+use crate::support::*;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Row {
+    pub number: u64,
+    pub text: Option<String>,
+}
+
+fn gzip(text: &str) -> Vec<u8> {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    encoder.write_all(text.as_bytes()).unwrap();
+    encoder.finish().unwrap()
+}
+
+fn zstd(text: &str) -> Vec<u8> {
+    ruzstd::encoding::compress_to_vec(text.as_bytes(), ruzstd::encoding::CompressionLevel::Fastest)
+}
+
+/// Makes a file appear whole.
+fn put(folder: &Path, name: &str, bytes: impl AsRef<[u8]>) {
+    std::fs::create_dir_all(folder.join(name).parent().unwrap()).unwrap();
+    std::fs::write(folder.join(".draft"), bytes).unwrap();
+    std::fs::rename(folder.join(".draft"), folder.join(name)).unwrap();
+}
+
+fn lines(numbers: std::ops::Range<u64>) -> String {
+    numbers.map(|number| format!("{number}\n")).collect()
+}
+
+pub async fn read<T: Data>(source: FileSource<T>) -> standfast::Result<Vec<T>> {
+    let job = Job::new("test");
+    let records = job.source("files", source).output("records");
+    let _running = job.start(Config::new()).await?;
+    within(records.into_vec()).await
+}
+
+pub async fn write<T: Data>(
+    records: impl IntoIterator<Item = T>,
+    sink: impl Sink<T>,
+) -> standfast::Result<Vec<DeadLetter>> {
+    let job = Job::new("test");
+    job.source("records", IterSource::new(records)).sink("files", sink);
+    let letters = job.dead_letters().output("letters");
+    let config = Config::new().poison(Poison::DeadLetter).commit(standfast::Commit::Checkpoint);
+    let running = job.start(config.checkpoint_interval(ms(3_600_000))).await?;
+    Ok(within(async { tokio::try_join!(letters.into_vec(), running.wait()) }).await?.0)
+}
+
+/// The files that are not hidden, in order.
+pub fn files(folder: &Path) -> Vec<PathBuf> {
+    let paths = glob::glob(&format!("{}/**/[!.]*", folder.display())).unwrap();
+    sorted(paths.map(Result::unwrap).filter(|path| path.is_file()).collect())
+}
+
+fn texts(folder: &Path) -> Vec<String> {
+    files(folder).iter().map(|file| std::fs::read_to_string(file).unwrap()).collect()
+}
+
+#[tokio::test]
+async fn a_glob_a_folder_and_a_file_are_read_in_order_of_name_however_they_are_compressed() {
+    let scratch = tempfile::tempdir().unwrap();
+    let folder = scratch.path().join("in[1]");
+    let skippable = [0x50, 0x2a, 0x4d, 0x18, 1, 0, 0, 0, 7];
+    put(&folder, "b.jsonl.GZ", [gzip("2\n"), gzip("3\n")].concat());
+    put(&folder, "a.jsonl", "1");
+    put(&folder, "c/d.jsonl.zst", [zstd("4\n"), skippable.into(), zstd("5\n")].concat());
+    put(&folder, "e.jsonl", "");
+    for hidden in ["_SUCCESS", ".a.jsonl", "_temporary/x.jsonl"] {
+        put(&folder, hidden, "no");
+    }
+    for (place, expected) in [
+        ("", &[1, 2, 3, 4, 5][..]),
+        ("*.jsonl*", &[1, 2, 3]),
+        ("**/*.zst", &[4, 5]),
+        ("a.jsonl", &[1]),
+    ] {
+        assert_eq!(
+            read(FileSource::<u8>::json_lines(folder.join(place))).await.unwrap(),
+            expected,
+            "{place}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn files_that_are_absent_damaged_or_there_twice_are_named() {
+    let (whole, packed) = (gzip(&lines(0..100)), zstd(&lines(0..100)));
+    let mut flipped = packed.clone();
+    *flipped.last_mut().unwrap() ^= 1;
+    type Files<'a> = &'a [(&'a str, &'a [u8])];
+    let cases: [(Files<'_>, &[&str]); 7] = [
+        (&[], &["*", "no file to read"]),
+        (&[("a.gz", &whole[..whole.len() - 9])], &["a.gz"]),
+        (&[("a.gz", b"1\n2\n3\n4\n5\n6\n")], &["a.gz", "gzip"]),
+        (&[("a.zst", &packed[..packed.len() - 9])], &["a.zst", "zstd"]),
+        (&[("a.zst", &flipped)], &["a.zst", "checksum"]),
+        (&[("a", &whole)], &["a:1", ".gz"]),
+        (&[("a", b"1"), ("a.gz", &whole)], &["a.gz", "keep one"]),
+    ];
+    for (files, parts) in cases {
+        let folder = tempfile::tempdir().unwrap();
+        files.iter().for_each(|(name, bytes)| put(folder.path(), name, bytes));
+        assert_says(
+            read(FileSource::<u8>::json_lines(folder.path().join("*"))).await.unwrap_err(),
+            parts,
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_watched_folder_gives_each_file_once_through_failovers_and_a_restart() {
+    let (scratch, vault) = (tempfile::tempdir().unwrap(), Vault::<Link>::new());
+    let folder = scratch.path().join("in");
+    let job = || {
+        let job = Job::new("test");
+        chain(job.source("files", FileSource::json_lines(&folder).watch(ms(5))))
+            .sink("vault", vault.sink());
+        job
+    };
+    let config = || {
+        config(Mode::Passive)
+            .store(scratch.path().join("store"))
+            .channel_bytes(2048)
+            .outbox_bytes(8192)
+    };
+    // The sink holds the source up in the middle of a compressed file.
+    put(&folder, "m.gz", gzip(&lines(0..5000)));
+    vault.stalled.set(true);
+    let running = job().start(config()).await.unwrap();
+    until(|| running.report().records_in > 0).await;
+    kill_each_task(&running).await;
+    assert!(running.report().records_in < 5000 && running.report().failovers == 3);
+    vault.stalled.set(false);
+    put(&folder, "z", lines(5000..6000));
+    vault.holds(6000).await;
+    within(running.stop()).await.unwrap();
+
+    // One is compressed, one is gone, and a new one sorts before both.
+    put(&folder, "z.zst", zstd(&lines(5000..6000)));
+    ["z", "m.gz"].iter().for_each(|name| std::fs::remove_file(folder.join(name)).unwrap());
+    put(&folder, "a", lines(6000..7000));
+    let running = job().start(config().parallelism(2)).await.unwrap();
+    vault.holds(7000).await;
+    put(&folder, "a", lines(6000..7001));
+    assert_says(
+        within(running.wait()).await.unwrap_err(),
+        &["in/a", "had 5000 bytes", "appear whole"],
+    );
+    assert_eq!(sorted(vault.visible()), expected_chain(0..7000));
+}
+
+#[tokio::test]
+async fn a_bounded_job_knows_its_progress() {
+    let (folder, vault, job) =
+        (tempfile::tempdir().unwrap(), Vault::<u64>::new(), Job::new("test"));
+    put(folder.path(), "a.gz", gzip(&lines(0..20_000)));
+    put(folder.path(), "b.gz", gzip(&lines(0..20_000)));
+    job.source("files", FileSource::json_lines(folder.path())).sink("vault", vault.sink());
+    vault.stalled.set(true);
+    let running = job.start(Config::new().channel_bytes(8192)).await.unwrap();
+    let read = plateau(|| running.report().records_in).await as f64 / 40_000.0;
+    let is_near = |share: f64| 0.7 * read < share && share < 1.1 * read;
+    until(|| running.snapshot().progress.is_some_and(is_near)).await;
+    assert!(read < 0.5);
+}
+
+#[tokio::test]
+async fn csv_has_a_header_in_each_file_and_can_guard_against_formulas() {
+    let (plain, guarded) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let rows = [
+        serde_json::json!({ "a": "=1+1", "b": -5 }),
+        serde_json::json!({ "a": " @x,\"y\"" }),
+        serde_json::json!([1]),
+        serde_json::json!({ "a": "x;=2", "b": null, "c": [1, 2] }),
+    ];
+    let letters = write(rows.clone(), FileSink::csv(plain.path()).null("NA")).await.unwrap();
+    assert!(letters.len() == 1 && letters[0].cause.contains("a struct or a map"), "{letters:?}");
+    assert_eq!(
+        texts(plain.path()),
+        ["a,b\n=1+1,-5\n\" @x,\"\"y\"\"\",NA\n", "a,b,c\nx;=2,NA,\"[1,2]\"\n"]
+    );
+    write(rows, FileSink::csv(guarded.path()).guard_formulas()).await.unwrap();
+    let texts = texts(guarded.path()).concat();
+    assert_says(texts, &["\"'=1+1\",-5\n", "\"' @x,", "\"x;=2\","]);
+}
+
+#[tokio::test]
+async fn any_value_stays_one_folder_below_the_sinks_own() {
+    let scratch = tempfile::tempdir().unwrap();
+    let values =
+        ["../../up", "/root", "", ".", "a b\n\0%", "é", &"long".repeat(70)].map(String::from);
+    let sink = FileSink::json_lines(scratch.path().join("out")).partition_by("_v", String::clone);
+    let letters = write(values.clone(), sink).await.unwrap();
+    assert!(letters.len() == 1 && letters[0].cause.contains("over 255 bytes"), "{letters:?}");
+    let folder = |file: PathBuf| {
+        file.parent().unwrap().strip_prefix(scratch.path()).unwrap().display().to_string()
+    };
+    let expected = ["", "%2Froot", "%C3%A9", ".", "..%2F..%2Fup", "a%20b%0A%00%25"]
+        .map(|it| format!("out/%5Fv={it}"));
+    assert_eq!(Vec::from_iter(files(scratch.path()).into_iter().map(folder)), expected);
+    assert_eq!(
+        sorted(read(FileSource::<String>::json_lines(scratch.path())).await.unwrap()),
+        sorted(values[..6].into())
+    );
+}
+
+#[tokio::test]
+async fn files_roll_by_size_and_keep_their_order() {
+    let folder = tempfile::tempdir().unwrap();
+    let rows = Vec::from_iter((1000..2000).map(|number| Row { number, text: None }));
+    write(rows.clone(), FileSink::csv(folder.path()).roll_at(612)).await.unwrap();
+    assert_eq!(Vec::from_iter(texts(folder.path()).iter().map(String::len)), [612; 10]);
+    assert_eq!(read(FileSource::<Row>::csv(folder.path())).await.unwrap(), rows);
+}
+
+#[tokio::test]
+async fn a_file_that_rolls_by_time_stays_open_through_checkpoints_failovers_and_a_rollback() {
+    for mode in [Mode::Passive, Mode::None] {
+        let (scratch, tap) = (tempfile::tempdir().unwrap(), Tap::default());
+        let out = scratch.path().join("out");
+        let start = |period| {
+            let job = Job::new("test");
+            let sink = FileSink::json_lines(&out)
+                .roll_every(period)
+                .partition_by("odd", |it: &Link| (it.0 % 2).to_string());
+            chain(job.source("numbers", tap.clone())).sink("files", sink);
+            job.start(config(mode).store(scratch.path().join("store")))
+        };
+        let running = start(ms(3_600_000)).await.unwrap();
+        for limit in [100, 200, 300] {
+            tap.open_to(limit);
+            until(|| running.report().records_in == limit).await;
+            within(running.checkpoint()).await.unwrap();
+            kill_each_task(&running).await;
+        }
+        assert!(
+            files(&out).is_empty() && running.report().failovers + running.report().rollbacks >= 9
+        );
+        within(running.stop()).await.unwrap();
+        assert_eq!(files(&out).len(), 2);
+
+        let _running = start(ms(100)).await.unwrap();
+        tap.open_to(400);
+        until(|| texts(&out).concat().lines().count() == 400).await;
+        assert_eq!(
+            sorted(read(FileSource::<Link>::json_lines(&out)).await.unwrap()),
+            expected_chain(0..400)
+        );
+    }
+}
