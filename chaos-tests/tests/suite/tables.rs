@@ -116,7 +116,7 @@ fn a_changing_table_is_joined_as_of_each_records_time() {
     for seed in 0..4 {
         let events = events(&mut fastrand::Rng::with_seed(seed), 24);
         let is_row = |event: &Event| event.0 % 2 == 1;
-        let update = |row: Event| Update { key: row.1, value: (row.0 % 5 != 0).then_some(row) };
+        let update = |row: Event| Update { key: row.1, value: (row.0 % 5 < 4).then_some(row) };
         let all = || events.iter().map(|it| it.0);
         let as_of = |event: Event| {
             let before = all().filter(|row| is_row(row) && row.1 == event.1 && row.2 <= event.2);

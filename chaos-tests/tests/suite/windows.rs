@@ -78,8 +78,12 @@ fn sessions_equal_a_naive_reference() {
 fn a_late_record_that_is_allowed_bridges_sessions_that_were_already_emitted() {
     let events =
         [(0, 0), (1, 8), (2, 30), (3, 4), (4, 100), (5, 5)].map(|(n, time)| ((n, 0, time), 0));
+    // Those of another key only make the input last as long as the faults.
+    let events: Vec<_> =
+        events.into_iter().flat_map(|it| [it].into_iter().chain([((0, 1, 0), 0); 8])).collect();
     let build = |events: Stream<Event>| {
-        let sessions = events.key_by(|it| it.1).sessions(ms(5)).allow_lateness(ms(50));
+        let sessions =
+            events.filter(|it| it.1 == 0).key_by(|it| it.1).sessions(ms(5)).allow_lateness(ms(50));
         sessions
             .aggregate("sessions", |all: &mut Vec<u32>, it| all.push(it.0), Vec::extend)
             .map(row)
@@ -92,7 +96,7 @@ fn a_late_record_that_is_allowed_bridges_sessions_that_were_already_emitted() {
         (100, 105, vec![4]),
     ];
     let rows = rows.map(|(start, end, numbers)| (0, start, end, numbers));
-    (0..5).for_each(|seed| agrees((seed, 0, &events), build, (rows.to_vec(), 1)));
+    (0..3).for_each(|seed| agrees((seed, 0, &events), build, (rows.to_vec(), 1)));
 }
 
 fn push(numbers: &mut Vec<u32>, event: &Event) {

@@ -130,14 +130,39 @@ impl Serialize for Timestamp {
 impl<'de> Deserialize<'de> for Timestamp {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         match deserializer.is_human_readable() {
+            #[cfg(feature = "parquet")]
+            true if traced::IS_ON.get() => {
+                traced::Marked::deserialize(deserializer).map(|it| Self(it.millis))
+            }
             true => deserializer.deserialize_any(EitherForm),
             false => i64::deserialize(deserializer).map(Self),
         }
     }
 }
 
-pub(crate) const TIME_EXPECTED: &str =
-    "a time like 2013-01-31T09:00:00Z, or milliseconds since 1970";
+/// Where a schema is made of what a type asks to read, a time would look like any value, or like
+/// any number. So there it asks for a struct with this one field.
+#[cfg(feature = "parquet")]
+pub(crate) mod traced {
+    use std::cell::Cell;
+
+    pub(crate) const FIELD: &str = "#timestamp";
+
+    #[derive(serde::Deserialize)]
+    pub(super) struct Marked {
+        #[serde(rename = "#timestamp")]
+        pub(super) millis: i64,
+    }
+
+    thread_local!(pub(super) static IS_ON: Cell<bool> = const { Cell::new(false) });
+
+    pub(crate) fn during<R>(tracing: impl FnOnce() -> R) -> Result<R, String> {
+        IS_ON.set(true);
+        let outcome = crate::base::error::contain(tracing);
+        IS_ON.set(false);
+        outcome.map_err(|panic| panic.to_string())
+    }
+}
 
 struct EitherForm;
 
@@ -145,7 +170,7 @@ impl de::Visitor<'_> for EitherForm {
     type Value = Timestamp;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(TIME_EXPECTED)
+        f.write_str("a time like 2013-01-31T09:00:00Z, or milliseconds since 1970")
     }
 
     fn visit_i64<E>(self, millis: i64) -> Result<Timestamp, E> {

@@ -91,8 +91,7 @@ impl<T: Data> FileSink<T> {
     }
 
     /// `*.parquet` files, compressed with Snappy. A record must be a struct, whose fields become the
-    /// columns. A [`Timestamp`](crate::Timestamp) among those is a timestamp, and deeper down a number
-    /// of milliseconds.
+    /// columns.
     #[cfg(feature = "parquet")]
     pub fn parquet(folder: impl Into<PathBuf>) -> Self {
         Self::new(folder.into(), FileFormat::Parquet)

@@ -42,6 +42,7 @@ pub struct Vitals {
     pub(crate) outbox_bytes: u64,
     pub(crate) state_rows: u64,
     pub(crate) source_lag: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) progress: Option<f64>,
     pub(crate) uncommitted_entries: u64,
     pub(crate) watermark: Option<Timestamp>,
