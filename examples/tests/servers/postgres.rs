@@ -461,7 +461,7 @@ async fn updates_are_applied_as_upserts_and_deletes() {
     let updates = [
         put(json!("a"), 1),
         put(json!({ "k": "b'" }), 2),
-        Update::delete(json!(["a"])),
+        Update::delete(json!("a")),
         put(json!("c"), -1),
         put(json!(null), 3),
         Update::delete(json!("b'")),

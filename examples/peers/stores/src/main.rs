@@ -5,7 +5,7 @@ use std::error::Error;
 use std::path::Path;
 use std::time::Instant;
 
-use redb::ReadableDatabase;
+use redb::{ReadableDatabase, ReadableTable};
 
 type Outcome<T = ()> = Result<T, Box<dyn Error>>;
 type Writes = Vec<([u8; 8], Option<[u8; 8]>)>;
@@ -15,7 +15,11 @@ const KEYS: u64 = 10_000_000;
 const BATCH: u64 = 2048;
 
 /// `round` reads and writes the keys of one batch, and returns how many it found.
-fn measure(name: &str, operations: u64, mut round: impl FnMut(&[[u8; 8]]) -> Outcome<u64>) -> Outcome {
+fn measure(
+    name: &str,
+    operations: u64,
+    mut round: impl FnMut(&[[u8; 8]]) -> Outcome<u64>,
+) -> Outcome {
     let key = |i: u64| {
         let z = i.wrapping_mul(0x9E37_79B9_7F4A_7C15);
         (((z ^ z >> 32).wrapping_mul(0xBF58_476D_1CE4_E5B9) >> 16) % KEYS).to_be_bytes()
@@ -31,14 +35,21 @@ fn measure(name: &str, operations: u64, mut round: impl FnMut(&[[u8; 8]]) -> Out
     }
     let rate = (operations as f64 / start.elapsed().as_secs_f64()) as u64;
     let status = std::fs::read_to_string("/proc/self/status")?;
-    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse::<u64>().ok());
+    let peak = status.lines().find_map(|line| {
+        line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse::<u64>().ok()
+    });
     let peak = peak.unwrap_or(0) / 1024;
-    println!(r#"{{"store":"{name}","rows_per_s":{rate},"slowest_batch_ms":{slowest},"found":{found},"peak_rss_mib":{peak}}}"#);
+    println!(
+        r#"{{"store":"{name}","rows_per_s":{rate},"slowest_batch_ms":{slowest},"found":{found},"peak_rss_mib":{peak}}}"#
+    );
     Ok(())
 }
 
 /// The writes that follow from reading `keys`, in order, and how many were there.
-fn read(keys: &[[u8; 8]], get: impl Fn(&[u8]) -> Outcome<Option<Vec<u8>>>) -> Outcome<(Writes, u64)> {
+fn read(
+    keys: &[[u8; 8]],
+    get: impl Fn(&[u8]) -> Outcome<Option<Vec<u8>>>,
+) -> Outcome<(Writes, u64)> {
     let (mut writes, mut found) = (Writes::new(), 0);
     for key in keys {
         let old = get(key)?.map(|bytes| bytes.try_into().map_or(0, u64::from_be_bytes));
@@ -95,14 +106,16 @@ fn redb(folder: &Path, operations: u64) -> Outcome {
 }
 
 fn rocksdb(folder: &Path, operations: u64) -> Outcome {
-    let (mut options, mut blocks) = (rocksdb::Options::default(), rocksdb::BlockBasedOptions::default());
+    let (mut options, mut blocks) =
+        (rocksdb::Options::default(), rocksdb::BlockBasedOptions::default());
     blocks.set_block_cache(&rocksdb::Cache::new_lru_cache(MEMORY / 2));
     blocks.set_bloom_filter(10.0, false);
     options.set_block_based_table_factory(&blocks);
     options.set_compression_type(rocksdb::DBCompressionType::None);
     options.set_write_buffer_size(MEMORY / 4);
     options.create_if_missing(true);
-    let (rows, mut unlogged) = (rocksdb::DB::open(&options, folder)?, rocksdb::WriteOptions::default());
+    let (rows, mut unlogged) =
+        (rocksdb::DB::open(&options, folder)?, rocksdb::WriteOptions::default());
     unlogged.disable_wal(true);
     measure("rocksdb", operations, |keys| {
         let (writes, found) = read(keys, |key| Ok(rows.get(key)?))?;
