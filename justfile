@@ -47,10 +47,11 @@ planted:
 api:
     .ci/api
 
-# The runs that are too long for CI: 150,000 seeds, 1,220 kills, chaos in real time, the soak, and the fuzzers
+# The runs that are too long for CI: 200,000 seeds, 1,220 kills, chaos in real time, the soak, and the fuzzers
 long:
     just chaos 100000
     just chaos 50000 --clients
+    just chaos 50000 --spill
     just test-servers --ignored thousand_kills 200_kills
     just chaos 50 --threads
     just chaos 50 --processes

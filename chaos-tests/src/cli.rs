@@ -37,6 +37,9 @@ struct Arguments {
     /// Give every seed a job with clients, instead of one in four
     #[arg(long, conflicts_with_all = ["threads", "processes", "scenario"])]
     clients: bool,
+    /// Give every seed a budget of a few rows of state, instead of one in three
+    #[arg(long, conflicts_with = "scenario")]
+    spill: bool,
     /// Run these scenario files instead of seeds
     #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with_all = ["seeds", "first_seed", "seed", "mode", "threads", "processes"])]
     scenario: Vec<PathBuf>,
@@ -69,8 +72,9 @@ impl Arguments {
         let is_simulated = !self.threads && !self.processes;
         let clients =
             self.clients || (seed % 4 == 3 && is_simulated && self.mode != Some(Mode::None));
-        let suite = workload::suite(seed, clients)
+        let mut suite = workload::suite(seed, clients)
             .modes(self.mode.map_or(Mode::ALL.to_vec(), |mode| vec![mode]));
+        suite.always_spills = self.spill;
         suite.scenario(seed).map(|scenario| (suite, Scenario { clients, ..scenario }))
     }
 
@@ -81,6 +85,7 @@ impl Arguments {
         #[cfg(feature = "planted-bugs")]
         again.extend(self.plant.iter().map(|bug| format!("--plant={bug}")));
         again.extend(self.clients.then(|| "--clients".to_owned()));
+        again.extend(self.spill.then(|| "--spill".to_owned()));
         again.extend(self.threads.then(|| "--threads".to_owned()));
         again.extend(self.processes.then(|| "--processes".to_owned()));
         again

@@ -156,7 +156,7 @@ fn pick<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
 
 impl Scenario {
     /// The scenario of `seed`, for the job that `plan` is a plan of.
-    pub(crate) fn generate(seed: u64, plan: &Plan, modes: &[Mode]) -> Self {
+    pub(crate) fn generate(seed: u64, plan: &Plan, modes: &[Mode], always_spills: bool) -> Self {
         let mut random = Rng::with_seed(seed ^ 0x5ce7_a210);
         let can_protect = modes.iter().any(|&mode| mode != Mode::None);
         let replicated = random.u8(..5) < 2 && can_protect;
@@ -184,7 +184,21 @@ impl Scenario {
         if random.u8(..8) == 0 {
             scenario.aim_at_uneven_cuts(&mut maker);
         }
+        let mut random = Rng::with_seed(seed ^ 0xd15c);
+        if random.u8(..3) == 0 || always_spills {
+            scenario.set_budgets(&mut random);
+        }
         scenario
+    }
+
+    /// Leaves the replicas room for a few rows each. Now and then a later start has no budget.
+    fn set_budgets(&mut self, random: &mut Rng) {
+        let later = self.faults.iter_mut().filter_map(|fault| fault.settings.as_mut());
+        let later: Vec<_> = later.filter(|_| random.u8(..5) > 0).collect();
+        for settings in later.into_iter().chain([&mut self.settings]) {
+            let memory = pick(random, &[1024, 1024, 4096, 16_384]);
+            settings.insert("state".to_owned(), toml! { memory = memory }.into());
+        }
     }
 
     /// Makes tasks cut at different times, and restores from what they stored. A flaw in an

@@ -51,6 +51,8 @@ pub struct Chaos {
     configure: Box<dyn Fn(Config) -> Config + Send + Sync>,
     pub(crate) seeds: Range<u64>,
     pub(crate) modes: Vec<Mode>,
+    /// Whether every seed has a budget for its state, and not one in three.
+    pub(crate) always_spills: bool,
 }
 
 /// The job with its stand-ins, for one run.
@@ -91,6 +93,7 @@ impl Chaos {
             configure: Box::new(|config| config),
             seeds: 0..100,
             modes: Mode::ALL.to_vec(),
+            always_spills: false,
         }
     }
 
@@ -220,7 +223,7 @@ impl Chaos {
         }
         let graph = Arc::new(self.subject(seed, None)?.graph);
         let plan = Plan::new(graph, self.config(&toml::Table::new())?)?;
-        Ok(Scenario::generate(seed, &plan, &self.modes))
+        Ok(Scenario::generate(seed, &plan, &self.modes, self.always_spills))
     }
 
     pub(crate) fn subject(&self, seed: u64, folder: Option<&Path>) -> Result<Subject, Violation> {

@@ -30,6 +30,12 @@ pub enum Bug {
     DoubledRetry,
     DoubledResend,
     ReadUncheckpointedOutput,
+    EvictPastCapture,
+    DeletedRowReturns,
+    CopyStaleRecord,
+    LoseSpilledTimers,
+    IgnoreFailedRead,
+    DropFilesEarly,
 }
 
 #[cfg(not(feature = "planted-bugs"))]
@@ -49,7 +55,7 @@ thread_local! {
 #[cfg(feature = "planted-bugs")]
 impl Bug {
     /// Every bug, with its name on the command line.
-    pub const ALL: [(Self, &'static str); 24] = [
+    pub const ALL: [(Self, &'static str); 30] = [
         (Self::NoDeduplication, "no-deduplication"),
         (Self::AcknowledgeOnReceipt, "acknowledge-on-receipt"),
         (Self::ReleaseBeforeCommit, "release-before-commit"),
@@ -74,6 +80,12 @@ impl Bug {
         (Self::DoubledRetry, "doubled-retry"),
         (Self::DoubledResend, "doubled-resend"),
         (Self::ReadUncheckpointedOutput, "read-uncheckpointed-output"),
+        (Self::EvictPastCapture, "evict-past-capture"),
+        (Self::DeletedRowReturns, "deleted-row-returns"),
+        (Self::CopyStaleRecord, "copy-stale-record"),
+        (Self::LoseSpilledTimers, "lose-spilled-timers"),
+        (Self::IgnoreFailedRead, "ignore-failed-read"),
+        (Self::DropFilesEarly, "drop-files-early"),
     ];
 
     /// Switches one bug on for this thread, or all of them off.

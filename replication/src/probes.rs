@@ -76,6 +76,14 @@ probes! {
     PoisonUndone,
     /// A new supervisor took over a running job.
     SupervisorTookOver,
+    /// A row came back from the disk.
+    RowFetched,
+    /// A block of timers did.
+    TimersFetched,
+    /// A replica gave up, as its disk had failed.
+    DiskFailed,
+    /// Increments alone made a task's older files needless.
+    ChainRenewed,
 }
 
 thread_local! {

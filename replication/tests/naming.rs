@@ -45,7 +45,7 @@ fn lose_while_naming(mode: Mode, cause: Cause) -> Supervisor {
         assert!(supervisor.snapshot(
             TASK,
             fence,
-            Captured { id, is_base: true, row_bytes: 1, calm: true }
+            Captured { id, is_base: true, row_bytes: 1, calm: true, renewed: None }
         ));
         supervisor.written(id);
         published(&mut supervisor);

@@ -18,6 +18,7 @@ pub use crate::dataflow::logic::Counters;
 use crate::dataflow::operator::Function;
 pub use crate::dataflow::question::{Errand, Fetched, Question, Read, Response, Wish};
 use crate::dataflow::shape::Role;
+pub use crate::dataflow::state::{Record, Scratch, ScratchDisk, Volume};
 #[cfg(feature = "cli")]
 pub use crate::driver::{Archive, Listed};
 pub use crate::engine::coordinator::{
@@ -76,6 +77,11 @@ fn plays(vertex: &Vertex, role: Role) -> bool {
 }
 
 impl Graph {
+    /// Has state that is over the budget go to `disk`.
+    pub fn mount(&self, disk: Arc<dyn ScratchDisk>) {
+        self.scratch.mount(disk);
+    }
+
     /// The names of all services.
     pub fn services(&self) -> Vec<String> {
         let services = self.vertices.iter().filter(|it| it.asked == Some(Asked::Requests));

@@ -12,6 +12,7 @@ mod invariants;
 mod network;
 
 mod replicas;
+mod scratch;
 mod supervisor;
 
 use std::collections::BTreeMap;
@@ -31,6 +32,7 @@ use self::faults::Director;
 use self::invariants::Invariants;
 use self::network::{Address, Link, Network};
 use self::replicas::Occupant;
+use self::scratch::SimScratch;
 use self::supervisor::Control;
 pub(crate) use self::supervisor::{NOT_DETERMINISTIC, is_rightful_refusal};
 use crate::office::Office;
@@ -103,6 +105,7 @@ struct World<'a> {
     network: Network,
     calls: Calls,
     disk: SimDisk,
+    scratch: SimScratch,
     director: Director<'a>,
     invariants: Invariants,
     /// The longest stride, and whether messages are encoded on their way.
@@ -125,6 +128,8 @@ fn sooner(alarm: &mut Option<Time>, deadline: Option<Time>, now: Time) -> Option
 pub(crate) fn run(suite: &Chaos, scenario: &Scenario) -> Result<Run, Violation> {
     let subject = suite.subject(scenario.seed, None)?;
     let graph = Arc::new(subject.graph.clone());
+    let scratch = SimScratch::new(subject.weather.clone());
+    graph.mount(Arc::new(scratch.clone()));
     let mut random = Rng::with_seed(scenario.seed);
     let mut world = World {
         control: Control::new(suite, &graph, scenario)?,
@@ -141,6 +146,7 @@ pub(crate) fn run(suite: &Chaos, scenario: &Scenario) -> Result<Run, Violation> 
         encodes: random.u8(..8) == 0,
         disk: SimDisk::new(subject.weather.clone()),
         weather: subject.weather.clone(),
+        scratch,
         suite,
         graph,
         random,

@@ -89,6 +89,11 @@ impl World<'_> {
         self.control.count(occupant.replica.counters());
         let deadline = worked.deadline.map(|deadline| Time(deadline.0 - skew.as_nanos() as u64));
         let alarm = super::sooner(&mut occupant.alarm, deadline, self.now);
+        let delay = self.scratch.take_delay();
+        if !delay.is_zero() {
+            occupant.scheduled = true;
+            self.at(self.now + delay, Step::Work(id));
+        }
         alarm.into_iter().for_each(|alarm| self.at(alarm, Step::Alarm(Address::Replica(id))));
         if worked.busy || stride == 0 {
             self.wake(id);

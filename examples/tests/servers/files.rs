@@ -1,4 +1,4 @@
-//! What the file sink and the store ask of the kernel, as `strace` sees it.
+//! What a job asks of the kernel: syncs, as `strace` sees them, and memory.
 
 use crate::support::*;
 
@@ -20,4 +20,35 @@ fn case_58_new_folders_are_synced_into_their_parents_before_anything_is_publishe
     for folder in ["a", "a/b", "a/b/out", "c", "c/d", "c/d/store"] {
         assert!(before.contains(&format!("/{folder}>")), "{folder} is not synced in:\n{before}");
     }
+}
+
+#[test]
+fn state_of_twenty_times_the_budget_is_exact_through_failovers_sigkills_and_rescales() {
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tools/beyond-memory");
+    let run = Scratch::new().command(script, &format!("{LEDGER} 70000 1MiB 384")).output();
+    let printed = succeeded(run.unwrap());
+    assert!(
+        printed.contains("left in the folder: 0\nexact") && !printed.contains("\n0 failovers"),
+        "{printed}"
+    );
+}
+
+#[test]
+fn without_a_budget_the_log_warns_before_memory_runs_out() {
+    let scratch = Scratch::with_payments(2000);
+    let mut calm = scratch.command(LEDGER, &format!("{INPUTS} --output a --rate 100"));
+    let calm = Process::start(&scratch, "ledger", &mut calm);
+    until(|| !scratch.files("a", "jsonl").is_empty());
+    let status = std::fs::read_to_string(format!("/proc/{}/status", calm.0.id())).unwrap();
+    let kib =
+        status.lines().find_map(|line| line.strip_prefix("VmData:")?.split_whitespace().next());
+    let limit = kib.unwrap().parse::<u64>().unwrap() * 1024 * 3 / 2;
+    assert_eq!(scratch.read("ledger.log"), "");
+    succeeded(
+        scratch
+            .command("prlimit", &format!("--pid {} --data={limit}", calm.0.id()))
+            .output()
+            .unwrap(),
+    );
+    until(|| scratch.read("ledger.log").contains("`ulimit -d` allows; set `state.memory`"));
 }

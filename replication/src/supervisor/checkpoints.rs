@@ -22,6 +22,9 @@ pub struct Captured {
     pub row_bytes: u64,
     /// Whether the task has caught up with its input and met no poison record.
     pub calm: bool,
+    /// If it makes older files needless without being a base: what is left of the chain before it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub renewed: Option<Chain>,
 }
 
 /// A checkpoint whose files are all synced. It can no longer be aborted, as the save that names
@@ -50,6 +53,7 @@ impl Naming {
         let taken = self.snapshots.values().zip(&self.epochs);
         for (task, (snapshot, &epoch)) in record.tasks.iter_mut().zip(taken) {
             task.guarded &= !(snapshot.calm && task.epoch == epoch);
+            task.chain = snapshot.renewed.unwrap_or(task.chain);
             if snapshot.is_base {
                 task.chain = Chain { base_bytes: snapshot.row_bytes, ..Chain::default() };
             } else if snapshot.row_bytes > 0 {

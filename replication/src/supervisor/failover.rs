@@ -26,7 +26,7 @@ pub enum Cause {
     Hung,
     /// It could not reproduce its primary's work, for this reason.
     Diverged(String),
-    /// It is a follower that met this error.
+    /// It met this error, which another replica need not.
     Broken(String),
 }
 

@@ -4,6 +4,7 @@ pub(crate) mod calendar;
 pub(crate) mod codec;
 pub(crate) mod config;
 pub(crate) mod data;
+pub(crate) mod disk_wait;
 pub(crate) mod error;
 pub(crate) mod event;
 pub(crate) mod failure;

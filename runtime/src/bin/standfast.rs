@@ -81,9 +81,11 @@ async fn run(command: Command, out: &mut impl Write) -> Result<(), Box<dyn Error
         }
         Command::Dump { choice: Choice { store, checkpoint }, operator } => {
             let archive = open(&store).await?;
-            for row in archive.dump(checkpoint.as_deref(), &operator).await? {
-                writeln!(out, "{row}")?;
-            }
+            archive
+                .dump::<Box<dyn Error>>(checkpoint.as_deref(), &operator, |row| {
+                    writeln!(out, "{row}")
+                })
+                .await?;
         }
         Command::Check { file } => {
             standfast::internal::check(&Config::from_file(&file)?)?;

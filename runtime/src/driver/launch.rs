@@ -10,6 +10,7 @@ use tokio::sync::{broadcast, mpsc};
 use super::events::{EventBus, Hook};
 use super::main_thread::MainThread;
 use super::pool::WorkerPool;
+use super::scratch::ScratchFolder;
 use super::threads::{Thread, UnstartedRuntime};
 use super::{Clock, Command, Desk, Shared, solo, store};
 use crate::base::error::{ErrorKind, Result, contain, fail};
@@ -62,6 +63,7 @@ pub(crate) fn launch(
     if store.is_none() {
         plan.config.check_store()?;
     }
+    plan.graph.scratch.mount(Arc::new(ScratchFolder::new(&plan.config)?));
     let (plan, clock) = (Arc::new(plan), Clock::new());
     let board = Arc::new(Board::new(plan.clone(), clock.now()));
     #[cfg(feature = "monitor")]

@@ -13,6 +13,7 @@ mod main_thread;
 mod meter;
 pub(crate) mod monitor;
 mod pool;
+mod scratch;
 #[cfg(feature = "monitor")]
 mod server;
 mod solo;

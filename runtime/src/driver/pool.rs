@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use standfast_replication::{HostId, JobRecord, ReplicaId, Time};
 
 use super::Shared;
-use super::worker::Worker;
+use super::threads::Thread;
+use super::worker::{Silence, Worker};
 use crate::base::error::Result;
 use crate::base::event::TaskName;
 use crate::dataflow::graph::Plan;
@@ -16,6 +17,9 @@ use crate::engine::replica::{Deployment, Replica, ReplicaInput};
 struct Hosted {
     thread: HostId,
     name: TaskName,
+    /// One that may wait for the disk runs here instead, so that it delays no other. It still
+    /// fails together with its `thread`.
+    own: Option<Worker>,
 }
 
 /// A thread that was given up.
@@ -34,6 +38,10 @@ pub(super) struct WorkerPool {
     last_thread: HostId,
     threads: usize,
     hang_timeout: Duration,
+    /// How long a thread may wait for the disk.
+    disk_timeout: Duration,
+    /// Threads of replicas that are gone, which may still be deleting their files.
+    leaving: Vec<Thread>,
     next_tick: Time,
     /// The replicas that were started here, alive or not, for as long as the record names them.
     hosted: BTreeMap<ReplicaId, Hosted>,
@@ -49,6 +57,8 @@ impl WorkerPool {
             last_thread: HostId(0),
             threads: plan.config.threads.unwrap_or(cores.min(replicas)),
             hang_timeout: plan.config.hang_timeout,
+            disk_timeout: plan.config.retry_for.max(plan.config.hang_timeout),
+            leaving: Vec::new(),
             next_tick: Time(0),
             hosted: BTreeMap::new(),
         }
@@ -76,7 +86,11 @@ impl WorkerPool {
     ) {
         let named: BTreeSet<_> = record.seats().map(|(_, seat)| seat.replica).collect();
         let gone = self.hosted.extract_if(.., |replica, _| !named.contains(replica));
-        gone.for_each(|(replica, _)| self.shared.kill(replica));
+        self.leaving.retain(|thread| !thread.has_ended());
+        for (replica, hosted) in gone {
+            self.shared.kill(replica);
+            self.leaving.extend(hosted.own.map(Worker::dismiss));
+        }
 
         self.shared.board.show(record.clone(), deployment.plan.clone());
 
@@ -88,12 +102,18 @@ impl WorkerPool {
                 continue;
             }
             let thread = if node.is_some() { self.idlest() } else { seat.host };
-            self.hosted.insert(seat.replica, Hosted { thread, name: deployment.plan.name(task) });
+            // If no thread can be had, it shares one.
+            let own =
+                deployment.plan.may_spill(task).then(|| Worker::spawn(&self.shared).ok()).flatten();
+            self.hosted
+                .insert(seat.replica, Hosted { thread, name: deployment.plan.name(task), own });
             let seed = fastrand::u64(..);
             let replica =
                 Replica::new(seat.replica, task, deployment.clone(), record.clone(), seed);
-            let worker = self.workers.get(&thread);
-            starts.extend(worker.map(|it| (thread, it.admit(replica, &self.shared))));
+            starts.extend(
+                self.worker_of(seat.replica)
+                    .map(|it| (seat.replica, it.admit(replica, &self.shared))),
+            );
         }
 
         self.shared.desk.take_record(record.clone(), deployment.plan.clone(), node);
@@ -101,7 +121,12 @@ impl WorkerPool {
             .addresses
             .iter()
             .for_each(|it| it.deliver(ReplicaInput::Record(record.clone())));
-        starts.into_iter().for_each(|(thread, start)| start(&self.workers[&thread]));
+        starts.into_iter().for_each(|(replica, start)| _ = self.worker_of(replica).map(start));
+    }
+
+    fn worker_of(&self, replica: ReplicaId) -> Option<&Worker> {
+        let hosted = self.hosted.get(&replica)?;
+        self.workers.get(&hosted.thread).map(|shared| hosted.own.as_ref().unwrap_or(shared))
     }
 
     fn idlest(&self) -> HostId {
@@ -124,22 +149,36 @@ impl WorkerPool {
             (self.hang_timeout / 10).clamp(Duration::from_millis(1), Duration::from_millis(250));
         self.next_tick = now + tick;
         self.shared.board.tick(now);
-        let limit = self.hang_timeout.div_duration_f64(tick).ceil() as u32;
-        let stuck = self.workers.extract_if(.., |_, worker| worker.silence() >= limit);
-        let abandon = |(thread, worker): (HostId, Worker)| {
-            let hosted = self.hosted.iter().filter(|(_, hosted)| hosted.thread == thread);
-            let replicas: Vec<_> = hosted.map(|(&replica, _)| replica).collect();
-            replicas.iter().for_each(|&replica| self.shared.kill(replica));
-            let culprit = worker.occupant();
-            let task = culprit.and_then(|it| self.hosted.get(&it)).map(|it| it.name.clone());
-            Stuck { thread, replicas, culprit, task }
+        let limits = [self.hang_timeout, self.disk_timeout]
+            .map(|it| it.div_duration_f64(tick).ceil() as u32);
+        let shared = self.workers.iter_mut().map(|(&thread, worker)| (thread, worker));
+        let own = self.hosted.values_mut().filter_map(|it| Some((it.thread, it.own.as_mut()?)));
+        let is_stuck = |(thread, worker): (HostId, &mut Worker)| {
+            let Silence { ticks, disk_ticks } = worker.silence();
+            (ticks >= limits[0] || disk_ticks >= limits[1]).then(|| (thread, worker.occupant()))
         };
-        stuck.map(abandon).collect()
+        let culprits: BTreeMap<_, _> = shared.chain(own).filter_map(is_stuck).collect();
+        culprits.into_iter().map(|(thread, culprit)| self.abandon(thread, culprit)).collect()
+    }
+
+    fn abandon(&mut self, thread: HostId, culprit: Option<ReplicaId>) -> Stuck {
+        let mut replicas = Vec::new();
+        for (&replica, hosted) in
+            self.hosted.iter_mut().filter(|(_, hosted)| hosted.thread == thread)
+        {
+            self.shared.kill(replica);
+            hosted.own = None;
+            replicas.push(replica);
+        }
+        self.workers.remove(&thread);
+        let task = culprit.and_then(|it| self.hosted.get(&it)).map(|it| it.name.clone());
+        Stuck { thread, replicas, culprit, task }
     }
 
     pub(super) fn shut_down(self, deadline: Instant) {
         self.hosted.keys().for_each(|&replica| self.shared.kill(replica));
-        let threads: Vec<_> = self.workers.into_values().map(Worker::dismiss).collect();
-        threads.into_iter().for_each(|thread| thread.join(deadline));
+        let own = self.hosted.into_values().filter_map(|hosted| hosted.own);
+        let threads: Vec<_> = self.workers.into_values().chain(own).map(Worker::dismiss).collect();
+        threads.into_iter().chain(self.leaving).for_each(|thread| thread.join(deadline));
     }
 }

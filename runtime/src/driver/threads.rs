@@ -28,6 +28,10 @@ impl Thread {
         Ok(Self { handle: spawned.map_err(refused)?, alive: alive.into() })
     }
 
+    pub(super) fn has_ended(&self) -> bool {
+        self.handle.is_finished()
+    }
+
     /// Waits for the thread to end. One that is stuck past `deadline` is left behind.
     pub(crate) fn join(self, deadline: Instant) {
         let patience = deadline.saturating_duration_since(Instant::now());

@@ -9,6 +9,7 @@ use tokio::sync::{mpsc, oneshot};
 use super::Shared;
 use super::actor::{Address, Mailbox, ReplicaActor, WorkerState};
 use super::threads::{Thread, UnstartedRuntime};
+use crate::base::disk_wait::DiskWait;
 use crate::base::error::Result;
 use crate::base::sync::Raised;
 use crate::engine::replica::Replica;
@@ -18,12 +19,20 @@ enum WorkerCommand {
     Ping(oneshot::Sender<()>),
 }
 
+#[derive(Clone, Copy, Default)]
+pub(super) struct Silence {
+    pub(super) ticks: u32,
+    /// Those at which it waited for the disk count apart.
+    pub(super) disk_ticks: u32,
+}
+
 pub(super) struct Worker {
     commands: mpsc::UnboundedSender<(WorkerCommand, Raised)>,
     state: Arc<WorkerState>,
     thread: Thread,
+    disk: DiskWait,
     /// The ping that has not been answered, and for how many of the watchdog's ticks.
-    ping: Option<(oneshot::Receiver<()>, u32)>,
+    ping: Option<(oneshot::Receiver<()>, Silence)>,
 }
 
 impl Worker {
@@ -32,7 +41,10 @@ impl Worker {
         let state = Arc::<WorkerState>::default();
         let runtime = std::cell::Cell::new(Some(UnstartedRuntime::new("standfast-files")?));
         let (shared, its_state) = (shared.clone(), state.clone());
+        let disk = DiskWait::default();
+        let its_disk = disk.clone();
         let thread = Thread::spawn("standfast-work", move || {
+            its_disk.adopt();
             let runtime = || runtime.take().expect("a system asks for one runtime").unpack();
             actix_rt::System::with_tokio_rt(runtime).block_on(async {
                 while let Some((command, _raised)) = queue.recv().await {
@@ -50,7 +62,7 @@ impl Worker {
                 }
             });
         })?;
-        Ok(Self { commands, state, thread, ping: None })
+        Ok(Self { commands, state, thread, disk, ping: None })
     }
 
     fn send(&self, command: WorkerCommand) {
@@ -67,20 +79,20 @@ impl Worker {
 
     /// One tick of the watchdog. Returns for how many the thread has been silent. Counting ticks,
     /// not time, means that a pause of the whole process accuses nobody.
-    pub(super) fn silence(&mut self) -> u32 {
+    pub(super) fn silence(&mut self) -> Silence {
         if self.commands.is_closed() {
-            return u32::MAX;
+            return Silence { ticks: u32::MAX, disk_ticks: 0 };
         }
-        if let Some((pong, ticks)) = &mut self.ping
+        if let Some((pong, silence)) = &mut self.ping
             && pong.try_recv() == Err(oneshot::error::TryRecvError::Empty)
         {
-            *ticks += 1;
-            return *ticks;
+            *if self.disk.is_waiting() { &mut silence.disk_ticks } else { &mut silence.ticks } += 1;
+            return *silence;
         }
         let (ping, pong) = oneshot::channel();
         self.send(WorkerCommand::Ping(ping));
-        self.ping = Some((pong, 0));
-        0
+        self.ping = Some((pong, Silence::default()));
+        Silence::default()
     }
 
     pub(super) fn occupant(&self) -> Option<ReplicaId> {

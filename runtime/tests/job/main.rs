@@ -10,6 +10,7 @@ mod change;
 mod checkpoints;
 #[cfg(feature = "cli")]
 mod command;
+mod disk;
 mod embedding;
 mod failover;
 mod files;

@@ -5,6 +5,10 @@ use std::error::Error;
 use std::path::Path;
 use std::time::Instant;
 
+use fjall::config::{
+    BloomConstructionPolicy, FilterPolicy, FilterPolicyEntry, HashRatioPolicy, PartitioningPolicy,
+    PinningPolicy,
+};
 use redb::{ReadableDatabase, ReadableTable};
 
 type Outcome<T = ()> = Result<T, Box<dyn Error>>;
@@ -64,7 +68,19 @@ fn read(
 fn fjall(folder: &Path, operations: u64) -> Outcome {
     let database = fjall::Database::builder(folder).cache_size(MEMORY as u64 / 2).worker_threads(1);
     let database = database.manual_journal_persist(true).open()?;
-    let options = || fjall::KeyspaceCreateOptions::default().max_memtable_size(MEMORY as u64 / 4);
+    // With its own defaults, filters that are too large for the cache are read anew for each key.
+    let bloom = FilterPolicyEntry::Bloom(BloomConstructionPolicy::BitsPerKey(10.0));
+    let options = || {
+        fjall::KeyspaceCreateOptions::default()
+            .manual_journal_persist(true)
+            .max_memtable_size(MEMORY as u64 / 4)
+            .filter_policy(FilterPolicy::all(bloom))
+            .data_block_hash_ratio_policy(HashRatioPolicy::all(1.0))
+            .filter_block_partitioning_policy(PartitioningPolicy::new([false, true]))
+            .index_block_partitioning_policy(PartitioningPolicy::new([false, true]))
+            .filter_block_pinning_policy(PinningPolicy::new([true, false]))
+            .index_block_pinning_policy(PinningPolicy::new([true, false]))
+    };
     let rows = database.keyspace("rows", options)?;
     measure("fjall", operations, |keys| {
         let (writes, found) = read(keys, |key| Ok(rows.get(key)?.map(|it| it.to_vec())))?;

@@ -28,12 +28,15 @@ pub(crate) use self::walk::{digest, heap_bytes, is_finite, measure, weigh};
 use crate::base::error::{Error, ErrorKind, Result, excerpt};
 
 pub(crate) fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    encode_into(&mut bytes, value).map(|()| bytes)
+}
+
+pub(crate) fn encode_into<T: Serialize + ?Sized>(bytes: &mut Vec<u8>, value: &T) -> Result<()> {
     // Measuring first refuses a depth that would overflow the encoder's stack.
-    let mut bytes = Vec::with_capacity(walk::measure_wrapped(value)?);
-    match rmp_serde::encode::write_named(&mut bytes, value) {
-        Ok(()) => Ok(bytes),
-        Err(error) => Err(encoding(error).within("a value cannot be encoded")),
-    }
+    bytes.reserve(walk::measure_wrapped(value)?);
+    rmp_serde::encode::write_named(bytes, value)
+        .map_err(|error| encoding(error).within("a value cannot be encoded"))
 }
 
 pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {

@@ -44,6 +44,8 @@ pub struct Config {
     pub(crate) journal: bool,
     pub(crate) min_in_sync: usize,
     pub(crate) catch_up: CatchUp,
+    pub(crate) state_memory: Option<usize>,
+    pub(crate) state_folder: Option<PathBuf>,
     pub(crate) store: Option<PathBuf>,
     pub(crate) checkpoint_interval: Duration,
     pub(crate) alignment: Alignment,
@@ -108,6 +110,8 @@ impl Default for Config {
             journal: false,
             min_in_sync: 0,
             catch_up: CatchUp::Primary,
+            state_memory: None,
+            state_folder: None,
             store: None,
             checkpoint_interval: Duration::from_secs(1),
             alignment: Alignment::Auto,
@@ -164,6 +168,9 @@ impl Config {
         min_in_sync: usize,
         /// Where a new standby gets its state. Default [`CatchUp::Primary`].
         catch_up: CatchUp,
+        /// The bytes that the state of all tasks of this process may take in memory. The rest goes to
+        /// [`state_folder`](Self::state_folder). By default all stays in memory.
+        state_memory: usize,
         /// The time between checkpoints. Default 1 s.
         checkpoint_interval: Duration,
         /// What checkpoints do about queued records. Default [`Alignment::Auto`].
@@ -234,6 +241,12 @@ impl Config {
         self
     }
 
+    /// Where state goes that is over [`state_memory`](Self::state_memory). Nothing there outlives the
+    /// process. The default is the system's folder for temporary files.
+    pub fn state_folder(self, folder: impl Into<PathBuf>) -> Self {
+        Self { state_folder: Some(folder.into()), ..self }
+    }
+
     /// Starts from this savepoint instead of the latest checkpoint. It applies once: later starts
     /// with the same name go on from the latest checkpoint. To go back to it again, add a tag that
     /// is new each time, as in `nightly#2`.
@@ -272,6 +285,12 @@ impl Config {
         (self.channel_bytes / 8).min(128 << 10)
     }
 
+    /// The part of `state.memory` that is for rows. The rest is for the store on disk, and for what
+    /// the estimate of rows misses.
+    pub(crate) fn row_bytes(&self) -> Option<usize> {
+        self.state_memory.map(|bytes| bytes / 8 * 5)
+    }
+
     /// Whether a value that would not come back is refused.
     pub(crate) fn checks_stored_values(&self) -> bool {
         self.check_values && self.store.is_some()
@@ -287,6 +306,12 @@ impl Config {
             fail!(
                 Config,
                 "a cluster needs `checkpoint.store`: a folder that all nodes share, or an s3:// URL"
+            );
+        }
+        if self.state_folder.is_some() && self.state_memory.is_none() {
+            fail!(
+                Config,
+                "`state.folder` does nothing without `state.memory`, the budget above which it is used"
             );
         }
         self.check_ranges()
@@ -360,6 +385,7 @@ impl Config {
         within("replication.standbys", self.standbys, 0, 8)?;
         within("replication.min_in_sync", self.min_in_sync, 0, 8)?;
         within("checkpoint.retain", self.retain_checkpoints, 1, 1000)?;
+        within("state.memory", self.state_memory.unwrap_or(1024), 1024, usize::MAX >> 8)?;
         within("limits.channel_bytes", self.channel_bytes, 64, 1 << 30)?;
         within("limits.outbox_bytes", self.outbox_bytes, 64, 1 << 30)?;
         for (name, operator) in &self.operators {

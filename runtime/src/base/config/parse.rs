@@ -34,6 +34,8 @@ const KEYS: &[(&str, Setter<Config>)] = keys! {
     "replication.journal" => journal = flag,
     "replication.min_in_sync" => min_in_sync = count,
     "replication.catch_up" => catch_up = catch_up,
+    "state.memory" => state_memory = bytes,
+    "state.folder" => state_folder = path,
     "checkpoint.store" => store = path,
     "checkpoint.interval" => checkpoint_interval = duration,
     "checkpoint.alignment" => alignment = alignment,

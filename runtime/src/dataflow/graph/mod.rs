@@ -11,7 +11,7 @@ pub use self::plan::Plan;
 pub(crate) use self::vertex::{Asked, MakeLogic, MakeStep, Vertex, VertexId, VertexKind, Wire};
 use crate::base::error::Error;
 use crate::dataflow::endpoint::Port;
-use crate::dataflow::state::Migration;
+use crate::dataflow::state::{Migration, Scratch};
 
 /// Vertices come after their inputs, so there is no cycle.
 #[derive(Clone, Default)]
@@ -25,6 +25,7 @@ pub struct Graph {
     /// For each operator: how to read each older version of its state.
     pub(crate) migrations: BTreeMap<String, BTreeMap<u32, Migration>>,
     pub(crate) ports: Vec<Arc<dyn Port>>,
+    pub(crate) scratch: Arc<Scratch>,
     /// Misuse that the builder met, to be reported at the start.
     pub(crate) mistakes: Vec<Error>,
 }

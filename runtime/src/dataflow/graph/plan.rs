@@ -264,6 +264,11 @@ impl Plan {
         }
     }
 
+    /// Whether `task` may come to wait for the disk.
+    pub(crate) fn may_spill(&self, task: TaskId) -> bool {
+        self.config.state_memory.is_some() && self.operator(task).role == Role::Operator
+    }
+
     /// The operator that dead letters go to.
     fn collector(&self) -> Option<usize> {
         self.heads.iter().position(|&head| Some(head) == self.graph.letters)

@@ -5,6 +5,7 @@ mod clock;
 
 use std::any::Any;
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::BoxFuture;
@@ -23,7 +24,7 @@ use crate::base::time::Timestamp;
 use crate::dataflow::flow::{Chunk, Flow, Mark, Next, Outlet, StepCommand};
 use crate::dataflow::question::{Question, Read};
 use crate::dataflow::signature::Signature;
-use crate::dataflow::state::AnyTable;
+use crate::dataflow::state::{AnyTable, Shelf};
 
 /// What logic is told when it is made.
 pub(crate) struct Setup<'a> {
@@ -280,6 +281,9 @@ pub(crate) trait Logic: Any + Send {
         turn.forward(self.outlet(), mark);
     }
 
+    /// Before [`Self::is_due`]: some key groups have come this far in event time.
+    fn reach(&mut self, _furthest: Timestamp) {}
+
     /// Whether there is work to do before any more input, such as a timer to fire.
     fn is_due(&self, _clock: &EventClock, _now: Timestamp) -> bool {
         false
@@ -354,6 +358,13 @@ pub(crate) trait Logic: Any + Send {
 }
 
 impl dyn Logic {
+    /// Puts its tables under a budget.
+    pub(crate) fn attach(&mut self, shelf: Shelf) -> Arc<Shelf> {
+        let shelf = Arc::new(shelf);
+        self.each_table(|table| table.attach(shelf.clone()));
+        shelf
+    }
+
     pub(crate) fn each_table(&mut self, mut visit: impl FnMut(&mut dyn AnyTable)) {
         let mut index = 0;
         while let Some(table) = self.table(index) {

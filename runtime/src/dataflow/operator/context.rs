@@ -29,10 +29,10 @@ pub(super) struct Tables<O: Operator> {
 }
 
 impl<O: Operator> Tables<O> {
-    /// The keys that have state or items, some of them twice.
-    pub(super) fn keys(&self) -> impl Iterator<Item = &O::Key> {
-        let owners = self.collections.iter().flat_map(|collection| collection.owners());
-        self.values.iter().map(|(key, _)| key).chain(owners)
+    /// Shows the keys that have state or items, some of them several times.
+    pub(super) fn each_key(&self, mut visit: impl FnMut(&O::Key)) {
+        self.values.each_row(|key, _| visit(key));
+        self.collections.iter().for_each(|collection| collection.each_owner(&mut visit));
     }
 }
 

@@ -1,6 +1,5 @@
 //! Dropping the state of keys that have fallen silent.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::context::Tables;
@@ -16,7 +15,7 @@ const UNKNOWN: Timestamp = Timestamp::from_millis(i64::MIN + 1);
 pub(super) fn extend_life<O: Operator>(expiry: Expiry, cx: &mut Context<'_, O>) {
     let (key, from) = (cx.key(), if expiry.event { cx.time() } else { cx.now() });
     let (until, expiries) = (from + expiry.after, &mut cx.tables().expiries);
-    let before = expiries.get(key).copied();
+    let before = expiries.load(key).copied();
     if before < Some(until) {
         expiries.insert(key, until);
     }
@@ -32,7 +31,7 @@ pub(super) fn expire<O: Operator>(
     cx: &mut Context<'_, O>,
 ) {
     let key = cx.key();
-    match (cx.tables().expiries.get(key).copied(), expiry) {
+    match (cx.tables().expiries.load(key).copied(), expiry) {
         (Some(UNKNOWN), Some(expiry)) => {
             let until = if expiry.event { cx.watermark() } else { cx.now() } + expiry.after;
             cx.tables().expiries.insert(key, until);
@@ -58,13 +57,23 @@ pub(super) fn start_counting<O: Operator>(
     before: Option<Duration>,
     tables: &mut Tables<O>,
 ) {
-    let counted = tables.expiries.iter().map(|(key, _)| key);
-    let keys: BTreeSet<_> = tables.keys().chain(counted).cloned().collect();
-    tables.timers.cancel_expiries();
-    for key in keys {
-        let old = tables.expiries.get(&key).filter(|&&until| until != UNKNOWN).zip(before);
-        let until = old.map_or(UNKNOWN, |(&until, before)| until - before + expiry.after);
-        tables.expiries.insert(&key, until);
-        tables.timers.set(expiry.timer(until), Owner::Expiry, &key);
+    let Tables { values, collections, expiries, timers, .. } = tables;
+    timers.cancel_expiries();
+    let counted = expiries.take_all();
+    let mut count = |key: &O::Key, until: Timestamp| {
+        if expiries.load(key).is_none() {
+            expiries.put(key, until);
+            timers.restore(expiry.timer(until), Owner::Expiry, key);
+        }
+    };
+    for (key, until) in counted.into_rows() {
+        count(
+            &key,
+            before
+                .filter(|_| until != UNKNOWN)
+                .map_or(UNKNOWN, |before| until - before + expiry.after),
+        );
     }
+    values.each_row(|key, _| count(key, UNKNOWN));
+    collections.iter().for_each(|collection| collection.each_owner(&mut |key| count(key, UNKNOWN)));
 }

@@ -91,9 +91,9 @@ impl<O: Operator, W: Wired<O::Key, O::In>> OperatorLogic<O, W> {
             part: setup.part,
             keyed: setup.keyed,
             default: O::State::default(),
-            values: Table::new(STATE_TABLE),
+            values: Table::spilling(STATE_TABLE),
             timers: Timers::new(),
-            expiries: Table::new("#expiries"),
+            expiries: Table::spilling("#expiries"),
             shared,
             makes_shared: false,
             collections: declared.collections,
@@ -145,23 +145,29 @@ impl<O: Operator, W: Wired<O::Key, O::In>> OperatorLogic<O, W> {
         outcome
     }
 
-    fn adopt_by_key(&mut self, old: Tables<O>, part: Part) -> Result<()> {
+    fn adopt_by_key(&mut self, old: Tables<O>, part: Part, is_first: bool) -> Result<()> {
         let tables = &mut self.tables;
         let me = tables.part;
         // No two old tasks had the same key, unless its type has changed.
-        let is_taken = |key: &&O::Key| {
-            tables.values.get(key).is_some() || tables.collections.iter().any(|it| it.has(key))
-        };
-        if let Some(key) = old.keys().find(is_taken) {
-            return Err(state::merged(key));
+        let mut merged = None;
+        if !is_first {
+            old.each_key(|key| {
+                if me.owns_key(key)
+                    && (tables.values.peek(key).is_some()
+                        || tables.collections.iter_mut().any(|it| it.has(key)))
+                {
+                    merged.get_or_insert_with(|| state::merged(key));
+                }
+            });
         }
+        merged.map_or(Ok(()), Err)?;
         for (key, value) in old.values.into_rows().filter(|(key, _)| me.owns_key(key)) {
-            tables.values.insert(&key, value);
+            tables.values.put(&key, value);
         }
         for (key, time) in old.expiries.into_rows().filter(|(key, _)| me.owns_key(key)) {
-            tables.expiries.insert(&key, time);
+            tables.expiries.put(&key, time);
         }
-        tables.timers.adopt(old.timers, |key| me.owns_key(key));
+        tables.timers.adopt(old.timers, |_, key| me.owns_key(key));
         for (ours, theirs) in tables.collections.iter_mut().zip(old.collections) {
             ours.adopt(theirs, me);
         }
@@ -175,12 +181,12 @@ impl<O: Operator, W: Wired<O::Key, O::In>> OperatorLogic<O, W> {
     fn adopt_whole(&mut self, old: Vec<Tables<O>>) -> Result<()> {
         let (mut key, mut states) = (None, Vec::new());
         for tables in old {
-            if let Some(held) =
-                tables.collections.iter().find(|held| held.owners().next().is_some())
-            {
-                fail!(Incompatible, "without keys, its state `{}` cannot be rescaled", held.name());
+            let mut held = None;
+            tables.collections.iter().for_each(|it| it.each_owner(&mut |_| held = Some(it.name())));
+            if let Some(held) = held {
+                fail!(Incompatible, "without keys, its state `{held}` cannot be rescaled");
             }
-            self.tables.timers.adopt(tables.timers, |_| true);
+            self.tables.timers.adopt(tables.timers, |_, _| true);
             let row = tables.values.into_rows().next();
             let (its_key, state) = row.map_or((None, O::State::default()), |(k, v)| (Some(k), v));
             key = key.or(its_key);
@@ -225,6 +231,10 @@ impl<O: Operator, W: Wired<O::Key, O::In>> Logic for OperatorLogic<O, W> {
             let guess = ahead.guess(&self.tables.values);
             self.take(wired, guess, time, turn);
         })
+    }
+
+    fn reach(&mut self, furthest: Timestamp) {
+        self.tables.timers.reach(furthest);
     }
 
     fn is_due(&self, clock: &EventClock, now: Timestamp) -> bool {
@@ -285,11 +295,12 @@ impl<O: Operator, W: Wired<O::Key, O::In>> Logic for OperatorLogic<O, W> {
     }
 
     fn adopt(&mut self, old: Vec<(Part, Box<dyn Logic>)>) -> Result<()> {
-        let mut old = predecessors::<Self>(old).into_iter().map(|(part, old)| (part, old.tables));
+        let old = predecessors::<Self>(old).into_iter().map(|(part, old)| (part, old.tables));
         if !self.tables.keyed {
             return self.adopt_whole(old.map(|(_, tables)| tables).collect());
         }
-        old.try_for_each(|(part, tables)| self.adopt_by_key(tables, part))
+        old.enumerate()
+            .try_for_each(|(index, (part, tables))| self.adopt_by_key(tables, part, index == 0))
     }
 
     fn restart(&mut self, _: bool, stored: Option<&Signature>) {
@@ -306,8 +317,12 @@ impl<O: Operator, W: Wired<O::Key, O::In>> Logic for OperatorLogic<O, W> {
     }
 
     fn has_only_keys_of(&self, part: Part) -> bool {
-        let Tables { keyed, timers, .. } = &self.tables;
-        !keyed || self.tables.keys().chain(timers.keys()).all(|key| part.owns_key(key))
+        let mut has_others = false;
+        if self.tables.keyed {
+            self.tables.each_key(|key| has_others |= !part.owns_key(key));
+            self.tables.timers.each_key(|key| has_others |= !part.owns_key(key));
+        }
+        !has_others
     }
 
     fn sift(&self, chunk: &Chunk, keep: KeepRecord<'_>, mark: RewriteMark<'_>) -> Result<Chunk> {

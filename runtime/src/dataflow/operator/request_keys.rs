@@ -29,7 +29,7 @@ pub(super) struct RequestKeys<A> {
 
 impl<A: Data> RequestKeys<A> {
     pub(super) fn new(span: Duration) -> Self {
-        Self { kept: Table::new("#request-keys"), span, sweep: Default::default() }
+        Self { kept: Table::spilling("#request-keys"), span, sweep: Default::default() }
     }
 
     pub(super) fn table(&mut self) -> &mut dyn AnyTable {
@@ -37,8 +37,8 @@ impl<A: Data> RequestKeys<A> {
     }
 
     /// The first answer, if this is a retry.
-    pub(super) fn recall(&self, key: RequestKey, now: Timestamp) -> Result<Option<&A>> {
-        match self.kept.get(&key.name).filter(|kept| now <= kept.1 + self.span) {
+    pub(super) fn recall(&mut self, key: RequestKey, now: Timestamp) -> Result<Option<&A>> {
+        match self.kept.load(&key.name).filter(|kept| now <= kept.1 + self.span) {
             Some(Kept(message, ..)) if *message != key.message => {
                 fail!(Conflict, "this request key was used before, with another message")
             }
@@ -56,7 +56,7 @@ impl<A: Data> RequestKeys<A> {
 
     /// Drops some keys that have had their time. Returns when to go on.
     pub(super) fn sweep(&mut self, io: &mut IoContext<'_>) -> Option<Time> {
-        if io.frozen || io.ended || self.kept.slots_in_use() == 0 {
+        if io.frozen || io.ended || self.kept.is_empty() {
             return None;
         }
         let ((slot, due), now) = (&mut self.sweep, Timestamp::of(io.now));
@@ -72,7 +72,7 @@ impl<A: Data> RequestKeys<A> {
     pub(super) fn adopt(&mut self, old: Self, part: Part) {
         for (name, kept) in old.kept.into_rows() {
             if part.groups().contains(&RequestKey::group_of(name)) {
-                self.kept.insert(&name, kept);
+                self.kept.put(&name, kept);
             }
         }
     }

@@ -87,6 +87,10 @@ impl<H: Handler> Logic for ServiceLogic<H> {
         self.operator.consume(chunk, limit, turn)
     }
 
+    fn reach(&mut self, furthest: Timestamp) {
+        self.operator.reach(furthest);
+    }
+
     fn is_due(&self, clock: &EventClock, now: Timestamp) -> bool {
         self.operator.is_due(clock, now)
     }

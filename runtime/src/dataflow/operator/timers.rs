@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::base::data::{Key, key_group};
 use crate::base::time::Timestamp;
 use crate::dataflow::logic::EventClock;
-use crate::dataflow::state::{Sorted, Table};
+use crate::dataflow::state::{Queue, Table};
 
 /// A moment at which [`Operator::on_timer`](crate::Operator::on_timer) is called for a key.
 /// Setting the same timer twice sets it once.
@@ -72,7 +72,7 @@ pub(super) enum Owner {
 
 /// Timers fire in the order of this key, which is the same on every replica.
 type Alarm<K> = (Timestamp, Owner, K);
-type Alarms<K> = Table<Alarm<K>, (), Sorted<Alarm<K>>>;
+type Alarms<K> = Table<Alarm<K>, (), Queue<Alarm<K>>>;
 
 pub(super) struct Timers<K> {
     pub(super) event: Alarms<K>,
@@ -84,8 +84,8 @@ pub(super) struct Timers<K> {
 impl<K: Key> Timers<K> {
     pub(super) fn new() -> Self {
         Self {
-            event: Table::new("#event-timers"),
-            processing: Table::new("#processing-timers"),
+            event: Table::spilling("#event-timers"),
+            processing: Table::spilling("#processing-timers"),
             searched: None,
         }
     }
@@ -97,7 +97,7 @@ impl<K: Key> Timers<K> {
     pub(super) fn set(&mut self, timer: Timer, owner: Owner, key: &K) {
         self.searched.take_if(|searched| timer.time <= searched.0);
         let (table, alarm) = (self.table(timer), (timer.time, owner, key.clone()));
-        if table.get(&alarm).is_none() {
+        if table.load(&alarm).is_none() {
             table.insert(&alarm, ());
         }
     }
@@ -106,32 +106,48 @@ impl<K: Key> Timers<K> {
         self.table(timer).remove(&(timer.time, owner, key.clone()));
     }
 
+    /// As [`Self::set`], for one of very many, before the task runs.
+    pub(super) fn restore(&mut self, timer: Timer, owner: Owner, key: &K) {
+        self.table(timer).put(&(timer.time, owner, key.clone()), ());
+    }
+
+    /// Only in a new generation.
     pub(super) fn cancel_expiries(&mut self) {
-        for table in [&mut self.event, &mut self.processing] {
-            let alarms = table.index().iter().filter(|alarm| alarm.1 == Owner::Expiry);
-            alarms.cloned().collect::<Vec<_>>().iter().for_each(|alarm| _ = table.remove(alarm));
-        }
+        let old = Self {
+            event: self.event.take_all(),
+            processing: self.processing.take_all(),
+            searched: None,
+        };
+        self.adopt(old, |owner, _| owner != Owner::Expiry);
     }
 
     pub(super) fn has_expiry_on_other_clock(&self, expiry: Expiry) -> bool {
-        let other = if expiry.event { &self.processing } else { &self.event };
-        other.index().iter().any(|alarm| alarm.1 == Owner::Expiry)
+        let (other, mut found) = (if expiry.event { &self.processing } else { &self.event }, false);
+        other.each_row(|alarm, ()| found |= alarm.1 == Owner::Expiry);
+        found
     }
 
-    pub(super) fn keys(&self) -> impl Iterator<Item = &K> {
-        self.event.index().iter().chain(self.processing.index()).map(|alarm| &alarm.2)
+    pub(super) fn each_key(&self, mut visit: impl FnMut(&K)) {
+        [&self.event, &self.processing]
+            .iter()
+            .for_each(|it| it.each_row(|alarm, ()| visit(&alarm.2)));
+    }
+
+    /// Loads the timers that key groups ahead of the task's watermark may have due.
+    pub(super) fn reach(&mut self, furthest: Timestamp) {
+        self.event.load_while(|alarm, _| alarm.0 <= furthest);
     }
 
     pub(super) fn due(&self, clock: &EventClock, now: Timestamp) -> Option<(Timer, Owner, &K)> {
         let event = self.due_in_event_time(clock).map(|alarm| (alarm, true));
-        let on_wall_clock = || self.processing.index().first().filter(|first| first.0 <= now);
+        let on_wall_clock = || self.processing.held().first().filter(|first| first.0 <= now);
         let ((time, owner, key), event) = event.or_else(|| Some((on_wall_clock()?, false)))?;
         Some((Timer { time: *time, event }, *owner, key))
     }
 
     /// After a rescale some key groups are ahead of the task's watermark, and so are their timers.
     fn due_in_event_time(&self, clock: &EventClock) -> Option<&Alarm<K>> {
-        let alarms = self.event.index();
+        let alarms = self.event.held();
         let first = alarms.first()?;
         if first.0 <= clock.watermark() {
             return Some(first);
@@ -156,14 +172,14 @@ impl<K: Key> Timers<K> {
     }
 
     pub(super) fn next_on_wall_clock(&self) -> Option<Timestamp> {
-        self.processing.index().first().map(|first| first.0)
+        self.processing.held().first().map(|first| first.0)
     }
 
-    pub(super) fn adopt(&mut self, old: Self, keep: impl Fn(&K) -> bool) {
+    pub(super) fn adopt(&mut self, old: Self, keep: impl Fn(Owner, &K) -> bool) {
         for (ours, theirs) in [(&mut self.event, old.event), (&mut self.processing, old.processing)]
         {
-            for (alarm, ()) in theirs.into_rows().filter(|(alarm, ())| keep(&alarm.2)) {
-                ours.insert(&alarm, ());
+            for (alarm, ()) in theirs.into_rows().filter(|(alarm, ())| keep(alarm.1, &alarm.2)) {
+                ours.put(&alarm, ());
             }
         }
     }

@@ -122,6 +122,10 @@ impl<O: Operator, W: Wired<O::Key, O::In> + Waits> Logic for WaitingLogic<O, W> 
         })
     }
 
+    fn reach(&mut self, furthest: Timestamp) {
+        self.operator.reach(furthest);
+    }
+
     fn is_due(&self, clock: &EventClock, now: Timestamp) -> bool {
         self.has_work(clock) || self.operator.is_due(clock, now)
     }

@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::collections::{HashMap, HashSet};
 use std::hash::BuildHasher;
+use std::sync::Arc;
 
 use foldhash::quality::FixedState;
 use serde::Serialize;
@@ -10,6 +11,7 @@ use standfast_replication::CheckpointId;
 
 use super::lookahead::Lookahead;
 use super::rows::{Changes, Rows, Scan};
+use super::shelf::{Shelf, Usage};
 use super::table::{Index, Table};
 use crate::base::codec::{self, Leeway};
 use crate::base::data::{Data, Key};
@@ -53,13 +55,25 @@ pub(crate) trait AnyTable: Any + Send {
 
     /// Starts a copy of the rows written since the cut `since`, each as it is when it is reached.
     fn begin_copy(&self, since: CheckpointId) -> Scan;
-    fn copy(&self, scan: &mut Scan, most_rows: usize) -> Option<Rows>;
+    fn copy(&mut self, scan: &mut Scan, most_rows: usize) -> Option<Rows>;
 
     /// Starts to capture the rows written since the cut `since`, as they are now; or gives up.
     fn begin_capture(&mut self, since: Option<CheckpointId>);
     /// The next piece, which may be empty. `None` is the end.
     fn capture(&mut self, most_rows: usize) -> Option<Option<Rows>>;
 
+    /// Puts it under a budget.
+    fn attach(&mut self, shelf: Arc<Shelf>);
+
+    /// Between strides: moves rows to the disk, if the process is over its budget.
+    fn relieve(&mut self);
+
+    /// Has the next piece of a copy stored again, as if it had just been written. Returns its size.
+    fn renew(&mut self, scan: &mut Scan, most_rows: usize) -> usize;
+
+    fn usage(&self) -> Usage;
+
+    /// How many are in memory.
     fn rows(&self) -> usize;
     fn tombstones(&self) -> usize;
     /// Frees some of the tombstones that `checkpoint` holds, and returns whether there are more.
@@ -99,14 +113,24 @@ impl<K: Key, V: Data, X: Index<K>> AnyTable for Table<K, V, X> {
         let changes = rows.changes.get::<Changes<K, V>>()?;
         let mut ahead = Lookahead::new(&changes.put, |(key, _)| Some(key), self);
         for (key, value) in &changes.put {
+            X::prepare(self, key);
             let slot = self.confirm(key, ahead.guess(self));
+            // What is written again and again stays, so that it is warm after a failover.
+            if let Some(spill) =
+                self.spill.as_mut().filter(|_| self.rows[slot.0 as usize].value.is_some())
+            {
+                spill.note_use(slot.0 as usize);
+            }
             self.replace(slot, Some(value.clone()));
         }
         // A tombstone is made even for an unknown key: our next checkpoint may have to delete it.
         for key in &changes.delete {
+            X::prepare(self, key);
             let slot = self.locate(key);
             self.replace(slot, None);
         }
+        X::settle(self);
+        self.make_room();
         Ok(())
     }
 
@@ -116,8 +140,7 @@ impl<K: Key, V: Data, X: Index<K>> AnyTable for Table<K, V, X> {
 
     fn check_keys_apart(&self, rows: &Rows, seen: &mut StoredKeys) -> Result<()> {
         let (changes, mut in_piece) = (rows.changes.get::<Changes<K, V>>()?, HashSet::new());
-        let keys = changes.put.iter().map(|(key, _)| key).chain(&changes.delete);
-        for (key, stored) in keys.zip(rows.stored_keys()?) {
+        for (key, stored) in changes.keys().zip(rows.stored_keys()?) {
             let stored = codec::encode(&stored)?;
             // A key that reads as it was stored may be an earlier one, written again since.
             let is_apart = codec::encode(key)? == stored || {
@@ -141,13 +164,11 @@ impl<K: Key, V: Data, X: Index<K>> AnyTable for Table<K, V, X> {
     }
 
     fn begin_copy(&self, since: CheckpointId) -> Scan {
-        self.scan(since.0, u64::MAX)
+        self.start_copy(since.0)
     }
 
-    fn copy(&self, scan: &mut Scan, most_rows: usize) -> Option<Rows> {
-        let mut changes = Changes::with_capacity(0);
-        self.read(scan, most_rows, &mut changes);
-        changes.into_rows(self.name)
+    fn copy(&mut self, scan: &mut Scan, most_rows: usize) -> Option<Rows> {
+        self.copy_piece(scan, most_rows).into_rows(self.name)
     }
 
     fn begin_capture(&mut self, since: Option<CheckpointId>) {
@@ -155,7 +176,24 @@ impl<K: Key, V: Data, X: Index<K>> AnyTable for Table<K, V, X> {
     }
 
     fn capture(&mut self, most_rows: usize) -> Option<Option<Rows>> {
-        Some(self.read_capture(most_rows)?.into_rows(self.name))
+        self.read_capture(most_rows)
+    }
+
+    fn attach(&mut self, shelf: Arc<Shelf>) {
+        self.shelve(shelf);
+    }
+
+    fn relieve(&mut self) {
+        self.make_room();
+    }
+
+    fn renew(&mut self, scan: &mut Scan, most_rows: usize) -> usize {
+        let (changes, last_cut) = (self.copy_piece(scan, most_rows), self.stamp >> 1);
+        self.spill.as_mut().map_or(0, |spill| spill.leave(last_cut, changes))
+    }
+
+    fn usage(&self) -> Usage {
+        self.spill.as_ref().map(|spill| spill.usage).unwrap_or_default()
     }
 
     fn rows(&self) -> usize {
@@ -167,7 +205,8 @@ impl<K: Key, V: Data, X: Index<K>> AnyTable for Table<K, V, X> {
     }
 
     fn reclaim(&mut self, checkpoint: CheckpointId) -> bool {
-        self.free_tombstones(checkpoint.0)
+        let has_trail = self.spill.as_mut().is_some_and(|spill| spill.trim(checkpoint.0));
+        self.free_tombstones(checkpoint.0) || has_trail
     }
 
     fn audit(&self) -> Result<()> {

@@ -1,7 +1,7 @@
 //! Maps and lists under a key. Each item is a row of its own, so a delta holds only what changed.
 
 use std::any::Any;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::RangeBounds;
@@ -9,7 +9,8 @@ use std::ops::RangeBounds;
 use super::AnyTable;
 use super::directory::Slot;
 use super::order::within;
-use super::table::{Index, Sorted, Table};
+use super::owners::ItemTable;
+use super::table::{Sorted, Table};
 use crate::base::codec::Packet;
 use crate::base::data::{Data, Key, Part};
 use crate::base::error::Result;
@@ -48,42 +49,19 @@ handles! {
     BroadcastState<I, V>;
 }
 
-/// Each key's items, in order.
-pub(crate) struct ByOwner<K, I>(HashMap<K, BTreeMap<I, Slot>, foldhash::fast::RandomState>);
-
-impl<K, I> Default for ByOwner<K, I> {
-    fn default() -> Self {
-        Self(HashMap::default())
-    }
-}
-
-impl<K: Key, I: Key> Index<(K, I)> for ByOwner<K, I> {
-    fn add(&mut self, (owner, item): &(K, I), slot: Slot) {
-        self.0.entry(owner.clone()).or_default().insert(item.clone(), slot);
-    }
-
-    fn remove(&mut self, (owner, item): &(K, I)) {
-        if let Some(items) = self.0.get_mut(owner) {
-            items.remove(item);
-            if items.is_empty() {
-                self.0.remove(owner);
-            }
-        }
-    }
-}
-
-type ItemTable<K, I, V> = Table<(K, I), V, ByOwner<K, I>>;
 pub(crate) type SharedTable<I, V> = Table<I, V, Sorted<I>>;
 
 /// What an operator does with any of its collections.
 pub(crate) trait Collection<K>: AnyTable {
     /// Deletes all that `owner` has.
     fn clear(&mut self, owner: &K);
-    fn has(&self, owner: &K) -> bool;
-    /// The keys that have any item, in no meaningful order.
-    fn owners(&self) -> Box<dyn Iterator<Item = &K> + '_>;
+    fn has(&mut self, owner: &K) -> bool;
+
+    /// Shows the key of each item, in no meaningful order.
+    fn each_owner(&self, visit: &mut dyn FnMut(&K));
+
     /// The items of `owner` within `range`, less the first `skip`, up to `limit`.
-    fn page(&self, owner: &K, range: &Packet, skip: usize, limit: usize) -> Result<Packet>;
+    fn page(&mut self, owner: &K, range: &Packet, skip: usize, limit: usize) -> Result<Packet>;
 
     /// Takes over what `part` owns of the same collection of an old task.
     fn adopt(&mut self, old: Box<dyn Collection<K>>, part: Part);
@@ -91,29 +69,28 @@ pub(crate) trait Collection<K>: AnyTable {
 
 impl<K: Key, I: Key, V: Data> Collection<K> for ItemTable<K, I, V> {
     fn clear(&mut self, owner: &K) {
-        MapView { items: self, owner }.clear();
+        MapView::of(self, owner).clear();
     }
 
-    fn has(&self, owner: &K) -> bool {
-        self.index().0.contains_key(owner)
+    fn has(&mut self, owner: &K) -> bool {
+        !MapView::of(self, owner).is_empty()
     }
 
-    fn owners(&self) -> Box<dyn Iterator<Item = &K> + '_> {
-        Box::new(self.index().0.keys())
+    fn each_owner(&self, visit: &mut dyn FnMut(&K)) {
+        self.each_row(|(owner, _), _| visit(owner));
     }
 
-    fn page(&self, owner: &K, range: &Packet, skip: usize, limit: usize) -> Result<Packet> {
+    fn page(&mut self, owner: &K, range: &Packet, skip: usize, limit: usize) -> Result<Packet> {
         let range = range.get::<Bounds<I>>().map_err(|error| error.within("wrong type of item"))?;
-        let slots = self.index().0.get(owner).map(|slots| within(slots, range.clone()));
-        let slots = slots.unwrap_or_default().skip(skip).take(limit);
-        page(slots.filter_map(|(item, &slot)| Some((item, self.at(slot)?)))).map(Packet::new)
+        let view = MapView::of(self, owner);
+        page(view.range(range.clone()).skip(skip).take(limit)).map(Packet::new)
     }
 
     fn adopt(&mut self, old: Box<dyn Collection<K>>, part: Part) {
         let rows =
             (old as Box<dyn Any>).downcast::<Self>().into_iter().flat_map(|old| old.into_rows());
         for (key, value) in rows.filter(|((owner, _), _)| part.owns_key(owner)) {
-            self.insert(&key, value);
+            self.put(&key, value);
         }
     }
 }
@@ -135,8 +112,7 @@ pub(crate) fn items_of<K: Key, I: Key, V: Data>(
     table: &mut dyn AnyTable,
     owner: &K,
 ) -> Option<Vec<(I, V)>> {
-    let view =
-        MapView { items: (table as &mut dyn Any).downcast_mut::<ItemTable<K, I, V>>()?, owner };
+    let view = MapView::of((table as &mut dyn Any).downcast_mut::<ItemTable<K, I, V>>()?, owner);
     Some(view.iter().map(|(item, value)| (item.clone(), value.clone())).collect())
 }
 
@@ -148,7 +124,7 @@ pub struct Declare<K> {
 impl<K: Key> Declare<K> {
     /// Gives each key this map.
     pub fn map<I: Key, V: Data>(&mut self, state: &MapState<I, V>) -> &mut Self {
-        self.collections.push(Box::new(ItemTable::<K, I, V>::new(state.name)));
+        self.collections.push(Box::new(ItemTable::<K, I, V>::spilling(state.name)));
         self
     }
 
@@ -173,11 +149,16 @@ pub struct MapView<'a, K, I, V> {
 impl<'a, K: Key, I: Key, V: Data> MapView<'a, K, I, V> {
     pub(crate) fn new(all: &'a mut [Box<dyn Collection<K>>], name: &str, owner: &'a K) -> Self {
         let tables = all.iter_mut().map(|table| &mut **table as &mut dyn AnyTable);
-        Self { items: find(tables, name), owner }
+        Self::of(find(tables, name), owner)
+    }
+
+    fn of(items: &'a mut ItemTable<K, I, V>, owner: &'a K) -> Self {
+        items.load_owner(owner);
+        Self { items, owner }
     }
 
     fn slots(&self) -> Option<&BTreeMap<I, Slot>> {
-        self.items.index().0.get(self.owner)
+        self.items.slots_of(self.owner)
     }
 
     fn slot(&self, item: &I) -> Option<Slot> {

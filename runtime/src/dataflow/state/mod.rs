@@ -1,11 +1,19 @@
 //! State that the runtime owns, so that it can ship, save, copy and undo it.
 
 mod any_table;
+mod caching;
 mod collections;
 mod directory;
 mod lookahead;
 mod order;
+mod owners;
+mod paging;
+mod queue;
 mod rows;
+mod scratch;
+mod selection;
+mod shelf;
+mod spill;
 mod table;
 mod value;
 
@@ -14,6 +22,9 @@ pub use self::collections::{BroadcastState, Declare, ListState, ListView, MapSta
 pub(crate) use self::collections::{Collection, SharedTable, find, items_of};
 pub(crate) use self::directory::Slot;
 pub(crate) use self::lookahead::Lookahead;
+pub(crate) use self::queue::Queue;
 pub(crate) use self::rows::{Migration, Rows, Scan};
+pub use self::scratch::{Record, Scratch, ScratchDisk, Volume};
+pub(crate) use self::shelf::{Shelf, Usage};
 pub(crate) use self::table::{Sorted, Table};
 pub use self::value::State;

@@ -37,6 +37,10 @@ impl<K: Key, V: Data> Changes<K, V> {
         }
     }
 
+    pub(super) fn keys(&self) -> impl Iterator<Item = &K> {
+        self.put.iter().map(|(key, _)| key).chain(&self.delete)
+    }
+
     pub(super) fn bytes(&self) -> usize {
         self.bytes
     }
@@ -96,11 +100,21 @@ impl Rows {
 pub(crate) struct Scan {
     slots: Range<usize>,
     last_cuts: Range<u64>,
+    pub(super) rest: Option<Rest>,
+}
+
+/// What a copy has yet to read from the disk.
+#[derive(Debug)]
+pub(super) enum Rest {
+    /// The records from this name on.
+    Records(Vec<u8>),
+    /// The keys in the trail from this block on, as far as it went when memory had been read.
+    Trail { from: (u64, u64), below: Option<u64> },
 }
 
 impl Scan {
     pub(super) fn new(slots: usize, last_cuts: Range<u64>) -> Self {
-        Self { slots: 0..slots, last_cuts }
+        Self { slots: 0..slots, last_cuts, rest: None }
     }
 
     pub(super) fn next(&mut self) -> Option<usize> {
@@ -115,8 +129,17 @@ impl Scan {
         self.slots.contains(&slot)
     }
 
+    /// The last cut whose rows it wants.
+    pub(super) fn last_cut(&self) -> u64 {
+        self.last_cuts.end.saturating_sub(1)
+    }
+
+    pub(super) fn has_slots(&self) -> bool {
+        !self.slots.is_empty()
+    }
+
     pub(crate) fn is_done(&self) -> bool {
-        self.slots.is_empty()
+        self.slots.is_empty() && self.rest.is_none()
     }
 }
 

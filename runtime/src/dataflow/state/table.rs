@@ -4,8 +4,9 @@
 //! - A slot's stamp holds the last cut before it was written, and whether it
 //!   is on the dirty list. Repeated writes to a row cost one comparison.
 //! - A deleted row stays as a tombstone until a checkpoint holds the deletion.
+//! - Under a budget it may be only a cache. See `caching.rs`.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::hash::{BuildHasher, Hasher};
 use std::ops::RangeBounds;
 
@@ -14,22 +15,91 @@ use prefetch_index::prefetch_index;
 use super::directory::{Directory, KeyHash, Slot};
 use super::order::{Order, within};
 
-use super::rows::{Changes, Scan};
+use super::rows::{Changes, Rows, Scan};
+use super::selection::Selection;
+use super::spill::Spill;
 use crate::base::data::{Data, Key};
 
-const DIRTY: u64 = 1;
+pub(super) const DIRTY: u64 = 1;
 /// The stamp of a slot that was never written, or is free.
-const BLANK: u64 = u64::MAX - DIRTY;
+pub(super) const BLANK: u64 = u64::MAX - DIRTY;
+/// That of a row as the disk has it. No checkpoint wants it.
+pub(super) const CLEAN: u64 = BLANK - 2;
 
 /// A second way to find rows, derived from the table and kept in step with it.
+///
+/// It also says what a record on disk is. By default that is one row, and the least used go first.
 pub(crate) trait Index<K>: Default + Send + 'static {
+    /// What it takes for each row, in bytes.
+    const ROW_BYTES: usize = 0;
+
     fn add(&mut self, key: &K, slot: Slot);
+
     fn remove(&mut self, key: &K);
+
+    /// Loads what must be in memory before `key` is written.
+    fn prepare<V: Data>(_table: &mut Table<K, V, Self>, _key: &K)
+    where
+        K: Key,
+    {
+    }
+
+    /// Loads the record that has `key`.
+    fn fetch<V: Data>(table: &mut Table<K, V, Self>, key: &K)
+    where
+        K: Key,
+    {
+        table.fetch_row(key);
+    }
+
+    /// Loads what must be in memory after rows were deleted.
+    fn settle<V: Data>(_table: &mut Table<K, V, Self>)
+    where
+        K: Key,
+    {
+    }
+
+    /// Moves about so many rows out.
+    fn evict<V: Data>(table: &mut Table<K, V, Self>, rows: usize, out: &mut Eviction<K, V>)
+    where
+        K: Key,
+    {
+        table.victims(rows).into_iter().for_each(|slot| table.evict_row(slot, out));
+    }
+
+    fn evict_tombstone<V: Data>(table: &mut Table<K, V, Self>, slot: Slot, out: &mut Eviction<K, V>)
+    where
+        K: Key,
+    {
+        table.evict_row(slot, out);
+    }
+
+    /// The rows of the next records on disk, unless that is the end. Of a record that is in memory
+    /// too, they are those in memory, or without `held_too` none.
+    fn scan_disk<V: Data>(
+        table: &Table<K, V, Self>,
+        from: &mut Vec<u8>,
+        most: usize,
+        held_too: bool,
+    ) -> Option<Vec<(K, V)>>
+    where
+        K: Key,
+    {
+        table.scan_rows(from, most, held_too)
+    }
 }
 
 impl<K> Index<K> for () {
     fn add(&mut self, _: &K, _: Slot) {}
+
     fn remove(&mut self, _: &K) {}
+}
+
+/// Rows on their way to the disk.
+pub(crate) struct Eviction<K, V> {
+    pub(super) records: Vec<(Vec<u8>, Option<Vec<u8>>)>,
+    /// By the last cut before they were written.
+    pub(super) trail: BTreeMap<u64, Changes<K, V>>,
 }
 
 /// The keys in order.
@@ -45,41 +115,46 @@ impl<K: Key> Index<K> for Sorted<K> {
     }
 }
 
-struct Row<K, V> {
-    key: K,
-    value: Option<V>,
-    stamp: u64,
+pub(super) struct Row<K, V> {
+    pub(super) key: K,
+    pub(super) value: Option<V>,
+    pub(super) stamp: u64,
 }
 
 impl<K, V> Row<K, V> {
-    fn last_cut(&self) -> Option<u64> {
+    pub(super) fn last_cut(&self) -> Option<u64> {
         (self.stamp != BLANK).then_some(self.stamp >> 1)
     }
 }
 
 /// A checkpoint's view of the table: the rows as they stood at the cut.
-struct Capture<K, V> {
-    scan: Scan,
+pub(super) struct Capture<K, V> {
+    pub(super) scan: Scan,
     /// Rows that were about to change before the scan reached them.
-    rescued: Changes<K, V>,
+    pub(super) rescued: Changes<K, V>,
 }
 
 pub(crate) struct Table<K, V, X = ()> {
     pub(super) name: &'static str,
-    rows: Vec<Row<K, V>>,
+    pub(super) rows: Vec<Row<K, V>>,
     free: Vec<Slot>,
     directory: Directory,
     hasher: foldhash::fast::RandomState,
-    index: X,
+    pub(super) index: X,
     /// What a write stamps its row with.
-    stamp: u64,
+    pub(super) stamp: u64,
     last_written_after: u64,
     pub(super) dirty: Vec<Slot>,
     pub(super) tombstones: VecDeque<(u64, Slot)>,
-    capture: Option<Capture<K, V>>,
-    undo: Option<Vec<(Slot, Option<V>)>>,
+    pub(super) capture: Option<Capture<K, V>>,
+    pub(super) undo: Option<Vec<(Slot, Option<V>)>>,
     /// Made when a reader first asks for keys in order.
-    order: Option<Order<K>>,
+    pub(super) order: Option<Order<K>>,
+    /// The same, for one reader at a time, once not all keys are in memory.
+    pub(super) selection: Option<Selection<K>>,
+    /// Whether its owner asks for rows only in ways that look on the disk too.
+    pub(super) may_spill: bool,
+    pub(super) spill: Option<Box<Spill>>,
 }
 
 impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
@@ -98,6 +173,9 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
             capture: None,
             undo: None,
             order: None,
+            selection: None,
+            may_spill: false,
+            spill: None,
         }
     }
 
@@ -116,8 +194,9 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         &self.index
     }
 
+    /// The value of `key`, if it is in memory.
     pub(crate) fn get(&self, key: &K) -> Option<&V> {
-        self.at(self.find(self.hash(key), key)?)
+        self.at(self.slot_of(key)?)
     }
 
     #[inline]
@@ -125,13 +204,13 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         self.rows[slot.0 as usize].value.as_ref()
     }
 
-    /// The rows that exist, in no meaningful order.
+    /// The rows in memory, in no meaningful order.
     pub(crate) fn iter(&self) -> impl Iterator<Item = (&K, &V)> {
         self.rows.iter().filter_map(|row| Some((&row.key, row.value.as_ref()?)))
     }
 
     /// The rows within `range`, in order. Until it can give them, each call sorts some more.
-    pub(crate) fn in_order(
+    pub(super) fn in_order(
         &mut self,
         range: impl RangeBounds<K>,
     ) -> Option<impl Iterator<Item = (&K, &V)>> {
@@ -159,27 +238,25 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
             }
         }
         *next = if end < self.rows.len() { end } else { 0 };
-        found
+        self.sweep_disk(slots, is_old) || found
     }
 
-    /// How many slots there are, in use or not.
+    /// How many slots there are, in use or not, and at most how many records on disk.
     pub(crate) fn slots(&self) -> usize {
-        self.rows.len()
+        self.rows.len() + self.on_disk().map_or(0, |spill| spill.shelf.size().0 as usize)
     }
 
-    pub(crate) fn into_rows(mut self) -> impl Iterator<Item = (K, V)> {
-        std::mem::take(&mut self.rows).into_iter().filter_map(|row| Some((row.key, row.value?)))
-    }
-
+    /// Sets the value of `key`, and returns the old one if that was in memory.
     pub(crate) fn insert(&mut self, key: &K, value: V) -> Option<V> {
         let slot = self.locate(key);
         self.replace(slot, Some(value))
     }
 
     pub(crate) fn remove(&mut self, key: &K) -> Option<V> {
-        let slot = self.find(self.hash(key), key)?;
-        self.at(slot)?;
-        self.replace(slot, None)
+        self.load(key)?;
+        let old = self.replace(self.slot_of(key)?, None);
+        X::settle(self);
+        old
     }
 
     #[inline(always)]
@@ -209,6 +286,10 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         // Linear probing needs every bit well mixed, which foldhash's fast form does not promise.
         let mixed = (hash ^ hash >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
         KeyHash::new(mixed as u32).unwrap_or(KeyHash::MIN)
+    }
+
+    pub(super) fn slot_of(&self, key: &K) -> Option<Slot> {
+        self.find(self.hash(key), key)
     }
 
     #[inline]
@@ -276,6 +357,9 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
             }
         };
         self.directory.insert(hash, slot);
+        if let Some(selection) = &mut self.selection {
+            selection.offer(&self.rows[slot.0 as usize].key);
+        }
         if let Some(order) = &mut self.order {
             order.add(&self.rows[slot.0 as usize].key, slot);
         }
@@ -283,7 +367,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     }
 
     #[cold]
-    fn release(&mut self, slot: Slot) {
+    pub(super) fn release(&mut self, slot: Slot) {
         self.rows[slot.0 as usize].stamp = BLANK;
         if self.directory.remove(self.hash(&self.rows[slot.0 as usize].key), slot) {
             self.free.push(slot);
@@ -380,30 +464,49 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
 
     pub(super) fn set_capture(&mut self, since: Option<u64>) {
         let scan = since.map(|since| self.scan(since, self.stamp >> 1));
+        self.spill
+            .iter_mut()
+            .for_each(|it| it.set_capture(since.map(|since| since..self.stamp >> 1)));
         self.capture = scan.map(|scan| Capture { scan, rescued: Changes::with_capacity(0) });
     }
 
-    pub(super) fn read_capture(&mut self, most_rows: usize) -> Option<Changes<K, V>> {
+    /// The next piece, which may be empty. `None` is the end.
+    pub(super) fn read_capture(&mut self, most_rows: usize) -> Option<Option<Rows>> {
+        if let Some(spill) = &mut self.spill
+            && let Some(block) = spill.next_captured()
+        {
+            return Some(spill.read(block, self.name));
+        }
         let Capture { mut scan, mut rescued } = self.capture.take()?;
         self.read(&mut scan, most_rows, &mut rescued);
-        if !scan.is_done() {
-            self.capture = Some(Capture { scan, rescued: Changes::with_capacity(0) });
+        match scan.is_done() {
+            true => self.set_capture(None),
+            false => self.capture = Some(Capture { scan, rescued: Changes::with_capacity(0) }),
         }
-        Some(rescued)
+        Some(rescued.into_rows(self.name))
     }
 
     /// Frees some tombstones from before `last_cut`, and returns whether there are more.
     pub(super) fn free_tombstones(&mut self, last_cut: u64) -> bool {
-        for _ in 0..4096 {
-            let Some((_, slot)) = self.tombstones.pop_front_if(|(made, _)| *made < last_cut) else {
-                return false;
-            };
-            let row = &self.rows[slot.0 as usize];
-            if row.value.is_none() && row.last_cut().is_some_and(|written| written < last_cut) {
-                self.release(slot);
-            }
+        let is_old = |(made, _): &mut (u64, Slot)| *made < last_cut;
+        if !self.tombstones.front_mut().is_some_and(is_old) {
+            return false;
         }
-        true
+        self.evicting(|table, out| {
+            for _ in 0..4096 {
+                let Some((_, slot)) = table.tombstones.pop_front_if(is_old) else { return false };
+                let row = &table.rows[slot.0 as usize];
+                if row.value.is_none() && row.last_cut().is_some_and(|written| written < last_cut) {
+                    match table.on_disk() {
+                        Some(_) if !standfast_replication::Bug::DeletedRowReturns.is_planted() => {
+                            X::evict_tombstone(table, slot, out)
+                        }
+                        _ => table.release(slot),
+                    }
+                }
+            }
+            true
+        })
     }
 
     pub(super) fn set_undo(&mut self, on: bool) {
@@ -414,6 +517,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         for (slot, value) in self.undo.take().into_iter().flatten().rev() {
             self.replace(slot, value);
         }
+        X::settle(self);
     }
 }
 
@@ -435,6 +539,9 @@ impl<K: Key, V: Data> Table<K, V> {
     #[inline]
     pub(crate) fn open(&mut self, key: &K, guess: Slot) -> Slot {
         let slot = self.confirm(key, guess);
+        if self.spill.is_some() {
+            self.use_row(slot);
+        }
         self.preserve(slot);
         slot
     }

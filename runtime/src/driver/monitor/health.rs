@@ -80,6 +80,7 @@ impl State {
                 health.notes.push(format!("{} has no standby in sync", task.name));
             }
         }
+        health.notes.extend(self.memory_warning.clone());
         health.problems.extend(self.bottlenecks(tasks, vitals));
         self.explain_watermarks(tasks, vitals, &mut health);
         health

@@ -5,6 +5,7 @@
 
 mod export;
 mod health;
+mod memory;
 mod snapshot;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -39,6 +40,7 @@ struct Trend {
     records_per_second: f64,
     busy: f64,
     blocked: f64,
+    hit_rate: Option<f64>,
     /// When its watermark was last seen to move.
     advanced: Time,
 }
@@ -65,6 +67,8 @@ struct State {
     kept_up: (Duration, Duration),
     ended: Option<String>,
     log: ProblemLog,
+    /// Without a budget: that the process is near its limit of memory.
+    memory_warning: Option<String>,
 }
 
 pub(crate) struct Board {
@@ -97,6 +101,7 @@ impl Board {
             kept_up: Default::default(),
             ended: None,
             log: ProblemLog::default(),
+            memory_warning: None,
         };
         Self { vitals: DashMap::new(), state: Mutex::new(state), exporter: Exporter::default() }
     }
@@ -179,7 +184,11 @@ impl Board {
             state.kept_up = (state.kept_up.0 + within, state.kept_up.1 + span);
             push_bounded(&mut state.slack, MOST_SAMPLES, (Timestamp::of(now), slack));
         }
+        let has_budget = state.plan.config.state_memory.is_some();
         drop(state);
+        let warning = if has_budget { None } else { memory::warning() };
+        let before = std::mem::replace(&mut self.state.lock().memory_warning, warning.clone());
+        warning.filter(|_| before.is_none()).inspect(|warning| tracing::warn!("{warning}"));
         let snapshot = self.snapshot();
         self.exporter.to_facade(&snapshot);
         // A subscriber of the log may ask for a snapshot, so the lock is not held meanwhile.
@@ -226,6 +235,13 @@ impl Trend {
             let share =
                 |new: Duration, old| (new.saturating_sub(old).as_secs_f64() / span).min(1.0);
             trend.records_per_second = last.records.saturating_sub(old.last.records) as f64 / span;
+            let (new, old_usage) =
+                (last.usage.unwrap_or_default(), old.last.usage.unwrap_or_default());
+            let [lookups, misses] = [
+                new.lookups.saturating_sub(old_usage.lookups),
+                new.misses.saturating_sub(old_usage.misses),
+            ];
+            trend.hit_rate = (lookups > 0).then(|| 1.0 - misses as f64 / lookups as f64);
             trend.busy = share(last.busy, old.last.busy);
             trend.blocked = share(last.blocked, old.last.blocked);
         }

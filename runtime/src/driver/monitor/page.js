@@ -10,7 +10,8 @@
  *   standbys: string[], joining: string[], standby_lag: number, records_per_second: number,
  *   busy: number, backpressured: number, waits_for: null | string | {Task: Name},
  *   queue_bytes: number, outbox_bytes: number, watermark: Moment | null, late: number,
- *   dead_letters: number, state_rows: number, state_bytes: number}} Task
+ *   dead_letters: number, state_rows: number, state_bytes: number, state_memory_bytes: number | null,
+ *   state_disk_bytes: number | null, state_hit_rate: number | null}} Task
  * @typedef {{job: string, time: Moment, node: string | null, supervisor: string | null,
  *   health: {problems: string[], notes: string[]}, report: Record<string, number>, tasks: Task[],
  *   checkpoint: {took: Span} | null, checkpoint_age: Span, slack: Span, availability: number,
@@ -147,6 +148,9 @@ const COLUMNS = [
   ["Queue", (task) => bytes(task.queue_bytes)],
   ["Outbox", (task) => bytes(task.outbox_bytes)],
   ["State", (task) => `${count(task.state_rows)} rows, ${bytes(task.state_bytes)}`],
+  ["Memory", (task) => (task.state_memory_bytes === null ? "" : bytes(task.state_memory_bytes))],
+  ["Disk", (task) => (task.state_disk_bytes === null ? "" : bytes(task.state_disk_bytes))],
+  ["Hits", (task) => (task.state_hit_rate === null ? "" : percent(task.state_hit_rate))],
   ["Standby lag", (task) => count(task.standby_lag)],
   ["Watermark", (task) => moment(task.watermark)],
   ["Late", (task) => count(task.late)],

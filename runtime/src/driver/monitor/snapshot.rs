@@ -100,7 +100,8 @@ pub struct TaskSnapshot {
     pub late: u64,
     /// Records that it set aside.
     pub dead_letters: u64,
-    /// Keys, items and timers in its state. Deleted ones count until the next checkpoint.
+    /// Keys, items and timers in its state. Deleted ones count until the next checkpoint. Of those
+    /// on disk it is a rough count.
     pub state_rows: u64,
     /// For a source that knows, such as Kafka: how many records it had yet to read at its last read.
     pub source_lag: Option<u64>,
@@ -108,6 +109,12 @@ pub struct TaskSnapshot {
     pub progress: Option<f64>,
     /// The size of its state in the latest checkpoint.
     pub state_bytes: u64,
+    /// Under [`state.memory`](crate::Config::state_memory): an estimate of its primary's state in memory.
+    pub state_memory_bytes: Option<u64>,
+    /// And what that has on disk.
+    pub state_disk_bytes: Option<u64>,
+    /// And the share of its lookups, from 0 to 1, that did not have to ask the disk, if it made any.
+    pub state_hit_rate: Option<f64>,
 }
 
 /// Why a task takes no input.
@@ -212,6 +219,9 @@ impl State {
             late: vitals.counters.late,
             dead_letters: vitals.counters.dead_letters,
             state_rows: vitals.state_rows,
+            state_memory_bytes: vitals.usage.map(|it| it.memory_bytes),
+            state_disk_bytes: vitals.usage.map(|it| it.disk_bytes),
+            state_hit_rate: trend.hit_rate,
             source_lag: vitals.source_lag,
             progress: vitals.progress,
             state_bytes: record.chain.base_bytes + record.chain.added_bytes,

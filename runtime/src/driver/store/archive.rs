@@ -1,15 +1,16 @@
 //! Reading a store without running its job, for the `standfast` command.
 
-use std::collections::BTreeMap;
+use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
 use serde_json::{Value, json};
 use standfast_replication::CheckpointId;
 
+use super::latest::LatestRows;
 use super::remote;
 use crate::base::codec;
-use crate::base::error::{Result, excerpt, fail, suggest};
+use crate::base::error::{Error, ErrorKind, Result, excerpt, fail, suggest};
 use crate::dataflow::logic::Counters;
 use crate::dataflow::shape::{Layout, TaskLayout};
 use crate::engine::store::{Folder, Inventory, Manifest, Store, TaskPart, Verified};
@@ -130,32 +131,41 @@ impl Archive {
         Ok(json!({ "checkpoint": id, "savepoints": savepoints, "tasks": tasks }))
     }
 
-    /// Every row of `operator`'s state.
-    pub async fn dump(&self, which: Option<&str>, operator: &str) -> Result<Vec<Value>> {
+    /// Shows every row of `operator`'s state.
+    pub async fn dump<E: From<Error> + From<io::Error>>(
+        &self,
+        which: Option<&str>,
+        operator: &str,
+        mut show: impl FnMut(Value) -> io::Result<()>,
+    ) -> Result<(), E> {
         let (_, Manifest { shape, tasks, .. }, layout) = self.choose(which).await?;
         let Some(index) = shape.find(operator) else {
             let nearest = suggest(operator, shape.operators.iter().map(|it| &it.name));
-            fail!(Request, "the checkpoint has no operator `{}`{nearest}", excerpt(operator, 100));
+            let message =
+                format!("the checkpoint has no operator `{}`{nearest}", excerpt(operator, 100));
+            return Err(Error::new(ErrorKind::Request, message).into());
         };
-        let mut all = Vec::new();
         for (task, part) in tasks[layout.ranges[index].clone()].iter().enumerate() {
-            let mut state = BTreeMap::new();
+            let mut latest = LatestRows::default();
             for file in &part.rows {
                 for rows in TaskPart::read_rows(&*self.store, file).await? {
                     for (key, value) in rows.plain()? {
-                        let place =
-                            (rows.table.trim_start_matches('#').to_owned(), codec::encode(&key)?);
-                        state.insert(place, value.map(|value| (key, value)));
+                        let table = rows.table.trim_start_matches('#');
+                        let value = value.as_ref().map(codec::encode).transpose()?;
+                        latest.set(
+                            (table.to_owned(), codec::encode(&key)?.into()),
+                            value.map(Into::into),
+                        )?;
                     }
                 }
             }
-            for ((table, _), (key, value)) in
-                state.into_iter().filter_map(|(at, row)| Some((at, row?)))
-            {
-                all.push(json!({ "task": task, "table": table, "key": to_json(key), "value": to_json(value) }));
+            for row in latest.into_rows()? {
+                let ((table, key), value) = row?;
+                let [key, value] = [codec::decode(&key)?, codec::decode(&value)?].map(to_json);
+                show(json!({ "task": task, "table": table, "key": key, "value": value }))?;
             }
         }
-        Ok(all)
+        Ok(())
     }
 }
 

@@ -2,6 +2,8 @@
 
 #[cfg(feature = "cli")]
 mod archive;
+#[cfg(feature = "cli")]
+mod latest;
 mod local;
 #[cfg(feature = "s3")]
 mod s3;

@@ -99,8 +99,13 @@ impl Lifecycle {
         if self.change.is_some() {
             fail!(Request, "another reconfiguration is under way");
         }
-        if (&config.store, config.fuse) != (&old.store, old.fuse) {
-            fail!(Config, "`checkpoint.store` and `fuse` cannot change while the job runs");
+        if (&config.store, &config.state_folder, config.fuse)
+            != (&old.store, &old.state_folder, old.fuse)
+        {
+            fail!(
+                Config,
+                "`state.folder`, `checkpoint.store` and `fuse` cannot change while the job runs"
+            );
         }
         if config.journal && !old.journal {
             config.check_store()?;

@@ -181,7 +181,7 @@ impl Session {
                 match &cause {
                     Cause::Diverged(_) => cx.emit(Event::Diverged { task: name() }),
                     Cause::Broken(error) => {
-                        let error = format!("a standby cannot follow: {error}");
+                        let error = format!("a replica cannot go on: {error}");
                         cx.emit(Event::Retrying { task: Some(name()), error });
                     }
                     _ => {}

@@ -9,7 +9,7 @@ use standfast_replication::{
 use super::{Deployment, Notification, ReplicaContext, Returned, Stop};
 use crate::base::error::{ErrorKind, Result};
 use crate::base::sync::Signal;
-use crate::engine::store::Journal;
+use crate::engine::store::{Journal, Store};
 use crate::engine::task::{Pace, Task};
 
 pub(super) struct Loaded {
@@ -92,8 +92,23 @@ async fn load(
     origin: Origin,
     journaled: bool,
 ) -> Result<Option<Box<Loaded>>> {
-    let store = &*deployment.store;
     let mut task = Box::new(Task::new(deployment.plan.clone(), id, deployment.job));
+    let filled = fill(&mut task, &*deployment.store, fence, origin, journaled).await;
+    if let Some(fault) = task.fault() {
+        return Err(fault.clone());
+    }
+    let journal = filled?;
+    Ok((journal.is_some() == journaled).then(|| Box::new(Loaded { task, journal })))
+}
+
+/// Returns its journal, if it is to have one and no later primary has.
+async fn fill(
+    task: &mut Task,
+    store: &dyn Store,
+    fence: Fence,
+    origin: Origin,
+    journaled: bool,
+) -> Result<Option<Journal>> {
     let mut segment = 0;
     match origin {
         Origin::Whole(checkpoint) => {
@@ -102,20 +117,16 @@ async fn load(
         Origin::Rows(Some(checkpoint)) => task.load_for_join(store, checkpoint).await?,
         Origin::Rows(None) => {}
     }
-    let mut journal = None;
-    if journaled {
-        // A journal holds deltas, which take no work of the operator.
-        let pace = Pace { stride: 0, piece_rows: 0, signal: &Signal::default() };
-        let last = task.cursor.last();
-        let apply = |entry| {
-            Probe::JournalReplayed.hit();
-            task.replay(&entry, ReplicaId(0), pace).map(drop)
-        };
-        let Some(ours) = Journal::recover(store, (id, fence), segment, last, apply).await? else {
-            return Ok(None);
-        };
-        task.check_resumed()?;
-        journal = Some(ours);
+    if !journaled {
+        return Ok(None);
     }
-    Ok(Some(Box::new(Loaded { task, journal })))
+    // A journal holds deltas, which take no work of the operator.
+    let pace = Pace { stride: 0, piece_rows: 0, signal: &Signal::default() };
+    let (id, last) = (task.id, task.cursor.last());
+    let apply = |entry| {
+        Probe::JournalReplayed.hit();
+        task.replay(&entry, ReplicaId(0), pace).map(drop)
+    };
+    let journal = Journal::recover(store, (id, fence), segment, last, apply).await?;
+    journal.map(|journal| task.check_resumed().map(|()| journal)).transpose()
 }

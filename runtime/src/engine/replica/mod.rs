@@ -14,7 +14,8 @@ mod standby;
 use std::sync::Arc;
 
 use standfast_replication::{
-    Cause, CheckpointId, EntryIndex, Fence, JobRecord, Mode, ReplicaId, TaskId, TaskRecord, Time,
+    Bug, Cause, CheckpointId, EntryIndex, Fence, JobRecord, Mode, Probe, ReplicaId, TaskId,
+    TaskRecord, Time,
 };
 
 use self::loading::{Loaded, Loader};
@@ -24,7 +25,7 @@ pub(crate) use self::primary::{Blocker, Vitals};
 use self::questions::Questions;
 use self::standby::Standby;
 use crate::base::config::Config;
-use crate::base::error::{Caught, Error, Result, contain, contain_async};
+use crate::base::error::{Caught, Error, ErrorKind, Result, contain, contain_async};
 use crate::base::event::TaskName;
 use crate::dataflow::graph::Plan;
 use crate::dataflow::logic::{Answer, Counters};
@@ -316,7 +317,19 @@ impl Replica {
         body: impl FnOnce(&mut Self) -> Result<R, Stop>,
     ) -> Option<R> {
         self.cx.now = now;
-        let last_words = match contain(|| body(self)) {
+        let mut outcome = contain(|| body(self));
+        if let Some(fault) = self.task.as_ref().and_then(|task| task.fault()).cloned()
+            && !matches!(self.role, ReplicaRole::Gone(_))
+            && !Bug::IgnoreFailedRead.is_planted()
+        {
+            Probe::DiskFailed.hit();
+            self.cx.effects = ReplicaEffects::default();
+            outcome = Ok(Err(match fault.kind() {
+                ErrorKind::Store => Stop::Crash(Cause::Broken(fault.to_string())),
+                _ => Stop::Fail(fault),
+            }));
+        }
+        let last_words = match outcome {
             Ok(Ok(value)) => return Some(value),
             Err(caught) | Ok(Err(Stop::Unwound(caught))) => match caught.users() {
                 Ok(message) => Notification::Crashed(Cause::Panicked(message)),
@@ -411,7 +424,10 @@ impl Replica {
         };
         if let Some(task) = &mut self.task {
             let horizon = cx.horizon();
-            task.logic.each_table(|table| worked.busy |= table.reclaim(horizon));
+            task.logic.each_table(|table| {
+                worked.busy |= table.reclaim(horizon);
+                table.relieve();
+            });
         }
         worked.deadline = worked.deadline.or(self.loader.deadline(cx.now));
         Ok(worked)

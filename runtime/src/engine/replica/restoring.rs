@@ -52,7 +52,7 @@ impl Task {
 
     async fn resume(&mut self, store: &dyn Store, manifest: &Manifest) -> Result<u64> {
         let part = &manifest.tasks[self.id.0];
-        self.load_own_rows(store, manifest).await?;
+        self.load_own_rows(store, manifest, part.progress.cut.id).await?;
         let InFlight { outputs, backlog } = part.read_in_flight(store).await?;
         let image = Image {
             progress: part.progress.clone(),
@@ -71,10 +71,17 @@ impl Task {
         id: CheckpointId,
     ) -> Result<()> {
         Probe::JoinedFromCheckpoint.hit();
-        self.load_own_rows(store, &Manifest::read(store, id).await?).await
+        self.load_own_rows(store, &Manifest::read(store, id).await?, id).await
     }
 
-    async fn load_own_rows(&mut self, store: &dyn Store, manifest: &Manifest) -> Result<()> {
+    async fn load_own_rows(
+        &mut self,
+        store: &dyn Store,
+        manifest: &Manifest,
+        id: CheckpointId,
+    ) -> Result<()> {
+        // No later checkpoint needs these rows, so those that go to the disk need leave no trail.
+        self.logic.each_table(|table| _ = table.reclaim(id));
         let stored = &manifest.shape.operators[self.plan.task(self.id).operator];
         self.load_rows(None, store, &manifest.tasks[self.id.0], stored).await
     }
@@ -169,6 +176,7 @@ impl Task {
                 return check_keys(self.logic.has_only_keys_of(was), &self.plan, self.id);
             }
             let (mut logic, _) = self.plan.build(self.id, self.job);
+            self.shelf.iter().for_each(|shelf| drop(logic.attach(shelf.sibling())));
             self.load_rows(Some(&mut logic), store, part, from.operator).await?;
             check_keys(logic.has_only_keys_of(was), &self.plan, self.id)?;
             old.push((was, logic));

@@ -64,7 +64,11 @@ impl Manifest {
             let base = Self::read(store, base).await?;
             for (part, old) in self.tasks.iter_mut().zip(base.tasks) {
                 if !part.is_base {
-                    part.rows.splice(0..0, old.rows);
+                    let first = part
+                        .supersedes
+                        .map(|last| TaskPart::file_prefix(last.next()))
+                        .unwrap_or_default();
+                    part.rows.splice(0..0, old.rows.into_iter().filter(|file| *file >= first));
                 }
             }
         }
@@ -89,6 +93,9 @@ pub struct TaskPart {
     pub(crate) suspended: bool,
     /// The first journal segment that may hold a later entry.
     pub(crate) journal_from: u64,
+    /// Later files have all that it needs of those of the checkpoints up to this one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) supersedes: Option<CheckpointId>,
 }
 
 /// The elements that a task stored.
@@ -104,7 +111,11 @@ impl TaskPart {
     /// A name that no other writer can choose.
     pub(crate) fn file_name(id: CheckpointId, task: TaskId, fence: Fence, what: &str) -> String {
         let Fence { generation, epoch } = fence;
-        format!("{}{:010}-{}-{generation}-{epoch}-{what}", Self::FOLDER, id.0, task.0)
+        format!("{}-{}-{generation}-{epoch}-{what}", Self::file_prefix(id), task.0)
+    }
+
+    fn file_prefix(id: CheckpointId) -> String {
+        format!("{}{:010}", Self::FOLDER, id.0)
     }
 
     pub(crate) async fn write_rows(store: &dyn Store, name: &str, rows: &[Rows]) -> Result<u64> {

@@ -55,8 +55,10 @@ impl Task {
         let counted = checks.counts.get(own).map_or(0, |it| it.0);
         if checks.is_due(own, self.records_taken - counted) {
             let mut rows = Vec::new();
-            self.logic
-                .each_table(|it| rows.extend(it.copy(&mut it.begin_copy(CheckpointId(0)), 16)));
+            self.logic.each_table(|table| {
+                let mut scan = table.begin_copy(CheckpointId(0));
+                rows.extend(table.copy(&mut scan, 16));
+            });
             let read = self.channels.backlog().queue().runs().find(|it| it.records_made() > 0);
             let outcome = read.iter().try_for_each(Chunk::check_round_trip);
             checks.outcome =

@@ -30,12 +30,13 @@ use self::letters::DeadLetters;
 pub(crate) use self::replay::Replayed;
 pub use self::rig::Rig;
 pub use self::run::Pace;
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::base::time::Timestamp;
 use crate::dataflow::flow::{Flow, Mark, StepCommand, StepStates, Suspended};
 use crate::dataflow::graph::{Asked, Plan};
 use crate::dataflow::logic::{Counters, EventClock, Logic};
 use crate::dataflow::shape::Role;
+use crate::dataflow::state::Shelf;
 
 /// All of a task's state that is neither rows nor elements.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -53,6 +54,8 @@ pub(crate) struct Task {
     pub(crate) id: TaskId,
     pub(crate) job: u64,
     pub(crate) logic: Box<dyn Logic>,
+    /// Its way to the disk, under a budget.
+    pub(crate) shelf: Option<Arc<Shelf>>,
     pub(crate) channels: Channels,
     pub(crate) letters: DeadLetters,
     pub(crate) cursor: EntryCursor,
@@ -71,7 +74,14 @@ pub(crate) struct Task {
 impl Task {
     /// A task that has done nothing.
     pub(crate) fn new(plan: Arc<Plan>, id: TaskId, job: u64) -> Self {
-        let (logic, letters) = plan.build(id, job);
+        let (mut logic, letters) = plan.build(id, job);
+        let new_shelf =
+            |bytes| Shelf::new(plan.graph.scratch.clone(), bytes, plan.config.check_values);
+        let shelf = plan
+            .config
+            .row_bytes()
+            .filter(|_| plan.may_spill(id))
+            .map(|it| logic.attach(new_shelf(it)));
         let (layout, operator) = (plan.task(id), plan.operator(id));
         let (inputs, outputs) = (layout.inputs.len(), layout.outputs.len());
         let is_sink = operator.role == Role::Sink;
@@ -89,6 +99,7 @@ impl Task {
             id,
             job,
             logic,
+            shelf,
             channels: Channels::new(inputs, outputs, is_sink),
             letters: DeadLetters::new(letters),
             cursor: EntryCursor::default(),
@@ -103,6 +114,11 @@ impl Task {
             spot_checks: SpotChecks::new(outputs + usize::from(is_sink), &plan.config),
             plan,
         }
+    }
+
+    /// What has gone wrong with its state on disk. If anything has, all that it did since is void.
+    pub(crate) fn fault(&self) -> Option<&Error> {
+        self.shelf.as_ref()?.fault()
     }
 
     /// Whether a `flat_map` holds records that it has not expanded in full.

@@ -45,7 +45,12 @@ impl Task {
         self.plan.config.batch_bytes()
     }
 
-    pub(super) fn logic_is_due(&self) -> bool {
+    pub(super) fn logic_is_due(&mut self) -> bool {
+        if self.shelf.is_some()
+            && let Some(furthest) = self.clock.furthest_floor()
+        {
+            self.logic.reach(furthest);
+        }
         // Nothing may follow the end, so timers on the wall clock stay set for a later run.
         let now = if self.clock.has_ended() { Timestamp::MIN } else { self.now };
         self.logic.is_due(&self.clock, now)
@@ -56,7 +61,7 @@ impl Task {
     }
 
     /// Whether there is work that needs no input.
-    pub(crate) fn is_due(&self) -> bool {
+    pub(crate) fn is_due(&mut self) -> bool {
         self.suspended.any || self.tick_is_due() || self.logic_is_due() || self.clock.has_news()
     }
 

@@ -19,7 +19,7 @@ impl Task {
     }
 
     /// Whether work that was put off has to come before any question.
-    pub(crate) fn is_behind(&self) -> bool {
+    pub(crate) fn is_behind(&mut self) -> bool {
         self.suspended.any || self.logic_is_due()
     }
 

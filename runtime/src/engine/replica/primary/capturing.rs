@@ -1,7 +1,7 @@
 //! After its cut: capturing a task's state, and writing it to the store.
 
 use standfast_replication::{
-    Barrier, Captured, CheckpointId, Cut, EntryIndex, Position, Queue, Receipt, ToStore,
+    Barrier, Captured, Chain, CheckpointId, Cut, EntryIndex, Position, Queue, Receipt, ToStore,
 };
 
 use super::aligning::is_aligned;
@@ -35,15 +35,14 @@ pub(super) struct Capturing {
 }
 
 impl Capturing {
-    /// Starts on the cut that the task has just sealed.
+    /// Starts on the cut that the task has just sealed, with what has changed since `base`.
     pub(super) fn new(
         task: &mut Task,
+        base: Option<CheckpointId>,
         journal_from: u64,
         poisoned: bool,
-        cx: &ReplicaContext,
     ) -> Result<Self> {
         let id = task.cursor.cut().id;
-        let base = cx.record.latest_own().filter(|_| !cx.own().chain.is_worn());
         task.logic.each_table(|table| table.begin_capture(Some(base.unwrap_or_default())));
         let backlog = task.channels.backlog().waiting(Position(0));
         let calm = !poisoned && backlog.is_empty() && !task.is_due() && is_aligned(id, task);
@@ -68,11 +67,12 @@ impl Capturing {
             stored_channels: Vec::new(),
             suspended: task.is_suspended(),
             journal_from,
+            supersedes: None,
         };
         Ok(Self {
             cut: Cut::new(id, task.channels.inputs(), task.channels.outboxes()),
             entry: task.cursor.last(),
-            summary: Captured { id, is_base: part.is_base, row_bytes: 0, calm },
+            summary: Captured { id, is_base: part.is_base, row_bytes: 0, calm, renewed: None },
             part,
             table: Some(0),
             rows: Vec::new(),
@@ -82,6 +82,11 @@ impl Capturing {
             outcome: None,
             told: false,
         })
+    }
+
+    /// Says that the files of checkpoints up to this one are no longer needed, and what that leaves.
+    pub(super) fn shorten(&mut self, (last, chain): (CheckpointId, Chain)) {
+        (self.part.supersedes, self.summary.renewed) = (Some(last), Some(chain));
     }
 
     pub(super) fn id(&self) -> CheckpointId {

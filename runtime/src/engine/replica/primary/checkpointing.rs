@@ -5,6 +5,7 @@ use standfast_replication::{CheckpointId, Cut, JobRecord};
 use super::aligning::{Aligning, waits_for_token};
 use super::capturing::Capturing;
 use super::gate::Committed;
+use super::renewing::Renewing;
 use crate::base::error::Result;
 use crate::dataflow::flow::Chunk;
 use crate::engine::replica::{File, ReplicaContext, Worked};
@@ -26,6 +27,7 @@ impl Announced<'_> {
 pub(super) struct Checkpointing {
     aligning: Option<Aligning>,
     capturing: Option<Capturing>,
+    renewing: Option<Renewing>,
     /// The cut of the latest completed checkpoint of this generation.
     covered: CutMark,
     /// Whether a poison record was met since the last cut.
@@ -37,6 +39,7 @@ impl Checkpointing {
         Self {
             aligning: None,
             capturing: None,
+            renewing: None,
             covered: task.cursor.cut().clone(),
             poisoned: false,
         }
@@ -102,7 +105,22 @@ impl Checkpointing {
         cx: &ReplicaContext,
     ) -> Result<Worked> {
         let poisoned = std::mem::take(&mut self.poisoned);
-        self.capturing = Some(Capturing::new(task, journal_from, poisoned, cx)?);
+        let (chain, latest) = (cx.own().chain, cx.record.latest_own());
+        let has_spilled = task.shelf.as_ref().is_some_and(|shelf| shelf.has_spilled());
+        let base = latest.filter(|_| has_spilled || !chain.is_worn());
+        let mut capturing = Capturing::new(task, base, journal_from, poisoned)?;
+
+        self.renewing.take_if(|renewing| latest.is_some_and(|id| renewing.is_done_by(id)));
+        if self.renewing.is_none() && has_spilled && base.is_some() {
+            self.renewing = Renewing::begin(task, chain);
+        }
+        if let Some(renewing) = &mut self.renewing {
+            renewing.allow();
+            if renewing.is_done_by(capturing.id()) {
+                capturing.shorten(renewing.outcome(chain));
+            }
+        }
+        self.capturing = Some(capturing);
         self.aligning = None;
         Ok(Worked::busy(true))
     }
@@ -120,7 +138,10 @@ impl Checkpointing {
         cx: &mut ReplicaContext,
     ) -> Worked {
         let capturing = self.capturing.as_mut().filter(|_| committed.entry().is_some());
-        Worked::busy(capturing.is_some_and(|it| it.work(committed, task, most_rows, cx)))
+        let is_capturing = capturing.is_some_and(|it| it.work(committed, task, most_rows, cx));
+        Worked::busy(
+            is_capturing || self.renewing.as_mut().is_some_and(|it| it.work(task, most_rows)),
+        )
     }
 
     pub(super) fn take_written(

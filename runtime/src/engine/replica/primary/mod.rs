@@ -11,6 +11,7 @@ mod checkpointing;
 mod gate;
 mod joining;
 mod journaling;
+mod renewing;
 mod replication;
 mod reporting;
 mod scheduler;

@@ -11,6 +11,7 @@ use super::scheduler::pinned_bytes;
 use crate::base::time::Timestamp;
 use crate::dataflow::logic::Counters;
 use crate::dataflow::shape::Role;
+use crate::dataflow::state::Usage;
 use crate::engine::replica::ReplicaContext;
 use crate::engine::task::Task;
 
@@ -41,6 +42,8 @@ pub struct Vitals {
     pub(crate) queue_bytes: u64,
     pub(crate) outbox_bytes: u64,
     pub(crate) state_rows: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) usage: Option<Usage>,
     pub(crate) source_lag: Option<u64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) progress: Option<f64>,
@@ -106,8 +109,15 @@ impl Primary {
         cx: &ReplicaContext,
     ) -> Option<Vitals> {
         let (plan, counters) = (&cx.deployment.plan, self.counters()?);
-        let mut state_rows = 0;
-        task.logic.each_table(|table| state_rows += table.rows());
+        let (mut state_rows, disk_bytes) = task.shelf.as_ref().map_or((0, 0), |shelf| shelf.size());
+        let mut usage = Usage { disk_bytes, ..Usage::default() };
+        task.logic.each_table(|table| {
+            let Usage { memory_bytes, lookups, misses, .. } = table.usage();
+            state_rows += table.rows() as u64;
+            usage.memory_bytes += memory_bytes;
+            usage.lookups += lookups;
+            usage.misses += misses;
+        });
         let queued =
             task.channels.inboxes().iter().map(|inbox| inbox.queue().bytes_from(inbox.consumed()));
         let outboxes = task.channels.outboxes().iter().map(|outbox| outbox.queue().bytes());
@@ -122,7 +132,8 @@ impl Primary {
             blocker: self.blocker(task, cx),
             queue_bytes: queued.sum::<usize>() as u64,
             outbox_bytes: outboxes.sum::<usize>() as u64,
-            state_rows: state_rows as u64,
+            state_rows,
+            usage: task.shelf.is_some().then_some(usage),
             source_lag: task.logic.lag(),
             progress: task.logic.progress(),
             uncommitted_entries: task

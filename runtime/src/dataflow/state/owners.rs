@@ -1,0 +1,168 @@
+//! The items of maps and lists, by the key that owns them. All items of one key are one record, so
+//! they are in memory together or not at all.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::directory::Slot;
+use super::table::{CLEAN, Eviction, Index, Table};
+use crate::base::data::{Data, Key};
+
+pub(super) type ItemTable<K, I, V> = Table<(K, I), V, ByOwner<K, I>>;
+
+struct Items<I> {
+    slots: BTreeMap<I, Slot>,
+    /// Whether one was deleted since its record was read.
+    has_lost: bool,
+}
+
+pub(crate) struct ByOwner<K, I> {
+    owners: HashMap<K, Items<I>, foldhash::fast::RandomState>,
+    /// Once there are records: the owners that have lost their last item. Each stays until its
+    /// record is deleted.
+    emptied: Option<Vec<K>>,
+}
+
+impl<K, I> Default for ByOwner<K, I> {
+    fn default() -> Self {
+        Self { owners: HashMap::default(), emptied: None }
+    }
+}
+
+impl<K: Key, I: Key, V: Data> ItemTable<K, I, V> {
+    /// The items of `owner`, in order, once they are loaded.
+    pub(super) fn slots_of(&self, owner: &K) -> Option<&BTreeMap<I, Slot>> {
+        self.index.owners.get(owner).map(|items| &items.slots).filter(|slots| !slots.is_empty())
+    }
+
+    #[inline]
+    pub(super) fn load_owner(&mut self, owner: &K) {
+        let Some(spill) = &mut self.spill else { return };
+        spill.usage.lookups += 1;
+        if let Some(items) = self.index.owners.get(owner) {
+            return items.slots.values().take(1).for_each(|slot| spill.note_use(slot.0 as usize));
+        }
+        if spill.is_on_disk {
+            spill.usage.misses += 1;
+            for (item, value) in
+                spill.shelf.get::<Vec<(I, V)>>(spill.table, owner).unwrap_or_default()
+            {
+                self.admit(&(owner.clone(), item), value);
+            }
+        }
+    }
+
+    fn items_held(&self, owner: &K) -> impl Iterator<Item = (&I, &V)> {
+        self.slots_of(owner)
+            .into_iter()
+            .flatten()
+            .filter_map(|(item, &slot)| Some((item, self.at(slot)?)))
+    }
+
+    fn evict_owner(&mut self, owner: &K, out: &mut Eviction<(K, I), V>) {
+        let (Some(items), Some(spill)) = (self.index.owners.get(owner), &self.spill) else {
+            return;
+        };
+        if !items.slots.values().all(|&slot| self.may_leave(slot)) {
+            return;
+        }
+        if items.has_lost
+            || items.slots.values().any(|slot| self.rows[slot.0 as usize].stamp != CLEAN)
+        {
+            let record = Some(Vec::from_iter(self.items_held(owner))).filter(|it| !it.is_empty());
+            out.records.extend(spill.shelf.change(spill.table, owner, record.as_ref()));
+        }
+        let slots =
+            self.index.owners.remove(owner).into_iter().flat_map(|items| items.slots.into_values());
+        slots.for_each(|slot| self.unload(slot, out));
+    }
+
+    fn evict_emptied(&mut self, out: &mut Eviction<(K, I), V>) {
+        for owner in self.index.emptied.replace(Vec::new()).unwrap_or_default() {
+            if self.slots_of(&owner).is_none() {
+                self.evict_owner(&owner, out);
+            }
+        }
+    }
+}
+
+impl<K: Key, I: Key> Index<(K, I)> for ByOwner<K, I> {
+    /// An owner of one item has a whole node of a tree.
+    const ROW_BYTES: usize = size_of::<(K, Items<I>)>() + 6 * size_of::<(I, Slot)>();
+
+    fn add(&mut self, (owner, item): &(K, I), slot: Slot) {
+        let new = || Items { slots: BTreeMap::new(), has_lost: false };
+        self.owners.entry(owner.clone()).or_insert_with(new).slots.insert(item.clone(), slot);
+    }
+
+    fn remove(&mut self, (owner, item): &(K, I)) {
+        let Some(items) = self.owners.get_mut(owner) else { return };
+        items.slots.remove(item);
+        items.has_lost = true;
+        match &mut self.emptied {
+            _ if !items.slots.is_empty() => {}
+            Some(emptied) => emptied.push(owner.clone()),
+            None => drop(self.owners.remove(owner)),
+        }
+    }
+
+    fn prepare<V: Data>(table: &mut ItemTable<K, I, V>, key: &(K, I)) {
+        table.load_owner(&key.0);
+    }
+
+    fn fetch<V: Data>(table: &mut ItemTable<K, I, V>, key: &(K, I)) {
+        table.load_owner(&key.0);
+    }
+
+    fn evict<V: Data>(table: &mut ItemTable<K, I, V>, rows: usize, out: &mut Eviction<(K, I), V>) {
+        table.evict_emptied(out);
+        let target = table.slots_in_use().saturating_sub(rows);
+        // Its first item stands for an owner, and has its mark of use.
+        for _ in 0..2 * table.rows.len().div_ceil(rows.max(1)) {
+            let victims =
+                if table.slots_in_use() > target { table.victims(rows) } else { Vec::new() };
+            if victims.is_empty() {
+                return;
+            }
+            for slot in victims {
+                let (owner, _) = &table.rows[slot.0 as usize].key;
+                let is_first =
+                    table.slots_of(owner).and_then(|it| it.values().next()) == Some(&slot);
+                if is_first && table.slots_in_use() > target {
+                    table.evict_owner(&owner.clone(), out);
+                }
+            }
+        }
+    }
+
+    fn evict_tombstone<V: Data>(
+        table: &mut ItemTable<K, I, V>,
+        slot: Slot,
+        out: &mut Eviction<(K, I), V>,
+    ) {
+        table.evict_emptied(out);
+        table.unload(slot, out);
+    }
+
+    fn scan_disk<V: Data>(
+        table: &ItemTable<K, I, V>,
+        from: &mut Vec<u8>,
+        most: usize,
+        held_too: bool,
+    ) -> Option<Vec<((K, I), V)>> {
+        let (spill, mut rows) = (table.on_disk()?, Vec::new());
+        let records = spill.shelf.scan::<K, Vec<(I, V)>>(spill.table, from, most);
+        for (owner, stored) in Some(records).filter(|it| !it.is_empty())? {
+            let row = |(item, value)| ((owner.clone(), item), value);
+            if !table.index.owners.contains_key(&owner) {
+                rows.extend(stored.into_iter().map(row));
+            } else if held_too {
+                rows.extend(
+                    table
+                        .items_held(&owner)
+                        .map(|(item, value)| row((item.clone(), value.clone()))),
+                );
+            }
+        }
+        Some(rows)
+    }
+}

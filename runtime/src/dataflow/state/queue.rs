@@ -1,0 +1,80 @@
+//! Keys in order, of which only the first need be in memory.
+//!
+//! The last keys leave first, each as a record, and together as a block that lists them. The table
+//! keeps only the first key of each block, and loads a block before its turn comes. Records say
+//! which of its keys still exist. So the order is that of the keys themselves, with or without a disk.
+
+use std::collections::BTreeSet;
+
+use standfast_replication::{Bug, Probe};
+
+use super::directory::Slot;
+use super::table::{Eviction, Index, Table};
+use crate::base::codec;
+use crate::base::data::{Data, Key};
+
+pub(crate) struct Queue<K> {
+    held: BTreeSet<K>,
+    /// Each with its first key. All of those come after the first that is held.
+    blocks: BTreeSet<(K, u64)>,
+}
+
+impl<K> Default for Queue<K> {
+    fn default() -> Self {
+        Self { held: BTreeSet::new(), blocks: BTreeSet::new() }
+    }
+}
+
+impl<K: Key, V: Data> Table<K, V, Queue<K>> {
+    /// The keys in memory. The first is the first of all.
+    pub(crate) fn held(&self) -> &BTreeSet<K> {
+        &self.index.held
+    }
+
+    /// Loads blocks for as long as the first key of the next `is_near`.
+    pub(crate) fn load_while(&mut self, is_near: impl Fn(&K, &Self) -> bool) {
+        while let Some((_, number)) =
+            self.index.blocks.first().filter(|(first, _)| is_near(first, self))
+        {
+            let (number, Some(spill)) = (*number, &self.spill) else { return };
+            let (shelf, _) = (spill.shelf.clone(), self.index.blocks.pop_first());
+            let keys = shelf
+                .get_block(number)
+                .and_then(|it| shelf.noting(codec::decode_data::<Vec<K>>(&it)));
+            shelf.remove_block(number);
+            keys.iter().flatten().for_each(|key| self.fetch_row(key));
+            Probe::TimersFetched.hit();
+        }
+    }
+}
+
+impl<K: Key> Index<K> for Queue<K> {
+    const ROW_BYTES: usize = 3 * size_of::<K>() / 2;
+
+    fn add(&mut self, key: &K, _: Slot) {
+        self.held.insert(key.clone());
+    }
+
+    fn remove(&mut self, key: &K) {
+        self.held.remove(key);
+    }
+
+    fn settle<V: Data>(table: &mut Table<K, V, Self>) {
+        if !Bug::LoseSpilledTimers.is_planted() {
+            table.load_while(|next, table| table.held().first().is_none_or(|first| next <= first));
+        }
+    }
+
+    fn evict<V: Data>(table: &mut Table<K, V, Self>, rows: usize, out: &mut Eviction<K, V>) {
+        let last =
+            table.held().iter().skip(1).rev().filter_map(|key| Some((key, table.slot_of(key)?)));
+        let leaving = last.filter(|(_, slot)| table.may_leave(*slot)).take(rows);
+        let (keys, slots): (Vec<_>, Vec<_>) = leaving.unzip();
+        let (Some(&first), Some(spill)) = (keys.last(), &table.spill) else { return };
+        let block =
+            spill.shelf.put_block(&spill.shelf.noting(codec::encode(&keys)).unwrap_or_default());
+        let first = first.clone();
+        table.index.blocks.insert((first, block));
+        slots.into_iter().for_each(|slot| table.evict_row(slot, out));
+    }
+}

@@ -1,0 +1,51 @@
+//! A folder that is one process's for as long as it lives.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::Path;
+
+use tempfile::TempDir;
+
+const PREFIX: &str = "standfast-state-";
+/// It shows that a folder is one of ours, and its lock that the owner lives.
+const MARKER: &str = "standfast-owner";
+
+/// It is deleted when it is dropped.
+pub(super) struct Claimed {
+    folder: TempDir,
+    _lock: File,
+}
+
+impl Claimed {
+    pub(super) fn within(parent: &Path) -> io::Result<Self> {
+        fs::create_dir_all(parent)?;
+        let folder = tempfile::Builder::new().prefix(PREFIX).tempdir_in(parent)?;
+        // The marker is locked before it has its name, or another process could take it for a leftover.
+        let draft = folder.path().join("draft");
+        let lock = File::create(&draft)?;
+        lock.lock()?;
+        fs::rename(draft, folder.path().join(MARKER))?;
+        Ok(Self { folder, _lock: lock })
+    }
+
+    pub(super) fn path(&self) -> &Path {
+        self.folder.path()
+    }
+}
+
+/// Deletes the folders in `parent` whose owners have died.
+pub(super) fn clear_leftovers(parent: &Path) -> io::Result<()> {
+    fs::create_dir_all(parent)?;
+    for entry in fs::read_dir(parent)? {
+        let entry = entry?;
+        let is_named = entry.file_name().as_encoded_bytes().starts_with(PREFIX.as_bytes());
+        let is_ours = is_named && entry.file_type().is_ok_and(|kind| kind.is_dir());
+        let marker = is_ours.then(|| File::open(entry.path().join(MARKER)).ok()).flatten();
+        if let Some(_held) = marker.filter(|marker| marker.try_lock().is_ok())
+            && let Err(error) = fs::remove_dir_all(entry.path())
+        {
+            tracing::warn!(folder = %entry.path().display(), %error, "a dead process's state cannot be removed");
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,322 @@
+//! State that is over its budget, on a real disk.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use standfast::internal::{self, ScratchDisk, Volume};
+use standfast::{
+    CatchUp, Config, Context, Declare, Event, Expiry, IterSource, Job, ListState, MapState, Mode,
+    Operator, State, Timer, Timestamp, Watermarks,
+};
+
+use crate::support::*;
+
+const BUDGET: usize = 128 << 10;
+const MANY: u64 = 1500;
+const SEEN: MapState<u64, u64> = MapState::new("seen");
+const TRAIL: ListState<u64> = ListState::new("trail");
+
+/// Uses every kind of state. A number's timer fires two rounds of the keys after it.
+struct Everything;
+
+impl Operator for Everything {
+    type Key = String;
+    type In = u64;
+    type Out = Link;
+    type State = u64;
+
+    fn declare(&self, state: &mut Declare<String>) {
+        state.map(&SEEN).list(&TRAIL);
+    }
+
+    fn process(&self, number: u64, cx: &mut Context<'_, Self>) {
+        let hash = fold(*cx.state(), number);
+        *cx.state() = hash;
+        cx.map(&SEEN).insert(number, hash);
+        cx.list(&TRAIL).push(number);
+        cx.set_timer(Timer::event(cx.time() + ms(2 * MANY)));
+    }
+
+    fn on_timer(&self, _: Timer, cx: &mut Context<'_, Self>) {
+        let number = cx.list(&TRAIL).pop_front().unwrap();
+        let hash = cx.map(&SEEN).remove(&number).unwrap();
+        cx.emit((number, hash));
+    }
+}
+
+/// Some are longer than the store allows.
+fn key(number: u64) -> String {
+    let key = number % MANY;
+    format!("{key:04}") + &" ".repeat(if key == 7 { 70_000 } else { 0 })
+}
+
+fn expected(count: u64) -> Vec<Link> {
+    let mut hashes = vec![0; MANY as usize];
+    let link = |number| {
+        let hash = &mut hashes[(number % MANY) as usize];
+        *hash = fold(*hash, number);
+        (number, *hash)
+    };
+    (0..count).map(link).collect()
+}
+
+fn job(tap: &Tap, vault: &Vault<Link>) -> Job {
+    let job = Job::new("test");
+    job.source("numbers", tap.clone())
+        .event_time(Watermarks::ordered(), |&number| Timestamp::from_millis(number as i64))
+        .key_by(|&number| key(number))
+        .expire(Expiry::event_time(ms(10 * MANY)))
+        .process("all", Everything)
+        .sink("vault", vault.sink());
+    job
+}
+
+fn with_budget(config: Config, scratch: &Path) -> Config {
+    config.state_memory(BUDGET).state_folder(scratch.join("spill"))
+}
+
+fn folders(scratch: &Path) -> Vec<String> {
+    let entries = std::fs::read_dir(scratch.join("spill")).unwrap();
+    sorted(entries.map(|it| it.unwrap().file_name().into_string().unwrap()).collect())
+}
+
+#[tokio::test]
+async fn all_state_spills_in_every_mode_and_restores_with_or_without_a_budget() {
+    for (index, mode) in Mode::ALL.iter().copied().enumerate() {
+        let (scratch, tap, vault) = (tempfile::tempdir().unwrap(), Tap::default(), Vault::new());
+        let catch_up = [CatchUp::Primary, CatchUp::Checkpoint][index % 2];
+        let plain = config(mode).store(scratch.path().join("store")).catch_up(catch_up);
+        let runs = [
+            with_budget(plain.clone(), scratch.path()),
+            plain.clone().parallelism(2),
+            with_budget(plain.parallelism(3), scratch.path()),
+        ];
+        for (run, config) in (1..).zip(runs) {
+            let running = job(&tap, &vault).start(config).await.unwrap();
+            tap.open_to((run + 1) * MANY);
+            until(|| running.report().records_in == (run + 1) * MANY).await;
+            if run != 2 {
+                let on_disk =
+                    || running.snapshot().tasks.iter().any(|it| it.state_disk_bytes > Some(0));
+                until(on_disk).await;
+                within(running.protected()).await.unwrap();
+                running.faults().kill_primary("all").await.unwrap();
+                within(running.protected()).await.unwrap();
+                assert_eq!(running.report().failovers + running.report().rollbacks, 1);
+            }
+            if run == 3 {
+                tap.end();
+                within(running.wait()).await.unwrap();
+            } else {
+                within(running.stop()).await.unwrap();
+            }
+        }
+        assert_eq!(sorted(vault.visible()), expected(4 * MANY), "{mode}");
+        until(|| folders(scratch.path()).is_empty()).await;
+    }
+}
+
+#[tokio::test]
+async fn reads_and_scans_see_what_is_on_disk_and_memory_stays_within_the_budget() {
+    let (scratch, tap, vault) = (tempfile::tempdir().unwrap(), Tap::default(), Vault::new());
+    let running = job(&tap, &vault)
+        .start(with_budget(config(Mode::Passive), scratch.path()).parallelism(2))
+        .await
+        .unwrap();
+    tap.open_to(2 * MANY + 1);
+    vault.holds(1).await;
+    let hashes: BTreeMap<_, _> =
+        expected(2 * MANY + 1).into_iter().map(|(number, hash)| (key(number), hash)).collect();
+    until(|| running.report().records_in == 2 * MANY + 1).await;
+    within(running.checkpoint()).await.unwrap();
+
+    let (first, rest) = tokio::join!(
+        running.scan::<String, u64>("all", .., 400),
+        running.scan_prefix::<u64>("all", "", Some("0399"), 10_000)
+    );
+    assert_eq!([first.unwrap(), rest.unwrap()].concat(), Vec::from_iter(hashes.clone()));
+    assert_eq!(running.get("all", key(7)).await.unwrap(), Some(hashes[&key(7)]));
+    assert_eq!(running.query_list("all", &TRAIL, key(9), 0..10).await.unwrap(), [9, 9 + MANY]);
+    let tasks = running.snapshot().tasks;
+    assert!(tasks.iter().filter_map(|it| it.state_memory_bytes).sum::<u64>() < 2 * BUDGET as u64);
+}
+
+#[tokio::test]
+async fn request_keys_are_kept_on_disk_and_forgotten_there() {
+    let (scratch, job) = (tempfile::tempdir().unwrap(), Job::new("test"));
+    let (counts, _) = job.service("counts", |(): (), mut count: State<u64>| {
+        *count += 1;
+        *count
+    });
+    let config = Config::new()
+        .store(scratch.path().join("store"))
+        .state_memory(4096)
+        .state_folder(scratch.path());
+    let running = job.start(config.clone()).await.unwrap();
+    for _ in 0..2 {
+        for n in 0..300u64 {
+            assert_eq!(counts.ask(n % 100, ()).once(n.to_string()).await.unwrap(), n / 100 + 1);
+        }
+        running.faults().kill_primary("counts").await.unwrap();
+        within(running.protected()).await.unwrap();
+    }
+    // If they had only seemed old, they would count again under the longer time.
+    running.reconfigure(config.clone().keep_request_keys(ms(1))).await.unwrap();
+    let tombstones = async || running.checkpoint().await.unwrap().state_bytes;
+    within(async { while tombstones().await == 0 {} }).await;
+    within(async { while tombstones().await + tombstones().await + tombstones().await > 0 {} })
+        .await;
+    running.reconfigure(config).await.unwrap();
+    assert_eq!(counts.ask(0, ()).once("0").await.unwrap(), 4);
+}
+
+#[tokio::test]
+async fn no_checkpoint_after_the_first_writes_everything_and_old_files_still_go() {
+    let (scratch, tap, job) = (tempfile::tempdir().unwrap(), Tap::default(), Job::new("test"));
+    let key = |&n: &u64| if n < 10_000 { n } else { n * 7 % 10_000 };
+    let add = |n: u64, mut sum: State<u64>| *sum += n;
+    job.source("numbers", tap.clone()).key_by(key).stateful_map("sums", add).discard();
+    let store = scratch.path().join("store");
+    let config =
+        with_budget(Config::new().store(&store).checkpoint_interval(ms(3_600_000)), scratch.path());
+    let (running, mut sizes) = (job.start(config.retain_checkpoints(1)).await.unwrap(), Vec::new());
+    for limit in (10_000..=40_000).step_by(500) {
+        tap.open_to(limit);
+        until(|| running.report().records_in == limit).await;
+        sizes.push(within(running.checkpoint()).await.unwrap().state_bytes);
+    }
+    assert!(sizes[1..].iter().all(|&size| size < sizes[0] / 2), "{sizes:?}");
+    let has_first = || {
+        std::fs::read_dir(store.join("state"))
+            .unwrap()
+            .any(|it| it.unwrap().file_name().to_string_lossy().starts_with("0000000001"))
+    };
+    until(|| !has_first()).await;
+
+    running
+        .reconfigure(
+            Config::new()
+                .store(&store)
+                .state_folder(scratch.path().join("spill"))
+                .state_memory(1 << 30),
+        )
+        .await
+        .unwrap();
+    let mut sums = vec![0; 10_000];
+    (0..40_000).for_each(|n| sums[key(&n) as usize] += n);
+    assert_eq!(
+        running.scan::<u64, u64>("sums", .., 10_000).await.unwrap(),
+        Vec::from_iter((0..).zip(sums))
+    );
+}
+
+#[tokio::test]
+async fn a_failing_disk_fails_a_replica_over_and_then_the_job_and_nothing_is_lost() {
+    let (scratch, tap, vault) = (tempfile::tempdir().unwrap(), Tap::default(), Vault::new());
+    let (spill, config) =
+        (scratch.path().join("spill"), config(Mode::Changelog).store(scratch.path().join("store")));
+    let config = with_budget(config, scratch.path()).retry_for(ms(200));
+    let running = job(&tap, &vault).start(config.clone()).await.unwrap();
+    tap.open_to(3 * MANY);
+    vault.holds(MANY as usize).await;
+    // Nothing can be written below a file.
+    std::fs::rename(&spill, scratch.path().join("moved")).unwrap();
+    std::fs::write(&spill, "").unwrap();
+    tap.open_to(4 * MANY).end();
+    let handle = running.handle();
+    assert_says(
+        within(running.wait()).await.unwrap_err(),
+        &["`state.folder`", spill.to_str().unwrap()],
+    );
+    assert!(handle.report().failovers > 0);
+    assert_says(
+        failure(job(&tap, &vault), config.clone()).await,
+        &["`state.folder`", "cannot be used"],
+    );
+
+    std::fs::remove_file(&spill).unwrap();
+    within(job(&tap, &vault).start(config).await.unwrap().wait()).await.unwrap();
+    assert_eq!(sorted(vault.visible()), expected(4 * MANY));
+}
+
+#[tokio::test]
+async fn only_what_dead_processes_have_left_is_removed() {
+    let scratch = tempfile::tempdir().unwrap();
+    let spill = scratch.path().join("spill");
+    for file in [
+        "standfast-state-dead/standfast-owner",
+        "standfast-state-live/standfast-owner",
+        "standfast-state-mine/notes",
+        "other/standfast-owner",
+    ] {
+        std::fs::create_dir_all(spill.join(file).parent().unwrap()).unwrap();
+        std::fs::write(spill.join(file), "").unwrap();
+    }
+    let live = std::fs::File::open(spill.join("standfast-state-live/standfast-owner")).unwrap();
+    live.lock().unwrap();
+    let _running = job(&Tap::default(), &Vault::new())
+        .start(with_budget(Config::new(), scratch.path()))
+        .await
+        .unwrap();
+    assert_eq!(folders(scratch.path()), ["other", "standfast-state-live", "standfast-state-mine"]);
+}
+
+/// It takes for as long as the flag is set to open, and then fails.
+struct Slow(Flag, Counter);
+
+impl ScratchDisk for Slow {
+    fn open(&self) -> io::Result<Box<dyn Volume>> {
+        self.1.add(1);
+        self.0.block_while_set();
+        Err(io::ErrorKind::StorageFull.into())
+    }
+
+    fn locate(&self) -> String {
+        "slow".to_owned()
+    }
+}
+
+#[tokio::test]
+async fn a_slow_disk_holds_up_no_other_task_and_is_no_hang() {
+    let (job, tap, vault, (stalled, opened)) =
+        (Job::new("test"), Tap::default(), Vault::new(), <(Flag, Counter)>::default());
+    job.source("many", IterSource::new(0..10_000u64)).key_by(|n| *n).deduplicate("large").discard();
+    job.source("numbers", tap.clone()).sink("vault", vault.sink());
+    let graph = internal::graph(job);
+    graph.mount(Arc::new(Slow(stalled.clone(), opened.clone())));
+    stalled.set(true);
+    let config = Config::new().threads(2).state_memory(BUDGET).hang_timeout(ms(1000));
+    let running = internal::start(graph, config, None).await.unwrap();
+    let mut events = running.events();
+    until(|| opened.get() > 0).await;
+    for limit in 1..=200 {
+        tap.open_to(limit);
+        vault.holds(limit as usize).await;
+        tokio::time::sleep(ms(10)).await;
+    }
+    assert_eq!(running.report().failovers, 0);
+    stalled.set(false);
+    let error = next_event(&mut events, |event| match event {
+        Event::ThreadAbandoned { .. } => panic!("it was taken for a hang"),
+        Event::Retrying { error, .. } => Some(error),
+        _ => None,
+    });
+    assert_says(error.await, &["`state.folder` slow has failed"]);
+}
+
+#[tokio::test]
+async fn a_value_that_would_come_back_as_another_fails_the_job() {
+    let job = Job::new("test");
+    let mark =
+        |n: u64, mut state: State<Option<Option<u8>>>| *state = Some(Some(1).filter(|_| n != 5000));
+    job.source("numbers", IterSource::new(0..10_000))
+        .key_by(|n| *n)
+        .stateful_map("marks", mark)
+        .discard();
+    assert_says(
+        failure(job, Config::new().state_memory(BUDGET)).await,
+        &["state that goes to disk"],
+    );
+}
