@@ -40,6 +40,9 @@ struct Arguments {
     /// Give every seed a budget of a few rows of state, instead of one in three
     #[arg(long, conflicts_with = "scenario")]
     spill: bool,
+    /// Have every seed change its modes, parallelism or version several times, instead of one in four
+    #[arg(long, conflicts_with = "scenario")]
+    changes: bool,
     /// Run these scenario files instead of seeds
     #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with_all = ["seeds", "first_seed", "seed", "mode", "threads", "processes"])]
     scenario: Vec<PathBuf>,
@@ -74,7 +77,7 @@ impl Arguments {
             self.clients || (seed % 4 == 3 && is_simulated && self.mode != Some(Mode::None));
         let mut suite = workload::suite(seed, clients)
             .modes(self.mode.map_or(Mode::ALL.to_vec(), |mode| vec![mode]));
-        suite.always_spills = self.spill;
+        (suite.leanings.spills, suite.leanings.changes) = (self.spill, self.changes);
         suite.scenario(seed).map(|scenario| (suite, Scenario { clients, ..scenario }))
     }
 
@@ -86,6 +89,7 @@ impl Arguments {
         again.extend(self.plant.iter().map(|bug| format!("--plant={bug}")));
         again.extend(self.clients.then(|| "--clients".to_owned()));
         again.extend(self.spill.then(|| "--spill".to_owned()));
+        again.extend(self.changes.then(|| "--changes".to_owned()));
         again.extend(self.threads.then(|| "--threads".to_owned()));
         again.extend(self.processes.then(|| "--processes".to_owned()));
         again
@@ -219,12 +223,13 @@ pub fn main() -> ExitCode {
         println!("FAILED: {violation}");
         total.seeds += u64::from(violation.scenario().is_some());
     }
-    let Summary { seeds, faults, failovers, rollbacks, answers, refused, trace_hash } = total;
+    let Summary { seeds, faults, failovers, rollbacks, changes, answers, refused, trace_hash } =
+        total;
     let (failed, trace_hash) = (u8::from(outcome.is_err()), format!("{trace_hash:016x}"));
     if arguments.json {
         let counts = serde_json::json!({
             "seeds": seeds, "failed": failed, "faults": faults, "failovers": failovers,
-            "rollbacks": rollbacks, "answers": answers, "refused": refused, "trace_hash": trace_hash,
+            "rollbacks": rollbacks, "changes": changes, "answers": answers, "refused": refused, "trace_hash": trace_hash,
         });
         println!("{counts}");
     } else if outcome.is_ok() {

@@ -41,6 +41,7 @@ pub(crate) struct Books<T> {
     pub(crate) visible: Vec<T>,
 }
 
+#[derive(Clone)]
 pub(crate) struct Recorder<T> {
     pub(crate) books: Arc<Mutex<Books<T>>>,
     weather: Weather,

@@ -95,6 +95,8 @@ pub(crate) enum Kind {
     LoseEverything,
     Restart,
     Reconfigure,
+    /// The program gets a higher version. In a cluster, nodes are replaced one by one.
+    Upgrade,
     SlowDisk,
     FullDisk,
     StallSinks,
@@ -117,6 +119,19 @@ pub(crate) enum Moment {
     /// Every task has reported, and the checkpoint is being named.
     Naming,
     Commit,
+    /// A change of settings or program takes a step.
+    Change,
+}
+
+/// What a suite's seeds have more often than they would by chance.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Leanings {
+    /// A budget for state, in every seed and not one in three.
+    pub(crate) spills: bool,
+    /// Several changes, in every seed and not one in four.
+    pub(crate) changes: bool,
+    /// An upgrade in every seed.
+    pub(crate) upgrades: bool,
 }
 
 const KINDS: [(Kind, u32); 19] = [
@@ -156,7 +171,7 @@ fn pick<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
 
 impl Scenario {
     /// The scenario of `seed`, for the job that `plan` is a plan of.
-    pub(crate) fn generate(seed: u64, plan: &Plan, modes: &[Mode], always_spills: bool) -> Self {
+    pub(crate) fn generate(seed: u64, plan: &Plan, modes: &[Mode], leanings: Leanings) -> Self {
         let mut random = Rng::with_seed(seed ^ 0x5ce7_a210);
         let can_protect = modes.iter().any(|&mode| mode != Mode::None);
         let replicated = random.u8(..5) < 2 && can_protect;
@@ -184,11 +199,57 @@ impl Scenario {
         if random.u8(..8) == 0 {
             scenario.aim_at_uneven_cuts(&mut maker);
         }
+        let has_changes = maker.random.u8(..4) == 0 || leanings.changes;
+        if has_changes {
+            scenario.add_changes(&mut maker);
+        }
+        if leanings.upgrades {
+            let place = maker.random.usize(..=scenario.faults.len().min(2));
+            scenario.faults.insert(place, maker.fault(Kind::Upgrade));
+        }
         let mut random = Rng::with_seed(seed ^ 0xd15c);
-        if random.u8(..3) == 0 || always_spills {
+        if random.u8(..3) == 0 || leanings.spills {
             scenario.set_budgets(&mut random);
         }
+        scenario.let_some_changes_shift(&mut maker.random);
         scenario
+    }
+
+    /// Puts changes before some of the faults, and aims those at them.
+    fn add_changes(&mut self, maker: &mut Maker) {
+        for _ in 0..maker.random.usize(1..=4) {
+            let place = maker.random.usize(..=self.faults.len().min(6));
+            if let Some(next) = self.faults.get_mut(place).filter(|_| maker.random.u8(..4) > 0) {
+                next.during = Some(pick(
+                    &mut maker.random,
+                    &[Moment::Change, Moment::Change, Moment::Naming, Moment::Join],
+                ));
+                next.after = Duration::from_micros(maker.random.u64(..6000));
+            }
+            let kind = if maker.random.u8(..4) == 0 { Kind::Upgrade } else { Kind::Reconfigure };
+            self.faults.insert(place, maker.fault(kind));
+        }
+    }
+
+    /// Has half of the changes differ from the settings before them in protection alone.
+    fn let_some_changes_shift(&mut self, random: &mut Rng) {
+        let mut before = self.settings.clone();
+        for fault in &mut self.faults {
+            let Some(settings) = &mut fault.settings else { continue };
+            if fault.kind == Kind::Reconfigure && random.bool() {
+                let mut shifted = before.clone();
+                for key in ["mode", "standbys", "journal"] {
+                    shifted["replication"][key] = settings["replication"][key].clone();
+                }
+                let operators = shifted.get_mut("operators").and_then(|it| it.as_table_mut());
+                for (name, overrides) in operators.into_iter().flatten() {
+                    let theirs = settings.get("operators").and_then(|it| it.get(name));
+                    overrides["mode"] = theirs.unwrap_or(&settings["replication"])["mode"].clone();
+                }
+                *settings = shifted;
+            }
+            before = settings.clone();
+        }
     }
 
     /// Leaves the replicas room for a few rows each. Now and then a later start has no budget.

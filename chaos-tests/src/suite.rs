@@ -14,14 +14,17 @@ use standfast::{Config, Data, Failure, Job, JsonLinesSink, Key, Mode, Transactio
 use crate::feed::Feed;
 use crate::office::{Cast, Office};
 use crate::recorder::{Picky, Recorder, Refusal};
+use crate::scenario::Leanings;
 use crate::weather::Weather;
 use crate::{Clients, Outputs, Scenario, Summary, Violation};
 
 /// Reads what a sink has committed.
 type Collect = Box<dyn Fn() -> Result<Box<dyn Any>, String>>;
-/// Puts a stand-in into a graph. A sink writes below the folder, if one is given.
+/// Puts one stand-in into these graphs. A sink writes below the folder, if one is given.
 type Swap = Box<
-    dyn Fn(&mut Graph, &Weather, Option<&Path>) -> standfast::Result<Option<Collect>> + Send + Sync,
+    dyn Fn(&mut [Graph], &Weather, Option<&Path>) -> standfast::Result<Option<Collect>>
+        + Send
+        + Sync,
 >;
 type Check = Box<dyn Fn(&Outputs) -> Result<(), String> + Send + Sync>;
 /// A sink's records as text, by digest.
@@ -34,7 +37,8 @@ type Describe = fn(&Outputs, &str) -> Vec<(u64, String)>;
 /// job whose results do not depend on the order in which streams merge, or on the clock.
 #[must_use = "a suite does nothing until it is run"]
 pub struct Chaos {
-    build: Box<dyn Fn() -> Job + Send + Sync>,
+    /// The job, and perhaps the one that it is upgraded to.
+    builds: Vec<Box<dyn Fn() -> Job + Send + Sync>>,
     swaps: Vec<(String, Swap)>,
     pub(crate) describers: Vec<(String, Describe)>,
     pub(crate) check: Option<Check>,
@@ -51,13 +55,13 @@ pub struct Chaos {
     configure: Box<dyn Fn(Config) -> Config + Send + Sync>,
     pub(crate) seeds: Range<u64>,
     pub(crate) modes: Vec<Mode>,
-    /// Whether every seed has a budget for its state, and not one in three.
-    pub(crate) always_spills: bool,
+    pub(crate) leanings: Leanings,
 }
 
 /// The job with its stand-ins, for one run.
 pub(crate) struct Subject {
     pub(crate) graph: Graph,
+    pub(crate) upgrade: Option<Graph>,
     pub(crate) weather: Weather,
     sinks: Vec<(String, Collect)>,
 }
@@ -80,7 +84,7 @@ impl Chaos {
     /// A suite for the job that `build` makes. It is called once for each run.
     pub fn new(build: impl Fn() -> Job + Send + Sync + 'static) -> Self {
         Self {
-            build: Box::new(build),
+            builds: vec![Box::new(build)],
             swaps: Vec::new(),
             describers: Vec::new(),
             check: None,
@@ -93,16 +97,18 @@ impl Chaos {
             configure: Box::new(|config| config),
             seeds: 0..100,
             modes: Mode::ALL.to_vec(),
-            always_spills: false,
+            leanings: Leanings::default(),
         }
     }
 
     /// Puts `records` in the place of the source or input `name`.
     pub fn source<T: Data>(self, name: &str, records: impl IntoIterator<Item = T>) -> Self {
         let records: Arc<[T]> = records.into_iter().collect();
-        self.swap(name, move |name, graph, weather, _| {
-            let feed = Feed { records: records.clone(), weather: weather.clone() };
-            graph.swap_source(name, feed).map(|()| None)
+        self.swap(name, move |name, graphs, weather, _| {
+            let feed = || Feed { records: records.clone(), weather: weather.clone() };
+            having(graphs, name)
+                .try_for_each(|graph| graph.swap_source(name, feed()))
+                .map(|()| None)
         })
     }
 
@@ -121,17 +127,19 @@ impl Chaos {
         let describe: Describe =
             |outputs, name| outputs.of::<T>(name).iter().map(describe).collect();
         self.describers.push((name.to_owned(), describe));
-        self.swap(name, move |name, graph, weather, folder| {
+        self.swap(name, move |name, graphs, weather, folder| {
             if let Some(folder) = folder.map(|folder| folder.join(name)) {
-                graph.swap_sink::<T>(name, JsonLinesSink::new(&folder))?;
+                having(graphs, name).try_for_each(|graph| {
+                    graph.swap_sink::<T>(name, JsonLinesSink::new(&folder))
+                })?;
                 return Ok(Some(Box::new(move || read_lines::<T>(&folder))));
             }
             let recorder = Recorder::<T>::new(weather.clone());
             let books = recorder.books.clone();
-            match refusal {
-                Some(refusal) => graph.swap_sink(name, Picky(recorder, refusal))?,
-                None => graph.swap_sink(name, Transactional::new(recorder))?,
-            }
+            having(graphs, name).try_for_each(|graph| match refusal {
+                Some(refusal) => graph.swap_sink(name, Picky(recorder.clone(), refusal)),
+                None => graph.swap_sink(name, Transactional::new(recorder.clone())),
+            })?;
             Ok(Some(Box::new(move || Ok(Box::new(books.lock().visible.clone())))))
         })
     }
@@ -157,23 +165,37 @@ impl Chaos {
         name: &str,
         call: impl Fn(T) -> Result<U, Failure> + Clone + Send + Sync + 'static,
     ) -> Self {
-        self.swap(name, move |name, graph, weather, _| {
-            let (call, weather) = (call.clone(), weather.clone());
-            let swapped = graph.swap_call(name, move |record, _| {
-                let (outcome, weather) = (call(record), weather.clone());
-                Box::pin(async move {
-                    weather.linger(4).await;
-                    outcome
+        self.swap(name, move |name, graphs, weather, _| {
+            let swapped = having(graphs, name).try_for_each(|graph| {
+                let (call, weather) = (call.clone(), weather.clone());
+                graph.swap_call(name, move |record, _| {
+                    let (outcome, weather) = (call(record), weather.clone());
+                    Box::pin(async move {
+                        weather.linger(4).await;
+                        outcome
+                    })
                 })
             });
             swapped.map(|()| None)
         })
     }
 
+    /// Has every seed upgrade the running job to the one that `build` makes, among its other faults.
+    /// The suite then also fails if that cannot take over the state.
+    ///
+    /// Both get the same stand-ins, and the output is judged as ever. So if the new job is meant to give
+    /// other results, give a [`check`](Self::check). Only the simulator upgrades.
+    pub fn upgrade_to(mut self, build: impl Fn() -> Job + Send + Sync + 'static) -> Self {
+        self.builds.truncate(1);
+        self.builds.push(Box::new(build));
+        self.leanings.upgrades = true;
+        self
+    }
+
     fn swap(
         mut self,
         name: &str,
-        swap: impl Fn(&str, &mut Graph, &Weather, Option<&Path>) -> standfast::Result<Option<Collect>>
+        swap: impl Fn(&str, &mut [Graph], &Weather, Option<&Path>) -> standfast::Result<Option<Collect>>
         + Send
         + Sync
         + 'static,
@@ -223,23 +245,24 @@ impl Chaos {
         }
         let graph = Arc::new(self.subject(seed, None)?.graph);
         let plan = Plan::new(graph, self.config(&toml::Table::new())?)?;
-        Ok(Scenario::generate(seed, &plan, &self.modes, self.always_spills))
+        Ok(Scenario::generate(seed, &plan, &self.modes, self.leanings))
     }
 
     pub(crate) fn subject(&self, seed: u64, folder: Option<&Path>) -> Result<Subject, Violation> {
-        let (mut graph, weather, mut sinks) =
-            (internal::graph((self.build)()), Weather::new(seed), Vec::new());
+        let mut graphs: Vec<_> = self.builds.iter().map(|build| internal::graph(build())).collect();
+        let (weather, mut sinks) = (Weather::new(seed), Vec::new());
         for (name, swap) in &self.swaps {
-            sinks
-                .extend(swap(&mut graph, &weather, folder)?.map(|collect| (name.clone(), collect)));
+            sinks.extend(
+                swap(&mut graphs, &weather, folder)?.map(|collect| (name.clone(), collect)),
+            );
         }
         let known = self.swaps.iter().map(|(name, _)| name).chain(&self.pushed).chain(&self.read);
         let is_swapped = |name: &String| known.clone().any(|known| known == name);
-        match graph.connectors().iter().find(|name| !is_swapped(name)) {
+        match graphs.iter().flat_map(Graph::connectors).find(|name| !is_swapped(name)) {
             Some(name) => {
                 Err(Violation::new(format!("swap `{name}` too, with `source` or `sink`")))
             }
-            None => Ok(Subject { graph, weather, sinks }),
+            None => Ok(Subject { graph: graphs.remove(0), upgrade: graphs.pop(), weather, sinks }),
         }
     }
 
@@ -247,6 +270,12 @@ impl Chaos {
         let config = Config::from_toml(&settings.to_string())?;
         Ok((self.configure)(config.max_restarts(200)))
     }
+}
+
+/// The graphs that have a part of this name, or else all, which will say that they lack it.
+fn having<'a>(graphs: &'a mut [Graph], name: &'a str) -> impl Iterator<Item = &'a mut Graph> {
+    let is_known = graphs.iter().any(|graph| graph.has(name));
+    graphs.iter_mut().filter(move |graph| !is_known || graph.has(name))
 }
 
 fn describe(record: &impl Serialize) -> (u64, String) {

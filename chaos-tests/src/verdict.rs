@@ -19,6 +19,8 @@ pub struct Summary {
     pub failovers: u64,
     /// How often a job went back to a checkpoint.
     pub rollbacks: u64,
+    /// How often a running job came to other settings, or another program.
+    pub changes: u64,
     /// How many answers clients got.
     pub answers: u64,
     /// Runs that rightly ended in an error: a task lost all its replicas, and a rollback could have
@@ -35,6 +37,7 @@ impl Summary {
         self.faults += run.faults;
         self.failovers += run.failovers;
         self.rollbacks += run.rollbacks;
+        self.changes += run.changes;
         self.answers += run.answers;
         self.refused += run.refused;
         self.note(run.trace_hash);

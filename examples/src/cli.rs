@@ -7,6 +7,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use futures::FutureExt;
+use futures::future::BoxFuture;
 use standfast::{Config, Data, Event, FileSink, Handle, Job, JsonLinesSink, Source, Stream};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::filter::{LevelFilter, Targets};
@@ -28,7 +29,7 @@ pub struct Flags {
     /// A folder or an s3:// URL for files, - to print lines as they commit, or for ledger a postgres:// or kafka:// URL
     #[arg(long, value_name = "DIR", default_value = "-")]
     output: PathBuf,
-    /// A TOML file of settings; STANDFAST_ variables override it
+    /// A TOML file of settings, read again on SIGHUP; STANDFAST_ variables override it
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Records a second from each input
@@ -113,7 +114,8 @@ impl Flags {
     /// Runs the job until its end or a signal.
     pub async fn run(self, job: Job) -> Outcome {
         let mut stop = Box::pin(stop_signal()?);
-        let config = settings(self.config.as_deref())?;
+        let (config, file) = (settings(self.config.as_deref())?, self.config.clone());
+        let reload = reloading(move || settings(file.as_deref()))?;
         job.on_event(narrate);
         let mut starting = Box::pin(job.start(config));
         let (running, stopping) = tokio::select! {
@@ -125,6 +127,7 @@ impl Flags {
             }
         };
         let handle = running.handle();
+        tokio::spawn(reload(handle.clone()));
         if let Some(period) = self.kill_every {
             tokio::spawn(kill_in_turn(handle.clone(), period));
         }
@@ -183,7 +186,25 @@ pub fn stop_signal() -> io::Result<impl Future<Output = ()>> {
     })
 }
 
-/// Tells of failures on standard error.
+/// Catches SIGHUP from this call on. What it returns gives a job the settings that `read` then finds.
+pub fn reloading(
+    read: impl Fn() -> standfast::Result<Config> + Send + 'static,
+) -> io::Result<impl FnOnce(Handle) -> BoxFuture<'static, ()>> {
+    let mut hangups = signal(SignalKind::hangup())?;
+    Ok(|job: Handle| {
+        async move {
+            while hangups.recv().await.is_some() {
+                let config = read();
+                if let Err(error) = async { job.reconfigure(config?).await }.await {
+                    say(format_args!("the settings stay: {error}"));
+                }
+            }
+        }
+        .boxed()
+    })
+}
+
+/// Tells of failures and changes on standard error.
 pub fn narrate(event: &Event) {
     match event {
         Event::CheckpointStarted { .. } | Event::CheckpointCompleted(_) => {}

@@ -36,6 +36,12 @@ pub enum Bug {
     LoseSpilledTimers,
     IgnoreFailedRead,
     DropFilesEarly,
+    AcknowledgeWhileShifting,
+    ShiftBeforeCheckpoint,
+    ShiftBeforeJoin,
+    SkipLastIncrement,
+    InheritOthersKeys,
+    ForgetWantedSettings,
 }
 
 #[cfg(not(feature = "planted-bugs"))]
@@ -55,7 +61,7 @@ thread_local! {
 #[cfg(feature = "planted-bugs")]
 impl Bug {
     /// Every bug, with its name on the command line.
-    pub const ALL: [(Self, &'static str); 30] = [
+    pub const ALL: [(Self, &'static str); 36] = [
         (Self::NoDeduplication, "no-deduplication"),
         (Self::AcknowledgeOnReceipt, "acknowledge-on-receipt"),
         (Self::ReleaseBeforeCommit, "release-before-commit"),
@@ -86,6 +92,12 @@ impl Bug {
         (Self::LoseSpilledTimers, "lose-spilled-timers"),
         (Self::IgnoreFailedRead, "ignore-failed-read"),
         (Self::DropFilesEarly, "drop-files-early"),
+        (Self::AcknowledgeWhileShifting, "acknowledge-while-shifting"),
+        (Self::ShiftBeforeCheckpoint, "shift-before-checkpoint"),
+        (Self::ShiftBeforeJoin, "shift-before-join"),
+        (Self::SkipLastIncrement, "skip-last-increment"),
+        (Self::InheritOthersKeys, "inherit-others-keys"),
+        (Self::ForgetWantedSettings, "forget-wanted-settings"),
     ];
 
     /// Switches one bug on for this thread, or all of them off.

@@ -38,7 +38,8 @@ pub use outbox::Outbox;
 pub use probes::Probe;
 pub use queue::{Queue, Run, Weigh};
 pub use record::{
-    Alignment, Chain, Completed, JobRecord, Joiner, Mode, Pending, Seat, TaskRecord, TaskSpec,
+    Alignment, Chain, Completed, JobRecord, Joiner, Mode, Pending, Seat, Shift, TaskRecord,
+    TaskSpec,
 };
 pub use roster::{Beat, Intent, Roster, Stance};
 pub use supervisor::{

@@ -185,6 +185,12 @@ impl<E: Weigh + Clone> Log<E> {
         self.advance();
     }
 
+    /// Starts to wait for a journal that begins after the last entry, or stops waiting for one.
+    pub fn set_journal(&mut self, has_journal: bool) {
+        (self.has_journal, self.journaled) = (has_journal, Some(self.entries.last()));
+        self.advance();
+    }
+
     /// Whether any replica is waited for.
     pub fn has_followers(&self) -> bool {
         !self.peers.is_empty()

@@ -76,6 +76,14 @@ probes! {
     PoisonUndone,
     /// A new supervisor took over a running job.
     SupervisorTookOver,
+    /// A task's followers gave way to those of another kind.
+    FollowersSwapped,
+    /// A running task was given a journal.
+    JournalBegun,
+    /// A task of a new generation had loaded most of its rows beforehand.
+    WarmStart,
+    /// A generation began on the nodes of a newer program, with older ones still there.
+    Upgraded,
     /// A row came back from the disk.
     RowFetched,
     /// A block of timers did.

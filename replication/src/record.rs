@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{CheckpointId, Epoch, Fence, Generation, HostId, ReplicaId, TaskId, Term};
+use crate::{Bug, CheckpointId, Epoch, Fence, Generation, HostId, ReplicaId, TaskId, Term};
 
 /// How a task is protected.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -125,6 +125,27 @@ impl TaskSpec {
     pub fn has_journal(self) -> bool {
         self.journal || self.mode.has_journal()
     }
+
+    /// Whether it needs followers of a kind that `old` does not have.
+    pub fn has_other_followers_than(self, old: Self) -> bool {
+        let kind = |it: Self| it.mode.has_followers().then_some(it.mode.has_keepers());
+        kind(self).is_some() && kind(self) != kind(old)
+    }
+
+    /// Whether it has a journal or keepers that `old` lacks. Those only go on from a checkpoint.
+    pub fn needs_checkpoint_after(self, old: Self) -> bool {
+        (self.has_journal() && !old.has_journal())
+            || (self.mode.has_keepers() && !old.mode.has_keepers())
+    }
+}
+
+/// A task's move to another protection, which is built up beside the one that it has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shift {
+    /// What it will have.
+    pub to: TaskSpec,
+    /// The revision of the record at which it began, which tells it from any other.
+    pub since: u64,
 }
 
 /// One task's part of the record.
@@ -144,9 +165,34 @@ pub struct TaskRecord {
     pub guarded: bool,
     /// Its files in the latest checkpoint.
     pub chain: Chain,
+    /// The protection that it is moving to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shift: Option<Shift>,
 }
 
 impl TaskRecord {
+    /// The protection that it is moving to, or else the one that it has.
+    pub fn next_spec(&self) -> TaskSpec {
+        self.shift.map_or(self.spec, |shift| shift.to)
+    }
+
+    /// Whether those that join are to take the place of all its followers. Until they do, none is listed.
+    pub fn swaps_followers(&self) -> bool {
+        self.next_spec().has_other_followers_than(self.spec)
+    }
+
+    /// What those that join are for.
+    pub fn joiners_spec(&self) -> TaskSpec {
+        if self.swaps_followers() { self.next_spec() } else { self.spec }
+    }
+
+    /// Whether it keeps its log, and has upstream keep its input, back to the last checkpoint.
+    pub fn holds_input(&self) -> bool {
+        let is_early = !Bug::AcknowledgeWhileShifting.is_planted();
+        self.spec.mode.needs_input_resent()
+            || (is_early && self.next_spec().mode.needs_input_resent())
+    }
+
     /// Every replica of the task, the primary first.
     pub fn seats(&self) -> impl Iterator<Item = Seat> {
         let joining = self.joining.iter().map(|joiner| joiner.seat);

@@ -3,7 +3,7 @@
 //! None of this is about safety, which rests on the swap of the job record. It keeps a node that
 //! is cut off from taking the job away from the others, and two nodes from taking it in turns.
 
-use std::cmp::Ordering;
+use std::cmp::{Ordering, Reverse};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
@@ -48,6 +48,20 @@ pub struct Beat {
     pub can_swap: bool,
     /// Whether it means to stay.
     pub intent: Intent,
+    /// The version of its program.
+    #[serde(default)]
+    pub program: u32,
+    /// Whether it would wait for more nodes before it bid.
+    #[serde(default)]
+    pub gathers: bool,
+}
+
+impl Beat {
+    /// Of nodes that could supervise, the one with the least rank does. Only a node with the newest
+    /// program can bring that in.
+    fn rank(&self) -> (Intent, Reverse<u32>) {
+        (self.intent, Reverse(self.program))
+    }
 }
 
 #[derive(Debug)]
@@ -80,11 +94,11 @@ pub struct Roster {
 
 impl Roster {
     /// The view of node `me`, which gives up on a node that is silent for `timeout`.
-    pub fn new(me: HostId, timeout: Duration) -> Self {
+    pub fn new(me: HostId, program: u32, timeout: Duration) -> Self {
         Self {
             me,
             timeout,
-            own: Beat::default(),
+            own: Beat { program, ..Beat::default() },
             peers: BTreeMap::new(),
             members: 1,
             highest_term: Term(0),
@@ -217,13 +231,13 @@ impl Roster {
         {
             self.gathers_until = now;
         }
-        let is_gathering = || now < self.gathers_until && self.agreeing().len() < self.members;
-        if !is_vacant || !self.own.can_swap || self.share(now).is_lt() || is_gathering() {
+        self.own.gathers = now < self.gathers_until && self.agreeing().len() < self.members;
+        if !is_vacant || !self.own.can_swap || self.share(now).is_lt() || self.own.gathers {
             self.vacant_since = None;
             return false;
         }
         let goes_first = |(host, beat): &(HostId, &Beat)| {
-            beat.can_swap && (beat.intent, *host) < (self.own.intent, self.me)
+            beat.can_swap && (beat.rank(), *host) < (self.own.rank(), self.me)
         };
         let turn = self.timeout / 2 * self.fresh(now).filter(goes_first).count() as u32;
         let due = now >= self.rests_until.max(*self.vacant_since.get_or_insert(now) + turn);
@@ -248,7 +262,17 @@ impl Roster {
         let loses_a_host =
             self.hosts.keys().any(|it| *it != self.me && !self.peers.contains_key(it));
         let is_cut_off = self.share(now).is_lt() && loses_a_host;
-        outranked || is_cut_off || self.outdone_since.is_some_and(|since| now - since > patience)
+        let is_heir = |(host, beat): (HostId, &Beat)| {
+            let is_able = beat.can_swap && !beat.gathers && self.hosts.contains_key(&host);
+            is_able && beat.intent == Intent::Stay && beat.program > self.own.program
+        };
+        let is_outdated = self.leader() == Some(self.me)
+            && self.own.intent != Intent::StopAll
+            && self.fresh(now).any(is_heir);
+        outranked
+            || is_cut_off
+            || is_outdated
+            || self.outdone_since.is_some_and(|since| now - since > patience)
     }
 
     /// Nodes that all hear each other: this one, then those that take replicas, then the oldest.
@@ -265,9 +289,9 @@ impl Roster {
         agreeing
     }
 
-    /// The nodes that a supervisor may place replicas on. Of two that stop hearing each other one
+    /// The nodes that a supervisor may place replicas on, with their versions. Of two that stop hearing each other one
     /// is left out, but only after the timeout, since the usual cause is that one has died.
-    pub fn hosts(&mut self, now: Time) -> BTreeSet<HostId> {
+    pub fn hosts(&mut self, now: Time) -> BTreeMap<HostId, u32> {
         let mut hosts: BTreeMap<_, _> = self.agreeing().into_iter().map(|it| (it, None)).collect();
         for (&host, since) in self.hosts.iter().filter(|(host, _)| self.peers.contains_key(host)) {
             let since = since.unwrap_or(now);
@@ -276,7 +300,8 @@ impl Roster {
             }
         }
         self.hosts = hosts;
-        self.hosts.keys().copied().collect()
+        let program = |host| self.peers.get(host).map_or(&self.own, |peer| &peer.beat).program;
+        self.hosts.keys().map(|host| (*host, program(host))).collect()
     }
 }
 
@@ -286,7 +311,7 @@ mod tests {
 
     #[test]
     fn of_two_that_bid_at_once_the_loser_gives_way() {
-        let (mut roster, now) = (Roster::new(HostId(1), Duration::from_secs(1)), Time(0));
+        let (mut roster, now) = (Roster::new(HostId(1), 0, Duration::from_secs(1)), Time(0));
         let beat = |stance| Beat { stance, hears: [HostId(1)].into(), ..Beat::default() };
         roster.registered(Some(1));
         assert!(roster.bid(now) && !roster.has_rival());

@@ -20,7 +20,7 @@ struct Nodes {
 impl Nodes {
     fn new(count: usize) -> Self {
         let mut rosters: Vec<_> =
-            (0..count).map(|n| Roster::new(HostId(n as u64), TIMEOUT)).collect();
+            (0..count).map(|n| Roster::new(HostId(n as u64), 0, TIMEOUT)).collect();
         rosters.iter_mut().for_each(|roster| roster.registered(Some(count)));
         let mut nodes = Self {
             rosters,
@@ -56,9 +56,9 @@ impl Nodes {
         if leads && (roster.should_resign(now) || self.winners.last() != Some(&node)) {
             roster.resign(now);
         } else if leads {
-            self.hosts = roster.hosts(now);
+            self.hosts = roster.hosts(now).into_keys().collect();
         } else if roster.bid(now) {
-            let hosts = roster.hosts(now);
+            let hosts: BTreeSet<_> = roster.hosts(now).into_keys().collect();
             if roster.share(now).is_gt() || !hosts.is_disjoint(&self.hosts) {
                 self.winners.push(node);
                 self.hosts = hosts;

@@ -31,8 +31,9 @@ fn lose_while_naming(mode: Mode, cause: Cause) -> Supervisor {
         may_roll_back: true,
         shared: false,
         placement: None,
+        program: 0,
     };
-    let hosts = [HostId(1), HostId(2)].into();
+    let hosts = [(HostId(1), 0), (HostId(2), 0)].into();
     let mut supervisor = Supervisor::new(policy.clone(), JobRecord::default(), hosts, NOW);
     supervisor.begin(policy, &[TaskSpec { mode, followers: 1, journal: false }]);
     published(&mut supervisor);

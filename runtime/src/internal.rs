@@ -60,6 +60,27 @@ pub fn check(config: &Config) -> Result<()> {
     config.check_modes()
 }
 
+/// What a node that is asked to reconfigure sends its supervisor.
+pub fn retune(plan: &Plan) -> Request {
+    Request::Retune(Box::new(plan.config.tuning()))
+}
+
+/// Whether the two have the same settings, of those that are the whole job's.
+pub fn are_tuned_alike(one: &Plan, other: &Plan) -> bool {
+    one.config.tuning() == other.config.tuning()
+}
+
+/// `config` for `graph`, less the overrides of operators that it does not have.
+pub fn plan_leniently(graph: Arc<Graph>, mut config: Config) -> Result<Plan> {
+    config.operators.retain(|name, _| graph.has(name));
+    Plan::new(graph, config)
+}
+
+/// The settings of `plan`.
+pub fn config_of(plan: &Plan) -> Config {
+    plan.config.clone()
+}
+
 /// The error of a store or a registry that fails.
 pub fn store_error(message: &str) -> crate::Error {
     crate::Error::new(crate::ErrorKind::Store, message)
@@ -80,6 +101,21 @@ impl Graph {
     /// Has state that is over the budget go to `disk`.
     pub fn mount(&self, disk: Arc<dyn ScratchDisk>) {
         self.scratch.mount(disk);
+    }
+
+    /// The same program, under another version.
+    pub fn with_version(&self, version: u32) -> Self {
+        Self { version, ..self.clone() }
+    }
+
+    /// Whether any part has this name.
+    pub fn has(&self, name: &str) -> bool {
+        self.vertices.iter().any(|vertex| vertex.name == name)
+    }
+
+    /// The version that it states.
+    pub fn version(&self) -> u32 {
+        self.version
     }
 
     /// The names of all services.

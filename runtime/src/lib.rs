@@ -59,6 +59,7 @@ pub use api::bridge;
 pub use api::builder::{Job, Join, Keyed, Regrouped, SessionWindows, Stream, Table, Windows};
 pub use api::handles::{Ask, Input, Output, Reader, SendError, SendErrorKind, Service};
 pub use api::running::{Events, Faults, Handle, Running};
+pub use api::savepoints::{Savepoint, SavepointBuilder};
 pub use base::calendar::Zone;
 pub use base::config::{Alignment, CatchUp, Cluster, Commit, Config, Mode, Placement, Poison, Tls};
 pub use base::data::{Data, Key, Part};

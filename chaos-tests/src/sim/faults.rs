@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::channel::oneshot;
-use standfast::internal::{self, CoordinatorInput, NodeInput, Plan, ReplicaInput, Request};
+use standfast::internal::{self, CoordinatorInput, NodeInput, Packet, ReplicaInput, Request};
 use standfast_replication::{HostId, ReplicaId, TaskId, Time};
 
 use super::cluster::NodeStep;
@@ -156,7 +156,11 @@ impl World<'_> {
                 format!("the primary of {name} is wrongly thought dead, and works on")
             }
             Kind::Switchover => {
-                self.request(Request::Inject(internal::Fault::Switchover, name.clone()), host);
+                self.request(
+                    Request::Inject(internal::Fault::Switchover, name.clone()),
+                    oneshot::channel().0,
+                    host,
+                );
                 format!("{name} is switched over")
             }
             Kind::ResetLink | Kind::Partition | Kind::Delay => self.disturb_links(fault, victim)?,
@@ -177,6 +181,7 @@ impl World<'_> {
                 "the supervisor is lost".to_owned()
             }
             Kind::Restart if !self.can_stop_without(0) => return None,
+            Kind::Upgrade => self.upgrade(lasts)?,
             Kind::LoseEverything | Kind::Restart | Kind::Reconfigure => {
                 self.start_again(fault, host)?
             }
@@ -189,8 +194,12 @@ impl World<'_> {
     }
 
     /// In a cluster, the application on `host` asks.
-    fn request(&mut self, request: Request, host: HostId) {
-        let responder = oneshot::channel().0;
+    pub(super) fn request(
+        &mut self,
+        request: Request,
+        responder: oneshot::Sender<standfast::Result<Packet>>,
+        host: HostId,
+    ) {
         match self.control.cluster {
             Some(_) => self
                 .step_node(host, NodeStep::Input(Box::new(NodeInput::Request(request, responder)))),
@@ -253,13 +262,16 @@ impl World<'_> {
     }
 
     fn start_again(&mut self, fault: &Fault, host: HostId) -> Option<String> {
-        let exposed = self.control.plan.dreads_rollback() && !self.control.record.is_journaled();
+        let exposed = self.changes.running.as_ref().is_some_and(|it| it.dreads_rollback())
+            && !self.control.record.is_journaled();
         if fault.kind == Kind::LoseEverything && exposed && self.random.u8(..20) > 0 {
             return None;
         }
         let config = fault.settings.as_ref().and_then(|settings| self.suite.config(settings).ok());
         if let Some(config) = &config {
-            self.control.plan = Arc::new(Plan::new(self.graph.clone(), config.clone()).ok()?);
+            self.control.plan =
+                Arc::new(internal::plan_leniently(self.graph.clone(), config.clone()).ok()?);
+            self.changes.overrule();
         }
         let under = if config.is_some() { ", and goes on under other settings" } else { "" };
         match fault.kind {
@@ -277,11 +289,11 @@ impl World<'_> {
                 }
                 Some(format!("the job is stopped{under}"))
             }
-            _ if self.control.cluster.is_some() => config
+            _ if self.control.cluster.is_some() && self.random.u8(..4) == 0 => config
                 .and_then(|_| self.roll_supervisor())
                 .map(|()| "the supervisor is replaced by a node with other settings".to_owned()),
             _ => {
-                self.request(Request::Reconfigure(Box::new(config?)), host);
+                config.map(|_| self.reconfigure(host))?;
                 Some("the job is reconfigured".to_owned())
             }
         }
@@ -322,6 +334,7 @@ impl World<'_> {
                 }
             }
             Remedy::AddNode => self.add_node(),
+            Remedy::Roll(pace) => self.roll_next(pace),
             Remedy::MendRegistry(outage) => self.nodes.mend_registry(outage),
             Remedy::Start if self.control.cluster.is_none() && self.control.is_running() => {}
             Remedy::Start => self.start(),

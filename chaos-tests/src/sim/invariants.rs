@@ -65,7 +65,13 @@ impl Invariants {
             return Err(format!("checkpoint {id} is named, but its manifest is not synced"));
         }
         for (index, task) in record.tasks.iter().enumerate() {
-            let mut hosts: Vec<_> = task.seats().map(|seat| (seat.host, seat.replica)).collect();
+            // While followers are swapped, a new one may be beside an old one.
+            let is_leaving = |seat: &_| task.swaps_followers() && task.in_sync.contains(seat);
+            let mut hosts: Vec<_> = task
+                .seats()
+                .filter(|seat| !is_leaving(seat))
+                .map(|seat| (seat.host, seat.replica))
+                .collect();
             hosts.sort();
             hosts.dedup();
             if hosts.windows(2).any(|pair| pair[0].0 == pair[1].0) {

@@ -4,6 +4,7 @@
 //! clock is paused and kept in step, so users' async code can sleep.
 
 mod calls;
+mod changes;
 mod cluster;
 mod desks;
 mod disk;
@@ -25,6 +26,7 @@ use standfast::internal::{self, CoordinatorInput, Graph, NodeInput, ReplicaInput
 use standfast_replication::{BrokenInvariant, HostId, ReplicaId, Time};
 
 use self::calls::{Calls, Outcome};
+use self::changes::Changes;
 use self::cluster::{NodeStep, Nodes};
 use self::desks::{DeskStep, Desks};
 use self::disk::SimDisk;
@@ -77,6 +79,8 @@ enum Remedy {
     Mend(Vec<Link>),
     Start,
     AddNode,
+    /// Replaces the next node that has an older program, and after so long the one after.
+    Roll(Duration),
     MendRegistry(Option<HostId>),
     Weather(Kind),
 }
@@ -100,6 +104,7 @@ struct World<'a> {
     hosts: BTreeMap<HostId, Duration>,
     replicas: BTreeMap<ReplicaId, Occupant>,
     control: Control,
+    changes: Changes,
     nodes: Nodes,
     desks: Desks,
     network: Network,
@@ -140,6 +145,7 @@ pub(crate) fn run(suite: &Chaos, scenario: &Scenario) -> Result<Run, Violation> 
             Office::new(subject.weather.clone()),
             [graph.services(), suite.pushed.clone()].concat(),
         ),
+        changes: Changes::new(subject.upgrade.clone()),
         director: Director::new(scenario),
         network: Network::new(&mut random),
         stride: [1, 4, 64][random.usize(..3)],
@@ -241,6 +247,9 @@ impl World<'_> {
     async fn verify(&mut self, end: End) -> End {
         self.calls.clear();
         self.disk.crash();
+        if let (Err(undone), End::Finished) = (self.changes.check(&self.control.plan), &end) {
+            return End::Broken(undone);
+        }
         match (internal::verify(&*self.store_at_rest()).await, end) {
             (Err(error), End::Finished | End::Refused) => {
                 End::Broken(format!("a retained checkpoint is not whole: {error}"))

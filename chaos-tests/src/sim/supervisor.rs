@@ -22,7 +22,11 @@ pub(crate) const NOT_DETERMINISTIC: &str = "is not deterministic: a replica with
 
 /// Whether the job ended because it would otherwise have had to repeat output, or take answers back.
 pub(crate) fn is_rightful_refusal(error: &Error) -> bool {
-    let at_stake = ["repeat or contradict published output", "take back answers that were given"];
+    let at_stake = [
+        "repeat or contradict published output",
+        "take back answers that were given",
+        "its journals need the job's old graph",
+    ];
     at_stake.iter().any(|it| error.to_string().contains(it))
 }
 
@@ -123,7 +127,7 @@ impl World<'_> {
             is_alive: Arc::new(move |it| hosts.contains(&it.host) && !dead.contains(&it.replica)),
             may_restart: true,
             may_found: true,
-            placement: None,
+            cluster: None,
         }
     }
 
@@ -136,7 +140,7 @@ impl World<'_> {
         let mandate = self.control.shared.then(|| self.mandate());
         let mut coordinator = Coordinator::new(self.control.plan.clone(), store, writer, mandate);
         for &host in &self.control.live_hosts {
-            coordinator.handle(CoordinatorInput::HostUp(host), self.now);
+            coordinator.handle(CoordinatorInput::HostUp(host, self.graph.version()), self.now);
         }
 
         self.control.coordinator = Some(coordinator);
@@ -153,7 +157,7 @@ impl World<'_> {
         let host = self.new_host();
         self.control.live_hosts.push(host);
         if let Some(coordinator) = &mut self.control.coordinator {
-            coordinator.handle(CoordinatorInput::HostUp(host), self.now);
+            coordinator.handle(CoordinatorInput::HostUp(host, self.graph.version()), self.now);
         }
     }
 
@@ -207,7 +211,10 @@ impl World<'_> {
         match effect {
             CoordinatorEffect::Kill(id) => self.dismiss(id),
             CoordinatorEffect::Publish(record, deployment) => self.publish(record, deployment),
-            CoordinatorEffect::Released(_) => {}
+            CoordinatorEffect::Released(_)
+            | CoordinatorEffect::Warm(..)
+            | CoordinatorEffect::Cool
+            | CoordinatorEffect::Refuse(..) => {}
             CoordinatorEffect::Deliver(to, input) => self.tell(to, input),
             CoordinatorEffect::Call(call) => {
                 let number = self.control.number;
@@ -231,11 +238,12 @@ impl World<'_> {
         self.step_desk(None, DeskStep::Record(record.clone(), deployment.plan.clone()));
         self.pass_record(&record, |_| true, Self::tell);
         self.adopt(&record, &deployment, |_| true);
-        self.observe(record);
+        self.observe(record, &deployment);
     }
 
     /// Checks the latest record, and aims faults at the moments that it brings.
-    pub(super) fn observe(&mut self, record: Arc<JobRecord>) {
+    pub(super) fn observe(&mut self, record: Arc<JobRecord>, deployment: &Deployment) {
+        self.changes.running = Some(deployment.plan.clone());
         let holds = self.invariants.check_record(&record, &self.disk);
         self.require(holds);
         let old = std::mem::replace(&mut self.control.record, record.clone());
@@ -262,6 +270,8 @@ impl World<'_> {
                     "operator `{operator}` {NOT_DETERMINISTIC} gave other output"
                 )));
             }
+            Event::Reconfiguring { .. } => self.cue(Moment::Change, None),
+            Event::Reconfigured { .. } => self.summary.changes += 1,
             Event::CheckpointStarted { .. } => return,
             _ => {}
         }

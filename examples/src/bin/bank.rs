@@ -21,7 +21,6 @@ use futures::FutureExt;
 use serde::{Deserialize, Serialize};
 use standfast::{Config, ErrorKind, Handle, Job, Service};
 use standfast_examples::cli;
-use tokio::signal::unix::{SignalKind, signal};
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 struct Book {
@@ -124,6 +123,9 @@ struct Arguments {
     /// with a journal in ./bank-store
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// The version that this program claims to be, for trying a rolling upgrade
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    program_version: u32,
 }
 
 fn settings(file: Option<&std::path::Path>) -> standfast::Result<Config> {
@@ -131,9 +133,10 @@ fn settings(file: Option<&std::path::Path>) -> standfast::Result<Config> {
     Ok(if config.has_store() { config } else { config.store("bank-store").journal(true) })
 }
 
-async fn serve(Arguments { listen, config }: Arguments) -> cli::Outcome {
-    let (stop, mut hangups) = (cli::stop_signal()?.shared(), signal(SignalKind::hangup())?);
-    let job = Job::new("bank");
+async fn serve(Arguments { listen, config, program_version }: Arguments) -> cli::Outcome {
+    let (stop, file) = (cli::stop_signal()?.shared(), config.clone());
+    let reload = cli::reloading(move || settings(file.as_deref()))?;
+    let job = Job::new("bank").version(program_version);
     let (accounts, _) = job.service("accounts", post_payment);
     job.on_event(cli::narrate);
     let listener =
@@ -150,16 +153,10 @@ async fn serve(Arguments { listen, config }: Arguments) -> cli::Outcome {
         .route("/accounts/{account}/payments", post(pay))
         .layer(DefaultBodyLimit::max(4096))
         .with_state(App { accounts, job: running.handle() });
-    let reload = async {
-        while hangups.recv().await.is_some() {
-            let outcome = async { running.reconfigure(settings(config.as_deref())?).await }.await;
-            outcome.err().inspect(|error| cli::say(format_args!("the settings stay: {error}")));
-        }
-    };
+    tokio::spawn(reload(running.handle()));
     tokio::select! {
         served = axum::serve(listener, routes).with_graceful_shutdown(stop.clone()) => served?,
         () = stop.then(|()| tokio::time::sleep(Duration::from_secs(3))) => {}
-        () = reload => {}
         ended = running.wait() => ended.map(drop)?,
     }
     Ok(running.stop().await.map(drop)?)

@@ -69,6 +69,7 @@ pub(super) struct Checkpoints {
     due: Time,
     started: Time,
     requested: bool,
+    hasty: bool,
     failures: Backoff,
     snapshots: BTreeMap<TaskId, Captured>,
     untidy: bool,
@@ -96,6 +97,14 @@ impl Supervisor {
     /// Starts a checkpoint as soon as one can start.
     pub fn request_checkpoint(&mut self) {
         self.checkpoints.requested = true;
+    }
+
+    /// The same, and that one overtakes queued records in the end, whatever the policy.
+    pub fn hasten_checkpoint(&mut self) {
+        (self.checkpoints.requested, self.checkpoints.hasty) = (true, true);
+        if self.record.pending.is_some_and(|it| it.alignment == Alignment::Aligned) {
+            self.abort("the job is changing");
+        }
     }
 
     /// Takes a last checkpoint, after which tasks only commit their output.
@@ -202,6 +211,7 @@ impl Supervisor {
     pub(super) fn named(&mut self, now: Time) {
         let Some(naming) = self.checkpoints.naming.take() else { return };
         naming.apply(&mut self.record);
+        self.checkpoints.hasty &= self.checkpoints.requested;
         self.checkpoints.failures = Backoff::default();
         self.checkpoints.untidy = true;
         let took = now - self.checkpoints.started;
@@ -247,7 +257,10 @@ impl Supervisor {
     fn start_checkpoint(&mut self, now: Time) {
         let id = self.record.issued.next();
         let stopping = self.last_alignment();
-        let alignment = stopping.unwrap_or(self.policy.alignment);
+        let alignment = match stopping.unwrap_or(self.policy.alignment) {
+            Alignment::Aligned if self.checkpoints.hasty => Alignment::Auto,
+            alignment => alignment,
+        };
         self.record.issued = id;
         self.record.pending = Some(Pending { id, alignment, last: stopping.is_some() });
         self.checkpoints.requested = false;

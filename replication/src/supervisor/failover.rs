@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Action, Halt, Notice, Supervisor, Watch};
 use crate::{
     Backoff, Bug, Chain, Epoch, HostId, Joiner, Probe, ReplicaId, Seat, Status, TaskId, TaskRecord,
-    TaskSpec, Time, invariant,
+    Time, invariant,
 };
 
 /// Followers that fail more often than this are replaced ever more slowly.
@@ -37,9 +37,9 @@ impl Cause {
 }
 
 impl Supervisor {
-    /// A host can take replicas.
-    pub fn add_host(&mut self, host: HostId) {
-        self.arranged &= !self.hosts.insert(host);
+    /// A host can take replicas of this version of the program.
+    pub fn add_host(&mut self, host: HostId, program: u32) {
+        self.arranged &= self.hosts.insert(host, program).is_some();
     }
 
     /// A host is gone with all its replicas. `culprit` is the one that hung it.
@@ -184,26 +184,24 @@ impl Supervisor {
     /// Starts the same tasks again, from the latest checkpoint.
     pub(super) fn repeat_generation(&mut self) {
         let before = self.record.tasks.clone();
-        self.next_generation(&before.iter().map(|task| task.spec).collect::<Vec<_>>());
+        self.next_generation();
         for (new, old) in self.record.tasks.iter_mut().zip(before) {
             new.guarded = old.guarded;
         }
     }
 
     /// All replicas of a new generation load the same checkpoint, so followers begin in sync.
-    pub(super) fn next_generation(&mut self, tasks: &[TaskSpec]) {
+    pub(super) fn next_generation(&mut self) {
         self.abort("the job was restarted");
         self.record.generation = self.record.generation.next();
         self.record.settled = false;
         // The reason for stopping may have been the end of input, which is now ahead again.
         self.checkpoints.stopping.take_if(|_| !self.record.stopped);
         self.record.tasks.clear();
-        self.watches = vec![Watch::default(); tasks.len()];
-        for &spec in tasks {
-            let mut seats = vec![self.seat(&[], true)];
-            while seats.len() <= spec.followers.min(self.most_followers()) {
-                seats.push(self.seat(&seats, false));
-            }
+        self.watches = vec![Watch::default(); self.wanted.len()];
+        let hosts = self.arrange(&self.wanted, self.policy.program);
+        for (spec, hosts) in self.wanted.clone().into_iter().zip(hosts) {
+            let mut seats: Vec<_> = hosts.into_iter().map(|host| self.seat_on(host)).collect();
             self.record.tasks.push(TaskRecord {
                 spec,
                 epoch: Epoch(1),
@@ -212,6 +210,7 @@ impl Supervisor {
                 joining: Vec::new(),
                 guarded: false,
                 chain: Chain::default(),
+                shift: None,
             });
         }
         self.change_durably();
@@ -222,9 +221,13 @@ impl Supervisor {
         let most = self.most_followers();
         for index in 0..self.record.tasks.len() {
             let task = &self.record.tasks[index];
-            let followers = task.in_sync.len() + task.joining.len();
-            if followers < task.spec.followers.min(most) && self.watches[index].joins.is_over(now) {
-                let seat = self.seat(&task.seats().collect::<Vec<_>>(), false);
+            // A follower may share a host with one that it is to replace.
+            let is_staying = |seat: &Seat| !(task.swaps_followers() && task.in_sync.contains(seat));
+            let seats: Vec<_> = task.seats().filter(is_staying).collect();
+            if seats.len() <= task.joiners_spec().followers.min(most)
+                && self.watches[index].joins.is_over(now)
+            {
+                let seat = self.seat(&seats, false);
                 self.join(TaskId(index), seat);
             }
         }
@@ -233,7 +236,7 @@ impl Supervisor {
     pub(super) fn join(&mut self, task: TaskId, seat: Seat) {
         let from = self.newest_own().filter(|_| self.policy.join_from_checkpoint);
         let record = &mut self.record.tasks[task.0];
-        let from = from.filter(|_| !record.spec.mode.has_keepers());
+        let from = from.filter(|_| !record.joiners_spec().mode.has_keepers());
         record.joining.push(Joiner { seat, from });
         if Bug::ListBeforeWaiting.is_planted() {
             record.in_sync.push(seat);
@@ -244,7 +247,9 @@ impl Supervisor {
     /// Makes a joiner eligible for promotion.
     pub(super) fn list(&mut self, task: TaskId, follower: ReplicaId) {
         let record = &mut self.record.tasks[task.0];
-        let Some(joiner) = record.joiner(follower) else { return };
+        let Some(joiner) = record.joiner(follower).filter(|_| !record.swaps_followers()) else {
+            return;
+        };
         Probe::FollowerListed.hit();
         record.joining.retain(|&other| other != joiner);
         record.in_sync.retain(|&seat| seat != joiner.seat);

@@ -7,8 +7,9 @@ mod checkpoints;
 mod failover;
 mod placement;
 mod publishing;
+mod shifting;
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,7 +22,7 @@ pub use self::placement::Placement;
 use self::publishing::Publishing;
 use crate::{
     Alignment, Backoff, CheckpointId, Completed, Fence, Generation, HostId, JobRecord, Probe,
-    ReplicaId, Seat, TaskId, TaskSpec, Time,
+    ReplicaId, Seat, TaskId, TaskRecord, TaskSpec, Time,
 };
 
 /// The settings that decisions depend on.
@@ -47,6 +48,8 @@ pub struct Policy {
     pub shared: bool,
     /// Where replicas are moved to when hosts come and go. With `None` they stay where they are.
     pub placement: Option<Placement>,
+    /// The version of the program. Only hosts that have it are given replicas.
+    pub program: u32,
 }
 
 /// All that a primary has to tell the supervisor. It repeats it to each new one.
@@ -68,6 +71,9 @@ pub struct Status {
     pub refused: bool,
     /// Joiners that now hold every committed entry.
     pub joined: Vec<ReplicaId>,
+    /// It has done all that the shift which began at this revision asks of it, but for joins.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shifted: Option<u64>,
 }
 
 /// Something for the supervisor's owner to do.
@@ -136,7 +142,10 @@ struct Watch {
 pub struct Supervisor {
     policy: Policy,
     record: JobRecord,
-    hosts: BTreeSet<HostId>,
+    /// What each task is to have.
+    wanted: Vec<TaskSpec>,
+    /// Each with the version of its program.
+    hosts: BTreeMap<HostId, u32>,
     leaving: BTreeSet<HostId>,
     /// Whether no replica is worth moving, until something changes.
     arranged: bool,
@@ -151,12 +160,18 @@ pub struct Supervisor {
 impl Supervisor {
     /// Takes charge of a stored record, under the next term. Follow with [`Self::begin`],
     /// [`Self::resume`] or [`Self::take_over`].
-    pub fn new(policy: Policy, mut record: JobRecord, hosts: BTreeSet<HostId>, now: Time) -> Self {
+    pub fn new(
+        policy: Policy,
+        mut record: JobRecord,
+        hosts: BTreeMap<HostId, u32>,
+        now: Time,
+    ) -> Self {
         record.term = record.term.next();
         record.pending = None;
         let mut supervisor = Self {
             watches: vec![Watch::default(); record.tasks.len()],
             checkpoints: Checkpoints::new(now + policy.interval),
+            wanted: record.tasks.iter().map(TaskRecord::next_spec).collect(),
             policy,
             record,
             hosts,
@@ -172,10 +187,9 @@ impl Supervisor {
 
     /// Starts a new generation with these tasks, from the latest checkpoint.
     pub fn begin(&mut self, policy: Policy, tasks: &[TaskSpec]) {
-        self.checkpoints.reschedule(self.policy.interval, policy.interval);
-        self.policy = policy;
+        self.want(policy, tasks);
         (self.record.stopped, self.record.draining) = (false, false);
-        self.next_generation(tasks);
+        self.next_generation();
     }
 
     /// Carries on the generation of a dead process: each task takes up its journal.
@@ -191,6 +205,11 @@ impl Supervisor {
     pub fn take_over(&mut self, alive: impl Fn(Seat) -> bool, now: Time) {
         Probe::SupervisorTookOver.hit();
         self.lose_all(|seat| !alive(seat), None, now);
+    }
+
+    /// Has the record saved again, for the sake of what its owner keeps with it.
+    pub fn save(&mut self) {
+        self.change_durably();
     }
 
     /// The record as decided, which may not be published yet.
@@ -226,7 +245,7 @@ impl Supervisor {
 
     /// Whether every primary is ready and has all the followers that it asks for.
     pub fn is_protected(&self) -> bool {
-        let followed = |task: &crate::TaskRecord| task.in_sync.len() >= task.spec.followers;
+        let followed = |task: &TaskRecord| task.in_sync.len() >= task.spec.followers;
         self.is_ready() && self.record.tasks.iter().all(followed)
     }
 
@@ -244,6 +263,7 @@ impl Supervisor {
     /// Makes the decisions that are due, and returns what to do.
     pub fn poll(&mut self, now: Time) -> Vec<Action> {
         self.reopen_if_refused();
+        self.drive_shifts();
         self.replenish(now);
         self.rearrange(now);
         if !self.record.settled && self.all(|status| status.settled) {

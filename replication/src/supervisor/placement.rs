@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Cause, Supervisor};
-use crate::{HostId, Probe, Seat, TaskId, TaskRecord, Time};
+use crate::{HostId, Probe, Seat, TaskId, TaskRecord, TaskSpec, Time};
 
 /// How replicas are laid out over the nodes of a cluster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +28,14 @@ struct Loads {
 }
 
 impl Loads {
+    /// Counts the hosts of a task, its primary's first.
+    fn add(&mut self, hosts: impl Iterator<Item = HostId>) {
+        for (place, host) in hosts.enumerate() {
+            let (primaries, followers) = self.counts.entry(host).or_default();
+            *(if place == 0 { primaries } else { followers }) += 1;
+        }
+    }
+
     fn cost(&self, host: HostId, primary: bool, already_there: bool) -> Cost {
         let (mut primaries, mut followers) = self.counts.get(&host).copied().unwrap_or_default();
         *(if primary { &mut primaries } else { &mut followers }) -= i64::from(already_there);
@@ -62,17 +70,34 @@ impl Supervisor {
         self.arranged &= !self.leaving.insert(host);
     }
 
-    /// Whether every host wants to leave, so that there is nobody to hand over to.
+    /// Whether there is nobody to hand over to: every host wants to leave, or has an older program.
     pub fn is_deserted(&self) -> bool {
-        !self.leaving.is_empty() && self.hosts.is_subset(&self.leaving)
+        let is_out =
+            |(host, &program)| self.leaving.contains(host) || program < self.policy.program;
+        !self.leaving.is_empty() && self.hosts.iter().all(is_out)
+    }
+
+    /// Every host, with the version of its program.
+    pub fn hosts(&self) -> &BTreeMap<HostId, u32> {
+        &self.hosts
+    }
+
+    /// How many hosts have this version, and do not want to leave.
+    pub fn staying(&self, program: u32) -> usize {
+        self.hosts
+            .iter()
+            .filter(|&(host, &its)| its == program && !self.leaving.contains(host))
+            .count()
     }
 
     /// Whether a leaving host has a primary that only a new generation can move.
     pub fn is_stranded(&self) -> bool {
         let stranded = |task: &TaskRecord| {
-            !task.spec.mode.can_fail_over() && self.leaving.contains(&task.primary.host)
+            !task.next_spec().mode.can_fail_over() && self.leaving.contains(&task.primary.host)
         };
-        !self.leaving.is_empty() && self.record.tasks.iter().any(stranded)
+        !self.leaving.is_empty()
+            && self.staying(self.policy.program) > 0
+            && self.record.tasks.iter().any(stranded)
     }
 
     /// The leaving hosts that the job no longer depends on.
@@ -81,24 +106,42 @@ impl Supervisor {
         self.leaving.iter().copied().filter(is_empty).filter(|_| self.is_published())
     }
 
-    fn usable(&self) -> impl Iterator<Item = HostId> {
-        let deserted = self.is_deserted();
-        self.hosts.iter().copied().filter(move |host| deserted || !self.leaving.contains(host))
+    /// The hosts that have this version. Those that want to leave count only if all do.
+    fn usable(&self, program: u32) -> impl Iterator<Item = HostId> {
+        let all_leave = self.staying(program) == 0;
+        let fit = self.hosts.iter().filter(move |(_, its)| **its == program).map(|(&host, _)| host);
+        fit.filter(move |host| all_leave || !self.leaving.contains(host))
     }
 
     /// The most followers that a task can have, each on a host of its own.
     pub(super) fn most_followers(&self) -> usize {
-        self.usable().count().saturating_sub(1)
+        self.usable(self.policy.program).count().saturating_sub(1)
+    }
+
+    fn no_loads(&self, program: u32) -> Loads {
+        let paired = self.policy.placement == Some(Placement::Paired);
+        Loads { counts: BTreeMap::new(), usable: self.usable(program).collect(), paired }
     }
 
     fn loads(&self) -> Loads {
-        let mut counts = BTreeMap::<_, (i64, i64)>::new();
-        for task in &self.record.tasks {
-            counts.entry(task.primary.host).or_default().0 += 1;
-            task.seats().skip(1).for_each(|seat| counts.entry(seat.host).or_default().1 += 1);
-        }
-        let paired = self.policy.placement == Some(Placement::Paired);
-        Loads { counts, usable: self.usable().collect(), paired }
+        let mut loads = self.no_loads(self.policy.program);
+        self.record.tasks.iter().for_each(|task| loads.add(task.seats().map(|seat| seat.host)));
+        loads
+    }
+
+    /// The hosts that a new generation of `program` would give each task now, its primary's first.
+    pub fn arrange(&self, tasks: &[TaskSpec], program: u32) -> Vec<Vec<HostId>> {
+        let mut loads = self.no_loads(program);
+        let hosts_for = |spec: &TaskSpec| {
+            let mut hosts = Vec::new();
+            while hosts.len() <= spec.followers.min(loads.usable.len().saturating_sub(1)) {
+                let free = loads.usable.iter().copied().filter(|host| !hosts.contains(host));
+                hosts.push(loads.best(free, hosts.is_empty()).unwrap_or_default());
+            }
+            loads.add(hosts.iter().copied());
+            hosts
+        };
+        tasks.iter().map(hosts_for).collect()
     }
 
     /// A new replica on the best host that none of `siblings` is on.
@@ -107,7 +150,7 @@ impl Supervisor {
         self.seat_on(loads.best(loads.free(siblings), primary).unwrap_or_default())
     }
 
-    fn seat_on(&mut self, host: HostId) -> Seat {
+    pub(super) fn seat_on(&mut self, host: HostId) -> Seat {
         self.record.last_replica = self.record.last_replica.next();
         Seat { replica: self.record.last_replica, host }
     }
@@ -122,8 +165,8 @@ impl Supervisor {
         let spares = |task: &TaskRecord| task.in_sync.len().cmp(&task.spec.followers.min(most));
         let is_idle = |supervisor: &Self, task: TaskId| {
             let watch = &supervisor.watches[task.0];
-            let joining = &supervisor.record.tasks[task.0].joining;
-            watch.status.ready && joining.is_empty() && watch.joins.is_over(now)
+            let TaskRecord { joining, shift, .. } = &supervisor.record.tasks[task.0];
+            watch.status.ready && joining.is_empty() && shift.is_none() && watch.joins.is_over(now)
         };
         let mut tasks: Vec<_> = (0..self.record.tasks.len()).map(TaskId).collect();
         for &task in &tasks {

@@ -7,3 +7,4 @@ pub(crate) mod handles;
 mod line;
 mod reads;
 pub(crate) mod running;
+pub(crate) mod savepoints;

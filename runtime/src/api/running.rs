@@ -271,9 +271,15 @@ impl Handle {
         self.ask(Request::Checkpoint(Some(name.to_owned()))).await
     }
 
-    /// Goes on under other settings, such as another mode or parallelism, through a checkpoint.
-    /// Returns how long processing paused. The store and `fuse` cannot change, and `threads`,
-    /// `hang_timeout` and `monitor` stay as they are. A cluster refuses this: restart its nodes in turn.
+    /// Goes on under other settings, and returns how long processing paused. In a cluster, any node
+    /// may call it, and the settings then hold for all.
+    ///
+    /// Modes, standbys and the journal change task by task, with no pause. For another parallelism or
+    /// other limits, new tasks load the state while the old ones work, and then all pause briefly.
+    /// [`Event::Reconfiguring`] says which it is. If the state does not fit, the job runs on as before.
+    ///
+    /// The store, `state.folder` and `fuse` cannot change, nor in a cluster `state.memory`. `threads`,
+    /// `hang_timeout`, `monitor` and the section `cluster` stay as they are.
     pub async fn reconfigure(&self, config: Config) -> Result<Duration> {
         self.ask(Request::Reconfigure(Box::new(config))).await
     }

@@ -140,7 +140,14 @@ pub enum Event {
     /// Checkpoint `id` was given up.
     #[non_exhaustive]
     CheckpointAborted { id: u64, reason: String },
-    /// New settings are in force. No record was processed during `pause`.
+    /// The job is on its way to new settings or a new program, and is now at `step`. The first such
+    /// event of a change already says whether it `pauses` the job.
+    #[non_exhaustive]
+    Reconfiguring { step: String, pauses: bool },
+    /// Settings or a program did not come into force, for this `reason`. The job runs on.
+    #[non_exhaustive]
+    NotReconfigured { reason: String },
+    /// New settings, or a new program, are in force. No record was processed during `pause`.
     #[non_exhaustive]
     Reconfigured { pause: Duration },
     /// This node of a cluster is connected to `node`.
@@ -197,6 +204,11 @@ impl fmt::Display for Event {
             }
             Self::CheckpointAborted { id, reason } => {
                 write!(f, "checkpoint {id} was aborted: {reason}")
+            }
+            Self::Reconfiguring { step, .. } => write!(f, "changing: {step}"),
+            Self::NotReconfigured { reason } => write!(f, "not changed: {reason}"),
+            Self::Reconfigured { pause } if pause.is_zero() => {
+                f.write_str("reconfigured, with no pause")
             }
             Self::Reconfigured { pause } => write!(f, "reconfigured, with a pause of {pause:.1?}"),
             Self::NodeJoined { node } => write!(f, "node {node} has joined"),

@@ -7,6 +7,7 @@ pub(crate) mod endpoint;
 pub(crate) mod flow;
 pub(crate) mod graph;
 pub(crate) mod logic;
+pub(crate) mod migration;
 pub(crate) mod operator;
 pub(crate) mod question;
 pub(crate) mod shape;

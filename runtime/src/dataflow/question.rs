@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use standfast_replication::HostId;
 
-use crate::base::codec::{self, Packet};
-use crate::base::data::{Data, Key, LARGEST_RECORD_BYTES, key_group};
+use crate::base::codec::{self, Leeway, Packet};
+use crate::base::data::{Data, Key, LARGEST_RECORD_BYTES, Part, key_group};
 use crate::base::error::{Error, ErrorKind, Result, contain, fail};
 
 /// The most rows that one read gives.
@@ -36,6 +36,31 @@ pub struct Question {
     /// After this long the caller has given up, or asked again.
     pub(crate) patience: Duration,
     pub(crate) wish: Wish,
+    /// Whether the caller has a newer program than runs the job.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) is_newer: bool,
+}
+
+impl Question {
+    /// What `packet` holds, unless an older program would take in only part of it.
+    pub(crate) fn unpack<'a, T: Data>(&self, packet: &'a Packet) -> Result<&'a T> {
+        let leeway = Leeway { operator: "", dropped: &[], is_lenient: false };
+        if self.is_newer && packet.check_fit::<T>(leeway).is_err() {
+            fail!(
+                Incompatible,
+                "the job still runs an older version of the program, which cannot read all of this"
+            );
+        }
+        packet.get()
+    }
+}
+
+/// Only a caller with another type of key asks a task that does not have the key.
+pub(crate) fn check_owner(key: &impl Serialize, part: Part) -> Result<()> {
+    if !part.owns_key(key) {
+        fail!(Incompatible, "it was asked with another type of key than it has");
+    }
+    Ok(())
 }
 
 /// What became of a [`Question`].

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use standfast_replication::{TaskId, TaskSpec};
 
 use super::signature::Signature;
-use crate::base::config::{Commit, Mode};
+use crate::base::config::{Commit, Mode, Tuning};
 use crate::base::data::{KEY_GROUPS, Part};
 
 /// What heads a task.
@@ -72,9 +72,25 @@ pub struct Shape {
     /// Whether the job answers requests or acknowledges pushes, which no source could repeat.
     #[serde(default)]
     pub(crate) answers: bool,
+    /// The version of the program that runs it.
+    #[serde(default)]
+    pub(crate) program: u32,
+    /// Once the job has been reconfigured: the settings that hold in place of each node's own.
+    #[serde(default)]
+    pub(crate) tuning: Option<Box<Tuning>>,
 }
 
 impl Shape {
+    /// Whether the two differ at most in how tasks are protected, and in settings.
+    pub(crate) fn has_tasks_of(&self, other: &Self) -> bool {
+        let bare = |shape: &Self| {
+            let mut shape = Self { journal: false, tuning: None, ..shape.clone() };
+            shape.operators.iter_mut().for_each(|it| (it.mode, it.standbys) = (Mode::None, 0));
+            shape
+        };
+        bare(self) == bare(other)
+    }
+
     /// Whether journals hold all that every task does, so that the job never rolls back.
     pub(crate) fn is_journaled(&self) -> bool {
         self.journal || self.operators.iter().all(|it| it.mode.protocol().has_journal())

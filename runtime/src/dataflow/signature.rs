@@ -42,6 +42,16 @@ impl Signature {
         Self { types: codec::digest(&(self.types, lines)), is_opaque, ..self }
     }
 
+    /// That of state to which rows were added under `new`. They have no expiry, and perhaps other types.
+    pub(crate) fn edited_under(self, new: &Self) -> Self {
+        let types = if self.types == new.types {
+            self.types
+        } else {
+            codec::digest(&(self.types, new.types))
+        };
+        Self { expiry: None, types, ..self }
+    }
+
     /// Whether it is certain to read all that was stored under `old`.
     pub(crate) fn has_types_of(&self, old: &Self) -> bool {
         self.types == old.types && !self.is_opaque

@@ -43,6 +43,7 @@ impl EventBus {
             }
             Event::Protected { .. }
             | Event::Recovered { .. }
+            | Event::Reconfiguring { .. }
             | Event::Reconfigured { .. }
             | Event::NodeJoined { .. }
             | Event::Supervising { .. }

@@ -67,7 +67,10 @@ fn perform(
         CoordinatorEffect::NeedHosts(hosts) => spawn_missing(main, hosts, coordinator)?,
         CoordinatorEffect::Event(event) => main.bus.announce(event, shared.clock.now()),
         CoordinatorEffect::Started => main.start(),
-        CoordinatorEffect::Released(_) => {}
+        CoordinatorEffect::Released(_)
+        | CoordinatorEffect::Warm(..)
+        | CoordinatorEffect::Cool
+        | CoordinatorEffect::Refuse(..) => {}
         CoordinatorEffect::Done(outcome) => return Ok(Some(outcome)),
         CoordinatorEffect::Deposed => return Ok(Some(Err(Error::stopped()))),
     }
@@ -80,7 +83,8 @@ fn spawn_missing(
     coordinator: &mut Coordinator,
 ) -> Result<()> {
     for thread in main.workers.spawn_missing(at_least)? {
-        coordinator.handle(CoordinatorInput::HostUp(thread), main.shared.clock.now());
+        coordinator
+            .handle(CoordinatorInput::HostUp(thread, main.plan.version()), main.shared.clock.now());
     }
     Ok(())
 }

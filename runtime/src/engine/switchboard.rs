@@ -143,7 +143,9 @@ impl<A: Asker> Switchboard<A> {
         let numbers = self.numbered.get(&open.operator).filter(|all| all.contains(&number));
         let floor = numbers.and_then(BTreeSet::first).copied();
         let (caller, wish) = (self.caller, open.errand.wish.clone());
-        let question = Question { caller, number, floor, patience: due - now, wish };
+        let is_newer =
+            self.job.as_ref().is_some_and(|(_, plan)| plan.version() > plan.shape.program);
+        let question = Question { caller, number, floor, patience: due - now, wish, is_newer };
         self.effects.questions.extend(primary.map(|primary| (primary, question)));
     }
 

@@ -94,6 +94,22 @@ impl World<'_> {
         Some(())
     }
 
+    /// Replaces a node that has an older program, once no other is leaving.
+    pub(in crate::sim) fn roll_next(&mut self, pace: Duration) {
+        let old = self.nodes.running.iter().filter(|(_, it)| it.version < self.graph.version());
+        let Some(host) = self.random.choice(old.map(|(&host, _)| host).collect::<Vec<_>>()) else {
+            return;
+        };
+        if !self.control.restarting
+            && self.nodes.running.values().all(|it| !it.leaving)
+            && self.can_stop_without(0)
+        {
+            self.log(format_args!("node {host} is to make way for a newer one"));
+            self.drain(host, self.now + pace / 2);
+        }
+        self.at(self.now + pace + Duration::from_millis(1), Step::Remedy(Remedy::Roll(pace)));
+    }
+
     /// One node is asked to stop all. Any that did not hear of that is stopped a little later.
     pub(in crate::sim) fn stop_nodes(&mut self, first: HostId) {
         for host in self.nodes.running.keys().copied().collect::<Vec<_>>() {

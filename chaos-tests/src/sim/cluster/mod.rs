@@ -21,7 +21,7 @@ use self::links::Links;
 use super::calls::Outcome;
 use super::desks::DeskStep;
 use super::network::Address;
-use super::{Step, World};
+use super::{Remedy, Step, World};
 
 pub(super) enum NodeStep {
     Input(Box<NodeInput>),
@@ -38,6 +38,7 @@ pub(super) enum NodeStep {
 struct Process {
     node: Node,
     me: Member,
+    version: u32,
     scheduled: bool,
     alarm: Option<Time>,
     /// While it is frozen, its steps wait here.
@@ -116,6 +117,7 @@ impl World<'_> {
         let process = Process {
             node,
             me,
+            version: self.graph.version(),
             scheduled: false,
             alarm: None,
             frozen: None,
@@ -284,7 +286,7 @@ impl World<'_> {
             if self.control.record.tasks.is_empty() {
                 self.arm();
             }
-            self.observe(record.clone());
+            self.observe(record.clone(), deployment);
         }
     }
 
@@ -298,6 +300,14 @@ impl World<'_> {
         match outcome {
             Ok(()) if deserts && !self.control.restarting => {
                 self.require(Err(format!("node {host} left without handing over its replicas")));
+            }
+            // No node of the newer program was there. As a deploy would, another is started.
+            Err(error)
+                if self.nodes.running[&host].version < self.graph.version()
+                    && error.to_string().contains("older version") =>
+            {
+                self.log(format_args!("node {host} ends: {error}"));
+                self.at(self.now, Step::Remedy(Remedy::AddNode));
             }
             Ok(()) if leaving || self.control.restarting => {
                 self.log(format_args!("node {host} has left"))

@@ -1,17 +1,15 @@
-//! A job that rests, one that changes shape, and one that is killed for a long time.
+//! A job that rests, and one that is killed for a long time.
 
 use std::time::{Duration, Instant};
 
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 use serde_json::{Value, json};
-use standfast::{Config, Job, Mode, State};
+use standfast::{Config, Job, State};
 use standfast_examples::cli::{Outcome, kill_in_turn};
 use standfast_examples::paced::{Paced, Schedule};
 use tokio::time::sleep;
 
-use crate::latency::sum_job;
-use crate::percentile_ms;
 use crate::workload::{Numbers, Totals, memory_mib, splitmix64};
 
 fn processor_time() -> Outcome<Duration> {
@@ -35,27 +33,6 @@ pub async fn idle(config: Config) -> Outcome<Value> {
     sleep(Duration::from_secs(10)).await;
     let share = (processor_time()? - before).div_duration_f64(start.elapsed());
     Ok(json!({ "bench": "idle", "percent_of_a_core": (share * 1e4).round() / 100.0 }))
-}
-
-/// The job of `failover`, taken to and fro between two modes and parallelisms.
-pub async fn reconfigure(config: Config, keys: u64) -> Outcome<Value> {
-    let (job, numbers) = sum_job(keys);
-    numbers.discard();
-    let running = job.start(config.clone()).await?;
-    while running.report().records_in < keys {
-        running.checkpoint().await?;
-    }
-    let mut pauses = Vec::new();
-    for other in [config.clone().mode(Mode::Active).parallelism(2), config].iter().cycle().take(6) {
-        sleep(Duration::from_millis(1500)).await;
-        pauses.push(running.reconfigure(other.clone()).await?);
-    }
-    Ok(json!({
-        "bench": "reconfigure",
-        "keys": keys,
-        "p50_ms": percentile_ms(&mut pauses, 0.5),
-        "max_ms": percentile_ms(&mut pauses, 1.0),
-    }))
 }
 
 /// A running sum at 100,000 records a second, with a primary killed every 200 ms. The result must

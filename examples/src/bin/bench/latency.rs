@@ -15,9 +15,11 @@ use crate::workload::{Numbers, splitmix64};
 
 const PER_SECOND: u64 = 50_000;
 
-/// A running sum. After the backlog, its first task emits the number of each record.
+/// A running sum. After the backlog, it emits the number of each record.
 struct Sum {
     backlog: u64,
+    /// Whether only its first task does.
+    is_first_only: bool,
 }
 
 impl Operator for Sum {
@@ -28,7 +30,7 @@ impl Operator for Sum {
 
     fn process(&self, i: u64, cx: &mut Context<'_, Self>) {
         *cx.state() += i % 1000;
-        if i >= self.backlog && cx.part().index() == 0 {
+        if i >= self.backlog && (cx.part().index() == 0 || !self.is_first_only) {
             cx.emit(i);
         }
     }
@@ -92,19 +94,26 @@ impl Kills {
     }
 }
 
+pub fn steady_after(backlog: u64) -> Schedule {
+    Schedule::new(Some(PER_SECOND)).after(backlog)
+}
+
 /// A backlog touches every key, and then records come at a steady rate.
-pub fn sum_job(keys: u64) -> (Job, Stream<u64>) {
-    let (job, schedule) = (Job::new("failover"), Schedule::new(Some(PER_SECOND)).after(keys));
+pub fn sum_job(keys: u64, schedule: &Schedule, is_first_only: bool) -> (Job, Stream<u64>) {
+    let job = Job::new("failover");
     let numbers = job
-        .source("numbers", Paced::new(Numbers { below: u64::MAX, parallel: false }, schedule))
+        .source(
+            "numbers",
+            Paced::new(Numbers { below: u64::MAX, parallel: false }, schedule.clone()),
+        )
         .key_by(move |&i| if i < keys { i } else { splitmix64(i) % keys })
-        .process("sum", Sum { backlog: keys });
+        .process("sum", Sum { backlog: keys, is_first_only });
     (job, numbers)
 }
 
 /// Kills the first task of `sum` again and again.
 pub async fn failover(config: Config, keys: u64, kills: u64) -> Outcome<Value> {
-    let (job, numbers) = sum_job(keys);
+    let (job, numbers) = sum_job(keys, &steady_after(keys), true);
     let arrivals = Arrivals::record(numbers.output("output"));
     let running = job.start(config).await?;
     let next_output = async || {

@@ -1,5 +1,6 @@
 //! Benchmarks. Each prints one JSON line; `docs/performance.md` says how its figures are taken.
 
+mod changes;
 mod checkpoints;
 mod endurance;
 mod latency;
@@ -107,7 +108,7 @@ async fn run(arguments: Arguments) -> cli::Outcome {
         }
         Workload::Failover { keys, kills, .. } => latency::failover(prompt()?, keys, kills).await?,
         Workload::Idle => endurance::idle(settings("store", Config::new())?).await?,
-        Workload::Reconfigure { keys } => endurance::reconfigure(prompt()?, keys).await?,
+        Workload::Reconfigure { keys } => changes::reconfigure(prompt()?, keys).await?,
         Workload::Soak { minutes } => {
             endurance::soak(settings("store", Config::new())?, minutes).await?
         }

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use standfast::{Config, WriteAhead};
 use standfast_examples::cli::Outcome;
 
-use crate::latency::{self, Arrivals, Kills};
+use crate::latency::{self, Arrivals, Kills, steady_after};
 
 /// A child that does not outlive the benchmark.
 struct Process(Child);
@@ -194,7 +194,7 @@ impl Heard {
 /// One node of `failover`. It prints the last record of each commit, and while it supervises, each
 /// new layout.
 pub async fn failover_node(config: Config, keys: u64) -> Outcome {
-    let (job, numbers) = latency::sum_job(keys);
+    let (job, numbers) = latency::sum_job(keys, &latency::steady_after(keys), true);
     let print = WriteAhead::new(async |batch: Vec<u64>| {
         let last = batch.last().copied().unwrap_or_default();
         Ok(std::io::Write::write_all(&mut std::io::stdout(), format!("{last}\n").as_bytes())?)

@@ -10,7 +10,6 @@ use super::operators::add_service;
 use super::{Draft, Stream};
 use crate::api::handles::{Input, Service};
 use crate::api::running::{Feeder, Running};
-use crate::base::codec;
 use crate::base::config::Config;
 use crate::base::data::{Data, Key};
 use crate::base::error::Result;
@@ -38,7 +37,7 @@ use crate::driver::Hook;
 /// # Ok::<(), standfast::Error>(())
 /// ```
 pub struct Job {
-    draft: Draft,
+    pub(super) draft: Draft,
     hooks: Mutex<Vec<Hook>>,
     feeders: Mutex<Vec<Arc<dyn Feeder>>>,
 }
@@ -118,27 +117,18 @@ impl Job {
         Stream::new(self.draft.clone(), vec![collector], false)
     }
 
-    /// Says how to read `operator`'s state as it was stored under an older `version`.
+    /// States the version of the program, which is 0 otherwise. Raise it with every deploy to a cluster.
     ///
-    /// State starts at version 0. Declaring a migration from version `n` makes the present version
-    /// at least `n + 1`. Each migration goes straight to the present type. A type that only gains
-    /// fields needs none: give them `#[serde(default)]`.
+    /// Tasks run only on nodes of one version. As nodes are restarted with a higher one, the job moves
+    /// to them, even to another graph. A program refuses state that a higher version has written.
     ///
     /// ```
-    /// # let job = standfast::Job::new("example");
-    /// // The state of `totals` was a sum, and is now a sum and a count.
-    /// job.migrate("totals", 0, |sum: u64| (sum, 0u32));
+    /// let job = standfast::Job::new("bank").version(7);
     /// ```
-    pub fn migrate<Old: Data, New: Data>(
-        &self,
-        operator: &str,
-        version: u32,
-        migrate: impl Fn(Old) -> New + Send + Sync + 'static,
-    ) {
-        let migration =
-            Arc::new(move |old: &[u8]| codec::encode(&migrate(codec::decode_data(old)?)));
-        let mut graph = self.draft.0.lock();
-        graph.migrations.entry(operator.to_owned()).or_default().insert(version, migration);
+    #[must_use]
+    pub fn version(self, version: u32) -> Self {
+        self.draft.0.lock().version = version;
+        self
     }
 
     /// Calls `hook` with every [`Event`], in order, from the very start.

@@ -3,6 +3,7 @@
 mod job;
 mod joins;
 mod keyed;
+mod migrations;
 mod operators;
 mod rows;
 mod sessions;

@@ -108,6 +108,10 @@ choices! {
 }
 
 impl Mode {
+    pub(crate) fn of(mode: protocol::Mode) -> Self {
+        Self::ALL.iter().copied().find(|it| it.protocol() == mode).unwrap_or(Self::None)
+    }
+
     pub(crate) fn protocol(self) -> protocol::Mode {
         match self {
             Self::Passive => protocol::Mode::Passive,

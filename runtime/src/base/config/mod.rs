@@ -13,14 +13,18 @@ macro_rules! setters {
 mod choices;
 mod cluster;
 mod parse;
+mod tuning;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 pub use self::choices::{Alignment, CatchUp, Commit, Mode, Placement, Poison};
 pub use self::cluster::{Cluster, Tls};
 pub(crate) use self::parse::variable_form;
+pub use self::tuning::Tuning;
 use crate::base::data::KEY_GROUPS;
 use crate::base::error::{Result, fail};
 
@@ -78,13 +82,21 @@ pub struct Config {
 }
 
 /// Settings for one operator.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Eq, Serialize, Deserialize)]
 pub(crate) struct Overrides {
     /// Where the operator was first named, for messages.
+    #[serde(skip)]
     pub(crate) origin: Option<String>,
     pub(crate) mode: Option<Mode>,
     pub(crate) parallelism: Option<usize>,
     pub(crate) standbys: Option<usize>,
+}
+
+impl PartialEq for Overrides {
+    fn eq(&self, other: &Self) -> bool {
+        (self.mode, self.parallelism, self.standbys)
+            == (other.mode, other.parallelism, other.standbys)
+    }
 }
 
 impl Overrides {

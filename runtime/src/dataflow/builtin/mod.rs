@@ -30,7 +30,8 @@ pub(crate) use self::simple::{Answering, Deduplicate, StatefulMap};
 pub(crate) use self::sort::Sort;
 pub(crate) use self::top::{Top, place_among};
 pub(crate) use self::window::{
-    Aggregate, CountDistinct, Early, Final, Fold, Pane, Panes, Results, Sessions, Slices, panes,
+    Aggregate, CountDistinct, Early, Final, Fold, Pane, Panes, Results, Sessions, Slices,
+    migrate_aggregates, panes,
 };
 pub use self::window::{Revision, Timing, Window, Windowed};
 

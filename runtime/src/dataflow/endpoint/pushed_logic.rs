@@ -31,7 +31,7 @@ impl<S: Source<Position = u64>> PushedLogic<S> {
             || self.callers.is_stale(question) || self.callers.recall(question).is_some();
         let records = match &question.wish {
             Wish::Push(_) if is_known() => return Ok(Served::with(())),
-            Wish::Push(records) => Some(records.get::<Vec<S::Record>>()?),
+            Wish::Push(records) => Some(question.unpack::<Vec<S::Record>>(records)?),
             Wish::End => None,
             _ => fail!(Request, "it takes records, and nothing else"),
         };

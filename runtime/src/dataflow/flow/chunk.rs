@@ -92,6 +92,16 @@ impl Chunk {
         Ok(Self::of(kept))
     }
 
+    /// A copy in which `change` has had each record, as a value without its type.
+    pub(crate) fn rewrite(
+        &self,
+        change: impl FnMut(&mut rmpv::Value) -> Result<()>,
+    ) -> Result<Self> {
+        let mut columns: Columns<rmpv::Value> = codec::decode(self.batch.bytes()?)?;
+        columns.records_mut().try_for_each(change)?;
+        Ok(Self { batch: Packet::encoded(codec::encode(&columns)?), audit: None, ..self.clone() })
+    }
+
     /// The first record, in a form for people.
     pub(crate) fn describe<T: Data>(&self) -> String {
         let first = self.stretch::<T>().ok().and_then(|stretch| stretch.front().0.first());

@@ -72,6 +72,10 @@ impl<T> Columns<T> {
         Self { records: Vec::with_capacity(records), ..Self::default() }
     }
 
+    pub(super) fn records_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        self.records.iter_mut()
+    }
+
     #[inline]
     pub(crate) fn records(&self) -> &[T] {
         &self.records

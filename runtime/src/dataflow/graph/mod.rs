@@ -11,12 +11,14 @@ pub use self::plan::Plan;
 pub(crate) use self::vertex::{Asked, MakeLogic, MakeStep, Vertex, VertexId, VertexKind, Wire};
 use crate::base::error::Error;
 use crate::dataflow::endpoint::Port;
-use crate::dataflow::state::{Migration, Scratch};
+use crate::dataflow::migration::Migration;
+use crate::dataflow::state::Scratch;
 
 /// Vertices come after their inputs, so there is no cycle.
 #[derive(Clone, Default)]
 pub struct Graph {
     pub(crate) name: String,
+    pub(crate) version: u32,
     pub(crate) vertices: Vec<Vertex>,
     /// The vertex that dead letters from all tasks go to.
     pub(crate) letters: Option<VertexId>,

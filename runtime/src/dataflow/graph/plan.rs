@@ -49,9 +49,46 @@ impl Plan {
         Ok(plan)
     }
 
-    /// This plan with the settings of `shape`, if that is a shape of the same graph.
+    /// As [`Self::new`], for settings that are to hold on every node.
+    pub(crate) fn retuned(graph: Arc<Graph>, config: Config) -> Result<Self> {
+        let mut plan = Self::new(graph, config)?;
+        plan.shape.tuning = Some(Box::new(plan.config.tuning()));
+        Ok(plan)
+    }
+
+    fn config_for(&self, shape: &Shape) -> Config {
+        shape
+            .tuning
+            .iter()
+            .fold(self.config.clone().fuse(shape.fuse), |config, it| config.tuned(it))
+    }
+
+    /// The plan of a generation that has `shape`. If another version of the program runs that, no
+    /// task can be built from it.
+    pub(crate) fn of_generation(&self, shape: &Shape) -> Option<Self> {
+        if shape.program == self.graph.version {
+            return self.in_shape(shape);
+        }
+        let (graph, config, layout) =
+            (self.graph.clone(), self.config_for(shape), Layout::new(shape));
+        Some(Self {
+            graph,
+            config,
+            shape: shape.clone(),
+            layout,
+            heads: Vec::new(),
+            consumers: Vec::new(),
+        })
+    }
+
+    /// The version of the program that this process has.
+    pub fn version(&self) -> u32 {
+        self.graph.version
+    }
+
+    /// This program with the settings of `shape`, if that is a shape of the same graph.
     pub(crate) fn in_shape(&self, shape: &Shape) -> Option<Self> {
-        let mut plan = Self::group(self.graph.clone(), self.config.clone().fuse(shape.fuse));
+        let mut plan = Self::group(self.graph.clone(), self.config_for(shape));
         // In stored format 1, sinks had no dead letters.
         if let Some(collector) =
             plan.collector().filter(|_| shape.operators.iter().any(|it| it.signature.is_none()))
@@ -62,7 +99,7 @@ impl Plan {
                 senders.filter(|&it| operators[it].role != Role::Sink).collect();
         }
         plan.shape.has_graph_of(shape).then(|| {
-            plan.shape = shape.clone();
+            plan.shape = Shape { program: self.graph.version, ..shape.clone() };
             plan.layout = Layout::new(shape);
             plan
         })
@@ -87,6 +124,8 @@ impl Plan {
             fuse: config.fuse,
             journal: config.journal,
             answers: graph.vertices.iter().any(answers),
+            program: graph.version,
+            tuning: None,
         };
         let (mut heads, mut operator_of) = (Vec::new(), Vec::<usize>::new());
         let mut consumers = vec![Vec::new(); graph.vertices.len()];

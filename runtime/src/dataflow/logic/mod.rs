@@ -365,6 +365,15 @@ impl dyn Logic {
         shelf
     }
 
+    pub(crate) fn named_table(&mut self, name: &str) -> Result<&mut dyn AnyTable> {
+        let is_it = |index| self.table(index).map(|table| table.name() == name);
+        let index = (0..).map_while(is_it).position(|is_it| is_it);
+        match index.and_then(|index| self.table(index)) {
+            Some(table) => Ok(table),
+            None => fail!(Incompatible, "it no longer declares the state `{name}`"),
+        }
+    }
+
     pub(crate) fn each_table(&mut self, mut visit: impl FnMut(&mut dyn AnyTable)) {
         let mut index = 0;
         while let Some(table) = self.table(index) {

@@ -17,6 +17,7 @@ pub use self::async_call::{AsyncCall, AsyncOptions};
 pub(crate) use self::async_logic::{AsyncLogic, Function};
 pub use self::context::Context;
 pub(crate) use self::logic::{Broadcast, OperatorLogic, STATE_TABLE, Wired};
+pub(crate) use self::request_keys::REQUEST_KEYS_TABLE;
 pub(crate) use self::service_logic::ServiceLogic;
 pub use self::timers::{Expiry, Timer};
 pub(crate) use self::waiting_logic::{WaitingLogic, Waits};

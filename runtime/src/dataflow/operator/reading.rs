@@ -5,14 +5,19 @@ use super::context::Tables;
 use crate::base::codec::Packet;
 use crate::base::error::{Error, Result, excerpt, fail};
 use crate::dataflow::logic::Served;
-use crate::dataflow::question::{Bounds, Read};
+use crate::dataflow::question::{Bounds, Read, check_owner};
+
+fn own_key<'a, O: Operator>(tables: &Tables<O>, key: &'a Packet) -> Result<&'a O::Key> {
+    let key = key.get().map_err(wrong_key)?;
+    check_owner(key, tables.part).map(|()| key)
+}
 
 fn wrong_key(error: Error) -> Error {
     error.within("wrong type of key")
 }
 
 pub(super) fn state<O: Operator>(tables: &Tables<O>, key: &Packet) -> Result<Packet> {
-    let state = tables.values.peek(key.get().map_err(wrong_key)?);
+    let state = tables.values.peek(own_key(tables, key)?);
     Ok(Packet::new(Vec::from_iter(state)))
 }
 
@@ -21,10 +26,11 @@ pub(super) fn read<O: Operator>(tables: &mut Tables<O>, read: &Read) -> Result<S
         _ if !tables.keyed => fail!(Request, "it has no keyed state to query"),
         Read::State(key) => Ok(Served::Done(state(tables, key))),
         Read::Items { table, key, range, skip, limit } => {
+            let key = own_key(tables, key);
             let Some(items) = tables.collections.iter_mut().find(|it| it.name() == table) else {
                 fail!(Request, "it declares no map or list `{}`", excerpt(table, 100));
             };
-            Ok(Served::Done(items.page(key.get().map_err(wrong_key)?, range, *skip, *limit)))
+            Ok(Served::Done(items.page(key?, range, *skip, *limit)))
         }
         Read::Scan { range, group, limit } => {
             let (range, groups) = (range.get::<Bounds<O::Key>>(), tables.part.groups());

@@ -12,6 +12,7 @@ use crate::dataflow::logic::IoContext;
 use crate::dataflow::question::RequestKey;
 use crate::dataflow::state::{AnyTable, Table};
 
+pub(crate) const REQUEST_KEYS_TABLE: &str = "#request-keys";
 /// The table is swept so many times while a key is kept, so many slots at a time.
 const SWEEPS: u32 = 16;
 const STEP: usize = 1024;
@@ -29,7 +30,11 @@ pub(super) struct RequestKeys<A> {
 
 impl<A: Data> RequestKeys<A> {
     pub(super) fn new(span: Duration) -> Self {
-        Self { kept: Table::spilling("#request-keys"), span, sweep: Default::default() }
+        Self {
+            kept: Table::by_key(REQUEST_KEYS_TABLE, |name| RequestKey::group_of(*name)),
+            span,
+            sweep: Default::default(),
+        }
     }
 
     pub(super) fn table(&mut self) -> &mut dyn AnyTable {

@@ -12,7 +12,7 @@ use crate::dataflow::logic::{
     Answer, Callers, Consumed, EventClock, IoContext, KeepRecord, Logic, LogicStatus, RewriteMark,
     Served, Setup, Turn, predecessors,
 };
-use crate::dataflow::question::{Question, Read, Wish, measure};
+use crate::dataflow::question::{Question, Read, Wish, check_owner, measure};
 use crate::dataflow::signature::Signature;
 use crate::dataflow::state::AnyTable;
 
@@ -49,7 +49,8 @@ impl<H: Handler> ServiceLogic<H> {
         if turn.clock.has_ended() {
             return Err(Error::stopped());
         }
-        let (key, message) = request.get::<(H::Key, H::Request)>()?;
+        let (key, message) = question.unpack::<(H::Key, H::Request)>(request)?;
+        check_owner(key, self.part)?;
         let outcome = self.operator.attempt(key, turn, |handler, cx| {
             let answer = handler.handle(message.clone(), cx);
             measure("the answer", &answer, LARGEST_RECORD_BYTES).map(|_| answer)

@@ -84,8 +84,8 @@ pub(super) struct Timers<K> {
 impl<K: Key> Timers<K> {
     pub(super) fn new() -> Self {
         Self {
-            event: Table::spilling("#event-timers"),
-            processing: Table::spilling("#processing-timers"),
+            event: Table::by_key("#event-timers", |alarm| key_group(&alarm.2)),
+            processing: Table::by_key("#processing-timers", |alarm| key_group(&alarm.2)),
             searched: None,
         }
     }

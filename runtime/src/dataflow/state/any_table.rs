@@ -3,11 +3,12 @@
 use std::any::Any;
 use std::collections::{HashMap, HashSet};
 use std::hash::BuildHasher;
+use std::ops::Range;
 use std::sync::Arc;
 
 use foldhash::quality::FixedState;
 use serde::Serialize;
-use standfast_replication::CheckpointId;
+use standfast_replication::{Bug, CheckpointId};
 
 use super::lookahead::Lookahead;
 use super::rows::{Changes, Rows, Scan};
@@ -30,6 +31,12 @@ pub(crate) fn merged(key: &impl Serialize) -> Error {
     Error::new(ErrorKind::Incompatible, message)
 }
 
+/// The key groups of an old task, and those of a new one.
+pub(crate) struct Share {
+    pub(crate) theirs: Range<usize>,
+    pub(crate) ours: Range<usize>,
+}
+
 /// What the runtime does with a table, whatever its types.
 pub(crate) trait AnyTable: Any + Send {
     fn name(&self) -> &'static str;
@@ -41,6 +48,12 @@ pub(crate) trait AnyTable: Any + Send {
     fn dirty_rows(&self) -> usize;
     fn take_delta(&mut self) -> Option<Rows>;
     fn apply(&mut self, rows: &Rows) -> Result<()>;
+
+    /// Whether each row belongs to a key of the operator.
+    fn is_by_key(&self) -> bool;
+
+    /// Applies those of an old task's rows that are now ours. Returns whether all were the old task's.
+    fn apply_share(&mut self, rows: &Rows, share: &Share) -> Result<bool>;
 
     /// Checks that today's types read all of `rows`, which another program may have written.
     fn check_fit(&self, rows: &Rows, leeway: Leeway<'_>) -> Result<()>;
@@ -110,28 +123,22 @@ impl<K: Key, V: Data, X: Index<K>> AnyTable for Table<K, V, X> {
     }
 
     fn apply(&mut self, rows: &Rows) -> Result<()> {
-        let changes = rows.changes.get::<Changes<K, V>>()?;
-        let mut ahead = Lookahead::new(&changes.put, |(key, _)| Some(key), self);
-        for (key, value) in &changes.put {
-            X::prepare(self, key);
-            let slot = self.confirm(key, ahead.guess(self));
-            // What is written again and again stays, so that it is warm after a failover.
-            if let Some(spill) =
-                self.spill.as_mut().filter(|_| self.rows[slot.0 as usize].value.is_some())
-            {
-                spill.note_use(slot.0 as usize);
-            }
-            self.replace(slot, Some(value.clone()));
-        }
-        // A tombstone is made even for an unknown key: our next checkpoint may have to delete it.
-        for key in &changes.delete {
-            X::prepare(self, key);
-            let slot = self.locate(key);
-            self.replace(slot, None);
-        }
-        X::settle(self);
-        self.make_room();
-        Ok(())
+        self.apply_where(rows, |_| true)
+    }
+
+    fn is_by_key(&self) -> bool {
+        self.group_of.is_some()
+    }
+
+    fn apply_share(&mut self, rows: &Rows, share: &Share) -> Result<bool> {
+        let (group_of, mut are_theirs) = (self.group_of.unwrap_or(|_| usize::MAX), true);
+        self.apply_where(rows, |key| {
+            let group = group_of(key);
+            are_theirs &= share.theirs.contains(&group);
+            share.ours.contains(&group)
+                != (Bug::InheritOthersKeys.is_planted() && share.ours != share.theirs)
+        })?;
+        Ok(are_theirs)
     }
 
     fn check_fit(&self, rows: &Rows, leeway: Leeway<'_>) -> Result<()> {
@@ -221,6 +228,37 @@ impl<K: Key, V: Data, X: Index<K>> AnyTable for Table<K, V, X> {
 
     fn undo(&mut self) {
         self.undo_writes();
+    }
+}
+
+impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
+    fn apply_where(&mut self, rows: &Rows, mut is_ours: impl FnMut(&K) -> bool) -> Result<()> {
+        let changes = rows.changes.get::<Changes<K, V>>()?;
+        let mut ahead = Lookahead::new(&changes.put, |(key, _)| Some(key), self);
+        for (key, value) in &changes.put {
+            let guess = ahead.guess(self);
+            if !is_ours(key) {
+                continue;
+            }
+            X::prepare(self, key);
+            let slot = self.confirm(key, guess);
+            // What is written again and again stays, so that it is warm after a failover.
+            if let Some(spill) =
+                self.spill.as_mut().filter(|_| self.rows[slot.0 as usize].value.is_some())
+            {
+                spill.note_use(slot.0 as usize);
+            }
+            self.replace(slot, Some(value.clone()));
+        }
+        // A tombstone is made even for an unknown key: our next checkpoint may have to delete it.
+        for key in changes.delete.iter().filter(|key| is_ours(key)) {
+            X::prepare(self, key);
+            let slot = self.locate(key);
+            self.replace(slot, None);
+        }
+        X::settle(self);
+        self.make_room();
+        Ok(())
     }
 }
 

@@ -24,17 +24,17 @@ const DIRECTORY_BYTES: usize = 16;
 const ALLOCATOR_BYTES: usize = 24;
 
 impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
-    /// A table whose rows may leave memory. Its owner must not count on [`Self::get`] or [`Self::iter`].
-    pub(crate) fn spilling(name: &'static str) -> Self {
+    /// A table whose rows move with key groups, and may leave memory. Its owner must not count on [`Self::get`] or [`Self::iter`].
+    pub(crate) fn by_key(name: &'static str, group_of: fn(&K) -> usize) -> Self {
         let mut table = Self::new(name);
-        table.may_spill = true;
+        table.group_of = Some(group_of);
         table
     }
 
     /// Takes all rows out, and leaves no tombstone. So the next checkpoint must be a base.
     pub(crate) fn take_all(&mut self) -> Self {
         let mut empty = Self::new(self.name);
-        (empty.may_spill, empty.stamp) = (self.may_spill, self.stamp);
+        (empty.group_of, empty.stamp) = (self.group_of, self.stamp);
         self.spill.iter().for_each(|spill| empty.shelve(spill.shelf.clone()));
         std::mem::replace(self, empty)
     }
@@ -143,7 +143,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         loop {
             let (bytes, in_use) = (self.estimate(), self.slots_in_use());
             let Some(spill) = &mut self.spill else { return };
-            if !spill.account(bytes) || !self.may_spill || self.undo.is_some() {
+            if !spill.account(bytes) || self.group_of.is_none() || self.undo.is_some() {
                 return;
             }
             spill.is_on_disk = true;
@@ -274,7 +274,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
             _ => Rest::Trail { from: (since, 0), below: None },
         };
         let mut scan = self.scan(since, u64::MAX);
-        scan.rest = Some(rest).filter(|_| self.may_spill && self.spill.is_some());
+        scan.rest = Some(rest).filter(|_| self.group_of.is_some() && self.spill.is_some());
         scan
     }
 

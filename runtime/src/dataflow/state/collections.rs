@@ -12,7 +12,7 @@ use super::order::within;
 use super::owners::ItemTable;
 use super::table::{Sorted, Table};
 use crate::base::codec::Packet;
-use crate::base::data::{Data, Key, Part};
+use crate::base::data::{Data, Key, Part, key_group};
 use crate::base::error::Result;
 use crate::dataflow::question::{Bounds, page};
 
@@ -124,7 +124,9 @@ pub struct Declare<K> {
 impl<K: Key> Declare<K> {
     /// Gives each key this map.
     pub fn map<I: Key, V: Data>(&mut self, state: &MapState<I, V>) -> &mut Self {
-        self.collections.push(Box::new(ItemTable::<K, I, V>::spilling(state.name)));
+        self.collections.push(Box::new(ItemTable::<K, I, V>::by_key(state.name, |(owner, _)| {
+            key_group(owner)
+        })));
         self
     }
 

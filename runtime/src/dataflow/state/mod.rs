@@ -17,13 +17,13 @@ mod spill;
 mod table;
 mod value;
 
-pub(crate) use self::any_table::{AnyTable, StoredKeys, merged};
+pub(crate) use self::any_table::{AnyTable, Share, StoredKeys, merged};
 pub use self::collections::{BroadcastState, Declare, ListState, ListView, MapState, MapView};
 pub(crate) use self::collections::{Collection, SharedTable, find, items_of};
 pub(crate) use self::directory::Slot;
 pub(crate) use self::lookahead::Lookahead;
 pub(crate) use self::queue::Queue;
-pub(crate) use self::rows::{Migration, Rows, Scan};
+pub(crate) use self::rows::{Rows, Scan};
 pub use self::scratch::{Record, Scratch, ScratchDisk, Volume};
 pub(crate) use self::shelf::{Shelf, Usage};
 pub(crate) use self::table::{Sorted, Table};

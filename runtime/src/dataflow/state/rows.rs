@@ -2,7 +2,6 @@
 
 use std::borrow::Cow;
 use std::ops::Range;
-use std::sync::Arc;
 
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
@@ -59,10 +58,17 @@ pub(crate) struct Rows {
     pub(super) changes: Packet,
 }
 
-/// Turns an encoded value of an older type into an encoded value of the current one.
-pub(crate) type Migration = Arc<dyn Fn(&[u8]) -> Result<Vec<u8>> + Send + Sync>;
-
 impl Rows {
+    /// Sets each of these keys, or deletes it. No key may come twice.
+    pub(crate) fn of<K: Key, V: Data>(
+        table: &'static str,
+        rows: impl IntoIterator<Item = (K, Option<V>)>,
+    ) -> Self {
+        let mut changes = Changes::with_capacity(0);
+        rows.into_iter().for_each(|(key, value)| changes.add(&key, value.as_ref()));
+        Self { table: table.into(), bytes: changes.bytes, changes: Packet::new(changes) }
+    }
+
     pub(crate) fn check_round_trip(&self) -> Result<()> {
         self.changes.check_round_trip()
     }
@@ -78,18 +84,20 @@ impl Rows {
     }
 
     /// Each key with its new value, or with `None` if it is deleted.
-    #[cfg(feature = "cli")]
     pub(crate) fn plain(&self) -> Result<impl Iterator<Item = (rmpv::Value, Option<rmpv::Value>)>> {
         let Changes { put, delete, .. } = self.untyped()?;
         let put = put.into_iter().map(|(key, value)| (key, Some(value)));
         Ok(put.chain(delete.into_iter().map(|key| (key, None))))
     }
 
-    pub(crate) fn migrate(&mut self, migration: &Migration) -> Result<()> {
+    /// Hands `change` each key, with its value unless it is deleted.
+    pub(crate) fn rewrite(
+        &mut self,
+        mut change: impl FnMut(&mut rmpv::Value, Option<&mut rmpv::Value>) -> Result<()>,
+    ) -> Result<()> {
         let mut changes = self.untyped()?;
-        for (_, value) in &mut changes.put {
-            *value = codec::decode(&migration(&codec::encode(value)?)?)?;
-        }
+        changes.put.iter_mut().try_for_each(|(key, value)| change(key, Some(value)))?;
+        changes.delete.iter_mut().try_for_each(|key| change(key, None))?;
         self.changes = Packet::encoded(codec::encode(&changes)?);
         Ok(())
     }

@@ -152,8 +152,9 @@ pub(crate) struct Table<K, V, X = ()> {
     pub(super) order: Option<Order<K>>,
     /// The same, for one reader at a time, once not all keys are in memory.
     pub(super) selection: Option<Selection<K>>,
-    /// Whether its owner asks for rows only in ways that look on the disk too.
-    pub(super) may_spill: bool,
+    /// If each row belongs to a key of the operator: that key's group. The owner of such a table asks
+    /// for rows only in ways that look on the disk too.
+    pub(super) group_of: Option<fn(&K) -> usize>,
     pub(super) spill: Option<Box<Spill>>,
 }
 
@@ -174,7 +175,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
             undo: None,
             order: None,
             selection: None,
-            may_spill: false,
+            group_of: None,
             spill: None,
         }
     }

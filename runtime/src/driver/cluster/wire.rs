@@ -69,17 +69,21 @@ impl Greeting {
                 "node `{name}` has wire version {version}, and node `{node}` has {VERSION}"
             );
         }
+        const CURE: &str = "give the new program a higher `Job::version`, or stop all nodes";
         let theirs = self.hello.get::<Hello>()?;
+        let is_same_version = ours.shape.program == theirs.shape.program;
         let difference = if (&theirs.cluster, &theirs.job) != (&ours.cluster, &ours.job) {
             format!("it runs the job `{}` in the cluster `{}`", theirs.job, theirs.cluster)
         } else if name == node {
             "they have the same name; give each its own `cluster.node`".to_owned()
-        } else if let Some(operator) = ours.shape.first_difference(&theirs.shape) {
-            format!("their job graphs differ at `{operator}`; stop all nodes to change the graph")
-        } else if let Some(operator) = ours.shape.first_other_signature(&theirs.shape) {
-            format!(
-                "their programs give `{operator}` other types or parameters; stop all nodes to change those"
-            )
+        } else if let Some(operator) =
+            ours.shape.first_difference(&theirs.shape).filter(|_| is_same_version)
+        {
+            format!("their job graphs differ at `{operator}`; {CURE}")
+        } else if let Some(operator) =
+            ours.shape.first_other_signature(&theirs.shape).filter(|_| is_same_version)
+        {
+            format!("their programs give `{operator}` other types or parameters; {CURE}")
         } else if theirs.store != ours.store {
             "they have different stores; `checkpoint.store` must be shared by all nodes".to_owned()
         } else {

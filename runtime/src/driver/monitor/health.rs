@@ -80,7 +80,11 @@ impl State {
                 health.notes.push(format!("{} has no standby in sync", task.name));
             }
         }
-        health.notes.extend(self.memory_warning.clone());
+        health.notes.extend(self.memory_warning.iter().chain(&self.change).cloned());
+        let (running, own) = (self.plan.shape.program, self.plan.graph.version);
+        if running != own {
+            health.notes.push(format!("the job runs version {running} of the program, so this node, which has {own}, runs no task"));
+        }
         health.problems.extend(self.bottlenecks(tasks, vitals));
         self.explain_watermarks(tasks, vitals, &mut health);
         health

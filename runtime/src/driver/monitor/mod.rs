@@ -69,6 +69,8 @@ struct State {
     log: ProblemLog,
     /// Without a budget: that the process is near its limit of memory.
     memory_warning: Option<String>,
+    /// How far a change of settings or program has come.
+    change: Option<String>,
 }
 
 pub(crate) struct Board {
@@ -102,6 +104,7 @@ impl Board {
             ended: None,
             log: ProblemLog::default(),
             memory_warning: None,
+            change: None,
         };
         Self { vitals: DashMap::new(), state: Mutex::new(state), exporter: Exporter::default() }
     }
@@ -154,6 +157,11 @@ impl Board {
             Event::Retrying { task, error } => {
                 return drop(state.retries.insert(task.clone(), (now, error.clone())));
             }
+            Event::Reconfiguring { .. } => state.change = Some(event.to_string()),
+            // A new supervisor says again what it goes on with.
+            Event::Reconfigured { .. }
+            | Event::NotReconfigured { .. }
+            | Event::Supervising { .. } => state.change = None,
             Event::CheckpointStarted { .. } | Event::DeadLetter(_) => return,
             _ => {}
         }

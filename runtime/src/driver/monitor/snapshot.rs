@@ -22,6 +22,8 @@ use crate::engine::replica::{Blocker, Vitals};
 pub struct Snapshot {
     /// The job's name.
     pub job: String,
+    /// The [version](crate::Job::version) of the program that runs its tasks.
+    pub version: u32,
     /// When the snapshot was taken.
     pub time: Timestamp,
     /// In a cluster: this node.
@@ -160,6 +162,7 @@ impl State {
             (0..tasks.len()).filter(is_source).map(|it| tasks[it].progress).collect();
         Snapshot {
             job: self.plan.graph.name.clone(),
+            version: self.plan.shape.program,
             time: Timestamp::of(self.now),
             node: self.nodes.as_ref().map(|nodes| self.host(nodes.me)),
             supervisor: self.nodes.as_ref().and_then(|it| it.supervisor).map(|it| self.host(it)),
@@ -203,7 +206,7 @@ impl State {
                 .iter()
                 .map(|&it| plan.shape.operators[it].name.clone())
                 .collect(),
-            mode: operator.mode,
+            mode: Mode::of(record.spec.mode),
             epoch: record.epoch.0,
             primary: self.host(record.primary.host),
             standbys: record.in_sync.iter().map(|seat| self.host(seat.host)).collect(),

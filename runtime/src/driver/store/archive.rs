@@ -8,12 +8,12 @@ use serde_json::{Value, json};
 use standfast_replication::CheckpointId;
 
 use super::latest::LatestRows;
-use super::remote;
+use super::open_to_read;
 use crate::base::codec;
 use crate::base::error::{Error, ErrorKind, Result, excerpt, fail, suggest};
 use crate::dataflow::logic::Counters;
 use crate::dataflow::shape::{Layout, TaskLayout};
-use crate::engine::store::{Folder, Inventory, Manifest, Store, TaskPart, Verified};
+use crate::engine::store::{Inventory, Manifest, Store, TaskPart, Verified};
 
 /// A store that is only read. Its job may be running, and may clean up what is being read.
 pub struct Archive {
@@ -40,10 +40,7 @@ impl std::fmt::Debug for Archive {
 impl Archive {
     /// The store in a folder, or at a URL.
     pub async fn open(location: &Path) -> Result<Self> {
-        let store = match remote(location)? {
-            Some(store) => store,
-            None => Arc::new(Folder::open_to_read(location)?),
-        };
+        let store = open_to_read(location)?;
         let Some(inventory) = Inventory::take(&*store).await? else {
             fail!(
                 Request,

@@ -14,7 +14,7 @@ type Name = (String, ByteBuf);
 type Row = (Name, Option<ByteBuf>);
 
 #[derive(Default)]
-pub(super) struct LatestRows {
+pub(crate) struct LatestRows {
     /// Each with how many rows it has, oldest first.
     runs: Vec<(File, usize)>,
     newest: BTreeMap<Name, Option<ByteBuf>>,
@@ -22,7 +22,7 @@ pub(super) struct LatestRows {
 }
 
 impl LatestRows {
-    pub(super) fn set(&mut self, name: Name, value: Option<ByteBuf>) -> io::Result<()> {
+    pub(crate) fn set(&mut self, name: Name, value: Option<ByteBuf>) -> io::Result<()> {
         self.bytes += size_of::<Row>()
             + name.0.len()
             + name.1.len()
@@ -40,7 +40,7 @@ impl LatestRows {
         Ok(())
     }
 
-    pub(super) fn into_rows(self) -> io::Result<impl Iterator<Item = io::Result<(Name, ByteBuf)>>> {
+    pub(crate) fn into_rows(self) -> io::Result<impl Iterator<Item = io::Result<(Name, ByteBuf)>>> {
         let mut runs = Vec::<Box<dyn Iterator<Item = io::Result<Row>>>>::new();
         for (mut file, rows) in self.runs {
             file.rewind()?;

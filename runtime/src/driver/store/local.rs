@@ -23,7 +23,6 @@ fn is_store(root: &Path) -> bool {
 
 impl Folder<LocalDisk> {
     /// A folder that may have an owner, and is left as it is.
-    #[cfg(feature = "cli")]
     pub(crate) fn open_to_read(root: &Path) -> Result<Self> {
         if !is_store(root) {
             fail!(Request, "{} is not a store", root.display());

@@ -2,7 +2,6 @@
 
 #[cfg(feature = "cli")]
 mod archive;
-#[cfg(feature = "cli")]
 mod latest;
 mod local;
 #[cfg(feature = "s3")]
@@ -12,6 +11,7 @@ use std::sync::Arc;
 
 #[cfg(feature = "cli")]
 pub use self::archive::{Archive, Listed};
+pub(crate) use self::latest::LatestRows;
 use crate::base::config::Config;
 use crate::base::error::{Result, fail};
 use crate::engine::store::{Folder, Memory, Store};
@@ -26,6 +26,18 @@ pub(crate) fn open(config: &Config) -> Result<(Arc<dyn Store>, Option<std::fs::F
     }
     let (folder, lock) = Folder::open(path, config.clustered().is_some())?;
     Ok((Arc::new(folder), Some(lock)))
+}
+
+/// The store at `location`, which may have an owner, and is left as it is.
+pub(crate) fn open_to_read(location: &std::path::Path) -> Result<Arc<dyn Store>> {
+    remote(location)?.map_or_else(|| Ok(Arc::new(Folder::open_to_read(location)?) as _), Ok)
+}
+
+/// The store at `location`, and if it is a folder the lock that keeps every job out.
+pub(crate) fn open_alone(
+    location: &std::path::Path,
+) -> Result<(Arc<dyn Store>, Option<std::fs::File>)> {
+    open(&Config::new().store(location))
 }
 
 /// The store at `location`, if that is a URL.

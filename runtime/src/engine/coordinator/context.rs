@@ -1,14 +1,26 @@
 //! What every part of a coordinator works with, and what they want done.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use standfast_replication::{Backoff, CheckpointId, HostId, JobRecord, ReplicaId, Time};
+use serde::{Deserialize, Serialize};
+use standfast_replication::{Backoff, CheckpointId, HostId, JobRecord, ReplicaId, TaskId, Time};
 
 use super::startup::{Mandate, Opened};
 use crate::base::error::{Caught, Error, ErrorKind, Result, contain_async};
 use crate::base::event::Event;
+use crate::dataflow::shape::Shape;
 use crate::engine::replica::{Call, Deployment, ReplicaInput};
 use crate::engine::store::Store;
+
+/// Has a node load a checkpoint for the replicas that it will have in the next generation.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Warmup {
+    pub(crate) shape: Shape,
+    pub(crate) job: u64,
+    pub(crate) tasks: Vec<TaskId>,
+    pub(crate) checkpoint: CheckpointId,
+}
 
 /// What the coordinator wants done.
 #[derive(Debug)]
@@ -18,6 +30,12 @@ pub enum CoordinatorEffect {
     /// End the replicas that this record does not name, send it to the others, and start those
     /// that it is the first to name.
     Publish(Arc<JobRecord>, Arc<Deployment>),
+    /// In a cluster: have a node load rows. It answers with `Warmed`.
+    Warm(HostId, Box<Warmup>),
+    /// In a cluster: have all nodes drop those.
+    Cool,
+    /// In a cluster: end the nodes that have this version of the program.
+    Refuse(u32, Error),
     /// A leaving host may go.
     Released(HostId),
     /// Hand a replica an input.
@@ -43,6 +61,9 @@ pub(super) enum Outcome {
     Opened(Result<Option<Box<Opened>>>),
     Swapped(Result<bool>),
     ManifestWritten(CheckpointId, Result<()>),
+    Warmed(CheckpointId, Result<()>),
+    Tried(Result<()>),
+    Cooled,
     SavepointWritten,
     CleanedUp(Result<()>),
     Panicked(Caught),
@@ -86,9 +107,32 @@ impl CoordinatorContext {
         self.push(CoordinatorEffect::Call(Call { blocking: true, future: Box::pin(future) }));
     }
 
-    pub(super) fn retry_later(&mut self, retry: &mut Backoff, error: &Error) {
-        retry.fail(self.now);
+    /// Returns for how long it has been failing.
+    pub(super) fn retry_later(&mut self, retry: &mut Backoff, error: &Error) -> Duration {
         self.emit(Event::Retrying { task: None, error: error.to_string() });
+        retry.fail(self.now)
+    }
+
+    pub(super) fn is_clustered(&self) -> bool {
+        self.mandate.as_ref().is_some_and(|mandate| mandate.cluster.is_some())
+    }
+
+    /// Drops what was loaded for a generation that will not begin.
+    pub(super) fn cool(&mut self, deployment: &Deployment) {
+        self.free(deployment);
+        if self.is_clustered() {
+            self.push(CoordinatorEffect::Cool);
+        }
+    }
+
+    /// Drops what this process has loaded, and no replica has taken.
+    pub(super) fn free(&mut self, deployment: &Deployment) {
+        if let Some(free) = deployment.cool() {
+            self.call(async {
+                free.await;
+                Outcome::Cooled
+            });
+        }
     }
 
     /// Whether the job has ended, or this coordinator has stepped down.

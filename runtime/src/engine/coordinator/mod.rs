@@ -3,24 +3,29 @@
 //! The protocol's `Supervisor` decides. This turns its decisions into calls, replicas and events,
 //! and takes a job through its life: opening the store, running, changing shape, stopping.
 
+mod change;
 mod context;
 mod lifecycle;
 mod requests;
 mod session;
 mod startup;
+mod steering;
 mod storing;
+mod upgrading;
+mod wanted;
+mod warming;
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use standfast_replication::{Backoff, HostId, Time};
 
 use self::context::{CoordinatorContext, Outcome};
-pub use self::context::{CoordinatorEffect, StoreReply};
+pub use self::context::{CoordinatorEffect, StoreReply, Warmup};
 pub use self::requests::{Fault, Request, Responder};
 pub use self::session::CoordinatorInput;
 use self::session::Session;
-pub use self::startup::Mandate;
+pub use self::startup::{ClusterView, Mandate};
 use crate::base::error::ErrorKind;
 use crate::dataflow::graph::Plan;
 use crate::engine::store::Store;
@@ -29,7 +34,7 @@ use crate::engine::store::Store;
 struct Opening {
     plan: Arc<Plan>,
     writer: u64,
-    hosts: BTreeSet<HostId>,
+    hosts: BTreeMap<HostId, u32>,
     /// What has to wait for that.
     early: Vec<CoordinatorInput>,
     reading: bool,
@@ -131,7 +136,8 @@ impl Opening {
     fn take(&mut self, input: CoordinatorInput, cx: &mut CoordinatorContext) -> Option<Session> {
         match input {
             // A host that is there already has been lost since, and that has to come first.
-            CoordinatorInput::HostUp(host) if self.hosts.insert(host) => {}
+            CoordinatorInput::HostUp(host, version)
+                if self.hosts.insert(host, version).is_none() => {}
             CoordinatorInput::Reply(StoreReply(outcome)) => return self.take_outcome(outcome, cx),
             input => self.early.push(input),
         }
@@ -143,7 +149,7 @@ impl Opening {
         match outcome {
             Outcome::Opened(Ok(Some(opened))) => {
                 let hosts = std::mem::take(&mut self.hosts);
-                let mut session = Session::new(*opened, self.plan.clone(), hosts, cx);
+                let mut session = Session::new(*opened, hosts, cx);
                 self.early.drain(..).for_each(|input| session.take(input, cx));
                 return Some(session);
             }

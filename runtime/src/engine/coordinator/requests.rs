@@ -6,7 +6,7 @@ use standfast_replication::{Cause, CheckpointId, JobRecord, ReplicaId, Superviso
 
 use super::context::{CoordinatorContext, CoordinatorEffect};
 use crate::base::codec::Packet;
-use crate::base::config::Config;
+use crate::base::config::{Config, Tuning};
 use crate::base::error::{Result, fail};
 use crate::base::event::TaskName;
 use crate::dataflow::graph::Plan;
@@ -43,6 +43,8 @@ pub enum Request {
     /// Give the weakest guarantee of any part of the job, and what that part is.
     Guarantee,
 
+    /// Go on under these settings, and otherwise those of the supervisor's node.
+    Retune(Box<Tuning>),
     /// Go on under these settings.
     #[serde(skip)]
     Reconfigure(Box<Config>),

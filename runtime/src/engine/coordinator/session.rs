@@ -1,19 +1,22 @@
 //! A coordinator once it has read the store. It hands each input and decision to its parts.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use standfast_replication::{
-    Action, Cause, Halt, HostId, JobRecord, Notice, Policy, ReplicaId, Supervisor, Time,
+    Action, Cause, CheckpointId, Halt, HostId, JobRecord, Notice, Policy, ReplicaId, Supervisor,
+    Time,
 };
 
-use super::context::{CoordinatorContext, CoordinatorEffect, StoreReply};
+use super::change::{Change, Next, Stage};
+use super::context::{CoordinatorContext, CoordinatorEffect, Outcome, StoreReply};
 use super::lifecycle::Lifecycle;
 use super::requests::{Request, Requests, Responder, respond};
 use super::startup::{Opened, Start};
+use super::steering::{Due, Helm, Steering};
 use super::storing::Storing;
-use crate::base::config::CatchUp;
-use crate::base::error::{Error, ErrorKind};
+use crate::base::config::{CatchUp, Config};
+use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::event::{self, Event};
 use crate::dataflow::graph::Plan;
 use crate::engine::replica::{Deployment, Envelope, Notification};
@@ -31,8 +34,10 @@ pub enum CoordinatorInput {
     Stop,
     /// A replica is gone, or is thought to be.
     Lost(ReplicaId),
-    /// A host can take replicas.
-    HostUp(HostId),
+    /// A host can take replicas of this version of the program.
+    HostUp(HostId, u32),
+    /// A node has loaded a checkpoint for the next generation, or cannot.
+    Warmed(HostId, CheckpointId, Result<()>),
     /// A host is gone, because this replica hung if one is named.
     HostDown(HostId, Option<ReplicaId>),
     /// These replicas are gone from a host that is still there, because the one named hung.
@@ -45,6 +50,7 @@ pub(super) struct Session {
     supervisor: Supervisor,
     deployment: Arc<Deployment>,
     lifecycle: Lifecycle,
+    steering: Steering,
     storing: Storing,
     requests: Requests,
     /// The leaving hosts that have been told that they may go.
@@ -54,35 +60,73 @@ pub(super) struct Session {
 impl Session {
     pub(super) fn new(
         opened: Opened,
-        wanted: Arc<Plan>,
-        hosts: BTreeSet<HostId>,
+        hosts: BTreeMap<HostId, u32>,
         cx: &mut CoordinatorContext,
     ) -> Self {
-        let Opened { saved, start, plan } = opened;
+        let Opened { saved, start, plan, wanted, before, warning } = opened;
+        warning.into_iter().for_each(|reason| cx.emit(Event::NotReconfigured { reason }));
         // A journal may hold the end of a pushed input, which only a new generation opens again.
         let reopens = start == Start::Resume && plan.graph.is_pushed();
-        let is_wanted = plan.shape == wanted.shape && !reopens;
-        let plan = if is_wanted { wanted.clone() } else { plan };
+        // An older program has no say in what a newer one does.
+        let wanted = if wanted.shape.program < plan.shape.program { plan.clone() } else { wanted };
+        let plan = if plan.shape == wanted.shape { wanted.clone() } else { plan };
         tracing::info!(?start, checkpoint = ?saved.record.latest(), "starting");
-        let policy = policy(&plan, cx);
+        let (policy, specs) = (policy(&plan, cx), plan.layout.specs(&plan.shape));
         let mut supervisor =
             Supervisor::new(policy.clone(), (*saved.record).clone(), hosts, cx.now);
+        supervisor.want(policy.clone(), &specs);
         match start {
-            Start::Begin => supervisor.begin(policy, &plan.layout.specs(&plan.shape)),
+            Start::Begin => supervisor.begin(policy, &specs),
             Start::Resume => supervisor.resume(),
             Start::TakeOver => {
                 let is_alive = |seat| cx.mandate.as_ref().is_some_and(|it| (it.is_alive)(seat));
                 supervisor.take_over(is_alive, cx.now);
             }
         }
+        let due = match plan.shape == wanted.shape && supervisor.has_shifted() {
+            _ if reopens => Due::Generation,
+            true => Due::Nothing,
+            false => Due::Change,
+        };
+        let deployment = Deployment::new(plan, cx.store.clone(), saved.job);
+        provide_for(&deployment.plan, cx);
+        let change = before.map(|before| Change::new(deployment.clone(), before, Stage::Starting));
         Self {
             supervisor,
-            deployment: deploy(plan, saved.job, cx),
-            lifecycle: Lifecycle::new(wanted, !is_wanted),
+            deployment,
+            lifecycle: Lifecycle::default(),
+            steering: Steering::new(wanted, due, change),
             storing: Storing::new(saved),
             requests: Requests::default(),
             released: BTreeSet::new(),
         }
+    }
+
+    /// Lets the steering decide, and does what that comes to.
+    fn steer(
+        &mut self,
+        cx: &mut CoordinatorContext,
+        decide: impl FnOnce(&mut Steering, &mut Lifecycle, &mut Helm<'_>) -> Option<Next>,
+    ) {
+        let Self { supervisor, storing, deployment: running, steering, lifecycle, .. } = self;
+        let Some(next) =
+            decide(steering, lifecycle, &mut Helm { supervisor, storing, running, cx })
+        else {
+            return;
+        };
+        // These are about the tasks of the old plan.
+        self.supervisor.take_actions().into_iter().for_each(|action| self.perform(action, cx));
+        let (Next::Shift(deployment) | Next::Begin(deployment)) = &next;
+        let (plan, specs) =
+            (&deployment.plan, deployment.plan.layout.specs(&deployment.plan.shape));
+        provide_for(plan, cx);
+        if let Next::Begin(_) = next {
+            self.supervisor.begin(policy(plan, cx), &specs);
+            self.lifecycle.forget_retries();
+        } else {
+            self.supervisor.want(policy(plan, cx), &specs);
+        }
+        self.deployment = deployment.clone();
     }
 
     pub(super) fn is_published(&self) -> bool {
@@ -93,21 +137,19 @@ impl Session {
         let all = [
             self.supervisor.deadline(now),
             self.storing.deadline(now),
-            self.lifecycle.deadline(now),
+            self.lifecycle.stop_by(),
+            self.steering.deadline(now),
         ];
         all.into_iter().flatten().filter(|&at| at > now).min()
     }
 
     pub(super) fn poll(&mut self, cx: &mut CoordinatorContext) {
-        let (supervisor, plan) = (&mut self.supervisor, &self.deployment.plan);
-        if let Some(next) = self.lifecycle.drive(supervisor, plan, &self.storing, cx) {
-            self.next_generation(next, cx);
-        }
+        self.steer(cx, |steering, lifecycle, helm| lifecycle.drive(steering, helm));
         for action in self.supervisor.poll(cx.now) {
             self.perform(action, cx);
         }
-        self.storing.drive(cx);
-        self.requests.serve(&self.supervisor, self.lifecycle.is_changing());
+        self.storing.drive(self.steering.is_reading(), cx);
+        self.requests.serve(&self.supervisor, self.steering.is_changing());
         let released = self.supervisor.released().filter(|host| self.released.insert(*host));
         released.for_each(|host| cx.push(CoordinatorEffect::Released(host)));
     }
@@ -116,17 +158,38 @@ impl Session {
         let supervisor = &mut self.supervisor;
         match input {
             CoordinatorInput::Notification(envelope) => self.hear(envelope, cx),
+            CoordinatorInput::Reply(StoreReply(Outcome::Warmed(id, outcome))) => {
+                self.take(CoordinatorInput::Warmed(HostId::default(), id, outcome), cx);
+            }
+            CoordinatorInput::Warmed(host, id, outcome) => self.steer(cx, |steering, _, helm| {
+                steering.take_warmed((host, id), outcome, helm);
+                None
+            }),
+            CoordinatorInput::Reply(StoreReply(Outcome::Tried(outcome))) => {
+                self.steer(cx, |steering, _, helm| {
+                    steering.take_tried(outcome, helm);
+                    None
+                })
+            }
             CoordinatorInput::Reply(StoreReply(outcome)) => {
                 self.storing.take(outcome, supervisor, self.lifecycle.has_started(), cx);
             }
             CoordinatorInput::Request(request, responder) => {
                 self.take_request(request, responder, cx)
             }
-            CoordinatorInput::Stop => self.lifecycle.begin_stop(cx.now),
+            CoordinatorInput::Stop => self.lifecycle.begin_stop(&mut self.steering, cx),
             CoordinatorInput::Lost(replica) => supervisor.lose(replica, Cause::Killed, cx.now),
-            CoordinatorInput::HostUp(host) => supervisor.add_host(host),
+            CoordinatorInput::HostUp(host, version) => supervisor.add_host(host, version),
             CoordinatorInput::HostDown(host, culprit) => {
+                let program = self.deployment.plan.shape.program;
+                // Then a newer program starts the job from the store, as after a stop of all nodes.
+                if cx.is_clustered()
+                    && supervisor.hosts().iter().all(|(&it, &its)| it == host || its != program)
+                {
+                    return cx.step_down();
+                }
                 self.released.remove(&host);
+                self.steering.lose_host(host);
                 supervisor.lose_host(host, culprit, cx.now);
             }
             CoordinatorInput::Dead(replicas, culprit) => {
@@ -146,14 +209,29 @@ impl Session {
             (&mut self.requests, &mut self.supervisor, &self.deployment.plan);
         match request {
             Request::Checkpoint(name) => requests.checkpoint(name, responder, supervisor),
-            Request::Reconfigure(config) => self.lifecycle.reconfigure(*config, responder, cx),
+            Request::Reconfigure(config) => self.reconfigure(*config, responder, cx),
+            Request::Retune(tuning) => self.reconfigure(
+                self.steering.wanted().config.clone().tuned(&tuning),
+                responder,
+                cx,
+            ),
             Request::Inject(fault, task) => {
                 requests.inject((fault, task), responder, supervisor, plan, cx)
             }
             Request::Protected => requests.await_protection(responder),
             Request::Tasks => respond(responder, Ok(plan.names())),
-            Request::Guarantee => respond(responder, Ok(self.lifecycle.wanted().guarantee())),
+            Request::Guarantee => respond(responder, Ok(self.steering.guarantee())),
         }
+    }
+
+    fn reconfigure(&mut self, config: Config, responder: Responder, cx: &mut CoordinatorContext) {
+        self.steer(cx, |steering, lifecycle, helm| {
+            match lifecycle.stop_by() {
+                Some(_) => respond::<()>(responder, Err(Error::stopped())),
+                None => steering.reconfigure(config, responder, helm),
+            }
+            None
+        });
     }
 
     fn hear(&mut self, envelope: Envelope<Notification>, cx: &mut CoordinatorContext) {
@@ -193,9 +271,7 @@ impl Session {
             }
             Notification::Failed(error) => {
                 let error = error.in_operator(name().operator());
-                if let Some(before) = self.lifecycle.take_failure(error, plan, cx) {
-                    self.next_generation(before, cx);
-                }
+                self.steer(cx, |steering, _, helm| steering.take_failure(error, helm));
             }
             Notification::Retrying(error) => {
                 self.lifecycle.note_retry(task, error.clone());
@@ -206,15 +282,6 @@ impl Session {
                 cx.emit(Event::DeadLetter(letter));
             }
         }
-    }
-
-    fn next_generation(&mut self, plan: Arc<Plan>, cx: &mut CoordinatorContext) {
-        // These are about the tasks of the old plan.
-        self.supervisor.take_actions().into_iter().for_each(|action| self.perform(action, cx));
-        plan.graph.ports.iter().for_each(|port| port.configure(&plan.config));
-        self.supervisor.begin(policy(&plan, cx), &plan.layout.specs(&plan.shape));
-        self.deployment = deploy(plan, self.deployment.job, cx);
-        self.lifecycle.forget_retries();
     }
 
     fn perform(&mut self, action: Action, cx: &mut CoordinatorContext) {
@@ -236,6 +303,9 @@ impl Session {
         // A record that was being saved when the job changed shape describes other tasks.
         if record.generation == self.supervisor.generation() {
             self.requests.take_record(&record);
+            if record.settled {
+                cx.free(&self.deployment);
+            }
             cx.push(CoordinatorEffect::Publish(record, self.deployment.clone()));
         }
     }
@@ -278,9 +348,9 @@ impl Session {
     }
 }
 
-fn deploy(plan: Arc<Plan>, job: u64, cx: &mut CoordinatorContext) -> Arc<Deployment> {
+fn provide_for(plan: &Plan, cx: &mut CoordinatorContext) {
+    plan.graph.ports.iter().for_each(|port| port.configure(&plan.config));
     cx.push(CoordinatorEffect::NeedHosts(plan.hosts_needed()));
-    Arc::new(Deployment { plan, store: cx.store.clone(), job })
 }
 
 fn policy(plan: &Plan, cx: &CoordinatorContext) -> Policy {
@@ -295,7 +365,8 @@ fn policy(plan: &Plan, cx: &CoordinatorContext) -> Policy {
         restart_window: config.restart_window,
         may_roll_back: plan.shape.at_stake().is_none() || config.accept_rollback,
         shared: cx.mandate.is_some(),
-        placement: cx.mandate.as_ref().and_then(|mandate| mandate.placement),
+        placement: cx.mandate.as_ref().and_then(|it| Some(it.cluster.as_ref()?.placement)),
+        program: plan.shape.program,
     }
 }
 

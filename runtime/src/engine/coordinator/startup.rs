@@ -1,13 +1,15 @@
 //! Deciding how a job starts from what its store holds, or why it must not.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use standfast_replication::{Placement, Seat};
+use standfast_replication::{HostId, Placement, Seat};
 
+use super::wanted::{Reader, reconcile};
 use crate::base::config::Commit;
 use crate::base::error::{Error, ErrorKind, Result, fail};
 use crate::dataflow::graph::Plan;
-use crate::dataflow::shape::{Layout, OperatorShape, Role, Shape};
+use crate::dataflow::shape::{ChannelEnd, Layout, OperatorShape, Role, Shape};
 use crate::engine::store::{Manifest, Saved, Savepoint, Store};
 
 /// What a coordinator may do if others could do the same.
@@ -20,8 +22,17 @@ pub struct Mandate {
     pub may_restart: bool,
     /// Whether it may start a job that has never run.
     pub may_found: bool,
-    /// Where it is to move replicas, if its hosts are the nodes of a cluster.
-    pub placement: Option<Placement>,
+    /// Present if its hosts are the nodes of a cluster.
+    pub cluster: Option<ClusterView>,
+}
+
+/// What a node knows of its cluster when it bids.
+#[derive(Clone, Debug)]
+pub struct ClusterView {
+    pub(crate) me: HostId,
+    pub(crate) placement: Placement,
+    /// The versions of the program that nodes have.
+    pub(crate) versions: BTreeSet<u32>,
 }
 
 impl std::fmt::Debug for Mandate {
@@ -46,49 +57,82 @@ pub(super) struct Opened {
     pub(super) start: Start,
     /// The plan to run first. It has the old shape if what is stored can be read in no other.
     pub(super) plan: Arc<Plan>,
+    pub(super) wanted: Arc<Plan>,
+    /// The plan to return to, if the first is that of a change that has yet to prove itself.
+    pub(super) before: Option<Arc<Plan>>,
+    pub(super) warning: Option<String>,
 }
 
 /// `None` means that the mandate does not reach so far.
 pub(super) async fn open(
     store: &dyn Store,
-    wanted: Arc<Plan>,
+    own: Arc<Plan>,
     writer: u64,
     mandate: Option<Mandate>,
 ) -> Result<Option<Opened>> {
-    let config = &wanted.config;
+    let saved = Saved::read_or_rebuild(store, own.config.rebuild_from).await?;
     let mut saved =
-        Saved::read_or_rebuild(store, config.rebuild_from).await?.unwrap_or_else(|| Saved {
-            version: 0,
-            job: writer,
-            name: wanted.graph.name.clone(),
-            writer,
-            shape: wanted.shape.clone(),
-            restored: None,
-            displaced: None,
-            record: Arc::default(),
-        });
+        saved.unwrap_or_else(|| Saved::new(writer, own.graph.name.clone(), own.shape.clone()));
     saved.writer = writer;
-    if saved.name != wanted.graph.name {
-        let (ours, theirs) = (&wanted.graph.name, &saved.name);
-        fail!(Incompatible, "the store belongs to the job `{theirs}`, not to `{ours}`");
+    saved.check_name(&own.graph.name)?;
+    let cluster = mandate.as_ref().and_then(|mandate| mandate.cluster.clone());
+    let is_running = mandate
+        .as_ref()
+        .is_some_and(|it| saved.record.seats().any(|(_, seat)| (it.is_alive)(seat)));
+    let reader = match &cluster {
+        Some(cluster) => Reader::Node(cluster.me),
+        None if is_running => Reader::Carrying,
+        None => Reader::Starting,
+    };
+    let (wanted, warning) = reconcile(own.clone(), &mut saved.wanted, reader);
+    // What is stored has the settings that it ran under, unless those were each node's own.
+    let plan_of = |shape: &Shape| own.of_generation(shape).map(Arc::new);
+    if let Some(plan) = plan_of(&saved.shape).filter(|_| is_running) {
+        let before = saved.fallback.as_ref().and_then(plan_of);
+        return Ok(Some(Opened { saved, start: Start::TakeOver, plan, wanted, before, warning }));
     }
-    let old_plan = wanted.in_shape(&saved.shape).map(Arc::new);
-    if let Some(Mandate { is_alive, may_restart, may_found, .. }) = mandate {
-        let running = saved.record.seats().any(|(_, seat)| is_alive(seat));
-        if let Some(plan) = old_plan.clone().filter(|_| running) {
-            return Ok(Some(Opened { saved, start: Start::TakeOver, plan }));
-        }
-        if !may_restart || (saved.version == 0 && !may_found) {
-            return Ok(None);
-        }
+    let is_new = saved.version == 0 || saved.record.generation.0 == 0;
+    if mandate.is_some_and(|it| !it.may_restart || (is_new && !it.may_found)) {
+        return Ok(None);
     }
+    let proven = saved.fallback.take().unwrap_or_else(|| saved.shape.clone());
+    let has = |version| cluster.as_ref().is_some_and(|it| it.versions.contains(&version));
+    // While nodes have the program that ran last, it runs on, and a newer one takes over as ever.
+    let first = plan_of(&proven).filter(|_| proven.program != own.version() && has(proven.program));
+    let (start, plan) =
+        start(store, &mut saved, first.as_ref().unwrap_or(&wanted), proven.program).await?;
+    // Stored settings that do not fit the state must not keep a cluster from starting.
+    let is_unproven = start == Start::Begin
+        && saved.wanted.is_some()
+        && cluster.is_some()
+        && plan.shape != proven;
+    let before =
+        plan_of(&proven).filter(|it| is_unproven && it.shape.program == plan.shape.program);
+    saved.fallback = before.as_ref().map(|it| it.shape.clone());
+    Ok(Some(Opened { saved, start, plan, wanted, before, warning }))
+}
+
+/// How a job of which nothing runs begins, and in which plan. Version `last` has run it before.
+async fn start(
+    store: &dyn Store,
+    saved: &mut Saved,
+    wanted: &Arc<Plan>,
+    last: u32,
+) -> Result<(Start, Arc<Plan>)> {
+    let (config, is_foreign) = (&wanted.config, wanted.shape.program != wanted.version());
+    let old_plan =
+        if is_foreign { Some(wanted.clone()) } else { wanted.in_shape(&saved.shape).map(Arc::new) };
     if let Some((restored, completed)) = saved.displaced.take() {
         saved.restored = restored;
         Arc::make_mut(&mut saved.record).completed = completed;
     }
     let interrupted = saved.record.settled && !saved.record.stopped;
-    let savepoint = config.restore.as_ref().filter(|_| config.restore != saved.restored);
-    if let Some(name) = config.restore.as_ref().filter(|_| savepoint.is_none()) {
+    let savepoint =
+        config.restore.as_ref().filter(|_| config.restore != saved.restored && !is_foreign);
+    if savepoint.is_none() {
+        check_version(last, wanted)?;
+    }
+    if let Some(name) = config.restore.as_ref().filter(|_| config.restore == saved.restored) {
         let name = Savepoint::without_tag(name);
         tracing::warn!(
             "the savepoint `{name}` was restored before, so the job goes on from its latest \
@@ -99,7 +143,7 @@ pub(super) async fn open(
         (None, Some(plan)) if interrupted && saved.record.is_journaled() => {
             check_signatures(&saved.shape, &wanted.shape)?;
             check_expiries(&saved.shape, &wanted.shape)?;
-            return Ok(Some(Opened { saved, start: Start::Resume, plan }));
+            return Ok((Start::Resume, plan));
         }
         (Some(_), _) if interrupted && saved.record.is_journaled() && !config.accept_rollback => {
             fail!(
@@ -108,11 +152,15 @@ pub(super) async fn open(
              `output.accept_rollback` to go on"
             )
         }
-        (Some(_), _) if saved.shape.answers && !config.accept_rollback => fail!(
-            Incompatible,
-            "a savepoint would take back answers that were given since, and forget their request \
+        (Some(_), _)
+            if saved.shape.answers && saved.record.generation.0 > 0 && !config.accept_rollback =>
+        {
+            fail!(
+                Incompatible,
+                "a savepoint would take back answers that were given since, and forget their request \
              keys; set `output.accept_rollback` to go on"
-        ),
+            )
+        }
         _ if !interrupted || config.accept_rollback => {}
         _ if saved.record.is_journaled() => fail!(
             Incompatible,
@@ -139,16 +187,30 @@ pub(super) async fn open(
         let before = std::mem::replace(completed, vec![checkpoint]);
         saved.displaced = Some((saved.restored.replace(name.clone()), before));
     }
-    let plan = match saved.record.latest() {
-        Some(latest) => fit(&Manifest::read(store, latest.id).await?, wanted)?,
-        None => wanted,
+    let plan = match saved.record.latest().filter(|_| !is_foreign) {
+        Some(latest) => fit(&Manifest::read(store, latest.id).await?, wanted.clone())?,
+        None => wanted.clone(),
     };
-    Ok(Some(Opened { saved, start: Start::Begin, plan }))
+    Ok((Start::Begin, plan))
+}
+
+/// An older program would drop what it does not know of.
+fn check_version(stored: u32, plan: &Plan) -> Result<()> {
+    let own = plan.shape.program;
+    if stored > own {
+        fail!(
+            Incompatible,
+            "the state was written by version {stored} of the program, and this is the older version \
+             {own}; to go back, give the old code a higher `Job::version`, or restore a savepoint of its own"
+        );
+    }
+    Ok(())
 }
 
 /// The plan in which `manifest` can be restored.
-fn fit(manifest: &Manifest, wanted: Arc<Plan>) -> Result<Arc<Plan>> {
+pub(super) fn fit(manifest: &Manifest, wanted: Arc<Plan>) -> Result<Arc<Plan>> {
     let (old, new) = (&manifest.shape, &wanted.shape);
+    check_version(old.program, &wanted)?;
     let layout = Layout::new(old);
     if layout.tasks.len() != manifest.tasks.len() {
         fail!(Corrupt, "the checkpoint does not have one part for each task");
@@ -238,6 +300,18 @@ fn check_operator(
     let version = old.state_version;
     if version != new.state_version && migrations.is_none_or(|all| !all.contains_key(&version)) {
         return Err(format!("its state has version {version}, and no migration reads that"));
+    }
+    // Its tasks then stand at different times, and a key that moves would meet another.
+    let is_queued = |task: usize| {
+        let from =
+            |link: &ChannelEnd| manifest.tasks[link.task.0].stored_channels.contains(&link.channel);
+        manifest.tasks[task].in_flight.is_some() || layout.tasks[task].inputs.iter().any(from)
+    };
+    let moves_keys =
+        migrations.and_then(|all| all.get(&version)).is_some_and(|it| it.keys.is_some());
+    if moves_keys && wanted.graph.timed && layout.ranges[index].clone().any(is_queued) {
+        return Err("the checkpoint holds queued records, so its keys cannot be migrated in event time; let the \
+                    old job work them off, and stop it".into());
     }
     Ok(())
 }

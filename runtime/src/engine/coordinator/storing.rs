@@ -13,7 +13,7 @@ use super::requests::{Responder, respond};
 use crate::base::error::ErrorKind;
 use crate::base::event::{Checkpoint, Event};
 use crate::dataflow::shape::Shape;
-use crate::engine::store::{self, Manifest, Origin, Saved, Savepoint, TaskPart};
+use crate::engine::store::{self, Manifest, Origin, Saved, Savepoint, TaskPart, Wanted};
 
 /// How far the latest version of the job record is on its way into the store.
 #[derive(Clone, Copy, PartialEq)]
@@ -63,6 +63,21 @@ impl Storing {
         &self.parts
     }
 
+    /// What this supervisor has seen of the latest checkpoint, if that is all of it.
+    pub(super) fn manifest(&self, record: &JobRecord) -> Option<Manifest> {
+        let (shape, tasks) = (self.saved.shape.clone(), self.parts.values().cloned().collect());
+        (self.parts.len() == record.tasks.len()).then_some(Manifest { shape, tasks, origin: None })
+    }
+
+    /// A change to this, or to the next, is stored with the next record.
+    pub(super) fn wanted(&mut self) -> &mut Option<Wanted> {
+        &mut self.saved.wanted
+    }
+
+    pub(super) fn set_fallback(&mut self, shape: Option<Shape>) {
+        self.saved.fallback = shape;
+    }
+
     pub(super) fn sizes(&self, took: Duration) -> Checkpoint {
         Checkpoint { took, ..self.sizes }
     }
@@ -71,6 +86,7 @@ impl Storing {
         standfast_replication::invariant!(self.swap == Swap::Done, "one swap follows another");
         self.saved.version += 1;
         self.saved.shape = shape.clone();
+        self.saved.fallback.take_if(|_| record.settled && !record.stopped);
         self.saved.displaced.take_if(|_| record.settled || record.latest_own().is_some());
         (self.saved.record, self.swap) = (record, Swap::Due);
     }
@@ -131,14 +147,14 @@ impl Storing {
         self.cleanup = Some((retained, ended, generation));
     }
 
-    /// Starts the calls that are due.
-    pub(super) fn drive(&mut self, cx: &mut CoordinatorContext) {
+    /// Starts the calls that are due. While anything `is_read` beside them, none deletes.
+    pub(super) fn drive(&mut self, is_read: bool, cx: &mut CoordinatorContext) {
         if self.swap == Swap::Due && self.retry.is_over(cx.now) {
             self.swap = Swap::UnderWay;
             let (store, saved, first) = (cx.store.clone(), self.saved.clone(), !self.has_swapped);
             cx.call(async move { Outcome::Swapped(saved.swap(&*store, first).await) });
         }
-        let is_free = self.chores == 0 && self.saved.displaced.is_none();
+        let is_free = self.chores == 0 && self.saved.displaced.is_none() && !is_read;
         if let Some((retained, ended, generation)) = self.cleanup.take_if(|_| is_free) {
             self.chores += 1;
             let store = cx.store.clone();
@@ -182,7 +198,7 @@ impl Storing {
                 cx.emit(Event::Retrying { task: None, error: format!("clean-up failed: {error}") });
             }
             Outcome::Panicked(caught) => cx.end(Err(caught.into())),
-            Outcome::Opened(_) => {}
+            Outcome::Opened(_) | Outcome::Warmed(..) | Outcome::Tried(_) | Outcome::Cooled => {}
         }
     }
 }

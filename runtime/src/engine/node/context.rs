@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use standfast_replication::{Fence, HostId, JobRecord, ReplicaId, TaskId, Time};
+use standfast_replication::{CheckpointId, Fence, HostId, JobRecord, ReplicaId, TaskId, Time};
 
 use super::message::{Member, NodeMessage};
 use crate::base::error::{Error, Result};
@@ -66,6 +66,8 @@ pub(super) enum Returned {
     Store(u64, StoreReply),
     /// The error that ends the job, unless a rival may have taken the job over.
     Confirmed(u64, Option<Error>),
+    Warmed(CheckpointId, Result<()>),
+    Cooled,
     Deposited,
 }
 

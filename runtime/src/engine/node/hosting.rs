@@ -6,11 +6,13 @@ use std::time::Duration;
 
 use standfast_replication::{Bug, Fence, HostId, JobRecord, ReplicaId, Seat, TaskId, Time};
 
-use super::context::{NodeContext, NodeEffect};
+use super::context::{NodeContext, NodeEffect, Returned};
 use super::message::NodeMessage;
 use crate::base::error::{Result, fail};
+use crate::base::event::Event;
 use crate::dataflow::graph::Plan;
 use crate::dataflow::shape::Shape;
+use crate::engine::coordinator::Warmup;
 use crate::engine::replica::{Deployment, Envelope, Notification, ReplicaInput};
 use crate::engine::store::Store;
 
@@ -21,6 +23,8 @@ pub(super) struct Hosting {
     store: Arc<dyn Store>,
     record: Arc<JobRecord>,
     deployment: Option<Arc<Deployment>>,
+    /// That of the next generation, while its rows are loaded beforehand.
+    upcoming: Option<Arc<Deployment>>,
     /// The replicas that the record puts here. They are running, unless they are `dead`.
     here: BTreeSet<ReplicaId>,
     dead: BTreeSet<ReplicaId>,
@@ -30,7 +34,7 @@ pub(super) struct Hosting {
 impl Hosting {
     pub(super) fn new(plan: Arc<Plan>, store: Arc<dyn Store>) -> Self {
         let (record, here, dead, vitals_due) = Default::default();
-        Self { plan, store, record, deployment: None, here, dead, vitals_due }
+        Self { plan, store, record, deployment: None, upcoming: None, here, dead, vitals_due }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -47,14 +51,25 @@ impl Hosting {
         if !record.supersedes(&self.record) {
             return Ok(());
         }
-        let known = self.deployment.take().filter(|it| it.plan.shape == *shape && it.job == job);
-        let fresh = || {
-            let plan = Arc::new(self.plan.in_shape(shape)?);
-            Some(Arc::new(Deployment { plan, store: self.store.clone(), job }))
+        if self.deployment.is_none()
+            && shape.tuning.as_deref().is_some_and(|it| *it != self.plan.config.tuning())
+        {
+            let reason =
+                "this node's settings differ from those that `reconfigure` gave the job".to_owned();
+            cx.push(NodeEffect::Event(Event::NotReconfigured { reason }));
+        }
+        let is_it = |it: &mut Arc<Deployment>| it.plan.shape == *shape && it.job == job;
+        let warm =
+            self.upcoming.take_if(|it| record.generation != self.record.generation && is_it(it));
+        let deployment = match warm.or_else(|| self.deployment.take_if(is_it)) {
+            Some(known) => known,
+            None => self.deploy(shape, job)?,
         };
-        let Some(deployment) = known.or_else(fresh) else {
-            fail!(Incompatible, "the cluster runs another job graph than this node has");
-        };
+        deployment.plan.graph.ports.iter().for_each(|port| port.configure(&deployment.plan.config));
+        self.deployment
+            .iter()
+            .chain(record.settled.then_some(&deployment))
+            .for_each(|it| free(it, cx));
         let seats = record.seats().filter(|(_, seat)| seat.host == cx.me);
         let before = std::mem::replace(&mut self.here, seats.map(|(_, it)| it.replica).collect());
         self.dead.retain(|replica| self.here.contains(replica));
@@ -65,6 +80,27 @@ impl Hosting {
         }
         (self.record, self.deployment) = (record, Some(deployment));
         Ok(())
+    }
+
+    fn deploy(&self, shape: &Shape, job: u64) -> Result<Arc<Deployment>> {
+        match self.plan.of_generation(shape) {
+            Some(plan) => Ok(Deployment::new(Arc::new(plan), self.store.clone(), job)),
+            None => fail!(Incompatible, "the cluster runs another job graph than this node has"),
+        }
+    }
+
+    pub(super) fn warm(&mut self, warmup: Warmup, cx: &mut NodeContext) {
+        let Warmup { shape, job, tasks, checkpoint } = warmup;
+        self.upcoming.take_if(|it| it.plan.shape != shape).inspect(|it| free(it, cx));
+        let next = self.upcoming.clone().map_or_else(|| self.deploy(&shape, job), Ok);
+        self.upcoming = next.clone().ok();
+        cx.call(async move {
+            Returned::Warmed(checkpoint, async { next?.warm(&tasks, checkpoint).await }.await)
+        });
+    }
+
+    pub(super) fn cool(&mut self, cx: &mut NodeContext) {
+        self.upcoming.take().inspect(|it| free(it, cx));
     }
 
     /// Tells the application and the replicas here that what they sent to these seats may have been lost.
@@ -131,5 +167,14 @@ impl Hosting {
     /// The fence of every task.
     pub(super) fn fences(&self) -> BTreeMap<TaskId, Fence> {
         (0..self.record.tasks.len()).map(TaskId).map(|it| (it, self.record.fence(it))).collect()
+    }
+}
+
+fn free(deployment: &Deployment, cx: &mut NodeContext) {
+    if let Some(free) = deployment.cool() {
+        cx.call(async {
+            free.await;
+            Returned::Cooled
+        });
     }
 }

@@ -1,6 +1,6 @@
 //! The coordinator, while this node supervises or bids to. Its effects become messages to nodes.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures::channel::oneshot;
@@ -27,7 +27,7 @@ pub(super) struct Leadership {
     /// Tells its calls from those of this node's earlier leaderships.
     number: u64,
     coordinator: Coordinator,
-    hosts: BTreeSet<HostId>,
+    hosts: BTreeMap<HostId, u32>,
     /// The requests of all nodes. Dropping one cancels it.
     requests: BTreeMap<(HostId, u64), oneshot::Receiver<Result<Packet>>>,
     published: Option<(Arc<JobRecord>, Arc<Deployment>)>,
@@ -57,14 +57,17 @@ impl Leadership {
     /// Tells the coordinator which nodes it has, and what they mean to do.
     pub(super) fn survey(
         &mut self,
-        hosts: BTreeSet<HostId>,
+        hosts: BTreeMap<HostId, u32>,
         intents: impl Iterator<Item = (HostId, Intent)>,
         now: Time,
     ) {
         let old = std::mem::take(&mut self.hosts);
-        hosts.difference(&old).for_each(|&host| self.handle(CoordinatorInput::HostUp(host), now));
-        old.difference(&hosts)
-            .for_each(|&host| self.handle(CoordinatorInput::HostDown(host, None), now));
+        for (&host, &version) in hosts.iter().filter(|(host, _)| !old.contains_key(host)) {
+            self.handle(CoordinatorInput::HostUp(host, version), now);
+        }
+        for host in old.into_keys().filter(|host| !hosts.contains_key(host)) {
+            self.handle(CoordinatorInput::HostDown(host, None), now);
+        }
         self.hosts = hosts;
         for (host, intent) in intents {
             match intent {
@@ -99,6 +102,7 @@ impl Leadership {
                 self.requests.insert((from, number), response);
                 CoordinatorInput::Request(request, responder)
             }
+            NodeMessage::Warmed(id, outcome) => CoordinatorInput::Warmed(from, id, outcome),
             NodeMessage::Cancel(number) => return drop(self.requests.remove(&(from, number))),
             _ => return,
         };
@@ -163,12 +167,25 @@ impl Leadership {
                 | Event::Rollback { .. }
                 | Event::Unprotected { .. }
                 | Event::Protected { .. }
-                | Event::Recovered { .. }),
+                | Event::Recovered { .. }
+                | Event::Reconfiguring { .. }
+                | Event::Reconfigured { .. }
+                | Event::NotReconfigured { .. }),
             ) => self.unannounced.push(event),
             CoordinatorEffect::Event(event) => all.push(TellAll(NodeMessage::Event(event))),
             CoordinatorEffect::Started => {
                 self.started = true;
                 all.push(TellAll(NodeMessage::Started));
+            }
+            CoordinatorEffect::Warm(host, warmup) => {
+                all.push(Tell(host, NodeMessage::Warm(warmup)))
+            }
+            CoordinatorEffect::Cool => all.push(TellAll(NodeMessage::Cool)),
+            CoordinatorEffect::Refuse(version, error) => {
+                let hosts = self.hosts.iter().filter(|(_, its)| **its == version);
+                all.extend(
+                    hosts.map(|(&host, _)| Tell(host, NodeMessage::Over(Err(error.clone())))),
+                );
             }
             CoordinatorEffect::Released(host) => all.push(Tell(host, NodeMessage::Over(Ok(())))),
             CoordinatorEffect::Done(outcome) => all.push(End(outcome)),

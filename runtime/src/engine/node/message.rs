@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use standfast_replication::{Beat, HostId, JobRecord, ReplicaId, TaskId};
+use standfast_replication::{Beat, CheckpointId, HostId, JobRecord, ReplicaId, TaskId};
 
 use crate::base::codec::{self, FrameKind, Packet};
 use crate::base::error::{Error, ErrorKind, Result, contain, fail};
 use crate::base::event::Event;
 use crate::dataflow::question::{Question, Response};
 use crate::dataflow::shape::Shape;
-use crate::engine::coordinator::Request;
+use crate::engine::coordinator::{Request, Warmup};
 use crate::engine::replica::{Envelope, Message, Notification, Vitals};
 
 pub(crate) const LARGEST_MESSAGE_BYTES: usize = 1 << 30;
@@ -50,6 +50,7 @@ pub enum NodeMessage {
     Dead(Vec<ReplicaId>, Option<ReplicaId>),
     Request(u64, Request),
     Cancel(u64),
+    Warmed(CheckpointId, Result<()>),
 
     // From the supervisor.
     Record {
@@ -58,7 +59,8 @@ pub enum NodeMessage {
         job: u64,
     },
     Started,
-
+    Warm(Box<Warmup>),
+    Cool,
     Panic(ReplicaId),
     Kill(ReplicaId),
     Answer(u64, Result<Packet>),

@@ -32,7 +32,9 @@ use crate::base::config::Cluster;
 use crate::base::error::{Error, Result};
 use crate::base::event::Event;
 use crate::dataflow::graph::Plan;
-use crate::engine::coordinator::{Coordinator, CoordinatorInput, Mandate, Request, Responder};
+use crate::engine::coordinator::{
+    ClusterView, Coordinator, CoordinatorInput, Mandate, Request, Responder,
+};
 use crate::engine::replica::{Envelope, Notification, ReplicaInput};
 use crate::engine::store::SharedStore;
 
@@ -107,7 +109,7 @@ impl Node {
         let mut node = Self {
             cx: NodeContext::new(me.host),
             peers: Peers::new(me.clone(), cluster.failure_timeout, *lease),
-            roster: Roster::new(me.host, cluster.failure_timeout),
+            roster: Roster::new(me.host, plan.version(), cluster.failure_timeout),
             beat: Default::default(),
             leadership: None,
             hosting: Hosting::new(plan.clone(), store.clone()),
@@ -200,6 +202,19 @@ impl Node {
                 self.hosting.bury(&replicas);
                 self.hosting.report_dead(culprit, &mut self.cx);
             }
+            NodeInput::Request(Request::Reconfigure(config), responder) => {
+                match config
+                    .check_change_from(&self.setup.plan.config)
+                    .and_then(|()| config.check())
+                {
+                    Ok(()) => self.requests.ask(
+                        Request::Retune(Box::new(config.tuning())),
+                        responder,
+                        &mut self.cx,
+                    ),
+                    Err(error) => drop(responder.send(Err(error))),
+                }
+            }
             NodeInput::Request(request, responder) => {
                 self.requests.ask(request, responder, &mut self.cx)
             }
@@ -209,6 +224,9 @@ impl Node {
                 let NodeSetup { plan, cluster, .. } = &self.setup;
                 self.ending
                     .leave(self.cx.now + plan.config.stop_timeout + 2 * cluster.failure_timeout);
+            }
+            NodeInput::Reply(NodeReply(Returned::Warmed(id, outcome))) => {
+                self.cx.tell_leader(NodeMessage::Warmed(id, outcome))
             }
             NodeInput::Reply(NodeReply(returned)) => self.take_reply(returned),
         }
@@ -242,7 +260,8 @@ impl Node {
             NodeMessage::Notification(_)
             | NodeMessage::Dead(..)
             | NodeMessage::Request(..)
-            | NodeMessage::Cancel(_) => {
+            | NodeMessage::Cancel(_)
+            | NodeMessage::Warmed(..) => {
                 if let Some(leadership) = &mut self.leadership {
                     leadership.hear(from, message, cx.now);
                 }
@@ -258,6 +277,8 @@ impl Node {
             // The rest counts only from the supervisor of the latest term.
             _ if from != cx.me && cx.leader != Some(from) => {}
             NodeMessage::Started => self.start(),
+            NodeMessage::Warm(warmup) => self.hosting.warm(*warmup, cx),
+            NodeMessage::Cool => self.hosting.cool(cx),
             NodeMessage::Event(event) => cx.push(NodeEffect::Event(event)),
             NodeMessage::Panic(replica) => {
                 cx.push(NodeEffect::Deliver(replica, ReplicaInput::Panic))
@@ -320,8 +341,12 @@ impl Node {
         let mandate = Mandate {
             may_restart: self.roster.share(self.cx.now).is_gt(),
             may_found: hosts.len() >= cluster.min_nodes,
-            placement: Some(cluster.placement.protocol()),
-            is_alive: Arc::new(move |seat| trusts_all || hosts.contains(&seat.host)),
+            cluster: Some(ClusterView {
+                me: self.cx.me,
+                placement: cluster.placement.protocol(),
+                versions: hosts.values().copied().collect(),
+            }),
+            is_alive: Arc::new(move |seat| trusts_all || hosts.contains_key(&seat.host)),
         };
         *seed = fastrand::Rng::with_seed(*seed).u64(..);
         Leadership::new(*seed, Coordinator::new(plan.clone(), store.clone(), *seed, Some(mandate)))
@@ -347,6 +372,7 @@ impl Node {
             self.show();
             if let Some(node) = leader.and_then(|leader| self.peers.names().remove(&leader)) {
                 self.cx.push(NodeEffect::Event(Event::Supervising { node }));
+                self.hosting.cool(&mut self.cx);
                 self.hosting.repeat(&mut self.cx);
                 self.requests.repeat(&mut self.cx);
             }

@@ -16,10 +16,6 @@ pub(super) struct OpenRequests {
 
 impl OpenRequests {
     pub(super) fn ask(&mut self, request: Request, responder: Responder, cx: &mut NodeContext) {
-        if matches!(request, Request::Reconfigure(_)) {
-            let message = "a cluster takes new settings by a rolling restart, not by `reconfigure`";
-            return drop(responder.send(Err(Error::new(ErrorKind::Request, message))));
-        }
         self.last += 1;
         let message = NodeMessage::Request(self.last, request.clone());
         if let Err(error) = message.frame() {
@@ -34,6 +30,7 @@ impl OpenRequests {
     }
 
     pub(super) fn repeat(&mut self, cx: &mut NodeContext) {
+        self.open.retain(|_, (_, responder)| !responder.is_canceled());
         // A fault may have struck already, and a second could roll the job back.
         let faults = self.open.extract_if(.., |_, (it, _)| matches!(it, Request::Inject(..)));
         for (_, (_, responder)) in faults {

@@ -6,10 +6,11 @@ use standfast_replication::{
     Backoff, Cause, CheckpointId, Completed, Fence, Probe, ReplicaId, TaskId, Time,
 };
 
-use super::{Deployment, Notification, ReplicaContext, Returned, Stop};
+use super::deployment::Deployment;
+use super::{Notification, ReplicaContext, Returned, Stop};
 use crate::base::error::{ErrorKind, Result};
 use crate::base::sync::Signal;
-use crate::engine::store::{Journal, Store};
+use crate::engine::store::{Journal, Manifest, Store};
 use crate::engine::task::{Pace, Task};
 
 pub(super) struct Loaded {
@@ -46,7 +47,7 @@ impl Loader {
     }
 
     pub(super) fn start(&mut self, cx: &mut ReplicaContext) {
-        let is_keeper = cx.mode().has_keepers();
+        let is_keeper = cx.is_keeper;
         if self.under_way || !self.retry.is_over(cx.now) || (is_keeper && !cx.is_primary()) {
             return;
         }
@@ -92,8 +93,14 @@ async fn load(
     origin: Origin,
     journaled: bool,
 ) -> Result<Option<Box<Loaded>>> {
-    let mut task = Box::new(Task::new(deployment.plan.clone(), id, deployment.job));
-    let filled = fill(&mut task, &*deployment.store, fence, origin, journaled).await;
+    let (store, plan) = (&*deployment.store, &deployment.plan);
+    let mut task = match origin {
+        Origin::Whole(Some(earlier)) if earlier.generation != fence.generation => {
+            deployment.inheritance(id).restore(store, plan, earlier).await?
+        }
+        _ => Box::new(Task::new(plan.clone(), id, deployment.job)),
+    };
+    let filled = fill(&mut task, store, fence, origin, journaled).await;
     if let Some(fault) = task.fault() {
         return Err(fault.clone());
     }
@@ -101,7 +108,7 @@ async fn load(
     Ok((journal.is_some() == journaled).then(|| Box::new(Loaded { task, journal })))
 }
 
-/// Returns its journal, if it is to have one and no later primary has.
+/// Loads what this generation has stored. Returns its journal, if it is to have one and no later primary has.
 async fn fill(
     task: &mut Task,
     store: &dyn Store,
@@ -111,11 +118,12 @@ async fn fill(
 ) -> Result<Option<Journal>> {
     let mut segment = 0;
     match origin {
-        Origin::Whole(checkpoint) => {
-            segment = task.load(store, checkpoint, fence.generation).await?;
+        Origin::Whole(Some(own)) if own.generation == fence.generation => {
+            segment = task.resume(store, &Manifest::read(store, own.id).await?).await?;
         }
+        Origin::Whole(None) => task.begin(),
         Origin::Rows(Some(checkpoint)) => task.load_for_join(store, checkpoint).await?,
-        Origin::Rows(None) => {}
+        Origin::Whole(Some(_)) | Origin::Rows(None) => {}
     }
     if !journaled {
         return Ok(None);

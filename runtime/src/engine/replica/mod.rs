@@ -4,6 +4,8 @@
 //! reads no clock and does no I/O, so actix and the simulator drive the very same code. Every
 //! replica starts as a follower, and becomes the primary when the job record says so.
 
+mod deployment;
+mod inheriting;
 mod loading;
 mod message;
 mod primary;
@@ -18,6 +20,7 @@ use standfast_replication::{
     TaskRecord, Time,
 };
 
+pub use self::deployment::Deployment;
 use self::loading::{Loaded, Loader};
 pub use self::message::{Call, Envelope, Message, Notification, ReplicaEffects};
 use self::primary::Primary;
@@ -27,26 +30,11 @@ use self::standby::Standby;
 use crate::base::config::Config;
 use crate::base::error::{Caught, Error, ErrorKind, Result, contain, contain_async};
 use crate::base::event::TaskName;
-use crate::dataflow::graph::Plan;
 use crate::dataflow::logic::{Answer, Counters};
 use crate::dataflow::question::Question;
 use crate::dataflow::shape::TaskLayout;
-use crate::engine::store::{Journal, Store};
+use crate::engine::store::Journal;
 use crate::engine::task::{Pace, Task};
-
-/// What all replicas of one generation share.
-pub struct Deployment {
-    /// The tasks.
-    pub plan: Arc<Plan>,
-    pub(crate) store: Arc<dyn Store>,
-    pub(crate) job: u64,
-}
-
-impl std::fmt::Debug for Deployment {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Stage").field("plan", &self.plan).finish_non_exhaustive()
-    }
-}
 
 /// The outcome of a [`Call`].
 pub struct ReplicaReply(Result<Returned, Caught>);
@@ -145,6 +133,8 @@ impl From<Error> for Stop {
 struct ReplicaContext {
     me: ReplicaId,
     task: TaskId,
+    /// Whether it has no state while it follows. That does not change with the task's mode.
+    is_keeper: bool,
     deployment: Arc<Deployment>,
     record: Arc<JobRecord>,
     now: Time,
@@ -239,9 +229,12 @@ impl Replica {
         record: Arc<JobRecord>,
         seed: u64,
     ) -> Self {
+        let own = &record.tasks[task.0];
+        let spec = if own.joiner(me).is_some() { own.joiners_spec() } else { own.spec };
         let mut cx = ReplicaContext {
             me,
             task,
+            is_keeper: spec.mode.has_keepers(),
             deployment,
             record,
             now: Time(0),

@@ -5,52 +5,55 @@
 //! again, and stored elements go to the backlog of whichever task now owns them. Both are
 //! deterministic, so replicas that load the same checkpoint are in sync.
 
-use standfast_replication::{CheckpointId, Completed, Generation, Probe};
+use standfast_replication::{CheckpointId, Completed, Probe};
 
+use super::inheriting::{Ancestry, Inheritance, misfit};
 use crate::base::data::Part;
-use crate::base::error::{ErrorKind, Result, fail};
+use crate::base::error::{Result, fail};
 use crate::dataflow::flow::{Chunk, Flow, Mark, StepCommand};
-use crate::dataflow::logic::{EventClock, Logic};
-use crate::dataflow::shape::{Layout, OperatorShape, Role};
+use crate::dataflow::graph::Plan;
+use crate::dataflow::logic::EventClock;
+use crate::dataflow::shape::Role;
 use crate::dataflow::state::StoredKeys;
 use crate::engine::store::{InFlight, Manifest, Store, TaskPart};
 use crate::engine::task::{
     CutMark, EntryForm, Image, Task, apply_rows, check_keys, check_queued, leeway,
 };
 
-/// A checkpoint of an earlier generation, seen from one new task.
-struct Ancestry<'a> {
-    manifest: &'a Manifest,
-    layout: Layout,
-    operator: &'a OperatorShape,
-    /// The old tasks that the new one has anything from.
-    tasks: Vec<usize>,
-    alike: bool,
+impl Inheritance {
+    /// The task as it begins a generation, from a checkpoint of an earlier one.
+    pub(super) async fn restore(
+        mut self,
+        store: &dyn Store,
+        plan: &Plan,
+        checkpoint: Completed,
+    ) -> Result<Box<Task>> {
+        let manifest = Manifest::read(store, checkpoint.id).await?;
+        if !self.has_begun() || !standfast_replication::Bug::SkipLastIncrement.is_planted() {
+            self.follow(store, &manifest).await?;
+        }
+        let from = Ancestry::of(plan, self.id(), &manifest);
+        let mut task = self.into_task(from.as_ref())?;
+        if let Some(from) = from {
+            task.restore(store, &from, checkpoint.published).await?;
+        }
+        task.cursor.set_cut(CutMark { id: checkpoint.id, ..CutMark::default() });
+        task.begin();
+        Ok(task)
+    }
 }
 
 impl Task {
-    /// Loads `checkpoint`, if any. Returns the first journal segment that it does not cover.
-    pub(super) async fn load(
-        &mut self,
-        store: &dyn Store,
-        checkpoint: Option<Completed>,
-        generation: Generation,
-    ) -> Result<u64> {
-        if let Some(own) = checkpoint.filter(|checkpoint| checkpoint.generation == generation) {
-            return self.resume(store, &Manifest::read(store, own.id).await?).await;
-        }
-        if let Some(Completed { id, published, .. }) = checkpoint {
-            self.restore(store, &Manifest::read(store, id).await?, published).await?;
-            self.cursor.set_cut(CutMark { id, ..CutMark::default() });
-        }
+    /// Starts a generation.
+    pub(super) fn begin(&mut self) {
         self.command(&mut StepCommand::Begin(&mut Flow::default()));
         self.survey();
         self.flush();
         self.begin_entry(EntryForm::Nothing);
-        Ok(0)
     }
 
-    async fn resume(&mut self, store: &dyn Store, manifest: &Manifest) -> Result<u64> {
+    /// Loads a checkpoint of this generation. Returns the first journal segment that it does not cover.
+    pub(super) async fn resume(&mut self, store: &dyn Store, manifest: &Manifest) -> Result<u64> {
         let part = &manifest.tasks[self.id.0];
         self.load_own_rows(store, manifest, part.progress.cut.id).await?;
         let InFlight { outputs, backlog } = part.read_in_flight(store).await?;
@@ -82,8 +85,22 @@ impl Task {
     ) -> Result<()> {
         // No later checkpoint needs these rows, so those that go to the disk need leave no trail.
         self.logic.each_table(|table| _ = table.reclaim(id));
-        let stored = &manifest.shape.operators[self.plan.task(self.id).operator];
-        self.load_rows(None, store, &manifest.tasks[self.id.0], stored).await
+        let plan = self.plan.clone();
+        let leeway = leeway(&plan, self.id, &manifest.shape.operators[plan.task(self.id).operator]);
+        let mut keys = StoredKeys::new();
+        for file in &manifest.tasks[self.id.0].rows {
+            for rows in TaskPart::read_rows(store, file).await? {
+                let applied =
+                    apply_rows(&mut *self.logic, &rows, leeway).and_then(|()| match leeway {
+                        Some(_) => {
+                            self.logic.named_table(&rows.table)?.check_keys_apart(&rows, &mut keys)
+                        }
+                        None => Ok(()),
+                    });
+                applied.map_err(misfit(store, file))?;
+            }
+        }
+        Ok(())
     }
 
     /// Checks what the task has taken up within its generation, perhaps from an earlier program.
@@ -99,89 +116,25 @@ impl Task {
         Ok(())
     }
 
-    async fn load_rows(
+    /// Takes over all but the rows.
+    async fn restore(
         &mut self,
-        into: Option<&mut Box<dyn Logic>>,
         store: &dyn Store,
-        part: &TaskPart,
-        stored: &OperatorShape,
+        from: &Ancestry<'_>,
+        published: bool,
     ) -> Result<()> {
-        let (operator, leeway) = (self.plan.operator(self.id), leeway(&self.plan, self.id, stored));
-        let migrations = self.plan.graph.migrations.get(&operator.name);
-        let migration = migrations.and_then(|all| all.get(&stored.state_version));
-        let (logic, mut keys) = (into.unwrap_or(&mut self.logic), StoredKeys::new());
-        for file in &part.rows {
-            for mut rows in TaskPart::read_rows(store, file).await? {
-                let migration =
-                    migration.filter(|_| rows.table == crate::dataflow::operator::STATE_TABLE);
-                let migrated = migration.map_or(Ok(()), |migration| rows.migrate(migration));
-                let mut applied = migrated.and_then(|()| apply_rows(&mut **logic, &rows, leeway));
-                logic.each_table(|table| {
-                    if leeway.is_some() && applied.is_ok() && table.name() == rows.table {
-                        applied = table.check_keys_apart(&rows, &mut keys);
-                    }
-                });
-                applied.map_err(|error| {
-                    let cure = match error.kind() {
-                        ErrorKind::Encoding => {
-                            " (give new fields a serde default, or declare a migration)"
-                        }
-                        _ => "",
-                    };
-                    let file = store.locate(file);
-                    error.within(format_args!(
-                        "its stored state in {file} does not fit the code{cure}"
-                    ))
-                })?;
-            }
-        }
-        Ok(())
-    }
-
-    async fn restore(&mut self, store: &dyn Store, from: &Manifest, published: bool) -> Result<()> {
-        let plan = self.plan.clone();
-        let (operator, me) = (plan.operator(self.id), plan.task(self.id).part);
-        let Some(index) = from.shape.find(&operator.name) else { return Ok(()) };
-        let (layout, old) = (Layout::new(&from.shape), &from.shape.operators[index]);
-        let alike = old.parallelism == me.count();
-        let all = layout.ranges[index].clone();
-        let inherits = |&task: &usize| {
-            let part = layout.tasks[task].part;
-            let (theirs, ours) = (part.groups(), me.groups());
-            let overlaps = theirs.start < ours.end && ours.start < theirs.end;
-            let by_key = old.role == Role::Operator && old.is_keyed();
-            if alike { part == me } else { !by_key || overlaps || part.owns(me.index()) }
-        };
-        let tasks = all.clone().filter(inherits).collect();
-        let counted = all.filter(|&task| me.owns(layout.tasks[task].part.index()));
-        self.counters = counted.map(|task| from.tasks[task].progress.counters).sum();
-
-        let ancestry = Ancestry { manifest: from, layout, operator: old, tasks, alike };
-        self.restore_rows(store, &ancestry).await?;
-        self.logic.restart(published, old.signature.as_ref());
-        self.restore_steps(&ancestry)?;
-        for &task in &ancestry.tasks {
-            self.restore_elements(store, &ancestry, task).await?;
-        }
-        Ok(())
-    }
-
-    async fn restore_rows(&mut self, store: &dyn Store, from: &Ancestry<'_>) -> Result<()> {
-        let mut old = Vec::new();
+        let (me, progress) =
+            (self.plan.task(self.id).part, |task: usize| &from.manifest.tasks[task].progress);
+        let all = from.layout.ranges[from.index].clone();
+        let counted = all.filter(|&task| me.owns(from.layout.tasks[task].part.index()));
+        self.counters = counted.map(|task| progress(task).counters).sum();
+        self.now = from.tasks.iter().map(|&task| progress(task).now).fold(self.now, Ord::max);
+        self.logic.restart(published, from.operator.signature.as_ref());
+        self.restore_steps(from)?;
         for &task in &from.tasks {
-            let (part, was) = (&from.manifest.tasks[task], from.layout.tasks[task].part);
-            self.now = self.now.max(part.progress.now);
-            if from.alike {
-                self.load_rows(None, store, part, from.operator).await?;
-                return check_keys(self.logic.has_only_keys_of(was), &self.plan, self.id);
-            }
-            let (mut logic, _) = self.plan.build(self.id, self.job);
-            self.shelf.iter().for_each(|shelf| drop(logic.attach(shelf.sibling())));
-            self.load_rows(Some(&mut logic), store, part, from.operator).await?;
-            check_keys(logic.has_only_keys_of(was), &self.plan, self.id)?;
-            old.push((was, logic));
+            self.restore_elements(store, from, task).await?;
         }
-        self.logic.adopt(old)
+        Ok(())
     }
 
     fn restore_steps(&mut self, from: &Ancestry<'_>) -> Result<()> {
@@ -231,13 +184,24 @@ impl Task {
         for (channel, queue) in queues {
             let mut as_floors = |mark| floors_after(clock.as_mut(), channel, mark);
             for chunk in queue.runs() {
-                check_queued(&self.plan, self.id, (from.operator, old.part), &chunk)?;
+                let chunk = self.upgrade(chunk, from, old.part)?;
                 let keep = |group| keeps(me, old.part, keyed, group);
                 let chunk = self.logic.sift(&chunk, &keep, &mut as_floors)?;
                 self.add_to_backlog(chunk, from.alike);
             }
         }
         Ok(())
+    }
+
+    /// Records that were queued for `part` of the old operator, as they are under today's types.
+    fn upgrade(&self, chunk: Chunk, from: &Ancestry<'_>, part: Part) -> Result<Chunk> {
+        let has_keys = from.operator.is_keyed() || from.operator.role == Role::Operator;
+        let chunk = from
+            .migration
+            .iter()
+            .try_fold(chunk, |chunk, it| it.apply_to_input(chunk, has_keys))?;
+        let part = if from.has_new_keys() { Part::new(0, 1) } else { part };
+        check_queued(&self.plan, self.id, (from.operator, part), &chunk).map(|()| chunk)
     }
 
     fn add_to_backlog(&mut self, chunk: Chunk, alike: bool) {

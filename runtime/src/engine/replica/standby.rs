@@ -17,7 +17,7 @@ pub(super) struct Standby {
 impl Standby {
     pub(super) fn new(cx: &mut ReplicaContext) -> Self {
         let joining = cx.own().joiner(cx.me).is_some();
-        let needs_image = joining && !cx.mode().has_keepers();
+        let needs_image = joining && !cx.is_keeper;
         let log = Follower::new(cx.fence(), joining);
         let mut standby = Self { log, needs_image, primary: None, told: None };
         standby.greet(false, cx);
@@ -65,7 +65,7 @@ impl Standby {
                     return Ok(());
                 }
                 self.primary = Some(from);
-                if cx.mode().has_keepers() {
+                if cx.is_keeper {
                     self.log.trim(floor);
                 }
             }
@@ -81,7 +81,7 @@ impl Standby {
         pace: Pace<'_>,
     ) -> Result<Worked, Stop> {
         let mut worked = Worked::default();
-        let mut caught_up = cx.mode().has_keepers();
+        let mut caught_up = cx.is_keeper;
         if let Some(task) = task {
             if let Some(entry) = self.log.committed(task.cursor.last().next()) {
                 match task.replay(entry, cx.me, pace)? {

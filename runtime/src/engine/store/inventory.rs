@@ -84,7 +84,10 @@ impl Inventory {
             Some(id) => Manifest::read(store, id).await?.tasks,
             None => Vec::new(),
         };
-        let from = |task: TaskId| Some(parts.get(task.0).map_or(0, |part| part.journal_from));
+        let from = |task: TaskId| {
+            record.tasks.get(task.0).filter(|it| it.spec.has_journal())?;
+            Some(parts.get(task.0).map_or(0, |part| part.journal_from))
+        };
         Journal::verify(store, record.generation, from).await
     }
 }

@@ -144,6 +144,27 @@ impl Journal {
         Ok(ours.map(|journal| (journal, held)))
     }
 
+    /// Shuts out earlier primaries, and starts anew with the entry after `after`. What the store has
+    /// of an earlier journal stays until a checkpoint has passed it.
+    pub(crate) async fn begin(
+        store: &dyn Store,
+        (task, fence): (TaskId, Fence),
+        after: EntryIndex,
+    ) -> Result<Option<(Self, EntryIndex)>> {
+        let mut journal = Self { task, fence, next: 0 };
+        write(store, FrameKind::Journal, &journal.name(Self::SEALS, fence.epoch.0), &()).await?;
+        journal.next = journal.highest(store, Self::SEGMENTS).await?.map_or(0, |last| last + 1);
+        let empty = Segment { fence, after, entries: Vec::new() };
+        while journal.is_ours(store).await? {
+            let name = journal.name(Self::SEGMENTS, journal.next);
+            journal.next += 1;
+            if create(store, FrameKind::Journal, &name, &empty).await? {
+                return Ok(journal.is_ours(store).await?.then_some((journal, after)));
+            }
+        }
+        Ok(None)
+    }
+
     /// Writes the next segment. Returns the hold after it, unless this primary is fenced. It may
     /// be retried.
     pub(crate) async fn append(

@@ -11,7 +11,7 @@ use crate::base::error::{Error, Result, excerpt, fail, suggest};
 use crate::dataflow::flow::Chunk;
 use crate::dataflow::shape::Shape;
 use crate::dataflow::state::Rows;
-use crate::engine::task::Progress;
+use crate::engine::task::{Progress, Task};
 
 /// Lists all that a checkpoint is made of.
 #[derive(Debug, Serialize, Deserialize)]
@@ -107,6 +107,22 @@ pub(crate) struct InFlight {
 
 impl TaskPart {
     pub(super) const FOLDER: &str = "state/";
+
+    /// Where `task` stands, with no file yet.
+    pub(crate) fn at(task: &mut Task) -> Result<Self> {
+        Ok(Self {
+            progress: task.progress()?,
+            ends: task.channels.output_positions(),
+            rows: Vec::new(),
+            is_base: true,
+            in_flight: None,
+            in_flight_bytes: 0,
+            stored_channels: Vec::new(),
+            suspended: task.is_suspended(),
+            journal_from: 0,
+            supersedes: None,
+        })
+    }
 
     /// A name that no other writer can choose.
     pub(crate) fn file_name(id: CheckpointId, task: TaskId, fence: Fence, what: &str) -> String {

@@ -1,6 +1,7 @@
 //! Where checkpoints, journals and the job record are kept.
 
 mod cleanup;
+mod editing;
 mod folder;
 mod inventory;
 mod journal;
@@ -17,6 +18,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub(crate) use self::cleanup::clean_up;
+pub(crate) use self::editing::Editor;
 pub use self::folder::{Disk, Folder};
 pub(crate) use self::folder::{TEMPORARY, tolerate};
 pub use self::inventory::verify;
@@ -26,7 +28,7 @@ pub(crate) use self::journal::{Journal, Segment};
 pub use self::manifest::TaskPart;
 pub(crate) use self::manifest::{InFlight, Manifest, Origin, Savepoint};
 pub use self::memory::Memory;
-pub(crate) use self::record::Saved;
+pub(crate) use self::record::{Saved, Wanted};
 pub use self::shared::SharedStore;
 #[cfg(feature = "cluster")]
 pub(crate) use self::shared::identity;

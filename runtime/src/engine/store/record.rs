@@ -6,12 +6,15 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use standfast_replication::{CheckpointId, Completed, Fence, Generation, JobRecord, TaskId};
+use standfast_replication::{
+    CheckpointId, Completed, Fence, Generation, HostId, JobRecord, TaskId,
+};
 
 use super::{
     Manifest, Origin, Registry, Store, create, delete, frame, list, numbers, try_read, unframe,
 };
 use crate::base::codec::FrameKind;
+use crate::base::config::Tuning;
 use crate::base::error::{Error, ErrorKind, Result, fail};
 use crate::dataflow::shape::Shape;
 
@@ -32,6 +35,22 @@ pub(crate) struct Saved {
     /// What that restore displaced, until the job has started from it.
     pub(crate) displaced: Option<(Option<String>, Vec<Completed>)>,
     pub(crate) record: Arc<JobRecord>,
+    /// The settings of the last `reconfigure`, which may not be in force yet.
+    #[serde(default)]
+    pub(crate) wanted: Option<Wanted>,
+    /// The shape to return to, until every task of a new one has started.
+    #[serde(default)]
+    pub(crate) fallback: Option<Shape>,
+}
+
+/// Settings that a running job was given, and what they replaced.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Wanted {
+    pub(crate) tuning: Tuning,
+    /// The digests of the latest settings before these.
+    pub(crate) replaced: Vec<u64>,
+    /// Nodes up to this one had read their settings before these were given.
+    pub(crate) youngest_host: HostId,
 }
 
 fn name(version: u64) -> String {
@@ -56,6 +75,30 @@ fn registered(
 }
 
 impl Saved {
+    /// That of a job that has never run.
+    pub(crate) fn new(job: u64, name: String, shape: Shape) -> Self {
+        let (restored, displaced, record, wanted, fallback) = Default::default();
+        Self {
+            version: 0,
+            job,
+            name,
+            writer: 0,
+            shape,
+            restored,
+            displaced,
+            record,
+            wanted,
+            fallback,
+        }
+    }
+
+    pub(crate) fn check_name(&self, ours: &str) -> Result<()> {
+        if self.name != ours {
+            fail!(Incompatible, "the store belongs to the job `{}`, not to `{ours}`", self.name);
+        }
+        Ok(())
+    }
+
     pub(crate) async fn read(store: &dyn Store) -> Result<Option<Self>> {
         Self::read_or_rebuild(store, None).await
     }
@@ -116,7 +159,7 @@ impl Saved {
             completed: vec![Completed { id, generation, published: false }],
             ..JobRecord::default()
         });
-        Ok(Self { version: 0, job, name, writer: 0, shape, restored, displaced: None, record })
+        Ok(Self { restored, record, ..Self::new(job, name, shape) })
     }
 
     pub(super) async fn read_object(store: &dyn Store) -> Result<Option<Self>> {

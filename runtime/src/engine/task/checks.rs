@@ -89,17 +89,9 @@ pub(crate) fn apply_rows(
     rows: &Rows,
     leeway: Option<Leeway<'_>>,
 ) -> Result<()> {
-    let mut applied = None;
-    logic.each_table(|table| {
-        if table.name() == rows.table {
-            let fits = leeway.map_or(Ok(()), |leeway| table.check_fit(rows, leeway));
-            applied = Some(fits.and_then(|()| table.apply(rows)));
-        }
-    });
-    match applied {
-        Some(result) => result,
-        None => fail!(Incompatible, "it no longer declares the state `{}`", rows.table),
-    }
+    let table = logic.named_table(&rows.table)?;
+    leeway.map_or(Ok(()), |leeway| table.check_fit(rows, leeway))?;
+    table.apply(rows)
 }
 
 /// Checks records that were stored on their way to `part` of the operator that was `old`, and of

@@ -3,6 +3,7 @@
 mod aggregate;
 mod count_distinct;
 mod early;
+mod migrating;
 mod panes;
 mod sessions;
 mod slices;
@@ -12,6 +13,7 @@ pub(crate) use self::aggregate::{Aggregate, Fold};
 pub(crate) use self::count_distinct::CountDistinct;
 pub(crate) use self::early::Early;
 pub use self::early::Revision;
+pub(crate) use self::migrating::migrate_aggregates;
 pub(crate) use self::panes::{Final, Pane, Panes, Results, panes};
 pub use self::panes::{Timing, Windowed};
 pub(crate) use self::sessions::Sessions;

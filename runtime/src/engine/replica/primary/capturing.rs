@@ -57,18 +57,7 @@ impl Capturing {
                 answer,
             });
         }
-        let part = TaskPart {
-            progress: task.progress()?,
-            ends: task.channels.output_positions(),
-            rows: Vec::new(),
-            is_base: base.is_none(),
-            in_flight: None,
-            in_flight_bytes: 0,
-            stored_channels: Vec::new(),
-            suspended: task.is_suspended(),
-            journal_from,
-            supersedes: None,
-        };
+        let part = TaskPart { is_base: base.is_none(), journal_from, ..TaskPart::at(task)? };
         Ok(Self {
             cut: Cut::new(id, task.channels.inputs(), task.channels.outboxes()),
             entry: task.cursor.last(),

@@ -107,7 +107,9 @@ impl Checkpointing {
         let poisoned = std::mem::take(&mut self.poisoned);
         let (chain, latest) = (cx.own().chain, cx.record.latest_own());
         let has_spilled = task.shelf.as_ref().is_some_and(|shelf| shelf.has_spilled());
-        let base = latest.filter(|_| has_spilled || !chain.is_worn());
+        // The job waits for its last checkpoint, and the next generation writes a base anyway.
+        let is_last = cx.record.pending.is_some_and(|pending| pending.last);
+        let base = latest.filter(|_| has_spilled || is_last || !chain.is_worn());
         let mut capturing = Capturing::new(task, base, journal_from, poisoned)?;
 
         self.renewing.take_if(|renewing| latest.is_some_and(|id| renewing.is_done_by(id)));

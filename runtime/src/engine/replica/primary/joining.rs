@@ -29,6 +29,8 @@ pub(super) struct Joining {
     hailed: BTreeSet<ReplicaId>,
     ready: BTreeSet<ReplicaId>,
     current: Option<Join>,
+    /// These are in sync, and the job record has yet to list them.
+    joined: Vec<ReplicaId>,
 }
 
 impl Joining {
@@ -38,6 +40,7 @@ impl Joining {
         joiners.difference(&self.hailed).for_each(|&joiner| cx.send(joiner, Message::Hail));
         self.ready.retain(|ready| joiners.contains(ready));
         self.current.take_if(|join| !joiners.contains(&join.follower));
+        self.joined.retain(|joined| joiners.contains(joined));
         self.hailed = joiners;
     }
 
@@ -65,7 +68,7 @@ impl Joining {
         let follower = joiner.seat.replica;
         let mut join =
             Join { follower, image: None, scans: Vec::new(), last_entry: task.cursor.last() };
-        if cx.mode().has_keepers() {
+        if cx.own().joiners_spec().mode.has_keepers() {
             log.wait_for(follower, log.floor());
         } else {
             let since = joiner.from.unwrap_or_default();
@@ -95,12 +98,15 @@ impl Joining {
         self.current.as_ref().filter(|join| join.follower == follower)?.image.clone()
     }
 
-    /// The follower that may now be listed.
-    pub(super) fn joined(&mut self, log: &Log<Entry>) -> Option<ReplicaId> {
+    /// The followers that may now be listed.
+    pub(super) fn joined(&mut self, log: &Log<Entry>) -> Vec<ReplicaId> {
         let copying = self.is_copying();
-        let join = self.current.as_mut()?;
-        let held = log.held_by(join.follower)?;
-        join.image = None;
-        (!copying && held.min(log.commit()) >= join.last_entry).then_some(join.follower)
+        let is_done = |join: &mut Join| {
+            let Some(held) = log.held_by(join.follower) else { return false };
+            join.image = None;
+            !copying && held.min(log.commit()) >= join.last_entry
+        };
+        self.joined.extend(self.current.take_if(is_done).map(|join| join.follower));
+        self.joined.clone()
     }
 }

@@ -18,6 +18,8 @@ const LONG_SEGMENTS: u64 = 20_000;
 pub(super) struct Journaling {
     /// With the last entry that it holds. `None` until it has been taken over.
     hold: Option<(Journal, EntryIndex)>,
+    /// If it is new: the last entry that it need not hold.
+    begins_after: Option<EntryIndex>,
     /// The next segment. Once a write of it has been tried, it must not change.
     segment: Vec<Entry>,
     calling: bool,
@@ -31,7 +33,20 @@ impl Journaling {
         Self { hold: Some((journal, held)), ..Self::default() }
     }
 
-    /// No checkpoint starts before the journal has been taken over.
+    pub(super) fn beginning_after(entry: EntryIndex) -> Self {
+        Probe::JournalBegun.hit();
+        Self { begins_after: Some(entry), ..Self::default() }
+    }
+
+    pub(super) fn is_open(&self) -> bool {
+        self.hold.is_some()
+    }
+
+    pub(super) fn is_calling(&self) -> bool {
+        self.calling
+    }
+
+    /// No checkpoint that a successor would load is cut before it is open.
     pub(super) fn next_segment(&self) -> u64 {
         self.hold.map_or(0, |(journal, _)| journal.next)
     }
@@ -44,9 +59,12 @@ impl Journaling {
         let store = cx.deployment.store.clone();
         let Some((journal, after)) = self.hold else {
             self.calling = true;
-            let ours = (cx.task, cx.fence());
+            let (ours, begins_after) = ((cx.task, cx.fence()), self.begins_after);
             return cx.call(true, async move {
-                Returned::Journaled(Journal::take_over(&*store, ours).await)
+                Returned::Journaled(match begins_after {
+                    Some(after) => Journal::begin(&*store, ours, after).await,
+                    None => Journal::take_over(&*store, ours).await,
+                })
             });
         };
         if self.segment.is_empty() {
@@ -79,7 +97,7 @@ impl Journaling {
         self.calling = false;
         match outcome {
             Ok(Some((journal, held))) => {
-                if self.hold.replace((journal, held)).is_none() {
+                if self.hold.replace((journal, held)).is_none() && self.begins_after.is_none() {
                     Probe::JournalTakenOver.hit();
                     let is_prefix = (log.floor()..=log.entries().last()).contains(&held);
                     let is_excused = Bug::JournalBeforeStandby.is_planted();

@@ -135,11 +135,7 @@ impl Primary {
 
     fn commit(&mut self, task: &mut Task, cx: &ReplicaContext) -> Committed {
         let covered = self.checkpointing.covered().entry;
-        self.replication.trim(if cx.mode().needs_input_resent() {
-            covered
-        } else {
-            task.cursor.last()
-        });
+        self.replication.trim(if cx.own().holds_input() { covered } else { task.cursor.last() });
         self.gate.release(self.replication.log(), task, cx)
     }
 
@@ -226,12 +222,12 @@ impl Primary {
         if !task.is_mid_record() {
             let (cut, aligning) = self.checkpointing.due_cut(task, cx);
             worked = worked.merge(aligning);
-            if cut.is_some() || self.replication.is_due(task, worked.busy, cx.now) {
+            if cut.is_some() || self.replication.is_due(task, worked.busy, cx) {
                 worked = worked.merge(self.replication.seal(cut, task, cx, pace)?);
                 self.gate.hold(task);
             }
             if cut.is_some() {
-                let journal_from = self.replication.journal().map_or(0, |it| it.next_segment());
+                let journal_from = self.replication.journal_from();
                 worked = worked.merge(self.checkpointing.begin_capture(task, journal_from, cx)?);
             }
             worked = worked.merge(self.replication.admit(task, cx)?);
@@ -248,7 +244,7 @@ impl Primary {
         pace: Pace<'_>,
     ) -> Worked {
         let captured = self.checkpointing.capture(&committed, task, pace.piece_rows, cx);
-        let safe = match cx.mode().needs_input_resent() {
+        let safe = match cx.own().holds_input() {
             true => &self.checkpointing.covered().inputs,
             false => self.gate.inputs(&committed),
         };
@@ -256,8 +252,17 @@ impl Primary {
         let announced = self.checkpointing.announce(&committed, task);
         channels::pump(&announced, safe, &mut task.channels, cx);
         self.answering.release(&committed, cx);
-        self.reporting.report(&committed, computed.logic, &mut self.replication, task, cx);
-        let has_news = committed.is_new() || self.appetite(task, cx) != computed.appetite;
+        let covered = self.checkpointing.covered().entry;
+        self.reporting.report(
+            (&committed, covered),
+            computed.logic,
+            &mut self.replication,
+            task,
+            cx,
+        );
+        let has_news = committed.is_new()
+            || self.appetite(task, cx) != computed.appetite
+            || (self.replication.awaits_entry(cx) && !task.is_mid_record());
         computed.worked.merge(captured).merge(Worked::busy(has_news))
     }
 

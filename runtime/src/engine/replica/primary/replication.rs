@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use standfast_replication::{
-    Bug, CheckpointId, Entries, EntryIndex, Log, Probe, ReplicaId, Time, invariant,
+    Bug, CheckpointId, Entries, EntryIndex, Log, Probe, ReplicaId, Shift, Time, invariant,
 };
 
 use super::joining::Joining;
@@ -18,10 +18,20 @@ const ENTRY_SPAN: Duration = Duration::from_millis(1);
 /// With this many entries uncommitted, the open one grows instead of being sealed.
 const PIPELINE: u64 = 2;
 
+/// A primary's part in a shift to another protection.
+struct Shifting {
+    since: u64,
+    /// All that the new protection needs is kept for the entries after this one.
+    from: Option<EntryIndex>,
+}
+
 pub(super) struct Replication {
     log: Log<Entry>,
     journal: Option<Journaling>,
+    /// The last segment of a journal that it has given up.
+    last_segment: u64,
     joining: Joining,
+    shifting: Option<Shifting>,
     /// Whether the inherited entries have been applied.
     replayed: bool,
     sealed_at: Time,
@@ -32,7 +42,15 @@ impl Replication {
         let mut joining = Joining::default();
         joining.take_record(cx);
         let journal = cx.own().spec.has_journal().then(Journaling::default);
-        Self { log, journal, joining, replayed: false, sealed_at: cx.now }
+        Self {
+            log,
+            journal,
+            last_segment: 0,
+            joining,
+            shifting: None,
+            replayed: false,
+            sealed_at: cx.now,
+        }
     }
 
     pub(super) fn from_journal(journal: Journal, task: &Task, cx: &mut ReplicaContext) -> Self {
@@ -49,6 +67,12 @@ impl Replication {
 
     pub(super) fn journal(&mut self) -> Option<&mut Journaling> {
         self.journal.as_mut()
+    }
+
+    /// The first segment that a cut made now does not cover. One always stays, so that a later
+    /// journal of this generation never uses a number again.
+    pub(super) fn journal_from(&self) -> u64 {
+        self.journal.as_ref().map_or(self.last_segment, Journaling::next_segment)
     }
 
     pub(super) fn has_replayed(&self) -> bool {
@@ -83,6 +107,8 @@ impl Replication {
 
     fn form(&self, cx: &ReplicaContext) -> EntryForm {
         match cx.mode() {
+            // Every kind of follower can use these.
+            _ if cx.own().shift.is_some() => EntryForm::Delta,
             mode if !mode.can_fail_over() => EntryForm::Nothing,
             mode if !mode.recomputes() || self.joining.is_copying() => EntryForm::Delta,
             mode if mode.needs_input_resent() => EntryForm::Decisions,
@@ -90,15 +116,26 @@ impl Replication {
         }
     }
 
-    /// Whether to seal the open entry, for a join or for its own sake.
-    pub(super) fn is_due(&self, task: &mut Task, busy: bool, now: Time) -> bool {
+    /// Whether a shift or a join could begin, if the open entry were sealed.
+    pub(super) fn awaits_entry(&self, cx: &ReplicaContext) -> bool {
+        self.joining.is_due() || self.new_shift(cx).is_some()
+    }
+
+    fn new_shift(&self, cx: &ReplicaContext) -> Option<Shift> {
+        cx.own()
+            .shift
+            .filter(|shift| self.shifting.as_ref().is_none_or(|it| it.since != shift.since))
+    }
+
+    /// Whether to seal the open entry, for what awaits that or for its own sake.
+    pub(super) fn is_due(&self, task: &mut Task, busy: bool, cx: &ReplicaContext) -> bool {
         // Entries that standbys hold gather for the journal's next sync, without holding others up.
         let taken = self.log.replicated().filter(|_| self.log.has_followers());
         let taken = self.log.commit().max(taken.unwrap_or_default());
         let has_pipeline = task.cursor.last().0.saturating_sub(taken.0) < PIPELINE;
-        let is_ripe = !busy || now - self.sealed_at >= ENTRY_SPAN;
+        let is_ripe = !busy || cx.now - self.sealed_at >= ENTRY_SPAN;
         let own_sake = task.cursor.has_changed()
-            && ((has_pipeline && is_ripe) || self.joining.is_due() || task.entry_is_large());
+            && ((has_pipeline && is_ripe) || self.awaits_entry(cx) || task.entry_is_large());
         own_sake || (has_pipeline && self.joining.is_copying())
     }
 
@@ -117,14 +154,54 @@ impl Replication {
         Ok(Worked::busy(self.joining.is_copying()))
     }
 
-    /// Begins the next join, if one waits and the task is between entries.
+    /// Begins a shift or the next join, if one waits and the task is between entries.
     pub(super) fn admit(&mut self, task: &mut Task, cx: &ReplicaContext) -> Result<Worked> {
-        let begins = self.joining.is_due() && !task.cursor.has_changed();
-        if begins {
-            self.joining.begin(task, &mut self.log, cx)?;
-            task.begin_entry(self.form(cx));
+        if !self.awaits_entry(cx) || task.cursor.has_changed() {
+            return Ok(Worked::default());
         }
-        Ok(Worked::busy(begins))
+        if let Some(Shift { to, since }) = self.new_shift(cx) {
+            self.shifting = Some(Shifting { since, from: None });
+            if to.has_journal() && self.journal.is_none() {
+                self.journal = Some(Journaling::beginning_after(task.cursor.last()));
+                self.log.set_journal(true);
+            }
+        }
+        if self.joining.is_due() {
+            self.joining.begin(task, &mut self.log, cx)?;
+        }
+        task.begin_entry(self.form(cx));
+        Ok(Worked::busy(true))
+    }
+
+    /// The shift that it has done its part of, given the cut of the latest checkpoint. `Err` means
+    /// that only a later checkpoint is missing.
+    pub(super) fn shifted(
+        &self,
+        covered: EntryIndex,
+        cx: &ReplicaContext,
+    ) -> Result<Option<u64>, ()> {
+        let Some(Shifting { since, from: Some(from) }) = self.shifting else { return Ok(None) };
+        let needs_checkpoint = cx.own().next_spec().needs_checkpoint_after(cx.own().spec);
+        match needs_checkpoint && covered <= from && !Bug::ShiftBeforeCheckpoint.is_planted() {
+            true => Err(()),
+            false => Ok(Some(since)),
+        }
+    }
+
+    /// Notes when a new journal is open, and gives up one that is no longer wanted.
+    fn tend_journal(&mut self, cx: &ReplicaContext) -> bool {
+        let is_wanted = cx.own().spec.has_journal() || cx.own().next_spec().has_journal();
+        let dropped = self.journal.take_if(|journal| !is_wanted && !journal.is_calling());
+        if let Some(journal) = &dropped {
+            self.last_segment = journal.next_segment().saturating_sub(1);
+            self.log.set_journal(false);
+        }
+        if let Some(shifting) = &mut self.shifting
+            && self.journal.as_ref().is_none_or(Journaling::is_open)
+        {
+            shifting.from.get_or_insert(self.log.entries().last());
+        }
+        dropped.is_some()
     }
 
     /// Sends each follower what is news to it.
@@ -133,7 +210,8 @@ impl Replication {
             let image = self.joining.image_for(follower).filter(|_| append.whole);
             cx.send(follower, Message::Append { append, image });
         });
-        let Some(journal) = &mut self.journal else { return Worked::default() };
+        let has_changed = self.tend_journal(cx);
+        let Some(journal) = &mut self.journal else { return Worked::busy(has_changed) };
         journal.write(&self.log, cx);
         Worked::until(journal.deadline(cx.now), cx.now)
     }
@@ -142,14 +220,15 @@ impl Replication {
         self.log.trim(floor);
     }
 
-    /// The joiner that may now be listed.
-    pub(super) fn joined(&mut self) -> Option<ReplicaId> {
+    /// The joiners that may now be listed.
+    pub(super) fn joined(&mut self) -> Vec<ReplicaId> {
         self.joining.joined(&self.log)
     }
 
     pub(super) fn take_record(&mut self, cx: &mut ReplicaContext) {
         self.log.retain(|follower| cx.own().names(follower));
         self.joining.take_record(cx);
+        self.shifting.take_if(|it| cx.own().shift.is_none_or(|shift| shift.since != it.since));
     }
 
     pub(super) fn take_written(

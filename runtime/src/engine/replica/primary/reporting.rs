@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use standfast_replication::{Probe, Status, Time};
+use standfast_replication::{EntryIndex, Probe, Status, Time};
 
 use super::gate::Committed;
 use super::replication::Replication;
@@ -43,10 +43,10 @@ impl Reporting {
         }
     }
 
-    /// Sends the task's status, if it has changed.
+    /// Sends the task's status, if it has changed. The latest checkpoint has it up to the entry `covered`.
     pub(super) fn report(
         &mut self,
-        committed: &Committed,
+        (committed, covered): (&Committed, EntryIndex),
         logic: LogicStatus,
         replication: &mut Replication,
         task: &mut Task,
@@ -59,7 +59,9 @@ impl Reporting {
         let is_spent = pinned_bytes > 0 && kept_bytes(log, &task.channels) >= budget;
         let mut tombstones = 0;
         task.logic.each_table(|table| tombstones += table.tombstones());
+        let shifted = replication.shifted(covered, cx);
         let wants = logic.wants_checkpoint
+            || shifted.is_err()
             || pinned_bytes >= budget / 2
             || tombstones >= MANY_TOMBSTONES
             || replication.journal().is_some_and(|journal| journal.is_long());
@@ -76,7 +78,8 @@ impl Reporting {
             wants_checkpoint: wants.then(|| cx.record.latest().map(|it| it.id).unwrap_or_default()),
             starved: logic.starved || is_spent,
             refused: logic.refused,
-            joined: replication.joined().into_iter().collect(),
+            joined: replication.joined(),
+            shifted: shifted.unwrap_or_default(),
         };
         if self.told.as_ref() != Some(&status) {
             cx.notify(Notification::Status(status.clone()));

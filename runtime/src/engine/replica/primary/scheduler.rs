@@ -14,10 +14,7 @@ pub(super) struct Scheduler {
 
 impl Scheduler {
     pub(super) fn new(cx: &ReplicaContext, seed: u64) -> Self {
-        // A journal and a sink's destination take their time whatever they are given, so for them
-        // less would only be slower.
-        let channels = if cx.own().spec.has_journal() { 0 } else { cx.layout().outputs.len() };
-        let throttles = vec![Throttle::default(); channels];
+        let throttles = vec![Throttle::default(); cx.layout().outputs.len()];
         Self { next_channel: 0, throttles, random: fastrand::Rng::with_seed(seed) }
     }
 
@@ -52,8 +49,10 @@ impl Scheduler {
         let is_full = |(channel, outbox): (usize, &Outbox<_>)| {
             let (bytes, credit) = (outbox.unconsumed_bytes(), outbox.credit());
             let is_slow = |it: &Throttle| outbox.queue().end() - credit > it.allowance(credit);
-            bytes >= window
-                || (bytes >= window / 32 && self.throttles.get(channel).is_some_and(is_slow))
+            // A journal and a sink's destination take their time whatever they are given, so for them
+            // less would only be slower.
+            let throttle = self.throttles.get(channel).filter(|_| windows == 1);
+            bytes >= window || (bytes >= window / 32 && throttle.is_some_and(is_slow))
         };
         channels.outboxes().iter().enumerate().position(is_full)
     }
@@ -81,8 +80,8 @@ pub(super) fn kept_bytes(log: &Log<Entry>, channels: &Channels) -> usize {
 
 /// The part of that which only a checkpoint can free.
 pub(super) fn pinned_bytes(log: &Log<Entry>, channels: &Channels, cx: &ReplicaContext) -> usize {
-    let pins = |end: &ChannelEnd| cx.record.tasks[end.task.0].spec.mode.needs_input_resent();
+    let pins = |end: &ChannelEnd| cx.record.tasks[end.task.0].holds_input();
     let pinned = cx.layout().outputs.iter().zip(channels.outboxes()).filter(|(end, _)| pins(end));
-    let log = if cx.mode().needs_input_resent() { log.bytes() } else { 0 };
+    let log = if cx.own().holds_input() { log.bytes() } else { 0 };
     log + pinned.map(|(_, outbox)| outbox.retained_bytes()).sum::<usize>()
 }

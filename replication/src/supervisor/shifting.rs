@@ -1,0 +1,77 @@
+//! Changing how tasks are protected while they work.
+//!
+//! A task keeps what it has until what it is to get would do by itself. Each step follows from the
+//! job record and what is wanted, so another supervisor can finish it.
+
+use super::{Notice, Policy, Supervisor};
+use crate::{Bug, Probe, Shift, TaskId, TaskRecord, TaskSpec};
+
+impl Supervisor {
+    /// Has the tasks of this generation move to these specs, each by itself.
+    pub fn want(&mut self, policy: Policy, tasks: &[TaskSpec]) {
+        self.checkpoints.reschedule(self.policy.interval, policy.interval);
+        (self.policy, self.wanted) = (policy, tasks.to_vec());
+        self.change_durably();
+    }
+
+    /// Whether every task has the spec that is wanted.
+    pub fn has_shifted(&self) -> bool {
+        let is_there =
+            |(task, spec): (&TaskRecord, &TaskSpec)| task.shift.is_none() && task.spec == *spec;
+        self.record.tasks.iter().zip(&self.wanted).all(is_there)
+    }
+
+    pub(super) fn drive_shifts(&mut self) {
+        if self.record.stopped || self.is_stopping() {
+            return;
+        }
+        for index in 0..self.record.tasks.len() {
+            let (task, to) = (&self.record.tasks[index], self.wanted[index]);
+            match task.shift {
+                // A successor that still replays depends on the mode that it began in.
+                _ if !self.watches[index].status.ready => {}
+                Some(shift) if self.is_built_up(index, shift) => self.shift(index, shift.to),
+                None if to.has_other_followers_than(task.spec)
+                    || to.needs_checkpoint_after(task.spec) =>
+                {
+                    self.begin_shift(index, to);
+                }
+                None if to != task.spec => self.shift(index, to),
+                _ => {}
+            }
+        }
+    }
+
+    fn begin_shift(&mut self, index: usize, to: TaskSpec) {
+        let task = &mut self.record.tasks[index];
+        task.shift = Some(Shift { to, since: self.record.revision });
+        if task.swaps_followers() {
+            task.joining.clear();
+        }
+        self.change_durably();
+    }
+
+    fn is_built_up(&self, index: usize, shift: Shift) -> bool {
+        let (task, status) = (&self.record.tasks[index], &self.watches[index].status);
+        let have_joined = task.joining.len() >= shift.to.followers.min(self.most_followers())
+            && task.joining.iter().all(|joiner| status.joined.contains(&joiner.seat.replica));
+        status.shifted == Some(shift.since)
+            && (have_joined || !task.swaps_followers() || Bug::ShiftBeforeJoin.is_planted())
+    }
+
+    fn shift(&mut self, index: usize, to: TaskSpec) {
+        let task = &mut self.record.tasks[index];
+        let had_none = task.in_sync.is_empty();
+        if task.swaps_followers() {
+            Probe::FollowersSwapped.hit();
+            task.in_sync = task.joining.drain(..).map(|joiner| joiner.seat).collect();
+        }
+        task.in_sync.truncate(to.followers);
+        task.joining.truncate(to.followers - task.in_sync.len());
+        (task.spec, task.shift) = (to, None);
+        if had_none && !task.in_sync.is_empty() {
+            self.notify(Notice::Protected(TaskId(index)));
+        }
+        self.change_durably();
+    }
+}

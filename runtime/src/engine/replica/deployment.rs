@@ -1,0 +1,86 @@
+//! What the replicas of one generation share in a process, and loading their rows beforehand.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use standfast_replication::{CheckpointId, Probe, TaskId};
+
+use super::inheriting::{Ancestry, Inheritance};
+use crate::base::error::{Result, contain_async};
+use crate::dataflow::graph::Plan;
+use crate::engine::store::{Manifest, Store};
+
+/// What all replicas of one generation share.
+pub struct Deployment {
+    /// The tasks.
+    pub plan: Arc<Plan>,
+    pub(crate) store: Arc<dyn Store>,
+    pub(crate) job: u64,
+    /// Rows for replicas that have yet to start. They only save time. `None` once no more will.
+    warm: Mutex<Option<BTreeMap<TaskId, Vec<Inheritance>>>>,
+}
+
+impl std::fmt::Debug for Deployment {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Deployment").field("plan", &self.plan).finish_non_exhaustive()
+    }
+}
+
+impl Deployment {
+    pub(crate) fn new(plan: Arc<Plan>, store: Arc<dyn Store>, job: u64) -> Arc<Self> {
+        Arc::new(Self { plan, store, job, warm: Mutex::new(Some(BTreeMap::new())) })
+    }
+
+    fn take_warm(&self, task: TaskId) -> Option<Inheritance> {
+        self.warm.lock().as_mut()?.get_mut(&task)?.pop()
+    }
+
+    fn fresh(&self, task: TaskId) -> Inheritance {
+        Inheritance::new(self.plan.clone(), task, self.job)
+    }
+
+    pub(super) fn inheritance(&self, task: TaskId) -> Inheritance {
+        self.take_warm(task).inspect(|_| Probe::WarmStart.hit()).unwrap_or_else(|| self.fresh(task))
+    }
+
+    /// Loads `checkpoint` for a replica of each of `tasks`, or what it adds to the last.
+    pub(crate) async fn warm(&self, tasks: &[TaskId], checkpoint: CheckpointId) -> Result<()> {
+        let manifest = Manifest::read(&*self.store, checkpoint).await?;
+        let mut loaded = BTreeMap::<_, Vec<_>>::new();
+        for &task in tasks {
+            let follow = async {
+                let mut rows = self.take_warm(task).unwrap_or_else(|| self.fresh(task));
+                rows.follow(&*self.store, &manifest).await.map(|()| rows)
+            };
+            loaded.entry(task).or_default().push(self.attempt(task, follow).await?);
+        }
+        let unneeded = self.warm.lock().as_mut().map(|warm| std::mem::replace(warm, loaded));
+        drop(unneeded);
+        Ok(())
+    }
+
+    /// Whether each task could take over the rows of `manifest`. One at a time is in memory.
+    pub(crate) async fn try_out(&self, manifest: &Manifest) -> Result<()> {
+        for task in (0..self.plan.layout.tasks.len()).map(TaskId) {
+            let load = async {
+                let mut rows = self.fresh(task);
+                rows.follow(&*self.store, manifest).await?;
+                rows.into_task(Ancestry::of(&self.plan, task, manifest).as_ref()).map(drop)
+            };
+            self.attempt(task, load).await?;
+        }
+        Ok(())
+    }
+
+    async fn attempt<T>(&self, task: TaskId, load: impl Future<Output = Result<T>>) -> Result<T> {
+        let outcome = contain_async(load).await.unwrap_or_else(|panic| Err(panic.into()));
+        outcome.map_err(|error| error.in_operator(&self.plan.operator(task).name))
+    }
+
+    /// Gives up the rows that no replica has taken. Freeing them takes long, so that is a call.
+    pub(crate) fn cool(&self) -> Option<impl Future<Output = ()> + use<>> {
+        let left = self.warm.lock().take().filter(|left| left.values().any(|it| !it.is_empty()))?;
+        Some(async { drop(left) })
+    }
+}
