@@ -51,8 +51,8 @@ api:
 long:
     just chaos 100000
     just chaos 50000 --clients
-    just chaos 50000 --spill
-    just test-servers --ignored thousand_kills 200_kills
+    just chaos 50000 --spill --changes
+    just test-servers --ignored thousand_kills 200_kills hundred_changes
     just chaos 50 --threads
     just chaos 50 --processes
     just bench soak

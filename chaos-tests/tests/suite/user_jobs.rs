@@ -113,3 +113,30 @@ fn case_18_a_reply_a_retry_and_a_timeout_that_coincide_give_one_outcome() {
     });
     one_outcome_each.run().unwrap();
 }
+
+#[test]
+fn an_upgrade_is_safe_with_its_migration_and_is_caught_without_or_with_a_wrong_one() {
+    let upgraded = |migration: Option<fn(u32) -> String>| {
+        let job = move || {
+            let job = Job::new("test").version(2);
+            migration.into_iter().for_each(|migration| job.migrate("count", 0, migration));
+            let tally = |n, mut marks: State<String>| {
+                marks.push('|');
+                (n, marks.len() as u32)
+            };
+            let counts =
+                job.input::<u32>("numbers").1.key_by(|n| n % 3).stateful_map("count", tally);
+            counts.key_by(|&(n, _)| n).deduplicate("added").for_each("counts", drop);
+            job
+        };
+        counting(count).upgrade_to(job).run()
+    };
+    assert!(upgraded(Some(|count| "|".repeat(count as usize))).unwrap().changes > 0);
+    assert!(upgraded(None).unwrap_err().message().contains("declare a migration"));
+    assert!(
+        upgraded(Some(|_| String::new()))
+            .unwrap_err()
+            .message()
+            .contains("the sink `counts` committed")
+    );
+}

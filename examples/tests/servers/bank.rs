@@ -22,6 +22,10 @@ enum Fault {
     Freeze,
     Cut,
     Leave,
+    /// Other settings, by SIGHUP. With `true`, a node is killed meanwhile.
+    Reconfigure(bool),
+    /// All nodes are restarted in turn with the next version. With `true`, one of them by a kill.
+    Upgrade(bool),
 }
 
 struct Clients {
@@ -111,6 +115,9 @@ struct Rig<'a> {
     network: &'a Network,
     scratch: &'a Scratch,
     clients: &'a Clients,
+    version: u32,
+    /// Those that `Reconfigure` leaves as they are.
+    settings: String,
 }
 
 impl Rig<'_> {
@@ -128,7 +135,12 @@ impl Rig<'_> {
             scratch,
             &format!("{} --config bank.toml", env!("CARGO_BIN_EXE_bank")),
         );
-        bank.args(["--listen", &format!("{here}:8080")]);
+        bank.args([
+            "--listen",
+            &format!("{here}:8080"),
+            "--program-version",
+            &self.version.to_string(),
+        ]);
         bank.env("STANDFAST_CLUSTER_NODE", format!("n{node}"))
             .env("STANDFAST_CLUSTER_LISTEN", format!("{here}:7001"));
         self.etcds[node].get_or_insert_with(|| {
@@ -138,10 +150,14 @@ impl Rig<'_> {
             .get_or_insert_with(|| Process::start(scratch, &format!("n{node}"), &mut bank));
     }
 
-    fn tasks(&self, node: usize) -> Vec<Value> {
+    fn snapshot(&self, node: usize) -> Value {
         let page = self.network.get(node, 9464, "/page.json").map(|(_, body)| body);
-        let page: Value = serde_json::from_str(&page.unwrap_or_default()).unwrap_or_default();
-        page["snapshot"]["tasks"].as_array().cloned().unwrap_or_default()
+        serde_json::from_str::<Value>(&page.unwrap_or_default()).unwrap_or_default()["snapshot"]
+            .clone()
+    }
+
+    fn tasks(&self, node: usize) -> Vec<Value> {
+        self.snapshot(node)["tasks"].as_array().cloned().unwrap_or_default()
     }
 
     fn wait(&mut self, mut holds: impl FnMut(&Self) -> bool) {
@@ -157,7 +173,8 @@ impl Rig<'_> {
     fn settle(&mut self, nodes: &[usize]) {
         let is_among = |host: &Value| nodes.iter().any(|node| *host == format!("n{node}"));
         let is_whole = |it: &Value| {
-            is_among(&it["primary"]) && is_among(&it["standbys"][0]) && it["joining"][0].is_null()
+            let has_standby = it["mode"] == "changelog" || is_among(&it["standbys"][0]);
+            is_among(&it["primary"]) && has_standby && it["joining"][0].is_null()
         };
         let is_settled = |tasks: Vec<Value>| !tasks.is_empty() && tasks.iter().all(is_whole);
         for &node in nodes {
@@ -171,13 +188,67 @@ impl Rig<'_> {
         self.tasks(node).iter().map(|task| task["epoch"].as_u64().unwrap()).sum()
     }
 
-    /// Strikes a node that has a primary.
+    /// A journal stays throughout, by the mode or beside it, so that any kill can be survived.
+    fn reconfigure(&mut self, kills: bool) {
+        let (mode, standbys, tasks) = (
+            fastrand::choice(["passive", "changelog"]).unwrap(),
+            fastrand::usize(1..=2),
+            fastrand::usize(2..=4),
+        );
+        let replication =
+            format!("mode = '{mode}', standbys = {standbys}, journal = {}", mode == "passive");
+        self.scratch.write(
+            "bank.toml",
+            format!("parallelism = {tasks}\nreplication = {{ {replication} }}\n{}", self.settings),
+        );
+        let (node, said) = (fastrand::usize(1..=3), |rig: &Self, node, what| {
+            rig.scratch.read(&format!("n{node}.log")).matches(what).count()
+        });
+        let before = ["changing: ", "reconfigured, "].map(|what| said(self, node, what));
+        signal(&self.banks[node].as_ref().unwrap().0, Signal::SIGHUP);
+        if kills {
+            self.wait(|rig| said(rig, node, "changing: ") > before[0]);
+            let victim = (node + fastrand::usize(..2)) % 3 + 1;
+            self.banks[victim] = None;
+            self.start(victim);
+        }
+        let is_changed =
+            |found: Vec<Value>| found.len() == tasks && found.iter().all(|it| it["mode"] == mode);
+        self.wait(|rig| {
+            said(rig, node, "reconfigured, ") > before[1]
+                && NODES.iter().all(|&it| is_changed(rig.tasks(it)))
+        });
+        self.settle(&NODES);
+    }
+
+    fn upgrade(&mut self, kills: bool) {
+        self.version += 1;
+        let killed = fastrand::usize(1..=3);
+        for node in NODES {
+            let bank = self.banks[node].take().unwrap();
+            if !kills || node != killed {
+                signal(&bank.0, Signal::SIGTERM);
+                assert!(bank.ends_well());
+            } else {
+                drop(bank);
+            }
+            self.start(node);
+            let before = self.clients.answered[node].load(SeqCst);
+            self.wait(|rig| rig.clients.answered[node].load(SeqCst) > before + 1);
+        }
+        self.wait(|rig| NODES.iter().all(|&node| rig.snapshot(node)["version"] == rig.version));
+        self.settle(&NODES);
+    }
+
+    /// Strikes a node that has a primary, or changes the job.
     fn strike(&mut self, fault: Fault) {
         let task = fastrand::choice(self.tasks(1)).unwrap();
         let victim = NODES.into_iter().find(|node| task["primary"] == format!("n{node}")).unwrap();
         let others: Vec<_> = NODES.into_iter().filter(|&node| node != victim).collect();
         let (pid, epochs) = (self.banks[victim].as_ref().unwrap(), self.epochs(others[0]));
         match fault {
+            Fault::Reconfigure(kills) => return self.reconfigure(kills),
+            Fault::Upgrade(kills) => return self.upgrade(kills),
             Fault::Kill => self.banks[victim] = None,
             Fault::KillMachine => (self.etcds[victim], self.banks[victim]) = (None, None),
             Fault::KillAll => {
@@ -234,15 +305,25 @@ fn stays_linearizable(journal: bool, faults: impl Iterator<Item = Fault>) {
     let (scratch, network) = (&Scratch::new(), &Network::new(3));
     let etcd = NODES.map(|node| format!("http://{}:2379", address(node)));
     let settings = format!(
-        "parallelism = 3\nreplication.journal = {journal}\nmonitor.listen = '127.0.0.1:9464'\n\
+        "monitor.listen = '127.0.0.1:9464'\n\
          checkpoint = {{ store = 'store', interval = '1s' }}\nrequests.keep_keys = '3min'\n\
          cluster = {{ etcd = {etcd:?}, min_nodes = 3, failure_timeout = '1s', allow_plaintext = true }}"
     );
-    scratch.write("bank.toml", settings);
+    scratch.write(
+        "bank.toml",
+        format!("parallelism = 3\nreplication.journal = {journal}\n{settings}"),
+    );
     let (done, answered, history, retries) = Default::default();
     let clients = &Clients { start: Instant::now(), done, answered, history, retries };
-    let mut rig =
-        Rig { banks: Default::default(), etcds: Default::default(), network, scratch, clients };
+    let mut rig = Rig {
+        banks: Default::default(),
+        etcds: Default::default(),
+        network,
+        scratch,
+        clients,
+        version: 0,
+        settings,
+    };
     NODES.into_iter().for_each(|node| rig.start(node));
     std::thread::scope(|scope| {
         let mut rig = rig;
@@ -302,4 +383,22 @@ fn a_thousand_kills_leave_a_linearizable_history() {
             kills(&[Fault::KillAll, Fault::Freeze, Fault::Cut, Fault::KillMachine]),
         );
     });
+}
+
+fn changes(count: usize) -> impl Iterator<Item = Fault> {
+    let change = |turn: usize| {
+        [Fault::Reconfigure, Fault::Reconfigure, Fault::Upgrade][turn % 3](turn % 2 == 1)
+    };
+    (0..count).map(change)
+}
+
+#[test]
+fn it_also_is_through_new_settings_and_versions_with_kills_among_them() {
+    stays_linearizable(true, changes(6));
+}
+
+#[test]
+#[ignore = "it is too long for CI; `just long` runs it"]
+fn a_hundred_changes_leave_a_linearizable_history() {
+    stays_linearizable(true, changes(100));
 }

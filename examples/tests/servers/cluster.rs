@@ -50,7 +50,7 @@ fn expected(number: u64) -> (u64, u64) {
 
 pub struct Rig {
     etcd: Process,
-    scratch: Scratch,
+    pub scratch: Scratch,
     url: String,
     tap: Tap,
 }
@@ -86,7 +86,7 @@ impl Rig {
         self.alone().cluster(node)
     }
 
-    fn chain(&self, job: &Job, name: &str) -> Stream<(u64, u64)> {
+    pub fn chain(&self, job: &Job, name: &str) -> Stream<(u64, u64)> {
         job.source("numbers", self.tap.clone()).key_by(|number| number % 7).stateful_map(
             name,
             |number, mut hash: State<u64>| {
@@ -96,23 +96,23 @@ impl Rig {
         )
     }
 
-    fn job(&self) -> Job {
+    pub fn job(&self) -> Job {
         let job = Job::new("test");
         self.chain(&job, "chain").sink("files", JsonLinesSink::new(self.scratch.path("out")));
         job
     }
 
-    async fn start(&self, config: Config) -> Running {
+    pub async fn start(&self, config: Config) -> Running {
         within(self.job().start(config)).await.unwrap()
     }
 
-    async fn start_three(&self, change: impl Fn(Cluster) -> Cluster) -> Vec<Running> {
+    pub async fn start_three(&self, change: impl Fn(Cluster) -> Cluster) -> Vec<Running> {
         let start = |name| self.job().start(self.config(change(self.node(name).min_nodes(3))));
         within(try_join_all(["a", "b", "c"].map(start))).await.unwrap()
     }
 
     /// Lets 100 more numbers through, and checks all output.
-    async fn flows(&self) {
+    pub async fn flows(&self) {
         let count = self.tap.0.fetch_add(100, SeqCst) + 100;
         soon(async || self.scratch.published().len() as u64 >= count).await;
         let mut found: Vec<(u64, u64)> =
@@ -206,7 +206,7 @@ async fn a_job_moves_between_one_process_and_a_cluster_and_takes_new_settings_no
             .await
             .unwrap_err()
             .to_string()
-            .contains("rolling restart")
+            .contains("cannot join or leave")
     );
     for name in ["a", "b", "c"] {
         rig.flows().await;

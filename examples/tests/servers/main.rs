@@ -3,6 +3,7 @@
 
 mod airlines;
 mod bank;
+mod changes;
 mod cluster;
 #[path = "../common/mod.rs"]
 mod common;

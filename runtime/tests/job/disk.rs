@@ -320,3 +320,44 @@ async fn a_value_that_would_come_back_as_another_fails_the_job() {
         &["state that goes to disk"],
     );
 }
+
+#[tokio::test]
+async fn a_standby_that_joins_learns_of_deletions_that_have_left_memory() {
+    let scratch = tempfile::tempdir().unwrap();
+    let config = with_budget(config(Mode::Passive), scratch.path()).state_memory(4096);
+    let config = config.store(scratch.path().join("store")).checkpoint_interval(ms(3_600_000));
+    let start = async || {
+        let job = Job::new("test");
+        let (input, changes) = job.input::<(u64, bool)>("changes");
+        let apply = |keeps, mut state: standfast::State<u64>| {
+            if keeps { *state = 1 } else { _ = state.discard() }
+        };
+        changes.keyed().stateful_map("set", apply).discard();
+        (input, job.start(config.clone()).await.unwrap())
+    };
+    let (input, running) = start().await;
+    let send = async |keys: std::ops::Range<u64>, keeps| {
+        let last = keys.end - 1;
+        for key in keys {
+            input.send((key, keeps)).await.unwrap();
+        }
+        while running.query::<u64, u64>("set", last).await.unwrap().is_some() != keeps {}
+    };
+    send(0..500, true).await;
+    running.checkpoint().await.unwrap();
+    send(0..250, false).await;
+    send(500..1000, true).await;
+    running.faults().kill_standby("set").await.unwrap();
+    within(running.protected()).await.unwrap();
+    running.faults().kill_primary("set").await.unwrap();
+    within(running.stop()).await.unwrap();
+
+    let (_input, running) = start().await;
+    for key in (0..1000).step_by(7) {
+        assert_eq!(
+            running.query::<u64, u64>("set", key).await.unwrap().is_some(),
+            key >= 250,
+            "{key}"
+        );
+    }
+}

@@ -17,6 +17,8 @@ mod files;
 mod folders;
 mod following;
 mod layout;
+mod live;
+mod migrations;
 mod monitoring;
 #[cfg(feature = "parquet")]
 mod parquet;
@@ -25,6 +27,7 @@ mod programs;
 mod reader;
 mod reads;
 mod refusals;
+mod savepoints;
 mod service;
 mod settings;
 mod sinks;

@@ -293,6 +293,8 @@ impl<T: Data> TransactionalTarget<T> for Vault<T> {
 pub struct Disk {
     objects: Arc<Memory>,
     pub stalled: Flag,
+    /// Reads of rows wait while this is set.
+    pub reads_stalled: Flag,
     pub full: Flag,
     /// As `full`, but the small files of the supervisor still fit.
     pub full_of_state: Flag,
@@ -323,6 +325,9 @@ impl Disk {
 impl Store for Disk {
     fn get<'a>(&'a self, name: &'a str) -> StoreFuture<'a, Option<Vec<u8>>> {
         self.journal_reads.add(name.starts_with("journal/").into());
+        if name.starts_with("state/") {
+            self.reads_stalled.block_while_set();
+        }
         self.objects.get(name)
     }
 

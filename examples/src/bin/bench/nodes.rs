@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use standfast::{Config, WriteAhead};
 use standfast_examples::cli::Outcome;
 
-use crate::latency::{self, Arrivals, Kills, steady_after};
+use crate::latency::{self, Arrivals, Kills};
 
 /// A child that does not outlive the benchmark.
 struct Process(Child);

@@ -271,7 +271,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     pub(super) fn start_copy(&self, since: u64) -> Scan {
         let rest = match since {
             0 => Rest::Records(Vec::new()),
-            _ => Rest::Trail { from: (since, 0), below: None },
+            _ => Rest::Trail { from: (since, 0), below: None, only_deleted: false },
         };
         let mut scan = self.scan(since, u64::MAX);
         scan.rest = Some(rest).filter(|_| self.group_of.is_some() && self.spill.is_some());
@@ -300,18 +300,22 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     ) -> Option<Rest> {
         match rest {
             Rest::Records(mut from) => {
-                let rows = X::scan_disk(self, &mut from, most_rows, true)?;
+                let Some(rows) = X::scan_disk(self, &mut from, most_rows, true) else {
+                    // A copy that takes over must put these deletions into its next checkpoint.
+                    return Some(Rest::Trail { from: (0, 0), below: None, only_deleted: true });
+                };
                 rows.iter().for_each(|(key, value)| changes.add(key, Some(value)));
                 Some(Rest::Records(from))
             }
-            Rest::Trail { from, below } => {
+            Rest::Trail { from, below, only_deleted } => {
                 let spill = self.on_disk()?;
                 let below = below.unwrap_or_else(|| spill.shelf.next_block());
                 let place = spill.next_block(from, below)?;
                 let (rows, shelf) = (spill.read(place, self.name)?, spill.shelf.clone());
                 let old = shelf.noting(rows.changes.get::<Changes<K, V>>())?;
-                old.keys().for_each(|key| changes.add(key, self.load(key)));
-                Some(Rest::Trail { from: (place.0, place.1 + 1), below: Some(below) })
+                let keys = old.keys().skip(if only_deleted { old.put.len() } else { 0 });
+                keys.for_each(|key| changes.add(key, self.load(key)));
+                Some(Rest::Trail { from: (place.0, place.1 + 1), below: Some(below), only_deleted })
             }
         }
     }

@@ -117,7 +117,7 @@ pub(super) enum Rest {
     /// The records from this name on.
     Records(Vec<u8>),
     /// The keys in the trail from this block on, as far as it went when memory had been read.
-    Trail { from: (u64, u64), below: Option<u64> },
+    Trail { from: (u64, u64), below: Option<u64>, only_deleted: bool },
 }
 
 impl Scan {
