@@ -46,3 +46,8 @@ pub use supervisor::{
     Action, Captured, Cause, Halt, Notice, Placement, Policy, Status, Supervisor,
 };
 pub use throttle::Throttle;
+
+/// For a field that is left out of its stored form while it has its default.
+pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

@@ -246,6 +246,10 @@ pub struct JobRecord {
     /// Whether sources take nothing in, as the job runs only to get output past a refusal.
     #[serde(default)]
     pub draining: bool,
+    /// Whether tasks work on without the followers that they would wait for, and no output or answer
+    /// leaves before a checkpoint has it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub holds_output: bool,
     /// Whether every task has started and committed its tokens of earlier generations. Until then
     /// this generation commits no output, so a failed start leaves nothing to take back.
     pub settled: bool,

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{HostId, Term, Time};
+use crate::{HostId, Term, Time, is_default};
 
 /// What a node has to do with supervising.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -49,10 +49,10 @@ pub struct Beat {
     /// Whether it means to stay.
     pub intent: Intent,
     /// The version of its program.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub program: u32,
     /// Whether it would wait for more nodes before it bid.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub gathers: bool,
 }
 

@@ -194,7 +194,7 @@ impl Supervisor {
     pub(super) fn next_generation(&mut self) {
         self.abort("the job was restarted");
         self.record.generation = self.record.generation.next();
-        self.record.settled = false;
+        (self.record.settled, self.record.holds_output) = (false, false);
         // The reason for stopping may have been the end of input, which is now ahead again.
         self.checkpoints.stopping.take_if(|_| !self.record.stopped);
         self.record.tasks.clear();

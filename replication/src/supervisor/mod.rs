@@ -74,6 +74,9 @@ pub struct Status {
     /// It has done all that the shift which began at this revision asks of it, but for joins.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shifted: Option<u64>,
+    /// It has fewer followers in sync than it waits for.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub lacks_followers: bool,
 }
 
 /// Something for the supervisor's owner to do.

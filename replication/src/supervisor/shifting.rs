@@ -21,6 +21,18 @@ impl Supervisor {
         self.record.tasks.iter().zip(&self.wanted).all(is_there)
     }
 
+    /// A change or a stop needs a checkpoint, and the followers that tasks wait for may come only after
+    /// it. So while one `is_due` they go on without, and what they do shows only once it is safe.
+    pub fn unblock(&mut self, is_due: bool) {
+        let holds = match self.all(|status| !status.lacks_followers) {
+            true => self.record.holds_output && !self.is_ready(),
+            false => self.record.holds_output || is_due,
+        };
+        if std::mem::replace(&mut self.record.holds_output, holds) != holds {
+            self.change();
+        }
+    }
+
     pub(super) fn drive_shifts(&mut self) {
         if self.record.stopped || self.is_stopping() {
             return;

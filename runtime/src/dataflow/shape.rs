@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
-use standfast_replication::{TaskId, TaskSpec};
+use standfast_replication::{TaskId, TaskSpec, is_default};
 
 use super::signature::Signature;
 use crate::base::config::{Commit, Mode, Tuning};
@@ -73,10 +73,10 @@ pub struct Shape {
     #[serde(default)]
     pub(crate) answers: bool,
     /// The version of the program that runs it.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) program: u32,
     /// Once the job has been reconfigured: the settings that hold in place of each node's own.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) tuning: Option<Box<Tuning>>,
 }
 

@@ -30,12 +30,10 @@ async fn a_task_goes_between_any_two_modes_with_no_pause_and_then_fails_over_in_
             if let Event::Reconfiguring { pauses, .. } = event { Some(pauses) } else { None }
         };
         assert!(!next_event(&mut events, pauses).await);
+        until(|| running.snapshot().tasks[1].mode == mode).await;
         let task = running.snapshot().tasks.remove(1);
         let has_followers = !matches!(mode, Mode::Changelog | Mode::None);
-        assert_eq!(
-            (task.mode, task.standbys.len() + task.joining.len()),
-            (mode, has_followers.into())
-        );
+        assert_eq!(task.standbys.len() + task.joining.len(), usize::from(has_followers));
 
         within(running.protected()).await.unwrap();
         running.faults().kill_primary("chain").await.unwrap();

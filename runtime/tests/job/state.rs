@@ -64,7 +64,8 @@ async fn changing_one_item_of_a_large_map_ships_that_item() {
     };
     assert!(shipped(1).await > 1_000_000);
     let one_item = shipped(2).await;
-    assert!(one_item < 5000, "{one_item} bytes for all three tasks");
+    // How many entries that takes depends on timing, and each has a few hundred bytes of positions.
+    assert!(one_item < 20_000, "{one_item} bytes for all three tasks");
 
     kill_each_task(&running).await;
     shipped(3).await;

@@ -115,7 +115,9 @@ impl<K: Data> Tokens<K> {
         io: &IoContext<'_>,
     ) -> bool {
         let held = io.record.latest_own().is_some_and(|latest| prepared.last_cut < latest);
-        (self.commit == Commit::Checkpoint || is_old(batch, io)) && !held && prepared.entry.0 > 0
+        (self.commit == Commit::Checkpoint || io.record.holds_output || is_old(batch, io))
+            && !held
+            && prepared.entry.0 > 0
     }
 
     /// The tokens that may be committed now, in order.

@@ -53,6 +53,7 @@ impl Lifecycle {
             helm.cx.push(CoordinatorEffect::Started);
         }
         let next = self.stop_by.is_none().then(|| steering.drive(helm)).flatten();
+        helm.supervisor.unblock(steering.is_changing() || self.stop_by.is_some());
         if next.is_some() || steering.is_changing() {
             return next;
         }

@@ -157,7 +157,11 @@ impl ReplicaContext {
 
     /// Whether enough followers are in sync for the task to go on.
     fn is_quorate(&self) -> bool {
-        !self.mode().has_followers() || self.own().in_sync.len() >= self.config().min_in_sync
+        !self.lacks_followers() || self.record.holds_output
+    }
+
+    fn lacks_followers(&self) -> bool {
+        self.mode().has_followers() && self.own().in_sync.len() < self.config().min_in_sync
     }
 
     fn config(&self) -> &Config {

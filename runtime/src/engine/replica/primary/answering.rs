@@ -55,7 +55,11 @@ impl Answering {
         pace: Pace<'_>,
     ) -> Result<u64> {
         cx.questions.drop_overdue(cx.now);
-        if cx.questions.changes.is_empty() || !cx.record.settled || cx.record.draining {
+        if cx.questions.changes.is_empty()
+            || !cx.record.settled
+            || cx.record.draining
+            || cx.record.holds_output
+        {
             return Ok(0);
         }
         task.begin_serving(cx.now, seed());
@@ -149,9 +153,12 @@ impl Answering {
 
     /// Lets out the answers that no failover can undo.
     pub(super) fn release(&mut self, committed: &Committed, cx: &mut ReplicaContext) {
-        let is_done = |held: &mut Held| committed.holds(held.entry) || held.until < cx.now;
+        let is_safe = |held: &Held| {
+            committed.holds(held.entry) && (cx.record.stopped || !cx.record.holds_output)
+        };
+        let is_done = |held: &mut Held| is_safe(held) || held.until < cx.now;
         while let Some(held) = self.held.pop_front_if(is_done) {
-            if committed.holds(held.entry) {
+            if is_safe(&held) {
                 cx.effects.responses.push((held.host, held.response));
             }
         }

@@ -80,6 +80,7 @@ impl Reporting {
             refused: logic.refused,
             joined: replication.joined(),
             shifted: shifted.unwrap_or_default(),
+            lacks_followers: cx.lacks_followers(),
         };
         if self.told.as_ref() != Some(&status) {
             cx.notify(Notification::Status(status.clone()));
