@@ -101,18 +101,26 @@ async fn an_older_program_takes_a_newer_ones_request_whole_or_not_at_all() {
         let _ = job.service::<u8, _, _, _>("sums", |it: Old, sum| add(it.amount, sum));
         nodes.push(within(job.start(rig.config(rig.node(name)))).await.unwrap());
     }
-    let mut services = Vec::new();
+    let (mut services, handles) = (Vec::new(), parking_lot::Mutex::new(Vec::new()));
     let mut start_new = async |name| {
         let job = Job::new("test").version(1);
+        job.migrate("sums", 0, |sum: u64| sum);
         let service =
             job.service("sums", |it: New, sum| add(it.amount + it.fee.unwrap_or(0), sum)).0;
-        services.push(within(job.start(rig.config(rig.node(name)))).await.unwrap());
+        let running = within(job.start(rig.config(rig.node(name)))).await.unwrap();
+        handles.lock().push(running.handle());
+        services.push(running);
         service
     };
     let sums = start_new("c").await;
     assert_eq!(sums.ask(1u8, New { amount: 40, fee: None }).await.unwrap(), 40);
     let with_fee = || sums.ask(1u8, New { amount: 1, fee: Some(1) }).into_future();
     assert_eq!(with_fee().await.unwrap_err().kind(), ErrorKind::Incompatible);
+    let asking = handles.lock().pop().unwrap();
+    assert_eq!(
+        asking.query::<u8, u64>("sums", 1).await.unwrap_err().kind(),
+        ErrorKind::Incompatible
+    );
     start_new("d").await;
     all_have(&services, |it| it.version == 1).await;
     assert_eq!(with_fee().await.unwrap(), 42);

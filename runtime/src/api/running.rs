@@ -279,7 +279,7 @@ impl Handle {
     /// [`Event::Reconfiguring`] says which it is. If the state does not fit, the job runs on as before.
     ///
     /// The store, `state.folder` and `fuse` cannot change, nor in a cluster `state.memory`. `threads`,
-    /// `hang_timeout`, `monitor` and the section `cluster` stay as they are.
+    /// `hang_timeout`, `monitor`, the section `cluster`, and what to restore or drop are read only at a start.
     pub async fn reconfigure(&self, config: Config) -> Result<Duration> {
         self.ask(Request::Reconfigure(Box::new(config))).await
     }

@@ -44,9 +44,34 @@ pub(crate) struct Migration {
     pub(crate) values: BTreeMap<&'static str, Convert>,
     pub(crate) keys: Option<Convert>,
     pub(crate) records: Option<Convert>,
+    /// The maps and lists that it names, which the operator must have.
+    pub(crate) named: Vec<&'static str>,
+    pub(crate) is_for_windows: bool,
 }
 
 impl Migration {
+    /// All that reads state of `version`. A part that it leaves alone is as a later one found it.
+    pub(crate) fn since(all: &BTreeMap<u32, Self>, version: u32) -> Option<Self> {
+        all.contains_key(&version).then(|| {
+            all.range(version..).rfold(Self::default(), |later, (_, earlier)| Self {
+                values: later.values.into_iter().chain(earlier.values.clone()).collect(),
+                keys: earlier.keys.clone().or(later.keys),
+                records: earlier.records.clone().or(later.records),
+                named: [later.named, earlier.named.clone()].concat(),
+                is_for_windows: later.is_for_windows || earlier.is_for_windows,
+            })
+        })
+    }
+
+    /// The present version of an operator's state, and that of its keys and records.
+    pub(crate) fn versions(all: Option<&BTreeMap<u32, Self>>) -> (u32, u32) {
+        let after = |counts: fn(&Self) -> bool| {
+            let last = all.into_iter().flatten().rfind(|(_, it)| counts(it));
+            last.map_or(0, |(version, _)| version.saturating_add(1))
+        };
+        (after(|_| true), after(Self::changes_input))
+    }
+
     /// `is_by_key` says that each row of the table belongs to a key of the operator.
     pub(crate) fn apply_to_rows(
         &self,

@@ -36,19 +36,19 @@ pub struct Question {
     /// After this long the caller has given up, or asked again.
     pub(crate) patience: Duration,
     pub(crate) wish: Wish,
-    /// Whether the caller has a newer program than runs the job.
+    /// Whether the caller has another version of the program than runs the job.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub(crate) is_newer: bool,
+    pub(crate) is_foreign: bool,
 }
 
 impl Question {
-    /// What `packet` holds, unless an older program would take in only part of it.
+    /// What `packet` holds, unless another version of the program would take in only part of it.
     pub(crate) fn unpack<'a, T: Data>(&self, packet: &'a Packet) -> Result<&'a T> {
         let leeway = Leeway { operator: "", dropped: &[], is_lenient: false };
-        if self.is_newer && packet.check_fit::<T>(leeway).is_err() {
+        if self.is_foreign && packet.check_fit::<T>(leeway).is_err() {
             fail!(
                 Incompatible,
-                "the job still runs an older version of the program, which cannot read all of this"
+                "the job runs another version of the program than the node that asks, and cannot read all of this"
             );
         }
         packet.get()

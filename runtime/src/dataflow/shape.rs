@@ -42,6 +42,9 @@ pub(crate) struct OperatorShape {
     /// The names of the steps fused to it.
     pub(crate) steps: Vec<String>,
     pub(crate) state_version: u32,
+    /// The first of those versions that had its present keys and records.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) input_version: u32,
     pub(crate) parallelism: usize,
     pub(crate) mode: Mode,
     pub(crate) standbys: usize,

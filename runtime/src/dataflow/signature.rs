@@ -42,6 +42,11 @@ impl Signature {
         Self { types: codec::digest(&(self.types, lines)), is_opaque, ..self }
     }
 
+    pub(crate) fn is_of_windows(&self) -> bool {
+        (self.kind.contains("window") || self.kind.contains("session"))
+            && !self.kind.contains("join")
+    }
+
     /// That of state to which rows were added under `new`. They have no expiry, and perhaps other types.
     pub(crate) fn edited_under(self, new: &Self) -> Self {
         let types = if self.types == new.types {

@@ -7,12 +7,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use standfast_replication::{HostId, JobRecord, ReplicaId, Time};
+use standfast_replication::{HostId, JobRecord, ReplicaId, TaskId, Time};
 
 use crate::base::codec::Packet;
-use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::error::{Error, ErrorKind, Result, fail};
 use crate::dataflow::graph::Plan;
-use crate::dataflow::question::{Caller, Errand, Question, Response, Wish};
+use crate::dataflow::migration::Migration;
+use crate::dataflow::question::{Caller, Errand, Question, Read, Response, Wish};
 
 /// Whoever waits for an outcome.
 pub trait Asker {
@@ -126,13 +127,22 @@ impl<A: Asker> Switchboard<A> {
     fn primary_for(&self, open: &Open<A>) -> Result<Option<ReplicaId>> {
         let Some((record, plan)) = &self.job else { return Ok(None) };
         let task = plan.owner_of(&open.operator, open.errand.group)?;
+        check_versions(plan, task, &open.errand.wish)?;
         Ok(Some(record.tasks[task.0].primary.replica))
     }
 
     fn send(&mut self, number: u64, now: Time) {
         let primary = match self.open.get(&number).map(|open| self.primary_for(open)) {
             Some(Ok(primary)) => primary,
-            Some(Err(error)) => return self.finish(number, Err(error)),
+            Some(Err(error)) => {
+                // The generation that it was sent to before may have handled it.
+                let is_sent = |open: &Open<A>| {
+                    open.sent_to.is_some() && !matches!(open.errand.wish, Wish::Read(_))
+                };
+                let unknown = |error| Error::new(ErrorKind::Timeout, error).within(UNKNOWN);
+                let was_sent = self.open.get(&number).is_some_and(is_sent);
+                return self.finish(number, Err(if was_sent { unknown(error) } else { error }));
+            }
             None => return,
         };
         let Some(open) = self.open.get_mut(&number) else { return };
@@ -143,9 +153,9 @@ impl<A: Asker> Switchboard<A> {
         let numbers = self.numbered.get(&open.operator).filter(|all| all.contains(&number));
         let floor = numbers.and_then(BTreeSet::first).copied();
         let (caller, wish) = (self.caller, open.errand.wish.clone());
-        let is_newer =
-            self.job.as_ref().is_some_and(|(_, plan)| plan.version() > plan.shape.program);
-        let question = Question { caller, number, floor, patience: due - now, wish, is_newer };
+        let is_foreign =
+            self.job.as_ref().is_some_and(|(_, plan)| plan.version() != plan.shape.program);
+        let question = Question { caller, number, floor, patience: due - now, wish, is_foreign };
         self.effects.questions.extend(primary.map(|primary| (primary, question)));
     }
 
@@ -227,6 +237,27 @@ impl<A: Asker> Switchboard<A> {
         }
         self.job = None;
     }
+}
+
+/// A migration lies between this node's program and the job's, and nothing applies it to questions.
+fn check_versions(plan: &Plan, task: TaskId, wish: &Wish) -> Result<()> {
+    let running = plan.operator(task);
+    let (state, input) = Migration::versions(plan.graph.migrations.get(&running.name));
+    let differs = match wish {
+        Wish::End | Wish::Acknowledge(_) => false,
+        Wish::Request(..) | Wish::Push(_) | Wish::Read(Read::Output { .. }) => {
+            input != running.input_version
+        }
+        Wish::Read(_) => state != running.state_version,
+    };
+    if differs {
+        let (ours, theirs) = (plan.version(), plan.shape.program);
+        fail!(
+            Incompatible,
+            "this node has version {ours} of the program and the job runs {theirs}, with other types; ask another node"
+        );
+    }
+    Ok(())
 }
 
 const UNKNOWN: &str = "the outcome is unknown";

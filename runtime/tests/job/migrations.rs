@@ -92,12 +92,20 @@ async fn keys_take_their_state_items_and_timers_along_and_items_change_their_typ
     let migrated = |rename: fn(u64) -> String| {
         let (job, vault) = keeper(&tap, name, text);
         job.migrate_keys("keeper", 0, rename);
-        job.migrate_map("keeper", 0, &map(), text);
+        // State of version 0 has what version 1 found, of the parts that it left alone.
+        job.migrate_map("keeper", 1, &map(), text);
         job.migrate_list("keeper", 0, &list(), text);
         (job, vault)
     };
     let merging = migrated(|key| format!("key {}", key / 2)).0;
     assert_says(failure(merging, config.clone()).await, &["`keeper`", "several stored keys"]);
+
+    let (stray, absent) = (migrated(name).0, MapState::<u64, u64>::new("absent"));
+    stray.migrate_map("keeper", 0, &absent, |it: u64| it);
+    assert_says(failure(stray, config.clone()).await, &["`absent`", "would do nothing"]);
+    let stray = migrated(name).0;
+    stray.migrate_windows("keeper", 0, |it: u64| it);
+    assert_says(failure(stray, config.clone()).await, &["`keeper`", "would do nothing"]);
 
     let (job, vault) = migrated(name);
     finish(job, &tap, config).await;

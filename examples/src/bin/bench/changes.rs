@@ -44,7 +44,9 @@ pub async fn reconfigure(config: Config, keys: u64) -> Outcome<Value> {
             sleep(Duration::from_secs(1)).await;
             delays.push(*longest.lock());
         }
+        let each_ms = Vec::from_iter(delays.iter().map(|&it| percentile_ms(&mut [it], 1.0)));
         Outcome::Ok(json!({
+        "each_ms": each_ms,
             "p50_ms": percentile_ms(&mut delays, 0.5),
             "max_ms": percentile_ms(&mut delays, 1.0),
             "longest_change_ms": percentile_ms(&mut spans, 1.0),
@@ -63,7 +65,10 @@ pub async fn reconfigure(config: Config, keys: u64) -> Outcome<Value> {
         Mode::Passive,
     ];
     figures["modes"] = measure(modes.map(|it| config.clone().mode(it)).into()).await?;
-    figures["no_change"] = measure(vec![config.mode(Mode::Passive); 3]).await?;
+    for mode in [Mode::Passive, Mode::Changelog] {
+        running.reconfigure(config.clone().mode(mode)).await?;
+        figures[format!("staying_{mode}")] = measure(vec![config.clone().mode(mode); 3]).await?;
+    }
     (figures["bench"], figures["keys"]) = ("reconfigure".into(), keys.into());
     Ok(figures)
 }

@@ -43,7 +43,10 @@ impl Job {
         map: &MapState<I, New>,
         migrate: impl Fn(Old) -> New + Send + Sync + 'static,
     ) {
-        self.declare(operator, version, |it| _ = it.values.insert(map.name, convert(migrate)));
+        self.declare(operator, version, |it| {
+            it.named.push(map.name);
+            it.values.insert(map.name, convert(migrate));
+        });
     }
 
     /// As [`Self::migrate`], for the values of a list.
@@ -60,7 +63,10 @@ impl Job {
         list: &ListState<New>,
         migrate: impl Fn(Old) -> New + Send + Sync + 'static,
     ) {
-        self.declare(operator, version, |it| _ = it.values.insert(list.name, convert(migrate)));
+        self.declare(operator, version, |it| {
+            it.named.push(list.name);
+            it.values.insert(list.name, convert(migrate));
+        });
     }
 
     /// As [`Self::migrate`], for the aggregates of open windows.
@@ -79,7 +85,8 @@ impl Job {
     }
 
     /// As [`Self::migrate`], for the records that are queued on their way to `operator`. Of two
-    /// inputs, they are an [`Either`](crate::Either).
+    /// inputs, they are an [`Either`](crate::Either). It does not reach those that a join, a sort or a
+    /// ranking has already taken in.
     ///
     /// ```
     /// # let job = standfast::Job::new("example");

@@ -117,6 +117,7 @@ impl<K: Key, M: Data, A: Data> Unsent<K, M, A> {
 /// | `Request`, `Encoding` | a key, message or answer is over its limit, or cannot be encoded | none |
 /// | `Busy` | there was no room in time | none |
 /// | `Incompatible` | the answer cannot be decoded on this node | it was handled |
+/// | `Incompatible`, in an upgrade | the job's version of the program cannot read this node's request | none |
 /// | `Timeout` | no answer came in time | **unknown** |
 /// | `Stopped` | the job is over for this process; if it failed, the message says why | **unknown** |
 ///

@@ -14,6 +14,7 @@ use crate::base::event::{DeadLetter, TaskName};
 use crate::dataflow::endpoint::{Guarantee, JobGuarantee};
 use crate::dataflow::flow::{AnyNext, Next, Tee, Timeless};
 use crate::dataflow::logic::{Awaited, Logic, Setup};
+use crate::dataflow::migration::Migration;
 use crate::dataflow::shape::{ChannelEnd, Layout, OperatorShape, Role, Routing, Shape, TaskLayout};
 
 const LONGEST_NAME_BYTES: usize = 200;
@@ -145,14 +146,16 @@ impl Plan {
             for (edge, input) in vertex.inputs.iter().enumerate() {
                 consumers[input.0].push(Consumer::Edge { operator, edge });
             }
-            let versions = graph.migrations.get(&vertex.name).and_then(|all| all.keys().last());
+            let (state_version, input_version) =
+                Migration::versions(graph.migrations.get(&vertex.name));
             shape.operators.push(OperatorShape {
                 name: vertex.name.clone(),
                 role,
                 routing: vertex.wire.routing,
                 inputs: vertex.inputs.iter().map(|input| operator_of[input.0]).collect(),
                 steps: Vec::new(),
-                state_version: versions.map_or(0, |last| last.saturating_add(1)),
+                state_version,
+                input_version,
                 parallelism: 1,
                 mode: config.mode,
                 standbys: 0,
@@ -214,6 +217,19 @@ impl Plan {
             _ => config.parallelism,
         };
         let parallelism = overrides.parallelism.unwrap_or(usual);
+        let migrations =
+            || self.graph.migrations.get(&operator.name).into_iter().flat_map(|all| all.values());
+        if migrations().any(|it| it.keys.is_some())
+            && (operator.role != Role::Operator || !operator.is_keyed())
+        {
+            fail!(Graph, "it keeps no state by key, so `migrate_keys` would do nothing");
+        }
+        if migrations().any(|it| it.is_for_windows) && !vertex.signature.is_of_windows() {
+            fail!(
+                Graph,
+                "it keeps no aggregates of windows, so `migrate_windows` would do nothing"
+            );
+        }
         if operator.role == Role::Source && !vertex.parallel && parallelism > 1 {
             fail!(Config, "this source cannot be split, so its parallelism must be 1");
         }

@@ -292,6 +292,21 @@ mod tests {
     }
 
     #[test]
+    fn undoing_a_look_at_a_vacant_key_leaves_no_deletion_beside_a_later_write() {
+        let [mut table, mut standby] = [(); 2].map(|()| Table::<u8, u32>::new("test"));
+        table.insert(&2, 0);
+        table.begin_entry(CheckpointId(1), true);
+        table.remember(true);
+        let slot = table.open(&1, Default::default());
+        table.close(slot, false);
+        table.undo();
+        table.release(table.slot_of(&2).unwrap());
+        table.insert(&1, 7);
+        standby.apply(&table.take_delta().unwrap()).unwrap();
+        assert_eq!(standby.get(&1), Some(&7));
+    }
+
+    #[test]
     fn deltas_and_increments_rebuild_a_table_that_is_written_while_it_is_captured() {
         for seed in 0..200 {
             let mut random = fastrand::Rng::with_seed(seed);

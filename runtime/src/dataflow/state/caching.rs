@@ -140,6 +140,9 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
 
     /// Moves rows out until the process is within its budget, or this table can do no more.
     pub(super) fn make_room(&mut self) {
+        if self.undo.is_none() {
+            X::tidy(self);
+        }
         loop {
             let (bytes, in_use) = (self.estimate(), self.slots_in_use());
             let Some(spill) = &mut self.spill else { return };

@@ -9,10 +9,17 @@ use crate::base::data::{Data, Key};
 
 pub(super) type ItemTable<K, I, V> = Table<(K, I), V, ByOwner<K, I>>;
 
+/// An owner of more items stays for so many lookups after its last, even over the budget. Otherwise
+/// a busy one would be written and read whole for every stride.
+const MANY_ITEMS: usize = 256;
+const STAY_LOOKUPS: u64 = 64;
+
 struct Items<I> {
     slots: BTreeMap<I, Slot>,
     /// Whether one was deleted since its record was read.
     has_lost: bool,
+    /// How many lookups the table had had at its last.
+    looked_up: u64,
 }
 
 pub(crate) struct ByOwner<K, I> {
@@ -38,7 +45,9 @@ impl<K: Key, I: Key, V: Data> ItemTable<K, I, V> {
     pub(super) fn load_owner(&mut self, owner: &K) {
         let Some(spill) = &mut self.spill else { return };
         spill.usage.lookups += 1;
-        if let Some(items) = self.index.owners.get(owner) {
+        let lookups = spill.usage.lookups;
+        if let Some(items) = self.index.owners.get_mut(owner) {
+            items.looked_up = lookups;
             return items.slots.values().take(1).for_each(|slot| spill.note_use(slot.0 as usize));
         }
         if spill.is_on_disk {
@@ -48,6 +57,11 @@ impl<K: Key, I: Key, V: Data> ItemTable<K, I, V> {
             {
                 self.admit(&(owner.clone(), item), value);
             }
+            self.index
+                .owners
+                .get_mut(owner)
+                .into_iter()
+                .for_each(|items| items.looked_up = lookups);
         }
     }
 
@@ -62,7 +76,9 @@ impl<K: Key, I: Key, V: Data> ItemTable<K, I, V> {
         let (Some(items), Some(spill)) = (self.index.owners.get(owner), &self.spill) else {
             return;
         };
-        if !items.slots.values().all(|&slot| self.may_leave(slot)) {
+        let is_in_use =
+            items.slots.len() > MANY_ITEMS && spill.usage.lookups - items.looked_up < STAY_LOOKUPS;
+        if is_in_use || !items.slots.values().all(|&slot| self.may_leave(slot)) {
             return;
         }
         if items.has_lost
@@ -90,7 +106,7 @@ impl<K: Key, I: Key> Index<(K, I)> for ByOwner<K, I> {
     const ROW_BYTES: usize = size_of::<(K, Items<I>)>() + 6 * size_of::<(I, Slot)>();
 
     fn add(&mut self, (owner, item): &(K, I), slot: Slot) {
-        let new = || Items { slots: BTreeMap::new(), has_lost: false };
+        let new = || Items { slots: BTreeMap::new(), has_lost: false, looked_up: 0 };
         self.owners.entry(owner.clone()).or_insert_with(new).slots.insert(item.clone(), slot);
     }
 

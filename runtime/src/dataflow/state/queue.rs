@@ -13,15 +13,19 @@ use super::table::{Eviction, Index, Table};
 use crate::base::codec;
 use crate::base::data::{Data, Key};
 
+/// After so many new blocks, the oldest is looked at.
+const TIDY_EVERY: u32 = 8;
+
 pub(crate) struct Queue<K> {
     held: BTreeSet<K>,
     /// Each with its first key. All of those come after the first that is held.
     blocks: BTreeSet<(K, u64)>,
+    new_blocks: u32,
 }
 
 impl<K> Default for Queue<K> {
     fn default() -> Self {
-        Self { held: BTreeSet::new(), blocks: BTreeSet::new() }
+        Self { held: BTreeSet::new(), blocks: BTreeSet::new(), new_blocks: 0 }
     }
 }
 
@@ -33,18 +37,25 @@ impl<K: Key, V: Data> Table<K, V, Queue<K>> {
 
     /// Loads blocks for as long as the first key of the next `is_near`.
     pub(crate) fn load_while(&mut self, is_near: impl Fn(&K, &Self) -> bool) {
-        while let Some((_, number)) =
-            self.index.blocks.first().filter(|(first, _)| is_near(first, self))
+        while let Some(block) = self.index.blocks.first().filter(|(first, _)| is_near(first, self))
         {
-            let (number, Some(spill)) = (*number, &self.spill) else { return };
-            let (shelf, _) = (spill.shelf.clone(), self.index.blocks.pop_first());
-            let keys = shelf
-                .get_block(number)
-                .and_then(|it| shelf.noting(codec::decode_data::<Vec<K>>(&it)));
-            shelf.remove_block(number);
-            keys.iter().flatten().for_each(|key| self.fetch_row(key));
-            Probe::TimersFetched.hit();
+            self.load_block(&block.clone());
         }
+    }
+
+    /// Returns whether most of its keys were still on disk.
+    fn load_block(&mut self, block: &(K, u64)) -> bool {
+        self.index.blocks.remove(block);
+        let Some(shelf) = self.spill.as_ref().map(|spill| spill.shelf.clone()) else { return true };
+        let keys = shelf
+            .get_block(block.1)
+            .and_then(|it| shelf.noting(codec::decode_data::<Vec<K>>(&it)))
+            .unwrap_or_default();
+        let before = self.held().len();
+        shelf.remove_block(block.1);
+        keys.iter().for_each(|key| self.fetch_row(key));
+        Probe::TimersFetched.hit();
+        2 * (self.held().len() - before) > keys.len()
     }
 }
 
@@ -65,6 +76,16 @@ impl<K: Key> Index<K> for Queue<K> {
         }
     }
 
+    /// A block of cancelled keys may never have its turn. So the oldest go, for as long as they are mostly those.
+    fn tidy<V: Data>(table: &mut Table<K, V, Self>) {
+        if table.index.new_blocks >= TIDY_EVERY {
+            let oldest = table.index.blocks.iter().min_by_key(|block| block.1).cloned();
+            if oldest.is_none_or(|oldest| table.load_block(&oldest)) {
+                table.index.new_blocks = 0;
+            }
+        }
+    }
+
     fn evict<V: Data>(table: &mut Table<K, V, Self>, rows: usize, out: &mut Eviction<K, V>) {
         let last =
             table.held().iter().skip(1).rev().filter_map(|key| Some((key, table.slot_of(key)?)));
@@ -75,6 +96,7 @@ impl<K: Key> Index<K> for Queue<K> {
             spill.shelf.put_block(&spill.shelf.noting(codec::encode(&keys)).unwrap_or_default());
         let first = first.clone();
         table.index.blocks.insert((first, block));
+        table.index.new_blocks = table.index.new_blocks.saturating_add(1);
         slots.into_iter().for_each(|slot| table.evict_row(slot, out));
     }
 }

@@ -129,6 +129,14 @@ impl Scan {
         self.slots.next()
     }
 
+    pub(super) fn skip_to(&mut self, slot: usize) {
+        self.slots.start = slot.min(self.slots.end);
+    }
+
+    pub(super) fn wants_any_until(&self, last_cut: u64) -> bool {
+        self.last_cuts.start <= last_cut
+    }
+
     pub(super) fn wants(&self, last_cut: u64) -> bool {
         self.last_cuts.contains(&last_cut)
     }

@@ -3,6 +3,7 @@
 //! - Rows live in slots that never move, so a scan by slot can pause between pieces.
 //! - A slot's stamp holds the last cut before it was written, and whether it
 //!   is on the dirty list. Repeated writes to a row cost one comparison.
+//! - A scan for what has changed passes over whole pages of slots that have not.
 //! - A deleted row stays as a tombstone until a checkpoint holds the deletion.
 //! - Under a budget it may be only a cache. See `caching.rs`.
 
@@ -20,6 +21,7 @@ use super::selection::Selection;
 use super::spill::Spill;
 use crate::base::data::{Data, Key};
 
+const PAGE_SLOTS: usize = 256;
 pub(super) const DIRTY: u64 = 1;
 /// The stamp of a slot that was never written, or is free.
 pub(super) const BLANK: u64 = u64::MAX - DIRTY;
@@ -54,6 +56,13 @@ pub(crate) trait Index<K>: Default + Send + 'static {
 
     /// Loads what must be in memory after rows were deleted.
     fn settle<V: Data>(_table: &mut Table<K, V, Self>)
+    where
+        K: Key,
+    {
+    }
+
+    /// Before rows are moved out: drops what the disk no longer needs.
+    fn tidy<V: Data>(_table: &mut Table<K, V, Self>)
     where
         K: Key,
     {
@@ -143,7 +152,8 @@ pub(crate) struct Table<K, V, X = ()> {
     pub(super) index: X,
     /// What a write stamps its row with.
     pub(super) stamp: u64,
-    last_written_after: u64,
+    /// For each page of slots, the last cut before any of them was written.
+    pages: Vec<u64>,
     pub(super) dirty: Vec<Slot>,
     pub(super) tombstones: VecDeque<(u64, Slot)>,
     pub(super) capture: Option<Capture<K, V>>,
@@ -168,7 +178,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
             hasher: foldhash::fast::RandomState::default(),
             index: X::default(),
             stamp: 0,
-            last_written_after: 0,
+            pages: Vec::new(),
             dirty: Vec::new(),
             tombstones: VecDeque::new(),
             capture: None,
@@ -354,6 +364,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
             None => {
                 let slot = u32::try_from(self.rows.len()).expect("a task holds under 2^32 keys");
                 self.rows.push(row);
+                self.pages.resize(self.rows.len().div_ceil(PAGE_SLOTS), 0);
                 Slot(slot)
             }
         };
@@ -386,7 +397,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
                 self.dirty.push(slot);
             }
             row.stamp = self.stamp;
-            self.last_written_after = self.stamp >> 1;
+            self.pages[slot.0 as usize / PAGE_SLOTS] = self.stamp >> 1;
         }
         if row.value.is_none() {
             self.tombstones.push_back((self.stamp >> 1, slot));
@@ -414,7 +425,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
             standfast_replication::Probe::CopiedOnWrite.hit();
             rescued.add(&row.key, row.value.as_ref());
             row.stamp = last_cut << 1;
-            self.last_written_after = last_cut;
+            self.pages[slot.0 as usize / PAGE_SLOTS] = last_cut;
             if row.value.is_none() {
                 self.tombstones.push_back((last_cut, slot));
             }
@@ -442,8 +453,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
 
     /// A scan of the rows written in `since..until`.
     pub(super) fn scan(&self, since: u64, until: u64) -> Scan {
-        let slots = if self.last_written_after < since { 0 } else { self.rows.len() };
-        Scan::new(slots, since..until)
+        Scan::new(self.rows.len(), since..until)
     }
 
     /// Adds the next piece of `scan` to `changes`.
@@ -452,7 +462,12 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         let mut rows_left = most_rows;
         // Passing over a row costs far less than copying one.
         for _ in 0..most_rows * 16 {
-            let Some(row) = scan.next().map(|slot| &self.rows[slot]) else { break };
+            let Some(slot) = scan.next() else { break };
+            if !scan.wants_any_until(self.pages[slot / PAGE_SLOTS]) {
+                scan.skip_to((slot + 1).next_multiple_of(PAGE_SLOTS));
+                continue;
+            }
+            let row = &self.rows[slot];
             if row.last_cut().is_some_and(|written| scan.wants(written)) {
                 changes.add(&row.key, row.value.as_ref());
                 rows_left -= 1;
@@ -511,7 +526,12 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     }
 
     pub(super) fn set_undo(&mut self, on: bool) {
-        self.undo = on.then(Vec::new);
+        for (slot, _) in std::mem::replace(&mut self.undo, on.then(Vec::new)).into_iter().flatten()
+        {
+            if self.rows[slot.0 as usize].stamp == BLANK {
+                self.release(slot);
+            }
+        }
     }
 
     pub(super) fn undo_writes(&mut self) {
@@ -556,7 +576,10 @@ impl<K: Key, V: Data> Table<K, V> {
     pub(crate) fn close(&mut self, slot: Slot, written: bool) {
         let row = &self.rows[slot.0 as usize];
         if row.stamp == BLANK && row.value.is_none() {
-            self.release(slot);
+            // A slot that may yet be written back must stay its key's until then.
+            if self.undo.is_none() {
+                self.release(slot);
+            }
         } else if written {
             self.note_write(slot);
         }

@@ -43,7 +43,8 @@ impl Database {
             .manual_journal_persist(true)
             .max_journaling_size(128 << 20)
             .max_cached_files(Some(128))
-            .worker_threads(2);
+            // One of them spins for as long as a merge is due and all others are busy.
+            .worker_threads(6);
         Ok(Self {
             store: builder.open().map_err(as_io)?,
             memory_bytes,

@@ -53,7 +53,8 @@ impl Lifecycle {
             helm.cx.push(CoordinatorEffect::Started);
         }
         let next = self.stop_by.is_none().then(|| steering.drive(helm)).flatten();
-        helm.supervisor.unblock(steering.is_changing() || self.stop_by.is_some());
+        let has_stopped = self.stop_by.is_some() || helm.supervisor.record().stopped;
+        helm.supervisor.unblock(steering.is_changing() || has_stopped);
         if next.is_some() || steering.is_changing() {
             return next;
         }

@@ -9,6 +9,7 @@ use super::wanted::{Reader, reconcile};
 use crate::base::config::Commit;
 use crate::base::error::{Error, ErrorKind, Result, fail};
 use crate::dataflow::graph::Plan;
+use crate::dataflow::migration::Migration;
 use crate::dataflow::shape::{ChannelEnd, Layout, OperatorShape, Role, Shape};
 use crate::engine::store::{Manifest, Saved, Savepoint, Store};
 
@@ -84,7 +85,12 @@ pub(super) async fn open(
         None if is_running => Reader::Carrying,
         None => Reader::Starting,
     };
-    let (wanted, warning) = reconcile(own.clone(), &mut saved.wanted, reader);
+    let mut stored = saved.wanted.clone();
+    let (wanted, warning) = reconcile(own.clone(), &mut stored, reader);
+    // The settings of another version must not outlast it, should it be refused.
+    if cluster.is_none() || saved.shape.program == own.version() {
+        saved.wanted = stored;
+    }
     // What is stored has the settings that it ran under, unless those were each node's own.
     let plan_of = |shape: &Shape| own.of_generation(shape).map(Arc::new);
     if let Some(plan) = plan_of(&saved.shape).filter(|_| is_running) {
@@ -307,8 +313,9 @@ fn check_operator(
             |link: &ChannelEnd| manifest.tasks[link.task.0].stored_channels.contains(&link.channel);
         manifest.tasks[task].in_flight.is_some() || layout.tasks[task].inputs.iter().any(from)
     };
-    let moves_keys =
-        migrations.and_then(|all| all.get(&version)).is_some_and(|it| it.keys.is_some());
+    let moves_keys = migrations
+        .and_then(|all| Migration::since(all, version))
+        .is_some_and(|it| it.keys.is_some());
     if moves_keys && wanted.graph.timed && layout.ranges[index].clone().any(is_queued) {
         return Err("the checkpoint holds queued records, so its keys cannot be migrated in event time; let the \
                     old job work them off, and stop it".into());

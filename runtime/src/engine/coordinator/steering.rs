@@ -10,7 +10,7 @@ use super::requests::{Responder, respond};
 use super::storing::Storing;
 use super::upgrading::{Trial, has_the_nodes};
 use crate::base::config::Config;
-use crate::base::error::{Error, Result, fail};
+use crate::base::error::{Error, ErrorKind, Result, fail};
 use crate::base::event::Event;
 use crate::dataflow::endpoint::JobGuarantee;
 use crate::dataflow::graph::Plan;
@@ -104,14 +104,17 @@ impl Steering {
         if self.wanted.version() != helm.running.plan.shape.program {
             fail!(Request, "an upgrade is under way");
         }
+        config.check_change_from(&self.wanted.config)?;
         if self.change.is_some() || self.due != Due::Nothing {
             // Several nodes may be asked for the same, and a new supervisor is asked again.
-            if tuning == before && self.wanted.shape.tuning.is_some() {
+            if tuning == before
+                && self.wanted.shape.tuning.is_some()
+                && config.makes_tasks_like(&self.wanted.config)
+            {
                 return Ok(());
             }
             fail!(Request, "another reconfiguration is under way");
         }
-        config.check_change_from(&self.wanted.config)?;
         (self.wanted, self.due) =
             (Arc::new(Plan::retuned(self.wanted.graph.clone(), config)?), Due::Change);
         let (stored, youngest) =
@@ -162,7 +165,9 @@ impl Steering {
 
     /// A task cannot go on. That ends the job, unless it only refuses what it was changed to.
     pub(super) fn take_failure(&mut self, error: Error, helm: &mut Helm<'_>) -> Option<Next> {
-        if !matches!(self.change, Some(Change { stage: Stage::Starting, .. })) {
+        if error.kind() == ErrorKind::System
+            || !matches!(self.change, Some(Change { stage: Stage::Starting, .. }))
+        {
             helm.cx.end(Err(error));
             return None;
         }

@@ -75,11 +75,12 @@ impl Warming {
         match outcome {
             _ if self.loading.as_ref().is_none_or(|(loading, _)| *loading != id) => {}
             Ok(()) => self.lose_host(host),
-            Err(error)
-                if error.kind() == ErrorKind::Store
-                    && cx.retry_later(&mut self.retry, &error) <= patience =>
-            {
-                (self.round, self.loading, self.last_round) = (None, None, None);
+            Err(error) if error.kind() == ErrorKind::Store => {
+                match cx.retry_later(&mut self.retry, &error) <= patience {
+                    true => (self.round, self.loading, self.last_round) = (None, None, None),
+                    // That says nothing against the next generation, which can load its rows by itself.
+                    false => self.lose_host(host),
+                }
             }
             Err(error) => return Err(error),
         }

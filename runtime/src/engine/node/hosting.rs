@@ -37,6 +37,10 @@ impl Hosting {
         Self { plan, store, record, deployment: None, upcoming: None, here, dead, vitals_due }
     }
 
+    pub(super) fn stop_timeout(&self) -> Duration {
+        self.deployment.as_ref().map_or(&self.plan, |it| &it.plan).config.stop_timeout
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.here.len() == self.dead.len()
     }

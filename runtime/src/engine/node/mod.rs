@@ -169,7 +169,7 @@ impl Node {
             self.requests.prune(&mut self.cx);
         }
         let is_idle = self.hosting.is_empty() || Bug::LeaveWithoutHandover.is_planted();
-        let limit = self.setup.plan.config.stop_timeout;
+        let limit = self.hosting.stop_timeout();
         self.ending.check_leave(self.cx.leader.is_none() && is_idle, limit, &mut self.cx);
     }
 
@@ -221,9 +221,11 @@ impl Node {
             NodeInput::Stop(intent) => {
                 self.roster.intend(intent);
                 // The supervisor's own deadline comes first, as its error says more.
-                let NodeSetup { plan, cluster, .. } = &self.setup;
-                self.ending
-                    .leave(self.cx.now + plan.config.stop_timeout + 2 * cluster.failure_timeout);
+                self.ending.leave(
+                    self.cx.now
+                        + self.hosting.stop_timeout()
+                        + 2 * self.setup.cluster.failure_timeout,
+                );
             }
             NodeInput::Reply(NodeReply(Returned::Warmed(id, outcome))) => {
                 self.cx.tell_leader(NodeMessage::Warmed(id, outcome))

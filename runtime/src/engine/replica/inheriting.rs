@@ -8,7 +8,7 @@ use std::sync::Arc;
 use standfast_replication::TaskId;
 
 use crate::base::codec::Leeway;
-use crate::base::data::Part;
+use crate::base::data::{KEY_GROUPS, Part};
 use crate::base::error::{Error, ErrorKind, Result, fail};
 use crate::dataflow::graph::Plan;
 use crate::dataflow::logic::Logic;
@@ -25,7 +25,7 @@ pub(super) struct Ancestry<'a> {
     pub(super) layout: Layout,
     pub(super) index: usize,
     pub(super) operator: &'a OperatorShape,
-    pub(super) migration: Option<&'a Migration>,
+    pub(super) migration: Option<Migration>,
     /// The old tasks that the new one has anything from.
     pub(super) tasks: Vec<usize>,
     /// Whether it is simply the successor of one of them.
@@ -38,8 +38,11 @@ impl<'a> Ancestry<'a> {
         let (name, me) = (&plan.operator(id).name, plan.task(id).part);
         let index = manifest.shape.find(name)?;
         let (layout, operator) = (Layout::new(&manifest.shape), &manifest.shape.operators[index]);
-        let migration =
-            plan.graph.migrations.get(name).and_then(|it| it.get(&operator.state_version));
+        let migration = plan
+            .graph
+            .migrations
+            .get(name)
+            .and_then(|all| Migration::since(all, operator.state_version));
         let mut ancestry =
             Self { manifest, layout, index, operator, migration, tasks: Vec::new(), alike: false };
         ancestry.alike = operator.parallelism == me.count() && !ancestry.has_new_keys();
@@ -58,7 +61,7 @@ impl<'a> Ancestry<'a> {
     }
 
     pub(super) fn has_new_keys(&self) -> bool {
-        self.operator.is_keyed() && self.migration.is_some_and(|it| it.keys.is_some())
+        self.migration.as_ref().is_some_and(|it| it.keys.is_some())
     }
 
     fn is_by_key(&self) -> bool {
@@ -104,6 +107,12 @@ impl Inheritance {
     pub(super) async fn follow(&mut self, store: &dyn Store, manifest: &Manifest) -> Result<()> {
         let (plan, id, job) = (self.task.plan.clone(), self.task.id, self.task.job);
         let Some(from) = Ancestry::of(&plan, id, manifest) else { return Ok(()) };
+        for table in from.migration.iter().flat_map(|it| &it.named) {
+            self.task
+                .logic
+                .named_table(table)
+                .map_err(|error| error.within("a migration would do nothing"))?;
+        }
         loop {
             let outcome = self.extend(store, &from).await;
             self.task.fault().cloned().map_or(Ok(()), Err)?;
@@ -171,14 +180,15 @@ impl Inheritance {
         from.migration
             .iter()
             .try_for_each(|it| it.apply_to_rows(&mut rows, is_by_key, &mut self.migrated))?;
-        let is_direct = is_by_key && from.keeps_groups() && self.are_in_place;
+        let is_direct = is_by_key && from.is_by_key() && self.are_in_place;
         let logic = old.rest.as_mut().filter(|_| !is_direct).unwrap_or(logic);
         if let Some(leeway) = leeway {
             let table = logic.named_table(&rows.table)?;
             table.check_fit(&rows, leeway)?;
             table.check_keys_apart(&rows, &mut old.keys)?;
         }
-        let share = Share { theirs: old.part.groups(), ours: plan.task(*id).part.groups() };
+        let theirs = if from.has_new_keys() { 0..KEY_GROUPS } else { old.part.groups() };
+        let share = Share { theirs, ours: plan.task(*id).part.groups() };
         match is_direct {
             true => logic.named_table(&rows.table)?.apply_share(&rows, &share),
             false => apply_rows(&mut **logic, &rows, None).map(|()| true),

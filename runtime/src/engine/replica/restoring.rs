@@ -195,7 +195,7 @@ impl Task {
 
     /// Records that were queued for `part` of the old operator, as they are under today's types.
     fn upgrade(&self, chunk: Chunk, from: &Ancestry<'_>, part: Part) -> Result<Chunk> {
-        let has_keys = from.operator.is_keyed() || from.operator.role == Role::Operator;
+        let has_keys = matches!(from.operator.role, Role::Operator | Role::Async);
         let chunk = from
             .migration
             .iter()

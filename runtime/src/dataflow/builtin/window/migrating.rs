@@ -9,6 +9,7 @@ use crate::dataflow::operator::STATE_TABLE;
 
 /// Has `migration` convert the aggregates of any kind of window.
 pub(crate) fn migrate_aggregates(migration: &mut Migration, convert: Convert) {
+    migration.is_for_windows = true;
     let mut within = |table, find: fn(&mut Value) -> Vec<&mut Value>| {
         let convert = convert.clone();
         migration.values.insert(
