@@ -70,12 +70,15 @@ impl DiskVolume {
     pub(super) fn new(database: Arc<Database>) -> io::Result<Self> {
         let name = database.volumes.fetch_add(1, Relaxed).to_string();
         let others = database.store.keyspace_count() as u64;
+        let buffer_bytes = (database.memory_bytes / 16 / others.max(2)).clamp(1 << 20, 64 << 20);
+        // The first level is four files large, and is written again for every four buffers. Writes wait for that.
+        let merging = fjall::compaction::Leveled::default()
+            .with_table_target_size((buffer_bytes / 2).max(1 << 20));
         // Filters and indexes are in small parts that the cache may drop, so that memory stays flat.
         let options = KeyspaceCreateOptions::default()
             .manual_journal_persist(true)
-            .max_memtable_size(
-                (database.memory_bytes / 16 / others.max(2)).clamp(1 << 20, 64 << 20),
-            )
+            .max_memtable_size(buffer_bytes)
+            .compaction_strategy(Arc::new(merging))
             .filter_policy(FilterPolicy::all(FilterPolicyEntry::Bloom(
                 BloomConstructionPolicy::BitsPerKey(10.0),
             )))
