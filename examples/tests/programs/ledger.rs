@@ -143,3 +143,30 @@ fn case_55_a_store_that_takes_no_checkpoint_is_named_on_standard_error() {
     });
     ledger.kill().and_then(|()| ledger.wait()).unwrap();
 }
+
+#[test]
+fn sighup_brings_new_settings_or_says_what_is_wrong_with_them() {
+    let scratch = Scratch::with_payments(1500);
+    let settings = |more: &str| {
+        scratch.write(
+            "standfast.toml",
+            format!("checkpoint = {{ store = 'store', interval = '50ms' }}\n{more}"),
+        )
+    };
+    settings("");
+    let log = std::fs::File::create(scratch.path("log")).unwrap();
+    let child = scratch.command(LEDGER, &format!("{FLAGS} --rate 20")).stderr(log).spawn().unwrap();
+    until(|| !scratch.published().is_empty());
+    for (more, answer) in [
+        ("replication.mode = 'pasive'", "the settings stay: standfast.toml, line 2"),
+        ("replication.mode = 'changelog'", "reconfigured, with no pause"),
+        ("parallelism = 3", "reconfigured, with a pause"),
+    ] {
+        settings(more);
+        signal(&child, nix::sys::signal::Signal::SIGHUP);
+        until(|| std::fs::read_to_string(scratch.path("log")).unwrap().contains(answer));
+    }
+    succeeded(terminate(child));
+    succeeded(scratch.command(LEDGER, FLAGS).output().unwrap());
+    check(&scratch, 1500);
+}

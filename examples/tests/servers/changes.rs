@@ -125,3 +125,36 @@ async fn an_older_program_takes_a_newer_ones_request_whole_or_not_at_all() {
     all_have(&services, |it| it.version == 1).await;
     assert_eq!(with_fee().await.unwrap(), 42);
 }
+
+#[tokio::test]
+async fn state_on_disk_goes_through_a_rescale_and_the_loss_of_a_node() {
+    let (rig, mut nodes) = (Rig::new(), Vec::new());
+    let config = |name| {
+        rig.config(rig.node(name)).state_memory(2048).state_folder(rig.scratch.path("spill"))
+    };
+    for name in ["a", "b", "c"] {
+        let job = Job::new("test");
+        // Each link waits on disk for the number 50 after it, which gives it out.
+        let both = rig
+            .chain(&job, "chain")
+            .flat_map(|link| [(link.0, Some(link)), (link.0.wrapping_sub(50), None)]);
+        let held = both.keyed().stateful_map(
+            "held",
+            |link: Option<(u64, u64)>, mut seen: State<(u8, Option<(u64, u64)>)>| {
+                *seen = (seen.0 + 1, seen.1.or(link));
+                seen.1.filter(|_| seen.0 == 2)
+            },
+        );
+        held.flat_map(|link| link).sink("files", JsonLinesSink::new(rig.scratch.path("out")));
+        nodes.push(within(job.start(config(name))).await.unwrap());
+    }
+    rig.flows_but_for(50).await;
+    all_have(&nodes, |it| it.tasks.iter().any(|task| task.state_disk_bytes > Some(0))).await;
+    within(nodes[1].reconfigure(config("b").parallelism(2))).await.unwrap();
+    rig.flows_but_for(50).await;
+    within(nodes[1].protected()).await.unwrap();
+    drop(nodes.remove(0));
+    rig.flows_but_for(50).await;
+    let report = nodes[0].report();
+    assert!(report.failovers > 0 && report.rollbacks == 0, "{report:?}");
+}

@@ -113,7 +113,12 @@ impl Rig {
 
     /// Lets 100 more numbers through, and checks all output.
     pub async fn flows(&self) {
-        let count = self.tap.0.fetch_add(100, SeqCst) + 100;
+        self.flows_but_for(0).await;
+    }
+
+    /// The same, for a job that holds so many back.
+    pub async fn flows_but_for(&self, held: u64) {
+        let count = self.tap.0.fetch_add(100, SeqCst) + 100 - held;
         soon(async || self.scratch.published().len() as u64 >= count).await;
         let mut found: Vec<(u64, u64)> =
             self.scratch.published().iter().map(|it| serde_json::from_str(it).unwrap()).collect();

@@ -339,3 +339,26 @@ async fn case_36_a_topic_that_is_made_again_or_another_that_is_named_is_refused(
         assert!(refused.contains("another topic of the same name"), "{refused}");
     }
 }
+
+#[tokio::test]
+async fn partitions_move_between_the_tasks_of_a_running_source() {
+    let (brokers, scratch) = (Brokers::shared(), Scratch::new());
+    let (topic, producer) = (brokers.topic(4).await, brokers.producer(&[]));
+    let (running, mut output) = start(brokers.kafka.source::<u32>(&topic), stored(&scratch)).await;
+    for (first, parallelism) in (0..).step_by(400).zip([3, 2, 4]) {
+        let sending = async {
+            for partition in 0..4 {
+                let numbers = (first + partition * 100..).take(100);
+                send(&producer, &topic, partition as i32, numbers.map(|it: u32| it.to_string()))
+                    .await;
+            }
+        };
+        let change = within(running.reconfigure(stored(&scratch).parallelism(parallelism)));
+        let (changed, (), found) = tokio::join!(change, sending, next_sorted(&mut output, 400));
+        assert!(changed.is_ok() && found.into_iter().eq(first..first + 400), "{changed:?}");
+        assert_eq!(
+            running.tasks().await.unwrap().iter().filter(|it| it.operator() == "in").count(),
+            parallelism
+        );
+    }
+}
