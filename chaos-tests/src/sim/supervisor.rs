@@ -271,6 +271,10 @@ impl World<'_> {
                 )));
             }
             Event::Reconfiguring { .. } => self.cue(Moment::Change, None),
+            // A node that was out of touch has brought settings that the job never had, and says so.
+            Event::NotReconfigured { reason, .. } if reason.contains("give way") => {
+                self.changes.overrule()
+            }
             Event::Reconfigured { .. } => self.summary.changes += 1,
             Event::CheckpointStarted { .. } => return,
             _ => {}

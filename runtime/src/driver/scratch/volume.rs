@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use fjall::config::{
@@ -17,7 +17,10 @@ use crate::dataflow::state::{Record, Volume};
 
 /// At higher counts fjall would wait by itself, in long steps, and for ever if it has failed.
 const MOST_UNFLUSHED: usize = 2;
-const MOST_UNMERGED: usize = 18;
+const MOST_UNMERGED: usize = 24;
+/// From so many on, each write waits a little.
+const MANY_UNMERGED: usize = 12;
+const SHORT_WAIT: Duration = Duration::from_millis(10);
 
 pub(super) struct Database {
     store: fjall::Database,
@@ -93,6 +96,15 @@ impl DiskVolume {
         Ok(Self { records, blocks, block_bytes: AtomicU64::new(0), database })
     }
 
+    /// Whether a write that has waited `since` should wait on. Only a flush starts a merge, and only
+    /// writes lead to one, so it never waits for a merge that is not running.
+    fn is_behind(&self, since: Instant) -> bool {
+        let most = if since.elapsed() < SHORT_WAIT { MANY_UNMERGED } else { MOST_UNMERGED };
+        self.records.sealed_memtable_count() >= MOST_UNFLUSHED
+            || (self.records.l0_table_count() >= most
+                && self.database.store.active_compactions() > 0)
+    }
+
     fn block(&self, number: u64) -> PathBuf {
         self.blocks.join(number.to_string())
     }
@@ -104,9 +116,8 @@ impl Volume for DiskVolume {
     }
 
     fn write(&self, records: Vec<(Vec<u8>, Option<Vec<u8>>)>) -> io::Result<()> {
-        while self.records.sealed_memtable_count() >= MOST_UNFLUSHED
-            || self.records.l0_table_count() >= MOST_UNMERGED
-        {
+        let start = Instant::now();
+        while self.is_behind(start) {
             self.database.check()?;
             std::thread::sleep(Duration::from_millis(1));
         }
@@ -169,5 +180,26 @@ impl Drop for DiskVolume {
         // What cannot be deleted now goes with the whole folder.
         let _ = self.database.store.delete_keyspace(self.records.clone());
         let _ = fs::remove_dir_all(&self.blocks);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_write_does_not_wait_for_a_merge_that_nothing_would_start() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut volume =
+            DiskVolume::new(Arc::new(Database::open(folder.path(), 1024).unwrap())).unwrap();
+        let never = fjall::compaction::Leveled::default().with_l0_threshold(u8::MAX);
+        let options = || KeyspaceCreateOptions::default().compaction_strategy(Arc::new(never));
+        volume.records = volume.database.store.keyspace("unmerged", options).unwrap();
+        for round in 0..MOST_UNMERGED as u8 + 3 {
+            volume.write(vec![(vec![0], Some(vec![round])), (vec![1], None)]).unwrap();
+            volume.records.rotate_memtable_and_wait().unwrap();
+        }
+        assert!(volume.records.l0_table_count() > MOST_UNMERGED);
+        assert_eq!(volume.get(&[0]).unwrap(), Some(vec![MOST_UNMERGED as u8 + 2]));
     }
 }
