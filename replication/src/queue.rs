@@ -129,6 +129,7 @@ impl<R: Run> Queue<R> {
     }
 
     /// The bytes of the runs that end after `from`.
+    #[inline]
     pub fn bytes_from(&self, from: Position) -> usize {
         let first = self.runs.get(self.index_of(from));
         first.map_or(0, |placed| (self.bytes_pushed - placed.bytes_before) as usize)
@@ -139,7 +140,12 @@ impl<R: Run> Queue<R> {
         self.runs.get(self.index_of(position)).map_or(position, |placed| placed.at)
     }
 
+    #[inline]
     fn index_of(&self, position: Position) -> usize {
+        // So it is for every idle channel, in every turn.
+        if position >= self.end {
+            return self.runs.len();
+        }
         self.runs.partition_point(|placed| placed.end() <= position)
     }
 }

@@ -1,5 +1,7 @@
 //! The people, auctions and bids of an online auction.
 
+use std::sync::Arc;
+
 use nexmark::EventGenerator;
 use nexmark::config::NexmarkConfig;
 use serde::{Deserialize, Serialize};
@@ -15,7 +17,7 @@ pub enum Event {
 }
 
 /// Someone who has joined. The fields that no query uses are left out.
-#[derive(Clone, Debug, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the fields are plain")]
 pub struct Person {
     pub id: i64,
@@ -26,7 +28,7 @@ pub struct Person {
 }
 
 /// An item for sale.
-#[derive(Clone, Debug, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the fields are plain")]
 pub struct Auction {
     pub id: i64,
@@ -42,7 +44,7 @@ pub struct Auction {
 }
 
 /// An offer.
-#[derive(Clone, Debug, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the fields are plain")]
 pub struct Bid {
     pub auction: i64,
@@ -63,25 +65,22 @@ impl Event {
     }
 }
 
-/// The generator's events, always the same.
-#[derive(Debug)]
-pub struct Events {
-    count: u64,
-    generator: EventGenerator,
-}
+/// The generator's events, always the same, and all made beforehand.
+#[derive(Clone, Debug)]
+pub struct Events(Arc<Vec<Event>>);
 
 impl Events {
     /// `count` events, `per_second` of them in each second of event time. They begin a minute before
     /// midnight.
-    pub fn new(count: u64, per_second: usize) -> Self {
+    pub fn new(count: usize, per_second: usize) -> Self {
         let (base_time, first_rate, next_rate) = (1_700_006_340_000, per_second, per_second);
         let config = NexmarkConfig { base_time, first_rate, next_rate, ..NexmarkConfig::default() };
-        Self { count, generator: EventGenerator::new(config) }
+        Self(Arc::new(EventGenerator::new(config).take(count).map(trim).collect()))
     }
 
     /// The same events, without a job.
-    pub fn iter(&self) -> impl Iterator<Item = Event> {
-        self.generator.clone().take(self.count as usize).map(trim)
+    pub fn iter(&self) -> impl Iterator<Item = &Event> {
+        self.0.iter()
     }
 }
 
@@ -121,26 +120,21 @@ fn trim(event: nexmark::event::Event) -> Event {
 
 impl Source for Events {
     type Record = Event;
-    type Position = u64;
-    type Reader = EventGenerator;
+    type Position = usize;
+    type Reader = usize;
 
-    async fn open(&self, offset: u64, _: Part) -> Result<EventGenerator, Failure> {
-        Ok(self.generator.clone().with_offset(offset))
+    async fn open(&self, next: usize, _: Part) -> Result<usize, Failure> {
+        Ok(next)
     }
 
-    async fn read(
-        &self,
-        generator: &mut EventGenerator,
-        batch: &mut Batch<Event>,
-    ) -> Result<u64, Failure> {
-        // Making an event takes long, and the thread has other work.
-        batch.limit(256);
-        while generator.offset() < self.count && !batch.is_full() {
-            generator.next().into_iter().for_each(|event| batch.push(trim(event)));
+    async fn read(&self, next: &mut usize, batch: &mut Batch<Event>) -> Result<usize, Failure> {
+        while let Some(event) = self.0.get(*next).filter(|_| !batch.is_full()) {
+            batch.push(event.clone());
+            *next += 1;
         }
-        if generator.offset() >= self.count {
+        if *next >= self.0.len() {
             batch.end();
         }
-        Ok(generator.offset())
+        Ok(*next)
     }
 }

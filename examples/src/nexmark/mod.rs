@@ -4,22 +4,23 @@ mod events;
 mod joined;
 mod plain;
 mod running;
+mod total;
 mod windowed;
 
-use std::hash::Hash;
 use std::path::Path;
 
 use standfast::{Data, Job, Key, Stream, Update, Watermarks, Zone};
 
 pub use self::events::{Auction, Bid, Event, Events, Person};
+pub use self::total::Total;
 
 /// Where a query's result goes.
 pub trait Results {
     /// Takes rows that never change.
-    fn rows<T: Data + Hash>(self, rows: Stream<T>);
+    fn rows<T: Data + Total>(self, rows: Stream<T>);
 
     /// Takes rows that do.
-    fn updates<K: Key, V: Data + Hash>(self, updates: Stream<Update<K, V>>);
+    fn updates<K: Key + Total, V: Data + Total>(self, updates: Stream<Update<K, V>>);
 }
 
 /// A query.

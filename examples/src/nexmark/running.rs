@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use standfast::{Distinct, Stream, Update, Zone};
 
-use super::{Bid, day, minute};
+use super::{Bid, Total, day, minute};
 
 /// Of all bids, and of the cheap, the middling and the dear.
 type Counts = [i64; 4];
@@ -13,8 +13,14 @@ fn classes(price: i64) -> [usize; 2] {
     [0, 1 + usize::from(price >= 10_000) + usize::from(price >= 1_000_000)]
 }
 
-#[derive(Clone, Default, Hash, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Activity(Counts, Counts, Counts);
+
+impl Total for Activity {
+    fn total(&self) -> i64 {
+        [self.0, self.1, self.2].total()
+    }
+}
 
 impl Activity {
     fn add(
@@ -53,8 +59,14 @@ pub(super) fn channels(
 }
 
 /// The counts, and the least, the greatest, the mean and the sum of the prices.
-#[derive(Clone, Default, Hash, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Prices(Counts, [i64; 4]);
+
+impl Total for Prices {
+    fn total(&self) -> i64 {
+        [self.0, self.1].total()
+    }
+}
 
 pub(super) fn auctions(bids: Stream<Bid>, zone: Zone) -> Stream<Update<(i64, String), Prices>> {
     let add = |Prices(counts, [least, greatest, mean, sum]): &mut Prices, &price: &i64| {

@@ -1,7 +1,6 @@
 //! Each Nexmark query, with primaries killed, against plain SQL on the same events.
 
 use std::collections::BTreeMap;
-use std::hash::Hash;
 
 use rusqlite::types::ValueRef;
 use rusqlite::{Connection, params};
@@ -86,11 +85,11 @@ fn flatten(value: impl serde::Serialize) -> Row {
 struct Collect<'a>(&'a mut Option<Output<Update<Row, Row>>>);
 
 impl Results for Collect<'_> {
-    fn rows<T: Data + Hash>(self, rows: Stream<T>) {
+    fn rows<T: Data>(self, rows: Stream<T>) {
         *self.0 = Some(rows.map(|row| Update::put(Row::new(), flatten(row))).output("rows"));
     }
 
-    fn updates<K: Key, V: Data + Hash>(self, updates: Stream<Update<K, V>>) {
+    fn updates<K: Key, V: Data>(self, updates: Stream<Update<K, V>>) {
         *self.0 = Some(
             updates
                 .map(|it| Update { key: flatten(it.key), value: it.value.map(flatten) })

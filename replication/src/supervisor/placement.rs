@@ -166,7 +166,9 @@ impl Supervisor {
         let is_idle = |supervisor: &Self, task: TaskId| {
             let watch = &supervisor.watches[task.0];
             let TaskRecord { joining, shift, .. } = &supervisor.record.tasks[task.0];
-            watch.status.ready && joining.is_empty() && shift.is_none() && watch.joins.is_over(now)
+            // One that waits for a follower is never ready without the join that a move begins with.
+            let is_up = watch.status.ready || watch.status.lacks_followers;
+            is_up && joining.is_empty() && shift.is_none() && watch.joins.is_over(now)
         };
         let mut tasks: Vec<_> = (0..self.record.tasks.len()).map(TaskId).collect();
         for &task in &tasks {

@@ -9,6 +9,7 @@ pub(crate) mod error;
 pub(crate) mod event;
 pub(crate) mod failure;
 pub(crate) mod folders;
+pub(crate) mod recycling;
 #[cfg(feature = "s3")]
 pub(crate) mod s3;
 pub(crate) mod sync;

@@ -8,12 +8,19 @@ use crate::base::failure::Failure;
 use crate::dataflow::endpoint::Records;
 
 pub(super) fn encode(record: &impl Serialize) -> Result<String, String> {
+    let mut text = Vec::with_capacity(128);
+    encode_into(&mut text, record)?;
+    String::from_utf8(text).map_err(|error| error.to_string())
+}
+
+pub(super) fn encode_into(text: &mut Vec<u8>, record: &impl Serialize) -> Result<(), String> {
     codec::measure(record).map_err(|error| error.to_string())?;
-    let text = serde_json::to_string(record).map_err(|it| format!("it has no JSON form: {it}"))?;
-    if text.contains("null") && !codec::is_finite(record) {
+    let start = text.len();
+    serde_json::to_writer(&mut *text, record).map_err(|it| format!("it has no JSON form: {it}"))?;
+    if !codec::is_finite(record) && memchr::memmem::find(&text[start..], b"null").is_some() {
         return Err("it holds NaN or an infinity, which JSON would turn into null".to_owned());
     }
-    Ok(text)
+    Ok(())
 }
 
 /// Each record in the form that `encode` gives it, or the refusal of all that have none.
@@ -32,9 +39,11 @@ pub(super) fn encode_all<T: Data, U>(
 }
 
 pub(super) fn decode<T: Data>(text: &[u8]) -> Result<T, String> {
-    let record = serde_json::from_slice(text).or_else(|error| {
-        let again =
-            with_whole_numbers(text).and_then(|text| serde_json::from_slice(text.as_bytes()).ok());
+    // One check of the encoding spares one for each string.
+    let read =
+        str::from_utf8(text).map_or_else(|_| serde_json::from_slice(text), serde_json::from_str);
+    let record = read.or_else(|error| {
+        let again = with_whole_numbers(text).and_then(|text| serde_json::from_str(&text).ok());
         again.ok_or_else(|| explain(&error, text))
     })?;
     codec::measure(&record).map_err(|error| error.to_string())?;

@@ -29,6 +29,8 @@ use crate::engine::task::Pace;
 /// A turn must be long beside the fixed cost of a stride, or strides shrink to one record. Without
 /// optimisation that cost alone is about 100 µs.
 const TURN: Duration = Duration::from_micros(if cfg!(debug_assertions) { 2000 } else { 100 });
+/// That cost grows with a task's channels, so it has one more such turn for every so many.
+const CHANNELS_A_TURN: usize = 16;
 const LONGEST_STRIDE: usize = 4096;
 const PIECE_ROWS: usize = 1024;
 /// A checkpoint takes many hops, and behind slow records each would wait for a stride, so what a
@@ -139,6 +141,7 @@ impl ReplicaActor {
         let Self { replica: Some(replica), shared, worker, calls, .. } = self else {
             return Err(None);
         };
+        let turn = TURN * (1 + replica.channels() / CHANNELS_A_TURN) as u32;
         let started = shared.clock.now();
         let mut now = started;
         loop {
@@ -170,9 +173,9 @@ impl ReplicaActor {
                 .for_each(|it| shared.tell_coordinator(CoordinatorInput::Notification(it)));
 
             let before = std::mem::replace(&mut now, shared.clock.now());
-            self.stride = fit_stride(self.stride, worked.units as usize, now - before);
+            self.stride = fit_stride(self.stride, worked.units as usize, now - before, turn);
             let rests = !worked.busy && !called && !pressed;
-            if rests || now - started >= TURN || worker.signal.is_raised() {
+            if rests || now - started >= turn || worker.signal.is_raised() {
                 let reading = self.meter.turn((started, now), replica, &shared.board);
                 return if rests {
                     Err(worked.deadline.into_iter().chain(reading).min())
@@ -185,10 +188,10 @@ impl ReplicaActor {
 }
 
 /// The clock is read once a stride, so a stride should be a fraction of a turn.
-fn fit_stride(stride: usize, units: usize, took: Duration) -> usize {
-    if units > 0 && took > 2 * TURN {
-        (units as u128 * TURN.as_nanos() / took.as_nanos()).max(1) as usize
-    } else if units >= stride && took < TURN / 2 {
+fn fit_stride(stride: usize, units: usize, took: Duration, turn: Duration) -> usize {
+    if units > 0 && took > 2 * turn {
+        (units as u128 * turn.as_nanos() / took.as_nanos()).max(1) as usize
+    } else if units >= stride && took < turn / 2 {
         (stride * 2).min(LONGEST_STRIDE)
     } else {
         stride
@@ -264,7 +267,8 @@ mod tests {
 
     /// Where strides come to rest if each takes `fixed`, and `each` more for a record.
     fn settled(from: usize, fixed: Duration, each: Duration) -> usize {
-        (0..20).fold(from, |stride, _| fit_stride(stride, stride, fixed + each * stride as u32))
+        (0..20)
+            .fold(from, |stride, _| fit_stride(stride, stride, fixed + each * stride as u32, TURN))
     }
 
     #[test]

@@ -4,6 +4,7 @@ mod changes;
 mod checkpoints;
 mod endurance;
 mod latency;
+mod nexmark;
 mod nodes;
 mod throughput;
 mod workload;
@@ -73,7 +74,12 @@ enum Workload {
         #[arg(long, default_value = "q5")]
         query: Query,
         #[arg(long, default_value_t = 2_000_000)]
-        events: u64,
+        events: usize,
+    },
+    /// Not a benchmark: prints those events, for the peers
+    NexmarkEvents {
+        #[arg(long, default_value_t = 2_000_000)]
+        events: usize,
     },
 }
 
@@ -104,9 +110,10 @@ async fn run(arguments: Arguments) -> cli::Outcome {
         _ if leads => return Err("only keyed-sum and failover take --nodes".into()),
         Workload::KeyedSum(shape) => shape.run(settings("store", Config::new())?, as_node).await?,
         Workload::Nexmark { query, events } => {
-            throughput::nexmark(settings("store", Config::new())?, query, events).await?
+            nexmark::run(settings("store", Config::new())?, query, events).await?
         }
         Workload::Failover { keys, kills, .. } => latency::failover(prompt()?, keys, kills).await?,
+        Workload::NexmarkEvents { events } => return nexmark::print(events),
         Workload::Idle => endurance::idle(settings("store", Config::new())?).await?,
         Workload::Reconfigure { keys } => changes::reconfigure(prompt()?, keys).await?,
         Workload::Soak { minutes } => {

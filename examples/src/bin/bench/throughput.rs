@@ -1,18 +1,16 @@
 //! Records a second, from before the start until the last commit.
 
-use std::hash::{BuildHasher, Hash};
 use std::time::Instant;
 
 use clap::value_parser;
 use serde_json::{Value, json};
-use standfast::{Config, Data, Job, Key, Report, Sink, State, Stream, Update};
+use standfast::{Config, Job, Key, Report, State};
 use standfast_examples::cli::Outcome;
-use standfast_examples::nexmark::{Events, Query, Results};
 
 use crate::workload::{Numbers, Sums, Totals, memory_mib, splitmix64};
 
 /// Runs `job` to its end, and returns its rate and its counts.
-async fn measure(job: Job, config: Config, records: u64) -> Outcome<(u64, Report)> {
+pub async fn measure(job: Job, config: Config, records: u64) -> Outcome<(u64, Report)> {
     let start = Instant::now();
     let running = job.start(config).await?;
     let report = running.wait().await?;
@@ -31,6 +29,9 @@ pub struct KeyedSum {
     /// Keys are text, like "customer-00001234"
     #[arg(long)]
     strings: bool,
+    /// With --strings: of 40 bytes, and not 17
+    #[arg(long, requires = "strings")]
+    long: bool,
     /// Nine records in ten have the same key
     #[arg(long)]
     skewed: bool,
@@ -68,6 +69,8 @@ impl KeyedSum {
         let key_of =
             move |i: u64| if skewed && !i.is_multiple_of(10) { 0 } else { splitmix64(i) % keys };
         let committed = match self.strings {
+            true if self.long => self
+                .build(&job, move |i| format!("customer-of-the-northern-branch-{:08}", key_of(i))),
             true => self.build(&job, move |i| format!("customer-{:08}", key_of(i))),
             false => self.build(&job, key_of),
         };
@@ -90,42 +93,4 @@ impl KeyedSum {
             "peak_rss_mib": memory_mib("VmHWM:"),
         }))
     }
-}
-
-/// Sums a hash of each row or update.
-struct Checksum<'a>(&'a mut Box<dyn Fn() -> Sums>);
-
-impl Checksum<'_> {
-    fn sink<T: Data + Hash>(self) -> impl Sink<T> + use<T> {
-        let totals = Totals::new(|row: &T| foldhash::fast::FixedState::default().hash_one(row));
-        let committed = totals.clone();
-        *self.0 = Box::new(move || committed.committed());
-        totals
-    }
-}
-
-impl Results for Checksum<'_> {
-    fn rows<T: Data + Hash>(self, rows: Stream<T>) {
-        rows.sink("rows", self.sink());
-    }
-
-    fn updates<K: Key, V: Data + Hash>(self, updates: Stream<Update<K, V>>) {
-        updates.apply("rows", self.sink());
-    }
-}
-
-pub async fn nexmark(config: Config, query: Query, events: u64) -> Outcome<Value> {
-    let (job, folder) = (Job::new("nexmark"), tempfile::tempdir()?);
-    let mut committed: Box<dyn Fn() -> Sums> = Box::new(Sums::default);
-    query.run(
-        &job,
-        job.source("events", Events::new(events, 10_000)),
-        folder.path(),
-        Checksum(&mut committed),
-    )?;
-    let (records_per_s, report) = measure(job, config, events).await?;
-    Ok(json!({
-        "bench": "nexmark", "query": format!("{query:?}").to_lowercase(), "records_per_s": records_per_s,
-        "rows": report.records_out, "checksum": committed().1, "peak_rss_mib": memory_mib("VmHWM:"),
-    }))
 }

@@ -11,6 +11,7 @@ mod packet;
 mod round_trip;
 mod scan;
 mod walk;
+mod writer;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -23,20 +24,19 @@ pub(crate) use self::frame::{FrameKind, HEADER_BYTES, MAGIC, frame, frames, unfr
 pub(crate) use self::outline::assert_pinned;
 pub(crate) use self::outline::outline;
 pub use self::packet::Packet;
+#[cfg(feature = "cluster")]
+pub(crate) use self::packet::PacketId;
 pub(crate) use self::round_trip::is_plain;
 pub(crate) use self::walk::{digest, heap_bytes, is_finite, measure, weigh};
 use crate::base::error::{Error, ErrorKind, Result, excerpt};
 
 pub(crate) fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
+    let mut bytes = Vec::with_capacity(64);
     encode_into(&mut bytes, value).map(|()| bytes)
 }
 
 pub(crate) fn encode_into<T: Serialize + ?Sized>(bytes: &mut Vec<u8>, value: &T) -> Result<()> {
-    // Measuring first refuses a depth that would overflow the encoder's stack.
-    bytes.reserve(walk::measure_wrapped(value)?);
-    rmp_serde::encode::write_named(bytes, value)
-        .map_err(|error| encoding(error).within("a value cannot be encoded"))
+    writer::write(bytes, value).map_err(encoding)
 }
 
 pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {

@@ -2,6 +2,7 @@
 
 use std::any::{Any, type_name};
 use std::fmt;
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use serde::de::DeserializeOwned;
@@ -41,16 +42,34 @@ enum Form {
 
 /// A shared value. It is encoded only if it leaves the process, and decoded only when it is used.
 #[derive(Clone)]
-pub struct Packet(Arc<Form>);
+pub struct Packet(Arc<(Form, OnceLock<EncodePart>)>);
+
+/// Encodes some of the elements of a value that has such.
+pub(crate) type EncodePart = fn(&Packet, Range<usize>) -> Result<Vec<u8>>;
+
+/// Knows a packet again, without keeping it alive.
+#[cfg(feature = "cluster")]
+pub(crate) struct PacketId(std::sync::Weak<(Form, OnceLock<EncodePart>)>);
+
+#[cfg(feature = "cluster")]
+impl PacketId {
+    pub(crate) fn of(packet: &Packet) -> Self {
+        Self(Arc::downgrade(&packet.0))
+    }
+
+    pub(crate) fn is(&self, packet: &Packet) -> bool {
+        self.0.as_ptr() == Arc::as_ptr(&packet.0)
+    }
+}
 
 impl Packet {
     pub(crate) fn new<T: Serialize + DeserializeOwned + Send + Sync + 'static>(value: T) -> Self {
-        Self(Arc::new(Form::Typed(Box::new(value), OnceLock::new())))
+        Self(Arc::new((Form::Typed(Box::new(value), OnceLock::new()), OnceLock::new())))
     }
 
     /// The value, if it is a `T`.
     pub fn get<T: Serialize + DeserializeOwned + Send + Sync + 'static>(&self) -> Result<&T> {
-        let value: &dyn Typed = match &*self.0 {
+        let value: &dyn Typed = match &self.0.0 {
             Form::Typed(value, _) => &**value,
             Form::Encoded(bytes, decoded) => match decoded.get() {
                 Some(value) => &**value,
@@ -71,7 +90,7 @@ impl Packet {
         &self,
     ) -> Result<Option<T>> {
         let wanted = type_name::<T>();
-        match (self.get::<Vec<T>>(), &*self.0) {
+        match (self.get::<Vec<T>>(), &self.0.0) {
             (Ok(all), _) => Ok(all.first().cloned()),
             (Err(_), Form::Typed(value, _)) => {
                 fail!(Encoding, "it is a `{}`, not a `{wanted}`", value.names().1)
@@ -82,7 +101,7 @@ impl Packet {
 
     /// Fails if a value that was made here would not come back from its encoded form.
     pub(crate) fn check_round_trip(&self) -> Result<()> {
-        match &*self.0 {
+        match &self.0.0 {
             Form::Typed(value, _) => (**value).check(self),
             Form::Encoded(..) => Ok(()),
         }
@@ -93,14 +112,14 @@ impl Packet {
         &self,
         leeway: Leeway<'_>,
     ) -> Result<()> {
-        match &*self.0 {
+        match &self.0.0 {
             Form::Typed(..) => Ok(()),
             Form::Encoded(bytes, _) => fit::check(self.get::<T>()?, bytes, leeway),
         }
     }
 
     pub(crate) fn bytes(&self) -> Result<&[u8]> {
-        match &*self.0 {
+        match &self.0.0 {
             Form::Typed(value, encoded) => match encoded.get() {
                 Some(bytes) => Ok(bytes),
                 None => (**value).encode().map(|bytes| &encoded.get_or_init(|| bytes)[..]),
@@ -109,8 +128,13 @@ impl Packet {
         }
     }
 
+    /// How to encode a part of it, once someone who knows its type has said so.
+    pub(crate) fn encode_part(&self) -> &OnceLock<EncodePart> {
+        &self.0.1
+    }
+
     pub(crate) fn encoded(bytes: Vec<u8>) -> Self {
-        Self(Arc::new(Form::Encoded(bytes.into(), OnceLock::new())))
+        Self(Arc::new((Form::Encoded(bytes.into(), OnceLock::new()), OnceLock::new())))
     }
 }
 

@@ -19,10 +19,6 @@ pub(crate) fn measure<T: Serialize + ?Sized>(value: &T) -> Result<usize, Error> 
     Walk::<false>::new(DEEPEST).size_of(value)
 }
 
-pub(super) fn measure_wrapped<T: Serialize + ?Sized>(value: &T) -> Result<usize, Error> {
-    Walk::<false>::new(DEEPEST_WRAPPED).size_of(value)
-}
-
 /// Roughly the bytes that `value` holds. A fault in it is left for encoding to report.
 #[inline]
 pub(crate) fn weigh<T: Serialize + ?Sized>(value: &T) -> usize {
@@ -68,7 +64,7 @@ fn finish(hash: u64) -> u64 {
 }
 
 #[derive(Debug)]
-enum Stop {
+pub(super) enum Stop {
     TooDeep,
     Refused(Box<str>),
 }

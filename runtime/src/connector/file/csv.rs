@@ -7,6 +7,7 @@ use std::path::PathBuf;
 
 use csv::{ByteRecord, DeserializeErrorKind, StringRecord};
 
+use super::aside::Aside;
 use super::header::{Repeat, field_names, plain, repeats, respell};
 use super::lines::{FilePosition, Line, Lines, Text, line_break, too_long};
 use crate::base::data::{Data, Part, without_zero_fraction};
@@ -150,15 +151,20 @@ pub struct CsvReader {
     columns: StringRecord,
     /// The header as it stands in the file.
     header: StringRecord,
+    nulls: Vec<String>,
 }
 
 /// Reads up to and including the header: the line that names most of `fields`.
-async fn find_header(text: &Text, fields: &[&'static str]) -> Result<CsvReader, Failure> {
-    let mut lines = text.open(FilePosition::default()).await?;
+fn find_header(
+    text: &Text,
+    fields: &[&'static str],
+    nulls: Vec<String>,
+) -> Result<CsvReader, Failure> {
+    let mut lines = text.seek(FilePosition::default())?;
     let mut splitters = DELIMITERS.map(Splitter::new);
     let mut best: Option<(usize, FilePosition, u8, StringRecord, StringRecord)> = None;
-    while lines.position.lines < HEADER_LINES {
-        let line = match lines.next(line_break).await? {
+    while lines.position().lines < HEADER_LINES {
+        let line = match lines.next(line_break)? {
             Line::Text(_, line) if line.trim_ascii().is_empty() => continue,
             Line::Text(_, line) => line.to_vec(),
             Line::TooLong(number) => {
@@ -174,7 +180,7 @@ async fn find_header(text: &Text, fields: &[&'static str]) -> Result<CsvReader, 
             // A type without named fields, such as a map, takes the first line as it splits best.
             let score = if fields.is_empty() { columns.len() } else { named };
             if score > best.as_ref().map_or(0, |best| best.0) {
-                best = Some((score, lines.position, splitter.delimiter, columns, header));
+                best = Some((score, lines.position(), splitter.delimiter, columns, header));
             }
         }
         if best.as_ref().is_some_and(|best| best.0 >= fields.len()) {
@@ -195,7 +201,8 @@ async fn find_header(text: &Text, fields: &[&'static str]) -> Result<CsvReader, 
         return Err(Failure::fatal(message).context(lines.place(position.lines)));
     }
     Ok(CsvReader {
-        lines: text.open(position).await?,
+        lines: text.seek(position)?,
+        nulls,
         splitter: Splitter::new(delimiter),
         columns,
         header,
@@ -204,7 +211,7 @@ async fn find_header(text: &Text, fields: &[&'static str]) -> Result<CsvReader, 
 
 impl CsvReader {
     /// The record in a row, or nothing if the row is blank.
-    fn decode<T: Data>(&self, row: &StringRecord, nulls: &[String]) -> Result<Option<T>, String> {
+    fn decode<T: Data>(&self, row: &StringRecord) -> Result<Option<T>, String> {
         if row.iter().all(str::is_empty) {
             return Ok(None);
         }
@@ -215,7 +222,7 @@ impl CsvReader {
         if found < expected || used(row) > self.columns.len() {
             return Err(format!("the row has {found} fields, but the header has {expected}"));
         }
-        let is_null = |value: &str| nulls.iter().any(|null| null == value);
+        let is_null = |value: &str| self.nulls.iter().any(|null| null == value);
         let mut row = Cow::Borrowed(row);
         if found < self.columns.len() || row.iter().any(is_null) {
             let values = row.iter().map(|value| if is_null(value) { "" } else { value });
@@ -234,15 +241,15 @@ impl CsvReader {
     }
 
     /// As [`Self::decode`], for a row that may be the header of a file that was joined to this one.
-    fn take<T: Data>(&self, row: &StringRecord, nulls: &[String]) -> Result<Option<T>, String> {
+    fn take<T: Data>(&self, row: &StringRecord) -> Result<Option<T>, String> {
         let is_lone = || self.columns.iter().filter(|column| !column.is_empty()).count() == 1;
         match repeats(row, &self.header) {
-            None => self.decode(row, nulls).or_else(|cause| {
+            None => self.decode(row).or_else(|cause| {
                 let is_header = row.iter().map(plain).eq(self.header.iter().map(plain));
                 if is_header { Ok(None) } else { Err(cause) }
             }),
             Some(_) if !is_lone() => Ok(None),
-            Some(_) => match self.decode(row, nulls) {
+            Some(_) => match self.decode(row) {
                 Ok(_) if *row == self.header => {
                     Err("it may be a value, or the header again; remove it, or rename the column"
                         .to_owned())
@@ -284,58 +291,61 @@ fn mend(row: &StringRecord, error: &csv::Error) -> Option<StringRecord> {
 impl<T: Data> Source for CsvSource<T> {
     type Record = T;
     type Position = FilePosition;
-    type Reader = CsvReader;
+    type Reader = Aside<CsvReader>;
 
-    async fn open(&self, position: FilePosition, _: Part) -> Result<CsvReader, Failure> {
-        // The saved position goes first, as it is the one that has to be checked.
-        let resumed = self.text.open(position).await?;
-        let reader = find_header(&self.text, field_names::<T>()).await?;
-        Ok(if position.offset > 0 { CsvReader { lines: resumed, ..reader } } else { reader })
+    async fn open(&self, position: FilePosition, _: Part) -> Result<Aside<CsvReader>, Failure> {
+        let (fields, nulls) = (field_names::<T>(), self.nulls.clone());
+        let open = move |text: &Text| {
+            // The saved position goes first, as it is the one that has to be checked.
+            let resumed = text.seek(position)?;
+            let reader = find_header(text, fields, nulls)?;
+            Ok(if position.offset > 0 { CsvReader { lines: resumed, ..reader } } else { reader })
+        };
+        self.text.open(open).await
     }
 
     async fn read(
         &self,
-        reader: &mut CsvReader,
+        reader: &mut Aside<CsvReader>,
         batch: &mut Batch<T>,
     ) -> Result<FilePosition, Failure> {
-        let delimiter = reader.splitter.delimiter;
-        // Blank rows fill no batch, so their number has a bound of its own.
-        for _ in 0..4096 {
-            let (number, row) = match reader.lines.next(|it| row_end(it, delimiter).ok()?).await? {
-                Line::End => {
-                    batch.end();
-                    break;
-                }
-                Line::TooLong(number) => (number, Err((String::new(), too_long()))),
-                Line::Text(_, row) if row.trim_ascii().is_empty() => continue,
-                Line::Text(number, row) => {
-                    let split = reader.splitter.split(row);
-                    (
-                        number,
-                        split.map_err(|cause| (String::from_utf8_lossy(row).into_owned(), cause)),
-                    )
-                }
-            };
-            if row
-                .as_ref()
-                .is_ok_and(|row| repeats(row, &reader.header) == Some(Repeat::InAnotherOrder))
-            {
-                let message = "the header comes again, with its columns in another order; read the two parts as two files";
-                return Err(Failure::fatal(message).context(reader.lines.place(number)));
-            }
-            let joined = |row: &StringRecord| {
-                row.iter().collect::<Vec<_>>().join(&char::from(delimiter).to_string())
-            };
-            match row.and_then(|row| {
-                reader.take(&row, &self.nulls).map_err(|cause| (joined(&row), cause))
-            }) {
-                Ok(record) => record.into_iter().for_each(|record| batch.push(record)),
-                Err((text, cause)) => batch.reject(reader.lines.place(number), &text, cause),
-            }
-            if batch.is_full() {
+        reader.read(batch, read).await
+    }
+}
+
+fn read<T: Data>(reader: &mut CsvReader, batch: &mut Batch<T>) -> Result<FilePosition, Failure> {
+    let delimiter = reader.splitter.delimiter;
+    // Blank rows fill no batch, so their number has a bound of its own.
+    for _ in 0..4096 {
+        let (number, row) = match reader.lines.next(|it| row_end(it, delimiter).ok()?)? {
+            Line::End => {
+                batch.end();
                 break;
             }
+            Line::TooLong(number) => (number, Err((String::new(), too_long()))),
+            Line::Text(_, row) if row.trim_ascii().is_empty() => continue,
+            Line::Text(number, row) => {
+                let split = reader.splitter.split(row);
+                (number, split.map_err(|cause| (String::from_utf8_lossy(row).into_owned(), cause)))
+            }
+        };
+        if row
+            .as_ref()
+            .is_ok_and(|row| repeats(row, &reader.header) == Some(Repeat::InAnotherOrder))
+        {
+            let message = "the header comes again, with its columns in another order; read the two parts as two files";
+            return Err(Failure::fatal(message).context(reader.lines.place(number)));
         }
-        Ok(reader.lines.reached(batch))
+        let joined = |row: &StringRecord| {
+            row.iter().collect::<Vec<_>>().join(&char::from(delimiter).to_string())
+        };
+        match row.and_then(|row| reader.take(&row).map_err(|cause| (joined(&row), cause))) {
+            Ok(record) => record.into_iter().for_each(|record| batch.push(record)),
+            Err((text, cause)) => batch.reject(reader.lines.place(number), &text, cause),
+        }
+        if batch.is_full() {
+            break;
+        }
     }
+    Ok(reader.lines.reached(batch))
 }

@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 use std::path::PathBuf;
 
+use super::aside::Aside;
 use super::lines::{FilePosition, Line, Lines, Text, line_break, too_long};
 use crate::base::data::{Data, Part};
 use crate::base::failure::Failure;
@@ -38,33 +39,41 @@ impl<T: Data> JsonLinesSource<T> {
 impl<T: Data> Source for JsonLinesSource<T> {
     type Record = T;
     type Position = FilePosition;
-    type Reader = Lines;
+    type Reader = Aside<Lines>;
 
-    async fn open(&self, position: FilePosition, _: Part) -> Result<Lines, Failure> {
-        self.text.open(position).await
+    async fn open(&self, position: FilePosition, _: Part) -> Result<Aside<Lines>, Failure> {
+        self.text.open(move |text| text.seek(position)).await
     }
 
-    async fn read(&self, lines: &mut Lines, batch: &mut Batch<T>) -> Result<FilePosition, Failure> {
-        // Blank lines fill no batch, so their number has a bound of its own.
-        for _ in 0..4096 {
-            let (number, text, cause) = match lines.next(line_break).await? {
-                Line::End => {
-                    batch.end();
-                    break;
+    async fn read(
+        &self,
+        lines: &mut Aside<Lines>,
+        batch: &mut Batch<T>,
+    ) -> Result<FilePosition, Failure> {
+        lines.read(batch, read).await
+    }
+}
+
+fn read<T: Data>(lines: &mut Lines, batch: &mut Batch<T>) -> Result<FilePosition, Failure> {
+    // Blank lines fill no batch, so their number has a bound of its own.
+    for _ in 0..4096 {
+        let (number, text, cause) = match lines.next(line_break)? {
+            Line::End => {
+                batch.end();
+                break;
+            }
+            Line::TooLong(number) => (number, String::new(), too_long()),
+            Line::Text(_, line) if line.trim_ascii().is_empty() => continue,
+            Line::Text(number, line) => match json::decode(line) {
+                Ok(record) => {
+                    batch.push(record);
+                    if batch.is_full() { break } else { continue }
                 }
-                Line::TooLong(number) => (number, String::new(), too_long()),
-                Line::Text(_, line) if line.trim_ascii().is_empty() => continue,
-                Line::Text(number, line) => match json::decode(line) {
-                    Ok(record) => {
-                        batch.push(record);
-                        if batch.is_full() { break } else { continue }
-                    }
-                    Err(cause) => (number, String::from_utf8_lossy(line).into_owned(), cause),
-                },
-            };
-            batch.reject(lines.place(number), &text, cause);
-            break;
-        }
-        Ok(lines.reached(batch))
+                Err(cause) => (number, String::from_utf8_lossy(line).into_owned(), cause),
+            },
+        };
+        batch.reject(lines.place(number), &text, cause);
+        break;
     }
+    Ok(lines.reached(batch))
 }

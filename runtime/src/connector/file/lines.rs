@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use super::aside::Aside;
 use super::compression::Compression;
 use super::folder::{Bytes, Disk, Folder, Stamp};
 use super::{blocking, io_failure};
@@ -66,12 +67,16 @@ impl Text {
         Self { name: name.into(), origin: Origin::Embedded(bytes), checked: Arc::default() }
     }
 
-    pub(super) async fn open(&self, position: FilePosition) -> Result<Lines, Failure> {
+    /// Makes a reader of it, off the worker's thread.
+    pub(super) async fn open<R: Send + 'static>(
+        &self,
+        open: impl FnOnce(&Self) -> Result<R, Failure> + Send + 'static,
+    ) -> Result<Aside<R>, Failure> {
         let text = Self { checked: self.checked.clone(), ..self.clone() };
-        blocking(move || text.seek(position)).await
+        blocking(move || open(&text)).await.map(Aside::new)
     }
 
-    fn seek(&self, position: FilePosition) -> Result<Lines, Failure> {
+    pub(super) fn seek(&self, position: FilePosition) -> Result<Lines, Failure> {
         let failure = io_failure(Path::new(&*self.name));
         let (mut raw, length, stamp, compression): (Box<dyn Bytes>, _, _, _) = match &self.origin {
             Origin::File(folder, file) => {
@@ -105,14 +110,14 @@ impl Text {
             }
         }
         *self.checked.lock() = stamp;
-        let (name, bytes) = (self.name.clone(), Some(bytes));
         Ok(Lines {
-            name,
+            name: self.name.clone(),
             bytes,
             taken,
             length,
             buffer: Vec::new(),
             start: 0,
+            summed: 0,
             at_end: false,
             position,
         })
@@ -140,18 +145,20 @@ impl io::Write for Checksum {
     }
 }
 
-/// An open text.
+/// An open text. Its calls block.
 pub struct Lines {
     name: Arc<str>,
-    bytes: Option<Box<dyn Read + Send>>,
+    bytes: Box<dyn Read + Send>,
     /// How many bytes of the file have been taken, and how many it has.
     taken: Arc<AtomicU64>,
     length: u64,
     buffer: Vec<u8>,
     /// Where in the buffer `position` is.
     start: usize,
+    /// How far in the buffer the position's checksum has come. Line by line it would be slow.
+    summed: usize,
     at_end: bool,
-    pub(super) position: FilePosition,
+    position: FilePosition,
 }
 
 /// What is next in a text.
@@ -173,22 +180,30 @@ impl Lines {
         format!("{}:{line}", self.name)
     }
 
-    /// Where it stands, which `batch` is told as its progress.
-    pub(super) fn reached<T: Data>(&self, batch: &mut Batch<T>) -> FilePosition {
+    /// Where it stands.
+    pub(super) fn position(&mut self) -> FilePosition {
+        let mut checksum = crc32fast::Hasher::new_with_initial(self.position.checksum);
+        checksum.update(&self.buffer[self.summed..self.start]);
+        (self.position.checksum, self.summed) = (checksum.finalize(), self.start);
+        self.position
+    }
+
+    /// The same, which `batch` is told as its progress.
+    pub(super) fn reached<T: Data>(&mut self, batch: &mut Batch<T>) -> FilePosition {
         let decoded = self.position.offset + (self.buffer.len() - self.start) as u64;
         let used = self.position.offset as f64 / decoded.max(1) as f64;
         batch.report_progress((self.taken.load(Relaxed) as f64 * used) as u64, self.length);
-        self.position
+        self.position()
     }
 
     /// The next line. `find_end` gives the offset of the line break that ends it, in the bytes
     /// that it is shown, which run from the line's start.
-    pub(super) async fn next(
+    pub(super) fn next(
         &mut self,
         find_end: impl Fn(&[u8]) -> Option<usize>,
     ) -> Result<Line<'_>, Failure> {
         if self.position.offset == 0 {
-            self.skip_byte_order_mark().await?;
+            self.skip_byte_order_mark()?;
         }
         let number = self.position.lines + 1;
         loop {
@@ -207,17 +222,17 @@ impl Lines {
                     return Ok(Line::Text(number, line.strip_prefix(BOM).unwrap_or(line)));
                 }
                 _ if rest.len() > LARGEST_RECORD_BYTES => {
-                    self.pass_long_line().await?;
+                    self.pass_long_line()?;
                     return Ok(Line::TooLong(number));
                 }
-                _ => self.fill().await?,
+                _ => self.fill()?,
             }
         }
     }
 
-    async fn skip_byte_order_mark(&mut self) -> Result<(), Failure> {
+    fn skip_byte_order_mark(&mut self) -> Result<(), Failure> {
         if self.buffer.is_empty() {
-            self.fill().await?;
+            self.fill()?;
         }
         let head = &self.buffer[..self.buffer.len().min(4)];
         if head.starts_with(b"\xff\xfe") || head.starts_with(b"\xfe\xff") || head.contains(&0) {
@@ -240,7 +255,7 @@ impl Lines {
         self.pass((length + ending).min(rest.len()));
     }
 
-    async fn pass_long_line(&mut self) -> Result<(), Failure> {
+    fn pass_long_line(&mut self) -> Result<(), Failure> {
         loop {
             let rest = &self.buffer[self.start..];
             let end = line_break(rest).unwrap_or(rest.len());
@@ -250,32 +265,23 @@ impl Lines {
                 return Ok(());
             }
             self.pass(end);
-            self.fill().await?;
+            self.fill()?;
         }
     }
 
     fn pass(&mut self, length: usize) {
-        let mut checksum = crc32fast::Hasher::new_with_initial(self.position.checksum);
-        checksum.update(&self.buffer[self.start..self.start + length]);
-        self.position.checksum = checksum.finalize();
         self.position.offset += length as u64;
         self.start += length;
     }
 
-    async fn fill(&mut self) -> Result<(), Failure> {
-        let Some(mut bytes) = self.bytes.take() else {
-            return Err(Failure::transient("an earlier read failed").context(&self.name));
-        };
-        let (mut buffer, name) = (std::mem::take(&mut self.buffer), self.name.clone());
-        buffer.drain(..std::mem::take(&mut self.start));
+    fn fill(&mut self) -> Result<(), Failure> {
+        self.position();
+        self.buffer.drain(..self.start);
+        (self.start, self.summed) = (0, 0);
         // Growing by doubling keeps the search for a long line's end linear.
-        let wanted = BLOCK_BYTES.max(buffer.len() as u64);
-        let filled = blocking(move || {
-            let read = (&mut bytes).take(wanted).read_to_end(&mut buffer);
-            Ok((read.map_err(io_failure(Path::new(&*name)))?, bytes, buffer))
-        });
-        let (read, bytes, buffer) = filled.await?;
-        (self.at_end, self.bytes, self.buffer) = ((read as u64) < wanted, Some(bytes), buffer);
+        let wanted = BLOCK_BYTES.max(self.buffer.len() as u64);
+        let read = (&mut self.bytes).take(wanted).read_to_end(&mut self.buffer);
+        self.at_end = (read.map_err(io_failure(Path::new(&*self.name)))? as u64) < wanted;
         Ok(())
     }
 }

@@ -1,5 +1,6 @@
 //! Files as sources and sinks.
 
+mod aside;
 mod compression;
 mod csv;
 mod family;

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::aside::Aside;
 use super::csv::{CsvReader, CsvSource};
 use super::json_lines::JsonLinesSource;
 use super::lines::{Checked, FilePosition, Lines, Text};
@@ -62,8 +63,8 @@ pub struct FilesPosition {
 }
 
 enum OpenFile<T> {
-    JsonLines(JsonLinesSource<T>, Lines),
-    Csv(CsvSource<T>, Box<CsvReader>),
+    JsonLines(JsonLinesSource<T>, Aside<Lines>),
+    Csv(CsvSource<T>, Box<Aside<CsvReader>>),
     #[cfg(feature = "parquet")]
     Parquet(ParquetReader<T>),
 }

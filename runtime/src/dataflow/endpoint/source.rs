@@ -7,6 +7,7 @@ use crate::base::data::{Data, Part};
 use crate::base::error::excerpt;
 use crate::base::event::DeadLetter;
 use crate::base::failure::Failure;
+use crate::base::recycling::Recycler;
 use crate::base::time::Timestamp;
 use crate::dataflow::flow::Columns;
 
@@ -101,6 +102,7 @@ pub trait Source: Send + Sync + 'static {
 /// The records of one [`Source::read`].
 pub struct Batch<T> {
     pub(crate) columns: Columns<T>,
+    pub(super) recycler: Recycler<T>,
     /// The weight of the records, and of what was rejected.
     bytes: usize,
     pub(crate) rejected: Vec<DeadLetter>,
@@ -120,6 +122,7 @@ impl<T: Data> Batch<T> {
     pub fn new(most_bytes: usize) -> Self {
         Self {
             columns: Columns::default(),
+            recycler: Recycler::default(),
             bytes: 0,
             rejected: Vec::new(),
             watermark: None,
@@ -142,6 +145,7 @@ impl<T: Data> Batch<T> {
     /// Adds a record with its event time. See [`Source::has_event_time`].
     #[inline]
     pub fn push_at(&mut self, record: T, time: Timestamp) {
+        self.recycler.free_one();
         self.bytes += self.columns.push(record, time);
     }
 

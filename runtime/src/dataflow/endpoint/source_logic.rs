@@ -13,6 +13,7 @@ use super::{Batch, Source};
 use crate::base::data::Part;
 use crate::base::error::{Result, fail};
 use crate::base::event::DeadLetter;
+use crate::base::recycling::Recycler;
 use crate::base::time::Timestamp;
 use crate::dataflow::flow::{Chunk, Columns, Element, Mark, Next, Outlet};
 use crate::dataflow::logic::{
@@ -48,6 +49,8 @@ pub(crate) struct SourceLogic<S: Source> {
     /// One batch is read ahead.
     read: Option<Read<S>>,
     last_count: usize,
+    /// Lent to the batch that is being read.
+    recycler: Recycler<S::Record>,
     quiet_since: Option<Time>,
     /// Positions that the source has not been told are durable, with the entry and last cut of each.
     undurable: VecDeque<(EntryIndex, CheckpointId, S::Position)>,
@@ -72,6 +75,7 @@ impl<S: Source> SourceLogic<S> {
             returned: None,
             read: None,
             last_count: 0,
+            recycler: Recycler::default(),
             quiet_since: None,
             undurable: VecDeque::new(),
             wants_checkpoint: false,
@@ -120,7 +124,8 @@ impl<S: Source> SourceLogic<S> {
         io.counters.records_in += self.last_count as u64;
         let named = |letter| DeadLetter { operator: self.name.clone(), ..letter };
         io.rejected.extend(batch.rejected.into_iter().map(named));
-        push(Chunk::new(batch.columns), io);
+        self.recycler = batch.recycler;
+        push(Chunk::new(batch.columns.made_by(&self.recycler)), io);
         let idle = batch.idle && !std::mem::replace(&mut place.idle, true);
         let watermark = batch.watermark.filter(|&time| time > Timestamp::MIN).map(Mark::watermark);
         let marks = [watermark, idle.then_some(Mark::Idle), batch.ended.then_some(Mark::End)];
@@ -168,6 +173,7 @@ impl<S: Source> SourceLogic<S> {
         } else if let Some(mut reader) = self.connection.lend_to_wait() {
             let mut batch = Batch::new(self.batch_bytes);
             batch.columns = Columns::with_capacity(self.last_count);
+            std::mem::swap(&mut batch.recycler, &mut self.recycler);
             io.requests.call::<Returned<S>>(async move {
                 let position = source.read(&mut reader, &mut batch).await?;
                 Ok((reader, Some((batch, position))))

@@ -1,16 +1,19 @@
 //! Elements as channels hold them.
 
-use serde::{Deserialize, Serialize};
+use std::ops::Range;
+
+use serde::ser::{Error, SerializeStruct};
+use serde::{Deserialize, Serialize, Serializer};
 use standfast_replication::{Run, Weigh};
 
 use super::columns::{Columns, Stretch};
 use super::{Element, Mark};
 use crate::base::codec::{self, Leeway, Packet};
 use crate::base::data::Data;
-use crate::base::error::Result;
+use crate::base::error::{Result, fail};
 
 /// A stretch of a shared batch of elements.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 pub struct Chunk {
     batch: Packet,
     from: u64,
@@ -20,6 +23,9 @@ pub struct Chunk {
     /// How many records the whole batch has, if it was made here.
     #[serde(skip)]
     records: u64,
+    /// Whether it was cut from a longer one here.
+    #[serde(skip)]
+    is_part: bool,
     /// For the simulator, which does not know the records' type.
     #[serde(skip)]
     audit: Option<Audit>,
@@ -34,14 +40,10 @@ impl Chunk {
             elements.map(|element| codec::check_survives(&element.cloned())).collect()
         };
         columns.shrink();
-        Self {
-            from: 0,
-            to: columns.len() as u64,
-            bytes: size_of_val(&columns) + columns.bytes(),
-            records: columns.records().len() as u64,
-            batch: Packet::new(columns),
-            audit: Some(audit),
-        }
+        let (to, records) = (columns.len() as u64, columns.records().len() as u64);
+        let (bytes, batch) = (size_of_val(&columns) + columns.bytes(), Packet::new(columns));
+        batch.encode_part().get_or_init(|| encode_part::<T>);
+        Self { batch, from: 0, to, bytes, records, is_part: false, audit: Some(audit) }
     }
 
     pub(crate) fn of<T: Data>(elements: impl IntoIterator<Item = Element<T>>) -> Self {
@@ -67,12 +69,21 @@ impl Chunk {
     }
 
     pub(crate) fn stretch<T: Data>(&self) -> Result<Stretch<'_, T>> {
-        let batch = self.batch.get::<Columns<T>>();
-        let batch = batch.map_err(|error| error.within("a stored record does not fit its type"))?;
-        match batch.stretch(self.from as usize, self.to as usize) {
-            Some(stretch) => Ok(stretch),
-            None => crate::base::error::fail!(Corrupt, "a batch is shorter than its header says"),
-        }
+        let stretch = stretch(&self.batch, self.from as usize..self.to as usize)?;
+        self.batch.encode_part().get_or_init(|| encode_part::<T>);
+        Ok(stretch)
+    }
+
+    /// Its batch, if that is written whole with it.
+    #[cfg(feature = "cluster")]
+    pub(crate) fn whole_batch(&self) -> Option<&Packet> {
+        (!self.is_part).then_some(&self.batch)
+    }
+
+    /// Gives it another copy of its batch, or a stand-in.
+    #[cfg(feature = "cluster")]
+    pub(crate) fn set_batch(&mut self, batch: Packet) {
+        self.batch = batch;
     }
 
     /// A copy with only the records that `keep` keeps, and with marks as `mark` rewrites them.
@@ -109,6 +120,38 @@ impl Chunk {
     }
 }
 
+fn stretch<T: Data>(batch: &Packet, part: Range<usize>) -> Result<Stretch<'_, T>> {
+    let batch = batch.get::<Columns<T>>();
+    let batch = batch.map_err(|error| error.within("a stored record does not fit its type"))?;
+    match batch.stretch(part.start, part.end) {
+        Some(stretch) => Ok(stretch),
+        None => fail!(Corrupt, "a batch is shorter than its header says"),
+    }
+}
+
+fn encode_part<T: Data>(batch: &Packet, part: Range<usize>) -> Result<Vec<u8>> {
+    codec::encode(&stretch::<T>(batch, part)?)
+}
+
+/// A part is written as a batch of its own, so that a batch that leaves in many parts leaves once.
+impl Serialize for Chunk {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let (batch, from, to) = match self.batch.encode_part().get().filter(|_| self.is_part) {
+            Some(encode) => {
+                let part = encode(&self.batch, self.from as usize..self.to as usize);
+                (&Packet::encoded(part.map_err(S::Error::custom)?), 0, self.count())
+            }
+            None => (&self.batch, self.from, self.to),
+        };
+        let mut fields = serializer.serialize_struct("Chunk", 4)?;
+        fields.serialize_field("batch", batch)?;
+        fields.serialize_field("from", &from)?;
+        fields.serialize_field("to", &to)?;
+        fields.serialize_field("bytes", &self.bytes)?;
+        fields.end()
+    }
+}
+
 impl Weigh for Chunk {
     fn bytes(&self) -> usize {
         self.bytes
@@ -121,6 +164,30 @@ impl Run for Chunk {
     }
 
     fn slice(&self, from: u64, to: u64) -> Self {
-        Self { from: self.from + from, to: self.from + to, ..self.clone() }
+        let is_part = self.is_part || to - from < self.count();
+        Self { from: self.from + from, to: self.from + to, is_part, ..self.clone() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::time::Timestamp;
+
+    fn sent(chunk: &Chunk) -> (Chunk, usize) {
+        let bytes = codec::encode(chunk).unwrap();
+        (codec::decode(&bytes).unwrap(), bytes.len())
+    }
+
+    #[test]
+    fn a_part_takes_only_its_own_bytes_wherever_its_type_is_known() {
+        let made = Chunk::of((1000..2000u32).map(|it| Element::Record(it, Timestamp::MIN)));
+        let (received, whole_bytes) = sent(&made);
+        for (chunk, is_known) in [(&made, true), (&received, false), (&received, true)] {
+            let (part, bytes) = sent(&chunk.slice(100, 200).slice(10, 13));
+            assert_eq!(part.stretch::<u32>().unwrap().records, [1110, 1111, 1112]);
+            assert_eq!(bytes < whole_bytes / 20, is_known);
+            assert_eq!(chunk.stretch::<u32>().unwrap().records.len(), 1000);
+        }
     }
 }

@@ -7,10 +7,11 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::{Element, Mark};
 use crate::base::codec;
+use crate::base::recycling::{Recycler, Returnable};
 use crate::base::time::Timestamp;
 
 pub(crate) struct Columns<T> {
-    records: Vec<T>,
+    records: Returnable<T>,
     /// Records past its end have no time.
     times: Vec<Timestamp>,
     /// Each with the number of elements before it.
@@ -29,7 +30,7 @@ pub(super) struct Extent {
 
 impl<T> Default for Columns<T> {
     fn default() -> Self {
-        Self { records: Vec::new(), times: Vec::new(), marks: Vec::new(), bytes: 0 }
+        Self { records: Vec::new().into(), times: Vec::new(), marks: Vec::new(), bytes: 0 }
     }
 }
 
@@ -43,7 +44,7 @@ impl<T: Serialize> Columns<T> {
             bytes += self.push_time(time);
         }
         // Another core has most likely read this memory last.
-        prefetch_index(&self.records, self.records.len() + 1024 / size_of::<T>().max(8));
+        prefetch_index(&self.records[..], self.records.len() + 1024 / size_of::<T>().max(8));
         // Made where it is to lie: `push` would copy it through the stack.
         self.records.extend(std::iter::once_with(|| record));
         self.bytes += bytes;
@@ -69,7 +70,13 @@ impl<T: Serialize> Columns<T> {
 impl<T> Columns<T> {
     /// An empty batch with room for `records`.
     pub(crate) fn with_capacity(records: usize) -> Self {
-        Self { records: Vec::with_capacity(records), ..Self::default() }
+        Self { records: Vec::with_capacity(records).into(), ..Self::default() }
+    }
+
+    /// Has its records go back to `maker`.
+    pub(crate) fn made_by(mut self, maker: &Recycler<T>) -> Self {
+        maker.claim(&mut self.records, self.bytes);
+        self
     }
 
     pub(super) fn records_mut(&mut self) -> impl Iterator<Item = &mut T> {
@@ -189,11 +196,19 @@ struct Encoded<R> {
 
 impl<T: Serialize> Serialize for Columns<T> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.whole().serialize(serializer)
+    }
+}
+
+/// It is read back as a batch of its own.
+impl<T: Serialize> Serialize for Stretch<'_, T> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let (timed, mut last) = (if self.times.is_empty() { 0 } else { self.records.len() }, 0);
         let step = |time: i64| time.wrapping_sub(std::mem::replace(&mut last, time));
-        let times = (0..timed).map(|index| self.whole().time(index).as_millis()).map(step);
-        let marks = self.marks.iter().enumerate().map(|(marks, &(at, mark))| (at - marks, mark));
-        Encoded { records: &self.records, times: times.collect(), marks: marks.collect() }
+        let times = (0..timed).map(|index| self.time(index).as_millis()).map(step);
+        let marks =
+            self.marks.iter().zip(self.from..).map(|(&(at, mark), other)| (at - other, mark));
+        Encoded { records: self.records, times: times.collect(), marks: marks.collect() }
             .serialize(serializer)
     }
 }
@@ -212,7 +227,12 @@ impl<'de, T: DeserializeOwned> Deserialize<'de> for Columns<T> {
             Some(Timestamp::from_millis(*last))
         });
         let marks = marks.into_iter().enumerate().map(|(marks, (at, mark))| (at + marks, mark));
-        Ok(Self { records, times: times.collect(), marks: marks.collect(), bytes: 0 })
+        Ok(Self {
+            records: records.into(),
+            times: times.collect(),
+            marks: marks.collect(),
+            bytes: 0,
+        })
     }
 }
 
@@ -242,6 +262,9 @@ mod tests {
             let to = random.usize(from..=count);
             for columns in [columns, restored] {
                 let stretch = columns.stretch(from, to).unwrap();
+                let alone: Columns<u8> = decode(&encode(&stretch).unwrap()).unwrap();
+                let alone: Vec<_> = alone.whole().elements().collect();
+                assert_eq!(digest(&alone), digest(&elements[from..to]), "seed {seed}");
                 let leading = elements[from..to].iter().map_while(Element::record);
                 assert!(leading.eq(stretch.front().0), "seed {seed}");
                 let stretch: Vec<_> = stretch.elements().collect();

@@ -6,6 +6,7 @@ use super::columns::Extent;
 use super::route::Route;
 use super::{Chunk, Columns, Element, Emit, Flow, Outlet, StepCommand, load_step, save_step};
 use crate::base::data::Data;
+use crate::base::recycling::Recycler;
 use crate::base::time::Timestamp;
 
 struct OpenChunk<T> {
@@ -14,10 +15,10 @@ struct OpenChunk<T> {
 }
 
 impl<T: Data> OpenChunk<T> {
-    fn take(&mut self) -> Chunk {
+    fn take(&mut self, maker: &Recycler<T>) -> Chunk {
         // The next batch is likely to be as long.
         let next = Columns::with_capacity(self.columns.records().len());
-        Chunk::new(std::mem::replace(&mut self.columns, next))
+        Chunk::new(std::mem::replace(&mut self.columns, next).made_by(maker))
     }
 }
 
@@ -28,6 +29,7 @@ pub(crate) struct Edge<T, R> {
     turn: usize,
     remembered_turn: usize,
     route: R,
+    recycler: Recycler<T>,
 }
 
 impl<T, R: Default> Edge<T, R> {
@@ -39,6 +41,7 @@ impl<T, R: Default> Edge<T, R> {
             turn: 0,
             remembered_turn: 0,
             route: R::default(),
+            recycler: Recycler::default(),
         }
     }
 
@@ -71,6 +74,7 @@ impl<T: Data, R: Route<T>> Edge<T, R> {
 impl<T: Data, R: Route<T>> Emit<T> for Edge<T, R> {
     #[inline(always)]
     fn emit(&mut self, record: T, time: Timestamp, flow: &mut Flow) {
+        self.recycler.free_one();
         match &mut self.batches[..] {
             [only] => flow.bytes += only.columns.push(record, time),
             _ => self.route(record, time, flow),
@@ -100,7 +104,7 @@ impl<T: Data, R: Route<T>> Outlet for Edge<T, R> {
                         digests[channel] =
                             batch.columns.whole().elements().fold(digests[channel], fold);
                     }
-                    into(channel, batch.take());
+                    into(channel, batch.take(&self.recycler));
                 }
             }
             StepCommand::Save(states) if self.turn != 0 => {

@@ -235,7 +235,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     fn apply_where(&mut self, rows: &Rows, mut is_ours: impl FnMut(&K) -> bool) -> Result<()> {
         let changes = rows.changes.get::<Changes<K, V>>()?;
         let mut ahead = Lookahead::new(&changes.put, |(key, _)| Some(key), self);
-        for (key, value) in &changes.put {
+        for (key, value) in changes.put.iter() {
             let guess = ahead.guess(self);
             if !is_ours(key) {
                 continue;

@@ -9,11 +9,12 @@ use serde::{Deserialize, Serialize};
 use crate::base::codec::{self, Packet};
 use crate::base::data::{Data, Key};
 use crate::base::error::Result;
+use crate::base::recycling::Returnable;
 
 /// Rows to put, and keys to delete. No key is in both.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Changes<K, V> {
-    pub(super) put: Vec<(K, V)>,
+    pub(super) put: Returnable<(K, V)>,
     pub(super) delete: Vec<K>,
     #[serde(skip)]
     bytes: usize,
@@ -21,7 +22,7 @@ pub(super) struct Changes<K, V> {
 
 impl<K: Key, V: Data> Changes<K, V> {
     pub(super) fn with_capacity(rows: usize) -> Self {
-        Self { put: Vec::with_capacity(rows), delete: Vec::new(), bytes: 0 }
+        Self { put: Vec::with_capacity(rows).into(), delete: Vec::new(), bytes: 0 }
     }
 
     #[inline]

@@ -15,6 +15,7 @@ use prefetch_index::prefetch_index;
 
 use super::directory::{Directory, KeyHash, Slot};
 use super::order::{Order, within};
+use crate::base::recycling::Recycler;
 
 use super::rows::{Changes, Rows, Scan};
 use super::selection::Selection;
@@ -155,6 +156,8 @@ pub(crate) struct Table<K, V, X = ()> {
     /// For each page of slots, the last cut before any of them was written.
     pages: Vec<u64>,
     pub(super) dirty: Vec<Slot>,
+    /// For the copies of rows that deltas hold.
+    recycler: Recycler<(K, V)>,
     pub(super) tombstones: VecDeque<(u64, Slot)>,
     pub(super) capture: Option<Capture<K, V>>,
     pub(super) undo: Option<Vec<(Slot, Option<V>)>>,
@@ -180,6 +183,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
             stamp: 0,
             pages: Vec::new(),
             dirty: Vec::new(),
+            recycler: Recycler::default(),
             tombstones: VecDeque::new(),
             capture: None,
             undo: None,
@@ -441,6 +445,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         let mut changes = Changes::with_capacity(self.dirty.len());
         for (index, slot) in self.dirty.iter().enumerate() {
             self.dirty.get(index + 16).inspect(|&&ahead| self.prefetch(ahead));
+            self.recycler.free_one();
             let row = &mut self.rows[slot.0 as usize];
             row.stamp &= !DIRTY;
             if row.value.is_some() || !standfast_replication::Bug::MissDeletedKey.is_planted() {
@@ -448,6 +453,8 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
             }
         }
         self.dirty.clear();
+        let bytes = changes.bytes();
+        self.recycler.claim(&mut changes.put, bytes);
         changes
     }
 

@@ -11,16 +11,18 @@ use std::time::Duration;
 
 use dashmap::DashMap;
 use futures::channel::oneshot;
+use parking_lot::Mutex;
 use standfast_replication::{HostId, JobRecord, ReplicaId};
 use tokio::io::{AsyncWriteExt, BufReader, BufWriter};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::task::AbortHandle;
 
+use super::carried::Carried;
 use super::handshake::Connected;
 use super::tls::Stream;
 use super::wire;
-use crate::base::codec::FrameKind;
+use crate::base::codec::{FrameKind, Packet, PacketId};
 use crate::base::error::Result;
 use crate::dataflow::question::{Question, Response, unreadable};
 use crate::driver::Shared;
@@ -55,6 +57,8 @@ impl Drop for Connection {
 struct Link {
     control: Connection,
     bulk: Connection,
+    /// Held while a message that concerns it is queued.
+    carried: Mutex<Carried<PacketId>>,
 }
 
 #[derive(Default)]
@@ -67,7 +71,22 @@ pub(in crate::driver) struct Mesh {
 impl Mesh {
     /// Sends a message to a replica on another node. Without a link it is lost, as on any network.
     pub(in crate::driver) fn send(&self, to: ReplicaId, envelope: Envelope<Message>) -> Result<()> {
-        self.tell(self.host_of(to), &NodeMessage::Message(to, envelope))
+        let Some(link) = self.host_of(to).and_then(|host| self.link(host)) else { return Ok(()) };
+        if !envelope.body.is_bulk() {
+            return NodeMessage::Message(to, envelope)
+                .frame()
+                .map(|frame| link.control.send(frame));
+        }
+        if let carried = link.carried.lock()
+            && let Some(short) = carried.shorten(to, &envelope)
+        {
+            return short.frame().map(|frame| link.bulk.send(frame));
+        }
+        let frame = NodeMessage::Message(to, envelope.clone()).frame()?;
+        let mut carried = link.carried.lock();
+        carried.note(&envelope.body, PacketId::of);
+        link.bulk.send(frame);
+        Ok(())
     }
 
     /// As [`Self::send`]. A question that cannot be encoded is answered here.
@@ -157,7 +176,8 @@ impl Pump {
         let (control, open_control) =
             self.clone().connection(connected.control, &Handle::current());
         let (bulk, open_bulk) = self.clone().connection(connected.bulk, bulk_thread);
-        self.shared.mesh.links.insert(self.host, Arc::new(Link { control, bulk }));
+        let link = Link { control, bulk, carried: Mutex::default() };
+        self.shared.mesh.links.insert(self.host, Arc::new(link));
         drop((open_control, open_bulk));
     }
 
@@ -169,7 +189,7 @@ impl Pump {
         let queued = queued_bytes.clone();
         let task = thread.spawn(async move {
             let _ = opened.await;
-let (reader, writer) = tokio::io::split(stream);
+            let (reader, writer) = tokio::io::split(stream);
             let outcome = tokio::select! {
                 biased;
                 outcome = self.read(BufReader::with_capacity(BUFFER_BYTES, reader)) => outcome,
@@ -182,6 +202,7 @@ let (reader, writer) = tokio::io::split(stream);
     }
 
     async fn read(&self, mut reader: BufReader<tokio::io::ReadHalf<Stream>>) -> io::Result<()> {
+        let mut carried = Carried::default();
         loop {
             let limit = (FrameKind::Message, LARGEST_MESSAGE_BYTES);
             match wire::read(&mut reader, limit, self.failure_timeout * 10).await? {
@@ -191,9 +212,13 @@ let (reader, writer) = tokio::io::split(stream);
                 }
                 NodeMessage::Responses(responses) => self.shared.desk.hear(responses),
                 NodeMessage::Message(to, envelope) => {
-                    // Our record may not name the sender yet, and it still needs its answer.
-                    self.shared.mesh.routes.entry(envelope.from).or_insert(self.host);
-                    self.shared.deliver(to, ReplicaInput::Message(envelope));
+                    carried.note(&envelope.body, Packet::clone);
+                    self.deliver(to, envelope);
+                }
+                NodeMessage::Again(to, envelope, ago) => {
+                    let unknown =
+                        || io::Error::other("a message refers to a batch that never came");
+                    self.deliver(to, carried.restore(envelope, ago).ok_or_else(unknown)?);
                 }
                 message => drop(self.inputs.send(NodeInput::Heard(
                     self.host,
@@ -202,6 +227,12 @@ let (reader, writer) = tokio::io::split(stream);
                 ))),
             }
         }
+    }
+
+    fn deliver(&self, to: ReplicaId, envelope: Envelope<Message>) {
+        // Our record may not name the sender yet, and it still needs its answer.
+        self.shared.mesh.routes.entry(envelope.from).or_insert(self.host);
+        self.shared.deliver(to, ReplicaInput::Message(envelope));
     }
 
     async fn write(

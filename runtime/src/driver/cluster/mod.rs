@@ -1,5 +1,6 @@
 //! The sockets and the etcd behind one node of a cluster. The node itself is in the engine.
 
+mod carried;
 mod etcd;
 mod handshake;
 mod joining;

@@ -37,6 +37,8 @@ pub enum NodeMessage {
     Nothing,
     Beat(Beat),
     Message(ReplicaId, Envelope<Message>),
+    /// The same, without its batch. The link has carried that in an entry, so many batches ago.
+    Again(ReplicaId, Envelope<Message>, usize),
     Question(ReplicaId, Question),
     Responses(Vec<Response>),
     /// These replicas have started. What was sent to them before was dropped.
@@ -73,7 +75,7 @@ impl NodeMessage {
     pub fn is_bulk(&self) -> bool {
         match self {
             Self::Message(_, envelope) => envelope.body.is_bulk(),
-            message => matches!(message, Self::Question(..) | Self::Responses(_)),
+            message => matches!(message, Self::Again(..) | Self::Question(..) | Self::Responses(_)),
         }
     }
 

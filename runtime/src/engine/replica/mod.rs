@@ -303,6 +303,11 @@ impl Replica {
         self.guard(now, |replica| replica.step(pace)).unwrap_or_default()
     }
 
+    /// How many channels its task has.
+    pub(crate) fn channels(&self) -> usize {
+        self.cx.layout().inputs.len() + self.cx.layout().outputs.len()
+    }
+
     pub(crate) fn is_checkpointing(&self) -> bool {
         self.cx.record.pending.is_some()
     }

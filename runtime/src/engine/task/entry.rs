@@ -91,6 +91,14 @@ impl Entry {
         Self(Arc::new(Contents { body, acknowledged, cut: *cut, piece: None, bytes }))
     }
 
+    /// The output that it holds.
+    #[cfg(feature = "cluster")]
+    pub(crate) fn outputs(&self) -> impl Iterator<Item = Chunk> {
+        let outputs =
+            if let Body::Delta { outputs, .. } = &self.0.body { &outputs[..] } else { &[] };
+        outputs.iter().flat_map(Queue::runs)
+    }
+
     /// Fails if a value in a delta would not come back from a journal.
     pub(crate) fn check_round_trip(&self) -> Result<()> {
         let Body::Delta { rows, admitted, outputs, .. } = &self.0.body else { return Ok(()) };
@@ -146,6 +154,11 @@ impl Task {
             backlog: self.channels.backlog().queue().end(),
             ..OpenEntry::default()
         };
+    }
+
+    /// How much the open entry has put into the outboxes.
+    pub(crate) fn output_bytes(&self) -> usize {
+        self.open.output_bytes
     }
 
     /// Whether the open entry should be sealed for its size alone.

@@ -24,7 +24,7 @@ pub(super) enum Encoding {
 
 /// What a file takes whole.
 pub(super) enum Piece {
-    Line(String),
+    Lines(Vec<u8>),
     Row(Cells),
     #[cfg(feature = "parquet")]
     Rows(RecordBatch),
@@ -60,10 +60,15 @@ impl Encoding {
         }
     }
 
-    /// The pieces for `records`, or why one of them has none.
-    pub(super) fn pieces<T: Data>(&self, records: &[&T]) -> Result<Vec<Piece>, String> {
+    /// The pieces for `records`, or why one of them has none. If a file `rolls` by size, it may end
+    /// after any line.
+    pub(super) fn pieces<T: Data>(
+        &self,
+        records: &[&T],
+        rolls: bool,
+    ) -> Result<Vec<Piece>, String> {
         match self {
-            Self::JsonLines => records.iter().map(|it| json::encode(it).map(Piece::Line)).collect(),
+            Self::JsonLines => records.chunks(if rolls { 1 } else { 256 }).map(lines).collect(),
             Self::Csv(style) => records.iter().map(|it| style.cells(*it).map(Piece::Row)).collect(),
             #[cfg(feature = "parquet")]
             Self::Parquet(columns) => {
@@ -71,6 +76,15 @@ impl Encoding {
             }
         }
     }
+}
+
+fn lines<T: Data>(records: &[&T]) -> Result<Piece, String> {
+    let mut text = Vec::with_capacity(128 * records.len());
+    for record in records {
+        json::encode_into(&mut text, *record)?;
+        text.push(b'\n');
+    }
+    Ok(Piece::Lines(text))
 }
 
 impl Body {
@@ -93,10 +107,7 @@ impl Body {
         is_first: bool,
     ) -> io::Result<()> {
         match (piece, encoding) {
-            (Piece::Line(line), _) => {
-                self.bytes.extend_from_slice(line.as_bytes());
-                self.bytes.push(b'\n');
-            }
+            (Piece::Lines(text), _) => self.bytes.extend_from_slice(text),
             (Piece::Row(cells), Encoding::Csv(style)) => {
                 if is_first {
                     style.write(&self.header, &mut self.bytes)?;

@@ -160,13 +160,16 @@ fn partition_of<T>(partitions: &[Partition<T>], record: &T) -> Result<String, St
 fn encode<'a, T: Data>(
     records: impl Iterator<Item = &'a T>,
     partitions: &[Partition<T>],
-    encoding: &Encoding,
+    drafts: &Drafts,
 ) -> Result<Vec<(String, Vec<Piece>)>, String> {
+    if partitions.is_empty() {
+        return Ok(vec![(String::new(), drafts.pieces(&Vec::from_iter(records))?)]);
+    }
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for record in records {
         groups.entry(partition_of(partitions, record)?).or_default().push(record);
     }
-    groups.into_iter().map(|(folder, records)| Ok((folder, encoding.pieces(&records)?))).collect()
+    groups.into_iter().map(|(folder, records)| Ok((folder, drafts.pieces(&records)?))).collect()
 }
 
 impl FileWriter {
@@ -222,12 +225,10 @@ impl<T: Data> Sink<T> for FileSink<T> {
     async fn write(&self, writer: &mut FileWriter, records: Records<T>) -> Result<(), Failure> {
         let partitions = self.partitions.clone();
         let writing = writer.with(move |drafts| {
-            let groups =
-                encode(records.iter(), &partitions, &drafts.encoding).map_err(|cause| {
-                    let alone =
-                        |record: &T| encode([record].into_iter(), &partitions, &drafts.encoding);
-                    json::encode_all(&records, alone).err().unwrap_or_else(|| Failure::fatal(cause))
-                })?;
+            let groups = encode(records.iter(), &partitions, drafts).map_err(|cause| {
+                let alone = |record: &T| encode([record].into_iter(), &partitions, drafts);
+                json::encode_all(&records, alone).err().unwrap_or_else(|| Failure::fatal(cause))
+            })?;
             let added = groups
                 .iter()
                 .try_for_each(|(folder, pieces)| drafts.add(records.batch(), folder, pieces));

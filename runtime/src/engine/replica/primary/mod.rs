@@ -152,15 +152,10 @@ impl Primary {
             units = self.answering.serve(task, || self.scheduler.seed(), cx, pace)?;
         }
         if pace.stride > 0 && (appetite.may_work || task.is_mid_record()) {
-            let past = task.cursor.cut().id.max(cx.record.ended());
-            // A channel that is picked has had its turn, even if nothing is taken from it.
-            let channel = self.scheduler.pick_channel(task, past);
-            let channel = channel.filter(|_| appetite.may_work && !self.checkpointing.is_aligned());
             // Questions wait for work that was put off, so input must not always make more.
             let is_owing = units == 0 && !cx.questions.changes.is_empty() && task.is_behind();
-            let channel = channel.filter(|_| !is_owing);
-            let dice = (cx.now, self.scheduler.seed());
-            units += task.work(channel, past, dice, cx.own().guarded, pace)?;
+            let takes_input = appetite.may_work && !self.checkpointing.is_aligned() && !is_owing;
+            units += self.stride(takes_input, task, cx, pace)?;
         }
         let (logic, changed) = self.drive(&committed, task, cx)?;
         let mut worked = Worked { units, busy: units > 0 || changed, deadline: None };
@@ -173,6 +168,36 @@ impl Primary {
             logic,
             appetite,
         })
+    }
+
+    /// Does one stride of work. If a channel runs dry it goes on with the next, as all else in a turn
+    /// takes time for each channel that the task has.
+    fn stride(
+        &mut self,
+        takes_input: bool,
+        task: &mut Task,
+        cx: &ReplicaContext,
+        pace: Pace<'_>,
+    ) -> Result<u64> {
+        let past = task.cursor.cut().id.max(cx.record.ended());
+        // A channel that is picked has had its turn, even if nothing is taken from it.
+        let mut channel = self.scheduler.pick_channel(task, past).filter(|_| takes_input);
+        let (mut units, sent_bytes, was_suspended) = (0, task.output_bytes(), task.is_suspended());
+        loop {
+            let (dice, stride) = ((cx.now, self.scheduler.seed()), pace.stride - units as usize);
+            units += task.work(channel, past, dice, cx.own().guarded, Pace { stride, ..pace })?;
+            let is_dry = channel.is_some_and(|it| task.channels.inboxes()[it].peek(past).is_none());
+            let is_over = units >= pace.stride as u64
+                || pace.signal.is_raised()
+                || task.output_bytes() > sent_bytes
+                || was_suspended
+                || task.is_suspended();
+            channel =
+                (is_dry && !is_over).then(|| self.scheduler.pick_channel(task, past)).flatten();
+            if channel.is_none() {
+                return Ok(units);
+            }
+        }
     }
 
     /// Lets the logic make calls. Returns its status, and whether it has made more work.

@@ -1,11 +1,11 @@
-//! Decisions that the supervisor makes while the save that names a checkpoint is under way.
+//! Decisions that the supervisor makes at awkward moments.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use standfast_replication::{
-    Action, Alignment, Captured, Cause, CheckpointId, HostId, JobRecord, Mode, Policy, Status,
-    Supervisor, TaskId, TaskSpec, Time,
+    Action, Alignment, Captured, Cause, CheckpointId, HostId, JobRecord, Mode, Placement, Policy,
+    Status, Supervisor, TaskId, TaskSpec, Time,
 };
 
 const NOW: Time = Time(0);
@@ -16,9 +16,8 @@ fn published(supervisor: &mut Supervisor) -> Vec<Arc<JobRecord>> {
     supervisor.poll(NOW).into_iter().filter_map(record).collect()
 }
 
-/// One task with one follower. Checkpoint 1 exists, and its primary has just been lost for `cause`
-/// while checkpoint 2 is being named.
-fn lose_while_naming(mode: Mode, cause: Cause) -> Supervisor {
+/// One task with one follower, on two hosts.
+fn started(mode: Mode, placement: Option<Placement>) -> Supervisor {
     let hour = Duration::from_secs(3600);
     let policy = Policy {
         interval: hour,
@@ -30,13 +29,19 @@ fn lose_while_naming(mode: Mode, cause: Cause) -> Supervisor {
         restart_window: hour,
         may_roll_back: true,
         shared: false,
-        placement: None,
+        placement,
         program: 0,
     };
     let hosts = [(HostId(1), 0), (HostId(2), 0)].into();
     let mut supervisor = Supervisor::new(policy.clone(), JobRecord::default(), hosts, NOW);
     supervisor.begin(policy, &[TaskSpec { mode, followers: 1, journal: false }]);
     published(&mut supervisor);
+    supervisor
+}
+
+/// Checkpoint 1 exists, and the primary has just been lost for `cause` while checkpoint 2 is being named.
+fn lose_while_naming(mode: Mode, cause: Cause) -> Supervisor {
+    let mut supervisor = started(mode, None);
     let fence = supervisor.record().fence(TASK);
     supervisor.report(TASK, fence, Status { ready: true, ..Status::default() }, NOW);
     for id in [CheckpointId(1), CheckpointId(2)] {
@@ -81,4 +86,20 @@ fn the_successor_of_a_primary_that_panicked_stays_guarded() {
 fn a_standby_joins_from_that_checkpoint() {
     let mut supervisor = lose_while_naming(Mode::Passive, Cause::Killed);
     assert_eq!(published(&mut supervisor)[0].tasks[0].joining[0].from, Some(CheckpointId(2)));
+}
+
+/// Under `min_in_sync` it is not ready until it has a follower, and only the move gives it one.
+#[test]
+fn a_lone_primary_that_waits_for_a_follower_is_moved_off_a_leaving_host() {
+    let mut supervisor = started(Mode::Passive, Some(Placement::Spread));
+    supervisor.saved(NOW);
+    let task = supervisor.record().tasks[0].clone();
+    supervisor.drain(task.in_sync[0].host);
+    supervisor.lose(task.primary.replica, Cause::Killed, NOW);
+    let (fence, waiting) =
+        (supervisor.record().fence(TASK), Status { lacks_followers: true, ..Status::default() });
+    supervisor.report(TASK, fence, waiting, NOW);
+    published(&mut supervisor);
+    let joiners = supervisor.record().tasks[0].joining.iter().map(|joiner| joiner.seat.host);
+    assert_eq!(Vec::from_iter(joiners), [task.primary.host]);
 }

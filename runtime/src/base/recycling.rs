@@ -1,0 +1,135 @@
+//! Records go back to the task that made them, which frees one for each that it makes.
+//!
+//! A batch is let go last on any thread. To free its strings there, thousands at a time, is an
+//! allocator's worst case. To free one, and ask for one like it on the same thread, is its best.
+
+use std::mem::{needs_drop, take};
+use std::ops::{Deref, DerefMut};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+/// What would go past this is freed where it is let go. A maker may hold as much again.
+const MOST_BYTES: usize = 2 << 20;
+
+/// Lists that have come back, and their weight.
+struct Bin<T>(Mutex<(Vec<Vec<T>>, usize)>);
+
+/// Nothing in it is ever read.
+impl<T> std::panic::RefUnwindSafe for Bin<T> {}
+
+/// The maker's end. It does nothing for a type that owns no memory.
+pub(crate) struct Recycler<T> {
+    bin: Arc<Bin<T>>,
+    spent: Vec<Vec<T>>,
+}
+
+impl<T> Default for Recycler<T> {
+    fn default() -> Self {
+        Self { bin: Arc::new(Bin(Mutex::default())), spent: Vec::new() }
+    }
+}
+
+impl<T> Recycler<T> {
+    /// Call it for each item that is made.
+    #[inline]
+    pub(crate) fn free_one(&mut self) {
+        if needs_drop::<T>() && self.spent.last_mut().and_then(Vec::pop).is_none() {
+            self.next_list();
+        }
+    }
+
+    #[cold]
+    fn next_list(&mut self) {
+        self.spent.pop();
+        if self.spent.is_empty() {
+            self.spent = take(&mut *self.bin.0.lock()).0;
+        }
+    }
+
+    /// Has `items`, which weigh `bytes`, come back here.
+    pub(crate) fn claim(&self, items: &mut Returnable<T>, bytes: usize) {
+        if needs_drop::<T>() && !items.is_empty() {
+            items.home = Some((Arc::downgrade(&self.bin), bytes));
+        }
+    }
+}
+
+/// A list whose items may go back to a [`Recycler`].
+#[derive(Serialize, Deserialize)]
+#[serde(transparent)]
+pub(crate) struct Returnable<T> {
+    items: Vec<T>,
+    #[serde(skip, default = "Option::default")]
+    home: Option<(Weak<Bin<T>>, usize)>,
+}
+
+impl<T> From<Vec<T>> for Returnable<T> {
+    fn from(items: Vec<T>) -> Self {
+        Self { items, home: None }
+    }
+}
+
+impl<T> Deref for Returnable<T> {
+    type Target = Vec<T>;
+
+    #[inline]
+    fn deref(&self) -> &Vec<T> {
+        &self.items
+    }
+}
+
+impl<T> DerefMut for Returnable<T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Vec<T> {
+        &mut self.items
+    }
+}
+
+impl<T> IntoIterator for Returnable<T> {
+    type Item = T;
+    type IntoIter = std::vec::IntoIter<T>;
+
+    fn into_iter(mut self) -> Self::IntoIter {
+        self.home = None;
+        take(&mut self.items).into_iter()
+    }
+}
+
+impl<T> Drop for Returnable<T> {
+    fn drop(&mut self) {
+        let Some((home, bytes)) = self.home.take() else { return };
+        let Some(bin) = home.upgrade() else { return };
+        let (lists, held) = &mut *bin.0.lock();
+        if *held + bytes <= MOST_BYTES {
+            lists.push(take(&mut self.items));
+            *held += bytes;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_comes_back_is_bounded_and_is_freed_by_use_or_with_its_maker() {
+        let (item, mut recycler) = (Arc::new(()), Recycler::default());
+        let alive = || Arc::strong_count(&item) - 1;
+        let make = |recycler: &Recycler<_>| {
+            let mut items = Returnable::from(vec![item.clone(); 10]);
+            recycler.claim(&mut items, MOST_BYTES / 2);
+            items
+        };
+        drop([(); 5].map(|()| make(&recycler)));
+        assert_eq!(alive(), 20);
+        (0..8).for_each(|_| recycler.free_one());
+        assert_eq!(alive(), 13);
+        let late = make(&recycler);
+        drop(recycler);
+        assert_eq!(alive(), 10);
+        drop(late);
+        assert_eq!(alive(), 0);
+    }
+}
