@@ -66,6 +66,10 @@ fuzz seconds="1800" targets="stored settings text":
 bench *arguments:
     {{ if arguments == "" { "examples/tools/all-benchmarks" } else { "cargo run --quiet --release -p standfast-examples --bin bench --features cluster -- " + arguments } }}
 
+# The figures on real records beside Flink, timely and dbsp, and their chart. Needs what `just servers` installs
+compare *parts:
+    examples/tools/compare {{ parts }}
+
 # A peer's benchmark, such as `just peer flink keyed-sum`
 peer name *arguments:
     examples/peers/{{ name }}/run {{ arguments }}

@@ -181,6 +181,8 @@ async fn no_checkpoint_after_the_first_writes_everything_and_old_files_still_go(
     let store = scratch.path().join("store");
     let config =
         with_budget(Config::new().store(&store).checkpoint_interval(ms(3_600_000)), scratch.path());
+    // Otherwise a checkpoint could store records in place of their rows.
+    let config = config.alignment(standfast::Alignment::Aligned);
     let (running, mut sizes) = (job.start(config.retain_checkpoints(1)).await.unwrap(), Vec::new());
     for limit in (10_000..=40_000).step_by(500) {
         tap.open_to(limit);

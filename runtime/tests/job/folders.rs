@@ -3,18 +3,10 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
-use standfast::{
-    Config, Data, DeadLetter, FileSink, FileSource, IterSource, Job, Mode, Poison, Sink,
-};
+use standfast::{Config, FileSink, FileSource, Job, Mode};
 
+use crate::file_support::{Row, files, read, write};
 use crate::support::*;
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Row {
-    pub number: u64,
-    pub text: Option<String>,
-}
 
 fn gzip(text: &str) -> Vec<u8> {
     let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
@@ -35,31 +27,6 @@ fn put(folder: &Path, name: &str, bytes: impl AsRef<[u8]>) {
 
 fn lines(numbers: std::ops::Range<u64>) -> String {
     numbers.map(|number| format!("{number}\n")).collect()
-}
-
-pub async fn read<T: Data>(source: FileSource<T>) -> standfast::Result<Vec<T>> {
-    let job = Job::new("test");
-    let records = job.source("files", source).output("records");
-    let _running = job.start(Config::new()).await?;
-    within(records.into_vec()).await
-}
-
-pub async fn write<T: Data>(
-    records: impl IntoIterator<Item = T>,
-    sink: impl Sink<T>,
-) -> standfast::Result<Vec<DeadLetter>> {
-    let job = Job::new("test");
-    job.source("records", IterSource::new(records)).sink("files", sink);
-    let letters = job.dead_letters().output("letters");
-    let config = Config::new().poison(Poison::DeadLetter).commit(standfast::Commit::Checkpoint);
-    let running = job.start(config.checkpoint_interval(ms(3_600_000))).await?;
-    Ok(within(async { tokio::try_join!(letters.into_vec(), running.wait()) }).await?.0)
-}
-
-/// The files that are not hidden, in order.
-pub fn files(folder: &Path) -> Vec<PathBuf> {
-    let paths = glob::glob(&format!("{}/**/[!.]*", folder.display())).unwrap();
-    sorted(paths.map(Result::unwrap).filter(|path| path.is_file()).collect())
 }
 
 fn texts(folder: &Path) -> Vec<String> {
@@ -257,4 +224,23 @@ async fn a_file_that_rolls_by_time_stays_open_through_checkpoints_failovers_and_
             expected_chain(0..400)
         );
     }
+}
+
+#[tokio::test]
+async fn a_panic_while_a_line_is_parsed_fails_the_job_with_its_message() {
+    #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+    #[serde(from = "u64")]
+    struct Odd(u64);
+    impl From<u64> for Odd {
+        fn from(number: u64) -> Self {
+            assert!(number % 2 == 1, "{number} is even");
+            Self(number)
+        }
+    }
+    let folder = tempfile::tempdir().unwrap();
+    put(folder.path(), "a.jsonl", lines(41..43));
+    assert_says(
+        read(FileSource::<Odd>::json_lines(folder.path())).await.unwrap_err(),
+        &["42 is even"],
+    );
 }

@@ -13,6 +13,7 @@ mod command;
 mod disk;
 mod embedding;
 mod failover;
+mod file_support;
 mod files;
 mod folders;
 mod following;
@@ -20,8 +21,6 @@ mod layout;
 mod live;
 mod migrations;
 mod monitoring;
-#[cfg(feature = "parquet")]
-mod parquet;
 mod poison;
 mod programs;
 mod reader;

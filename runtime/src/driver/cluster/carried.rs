@@ -76,10 +76,13 @@ impl Carried<Packet> {
 
 #[cfg(test)]
 mod tests {
-    use standfast_replication::{Position, Run};
+    use standfast_replication::{Append, EntryIndex, Fence, Position, Run, TaskId};
 
     use super::*;
     use crate::base::codec::{self, FrameKind};
+    use crate::base::time::Timestamp;
+    use crate::dataflow::flow::{Chunk, Element};
+    use crate::engine::task::Entry;
 
     fn crossed(message: &NodeMessage) -> NodeMessage {
         codec::unframe(FrameKind::Message, &message.frame().unwrap()).unwrap()
@@ -87,15 +90,12 @@ mod tests {
 
     #[test]
     fn output_that_crossed_in_an_entry_is_referred_to_until_both_ends_forget_it() {
-        let frames = codec::frames(include_bytes!("../../../tests/samples/wire-2")).skip(1);
-        let messages = frames.map(|frame| codec::unframe(FrameKind::Message, frame).unwrap());
-        let mut entries = messages.filter_map(|message| {
-            let NodeMessage::Message(to, envelope) = message else { return None };
-            let Message::Append { append, .. } = &envelope.body else { return None };
-            let chunk = append.entries.iter().flat_map(|entry| entry.outputs()).next()?;
-            Some((to, envelope, chunk))
-        });
-        let (to, entry, chunk) = entries.next().unwrap();
+        let (to, chunk) =
+            (ReplicaId(1), Chunk::of([Element::Record("x".repeat(100), Timestamp::MIN)]));
+        let (entries, none) = (vec![Entry::of_output(chunk.clone())], EntryIndex(0));
+        let append = Append { whole: false, after: none, entries, commit: none, floor: none };
+        let body = Message::Append { append, image: None };
+        let entry = Envelope { from: ReplicaId(2), task: TaskId(0), fence: Fence::default(), body };
         let data = |chunk| Envelope {
             body: Message::Data { channel: 0, barrier: None, run: Some((Position(5), chunk)) },
             ..entry.clone()
@@ -121,6 +121,6 @@ mod tests {
             assert!(sender.shorten(to, &data(chunk.slice(0, 0))).is_none());
             referred += 1;
         }
-        assert!((2..=MOST_BATCHES).contains(&referred), "{referred}");
+        assert_eq!(referred, MOST_BATCHES);
     }
 }

@@ -99,6 +99,18 @@ impl Entry {
         outputs.iter().flat_map(Queue::runs)
     }
 
+    #[cfg(all(test, feature = "cluster"))]
+    pub(crate) fn of_output(chunk: Chunk) -> Self {
+        let (inputs, steps, counters, cut, rows, admitted, acknowledged) = Default::default();
+        let (clock, mut output) =
+            (crate::dataflow::logic::EventClock::new(0, 0..0), Queue::default());
+        let progress =
+            Box::new(Progress { inputs, clock, now: Timestamp::MIN, steps, counters, cut });
+        output.push(chunk);
+        let body = Body::Delta { rows, progress, admitted, outputs: vec![output] };
+        Self(Arc::new(Contents { body, acknowledged, cut: None, piece: None, bytes: 0 }))
+    }
+
     /// Fails if a value in a delta would not come back from a journal.
     pub(crate) fn check_round_trip(&self) -> Result<()> {
         let Body::Delta { rows, admitted, outputs, .. } = &self.0.body else { return Ok(()) };

@@ -1,11 +1,20 @@
 //! Parquet files of our own. Those of another writer, and another reader, are tested with the servers.
+//! These stand alone, so that the tests of jobs need no second build with the feature.
+
+#![cfg(feature = "parquet")]
+
+#[path = "job/file_support.rs"]
+mod file_support;
+#[expect(dead_code, reason = "the tests of jobs use the rest")]
+#[path = "job/support.rs"]
+mod support;
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use standfast::{Either, FileSink, FileSource, Job, Mode, Timestamp};
 
-use crate::folders::{Row, files, read, write};
+use crate::file_support::{Row, files, read, write};
 use crate::support::*;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
