@@ -3,6 +3,8 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use clap::Parser;
@@ -55,6 +57,8 @@ struct Arguments {
     /// End with one line of JSON
     #[arg(long)]
     json: bool,
+    #[arg(skip)]
+    has_failed: Arc<AtomicBool>,
     /// List the bugs that can be planted
     #[cfg(feature = "planted-bugs")]
     #[arg(long)]
@@ -78,6 +82,7 @@ impl Arguments {
         let mut suite = workload::suite(seed, clients)
             .modes(self.mode.map_or(Mode::ALL.to_vec(), |mode| vec![mode]));
         (suite.leanings.spills, suite.leanings.changes) = (self.spill, self.changes);
+        suite.is_moot = self.has_failed.clone();
         suite.scenario(seed).map(|scenario| (suite, Scenario { clients, ..scenario }))
     }
 
@@ -137,7 +142,7 @@ impl Arguments {
         let (start, mut shown) = (Instant::now(), Instant::now());
         let mut missed = Probe::ALL.to_vec();
         in_order(count, if is_simulated { cores } else { 1 }, run, |(outcome, reached)| {
-            total.add(outcome?);
+            total.add(outcome.inspect_err(|_| self.has_failed.store(true, Relaxed))?);
             missed.retain(|probe| !reached.contains(&probe));
             if shown.elapsed() >= Duration::from_secs(2) {
                 shown = Instant::now();

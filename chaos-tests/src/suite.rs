@@ -5,6 +5,7 @@ use std::fmt;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use serde::Serialize;
@@ -50,6 +51,8 @@ pub struct Chaos {
     pub(crate) checks_partial_output: bool,
     /// In virtual time.
     pub(crate) patience: Duration,
+    /// Ends the runs that are under way, once nobody wants their results.
+    pub(crate) is_moot: Arc<AtomicBool>,
     /// That of nodes, unless a scenario names one. The longer a job lasts, the more its beats cost.
     pub(crate) failure_timeout: Duration,
     configure: Box<dyn Fn(Config) -> Config + Send + Sync>,
@@ -93,6 +96,7 @@ impl Chaos {
             read: Vec::new(),
             checks_partial_output: false,
             patience: Duration::from_secs(3000),
+            is_moot: Arc::default(),
             failure_timeout: Duration::from_millis(50),
             configure: Box::new(|config| config),
             seeds: 0..100,

@@ -209,6 +209,9 @@ impl World<'_> {
             if let Some(end) = self.end.take() {
                 return self.verify(end).await;
             }
+            if self.suite.is_moot.load(std::sync::atomic::Ordering::Relaxed) {
+                return End::Broken("it was given up".into());
+            }
             let give_up = self.director.last_strike.max(START) + self.suite.patience;
             let next =
                 self.steps.first_key_value().map_or(give_up, |((at, _), _)| give_up.min(*at));

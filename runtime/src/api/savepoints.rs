@@ -110,7 +110,7 @@ impl Savepoint {
 #[must_use = "nothing is kept until `save`"]
 pub struct SavepointBuilder {
     editor: Editor,
-    _lock: Option<std::fs::File>,
+    _lock: Option<driver::StoreLock>,
 }
 
 impl SavepointBuilder {

@@ -10,7 +10,8 @@ use crate::base::codec;
 
 /// A record or a piece of state. Derive `Clone`, `Serialize` and `Deserialize` to get it.
 ///
-/// A clone must be independent of the original: no `Arc<Mutex<_>>` or the like.
+/// A clone must be independent of the original: no `Arc<Mutex<_>>` or the like. It may be dropped
+/// long after its use, on any thread, so nothing may wait for that.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be a record or state of a job",
     note = "add `#[derive(Clone, serde::Serialize, serde::Deserialize)]`, and own its data (`String`, not `&str`)"

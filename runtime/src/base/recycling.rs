@@ -12,6 +12,8 @@ use serde::{Deserialize, Serialize};
 
 /// What would go past this is freed where it is let go. A maker may hold as much again.
 const MOST_BYTES: usize = 2 << 20;
+/// So is a shorter list than this. A task that has little to do then holds nothing.
+const FEWEST_ITEMS: usize = 32;
 
 /// Lists that have come back, and their weight.
 struct Bin<T>(Mutex<(Vec<Vec<T>>, usize)>);
@@ -46,11 +48,12 @@ impl<T> Recycler<T> {
         if self.spent.is_empty() {
             self.spent = take(&mut *self.bin.0.lock()).0;
         }
+        self.spent.last_mut().and_then(Vec::pop);
     }
 
     /// Has `items`, which weigh `bytes`, come back here.
     pub(crate) fn claim(&self, items: &mut Returnable<T>, bytes: usize) {
-        if needs_drop::<T>() && !items.is_empty() {
+        if needs_drop::<T>() && items.len() >= FEWEST_ITEMS {
             items.home = Some((Arc::downgrade(&self.bin), bytes));
         }
     }
@@ -118,17 +121,17 @@ mod tests {
         let (item, mut recycler) = (Arc::new(()), Recycler::default());
         let alive = || Arc::strong_count(&item) - 1;
         let make = |recycler: &Recycler<_>| {
-            let mut items = Returnable::from(vec![item.clone(); 10]);
+            let mut items = Returnable::from(vec![item.clone(); 100]);
             recycler.claim(&mut items, MOST_BYTES / 2);
             items
         };
         drop([(); 5].map(|()| make(&recycler)));
-        assert_eq!(alive(), 20);
-        (0..8).for_each(|_| recycler.free_one());
-        assert_eq!(alive(), 13);
+        assert_eq!(alive(), 200);
+        (0..150).for_each(|_| recycler.free_one());
+        assert_eq!(alive(), 50);
         let late = make(&recycler);
         drop(recycler);
-        assert_eq!(alive(), 10);
+        assert_eq!(alive(), 100);
         drop(late);
         assert_eq!(alive(), 0);
     }

@@ -35,7 +35,7 @@ pub(crate) use self::events::{Hook, next as next_event};
 pub(crate) use self::launch::{Launched, launch};
 #[cfg(feature = "cli")]
 pub use self::store::{Archive, Listed};
-pub(crate) use self::store::{LatestRows, open_alone, open_to_read};
+pub(crate) use self::store::{LatestRows, StoreLock, open_alone, open_to_read};
 pub(crate) use self::threads::Thread;
 use crate::dataflow::question::{Question, Response};
 use crate::driver::monitor::Board;

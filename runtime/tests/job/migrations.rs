@@ -156,7 +156,9 @@ async fn open_windows_of_each_kind_take_another_type_of_aggregate() {
         whole.end();
         within(job.start(Config::new()).await.unwrap().wait()).await.unwrap();
 
-        let (config, (job, before)) = (config(Mode::Passive).store(folder.path()), old(&tap));
+        // The sink's type changes too, so no record may be stored on its way there.
+        let config = config(Mode::Passive).store(folder.path()).alignment(Alignment::Aligned);
+        let (job, before) = old(&tap);
         begin(job, &tap, &config).await;
         let text = |all: Vec<u64>| all.iter().map(|it| format!("{it},")).collect::<String>();
         let (job, after) = windows::<String>(

@@ -15,6 +15,7 @@ import org.apache.flink.table.runtime.typeutils.InternalTypeInfo;
  * <p>The events are rows in memory before any query starts, and one source task gives them in order.
  * All queries share a JVM, which q0 warms up. The time runs from the first event to the job's end, so
  * it leaves out planning and deployment. Mini-batches are on, with which Flink skips most updates.
+ * Those that it does send come with a retraction of the row before.
  */
 public final class Nexmark {
     static final String EVENT = "ROW<kind INT, ts TIMESTAMP(3), t BIGINT, s1 STRING, s2 STRING, s3 STRING,"

@@ -225,6 +225,29 @@ impl<T: Data> Batch<T> {
         self.columns.records().iter()
     }
 
+    /// An empty batch with the room that this one has left, for another thread to fill.
+    pub(crate) fn rest(&mut self) -> Self {
+        let (most_records, most_bytes) = self.room();
+        let recycler = std::mem::take(&mut self.recycler);
+        let mut rest = Self { most_records, recycler, ..Self::new(most_bytes) };
+        if self.is_empty() {
+            std::mem::swap(&mut self.columns, &mut rest.columns);
+        }
+        rest
+    }
+
+    /// Takes that back, with its records, its end and its progress.
+    pub(crate) fn append(&mut self, rest: Self) {
+        if self.is_empty() {
+            self.columns = rest.columns;
+        } else {
+            rest.records().for_each(|record| _ = self.columns.push(record.clone(), Timestamp::MIN));
+        }
+        self.rejected.extend(rest.rejected);
+        (self.bytes, self.recycler) = (self.bytes + rest.bytes, rest.recycler);
+        (self.ended, self.progress) = (self.ended || rest.ended, rest.progress.or(self.progress));
+    }
+
     /// How many more records may be added, and roughly how many bytes.
     pub(crate) fn room(&self) -> (usize, usize) {
         (self.most_records.saturating_sub(self.len()), self.most_bytes.saturating_sub(self.bytes))

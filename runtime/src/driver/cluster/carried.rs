@@ -69,7 +69,8 @@ impl Carried<Packet> {
         ago: usize,
     ) -> Option<Envelope<Message>> {
         let Message::Data { run: Some((_, chunk)), .. } = &mut envelope.body else { return None };
-        chunk.set_batch(self.batches.get(ago)?.0.clone()?);
+        let (batch, bytes) = self.batches.get(ago)?;
+        chunk.set_batch(batch.clone().filter(|_| *bytes == chunk.bytes())?);
         Some(envelope)
     }
 }

@@ -17,6 +17,17 @@ pub(crate) struct LocalDisk {
     root: PathBuf,
 }
 
+/// Owns a folder.
+#[derive(Debug)]
+pub(crate) struct StoreLock(File);
+
+impl Drop for StoreLock {
+    /// Closing would not do: a process that the application is just starting has a copy of the file.
+    fn drop(&mut self) {
+        let _ = self.0.unlock();
+    }
+}
+
 fn is_store(root: &Path) -> bool {
     root.join("job").is_dir() && root.join("seals").is_dir()
 }
@@ -32,7 +43,7 @@ impl Folder<LocalDisk> {
 
     /// Creates the folder if need be, and owns it while the returned lock is open. The operating
     /// system lets go of that when the process dies. The nodes of a cluster own it as `shared`.
-    pub(crate) fn open(root: &Path, shared: bool) -> Result<(Self, File)> {
+    pub(crate) fn open(root: &Path, shared: bool) -> Result<(Self, StoreLock)> {
         let cannot = |error| {
             let context = format!("cannot use {} as a store", root.display());
             Error::new(ErrorKind::Store, explain_io(&error)).within(context)
@@ -64,6 +75,7 @@ impl Folder<LocalDisk> {
                 fail!(Incompatible, "the store {} is in use by another job", root.display())
             }
         }
+        let lock = StoreLock(lock);
         let tidy = || {
             for leftover in fs::read_dir(root.join(TEMPORARY))? {
                 let path = leftover?.path();
@@ -118,5 +130,20 @@ impl Disk for LocalDisk {
 
     fn locate(&self, path: &str) -> String {
         self.root.join(path).display().to_string()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_folder_is_free_once_it_is_let_go_though_a_child_has_a_copy_of_the_lock() {
+        let root = tempfile::tempdir().unwrap();
+        let (_, lock) = Folder::open(root.path(), false).unwrap();
+        let _inherited = lock.0.try_clone().unwrap();
+        assert!(Folder::open(root.path(), false).is_err());
+        drop(lock);
+        assert!(Folder::open(root.path(), false).is_ok());
     }
 }

@@ -12,12 +12,13 @@ use std::sync::Arc;
 #[cfg(feature = "cli")]
 pub use self::archive::{Archive, Listed};
 pub(crate) use self::latest::LatestRows;
+pub(crate) use self::local::StoreLock;
 use crate::base::config::Config;
 use crate::base::error::{Result, fail};
 use crate::engine::store::{Folder, Memory, Store};
 
 /// The store that the settings name, and the lock by which this job owns it.
-pub(crate) fn open(config: &Config) -> Result<(Arc<dyn Store>, Option<std::fs::File>)> {
+pub(crate) fn open(config: &Config) -> Result<(Arc<dyn Store>, Option<StoreLock>)> {
     let Some(path) = &config.store else {
         return Ok((Arc::new(Memory::default()), None));
     };
@@ -36,7 +37,7 @@ pub(crate) fn open_to_read(location: &std::path::Path) -> Result<Arc<dyn Store>>
 /// The store at `location`, and if it is a folder the lock that keeps every job out.
 pub(crate) fn open_alone(
     location: &std::path::Path,
-) -> Result<(Arc<dyn Store>, Option<std::fs::File>)> {
+) -> Result<(Arc<dyn Store>, Option<StoreLock>)> {
     open(&Config::new().store(location))
 }
 
