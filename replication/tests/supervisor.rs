@@ -16,10 +16,9 @@ fn published(supervisor: &mut Supervisor) -> Vec<Arc<JobRecord>> {
     supervisor.poll(NOW).into_iter().filter_map(record).collect()
 }
 
-/// One task with one follower, on two hosts.
-fn started(mode: Mode, placement: Option<Placement>) -> Supervisor {
+fn policy(placement: Option<Placement>) -> Policy {
     let hour = Duration::from_secs(3600);
-    let policy = Policy {
+    Policy {
         interval: hour,
         timeout: hour,
         alignment: Alignment::Aligned,
@@ -31,7 +30,12 @@ fn started(mode: Mode, placement: Option<Placement>) -> Supervisor {
         shared: false,
         placement,
         program: 0,
-    };
+    }
+}
+
+/// One task with one follower, on two hosts.
+fn started(mode: Mode, placement: Option<Placement>) -> Supervisor {
+    let policy = policy(placement);
     let hosts = [(HostId(1), 0), (HostId(2), 0)].into();
     let mut supervisor = Supervisor::new(policy.clone(), JobRecord::default(), hosts, NOW);
     supervisor.begin(policy, &[TaskSpec { mode, followers: 1, journal: false }]);
@@ -102,4 +106,22 @@ fn a_lone_primary_that_waits_for_a_follower_is_moved_off_a_leaving_host() {
     published(&mut supervisor);
     let joiners = supervisor.record().tasks[0].joining.iter().map(|joiner| joiner.seat.host);
     assert_eq!(Vec::from_iter(joiners), [task.primary.host]);
+}
+
+/// Its new followers are listed only when the shift ends, and that takes a checkpoint.
+#[test]
+fn a_primary_that_lacks_followers_in_a_shift_goes_on_with_its_output_held() {
+    let mut supervisor = started(Mode::Passive, None);
+    supervisor.saved(NOW);
+    let fence = supervisor.record().fence(TASK);
+    supervisor.report(TASK, fence, Status { ready: true, ..Status::default() }, NOW);
+    supervisor.want(
+        policy(None),
+        &[TaskSpec { mode: Mode::UpstreamBackup, followers: 1, journal: false }],
+    );
+    supervisor.saved(NOW);
+    published(&mut supervisor);
+    supervisor.report(TASK, fence, Status { lacks_followers: true, ..Status::default() }, NOW);
+    supervisor.unblock(false);
+    assert!(supervisor.record().tasks[0].shift.is_some() && supervisor.record().holds_output);
 }

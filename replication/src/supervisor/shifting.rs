@@ -24,6 +24,8 @@ impl Supervisor {
     /// A change or a stop needs a checkpoint, and the followers that tasks wait for may come only after
     /// it. So while one `is_due` they go on without, and what they do shows only once it is safe.
     pub fn unblock(&mut self, is_due: bool) {
+        // A shift may outlive the supervisor that had reason for it.
+        let is_due = is_due || self.record.tasks.iter().any(|task| task.shift.is_some());
         let holds = match self.all(|status| !status.lacks_followers) {
             true => self.record.holds_output && !self.is_ready(),
             false => self.record.holds_output || is_due,

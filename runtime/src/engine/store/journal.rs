@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use standfast_replication::{Bug, EntryIndex, Fence, Generation, Probe, TaskId};
 
+use super::record::Saved;
 use super::{Store, create, failed, frame, list, numbers, read, try_read, write};
 use crate::base::codec::FrameKind;
 use crate::base::error::{Result, fail};
@@ -78,6 +79,13 @@ impl Journal {
         Ok(names.iter().filter_map(|name| numbers(name)).map(|[_, _, number]| number).max())
     }
 
+    /// Leaves its seal, and returns whether that can count. The seals of a past generation are cleaned
+    /// up, so one that comes late would be the highest.
+    async fn seal(&self, store: &dyn Store) -> Result<bool> {
+        write(store, FrameKind::Journal, &self.name(Self::SEALS, self.fence.epoch.0), &()).await?;
+        Ok(!Saved::has_passed(store, self.fence.generation).await?)
+    }
+
     async fn is_ours(&self, store: &dyn Store) -> Result<bool> {
         let ours = self.highest(store, Self::SEALS).await? == Some(self.fence.epoch.0);
         if !ours {
@@ -96,7 +104,9 @@ impl Journal {
         mut apply: impl FnMut(Entry) -> Result<()>,
     ) -> Result<Option<Self>> {
         let mut journal = Self { task, fence, next: from };
-        write(store, FrameKind::Journal, &journal.name(Self::SEALS, fence.epoch.0), &()).await?;
+        if !journal.seal(store).await? {
+            return Ok(None);
+        }
         let listed = journal.highest(store, Self::SEGMENTS).await?;
 
         while journal.is_ours(store).await? {
@@ -152,7 +162,9 @@ impl Journal {
         after: EntryIndex,
     ) -> Result<Option<(Self, EntryIndex)>> {
         let mut journal = Self { task, fence, next: 0 };
-        write(store, FrameKind::Journal, &journal.name(Self::SEALS, fence.epoch.0), &()).await?;
+        if !journal.seal(store).await? {
+            return Ok(None);
+        }
         journal.next = journal.highest(store, Self::SEGMENTS).await?.map_or(0, |last| last + 1);
         let empty = Segment { fence, after, entries: Vec::new() };
         while journal.is_ours(store).await? {
@@ -194,7 +206,42 @@ impl Journal {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
+    use super::super::{Memory, Registry, SharedStore, StoreFuture, unframe};
     use super::*;
+
+    struct Fixed(Vec<u8>);
+
+    impl Registry for Fixed {
+        fn read(&self) -> StoreFuture<'_, Option<(u64, Vec<u8>)>> {
+            Box::pin(async { Ok(Some((1, self.0.clone()))) })
+        }
+
+        fn swap(&self, _: u64, _: Vec<u8>) -> StoreFuture<'_, Option<Vec<u8>>> {
+            Box::pin(async { Ok(Some(self.0.clone())) })
+        }
+
+        fn locate(&self) -> String {
+            String::new()
+        }
+    }
+
+    /// Its node was frozen while it loaded, and its generation has been cleaned up since.
+    #[tokio::test]
+    async fn a_primary_of_a_past_generation_gets_no_journal_though_no_seal_is_left() {
+        let sample = include_bytes!("../../../tests/samples/format-2/job/000000000004");
+        let mut saved: Saved = unframe(FrameKind::Record, "job/000000000004", "", sample).unwrap();
+        Arc::make_mut(&mut saved.record).generation = Generation(5);
+        let registry = Arc::new(Fixed(frame(FrameKind::Record, "job/", &saved).unwrap()));
+        let store = SharedStore::new(Arc::new(Memory::default()), registry);
+        for (generation, is_current) in [(4, false), (5, true)] {
+            let fence = Fence { generation: Generation(generation), ..Fence::default() };
+            let taken = Journal::take_over(&store, (TaskId(0), fence)).await.unwrap();
+            let begun = Journal::begin(&store, (TaskId(1), fence), EntryIndex(0)).await.unwrap();
+            assert_eq!((taken.is_some(), begun.is_some()), (is_current, is_current));
+        }
+    }
 
     #[test]
     fn its_names_are_pinned() {

@@ -111,6 +111,13 @@ impl Saved {
         Ok(record.is_some_and(|record| record.fence(task) == fence))
     }
 
+    /// Whether the registry, if there is one, has a later generation than this.
+    pub(super) async fn has_passed(store: &dyn Store, generation: Generation) -> Result<bool> {
+        let Some(registry) = store.registry() else { return Ok(false) };
+        let saved = registered(registry, registry.peek().await.map(|it| Some(it?.1)))?;
+        Ok(saved.is_some_and(|it| it.record.generation > generation))
+    }
+
     /// A record that is lost is made anew, if `from` is the latest checkpoint.
     pub(crate) async fn read_or_rebuild(
         store: &dyn Store,
