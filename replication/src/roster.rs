@@ -192,9 +192,12 @@ impl Roster {
         leads(&self.own).then_some(self.me).or_else(other)
     }
 
-    /// Whether `host` may end the job: it supervises, or tries to while nobody does.
+    /// Whether `host` may end the job: it supervises, or tries to while nobody does. An older program may
+    /// fail to only because it is older.
     pub fn obeys(&self, host: HostId) -> bool {
-        let bids = self.peers.get(&host).is_some_and(|peer| peer.beat.stance == Stance::Bidding);
+        let beat = self.peers.get(&host).map(|peer| &peer.beat);
+        let bids =
+            beat.is_some_and(|it| it.stance == Stance::Bidding && it.program >= self.own.program);
         self.leader().map_or(bids, |leader| leader == host)
     }
 
@@ -308,6 +311,19 @@ impl Roster {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_bidder_with_an_older_program_cannot_end_a_newer_node() {
+        let mut roster = Roster::new(HostId(1), 1, Duration::from_secs(1));
+        for program in [0, 1] {
+            roster.hear(
+                HostId(2),
+                Beat { stance: Stance::Bidding, program, ..Beat::default() },
+                Time(0),
+            );
+            assert_eq!(roster.obeys(HostId(2)), program == 1);
+        }
+    }
 
     #[test]
     fn of_two_that_bid_at_once_the_loser_gives_way() {
