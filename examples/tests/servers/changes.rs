@@ -149,7 +149,8 @@ async fn state_on_disk_goes_through_a_rescale_and_the_loss_of_a_node() {
         nodes.push(within(job.start(config(name))).await.unwrap());
     }
     rig.flows_but_for(50).await;
-    all_have(&nodes, |it| it.tasks.iter().any(|task| task.state_disk_bytes > Some(0))).await;
+    // A node makes its folder when the first row leaves memory.
+    soon(async || std::fs::read_dir(rig.scratch.path("spill")).unwrap().count() > 0).await;
     within(nodes[1].reconfigure(config("b").parallelism(2))).await.unwrap();
     rig.flows_but_for(50).await;
     within(nodes[1].protected()).await.unwrap();

@@ -98,9 +98,7 @@ async fn all_state_spills_in_every_mode_and_restores_with_or_without_a_budget() 
             tap.open_to((run + 1) * MANY);
             until(|| running.report().records_in == (run + 1) * MANY).await;
             if run != 2 {
-                let on_disk =
-                    || running.snapshot().tasks.iter().any(|it| it.state_disk_bytes > Some(0));
-                until(on_disk).await;
+                until(|| !folders(scratch.path()).is_empty()).await;
                 within(running.protected()).await.unwrap();
                 running.faults().kill_primary("all").await.unwrap();
                 within(running.protected()).await.unwrap();
@@ -187,6 +185,8 @@ async fn no_checkpoint_after_the_first_writes_everything_and_old_files_still_go(
     for limit in (10_000..=40_000).step_by(500) {
         tap.open_to(limit);
         until(|| running.report().records_in == limit).await;
+        let is_on_disk = || running.snapshot().tasks.iter().any(|it| it.state_disk_bytes > Some(0));
+        until(|| !sizes.is_empty() || is_on_disk()).await;
         sizes.push(within(running.checkpoint()).await.unwrap().state_bytes);
     }
     assert!(sizes[1..].iter().all(|&size| size < sizes[0] / 2), "{sizes:?}");
