@@ -54,7 +54,7 @@ async fn a_journal_that_is_added_live_carries_the_job_through_the_death_of_its_p
     let journaled = prompt.journal(true).standbys(2).checkpoint_interval(ms(3_600_000));
     assert!(within(running.reconfigure(journaled.clone())).await.unwrap().is_zero());
     within(running.protected()).await.unwrap();
-    assert!(running.snapshot().tasks.iter().all(|task| task.standbys.len() == 2));
+    until(|| running.snapshot().tasks.iter().all(|task| task.standbys.len() == 2)).await;
     tap.open_to(1000);
     vault.holds(1000).await;
     drop(running);

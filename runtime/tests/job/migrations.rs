@@ -128,7 +128,8 @@ async fn open_windows_of_each_kind_take_another_type_of_aggregate() {
         kind: &str,
         add: fn(&mut A, &u64),
         merge: fn(&mut A, A),
-    ) -> (Job, Vault<A>) {
+        show: fn(A) -> String,
+    ) -> (Job, Vault<String>) {
         let (job, vault) = (Job::new("test"), Vault::new());
         let keyed = timed(&job, tap).key_by(|number| number % 2);
         let values = match kind {
@@ -144,37 +145,40 @@ async fn open_windows_of_each_kind_take_another_type_of_aggregate() {
             }
             _ => keyed.count_windows("windows", 30, 10, add).map(|(_, value)| value),
         };
-        values.sink("vault", vault.sink());
+        // The sink's tokens hold records, so its type stays.
+        values.map(show).sink("vault", vault.sink());
         (job, vault)
     }
     for kind in ["tumbling", "sliding", "sessions", "counted"] {
         let (folder, tap, whole) = (tempfile::tempdir().unwrap(), Tap::default(), Tap::default());
+        let text = |all: Vec<u64>| all.iter().map(|it| format!("{it},")).collect::<String>();
         let old = |tap| {
-            windows::<Vec<u64>>(tap, kind, |all, &it| all.push(it), |all, more| all.extend(more))
+            windows::<Vec<u64>>(
+                tap,
+                kind,
+                |all, &it| all.push(it),
+                |all, more| all.extend(more),
+                text,
+            )
         };
         let (job, expected) = old(whole.open_to(200));
         whole.end();
         within(job.start(Config::new()).await.unwrap().wait()).await.unwrap();
 
-        // The sink's type changes too, so no record may be stored on its way there.
-        let config = config(Mode::Passive).store(folder.path()).alignment(Alignment::Aligned);
+        let config = config(Mode::Passive).store(folder.path());
         let (job, before) = old(&tap);
         begin(job, &tap, &config).await;
-        let text = |all: Vec<u64>| all.iter().map(|it| format!("{it},")).collect::<String>();
         let (job, after) = windows::<String>(
             &tap,
             kind,
             |all, it| *all += &format!("{it},"),
             |all, more| *all += &more,
+            |text| text,
         );
         job.migrate_windows("windows", 0, text);
         finish(job, &tap, config).await;
-        let found = before.visible().into_iter().map(text).chain(after.visible());
-        assert_eq!(
-            sorted(found.collect()),
-            sorted(expected.visible().into_iter().map(text).collect()),
-            "{kind}"
-        );
+        let found = before.visible().into_iter().chain(after.visible());
+        assert_eq!(sorted(found.collect()), sorted(expected.visible()), "{kind}");
     }
 }
 
