@@ -145,7 +145,7 @@ async fn open_windows_of_each_kind_take_another_type_of_aggregate() {
             }
             _ => keyed.count_windows("windows", 30, 10, add).map(|(_, value)| value),
         };
-        // The sink's tokens hold records, so its type stays.
+        // A stop may store records on their way to the sink, so its type stays.
         values.map(show).sink("vault", vault.sink());
         (job, vault)
     }
