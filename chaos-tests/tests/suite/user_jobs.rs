@@ -126,7 +126,9 @@ fn an_upgrade_is_safe_with_its_migration_and_is_caught_without_or_with_a_wrong_o
             };
             let counts =
                 job.input::<u32>("numbers").1.key_by(|n| n % 3).stateful_map("count", tally);
-            counts.key_by(|&(n, _)| n).deduplicate("added").for_each("counts", drop);
+            // The old edge stays, as a stop may store records on it.
+            counts.clone().key_by(|&(n, _)| n).deduplicate("added").discard();
+            counts.for_each("counts", drop);
             job
         };
         counting(count).upgrade_to(job).run()

@@ -382,3 +382,34 @@ async fn a_pushed_input_whose_end_is_in_a_journal_takes_records_again_after_a_cr
     }
     assert_eq!(vault.visible(), expected_chain(0..2));
 }
+
+#[tokio::test]
+async fn a_stop_publishes_a_record_that_reaches_the_sink_together_with_the_barrier() {
+    let (tap, vault, store) = (Tap::default(), Vault::new(), tempfile::tempdir().unwrap());
+    let (job, held, seen) = (Job::new("test"), Flag::default(), Counter::default());
+    held.set(true);
+    let (holds, counts) = (held.clone(), seen.clone());
+    // The barrier comes while it is busy, so it cuts right after its only output.
+    let keep_the_last = move |number: u64, _: State<()>| {
+        counts.add(1);
+        if number == 20 {
+            holds.block_while_set();
+        }
+        std::thread::sleep(ms(2));
+        (number == 49).then_some(number)
+    };
+    let last =
+        job.source("numbers", tap.clone()).key_by(|_| ()).stateful_map("slow", keep_the_last);
+    last.filter_map(|it| it).sink("vault", vault.sink());
+    let config = Config::new().store(store.path()).mode(Mode::None).alignment_timeout(ms(600_000));
+    let running = job.start(config.checkpoint_interval(ms(600_000)).hang_timeout(ms(600_000)));
+    let running = running.await.unwrap();
+    let mut events = running.events();
+    tap.open_to(50);
+    until(|| seen.get() > 20).await;
+    running.request_stop();
+    next_event(&mut events, |it| matches!(it, Event::CheckpointStarted { .. }).then_some(())).await;
+    held.set(false);
+    within(running.wait()).await.unwrap();
+    assert_eq!(vault.visible(), [49]);
+}

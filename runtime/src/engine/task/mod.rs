@@ -49,6 +49,7 @@ pub(crate) struct Progress {
     pub(crate) cut: CutMark,
 }
 
+#[repr(align(128))]
 pub(crate) struct Task {
     pub(crate) plan: Arc<Plan>,
     pub(crate) id: TaskId,
@@ -124,6 +125,12 @@ impl Task {
     /// Whether a `flat_map` holds records that it has not expanded in full.
     pub(crate) fn is_suspended(&self) -> bool {
         self.suspended.any
+    }
+
+    /// Whether it is a sink with input that no token covers, in its outbox or on the way there.
+    pub(crate) fn has_staged(&self) -> bool {
+        let is_coming = self.flow.bytes > 0 && self.cursor.has_changed();
+        self.channels.staged().is_some_and(|it| !it.queue().is_empty() || is_coming)
     }
 
     pub(crate) fn progress(&mut self) -> Result<Progress> {

@@ -58,8 +58,7 @@ impl Aligning {
         // A sink waits for a token that covers all it has, so that this checkpoint publishes it.
         // If the sink is stalled, the records are stored instead.
         let arrived = *self.arrived.get_or_insert(cx.now);
-        let staged = task.channels.staged().is_some_and(|staged| !staged.queue().is_empty());
-        if !staged || !waits_for_token(pending, cx) {
+        if !task.has_staged() || !waits_for_token(pending, cx) {
             return Ok(());
         }
         let patience = match pending.alignment {
