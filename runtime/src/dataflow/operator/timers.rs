@@ -135,7 +135,7 @@ impl<K: Key> Timers<K> {
 
     /// Loads the timers that key groups ahead of the task's watermark may have due.
     pub(super) fn reach(&mut self, furthest: Timestamp) {
-        self.event.load_while(|alarm, _| alarm.0 <= furthest);
+        self.event.reach(furthest);
     }
 
     pub(super) fn due(&self, clock: &EventClock, now: Timestamp) -> Option<(Timer, Owner, &K)> {

@@ -12,31 +12,51 @@ use super::directory::Slot;
 use super::table::{Eviction, Index, Table};
 use crate::base::codec;
 use crate::base::data::{Data, Key};
+use crate::base::time::Timestamp;
 
 /// After so many new blocks, the oldest is looked at.
 const TIDY_EVERY: u32 = 8;
+
+/// A key that is ordered by a time first.
+pub(crate) trait Timed: Key {
+    fn time(&self) -> Timestamp;
+}
+
+impl<A: Key, B: Key> Timed for (Timestamp, A, B) {
+    fn time(&self) -> Timestamp {
+        self.0
+    }
+}
 
 pub(crate) struct Queue<K> {
     held: BTreeSet<K>,
     /// Each with its first key. All of those come after the first that is held.
     blocks: BTreeSet<(K, u64)>,
     new_blocks: u32,
+    /// The keys up to this time stay in memory.
+    reached: Option<Timestamp>,
 }
 
 impl<K> Default for Queue<K> {
     fn default() -> Self {
-        Self { held: BTreeSet::new(), blocks: BTreeSet::new(), new_blocks: 0 }
+        Self { held: BTreeSet::new(), blocks: BTreeSet::new(), new_blocks: 0, reached: None }
     }
 }
 
-impl<K: Key, V: Data> Table<K, V, Queue<K>> {
+impl<K: Timed, V: Data> Table<K, V, Queue<K>> {
     /// The keys in memory. The first is the first of all.
     pub(crate) fn held(&self) -> &BTreeSet<K> {
         &self.index.held
     }
 
+    /// Loads the keys up to `time`. They stay, or each stride would move them all out and in again.
+    pub(crate) fn reach(&mut self, time: Timestamp) {
+        self.index.reached = Some(time);
+        self.load_while(|key, _| key.time() <= time);
+    }
+
     /// Loads blocks for as long as the first key of the next `is_near`.
-    pub(crate) fn load_while(&mut self, is_near: impl Fn(&K, &Self) -> bool) {
+    fn load_while(&mut self, is_near: impl Fn(&K, &Self) -> bool) {
         while let Some(block) = self.index.blocks.first().filter(|(first, _)| is_near(first, self))
         {
             self.load_block(&block.clone());
@@ -59,7 +79,7 @@ impl<K: Key, V: Data> Table<K, V, Queue<K>> {
     }
 }
 
-impl<K: Key> Index<K> for Queue<K> {
+impl<K: Timed> Index<K> for Queue<K> {
     const ROW_BYTES: usize = 3 * size_of::<K>() / 2;
 
     fn add(&mut self, key: &K, _: Slot) {
@@ -87,8 +107,9 @@ impl<K: Key> Index<K> for Queue<K> {
     }
 
     fn evict<V: Data>(table: &mut Table<K, V, Self>, rows: usize, out: &mut Eviction<K, V>) {
-        let last =
-            table.held().iter().skip(1).rev().filter_map(|key| Some((key, table.slot_of(key)?)));
+        let is_far = |key: &&K| Some(key.time()) > table.index.reached;
+        let last = table.held().iter().skip(1).rev().take_while(is_far);
+        let last = last.filter_map(|key| Some((key, table.slot_of(key)?)));
         let leaving = last.filter(|(_, slot)| table.may_leave(*slot)).take(rows);
         let (keys, slots): (Vec<_>, Vec<_>) = leaving.unzip();
         let (Some(&first), Some(spill)) = (keys.last(), &table.spill) else { return };

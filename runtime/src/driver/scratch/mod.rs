@@ -63,3 +63,24 @@ impl ScratchDisk for ScratchFolder {
         self.path.display().to_string()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::time::Timestamp;
+    use crate::dataflow::state::{AnyTable, Queue, Scratch, Shelf, Table};
+
+    #[test]
+    fn timers_that_a_key_group_has_reached_stay_in_memory_over_the_budget() {
+        let scratch = Arc::new(Scratch::default());
+        scratch.mount(Arc::new(ScratchFolder::new(&Config::new()).unwrap()));
+        let mut timers = Table::<(Timestamp, (), ()), (), Queue<_>>::by_key("timers", |_| 0);
+        timers.attach(Arc::new(Shelf::new(scratch, 1, true)));
+        (0..100).for_each(|time| timers.put(&(Timestamp::from_millis(time), (), ()), ()));
+        timers.relieve();
+        assert_eq!(timers.held().len(), 1);
+        timers.reach(Timestamp::from_millis(49));
+        timers.relieve();
+        assert!(timers.held().iter().map(|timer| timer.0.as_millis()).eq(0..50));
+    }
+}
