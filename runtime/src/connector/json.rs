@@ -8,7 +8,7 @@ use crate::base::failure::Failure;
 use crate::dataflow::endpoint::Records;
 
 pub(super) fn encode(record: &impl Serialize) -> Result<String, String> {
-    let mut text = Vec::with_capacity(128);
+    let mut text = Vec::with_capacity(256);
     encode_into(&mut text, record)?;
     String::from_utf8(text).map_err(|error| error.to_string())
 }

@@ -94,6 +94,11 @@ impl Folder for Disk {
             _ => File::options().append(true).open(path)?,
         };
         file.write_all(bytes)?;
+        // This has the disk begin at once, so that little is left for the sync, which the task waits for.
+        #[cfg(target_os = "linux")]
+        if !is_last {
+            let _ = rustix::fs::fadvise(&file, written, None, rustix::fs::Advice::DontNeed);
+        }
         bytes.clear();
         if is_last { file.sync_all() } else { Ok(()) }
     }

@@ -1,7 +1,9 @@
 //! Records as rows of CSV.
 
+use std::borrow::Cow;
 use std::fmt;
 
+use csv::ByteRecord;
 use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
@@ -14,30 +16,61 @@ pub(super) struct CsvStyle {
     pub(super) guards_formulas: bool,
 }
 
-/// Each field's name and cell, in the record's own order.
-pub(super) type Cells = Vec<(String, String)>;
+/// Rows that have the same fields, in the record's own order.
+pub(super) struct CsvRows {
+    pub(super) names: Vec<String>,
+    /// Those of one row after another.
+    cells: ByteRecord,
+}
 
 impl CsvStyle {
-    /// By way of JSON, which tells text from numbers, and gives a nested value a form.
-    pub(super) fn cells<T: Data>(&self, record: &T) -> Result<Cells, String> {
-        let text = json::encode(record)?;
-        let cells = serde_json::Deserializer::from_str(&text).deserialize_map(self).ok();
-        let cells = cells.filter(|cells| !cells.is_empty());
-        cells.ok_or_else(|| {
-            "a row must be a struct or a map, whose fields name the columns".to_owned()
-        })
-    }
-
-    fn text(&self, text: String) -> String {
-        const SIGNS: [char; 8] = ['=', '+', '-', '@', '＝', '＋', '－', '＠'];
-        let is_formula =
-            text.starts_with(['\t', '\r', '\n']) || text.trim_start().starts_with(SIGNS);
-        if is_formula && self.guards_formulas { format!("'{text}") } else { text }
-    }
-
-    pub(super) fn write<'a>(
+    /// Up to `most` rows at a time. By way of JSON, which tells text from numbers, and gives a nested
+    /// value a form.
+    pub(super) fn rows<T: Data>(
         &self,
-        cells: impl IntoIterator<Item = &'a String>,
+        records: &[&T],
+        most: usize,
+    ) -> Result<Vec<CsvRows>, String> {
+        let mut all = Vec::<CsvRows>::new();
+        for record in records {
+            let text = json::encode(*record)?;
+            let fields = serde_json::Deserializer::from_str(&text).deserialize_map(self).ok();
+            let fields = fields
+                .filter(|fields| !fields.is_empty())
+                .ok_or("a row must be a struct or a map, whose fields name the columns")?;
+            let names = || fields.iter().map(|(name, _)| &**name);
+            let has_room = |rows: &mut CsvRows| {
+                rows.cells.len() < most * fields.len() && names().eq(&rows.names)
+            };
+            let mut rows = all.pop_if(has_room).unwrap_or_else(|| CsvRows {
+                names: names().map(String::from).collect(),
+                cells: ByteRecord::new(),
+            });
+            rows.cells.extend(fields.iter().map(|(_, cell)| cell.as_bytes()));
+            all.push(rows);
+        }
+        Ok(all)
+    }
+
+    fn cell<'a>(&'a self, json: &'a RawValue) -> serde_json::Result<Cow<'a, str>> {
+        const SIGNS: [char; 8] = ['=', '+', '-', '@', '＝', '＋', '－', '＠'];
+        let text: Cow<'_, str> = match json.get() {
+            "null" => return Ok(self.null.as_str().into()),
+            other if !other.starts_with('"') => return Ok(other.into()),
+            text if text.contains('\\') => serde_json::from_str::<String>(text)?.into(),
+            text => text[1..text.len() - 1].into(),
+        };
+        let is_formula =
+            || text.starts_with(['\t', '\r', '\n']) || text.trim_start().starts_with(SIGNS);
+        Ok(if self.guards_formulas && is_formula() { format!("'{text}").into() } else { text })
+    }
+
+    /// Writes `rows` in the columns of `header`, and before them the header itself if they are first.
+    pub(super) fn write(
+        &self,
+        rows: &CsvRows,
+        header: &[String],
+        are_first: bool,
         into: &mut Vec<u8>,
     ) -> std::io::Result<()> {
         // Where the separator is another, a spreadsheet would begin a new cell inside an unquoted one.
@@ -46,31 +79,41 @@ impl CsvStyle {
         } else {
             csv::QuoteStyle::Necessary
         };
-        let mut writer =
-            csv::WriterBuilder::new().quote_style(quoting).buffer_capacity(256).from_writer(into);
-        writer.write_record(cells)?;
+        let mut writer = csv::WriterBuilder::new().quote_style(quoting).from_writer(into);
+        if are_first {
+            writer.write_record(header)?;
+        }
+        let place = |(index, name): (usize, &String)| match rows.names.get(index) == Some(name) {
+            true => Some(index),
+            false => rows.names.iter().position(|it| it == name),
+        };
+        let (places, mut row) =
+            (Vec::from_iter(header.iter().enumerate().map(place)), ByteRecord::new());
+        for first in (0..rows.cells.len()).step_by(rows.names.len()) {
+            let cell = |place: &Option<usize>| {
+                place.map_or(self.null.as_bytes(), |place| &rows.cells[first + place])
+            };
+            row.clear();
+            row.extend(places.iter().map(cell));
+            writer.write_byte_record(&row)?;
+        }
         writer.flush()
     }
 }
 
-impl<'de> Visitor<'de> for &CsvStyle {
-    type Value = Cells;
+/// It gives each field's name and cell.
+impl<'de> Visitor<'de> for &'de CsvStyle {
+    type Value = Vec<(Cow<'de, str>, Cow<'de, str>)>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("a map")
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<Cells, A::Error> {
-        let mut cells = Cells::new();
-        while let Some((name, value)) = fields.next_entry::<String, &RawValue>()? {
-            let cell = match value.get() {
-                "null" => self.null.clone(),
-                text if text.starts_with('"') => {
-                    self.text(serde_json::from_str(text).map_err(serde::de::Error::custom)?)
-                }
-                other => other.to_owned(),
-            };
-            cells.push((self.text(name), cell));
+    fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<Self::Value, A::Error> {
+        let mut cells = Vec::with_capacity(16);
+        let cell = |json| self.cell(json).map_err(<A::Error as serde::de::Error>::custom);
+        while let Some((name, value)) = fields.next_entry()? {
+            cells.push((cell(name)?, cell(value)?));
         }
         Ok(cells)
     }

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use super::csv::{Cells, CsvStyle};
+use super::csv::{CsvRows, CsvStyle};
 use crate::base::data::Data;
 use crate::connector::file::FileFormat;
 #[cfg(feature = "parquet")]
@@ -25,7 +25,7 @@ pub(super) enum Encoding {
 /// What a file takes whole.
 pub(super) enum Piece {
     Lines(Vec<u8>),
-    Row(Cells),
+    Csv(CsvRows),
     #[cfg(feature = "parquet")]
     Rows(RecordBatch),
 }
@@ -67,9 +67,12 @@ impl Encoding {
         records: &[&T],
         rolls: bool,
     ) -> Result<Vec<Piece>, String> {
+        let most = if rolls { 1 } else { 256 };
         match self {
-            Self::JsonLines => records.chunks(if rolls { 1 } else { 256 }).map(lines).collect(),
-            Self::Csv(style) => records.iter().map(|it| style.cells(*it).map(Piece::Row)).collect(),
+            Self::JsonLines => records.chunks(most).map(lines).collect(),
+            Self::Csv(style) => {
+                Ok(style.rows(records, most)?.into_iter().map(Piece::Csv).collect())
+            }
             #[cfg(feature = "parquet")]
             Self::Parquet(columns) => {
                 records.chunks(256).map(|it| to_columns(columns, it).map(Piece::Rows)).collect()
@@ -91,8 +94,8 @@ impl Body {
     /// The file to go on in, if this one cannot take `piece`: a row may have a field that its
     /// header lacks.
     pub(super) fn successor_for(&self, piece: &Piece) -> Option<Self> {
-        let Piece::Row(cells) = piece else { return None };
-        let names = || cells.iter().map(|(name, _)| name);
+        let Piece::Csv(rows) = piece else { return None };
+        let names = || rows.names.iter();
         if names().eq(&self.header) || names().all(|name| self.header.contains(name)) {
             return None;
         }
@@ -108,17 +111,10 @@ impl Body {
     ) -> io::Result<()> {
         match (piece, encoding) {
             (Piece::Lines(text), _) => self.bytes.extend_from_slice(text),
-            (Piece::Row(cells), Encoding::Csv(style)) => {
-                if is_first {
-                    style.write(&self.header, &mut self.bytes)?;
-                }
-                let cell = |(index, name): (usize, &String)| {
-                    let mut likely_first = cells.get(index).into_iter().chain(cells);
-                    likely_first.find(|it| it.0 == *name).map_or(&style.null, |it| &it.1)
-                };
-                style.write(self.header.iter().enumerate().map(cell), &mut self.bytes)?;
+            (Piece::Csv(rows), Encoding::Csv(style)) => {
+                style.write(rows, &self.header, is_first, &mut self.bytes)?;
             }
-            (Piece::Row(_), _) => return Err(io::ErrorKind::InvalidInput.into()),
+            (Piece::Csv(_), _) => return Err(io::ErrorKind::InvalidInput.into()),
             #[cfg(feature = "parquet")]
             (Piece::Rows(rows), _) => self.parquet.add(rows)?,
         }

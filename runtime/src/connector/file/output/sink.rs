@@ -140,11 +140,9 @@ impl<T: Data> FileSink<T> {
     }
 }
 
-fn partition_of<T>(partitions: &[Partition<T>], record: &T) -> Result<String, String> {
-    let folder = |(name, value_of): &Partition<T>| {
-        let value = contain(|| value_of(record))
-            .map_err(|panic| format!("`partition_by` panicked: {panic}"))?;
-        let folder = format!("{name}={}", utf8_percent_encode(&value, ESCAPED));
+fn folder_of<T>(partitions: &[Partition<T>], values: &[String]) -> Result<String, String> {
+    let folder = |((name, _), value): (&Partition<T>, &String)| {
+        let folder = format!("{name}={}", utf8_percent_encode(value, ESCAPED));
         match folder.len() <= LONGEST_NAME_BYTES {
             true => Ok(folder + "/"),
             false => Err(format!(
@@ -153,7 +151,7 @@ fn partition_of<T>(partitions: &[Partition<T>], record: &T) -> Result<String, St
             )),
         }
     };
-    partitions.iter().map(folder).collect()
+    partitions.iter().zip(values).map(folder).collect()
 }
 
 /// What to add to the file of each partition, or why some record cannot go.
@@ -167,9 +165,14 @@ fn encode<'a, T: Data>(
     }
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for record in records {
-        groups.entry(partition_of(partitions, record)?).or_default().push(record);
+        let values = contain(|| Vec::from_iter(partitions.iter().map(|(_, value)| value(record))))
+            .map_err(|panic| format!("`partition_by` panicked: {panic}"))?;
+        groups.entry(values).or_default().push(record);
     }
-    groups.into_iter().map(|(folder, records)| Ok((folder, drafts.pieces(&records)?))).collect()
+    let group = |(values, records): (Vec<_>, Vec<_>)| {
+        Ok((folder_of(partitions, &values)?, drafts.pieces(&records)?))
+    };
+    groups.into_iter().map(group).collect()
 }
 
 impl FileWriter {
