@@ -8,10 +8,14 @@ use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
+use prefetch_index::prefetch_index;
 use serde::{Deserialize, Serialize};
 
-/// What would go past this is freed where it is let go. A maker may hold as much again.
-const MOST_BYTES: usize = 2 << 20;
+use super::codec;
+
+/// What would go past this is freed where it is let go. It has room for a sink's batch, which is let
+/// go all at once. A maker may hold as much again, but never more than it once had on the way.
+const MOST_BYTES: usize = 20 << 20;
 /// So is a shorter list than this. A task that has little to do then holds nothing.
 const FEWEST_ITEMS: usize = 32;
 
@@ -36,9 +40,20 @@ impl<T> Default for Recycler<T> {
 impl<T> Recycler<T> {
     /// Call it for each item that is made.
     #[inline]
-    pub(crate) fn free_one(&mut self) {
-        if needs_drop::<T>() && self.spent.last_mut().and_then(Vec::pop).is_none() {
-            self.next_list();
+    pub(crate) fn free_one(&mut self)
+    where
+        T: Serialize,
+    {
+        if !needs_drop::<T>() {
+            return;
+        }
+        match self.spent.last_mut().filter(|list| !list.is_empty()) {
+            Some(list) => {
+                prefetch_index(&list[..], list.len().wrapping_sub(2 * codec::AHEAD));
+                codec::prefetch(list.get(list.len().wrapping_sub(codec::AHEAD)));
+                list.truncate(list.len() - 1);
+            }
+            None => self.next_list(),
         }
     }
 

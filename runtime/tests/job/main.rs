@@ -3,6 +3,7 @@
 
 mod async_wait;
 mod backpressure;
+mod borrowing;
 #[cfg(feature = "actix")]
 mod bridge;
 mod builtins;

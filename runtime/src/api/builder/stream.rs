@@ -13,7 +13,7 @@ use crate::base::time::Timestamp;
 use crate::connector::Closure;
 use crate::dataflow::endpoint::Sink;
 use crate::dataflow::flow::{
-    AnyNext, EventTimeStep, FilterMap, FlatMap, Postpone, Timeless, Watermarks,
+    AnyNext, EventTimeStep, Filter, FilterMap, FlatMap, Pick, Postpone, Timeless, Watermarks,
 };
 use crate::dataflow::graph::{MakeStep, Vertex, VertexId, VertexKind, Wire};
 use crate::dataflow::operator::Either;
@@ -76,6 +76,18 @@ impl<T: Data> Stream<T> {
         )
     }
 
+    fn pick<U: Data>(
+        self,
+        kind: Option<&str>,
+        function: impl Fn(&T) -> Option<U> + Send + Sync + 'static,
+    ) -> Stream<U> {
+        let function = Arc::new(function);
+        self.step(
+            kind,
+            Arc::new(move |_, next| AnyNext::new::<T>(Pick(function.clone(), next.typed()))),
+        )
+    }
+
     pub(super) fn glue<U: Data>(
         self,
         function: impl Fn(T) -> Option<U> + Send + Sync + 'static,
@@ -95,7 +107,10 @@ impl<T: Data> Stream<T> {
 
     /// Keeps the records for which `keep` is true.
     pub fn filter(self, keep: impl Fn(&T) -> bool + Send + Sync + 'static) -> Self {
-        self.each(Some("filter"), move |record| keep(&record).then_some(record))
+        let keep = Arc::new(keep);
+        let step =
+            move |_: &str, next: AnyNext| AnyNext::new::<T>(Filter(keep.clone(), next.typed()));
+        self.step(Some("filter"), Arc::new(step))
     }
 
     /// Turns each record into another, or drops it.
@@ -104,6 +119,15 @@ impl<T: Data> Stream<T> {
         function: impl Fn(T) -> Option<U> + Send + Sync + 'static,
     ) -> Stream<U> {
         self.each(Some("filter_map"), function)
+    }
+
+    /// The same, with a function that copies what it needs. A source keeps its records, and a cloned
+    /// stream shares them, so after either this spares a clone of each.
+    pub fn filter_map_borrowed<U: Data>(
+        self,
+        function: impl Fn(&T) -> Option<U> + Send + Sync + 'static,
+    ) -> Stream<U> {
+        self.pick(Some("filter_map"), function)
     }
 
     /// Turns each record into any number of others.
@@ -232,7 +256,9 @@ impl<T: Data> Stream<T> {
 impl<L: Data, R: Data> Stream<Either<L, R>> {
     /// Parts the two kinds of record. This is how an operator has a side output.
     pub fn split(self) -> (Stream<L>, Stream<R>) {
-        (self.clone().glue(Either::left), self.glue(Either::right))
+        let left =
+            |it: &Either<L, R>| if let Either::Left(left) = it { Some(left.clone()) } else { None };
+        (self.clone().pick(None, left), self.glue(Either::right))
     }
 }
 

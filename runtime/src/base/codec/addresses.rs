@@ -19,8 +19,7 @@ pub(super) fn decode<T: Serialize + DeserializeOwned>(bytes: &[u8]) -> Option<T>
         let mut spelled = stored.clone();
         spell(&mut spelled, bare);
         let text = super::encode(&spelled).ok().filter(|_| spelled != stored)?;
-        let mut decoder = rmp_serde::Deserializer::from_read_ref(&text).with_human_readable();
-        let value = T::deserialize(&mut decoder).ok()?;
+        let value: T = super::reader::read(&text, true).ok()?;
         let again: Value = super::decode(&super::encode(&value).ok()?).ok()?;
         (digest_in_any_order(&again) == digest_in_any_order(&stored)).then_some(value)
     })

@@ -99,5 +99,7 @@ pub(crate) fn unframe<T: DeserializeOwned>(kind: FrameKind, file: &[u8]) -> Resu
     } else if differs(16..HEADER_BYTES) {
         fail!(Corrupt, "its checksum does not match");
     }
-    super::decode(body)
+    let mut decoder = rmp_serde::Deserializer::from_read_ref(body);
+    decoder.set_max_depth(super::reader::DEEPEST);
+    T::deserialize(&mut decoder).map_err(super::encoding)
 }

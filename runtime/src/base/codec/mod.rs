@@ -1,15 +1,15 @@
 //! Turning values into bytes and back, safely.
 //!
 //! Values are MessagePack with named fields: the compact form misreads reordered fields without
-//! a word. Bytes are checked for length and depth before a decoder sees them.
+//! a word. No length or depth in the bytes is taken on trust.
 
 mod addresses;
 mod fit;
 mod frame;
 mod outline;
 mod packet;
+mod reader;
 mod round_trip;
-mod scan;
 mod walk;
 mod writer;
 
@@ -27,7 +27,7 @@ pub use self::packet::Packet;
 #[cfg(feature = "cluster")]
 pub(crate) use self::packet::PacketId;
 pub(crate) use self::round_trip::is_plain;
-pub(crate) use self::walk::{digest, heap_bytes, is_finite, measure, weigh};
+pub(crate) use self::walk::{AHEAD, digest, heap_bytes, is_finite, measure, prefetch, weigh};
 use crate::base::error::{Error, ErrorKind, Result, excerpt};
 
 pub(crate) fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Vec<u8>> {
@@ -40,8 +40,7 @@ pub(crate) fn encode_into<T: Serialize + ?Sized>(bytes: &mut Vec<u8>, value: &T)
 }
 
 pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    scan::check(bytes).map_err(encoding)?;
-    rmp_serde::from_slice(bytes).map_err(encoding)
+    reader::read(bytes, false).map_err(encoding)
 }
 
 /// As [`decode`], for what may hold a user's types.

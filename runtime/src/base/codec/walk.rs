@@ -5,6 +5,7 @@
 
 use std::fmt;
 
+use prefetch_index::prefetch_index;
 use serde::ser::{self, Serialize};
 
 use crate::base::error::{Error, ErrorKind};
@@ -13,6 +14,9 @@ use crate::base::error::{Error, ErrorKind};
 pub(super) const DEEPEST: usize = 64;
 /// The same, with room for the runtime's own wrapping.
 pub(super) const DEEPEST_WRAPPED: usize = DEEPEST + 16;
+
+/// How many items ahead of the one in hand to [`prefetch`].
+pub(crate) const AHEAD: usize = 8;
 
 /// Roughly the bytes that `value` holds, or why it cannot be stored.
 pub(crate) fn measure<T: Serialize + ?Sized>(value: &T) -> Result<usize, Error> {
@@ -31,6 +35,15 @@ pub(crate) fn weigh<T: Serialize + ?Sized>(value: &T) -> usize {
 #[inline]
 pub(crate) fn heap_bytes<T: Serialize>(value: &T) -> usize {
     if std::mem::needs_drop::<T>() { weigh(value) } else { 0 }
+}
+
+/// Starts to load the texts that `value` points to, for a copy or a drop that is soon to come.
+#[inline]
+pub(crate) fn prefetch<T: Serialize>(value: Option<&T>) {
+    if let Some(value) = value.filter(|_| std::mem::needs_drop::<T>()) {
+        let _ =
+            value.serialize(&mut Walk::<false> { prefetches: true, ..Walk::new(DEEPEST_WRAPPED) });
+    }
 }
 
 /// A hash that is the same in every process, and ignores the order of maps and hash sets.
@@ -66,7 +79,8 @@ fn finish(hash: u64) -> u64 {
 #[derive(Debug)]
 pub(super) enum Stop {
     TooDeep,
-    Refused(Box<str>),
+    /// One word wide, so that a result stays in registers.
+    Refused(Box<Box<str>>),
 }
 
 impl fmt::Display for Stop {
@@ -82,7 +96,7 @@ impl std::error::Error for Stop {}
 
 impl ser::Error for Stop {
     fn custom<T: fmt::Display>(reason: T) -> Self {
-        Self::Refused(reason.to_string().into())
+        Self::Refused(Box::new(reason.to_string().into()))
     }
 }
 
@@ -94,12 +108,20 @@ struct Walk<const HASH: bool> {
     levels_left: usize,
     any_order: bool,
     is_finite: bool,
+    prefetches: bool,
 }
 
 impl<const HASH: bool> Walk<HASH> {
     #[inline]
     fn new(levels_left: usize) -> Self {
-        Self { hash: SEED, bytes: 0, levels_left, any_order: false, is_finite: true }
+        Self {
+            hash: SEED,
+            bytes: 0,
+            levels_left,
+            any_order: false,
+            is_finite: true,
+            prefetches: false,
+        }
     }
 
     fn size_of<T: Serialize + ?Sized>(mut self, value: &T) -> Result<usize, Error> {
@@ -255,7 +277,17 @@ impl<'a, const HASH: bool> ser::Serializer for &'a mut Walk<HASH> {
 
     #[inline]
     fn serialize_bytes(self, value: &[u8]) -> Walked {
+        if !HASH && self.prefetches {
+            // An allocator's own notes lie just before.
+            for at in [0usize.wrapping_sub(8), value.len() / 2, value.len()] {
+                prefetch_index(value, at);
+            }
+        }
         self.text(value, value.len() + 8)
+    }
+
+    fn collect_str<T: fmt::Display + ?Sized>(self, value: &T) -> Walked {
+        if self.prefetches { Ok(()) } else { self.serialize_str(&value.to_string()) }
     }
 
     #[inline]

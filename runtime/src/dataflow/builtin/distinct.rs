@@ -44,9 +44,13 @@ where
     }
 
     fn process(&self, record: T, cx: &mut Context<'_, Self>) {
+        self.process_borrowed(&record, cx);
+    }
+
+    fn process_borrowed(&self, record: &T, cx: &mut Context<'_, Self>) {
         let mut aggregate = std::mem::take(&mut *cx.state());
         let mut seen = cx.map(&values::<V>());
-        (self.0)(&mut aggregate, &record, &mut Distinct(&mut |value| seen.add(value)));
+        (self.0)(&mut aggregate, record, &mut Distinct(&mut |value| seen.add(value)));
         *cx.state() = aggregate.clone();
         cx.emit(Update::put(cx.key().clone(), aggregate));
     }

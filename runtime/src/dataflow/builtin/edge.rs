@@ -19,10 +19,14 @@ impl<K: Key, T: Data> Operator for Edge<K, T> {
     type State = Timestamp;
 
     fn process(&self, record: T, cx: &mut Context<'_, Self>) {
+        self.process_borrowed(&record, cx);
+    }
+
+    fn process_borrowed(&self, record: &T, cx: &mut Context<'_, Self>) {
         let (time, mut standing) = (cx.time(), cx.state());
         if standing.is_vacant() || (time >= *standing) == self.is_last {
             *standing = time;
-            cx.emit(Update::put(cx.key().clone(), record));
+            cx.emit(Update::put(cx.key().clone(), record.clone()));
         }
     }
 }

@@ -17,7 +17,11 @@ where
     type State = A;
 
     fn process(&self, record: T, cx: &mut Context<'_, Self>) {
-        (self.0)(&mut cx.state(), &record);
+        self.process_borrowed(&record, cx);
+    }
+
+    fn process_borrowed(&self, record: &T, cx: &mut Context<'_, Self>) {
+        (self.0)(&mut cx.state(), record);
         let update = Update::put(cx.key().clone(), cx.state().clone());
         cx.emit(update);
     }

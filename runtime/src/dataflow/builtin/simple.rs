@@ -66,9 +66,13 @@ impl<K: Key, T: Data> Operator for Deduplicate<K, T> {
     type State = bool;
 
     fn process(&self, record: T, cx: &mut Context<'_, Self>) {
+        self.process_borrowed(&record, cx);
+    }
+
+    fn process_borrowed(&self, record: &T, cx: &mut Context<'_, Self>) {
         if !*cx.state() {
             *cx.state() = true;
-            cx.emit(record);
+            cx.emit(record.clone());
         }
     }
 }

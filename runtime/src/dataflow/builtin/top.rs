@@ -33,10 +33,14 @@ where
     type State = Vec<T>;
 
     fn process(&self, record: T, cx: &mut Context<'_, Self>) {
+        self.process_borrowed(&record, cx);
+    }
+
+    fn process_borrowed(&self, record: &T, cx: &mut Context<'_, Self>) {
         let mut best = cx.state();
-        let Some(place) = place_among(&best, self.most, &record, &self.score) else { return };
+        let Some(place) = place_among(&best, self.most, record, &self.score) else { return };
         best.truncate(self.most - 1);
-        best.insert(place, record);
+        best.insert(place, record.clone());
         let moved = best[place..].to_vec();
         for (rank, record) in (place as u64 + 1..).zip(moved) {
             cx.emit(Update::put((cx.key().clone(), rank), record));

@@ -6,6 +6,7 @@ use std::time::Duration;
 use standfast_replication::{Position, Run};
 
 use super::{BatchId, Guarantee, RecordId, Recovery};
+use crate::base::codec;
 use crate::base::data::Data;
 use crate::base::failure::Failure;
 use crate::base::time::Timestamp;
@@ -158,7 +159,12 @@ impl<T: Data> Records<T> {
 
     /// The records, in order.
     pub fn iter(&self) -> impl Iterator<Item = &T> + Send {
-        self.stretches().flat_map(|(_, stretch)| stretch.records)
+        self.stretches().flat_map(|(_, Stretch { records, .. })| {
+            records.iter().enumerate().map(|(index, record)| {
+                codec::prefetch(records.get(index + codec::AHEAD));
+                record
+            })
+        })
     }
 
     /// The records, each with its id.

@@ -9,6 +9,7 @@ use crate::base::data::Data;
 use crate::base::recycling::Recycler;
 use crate::base::time::Timestamp;
 
+#[repr(align(128))]
 struct OpenChunk<T> {
     columns: Columns<T>,
     remembered: Extent,
@@ -23,6 +24,7 @@ impl<T: Data> OpenChunk<T> {
 }
 
 /// Feeds the task's output channels `first..`, one batch each.
+#[repr(align(128))]
 pub(crate) struct Edge<T, R> {
     first: usize,
     batches: Vec<OpenChunk<T>>,

@@ -93,6 +93,7 @@ impl Seen {
     }
 }
 
+#[repr(align(128))]
 pub(crate) struct EventTimeStep<F, T> {
     name: String,
     time_of: Arc<F>,
@@ -133,20 +134,31 @@ impl<F, T> EventTimeStep<F, T> {
         self.announce(flow);
     }
 
+    #[inline]
+    fn observe(&mut self, time: Timestamp, flow: &mut Flow) {
+        if self.seen.observe(time, &self.rules) {
+            self.announce(flow);
+        }
+    }
+
     fn announce(&mut self, flow: &mut Flow) {
         self.next
             .apply(&mut StepCommand::Mark(Mark::watermark(self.seen.watermark(&self.rules)), flow));
     }
 }
 
-impl<T, F: Fn(&T) -> Timestamp + Send + Sync> Emit<T> for EventTimeStep<F, T> {
+impl<T: Clone, F: Fn(&T) -> Timestamp + Send + Sync> Emit<T> for EventTimeStep<F, T> {
     #[inline]
     fn emit(&mut self, record: T, _: Timestamp, flow: &mut Flow) {
         let time = (self.time_of)(&record);
         self.next.emit(record, time, flow);
-        if self.seen.observe(time, &self.rules) {
-            self.announce(flow);
-        }
+        self.observe(time, flow);
+    }
+
+    fn emit_borrowed(&mut self, record: &T, _: Timestamp, flow: &mut Flow) {
+        let time = (self.time_of)(record);
+        self.next.emit_borrowed(record, time, flow);
+        self.observe(time, flow);
     }
 }
 

@@ -49,6 +49,7 @@ impl<T> Default for Held<T> {
     }
 }
 
+#[repr(align(128))]
 pub(crate) struct FlatMap<F, T, I: IntoIterator> {
     name: String,
     function: Arc<F>,

@@ -1,4 +1,7 @@
 //! How records leave an operator: through the stateless steps fused to it, into batches.
+//!
+//! What is written for each record has cache lines of its own, here and in tasks and tables. The
+//! allocator would put it beside the steps of a task on another core, which then stall on every read.
 
 mod chunk;
 mod columns;
@@ -25,7 +28,7 @@ pub(crate) use self::event_time::Seen;
 pub use self::event_time::Watermarks;
 pub(crate) use self::flat_map::FlatMap;
 pub(crate) use self::route::{ByKey, InTurn, Route, Routed};
-pub(crate) use self::steps::{FilterMap, Postpone, Tee, Timeless};
+pub(crate) use self::steps::{Filter, FilterMap, Pick, Postpone, Tee, Timeless};
 use crate::base::codec;
 use crate::base::data::Data;
 use crate::base::error::{Error, Result};
@@ -98,6 +101,14 @@ pub(crate) trait Outlet: Send {
 /// Takes records of one type.
 pub(crate) trait Emit<T>: Outlet {
     fn emit(&mut self, record: T, time: Timestamp, flow: &mut Flow);
+
+    /// Takes one that its owner keeps. A step that may have no use for a copy makes none.
+    fn emit_borrowed(&mut self, record: &T, time: Timestamp, flow: &mut Flow)
+    where
+        T: Clone,
+    {
+        self.emit(record.clone(), time, flow);
+    }
 }
 
 pub(crate) type Next<T> = Box<dyn Emit<T>>;

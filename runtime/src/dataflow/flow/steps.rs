@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::{Emit, Flow, Mark, Next, Outlet, StepCommand};
 use crate::base::time::Timestamp;
 
-/// `map`, `filter` and `key_by` are all this.
+/// `map`, `filter_map` and `key_by` are all this.
 pub(crate) struct FilterMap<F, N: ?Sized, U> {
     function: Arc<F>,
     next: Box<N>,
@@ -36,6 +36,51 @@ impl<U, F: Send + Sync, N: Outlet + ?Sized> Outlet for FilterMap<F, N, U> {
     }
 }
 
+/// The same with a function that only reads its record.
+pub(crate) struct Pick<F, U>(pub(crate) Arc<F>, pub(crate) Next<U>);
+
+impl<T: Clone, U, F: Fn(&T) -> Option<U> + Send + Sync> Emit<T> for Pick<F, U> {
+    fn emit(&mut self, record: T, time: Timestamp, flow: &mut Flow) {
+        self.emit_borrowed(&record, time, flow);
+    }
+
+    #[inline]
+    fn emit_borrowed(&mut self, record: &T, time: Timestamp, flow: &mut Flow) {
+        if let Some(output) = (self.0)(record) {
+            self.1.emit(output, time, flow);
+        }
+    }
+}
+
+impl<F: Send + Sync, U> Outlet for Pick<F, U> {
+    fn apply(&mut self, command: &mut StepCommand<'_>) {
+        self.1.apply(command);
+    }
+}
+
+/// Passes on the records that a function keeps.
+pub(crate) struct Filter<F, T>(pub(crate) Arc<F>, pub(crate) Next<T>);
+
+impl<T: Clone, F: Fn(&T) -> bool + Send + Sync> Emit<T> for Filter<F, T> {
+    fn emit(&mut self, record: T, time: Timestamp, flow: &mut Flow) {
+        if (self.0)(&record) {
+            self.1.emit(record, time, flow);
+        }
+    }
+
+    fn emit_borrowed(&mut self, record: &T, time: Timestamp, flow: &mut Flow) {
+        if (self.0)(record) {
+            self.1.emit_borrowed(record, time, flow);
+        }
+    }
+}
+
+impl<F: Send + Sync, T> Outlet for Filter<F, T> {
+    fn apply(&mut self, command: &mut StepCommand<'_>) {
+        self.1.apply(command);
+    }
+}
+
 /// Moves each record's time on to what a function says, if that is later.
 pub(crate) struct Postpone<F, T>(pub(crate) Arc<F>, pub(crate) Next<T>);
 
@@ -58,9 +103,13 @@ pub(crate) struct Tee<T>(pub(crate) Vec<Next<T>>);
 impl<T: Clone> Emit<T> for Tee<T> {
     fn emit(&mut self, record: T, time: Timestamp, flow: &mut Flow) {
         if let Some((last, others)) = self.0.split_last_mut() {
-            others.iter_mut().for_each(|next| next.emit(record.clone(), time, flow));
+            others.iter_mut().for_each(|next| next.emit_borrowed(&record, time, flow));
             last.emit(record, time, flow);
         }
+    }
+
+    fn emit_borrowed(&mut self, record: &T, time: Timestamp, flow: &mut Flow) {
+        self.0.iter_mut().for_each(|next| next.emit_borrowed(record, time, flow));
     }
 }
 

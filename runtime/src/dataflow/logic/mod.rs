@@ -14,7 +14,7 @@ use standfast_replication::{CheckpointId, EntryIndex, Fence, Inbox, JobRecord, O
 
 pub(crate) use self::callers::Callers;
 pub(crate) use self::clock::EventClock;
-use crate::base::codec::Packet;
+use crate::base::codec::{self, Packet};
 use crate::base::config::{Commit, Config};
 use crate::base::data::{Data, Part};
 use crate::base::error::{Error, ErrorKind, Result, fail};
@@ -116,7 +116,9 @@ impl Turn<'_> {
         limit: usize,
         next: &mut Next<T>,
     ) -> Result<Consumed> {
-        self.each(chunk, limit, |record: &T, time, turn| next.emit(record.clone(), time, turn.flow))
+        self.each(chunk, limit, |record: &T, time, turn| {
+            next.emit_borrowed(record, time, turn.flow)
+        })
     }
 
     /// Hands `process` the records at the front of `chunk`, until a mark or the end of the turn.
@@ -131,6 +133,7 @@ impl Turn<'_> {
         let (records, mark) = stretch.front();
         let records = &records[..records.len().min(limit)];
         for (index, record) in records.iter().enumerate() {
+            codec::prefetch(records.get(index + codec::AHEAD));
             process(record, stretch.time(index), self);
             if self.is_over() {
                 return Ok(Consumed { count: index + 1, mark: None });

@@ -27,13 +27,13 @@ pub(crate) const STATE_TABLE: &str = "#state";
 /// An operator's input as it travels.
 pub(crate) trait Wired<K, T>: Routed<Key = K> {
     /// The key and the record, unless it was something for the broadcast state.
-    fn unpack(&self, shared: &mut Option<Box<dyn AnyTable>>) -> Option<(&K, T)>;
+    fn unpack(&self, shared: &mut Option<Box<dyn AnyTable>>) -> Option<(&K, &T)>;
 }
 
 impl<K: Key, T: Data> Wired<K, T> for (K, T) {
     #[inline]
-    fn unpack(&self, _: &mut Option<Box<dyn AnyTable>>) -> Option<(&K, T)> {
-        Some((&self.0, self.1.clone()))
+    fn unpack(&self, _: &mut Option<Box<dyn AnyTable>>) -> Option<(&K, &T)> {
+        Some((&self.0, &self.1))
     }
 }
 
@@ -54,12 +54,12 @@ impl<K: Key, T: Data, I: Key, V: Data> Routed for Broadcast<K, T, I, V> {
 }
 
 impl<K: Key, T: Data, I: Key, V: Data> Wired<K, T> for Broadcast<K, T, I, V> {
-    fn unpack(&self, shared: &mut Option<Box<dyn AnyTable>>) -> Option<(&K, T)> {
+    fn unpack(&self, shared: &mut Option<Box<dyn AnyTable>>) -> Option<(&K, &T)> {
         let table = shared.as_deref_mut()?;
         let name = table.name();
         let items = || state::find::<SharedTable<I, V>>(std::iter::once(table), name);
         match self {
-            Self::Record(key, record) => return Some((key, record.clone())),
+            Self::Record(key, record) => return Some((key, record)),
             Self::Put(item, value) => items().insert(item, value.clone()),
             Self::Remove(item) => items().remove(item),
         };
@@ -110,7 +110,7 @@ impl<O: Operator, W: Wired<O::Key, O::In>> OperatorLogic<O, W> {
             if let Some(expiry) = *expiry {
                 expiring::extend_life(expiry, cx);
             }
-            operator.process(record, cx);
+            operator.process_borrowed(record, cx);
         });
         turn.flow.pause |= operator.availability().is_some_and(|it| !it.is_available());
     }

@@ -71,6 +71,14 @@ pub trait Operator: Sized + Send + Sync + 'static {
     /// Handles one record.
     fn process(&self, record: Self::In, cx: &mut Context<'_, Self>);
 
+    /// Handles one record where it lies, in a batch that is kept for replay. The default clones it
+    /// for [`Self::process`]. An operator that only reads most records spares that by doing its work
+    /// here, and calling this from there.
+    #[inline]
+    fn process_borrowed(&self, record: &Self::In, cx: &mut Context<'_, Self>) {
+        self.process(record.clone(), cx);
+    }
+
     /// Handles a timer that the current key set.
     fn on_timer(&self, timer: Timer, cx: &mut Context<'_, Self>) {
         let _ = (timer, cx);

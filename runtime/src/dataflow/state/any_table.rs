@@ -235,7 +235,8 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     fn apply_where(&mut self, rows: &Rows, mut is_ours: impl FnMut(&K) -> bool) -> Result<()> {
         let changes = rows.changes.get::<Changes<K, V>>()?;
         let mut ahead = Lookahead::new(&changes.put, |(key, _)| Some(key), self);
-        for (key, value) in changes.put.iter() {
+        for (index, (key, value)) in changes.put.iter().enumerate() {
+            codec::prefetch(changes.put.get(index + codec::AHEAD).map(|(_, value)| value));
             let guess = ahead.guess(self);
             if !is_ours(key) {
                 continue;
@@ -248,7 +249,11 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
             {
                 spill.note_use(slot.0 as usize);
             }
-            self.replace(slot, Some(value.clone()));
+            if std::mem::needs_drop::<V>() && self.at(slot).is_some() {
+                self.modify(slot).into_iter().for_each(|old| old.clone_from(value));
+            } else {
+                self.replace(slot, Some(value.clone()));
+            }
         }
         // A tombstone is made even for an unknown key: our next checkpoint may have to delete it.
         for key in changes.delete.iter().filter(|key| is_ours(key)) {

@@ -180,7 +180,7 @@ impl<'a, K: Key, I: Key, V: Data> MapView<'a, K, I, V> {
 
     /// Sets the value of `item`, and returns the old one.
     pub fn insert(&mut self, item: I, value: V) -> Option<V> {
-        self.items.insert(&(self.owner.clone(), item), value)
+        self.items.insert_owned((self.owner.clone(), item), value)
     }
 
     /// Deletes `item`, and returns its value.
@@ -225,7 +225,7 @@ impl<'a, K: Key, I: Key, V: Data> MapView<'a, K, I, V> {
 impl<K: Key, I: Key> MapView<'_, K, I, ()> {
     /// Adds `item` to a set, and returns whether it is new. If not, nothing is written.
     pub(crate) fn add(&mut self, item: I) -> bool {
-        self.get(&item).is_none() && self.insert(item, ()).is_none()
+        self.slot(&item).is_none() && self.insert(item, ()).is_none()
     }
 }
 

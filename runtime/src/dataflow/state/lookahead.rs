@@ -7,6 +7,7 @@ use std::slice::Chunks;
 
 use super::directory::{KeyHash, Slot};
 use super::table::{Index, Table};
+use crate::base::codec;
 use crate::base::data::{Data, Key};
 
 const GROUP: usize = 32;
@@ -57,6 +58,10 @@ impl<'a, T, K: Key, F: Fn(&T) -> Option<&K>> Lookahead<'a, T, F> {
         }
         for (far, item) in self.far.iter_mut().zip(self.groups.next().unwrap_or_default()) {
             *far = (self.key_of)(item).map(|key| table.prefetch_cell(key));
+        }
+        if std::mem::needs_drop::<K>() {
+            let next = self.groups.clone().next().unwrap_or_default();
+            next.iter().for_each(|item| codec::prefetch((self.key_of)(item)));
         }
     }
 }

@@ -106,8 +106,12 @@ impl<K: Key, I: Key> Index<(K, I)> for ByOwner<K, I> {
     const ROW_BYTES: usize = size_of::<(K, Items<I>)>() + 6 * size_of::<(I, Slot)>();
 
     fn add(&mut self, (owner, item): &(K, I), slot: Slot) {
-        let new = || Items { slots: BTreeMap::new(), has_lost: false, looked_up: 0 };
-        self.owners.entry(owner.clone()).or_insert_with(new).slots.insert(item.clone(), slot);
+        if let Some(items) = self.owners.get_mut(owner) {
+            items.slots.insert(item.clone(), slot);
+        } else {
+            let slots = BTreeMap::from([(item.clone(), slot)]);
+            self.owners.insert(owner.clone(), Items { slots, has_lost: false, looked_up: 0 });
+        }
     }
 
     fn remove(&mut self, (owner, item): &(K, I)) {

@@ -8,19 +8,19 @@
 //! - Under a budget it may be only a cache. See `caching.rs`.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::hash::{BuildHasher, Hasher};
+use std::hash::BuildHasher;
 use std::ops::RangeBounds;
 
 use prefetch_index::prefetch_index;
 
 use super::directory::{Directory, KeyHash, Slot};
 use super::order::{Order, within};
-use crate::base::recycling::Recycler;
-
 use super::rows::{Changes, Rows, Scan};
 use super::selection::Selection;
 use super::spill::Spill;
+use crate::base::codec;
 use crate::base::data::{Data, Key};
+use crate::base::recycling::Recycler;
 
 const PAGE_SLOTS: usize = 256;
 pub(super) const DIRTY: u64 = 1;
@@ -144,6 +144,7 @@ pub(super) struct Capture<K, V> {
     pub(super) rescued: Changes<K, V>,
 }
 
+#[repr(align(128))]
 pub(crate) struct Table<K, V, X = ()> {
     pub(super) name: &'static str,
     pub(super) rows: Vec<Row<K, V>>,
@@ -267,6 +268,13 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         self.replace(slot, Some(value))
     }
 
+    /// The same, for a key that the caller has no more use for.
+    pub(super) fn insert_owned(&mut self, key: K, value: V) -> Option<V> {
+        let hash = self.hash(&key);
+        let slot = self.find(hash, &key).unwrap_or_else(|| self.allocate(hash, key));
+        self.replace(slot, Some(value))
+    }
+
     pub(crate) fn remove(&mut self, key: &K) -> Option<V> {
         self.load(key)?;
         let old = self.replace(self.slot_of(key)?, None);
@@ -330,9 +338,14 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     /// Starts to load what the key in `slot` points to, such as a string's text.
     #[inline]
     pub(super) fn prefetch_key(&self, slot: Slot) {
-        if let Some(row) = self.rows.get(slot.0 as usize) {
-            row.key.hash(&mut Prefetcher);
-        }
+        codec::prefetch(self.rows.get(slot.0 as usize).map(|row| &row.key));
+    }
+
+    /// The same for its value too.
+    #[inline]
+    fn prefetch_heap(&self, slot: Slot) {
+        self.prefetch_key(slot);
+        codec::prefetch(self.rows.get(slot.0 as usize).and_then(|row| row.value.as_ref()));
     }
 
     #[inline]
@@ -445,6 +458,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         let mut changes = Changes::with_capacity(self.dirty.len());
         for (index, slot) in self.dirty.iter().enumerate() {
             self.dirty.get(index + 16).inspect(|&&ahead| self.prefetch(ahead));
+            self.dirty.get(index + codec::AHEAD).inspect(|&&ahead| self.prefetch_heap(ahead));
             self.recycler.free_one();
             let row = &mut self.rows[slot.0 as usize];
             row.stamp &= !DIRTY;
@@ -476,6 +490,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
             }
             let row = &self.rows[slot];
             if row.last_cut().is_some_and(|written| scan.wants(written)) {
+                self.prefetch_heap(Slot((slot + codec::AHEAD) as u32));
                 changes.add(&row.key, row.value.as_ref());
                 rows_left -= 1;
                 if rows_left == 0 || changes.bytes() >= most_bytes {
@@ -564,7 +579,7 @@ impl<K, V, X> Drop for Table<K, V, X> {
 
 /// Lending a value to user code, which may or may not write it. No index could follow that.
 impl<K: Key, V: Data> Table<K, V> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn open(&mut self, key: &K, guess: Slot) -> Slot {
         let slot = self.confirm(key, guess);
         if self.spill.is_some() {
@@ -590,19 +605,5 @@ impl<K: Key, V: Data> Table<K, V> {
         } else if written {
             self.note_write(slot);
         }
-    }
-}
-
-/// Hashing is the one way to learn where the bytes of a key of any type are.
-struct Prefetcher;
-
-impl Hasher for Prefetcher {
-    #[inline]
-    fn write(&mut self, bytes: &[u8]) {
-        prefetch_index(bytes, 0);
-    }
-
-    fn finish(&self) -> u64 {
-        0
     }
 }

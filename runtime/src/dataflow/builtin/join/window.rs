@@ -48,10 +48,14 @@ impl<K: Key, L: Data, R: Data, U: Data> Operator for WindowJoin<K, L, R, U> {
     }
 
     fn process(&self, record: Either<L, R>, cx: &mut Context<'_, Self>) {
+        self.process_borrowed(&record, cx);
+    }
+
+    fn process_borrowed(&self, record: &Either<L, R>, cx: &mut Context<'_, Self>) {
         let (watermark, mut joined) = (cx.watermark(), false);
         for end in self.window.holding(cx.time()).map(|it| it.end).filter(|&end| end > watermark) {
             joined = true;
-            match &record {
+            match record {
                 Either::Left(ours) => {
                     for theirs in held(&right::<R>(), end, cx) {
                         cx.emit_at((self.pairing.both)(ours.clone(), theirs), end - TICK);

@@ -61,22 +61,26 @@ where
     }
 
     fn process(&self, record: T, cx: &mut Context<'_, Self>) {
+        self.process_borrowed(&record, cx);
+    }
+
+    fn process_borrowed(&self, record: &T, cx: &mut Context<'_, Self>) {
         let ((time, reached), mut counted) = (self.panes.times(cx), false);
         for window in self.window.holding(time).filter(|it| it.end + self.panes.lateness > reached)
         {
             counted = true;
-            if !self.fold.admits(&record, window.end, cx) {
+            if !self.fold.admits(record, window.end, cx) {
                 continue;
             }
             let mut open = cx.map(&panes::<A>());
             let was_fresh = match open.get_mut(&window.end) {
                 Some(pane) => {
-                    self.fold.add(&mut pane.value, &record);
+                    self.fold.add(&mut pane.value, record);
                     std::mem::replace(&mut pane.fresh, true)
                 }
                 None => {
                     let mut value = A::default();
-                    self.fold.add(&mut value, &record);
+                    self.fold.add(&mut value, record);
                     open.insert(window.end, Pane { start: window.start, value, fresh: true });
                     false
                 }
@@ -84,7 +88,7 @@ where
             self.panes.changed(window, &[], was_fresh, cx);
         }
         if !counted {
-            self.panes.set_aside(record, cx);
+            self.panes.set_aside(record.clone(), cx);
         }
     }
 

@@ -31,10 +31,14 @@ where
     }
 
     fn process(&self, record: T, cx: &mut Context<'_, Self>) {
+        self.process_borrowed(&record, cx);
+    }
+
+    fn process_borrowed(&self, record: &T, cx: &mut Context<'_, Self>) {
         let (time, reached) = self.panes.times(cx);
         // Such a record could belong to a session that is gone.
         if time + self.panes.lateness < reached {
-            return self.panes.set_aside(record, cx);
+            return self.panes.set_aside(record.clone(), cx);
         }
         let (mut end, mut open) = (time + self.gap, cx.map(&panes::<A>()));
         let touched = open.range(time + TICK..).take_while(|(_, pane)| pane.start < end);
@@ -52,7 +56,7 @@ where
         }
         let (start, mut value) =
             session.map_or((time, A::default()), |it| (it.start.min(time), it.value));
-        (self.add)(&mut value, &record);
+        (self.add)(&mut value, record);
         open.insert(end, Pane { start, value, fresh: true });
         self.panes.changed(start..end, &starts, has_timer, cx);
     }

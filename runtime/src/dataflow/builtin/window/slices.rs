@@ -114,18 +114,22 @@ where
     }
 
     fn process(&self, record: T, cx: &mut Context<'_, Self>) {
+        self.process_borrowed(&record, cx);
+    }
+
+    fn process_borrowed(&self, record: &T, cx: &mut Context<'_, Self>) {
         let (time, watermark) = (cx.time(), cx.watermark());
         let slice = self.window.slice_end(time);
         if slice <= watermark && self.over_at(slice) <= watermark {
             cx.count_late();
-            return cx.emit(Either::Right(record));
+            return cx.emit(Either::Right(record.clone()));
         }
         let mut all = cx.map(&slices::<A>());
         if let Some(value) = all.get_mut(&slice) {
-            (self.add)(value, &record);
+            (self.add)(value, record);
         } else {
             let mut value = A::default();
-            (self.add)(&mut value, &record);
+            (self.add)(&mut value, record);
             all.insert(slice, value);
             let next = self.window.end_after(time.max(watermark));
             cx.set_timer(Timer::event(next.min(self.over_at(slice))));

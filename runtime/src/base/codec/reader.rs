@@ -1,0 +1,519 @@
+//! Reads what `rmp_serde::from_slice` would.
+//!
+//! Every record that enters the process passes through here. That crate branches on the size of each
+//! number, and takes a length on trust, so its input would need a pass of its own.
+
+use std::fmt;
+
+use rmp::Marker;
+use serde::de::value::{
+    BorrowedBytesDeserializer, BorrowedStrDeserializer, SeqAccessDeserializer, SeqDeserializer,
+};
+use serde::de::{self, DeserializeOwned, DeserializeSeed, Error, IntoDeserializer, Visitor};
+use serde::{Deserialize, Deserializer};
+
+/// Room for the deepest value that may be encoded, at two containers a level.
+pub(super) const DEEPEST: usize = 2 * super::walk::DEEPEST_WRAPPED;
+
+/// Why bytes are not a value. It is one word wide, so that a result stays in registers.
+#[derive(Debug)]
+pub(super) struct Misread(Box<Box<str>>);
+
+impl fmt::Display for Misread {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Misread {}
+
+impl Error for Misread {
+    #[cold]
+    fn custom<T: fmt::Display>(reason: T) -> Self {
+        Self(Box::new(reason.to_string().into()))
+    }
+}
+
+#[cold]
+fn cut_short() -> Misread {
+    Misread::custom("the value is cut short")
+}
+
+type Read<T> = Result<T, Misread>;
+type Name = &'static str;
+
+/// The one value in `bytes`. With `as_text`, a type that has two forms takes the one for people.
+pub(super) fn read<T: DeserializeOwned>(bytes: &[u8], as_text: bool) -> Read<T> {
+    let mut reader = Reader { bytes, levels_left: DEEPEST, as_text };
+    let value = T::deserialize(&mut reader)?;
+    if reader.bytes.is_empty() {
+        Ok(value)
+    } else {
+        Err(Error::custom("stray bytes follow the value"))
+    }
+}
+
+struct Reader<'de> {
+    bytes: &'de [u8],
+    levels_left: usize,
+    as_text: bool,
+}
+
+/// A value, or the head of one that holds others.
+enum Head<'de> {
+    Nil,
+    Bool(bool),
+    Unsigned(u64),
+    Signed(i64),
+    F32(f32),
+    F64(f64),
+    Text(&'de str),
+    /// What claims to be text, and is not UTF-8.
+    Garbled(&'de [u8]),
+    Bytes(&'de [u8]),
+    List(usize),
+    Map(usize),
+    Extension(i8, &'de [u8]),
+}
+
+impl<'de> Reader<'de> {
+    #[inline]
+    fn take(&mut self, length: usize) -> Read<&'de [u8]> {
+        self.bytes.split_off(..length).ok_or_else(cut_short)
+    }
+
+    #[inline]
+    fn number(&mut self, width: usize) -> Read<u64> {
+        Ok(self.take(width)?.iter().fold(0, |number, &byte| number << 8 | u64::from(byte)))
+    }
+
+    /// A count of bytes or of values, either of which must be backed by bytes.
+    #[inline]
+    fn length(&mut self, width: usize) -> Read<usize> {
+        Some(self.number(width)? as usize)
+            .filter(|&it| it <= self.bytes.len())
+            .ok_or_else(cut_short)
+    }
+
+    /// Passes over `marker`, if that is next.
+    #[inline]
+    fn skip(&mut self, marker: Marker) -> bool {
+        self.bytes.first() == Some(&marker.to_u8()) && self.bytes.split_off_first().is_some()
+    }
+
+    /// The next value, if it is a whole number from zero up. Its size takes no branch.
+    #[inline(always)]
+    fn unsigned(&mut self) -> Option<u64> {
+        let [marker, body @ ..] = *self.bytes.first_chunk::<9>()?;
+        let class = marker.wrapping_sub(Marker::U8.to_u8());
+        let width = u32::from(class < 4) << (class & 3);
+        if (width == 0) & (marker >= 0x80) {
+            return None;
+        }
+        self.bytes = &self.bytes[1 + width as usize..];
+        let long = u64::from_be_bytes(body).wrapping_shr(64 - 8 * width);
+        Some(std::hint::select_unpredictable(width == 0, marker.into(), long))
+    }
+
+    fn head(&mut self) -> Read<Head<'de>> {
+        let text = |bytes| str::from_utf8(bytes).map_or(Head::Garbled(bytes), Head::Text);
+        let byte = self.number(1)? as u8;
+        // Within a family, each marker doubles the width of the one before.
+        let width = |first: Marker| 1usize << (byte - first.to_u8());
+        Ok(match Marker::from_u8(byte) {
+            Marker::Null => Head::Nil,
+            Marker::True => Head::Bool(true),
+            Marker::False => Head::Bool(false),
+            Marker::FixPos(number) => Head::Unsigned(number.into()),
+            Marker::FixNeg(number) => Head::Signed(number.into()),
+            Marker::U8 | Marker::U16 | Marker::U32 | Marker::U64 => {
+                Head::Unsigned(self.number(width(Marker::U8))?)
+            }
+            Marker::I8 | Marker::I16 | Marker::I32 | Marker::I64 => {
+                let unused = 64 - 8 * width(Marker::I8);
+                Head::Signed(((self.number(width(Marker::I8))? << unused) as i64) >> unused)
+            }
+            Marker::F32 => Head::F32(f32::from_bits(self.number(4)? as u32)),
+            Marker::F64 => Head::F64(f64::from_bits(self.number(8)?)),
+            Marker::FixStr(length) => text(self.take(length.into())?),
+            Marker::Str8 | Marker::Str16 | Marker::Str32 => {
+                text(self.length(width(Marker::Str8)).and_then(|length| self.take(length))?)
+            }
+            Marker::Bin8 | Marker::Bin16 | Marker::Bin32 => {
+                Head::Bytes(self.length(width(Marker::Bin8)).and_then(|length| self.take(length))?)
+            }
+            Marker::FixArray(length) => Head::List(length.into()),
+            Marker::Array16 | Marker::Array32 => {
+                Head::List(self.length(2 * width(Marker::Array16))?)
+            }
+            Marker::FixMap(length) => Head::Map(length.into()),
+            Marker::Map16 | Marker::Map32 => Head::Map(self.length(2 * width(Marker::Map16))?),
+            Marker::Ext8 | Marker::Ext16 | Marker::Ext32 => {
+                let length = self.length(width(Marker::Ext8))?;
+                Head::Extension(self.number(1)? as i8, self.take(length)?)
+            }
+            Marker::Reserved => return Err(Error::custom("the value holds a reserved byte")),
+            _ => Head::Extension(self.number(1)? as i8, self.take(width(Marker::FixExt1))?),
+        })
+    }
+
+    #[inline(always)]
+    fn nested<T>(&mut self, read: impl FnOnce(&mut Self) -> Read<T>) -> Read<T> {
+        let too_deep = || Misread::custom("the value is nested too deeply");
+        self.levels_left = self.levels_left.checked_sub(1).ok_or_else(too_deep)?;
+        let value = read(self);
+        self.levels_left += 1;
+        value
+    }
+
+    /// Has `visit` read all of the `length` items that follow.
+    #[inline(always)]
+    fn items<T>(
+        &mut self,
+        (length, names): (usize, &'static [Name]),
+        visit: impl FnOnce(&mut Items<'_, 'de>) -> Read<T>,
+    ) -> Read<T> {
+        self.nested(|reader| {
+            let mut items = Items { reader, left: length, names };
+            let value = visit(&mut items)?;
+            if items.left == 0 {
+                Ok(value)
+            } else {
+                Err(Error::invalid_length(length, &"fewer items"))
+            }
+        })
+    }
+
+    /// `fields` is there if a list or a struct is wanted, for which bytes are a list of numbers.
+    fn any<V: Visitor<'de>>(
+        &mut self,
+        fields: Option<&'static [Name]>,
+        visitor: V,
+    ) -> Read<V::Value> {
+        match self.head()? {
+            Head::Nil => visitor.visit_unit(),
+            Head::Bool(value) => visitor.visit_bool(value),
+            Head::Unsigned(number @ ..=0xff) => visitor.visit_u8(number as u8),
+            Head::Unsigned(number @ ..=0xffff) => visitor.visit_u16(number as u16),
+            Head::Unsigned(number @ ..=0xffff_ffff) => visitor.visit_u32(number as u32),
+            Head::Unsigned(number) => visitor.visit_u64(number),
+            Head::Signed(number @ -0x80..0x80) => visitor.visit_i8(number as i8),
+            Head::Signed(number @ -0x8000..0x8000) => visitor.visit_i16(number as i16),
+            Head::Signed(number @ -0x8000_0000..0x8000_0000) => visitor.visit_i32(number as i32),
+            Head::Signed(number) => visitor.visit_i64(number),
+            Head::F32(number) => visitor.visit_f32(number),
+            Head::F64(number) => visitor.visit_f64(number),
+            Head::Text(text) => visitor.visit_borrowed_str(text),
+            Head::Bytes(bytes) if fields.is_some() => {
+                visitor.visit_seq(SeqDeserializer::new(bytes.iter().copied()))
+            }
+            Head::Bytes(bytes) | Head::Garbled(bytes) => visitor.visit_borrowed_bytes(bytes),
+            Head::List(length) => self.items((length, &[]), |items| visitor.visit_seq(items)),
+            Head::Map(length) => {
+                self.items((length, fields.unwrap_or_default()), |items| visitor.visit_map(items))
+            }
+            Head::Extension(tag, bytes) => visitor.visit_newtype_struct(
+                SeqAccessDeserializer::new(Extension(Some(tag), Some(bytes))),
+            ),
+        }
+    }
+
+    fn wide_number(&mut self) -> Read<i128> {
+        match self.head()? {
+            Head::Unsigned(number) => Some(number.into()),
+            Head::Signed(number) => Some(number.into()),
+            Head::Bytes(bytes) => bytes.try_into().ok().map(i128::from_be_bytes),
+            _ => None,
+        }
+        .ok_or_else(|| Error::custom("it is not a number of 128 bits"))
+    }
+}
+
+macro_rules! methods {
+    ($reader:ident, $visitor:ident; $($method:ident($($name:tt: $type:ty),*) => $body:expr,)*) => {$(
+        #[inline]
+        fn $method<V: Visitor<'de>>(self, $($name: $type,)* $visitor: V) -> Read<V::Value> {
+            let $reader = self;
+            $body
+        }
+    )*};
+}
+
+impl<'de> Deserializer<'de> for &mut Reader<'de> {
+    type Error = Misread;
+
+    methods! { it, visitor;
+        deserialize_any() => it.any(None, visitor),
+        deserialize_i64() => it.deserialize_u64(visitor),
+        deserialize_u64() => match it.unsigned() {
+            Some(number) => visitor.visit_u64(number),
+            None => it.any(None, visitor),
+        },
+        deserialize_i128() => visitor.visit_i128(it.wide_number()?),
+        deserialize_u128() => visitor.visit_u128(it.wide_number()? as u128),
+        deserialize_seq() => it.any(Some(&[]), visitor),
+        deserialize_tuple(length: usize) => match length < 16 && it.skip(Marker::FixArray(length as u8)) {
+            true => it.items((length, &[]), |items| visitor.visit_seq(items)),
+            false => it.deserialize_seq(visitor),
+        },
+        deserialize_tuple_struct(_: Name, length: usize) => it.deserialize_tuple(length, visitor),
+        deserialize_struct(_: Name, fields: &'static [Name]) => it.any(Some(fields), visitor),
+        deserialize_option() => match it.skip(Marker::Null) {
+            true => visitor.visit_none(),
+            false => it.nested(|it| visitor.visit_some(it)),
+        },
+        deserialize_unit_struct(_: Name) => match it.skip(Marker::FixArray(0)) {
+            true => visitor.visit_unit(),
+            false => it.any(None, visitor),
+        },
+        deserialize_newtype_struct(name: Name) => match name == rmp_serde::MSGPACK_EXT_STRUCT_NAME {
+            true => it.any(None, visitor),
+            false => it.nested(|it| visitor.visit_newtype_struct(it)),
+        },
+        deserialize_enum(_: Name, _: &'static [Name]) => match it.skip(Marker::FixMap(1)) {
+            true => it.nested(|reader| visitor.visit_enum(Variant { reader, has_value: true })),
+            false => visitor.visit_enum(Variant { reader: it, has_value: false }),
+        },
+    }
+
+    serde::forward_to_deserialize_any! {
+        bool i8 i16 i32 u8 u16 u32 f32 f64 char str string bytes byte_buf unit map identifier ignored_any
+    }
+
+    fn is_human_readable(&self) -> bool {
+        self.as_text
+    }
+}
+
+/// The inside of a list, a map or a struct.
+struct Items<'a, 'de> {
+    reader: &'a mut Reader<'de>,
+    left: usize,
+    /// The fields that are likely to come next. Matching one spares a check of its UTF-8.
+    names: &'static [Name],
+}
+
+impl<'de> de::SeqAccess<'de> for Items<'_, 'de> {
+    type Error = Misread;
+
+    #[inline(always)]
+    fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Read<Option<S::Value>> {
+        let Some(left) = self.left.checked_sub(1) else { return Ok(None) };
+        self.left = left;
+        seed.deserialize(&mut *self.reader).map(Some)
+    }
+
+    fn size_hint(&self) -> Option<usize> {
+        Some(self.left)
+    }
+}
+
+impl<'de> de::MapAccess<'de> for Items<'_, 'de> {
+    type Error = Misread;
+
+    #[inline]
+    fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Read<Option<S::Value>> {
+        if let Some(name) = self.names.split_off_first().filter(|name| name.len() < 32)
+            && let Some(rest) =
+                self.reader.bytes.strip_prefix(&[Marker::FixStr(name.len() as u8).to_u8()])
+            && let Some(rest) = rest.strip_prefix(name.as_bytes())
+            && let Some(left) = self.left.checked_sub(1)
+        {
+            (self.reader.bytes, self.left) = (rest, left);
+            return seed.deserialize(BorrowedStrDeserializer::new(name)).map(Some);
+        }
+        de::SeqAccess::next_element_seed(self, seed)
+    }
+
+    #[inline]
+    fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Read<S::Value> {
+        seed.deserialize(&mut *self.reader)
+    }
+
+    fn size_hint(&self) -> Option<usize> {
+        Some(self.left)
+    }
+}
+
+/// A name alone, or a map from the name to a value.
+struct Variant<'a, 'de> {
+    reader: &'a mut Reader<'de>,
+    has_value: bool,
+}
+
+impl<'a, 'de> Variant<'a, 'de> {
+    fn value(self) -> Read<&'a mut Reader<'de>> {
+        let lacking =
+            || Error::invalid_type(de::Unexpected::UnitVariant, &"a variant with a value");
+        self.has_value.then_some(self.reader).ok_or_else(lacking)
+    }
+}
+
+impl<'de> de::EnumAccess<'de> for Variant<'_, 'de> {
+    type Error = Misread;
+    type Variant = Self;
+
+    fn variant_seed<S: DeserializeSeed<'de>>(self, seed: S) -> Read<(S::Value, Self)> {
+        Ok((seed.deserialize(&mut *self.reader)?, self))
+    }
+}
+
+impl<'de> de::VariantAccess<'de> for Variant<'_, 'de> {
+    type Error = Misread;
+
+    fn unit_variant(self) -> Read<()> {
+        if self.has_value { <()>::deserialize(self.reader) } else { Ok(()) }
+    }
+
+    fn newtype_variant_seed<S: DeserializeSeed<'de>>(self, seed: S) -> Read<S::Value> {
+        seed.deserialize(self.value()?)
+    }
+
+    fn tuple_variant<V: Visitor<'de>>(self, length: usize, visitor: V) -> Read<V::Value> {
+        self.value()?.deserialize_tuple(length, visitor)
+    }
+
+    fn struct_variant<V: Visitor<'de>>(
+        self,
+        fields: &'static [Name],
+        visitor: V,
+    ) -> Read<V::Value> {
+        self.value()?.any(Some(fields), visitor)
+    }
+}
+
+/// To serde, an extension is the pair of its tag and its bytes.
+struct Extension<'de>(Option<i8>, Option<&'de [u8]>);
+
+impl<'de> de::SeqAccess<'de> for Extension<'de> {
+    type Error = Misread;
+
+    fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Read<Option<S::Value>> {
+        match self.0.take() {
+            Some(tag) => seed.deserialize(tag.into_deserializer()).map(Some),
+            None => self
+                .1
+                .take()
+                .map(|it| seed.deserialize(BorrowedBytesDeserializer::new(it)))
+                .transpose(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use rmpv::Value;
+    use serde::Serialize;
+    use serde_bytes::ByteBuf;
+
+    use super::*;
+
+    /// Returns whether `bytes` are a `T`. Values are compared as written, as NaN equals nothing.
+    #[track_caller]
+    fn assert_alike<T: Serialize + DeserializeOwned>(bytes: &[u8]) -> bool {
+        let mut rest = bytes;
+        let theirs = rmp_serde::from_read::<_, T>(&mut rest).ok().filter(|_| rest.is_empty());
+        let [ours, theirs] = [read::<T>(bytes, false).ok(), theirs]
+            .map(|value| value.map(|it| rmp_serde::to_vec_named(&it).unwrap()));
+        assert!(ours == theirs, "{}: {bytes:x?}", std::any::type_name::<T>());
+        ours.is_some()
+    }
+
+    #[derive(Serialize, Deserialize)]
+    struct Unit;
+
+    #[derive(Serialize, Deserialize)]
+    struct One(Option<i64>);
+
+    #[derive(Serialize, Deserialize)]
+    enum Kind {
+        Unit,
+        One(One),
+        Two(Unit, (bool, char)),
+        Named { ratio: f32, share: f64 },
+    }
+
+    #[derive(Serialize, Deserialize)]
+    struct Record {
+        id: u64,
+        #[serde(default, skip_serializing_if = "String::is_empty")]
+        name: String,
+        kinds: Vec<Kind>,
+        wide: (i128, u128),
+        rest: BTreeMap<i16, ByteBuf>,
+    }
+
+    #[test]
+    fn numbers_on_both_sides_of_every_power_of_two_are_read_as_rmp_serde_does() {
+        let near = (0..=64).flat_map(|bits| (-2..=2).map(move |step| (1i128 << bits) + step));
+        for number in near.flat_map(|number| [number, -number]) {
+            // Near the end of the input, a number is read in another way.
+            for padding in ["", "padding!"] {
+                let signed = rmp_serde::to_vec(&(number as i64, padding)).unwrap();
+                let unsigned = rmp_serde::to_vec(&(number as u64, padding)).unwrap();
+                assert!(assert_alike::<(i64, String)>(&signed));
+                assert!(assert_alike::<(u64, String)>(&unsigned));
+                for bytes in [&signed, &unsigned] {
+                    assert_alike::<(u64, String)>(bytes);
+                    assert_alike::<(i64, String)>(bytes);
+                    assert_alike::<(i8, String)>(bytes);
+                    assert_alike::<(u32, String)>(bytes);
+                    assert_alike::<(f64, String)>(bytes);
+                    assert_alike::<(i128, String)>(bytes);
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn so_is_every_shape_at_every_edge_of_length() {
+        for length in [0, 1, 2, 3, 4, 8, 15, 16, 17, 31, 32, 255, 256, 65_535, 65_536] {
+            let values = [
+                Value::from("x".repeat(length)),
+                Value::Binary(vec![1; length]),
+                Value::Array(vec![1.into(); length]),
+                Value::Map((0..length).map(|it| (it.into(), Value::Nil)).collect()),
+                Value::Ext(-1, vec![9; length]),
+            ];
+            for bytes in values.map(|value| rmp_serde::to_vec(&value).unwrap()) {
+                assert!(assert_alike::<Value>(&bytes));
+                assert_alike::<String>(&bytes);
+                assert_alike::<ByteBuf>(&bytes);
+                assert_alike::<Vec<u8>>(&bytes);
+                assert_alike::<Unit>(&bytes);
+            }
+        }
+    }
+
+    #[test]
+    fn so_is_a_record_with_any_byte_changed_and_a_part_of_one_is_refused() {
+        let (two, named) =
+            (Kind::Two(Unit, (true, 'é')), Kind::Named { ratio: -0.5, share: 1e300 });
+        let kinds = vec![Kind::Unit, Kind::One(One(Some(-300))), Kind::One(One(None)), two, named];
+        let rest = BTreeMap::from([(-200, ByteBuf::from([1, 2]))]);
+        let mut record = Record { id: 1 << 40, name: String::new(), kinds, wide: (-7, 7), rest };
+        for name in ["", "ada"] {
+            record.name = name.to_owned();
+            let whole = rmp_serde::to_vec_named(&record).unwrap();
+            assert!(assert_alike::<Record>(&whole));
+            for at in 0..whole.len() {
+                assert!(!assert_alike::<Record>(&whole[..at]));
+                let mut changed = whole.clone();
+                for byte in 0..=255 {
+                    changed[at] = byte;
+                    assert_alike::<Record>(&changed);
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_type_that_nests_without_reading_a_byte_is_refused() {
+        #[derive(Debug, Deserialize)]
+        struct Chain(#[expect(dead_code, reason = "it is never made")] Option<Box<Chain>>);
+
+        assert!(read::<Chain>(&[1], false).unwrap_err().to_string().contains("nested"));
+    }
+}
