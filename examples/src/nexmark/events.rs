@@ -65,9 +65,9 @@ impl Event {
     }
 }
 
-/// The generator's events, always the same, and all made beforehand.
+/// The generator's events, always the same, and all made beforehand. It gives them without a copy.
 #[derive(Clone, Debug)]
-pub struct Events(Arc<Vec<Event>>);
+pub struct Events(Arc<[Arc<Event>]>);
 
 impl Events {
     /// `count` events, `per_second` of them in each second of event time. They begin a minute before
@@ -75,12 +75,14 @@ impl Events {
     pub fn new(count: usize, per_second: usize) -> Self {
         let (base_time, first_rate, next_rate) = (1_700_006_340_000, per_second, per_second);
         let config = NexmarkConfig { base_time, first_rate, next_rate, ..NexmarkConfig::default() };
-        Self(Arc::new(EventGenerator::new(config).take(count).map(trim).collect()))
+        // In two steps, so that they lie side by side as the peers' do.
+        let events: Vec<_> = EventGenerator::new(config).take(count).map(trim).collect();
+        Self(events.iter().map(|event| Arc::new(event.clone())).collect())
     }
 
     /// The same events, without a job.
     pub fn iter(&self) -> impl Iterator<Item = &Event> {
-        self.0.iter()
+        self.0.iter().map(Arc::as_ref)
     }
 }
 
@@ -119,7 +121,7 @@ fn trim(event: nexmark::event::Event) -> Event {
 }
 
 impl Source for Events {
-    type Record = Event;
+    type Record = Arc<Event>;
     type Position = usize;
     type Reader = usize;
 
@@ -127,7 +129,11 @@ impl Source for Events {
         Ok(next)
     }
 
-    async fn read(&self, next: &mut usize, batch: &mut Batch<Event>) -> Result<usize, Failure> {
+    async fn read(
+        &self,
+        next: &mut usize,
+        batch: &mut Batch<Arc<Event>>,
+    ) -> Result<usize, Failure> {
         while let Some(event) = self.0.get(*next).filter(|_| !batch.is_full()) {
             batch.push(event.clone());
             *next += 1;

@@ -6,21 +6,19 @@ use std::time::Duration;
 use standfast::{Expiry, IterSource, Job, Stream, Timestamp, Update, Window};
 
 use super::windowed::TEN_SECONDS;
-use super::{Auction, Bid, Event, auctions, bids, people};
+use super::{Auction, Bid, Feed};
 
-pub(super) fn local_sellers(events: Stream<Event>) -> Stream<(String, String, String, i64)> {
-    let sellers = people(events.clone()).filter(|it| ["or", "id", "ca"].contains(&&*it.state));
-    let auctions =
-        auctions(events).filter_map(|it| (it.category == 10).then_some((it.seller, it.id)));
+pub(super) fn local_sellers(events: Feed) -> Stream<(String, String, String, i64)> {
+    let sellers = events.people(|it| ["or", "id", "ca"].contains(&&*it.state).then(|| it.clone()));
+    let auctions = events.auctions(|it| (it.category == 10).then_some((it.seller, it.id)));
     let pairs = sellers.key_by(|it| it.id).join(auctions.keyed()).inner("sellers");
     pairs.map(|(seller, auction)| (seller.name, seller.city, seller.state, auction))
 }
 
 /// The price of each bid that came while its auction was open, after what `about` says of that.
-fn valid_prices(events: Stream<Event>, about: fn(&Auction) -> i64) -> Stream<([i64; 3], i64)> {
-    let open =
-        auctions(events.clone()).map(move |it| (it.id, (it.time, [it.id, about(&it), it.expires])));
-    let offers = bids(events).map(|it| (it.auction, (it.time, it.price)));
+fn valid_prices(events: Feed, about: fn(&Auction) -> i64) -> Stream<([i64; 3], i64)> {
+    let open = events.auctions(move |it| Some((it.id, (it.time, [it.id, about(it), it.expires]))));
+    let offers = events.bids(|it| (it.auction, (it.time, it.price)));
     open.keyed().join(offers.keyed()).inner("offers").filter_map(
         |((opens, auction @ [.., expires]), (time, price))| {
             (opens..=expires).contains(&time).then_some((auction, price))
@@ -36,7 +34,7 @@ fn add((count, sum): &mut (i64, i64), price: &i64) {
     (*count, *sum) = (*count + 1, *sum + price);
 }
 
-pub(super) fn category_means(events: Stream<Event>) -> Stream<Update<i64, i64>> {
+pub(super) fn category_means(events: Feed) -> Stream<Update<i64, i64>> {
     valid_prices(events, |auction| auction.category)
         .keyed()
         .aggregate("winners", raise)
@@ -46,7 +44,7 @@ pub(super) fn category_means(events: Stream<Event>) -> Stream<Update<i64, i64>> 
 }
 
 /// A row for each auction that had a bid, when it closes: its seller, itself and the mean.
-pub(super) fn seller_means(events: Stream<Event>) -> Stream<[i64; 3]> {
+pub(super) fn seller_means(events: Feed) -> Stream<[i64; 3]> {
     valid_prices(events, |auction| auction.seller)
         .postpone(|&([.., expires], _)| Timestamp::from_millis(expires))
         .keyed()
@@ -59,11 +57,11 @@ pub(super) fn seller_means(events: Stream<Event>) -> Stream<[i64; 3]> {
         .map(|(sold, (count, sum))| [sold.key[1], sold.key[0], sum / count])
 }
 
-pub(super) fn new_sellers(events: Stream<Event>) -> Stream<(i64, String, i64)> {
+pub(super) fn new_sellers(events: Feed) -> Stream<(i64, String, i64)> {
     let size = TEN_SECONDS.as_millis() as i64;
     let joined =
-        people(events.clone()).map(move |it| (it.id, (it.id, it.name, it.time / size * size)));
-    let sellers = auctions(events).map(|it| (it.seller, ()));
+        events.people(move |it| Some((it.id, (it.id, it.name.clone(), it.time / size * size))));
+    let sellers = events.auctions(|it| Some((it.seller, ())));
     joined
         .keyed()
         .window_join("joined", sellers.keyed(), Window::tumbling(TEN_SECONDS))
@@ -73,25 +71,26 @@ pub(super) fn new_sellers(events: Stream<Event>) -> Stream<(i64, String, i64)> {
         .deduplicate("once")
 }
 
-pub(super) fn winning_bids(events: Stream<Event>) -> Stream<Update<(i64, u64), (Auction, Bid)>> {
-    let open = auctions(events.clone()).key_by(|it| it.id);
-    open.join(bids(events).key_by(|it| it.auction))
+pub(super) fn winning_bids(events: Feed) -> Stream<Update<(i64, u64), (Auction, Bid)>> {
+    let open = events.auctions(|it| Some(it.clone())).key_by(|it| it.id);
+    open.join(events.bids(Bid::clone).key_by(|it| it.auction))
         .inner("offers")
         .filter(|(auction, bid)| (auction.time..=auction.expires).contains(&bid.time))
         .key_by(|(auction, _)| auction.id)
         .top("winners", 1, |(_, bid)| (bid.price, Reverse(bid.time)))
 }
 
-pub(super) fn with_side_input(job: &Job, bids: Stream<Bid>) -> Stream<([i64; 4], String)> {
+pub(super) fn with_side_input(job: &Job, events: Feed) -> Stream<([i64; 4], String)> {
     let rows = job
         .source("side-input", IterSource::new((0..10_000).map(|key: i64| (key, key.to_string()))));
-    bids.map(|it| (it.auction % 10_000, [it.auction, it.bidder, it.price, it.time]))
+    events
+        .bids(|it| (it.auction % 10_000, [it.auction, it.bidder, it.price, it.time]))
         .keyed()
         .join_table("enriched", rows.table_by(|(key, _)| *key))
         .map(|(bid, (_, value))| (bid, value))
 }
 
-pub(super) fn with_auction(events: Stream<Event>) -> Stream<(Bid, Auction)> {
-    let chosen = auctions(events.clone()).filter(|it| it.category == 10).key_by(|it| it.id);
-    bids(events).key_by(|it| it.auction).join(chosen).inner("expanded")
+pub(super) fn with_auction(events: Feed) -> Stream<(Bid, Auction)> {
+    let chosen = events.auctions(|it| (it.category == 10).then(|| it.clone())).key_by(|it| it.id);
+    events.bids(Bid::clone).key_by(|it| it.auction).join(chosen).inner("expanded")
 }

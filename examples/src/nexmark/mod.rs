@@ -8,6 +8,7 @@ mod total;
 mod windowed;
 
 use std::path::Path;
+use std::sync::Arc;
 
 use standfast::{Data, Job, Key, Stream, Update, Watermarks, Zone};
 
@@ -79,59 +80,86 @@ impl Query {
     pub fn run(
         self,
         job: &Job,
-        events: Stream<Event>,
+        events: Stream<Arc<Event>>,
         folder: &Path,
         results: impl Results,
     ) -> standfast::Result<()> {
-        let utc: Zone = "UTC".parse()?;
-        let timed = || events.clone().event_time(Watermarks::ordered(), Event::time);
+        let (events, utc): (_, Zone) = (Feed(events), "UTC".parse()?);
         match self {
-            Self::Q0 => results
-                .rows(bids(events).map(|it| (it.auction, it.bidder, it.price, it.time, it.extra))),
-            Self::Q1 => results.rows(plain::in_euros(bids(events))),
+            Self::Q0 => results.rows(plain::priced(events, |dollars| dollars)),
+            Self::Q1 => results.rows(plain::priced(events, plain::euros)),
             Self::Q2 => results.rows(
-                bids(events).filter(|it| it.auction % 123 == 0).map(|it| (it.auction, it.price)),
+                events.some_bids(|it| (it.auction % 123 == 0).then_some((it.auction, it.price))),
             ),
             Self::Q3 => results.rows(joined::local_sellers(events)),
             Self::Q4 => results.updates(joined::category_means(events)),
-            Self::Q5 => results.rows(windowed::hot_items(bids(timed()))),
-            Self::Q6 => results.rows(joined::seller_means(timed())),
-            Self::Q7 => results.rows(windowed::highest_bids(bids(timed()))),
-            Self::Q8 => results.rows(joined::new_sellers(timed())),
+            Self::Q5 => results.rows(windowed::hot_items(events.timed())),
+            Self::Q6 => results.rows(joined::seller_means(events.timed())),
+            Self::Q7 => results.rows(windowed::highest_bids(events.timed())),
+            Self::Q8 => results.rows(joined::new_sellers(events.timed())),
             Self::Q9 => results.updates(joined::winning_bids(events)),
-            Self::Q10 => plain::log(bids(events), folder, utc),
-            Self::Q11 => results.rows(windowed::sessions(bids(timed()))),
-            Self::Q12 => results.rows(windowed::by_wall_clock(bids(events))),
-            Self::Q13 => results.rows(joined::with_side_input(job, bids(events))),
-            Self::Q14 => results.rows(plain::by_time_of_day(bids(events))),
-            Self::Q15 => results.updates(running::days(bids(events), utc)),
-            Self::Q16 => results.updates(running::channels(bids(events), utc)),
-            Self::Q17 => results.updates(running::auctions(bids(events), utc)),
+            Self::Q10 => plain::log(events, folder, utc),
+            Self::Q11 => results.rows(windowed::sessions(events.timed())),
+            Self::Q12 => results.rows(windowed::by_wall_clock(events)),
+            Self::Q13 => results.rows(joined::with_side_input(job, events)),
+            Self::Q14 => results.rows(plain::by_time_of_day(events)),
+            Self::Q15 => results.updates(running::days(events, utc)),
+            Self::Q16 => results.updates(running::channels(events, utc)),
+            Self::Q17 => results.updates(running::auctions(events, utc)),
             Self::Q18 => {
-                results.updates(bids(timed()).key_by(|it| (it.bidder, it.auction)).last("last"))
+                let bids = events.timed().bids(Bid::clone);
+                results.updates(bids.key_by(|it| (it.bidder, it.auction)).last("last"))
             }
             Self::Q19 => {
-                results.updates(bids(events).key_by(|it| it.auction).top("top", 10, |it| it.price))
+                let bids = events.bids(Bid::clone);
+                results.updates(bids.key_by(|it| it.auction).top("top", 10, |it| it.price))
             }
             Self::Q20 => results.rows(joined::with_auction(events)),
-            Self::Q21 => results.rows(plain::with_channel_id(bids(events))),
-            Self::Q22 => results.rows(plain::with_folders(bids(events))),
+            Self::Q21 => results.rows(plain::with_channel_id(events)),
+            Self::Q22 => results.rows(plain::with_folders(events)),
         }
         Ok(())
     }
 }
 
-fn bids(events: Stream<Event>) -> Stream<Bid> {
-    events.filter_map(|event| if let Event::Bid(bid) = event { Some(bid) } else { None })
-}
+/// The events, of which a query copies what it needs.
+struct Feed(Stream<Arc<Event>>);
 
-fn auctions(events: Stream<Event>) -> Stream<Auction> {
-    events
-        .filter_map(|event| if let Event::Auction(auction) = event { Some(auction) } else { None })
-}
+impl Feed {
+    fn timed(self) -> Self {
+        Self(self.0.event_time(Watermarks::ordered(), |event| event.time()))
+    }
 
-fn people(events: Stream<Event>) -> Stream<Person> {
-    events.filter_map(|event| if let Event::Person(person) = event { Some(person) } else { None })
+    fn bids<U: Data>(&self, pick: impl Fn(&Bid) -> U + Send + Sync + 'static) -> Stream<U> {
+        self.some_bids(move |bid| Some(pick(bid)))
+    }
+
+    fn some_bids<U: Data>(
+        &self,
+        pick: impl Fn(&Bid) -> Option<U> + Send + Sync + 'static,
+    ) -> Stream<U> {
+        self.0
+            .clone()
+            .filter_map_borrowed(move |it| if let Event::Bid(it) = &**it { pick(it) } else { None })
+    }
+
+    fn auctions<U: Data>(
+        &self,
+        pick: impl Fn(&Auction) -> Option<U> + Send + Sync + 'static,
+    ) -> Stream<U> {
+        self.0.clone().filter_map_borrowed(move |it| {
+            if let Event::Auction(it) = &**it { pick(it) } else { None }
+        })
+    }
+
+    fn people<U: Data>(
+        &self,
+        pick: impl Fn(&Person) -> Option<U> + Send + Sync + 'static,
+    ) -> Stream<U> {
+        self.0.clone().filter_map_borrowed(move |it| {
+            if let Event::Person(it) = &**it { pick(it) } else { None }
+        })
+    }
 }
 
 /// Like `2023-11-14`.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use standfast::{Stream, Window, Windowed};
 
-use super::Bid;
+use super::Feed;
 
 pub(super) const TEN_SECONDS: Duration = Duration::from_secs(10);
 
@@ -38,9 +38,10 @@ fn row(it: Windowed<i64, i64>) -> [i64; 4] {
     [it.key, it.value, it.start.as_millis(), it.end.as_millis()]
 }
 
-pub(super) fn hot_items(bids: Stream<Bid>) -> Stream<[i64; 3]> {
+pub(super) fn hot_items(events: Feed) -> Stream<[i64; 3]> {
     let slide = Duration::from_secs(2);
-    bids.map(|bid| (bid.auction, ()))
+    events
+        .bids(|bid| (bid.auction, ()))
         .keyed()
         .window(Window::sliding(TEN_SECONDS, slide))
         .combine("counts", count, |count, more| *count += more)
@@ -53,20 +54,21 @@ pub(super) fn hot_items(bids: Stream<Bid>) -> Stream<[i64; 3]> {
         })
 }
 
-pub(super) fn highest_bids(bids: Stream<Bid>) -> Stream<(i64, i64, i64, i64, String)> {
-    bids.key_by(|bid| bid.time / TEN_SECONDS.as_millis() as i64)
+pub(super) fn highest_bids(events: Feed) -> Stream<(i64, i64, i64, i64, String)> {
+    events
+        .bids(|bid| (bid.auction, bid.price, bid.bidder, bid.time, bid.extra.clone()))
+        .key_by(|(.., time, _)| time / TEN_SECONDS.as_millis() as i64)
         .window(Window::tumbling(TEN_SECONDS))
-        .aggregate("highest", |best: &mut Best<Bid>, bid| best.offer(bid.price, bid))
+        .aggregate("highest", |best: &mut Best<_>, bid @ &(_, price, ..)| best.offer(price, bid))
         .flat_map(|window| window.value.1)
-        .map(|bid| (bid.auction, bid.price, bid.bidder, bid.time, bid.extra))
 }
 
-pub(super) fn sessions(bids: Stream<Bid>) -> Stream<[i64; 4]> {
-    let sessions = bids.map(|bid| (bid.bidder, ())).keyed().sessions(TEN_SECONDS);
+pub(super) fn sessions(events: Feed) -> Stream<[i64; 4]> {
+    let sessions = events.bids(|bid| (bid.bidder, ())).keyed().sessions(TEN_SECONDS);
     sessions.aggregate("sessions", count, |count, more| *count += more).map(row)
 }
 
-pub(super) fn by_wall_clock(bids: Stream<Bid>) -> Stream<[i64; 4]> {
-    let windows = bids.map(|bid| (bid.bidder, ())).keyed().window(Window::tumbling(TEN_SECONDS));
+pub(super) fn by_wall_clock(events: Feed) -> Stream<[i64; 4]> {
+    let windows = events.bids(|bid| (bid.bidder, ())).keyed().window(Window::tumbling(TEN_SECONDS));
     windows.on_wall_clock().aggregate("counts", count).map(row)
 }

@@ -3,6 +3,7 @@
 use std::hash::BuildHasher;
 use std::io::Write;
 use std::sync::Arc;
+use std::time::Instant;
 
 use foldhash::HashMap;
 use foldhash::quality::FixedState;
@@ -12,19 +13,19 @@ use standfast::{Config, Data, Job, Key, Stream, Update};
 use standfast_examples::cli::Outcome;
 use standfast_examples::nexmark::{Auction, Bid, Event, Events, Person, Query, Results, Total};
 
-use crate::throughput::measure;
 use crate::workload::{Sums, Totals, splitmix64};
 
 const EVENTS_A_SECOND: usize = 10_000;
 
 /// Leaves a way to count the rows that stand at the end, and to sum a hash of each one's [`Total`].
-struct Answer<'a>(&'a mut Box<dyn Fn() -> Sums>);
+/// It also tells when the last was committed.
+struct Answer<'a>(&'a mut Box<dyn Fn() -> (Sums, Option<Instant>)>);
 
 impl Results for Answer<'_> {
     fn rows<T: Data + Total>(self, rows: Stream<T>) {
         let totals = Totals::new(|row: &T| splitmix64(row.total() as u64));
         rows.sink("rows", totals.clone());
-        *self.0 = Box::new(move || totals.committed());
+        *self.0 = Box::new(move || (totals.committed(), totals.last_commit()));
     }
 
     fn updates<K: Key + Total, V: Data + Total>(self, updates: Stream<Update<K, V>>) {
@@ -36,10 +37,11 @@ impl Results for Answer<'_> {
             rows.insert(id, row);
             0
         };
-        updates.apply("rows", Totals::new(apply));
+        let totals = Totals::new(apply);
+        updates.apply("rows", totals.clone());
         *self.0 = Box::new(move || {
             let add = |(rows, sum): Sums, row: &u64| (rows + 1, sum.wrapping_add(*row));
-            table.lock().values().flatten().fold((0, 0), add)
+            (table.lock().values().flatten().fold((0, 0), add), totals.last_commit())
         });
     }
 }
@@ -48,10 +50,14 @@ pub async fn run(config: Config, query: Query, count: usize) -> Outcome<Value> {
     let (job, folder) = (Job::new("nexmark"), tempfile::tempdir()?);
     // This copy keeps them from being freed while the clock runs.
     let events = Events::new(count, EVENTS_A_SECOND);
-    let mut answer: Box<dyn Fn() -> Sums> = Box::new(Sums::default);
+    let mut answer: Box<dyn Fn() -> _> = Box::new(Default::default);
     query.run(&job, job.source("events", events.clone()), folder.path(), Answer(&mut answer))?;
-    let (records_per_s, report) = measure(job, config, count as u64).await?;
-    let (standing, checksum) = if query == Query::Q10 { (report.records_out, 0) } else { answer() };
+    let start = Instant::now();
+    let report = job.start(config).await?.wait().await?;
+    let (end, (sums, last_commit)) = (Instant::now(), answer());
+    // As with the peers, freeing the state is not counted.
+    let records_per_s = (count as f64 / (last_commit.unwrap_or(end) - start).as_secs_f64()) as u64;
+    let (standing, checksum) = if query == Query::Q10 { (report.records_out, 0) } else { sums };
     Ok(json!({
         "bench": "nexmark", "query": format!("{query:?}").to_lowercase(), "records_per_s": records_per_s,
         "rows": report.records_out, "standing": standing, "checksum": checksum,

@@ -1,4 +1,4 @@
-//! Records a second, from before the start until the last commit.
+//! Records a second, from before the start until the job has ended.
 
 use std::time::Instant;
 
@@ -8,14 +8,6 @@ use standfast::{Config, Job, Key, Report, State};
 use standfast_examples::cli::Outcome;
 
 use crate::workload::{Numbers, Sums, Totals, memory_mib, splitmix64};
-
-/// Runs `job` to its end, and returns its rate and its counts.
-pub async fn measure(job: Job, config: Config, records: u64) -> Outcome<(u64, Report)> {
-    let start = Instant::now();
-    let running = job.start(config).await?;
-    let report = running.wait().await?;
-    Ok(((records as f64 / start.elapsed().as_secs_f64()) as u64, report))
-}
 
 /// The shape of `keyed-sum`.
 #[derive(Clone, Copy, clap::Args)]
@@ -75,7 +67,9 @@ impl KeyedSum {
             false => self.build(&job, key_of),
         };
         let config = config.operator_parallelism("numbers", self.sources);
-        let (records_per_s, Report { checkpoints, .. }) = measure(job, config, records).await?;
+        let start = Instant::now();
+        let Report { checkpoints, .. } = job.start(config).await?.wait().await?;
+        let records_per_s = (records as f64 / start.elapsed().as_secs_f64()) as u64;
         let (committed, checksum) = committed();
         if committed != records && !is_node {
             return Err(format!(

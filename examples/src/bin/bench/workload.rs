@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use standfast::{Batch, BatchId, Data, Failure, Part, Records, Recovery, Sink, Source};
@@ -61,12 +62,14 @@ impl Source for Numbers {
 /// How many records were committed, and the sum of their values.
 pub type Sums = (u64, u64);
 
-/// An exactly-once sink that keeps nothing but [`Sums`].
+/// An exactly-once sink that keeps nothing but [`Sums`], and the time of its last commit.
 #[derive(Clone)]
 pub struct Totals<F> {
     value_of: F,
-    tasks: Arc<Mutex<BTreeMap<usize, (BatchId, Sums)>>>,
+    tasks: Arc<Mutex<BTreeMap<usize, Committed>>>,
 }
+
+type Committed = (BatchId, Sums, Instant);
 
 fn add(a: Sums, b: Sums) -> Sums {
     (a.0 + b.0, a.1.wrapping_add(b.1))
@@ -78,7 +81,11 @@ impl<F> Totals<F> {
     }
 
     pub fn committed(&self) -> Sums {
-        self.tasks.lock().values().map(|(_, sums)| *sums).fold((0, 0), add)
+        self.tasks.lock().values().map(|(_, sums, _)| *sums).fold((0, 0), add)
+    }
+
+    pub fn last_commit(&self) -> Option<Instant> {
+        self.tasks.lock().values().map(|(.., at)| *at).max()
     }
 }
 
@@ -102,8 +109,9 @@ impl<T: Data, F: Fn(&T) -> u64 + Send + Sync + 'static> Sink<T> for Totals<F> {
     async fn commit(&self, _: &mut Sums, batch: BatchId, token: &Sums) -> Result<(), Failure> {
         let mut tasks = self.tasks.lock();
         let before = tasks.get(&batch.task()).copied();
-        if before.is_none_or(|(last, _)| last < batch) {
-            tasks.insert(batch.task(), (batch, add(before.map_or((0, 0), |it| it.1), *token)));
+        if before.is_none_or(|(last, ..)| last < batch) {
+            let sums = add(before.map_or((0, 0), |it| it.1), *token);
+            tasks.insert(batch.task(), (batch, sums, Instant::now()));
         }
         Ok(())
     }
