@@ -124,4 +124,21 @@ mod tests {
         }
         assert_eq!(referred, MOST_BATCHES);
     }
+
+    #[test]
+    fn the_sample_of_an_entry_and_a_reference_to_its_output_is_read() {
+        let sample = include_bytes!("../../../tests/samples/wire-2-again");
+        let messages =
+            codec::frames(sample).map(|it| codec::unframe(FrameKind::Message, it).unwrap());
+        let [NodeMessage::Message(_, entry), NodeMessage::Again(_, short, ago)] =
+            &Vec::from_iter(messages)[..]
+        else {
+            panic!()
+        };
+        let mut receiver = Carried::default();
+        receiver.note(&entry.body, Packet::clone);
+        let restored = receiver.restore(short.clone(), *ago).unwrap();
+        let Message::Data { run: Some((Position(5), chunk)), .. } = restored.body else { panic!() };
+        assert_eq!(chunk.stretch::<String>().unwrap().records, ["x".repeat(100)]);
+    }
 }
