@@ -1,7 +1,7 @@
 //! The envelope of every stored file and network frame: magic, kind, format version, length and checksum.
 
 use serde::Serialize;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 
 use crate::base::error::{Result, fail};
 
@@ -99,7 +99,23 @@ pub(crate) fn unframe<T: DeserializeOwned>(kind: FrameKind, file: &[u8]) -> Resu
     } else if differs(16..HEADER_BYTES) {
         fail!(Corrupt, "its checksum does not match");
     }
-    let mut decoder = rmp_serde::Deserializer::from_read_ref(body);
-    decoder.set_max_depth(super::reader::DEEPEST);
-    T::deserialize(&mut decoder).map_err(super::encoding)
+    // That crate would take the depth and the end of the value on trust.
+    super::decode::<IgnoredAny>(body)?;
+    rmp_serde::from_slice(body).map_err(super::encoding)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_body_with_a_sound_checksum_must_still_be_one_value() {
+        let read = |body: &[u8]| {
+            let file = [&header(FrameKind::Rows, body)[..], body].concat();
+            unframe::<u8>(FrameKind::Rows, &file).map_err(|error| error.to_string())
+        };
+        assert_eq!(read(&[1]), Ok(1));
+        assert!(read(&[1, 2]).unwrap_err().contains("follow"));
+        assert!(read(&[0x91; 1000]).unwrap_err().contains("nested"));
+    }
 }

@@ -13,7 +13,7 @@ use serde::de::{self, DeserializeOwned, DeserializeSeed, Error, IntoDeserializer
 use serde::{Deserialize, Deserializer};
 
 /// Room for the deepest value that may be encoded, at two containers a level.
-pub(super) const DEEPEST: usize = 2 * super::walk::DEEPEST_WRAPPED;
+const DEEPEST: usize = 2 * super::walk::DEEPEST_WRAPPED;
 
 /// Why bytes are not a value. It is one word wide, so that a result stays in registers.
 #[derive(Debug)]
