@@ -17,6 +17,8 @@ mod samples;
 #[cfg(any(feature = "kafka", feature = "nats", feature = "postgres"))]
 mod servers;
 
+use futures::FutureExt;
+
 pub(crate) use self::adapters::Closure;
 pub use self::adapters::{Idempotent, Retracting, Transactional, WriteAhead};
 pub use self::adapters::{RetractingTarget, TransactionalTarget};
@@ -43,12 +45,12 @@ fn without<T: Clone>(
     (kept.map(|(_, record)| record.clone()).collect(), shown.collect())
 }
 
-/// Runs work that blocks off the worker thread.
-async fn blocking<T: Send + 'static>(
+/// Starts work that blocks off the worker thread. It runs whether or not it is awaited.
+fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Failure> + Send + 'static,
-) -> Result<T, Failure> {
+) -> impl Future<Output = Result<T, Failure>> + Send + 'static {
     match tokio::runtime::Handle::try_current() {
-        Ok(runtime) => runtime.spawn_blocking(work).await?,
-        Err(_) => work(),
+        Ok(runtime) => runtime.spawn_blocking(work).map(|outcome| outcome?).left_future(),
+        Err(_) => std::future::ready(work()).right_future(),
     }
 }

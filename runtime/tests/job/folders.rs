@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use standfast::{Config, FileSink, FileSource, Job, Mode};
+use standfast::{Config, FileSink, FileSource, Job, Mode, Poison};
 
 use crate::file_support::{Row, files, read, write};
 use crate::support::*;
@@ -188,6 +188,47 @@ async fn files_roll_by_size_and_keep_their_order() {
     write(rows.clone(), FileSink::csv(folder.path()).roll_at(612)).await.unwrap();
     assert_eq!(Vec::from_iter(texts(folder.path()).iter().map(String::len)), [612; 10]);
     assert_eq!(read(FileSource::<Row>::csv(folder.path())).await.unwrap(), rows);
+}
+
+#[tokio::test]
+async fn records_that_several_threads_encode_and_parse_keep_their_order_and_bad_ones_their_place() {
+    let text = |number| if number % 9000 == 1 { "long".repeat(70) } else { "a,\n".repeat(20) };
+    let rows = Vec::from_iter((0..30_000).map(|number| Row { number, text: Some(text(number)) }));
+    let third = |row: &Row| match row.text.as_ref().filter(|it| it.starts_with("long")) {
+        Some(too_long) => too_long.clone(),
+        None => (row.number % 3).to_string(),
+    };
+    let folder = tempfile::tempdir().unwrap();
+    let sink = FileSink::json_lines(folder.path()).partition_by("third", third);
+    assert_eq!(write(rows.clone(), sink).await.unwrap().len(), 4);
+    let mut expected = Vec::from_iter(rows.into_iter().filter(|row| row.number % 9000 != 1));
+    expected.sort_by_key(|row| row.number % 3);
+    assert!(read(FileSource::<Row>::json_lines(folder.path())).await.unwrap() == expected);
+
+    // Each row of this one has two lines, and a failover comes while batches are read ahead.
+    let row = |number| format!("{},\"a,\nb\"\n", if number % 9000 == 1 { -1 } else { number });
+    put(
+        folder.path(),
+        "in.csv",
+        "number,text\n".to_owned() + &String::from_iter((0..30_000).map(row)),
+    );
+    let (job, vault) = (Job::new("test"), Vault::<Link>::new());
+    let rows = job.source("rows", FileSource::<Row>::csv(folder.path().join("in.csv")));
+    chain(rows.map(|row| row.number)).sink("vault", vault.sink());
+    let letters = job.dead_letters().output("letters");
+    let config = config(Mode::Passive).poison(Poison::DeadLetter);
+    vault.stalled.set(true);
+    let running = job.start(config.channel_bytes(16 << 10).outbox_bytes(64 << 10)).await.unwrap();
+    until(|| running.report().records_in > 100).await;
+    within(running.faults().kill_primary("rows")).await.unwrap();
+    assert!(running.report().records_in < 30_000);
+    vault.stalled.set(false);
+    let (letters, report) =
+        within(async { tokio::try_join!(letters.into_vec(), running.wait()) }).await.unwrap();
+    assert_eq!(report.failovers, 1);
+    let lines = letters.iter().map(|letter| letter.position.rsplit_once(':').unwrap().1);
+    assert_eq!(Vec::from_iter(lines), ["4", "18004", "36004", "54004"]);
+    assert!(sorted(vault.visible()) == expected_chain((0..30_000).filter(|it| it % 9000 != 1)));
 }
 
 #[tokio::test]

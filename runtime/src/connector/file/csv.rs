@@ -7,9 +7,9 @@ use std::path::PathBuf;
 
 use csv::{ByteRecord, DeserializeErrorKind, StringRecord};
 
-use super::aside::Aside;
+use super::aside::{Aside, Syntax};
 use super::header::{Repeat, field_names, plain, repeats, respell};
-use super::lines::{FilePosition, Line, Lines, Text, line_break, too_long};
+use super::lines::{FilePosition, Line, Passage, Text, line_break, too_long};
 use crate::base::data::{Data, Part, without_zero_fraction};
 use crate::base::error::excerpt;
 use crate::base::failure::Failure;
@@ -91,6 +91,8 @@ struct Splitter {
     delimiter: u8,
     reader: csv::Reader<Cursor<Vec<u8>>>,
     fields: ByteRecord,
+    /// The fields as text, trimmed.
+    values: StringRecord,
 }
 
 impl Splitter {
@@ -101,10 +103,11 @@ impl Splitter {
             delimiter,
             reader: builder.from_reader(Cursor::default()),
             fields: ByteRecord::new(),
+            values: StringRecord::new(),
         }
     }
 
-    fn split(&mut self, row: &[u8]) -> Result<StringRecord, String> {
+    fn split(&mut self, row: &[u8]) -> Result<&StringRecord, String> {
         if row_end(row, self.delimiter) == Err(Unclosed) {
             return Err("a quote is not closed".to_owned());
         }
@@ -113,9 +116,13 @@ impl Splitter {
         rewound
             .and_then(|()| self.reader.read_byte_record(&mut self.fields))
             .map_err(|it| it.to_string())?;
-        let fields = self.fields.iter().map(|field| str::from_utf8(field).map(str::trim));
-        let fields = fields.collect::<Result<StringRecord, _>>();
-        fields.map_err(|_| "the row is not UTF-8; save the file as UTF-8".to_owned())
+        self.values.clear();
+        for field in &self.fields {
+            let value =
+                str::from_utf8(field).or(Err("the row is not UTF-8; save the file as UTF-8"));
+            self.values.push_field(value?.trim());
+        }
+        Ok(&self.values)
     }
 }
 
@@ -142,11 +149,9 @@ fn row_end(bytes: &[u8], delimiter: u8) -> Result<Option<usize>, Unclosed> {
     }
 }
 
-/// An open CSV file.
-#[derive(Debug)]
-pub struct CsvReader {
-    lines: Lines,
-    splitter: Splitter,
+/// What the header of a file says of its rows.
+struct Layout {
+    delimiter: u8,
     /// The header, spelled as the fields of the record type are.
     columns: StringRecord,
     /// The header as it stands in the file.
@@ -154,12 +159,12 @@ pub struct CsvReader {
     nulls: Vec<String>,
 }
 
-/// Reads up to and including the header: the line that names most of `fields`.
+/// The header is the line that names most of `fields`. The position is that after it.
 fn find_header(
     text: &Text,
     fields: &[&'static str],
     nulls: Vec<String>,
-) -> Result<CsvReader, Failure> {
+) -> Result<(Layout, FilePosition), Failure> {
     let mut lines = text.seek(FilePosition::default())?;
     let mut splitters = DELIMITERS.map(Splitter::new);
     let mut best: Option<(usize, FilePosition, u8, StringRecord, StringRecord)> = None;
@@ -173,7 +178,7 @@ fn find_header(
             Line::End => break,
         };
         for splitter in &mut splitters {
-            let Ok(header) = splitter.split(&line) else { continue };
+            let Ok(header) = splitter.split(&line).cloned() else { continue };
             let columns = respell(&header, fields);
             let named =
                 fields.iter().filter(|&field| columns.iter().any(|it| it == *field)).count();
@@ -200,16 +205,10 @@ fn find_header(
         let message = format!("the header names the column `{field}` twice");
         return Err(Failure::fatal(message).context(lines.place(position.lines)));
     }
-    Ok(CsvReader {
-        lines: text.seek(position)?,
-        nulls,
-        splitter: Splitter::new(delimiter),
-        columns,
-        header,
-    })
+    Ok((Layout { delimiter, columns, header, nulls }, position))
 }
 
-impl CsvReader {
+impl Layout {
     /// The record in a row, or nothing if the row is blank.
     fn decode<T: Data>(&self, row: &StringRecord) -> Result<Option<T>, String> {
         if row.iter().all(str::is_empty) {
@@ -241,9 +240,13 @@ impl CsvReader {
     }
 
     /// As [`Self::decode`], for a row that may be the header of a file that was joined to this one.
-    fn take<T: Data>(&self, row: &StringRecord) -> Result<Option<T>, String> {
+    fn take<T: Data>(
+        &self,
+        row: &StringRecord,
+        repeat: Option<Repeat>,
+    ) -> Result<Option<T>, String> {
         let is_lone = || self.columns.iter().filter(|column| !column.is_empty()).count() == 1;
-        match repeats(row, &self.header) {
+        match repeat {
             None => self.decode(row).or_else(|cause| {
                 let is_header = row.iter().map(plain).eq(self.header.iter().map(plain));
                 if is_header { Ok(None) } else { Err(cause) }
@@ -291,61 +294,57 @@ fn mend(row: &StringRecord, error: &csv::Error) -> Option<StringRecord> {
 impl<T: Data> Source for CsvSource<T> {
     type Record = T;
     type Position = FilePosition;
-    type Reader = Aside<CsvReader>;
+    type Reader = Aside<T>;
 
-    async fn open(&self, position: FilePosition, _: Part) -> Result<Aside<CsvReader>, Failure> {
+    async fn open(&self, position: FilePosition, _: Part) -> Result<Aside<T>, Failure> {
         let (fields, nulls) = (field_names::<T>(), self.nulls.clone());
-        let open = move |text: &Text| {
+        let prepare = move |text: &Text| {
             // The saved position goes first, as it is the one that has to be checked.
             let resumed = text.seek(position)?;
-            let reader = find_header(text, fields, nulls)?;
-            Ok(if position.offset > 0 { CsvReader { lines: resumed, ..reader } } else { reader })
+            let (layout, first_row) = find_header(text, fields, nulls)?;
+            Ok((if position.offset > 0 { resumed } else { text.seek(first_row)? }, layout))
         };
-        self.text.open(open).await
+        Aside::open(&self.text, prepare).await
     }
 
     async fn read(
         &self,
-        reader: &mut Aside<CsvReader>,
+        reader: &mut Aside<T>,
         batch: &mut Batch<T>,
     ) -> Result<FilePosition, Failure> {
-        reader.read(batch, read).await
+        reader.read(batch).await
     }
 }
 
-fn read<T: Data>(reader: &mut CsvReader, batch: &mut Batch<T>) -> Result<FilePosition, Failure> {
-    let delimiter = reader.splitter.delimiter;
-    // Blank rows fill no batch, so their number has a bound of its own.
-    for _ in 0..4096 {
-        let (number, row) = match reader.lines.next(|it| row_end(it, delimiter).ok()?)? {
-            Line::End => {
-                batch.end();
-                break;
-            }
-            Line::TooLong(number) => (number, Err((String::new(), too_long()))),
-            Line::Text(_, row) if row.trim_ascii().is_empty() => continue,
-            Line::Text(number, row) => {
-                let split = reader.splitter.split(row);
-                (number, split.map_err(|cause| (String::from_utf8_lossy(row).into_owned(), cause)))
-            }
-        };
-        if row
-            .as_ref()
-            .is_ok_and(|row| repeats(row, &reader.header) == Some(Repeat::InAnotherOrder))
-        {
-            let message = "the header comes again, with its columns in another order; read the two parts as two files";
-            return Err(Failure::fatal(message).context(reader.lines.place(number)));
-        }
-        let joined = |row: &StringRecord| {
-            row.iter().collect::<Vec<_>>().join(&char::from(delimiter).to_string())
-        };
-        match row.and_then(|row| reader.take(&row).map_err(|cause| (joined(&row), cause))) {
-            Ok(record) => record.into_iter().for_each(|record| batch.push(record)),
-            Err((text, cause)) => batch.reject(reader.lines.place(number), &text, cause),
-        }
-        if batch.is_full() {
-            break;
-        }
+impl<T: Data> Syntax<T> for Layout {
+    fn find_end(&self, bytes: &[u8]) -> Option<usize> {
+        row_end(bytes, self.delimiter).ok()?
     }
-    Ok(reader.lines.reached(batch))
+
+    fn parse(&self, passage: &Passage, batch: &mut Batch<T>) -> Result<(), Failure> {
+        let mut splitter = Splitter::new(self.delimiter);
+        for (number, line) in passage.lines() {
+            let row = match line.ok_or_else(too_long).and_then(|line| splitter.split(line)) {
+                Ok(row) => row,
+                Err(cause) => {
+                    let text = String::from_utf8_lossy(line.unwrap_or_default());
+                    batch.reject(passage.place(number), &text, cause);
+                    continue;
+                }
+            };
+            let repeat = repeats(row, &self.header);
+            if repeat == Some(Repeat::InAnotherOrder) {
+                let message = "the header comes again, with its columns in another order; read the two parts as two files";
+                return Err(Failure::fatal(message).context(passage.place(number)));
+            }
+            match self.take(row, repeat) {
+                Ok(record) => record.into_iter().for_each(|record| batch.push(record)),
+                Err(cause) => {
+                    let text = Vec::from_iter(row).join(&char::from(self.delimiter).to_string());
+                    batch.reject(passage.place(number), &text, cause);
+                }
+            }
+        }
+        Ok(())
+    }
 }

@@ -3,8 +3,8 @@
 use std::marker::PhantomData;
 use std::path::PathBuf;
 
-use super::aside::Aside;
-use super::lines::{FilePosition, Line, Lines, Text, line_break, too_long};
+use super::aside::{Aside, Syntax};
+use super::lines::{FilePosition, Passage, Text, line_break, too_long};
 use crate::base::data::{Data, Part};
 use crate::base::failure::Failure;
 use crate::connector::json;
@@ -39,41 +39,38 @@ impl<T: Data> JsonLinesSource<T> {
 impl<T: Data> Source for JsonLinesSource<T> {
     type Record = T;
     type Position = FilePosition;
-    type Reader = Aside<Lines>;
+    type Reader = Aside<T>;
 
-    async fn open(&self, position: FilePosition, _: Part) -> Result<Aside<Lines>, Failure> {
-        self.text.open(move |text| text.seek(position)).await
+    async fn open(&self, position: FilePosition, _: Part) -> Result<Aside<T>, Failure> {
+        Aside::open(&self.text, move |text| Ok((text.seek(position)?, JsonLines))).await
     }
 
     async fn read(
         &self,
-        lines: &mut Aside<Lines>,
+        reader: &mut Aside<T>,
         batch: &mut Batch<T>,
     ) -> Result<FilePosition, Failure> {
-        lines.read(batch, read).await
+        reader.read(batch).await
     }
 }
 
-fn read<T: Data>(lines: &mut Lines, batch: &mut Batch<T>) -> Result<FilePosition, Failure> {
-    // Blank lines fill no batch, so their number has a bound of its own.
-    for _ in 0..4096 {
-        let (number, text, cause) = match lines.next(line_break)? {
-            Line::End => {
-                batch.end();
-                break;
-            }
-            Line::TooLong(number) => (number, String::new(), too_long()),
-            Line::Text(_, line) if line.trim_ascii().is_empty() => continue,
-            Line::Text(number, line) => match json::decode(line) {
-                Ok(record) => {
-                    batch.push(record);
-                    if batch.is_full() { break } else { continue }
-                }
-                Err(cause) => (number, String::from_utf8_lossy(line).into_owned(), cause),
-            },
-        };
-        batch.reject(lines.place(number), &text, cause);
-        break;
+struct JsonLines;
+
+impl<T: Data> Syntax<T> for JsonLines {
+    fn find_end(&self, bytes: &[u8]) -> Option<usize> {
+        line_break(bytes)
     }
-    Ok(lines.reached(batch))
+
+    fn parse(&self, passage: &Passage, batch: &mut Batch<T>) -> Result<(), Failure> {
+        for (number, line) in passage.lines() {
+            match line.ok_or_else(too_long).and_then(json::decode) {
+                Ok(record) => batch.push(record),
+                Err(cause) => {
+                    let text = String::from_utf8_lossy(line.unwrap_or_default());
+                    batch.reject(passage.place(number), &text, cause);
+                }
+            }
+        }
+        Ok(())
+    }
 }

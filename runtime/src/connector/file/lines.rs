@@ -1,6 +1,7 @@
 //! Reading a text file line by line, from a position that also proves it is the same file.
 
 use std::io::{self, Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -8,15 +9,16 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::aside::Aside;
 use super::compression::Compression;
 use super::folder::{Bytes, Disk, Folder, Stamp};
-use super::{blocking, io_failure};
+use super::io_failure;
 use crate::base::data::{Data, LARGEST_RECORD_BYTES};
 use crate::base::failure::Failure;
 use crate::dataflow::endpoint::Batch;
 
 const BLOCK_BYTES: u64 = 256 << 10;
+/// Blank lines fill no batch, so the number of lines has a bound of its own.
+pub(super) const PASSAGE_LINES: usize = 4096;
 pub(super) const BOM: &[u8] = b"\xef\xbb\xbf";
 
 /// How much of a file has been read. If it is compressed, that counts what comes out.
@@ -67,13 +69,9 @@ impl Text {
         Self { name: name.into(), origin: Origin::Embedded(bytes), checked: Arc::default() }
     }
 
-    /// Makes a reader of it, off the worker's thread.
-    pub(super) async fn open<R: Send + 'static>(
-        &self,
-        open: impl FnOnce(&Self) -> Result<R, Failure> + Send + 'static,
-    ) -> Result<Aside<R>, Failure> {
-        let text = Self { checked: self.checked.clone(), ..self.clone() };
-        blocking(move || open(&text)).await.map(Aside::new)
+    /// A copy for the same job.
+    pub(super) fn share(&self) -> Self {
+        Self { checked: self.checked.clone(), ..self.clone() }
     }
 
     pub(super) fn seek(&self, position: FilePosition) -> Result<Lines, Failure> {
@@ -146,7 +144,7 @@ impl io::Write for Checksum {
 }
 
 /// An open text. Its calls block.
-pub struct Lines {
+pub(super) struct Lines {
     name: Arc<str>,
     bytes: Box<dyn Read + Send>,
     /// How many bytes of the file have been taken, and how many it has.
@@ -170,14 +168,37 @@ pub(super) enum Line<'a> {
     End,
 }
 
+/// Lines that have been taken out of a text, and are not blank.
+pub(super) struct Passage {
+    name: Arc<str>,
+    text: Vec<u8>,
+    /// The number of each and, unless it is too long, where it is in `text`.
+    lines: Vec<(u64, Option<Range<usize>>)>,
+}
+
+impl Passage {
+    /// Each line with its number, or `None` in place of one that is too long.
+    pub(super) fn lines(&self) -> impl Iterator<Item = (u64, Option<&[u8]>)> {
+        self.lines.iter().map(|(number, at)| (*number, at.clone().map(|at| &self.text[at])))
+    }
+
+    pub(super) fn place(&self, line: u64) -> String {
+        place(&self.name, line)
+    }
+}
+
+/// "file:line", as people and editors expect it.
+fn place(name: &str, line: u64) -> String {
+    format!("{name}:{line}")
+}
+
 pub(super) fn too_long() -> String {
     format!("the line is longer than the limit of {} MiB", LARGEST_RECORD_BYTES >> 20)
 }
 
 impl Lines {
-    /// "file:line", as people and editors expect it.
     pub(super) fn place(&self, line: u64) -> String {
-        format!("{}:{line}", self.name)
+        place(&self.name, line)
     }
 
     /// Where it stands.
@@ -188,12 +209,38 @@ impl Lines {
         self.position
     }
 
-    /// The same, which `batch` is told as its progress.
-    pub(super) fn reached<T: Data>(&mut self, batch: &mut Batch<T>) -> FilePosition {
+    /// Takes about as many lines as `batch` has room for, and tells it the progress, and the end if
+    /// that came. `find_end` is as for [`Self::next`].
+    pub(super) fn take<T: Data>(
+        &mut self,
+        find_end: impl Fn(&[u8]) -> Option<usize>,
+        batch: &mut Batch<T>,
+    ) -> Result<Passage, Failure> {
+        let ((most_lines, most_bytes), mut bytes) = (batch.room(), 0);
+        let (mut text, mut lines) = (Vec::new(), Vec::new());
+        for _ in 0..PASSAGE_LINES {
+            match self.next(&find_end)? {
+                Line::End => {
+                    batch.end();
+                    break;
+                }
+                Line::TooLong(number) => lines.push((number, None)),
+                Line::Text(_, line) if line.trim_ascii().is_empty() => continue,
+                Line::Text(number, line) => {
+                    lines.push((number, Some(text.len()..text.len() + line.len())));
+                    text.extend_from_slice(line);
+                    // A record's weight is known only once it is parsed.
+                    bytes += line.len().max(size_of::<T>());
+                }
+            }
+            if lines.len() >= most_lines || bytes >= most_bytes {
+                break;
+            }
+        }
         let decoded = self.position.offset + (self.buffer.len() - self.start) as u64;
         let used = self.position.offset as f64 / decoded.max(1) as f64;
         batch.report_progress((self.taken.load(Relaxed) as f64 * used) as u64, self.length);
-        self.position()
+        Ok(Passage { name: self.name.clone(), text, lines })
     }
 
     /// The next line. `find_end` gives the offset of the line break that ends it, in the bytes
@@ -283,12 +330,6 @@ impl Lines {
         let read = (&mut self.bytes).take(wanted).read_to_end(&mut self.buffer);
         self.at_end = (read.map_err(io_failure(Path::new(&*self.name)))? as u64) < wanted;
         Ok(())
-    }
-}
-
-impl std::fmt::Debug for Lines {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Lines").field("name", &self.name).field("position", &self.position).finish()
     }
 }
 

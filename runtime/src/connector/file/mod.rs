@@ -16,6 +16,8 @@ mod parquet;
 mod rotation;
 mod source;
 
+use std::sync::LazyLock;
+
 pub use self::csv::CsvSource;
 pub use self::follow::FollowedFile;
 pub use self::json_lines::JsonLinesSource;
@@ -31,6 +33,13 @@ enum FileFormat {
     Csv,
     #[cfg(feature = "parquet")]
     Parquet,
+}
+
+/// How many threads parse one file, or encode for one task, at the most.
+fn threads() -> usize {
+    static CORES: LazyLock<usize> =
+        LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
+    (*CORES).min(4)
 }
 
 /// An I/O error on `path`. It is retried unless it says that the path or the file itself is wrong.

@@ -9,9 +9,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::aside::Aside;
-use super::csv::{CsvReader, CsvSource};
+use super::csv::CsvSource;
 use super::json_lines::JsonLinesSource;
-use super::lines::{Checked, FilePosition, Lines, Text};
+use super::lines::{Checked, FilePosition, Text};
 use super::listing::{Finished, Listed, Listing};
 #[cfg(feature = "parquet")]
 use super::parquet::ParquetReader;
@@ -63,8 +63,7 @@ pub struct FilesPosition {
 }
 
 enum OpenFile<T> {
-    JsonLines(JsonLinesSource<T>, Aside<Lines>),
-    Csv(CsvSource<T>, Box<Aside<CsvReader>>),
+    Text(Aside<T>),
     #[cfg(feature = "parquet")]
     Parquet(ParquetReader<T>),
 }
@@ -124,14 +123,12 @@ impl<T: Data> FileSource<T> {
         Ok(match self.format {
             FileFormat::JsonLines => {
                 let source = JsonLinesSource::of(Text::within(folder, name, self.checked.clone()));
-                let lines = source.open(at, whole).await?;
-                OpenFile::JsonLines(source, lines)
+                OpenFile::Text(source.open(at, whole).await?)
             }
             FileFormat::Csv => {
                 let source = CsvSource::of(Text::within(folder, name, self.checked.clone()))
                     .nulls(&self.nulls);
-                let reader = source.open(at, whole).await?;
-                OpenFile::Csv(source, Box::new(reader))
+                OpenFile::Text(source.open(at, whole).await?)
             }
             #[cfg(feature = "parquet")]
             FileFormat::Parquet => {
@@ -198,8 +195,7 @@ impl<T: Data> Source for FileSource<T> {
                     .insert(self.open_file(&reader.listing, file, FilePosition::default()).await?),
             };
             let at = match open {
-                OpenFile::JsonLines(source, lines) => source.read(lines, batch).await?,
-                OpenFile::Csv(source, rows) => source.read(rows, batch).await?,
+                OpenFile::Text(rows) => rows.read(batch).await?,
                 #[cfg(feature = "parquet")]
                 OpenFile::Parquet(rows) => rows.read(batch).await?,
             };

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use standfast_replication::{Position, Run};
+use standfast_replication::{Position, Run, Weigh};
 
 use super::{BatchId, Guarantee, RecordId, Recovery};
 use crate::base::codec;
@@ -177,6 +177,14 @@ impl<T: Data> Records<T> {
 
     pub(super) fn count(&self) -> u64 {
         self.stretches().map(|(_, stretch)| stretch.records.len() as u64).sum()
+    }
+
+    /// Them in order, in up to `most` shares that are each worth a thread.
+    pub(crate) fn shares(&self, most: usize) -> impl Iterator<Item = Self> {
+        const FEWEST_BYTES: usize = 64 << 10;
+        let bytes: usize = self.runs.iter().map(|(_, chunk)| chunk.bytes()).sum();
+        let runs = self.runs.len().div_ceil((bytes / FEWEST_BYTES).clamp(1, most)).max(1);
+        self.runs.chunks(runs).map(|runs| Self { runs: runs.to_vec(), ..*self })
     }
 
     pub(super) fn again(&self) -> Self {

@@ -7,7 +7,6 @@ use std::sync::Arc;
 
 use super::encoding::{Body, Encoding, Piece};
 use super::publishing::{pending, published};
-use crate::base::data::Data;
 use crate::connector::file::folder::Folder;
 use crate::dataflow::endpoint::BatchId;
 
@@ -24,7 +23,7 @@ struct Draft {
 #[derive(Debug)]
 pub(super) struct Drafts {
     pub(super) folder: Arc<dyn Folder>,
-    encoding: Encoding,
+    encoding: Arc<Encoding>,
     most_bytes: u64,
     /// By their folder.
     open: BTreeMap<String, Draft>,
@@ -33,13 +32,8 @@ pub(super) struct Drafts {
 }
 
 impl Drafts {
-    pub(super) fn new(folder: Arc<dyn Folder>, encoding: Encoding, most_bytes: u64) -> Self {
+    pub(super) fn new(folder: Arc<dyn Folder>, encoding: Arc<Encoding>, most_bytes: u64) -> Self {
         Self { folder, encoding, most_bytes, open: BTreeMap::new(), names: Vec::new() }
-    }
-
-    /// What is to be added for `records`, or why one of them cannot be.
-    pub(super) fn pieces<T: Data>(&self, records: &[&T]) -> Result<Vec<Piece>, String> {
-        self.encoding.pieces(records, self.most_bytes < u64::MAX)
     }
 
     /// Adds to the file in `partition`, which is empty or ends in a slash.

@@ -5,6 +5,7 @@
 
 mod csv;
 mod drafts;
+mod encoder;
 mod encoding;
 mod json_lines;
 mod publishing;

@@ -1,31 +1,24 @@
 //! A sink of files in any format.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use standfast_replication::Generation;
 
 use super::csv::CsvStyle;
 use super::drafts::Drafts;
-use super::encoding::{Encoding, Piece};
+use super::encoder::{Encoder, Partition, partition_name};
+use super::encoding::Encoding;
 use super::publishing;
 use crate::base::data::Data;
-use crate::base::error::{contain, excerpt};
 use crate::base::failure::Failure;
+use crate::connector::blocking;
 use crate::connector::file::{FileFormat, folder, io_failure};
-use crate::connector::{blocking, json};
 use crate::dataflow::endpoint::{BatchId, Records, Recovery, Sink};
 
-const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
-/// What file systems allow.
-const LONGEST_NAME_BYTES: usize = 255;
 pub(super) const GATHER: Duration = Duration::from_millis(100);
-
-type Partition<T> = (String, Arc<dyn Fn(&T) -> String + Send + Sync>);
 
 /// Writes records to files in a folder, exactly once. With the feature `s3`, that may be an `s3://`
 /// URL.
@@ -69,6 +62,7 @@ pub struct FileSink<T> {
 pub struct FileWriter {
     /// Lent to the thread that writes.
     drafts: Option<Drafts>,
+    encoding: Arc<Encoding>,
     /// The files of generations before this one may be gone.
     needed_from: Generation,
 }
@@ -128,51 +122,9 @@ impl<T: Data> FileSink<T> {
         name: &str,
         value_of: impl Fn(&T) -> String + Send + Sync + 'static,
     ) -> Self {
-        // A folder that starts with one of the others would be hidden.
-        let (first, rest) = name.split_at(name.ceil_char_boundary(name.len().min(1)));
-        let name = format!(
-            "{}{}",
-            utf8_percent_encode(first, NON_ALPHANUMERIC),
-            utf8_percent_encode(rest, ESCAPED)
-        );
-        self.partitions.push((name, Arc::new(value_of)));
+        self.partitions.push((partition_name(name), Arc::new(value_of)));
         self
     }
-}
-
-fn folder_of<T>(partitions: &[Partition<T>], values: &[String]) -> Result<String, String> {
-    let folder = |((name, _), value): (&Partition<T>, &String)| {
-        let folder = format!("{name}={}", utf8_percent_encode(value, ESCAPED));
-        match folder.len() <= LONGEST_NAME_BYTES {
-            true => Ok(folder + "/"),
-            false => Err(format!(
-                "its folder `{}` has a name of over {LONGEST_NAME_BYTES} bytes",
-                excerpt(&folder, 60)
-            )),
-        }
-    };
-    partitions.iter().zip(values).map(folder).collect()
-}
-
-/// What to add to the file of each partition, or why some record cannot go.
-fn encode<'a, T: Data>(
-    records: impl Iterator<Item = &'a T>,
-    partitions: &[Partition<T>],
-    drafts: &Drafts,
-) -> Result<Vec<(String, Vec<Piece>)>, String> {
-    if partitions.is_empty() {
-        return Ok(vec![(String::new(), drafts.pieces(&Vec::from_iter(records))?)]);
-    }
-    let mut groups = BTreeMap::<_, Vec<_>>::new();
-    for record in records {
-        let values = contain(|| Vec::from_iter(partitions.iter().map(|(_, value)| value(record))))
-            .map_err(|panic| format!("`partition_by` panicked: {panic}"))?;
-        groups.entry(values).or_default().push(record);
-    }
-    let group = |(values, records): (Vec<_>, Vec<_>)| {
-        Ok((folder_of(partitions, &values)?, drafts.pieces(&records)?))
-    };
-    groups.into_iter().map(group).collect()
 }
 
 impl FileWriter {
@@ -212,7 +164,8 @@ impl<T: Data> Sink<T> for FileSink<T> {
         // A savepoint names its last files for ever, wherever they have gone since.
         let needed_from =
             if recovery.accepts_rollback { recovery.fence.generation } else { Generation(0) };
-        let encoding = Encoding::new::<T>(self.format, &self.style).map_err(Failure::fatal)?;
+        let encoding =
+            Arc::new(Encoding::new::<T>(self.format, &self.style).map_err(Failure::fatal)?);
         let (place, levels, recovery) =
             (self.place.clone(), 1 + self.partitions.len(), recovery.clone());
         let folder = blocking(move || {
@@ -220,21 +173,22 @@ impl<T: Data> Sink<T> for FileSink<T> {
             publishing::recover(&*folder, levels, &recovery).map(|()| folder)
         });
         Ok(FileWriter {
-            drafts: Some(Drafts::new(folder.await?, encoding, self.most_bytes)),
+            drafts: Some(Drafts::new(folder.await?, encoding.clone(), self.most_bytes)),
+            encoding,
             needed_from,
         })
     }
 
     async fn write(&self, writer: &mut FileWriter, records: Records<T>) -> Result<(), Failure> {
-        let partitions = self.partitions.clone();
+        let encoder = Encoder {
+            encoding: writer.encoding.clone(),
+            partitions: self.partitions.clone(),
+            rolls: self.most_bytes < u64::MAX,
+        };
+        let (batch, encoded) = (records.batch(), encoder.encode_all(records).await?);
         let writing = writer.with(move |drafts| {
-            let groups = encode(records.iter(), &partitions, drafts).map_err(|cause| {
-                let alone = |record: &T| encode([record].into_iter(), &partitions, drafts);
-                json::encode_all(&records, alone).err().unwrap_or_else(|| Failure::fatal(cause))
-            })?;
-            let added = groups
-                .iter()
-                .try_for_each(|(folder, pieces)| drafts.add(records.batch(), folder, pieces));
+            let added =
+                encoded.iter().try_for_each(|(folder, pieces)| drafts.add(batch, folder, pieces));
             added.map_err(|error| failure_in(drafts, error))
         });
         writing.await
