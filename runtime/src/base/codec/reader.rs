@@ -6,9 +6,7 @@
 use std::fmt;
 
 use rmp::Marker;
-use serde::de::value::{
-    BorrowedBytesDeserializer, BorrowedStrDeserializer, SeqAccessDeserializer, SeqDeserializer,
-};
+use serde::de::value::{BorrowedBytesDeserializer, SeqAccessDeserializer, SeqDeserializer};
 use serde::de::{self, DeserializeOwned, DeserializeSeed, Error, IntoDeserializer, Visitor};
 use serde::{Deserialize, Deserializer};
 
@@ -319,8 +317,8 @@ impl<'de> de::MapAccess<'de> for Items<'_, 'de> {
             && let Some(rest) = rest.strip_prefix(name.as_bytes())
             && let Some(left) = self.left.checked_sub(1)
         {
-            (self.reader.bytes, self.left) = (rest, left);
-            return seed.deserialize(BorrowedStrDeserializer::new(name)).map(Some);
+            self.left = left;
+            return seed.deserialize(Field { reader: self.reader, name, rest }).map(Some);
         }
         de::SeqAccess::next_element_seed(self, seed)
     }
@@ -332,6 +330,36 @@ impl<'de> de::MapAccess<'de> for Items<'_, 'de> {
 
     fn size_hint(&self) -> Option<usize> {
         Some(self.left)
+    }
+}
+
+/// A reader that is known to have `name` next, and then `rest`.
+struct Field<'a, 'de> {
+    reader: &'a mut Reader<'de>,
+    name: Name,
+    rest: &'de [u8],
+}
+
+impl<'de> Deserializer<'de> for Field<'_, 'de> {
+    type Error = Misread;
+
+    methods! { it, visitor;
+        deserialize_any() => {
+            it.reader.bytes = it.rest;
+            visitor.visit_borrowed_str(it.name)
+        },
+        deserialize_option() => it.reader.deserialize_option(visitor),
+        deserialize_newtype_struct(name: Name) => it.reader.deserialize_newtype_struct(name, visitor),
+        deserialize_enum(name: Name, variants: &'static [Name]) => it.reader.deserialize_enum(name, variants, visitor),
+    }
+
+    serde::forward_to_deserialize_any! {
+        bool i8 i16 i32 i64 i128 u8 u16 u32 u64 u128 f32 f64 char str string bytes byte_buf
+        unit unit_struct seq tuple tuple_struct map struct identifier ignored_any
+    }
+
+    fn is_human_readable(&self) -> bool {
+        self.reader.as_text
     }
 }
 
@@ -507,6 +535,35 @@ mod tests {
                 }
             }
         }
+    }
+
+    #[test]
+    fn so_is_a_struct_that_reads_the_names_of_its_fields_as_a_type_of_its_own() {
+        #[derive(Serialize, Deserialize)]
+        struct Label(Option<String>);
+
+        #[derive(Serialize)]
+        struct Point(Option<(Label, u8)>);
+
+        impl<'de> Visitor<'de> for Point {
+            type Value = Self;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a point")
+            }
+
+            fn visit_map<A: de::MapAccess<'de>>(self, mut fields: A) -> Result<Self, A::Error> {
+                fields.next_entry().map(Self)
+            }
+        }
+
+        impl<'de> Deserialize<'de> for Point {
+            fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+                from.deserialize_struct("Point", &["x"], Self(None))
+            }
+        }
+
+        assert!(assert_alike::<Point>(b"\x81\xa1x\x01"));
     }
 
     #[test]
