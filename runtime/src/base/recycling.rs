@@ -14,10 +14,12 @@ use serde::{Deserialize, Serialize};
 use super::codec;
 
 /// What would go past this is freed where it is let go. It has room for a sink's batch, which is let
-/// go all at once. A maker may hold as much again, but never more than it once had on the way.
+/// go all at once. A maker may hold as much again.
 const MOST_BYTES: usize = 20 << 20;
 /// So is a shorter list than this. A task that has little to do then holds nothing.
 const FEWEST_ITEMS: usize = 32;
+/// One list in so many is freed whole. Otherwise as many items as a burst once left would stay for ever.
+const SHED_EVERY: usize = 32;
 
 /// Lists that have come back, and their weight.
 struct Bin<T>(Mutex<(Vec<Vec<T>>, usize)>);
@@ -29,11 +31,12 @@ impl<T> std::panic::RefUnwindSafe for Bin<T> {}
 pub(crate) struct Recycler<T> {
     bin: Arc<Bin<T>>,
     spent: Vec<Vec<T>>,
+    lists: usize,
 }
 
 impl<T> Default for Recycler<T> {
     fn default() -> Self {
-        Self { bin: Arc::new(Bin(Mutex::default())), spent: Vec::new() }
+        Self { bin: Arc::new(Bin(Mutex::default())), spent: Vec::new(), lists: 0 }
     }
 }
 
@@ -59,9 +62,13 @@ impl<T> Recycler<T> {
 
     #[cold]
     fn next_list(&mut self) {
-        self.spent.pop();
+        self.lists += usize::from(self.spent.pop().is_some());
         if self.spent.is_empty() {
             self.spent = take(&mut *self.bin.0.lock()).0;
+        }
+        if self.lists >= SHED_EVERY && self.spent.len() > 1 {
+            self.lists = 0;
+            self.spent.pop();
         }
         self.spent.last_mut().and_then(Vec::pop);
     }
@@ -149,5 +156,19 @@ mod tests {
         assert_eq!(alive(), 100);
         drop(late);
         assert_eq!(alive(), 0);
+    }
+
+    #[test]
+    fn what_a_burst_has_left_goes_under_a_steady_flow() {
+        let (item, mut recycler) = (Arc::new(()), Recycler::default());
+        let mut make = |count| {
+            (0..count).for_each(|_| recycler.free_one());
+            let mut items = Returnable::from(vec![item.clone(); count]);
+            recycler.claim(&mut items, count);
+            items
+        };
+        drop([100; 50].map(&mut make));
+        (0..2000).for_each(|_| drop(make(100)));
+        assert!(Arc::strong_count(&item) <= 201);
     }
 }
