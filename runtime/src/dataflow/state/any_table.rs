@@ -231,6 +231,10 @@ impl<K: Key, V: Data, X: Index<K>> AnyTable for Table<K, V, X> {
     }
 }
 
+/// A value up to this weight gives its memory to the next. A larger one might be followed by a small
+/// one, which would keep all of it, unseen by the budget.
+const REUSED_BYTES: usize = 256;
+
 impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     fn apply_where(&mut self, rows: &Rows, mut is_ours: impl FnMut(&K) -> bool) -> Result<()> {
         let changes = rows.changes.get::<Changes<K, V>>()?;
@@ -249,7 +253,8 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
             {
                 spill.note_use(slot.0 as usize);
             }
-            if std::mem::needs_drop::<V>() && self.at(slot).is_some() {
+            let is_small = |old: &V| codec::heap_bytes(old) <= REUSED_BYTES;
+            if std::mem::needs_drop::<V>() && self.at(slot).is_some_and(is_small) {
                 self.modify(slot).into_iter().for_each(|old| old.clone_from(value));
             } else {
                 self.replace(slot, Some(value.clone()));
@@ -309,6 +314,17 @@ mod tests {
         table.insert(&1, 7);
         standby.apply(&table.take_delta().unwrap()).unwrap();
         assert_eq!(standby.get(&1), Some(&7));
+    }
+
+    #[test]
+    fn a_standby_lets_go_of_the_memory_of_a_value_that_has_shrunk() {
+        let mut standby = Table::<u8, Vec<u64>>::new("test");
+        for length in [1, 10_000, 1] {
+            standby.apply(&Rows::of("test", [(0u8, Some(vec![7u64; length]))])).unwrap();
+            assert!(
+                standby.get(&0).is_some_and(|it| it.len() == length && it.capacity() <= 4 * length)
+            );
+        }
     }
 
     #[test]
