@@ -16,6 +16,7 @@ mod shelf;
 mod spill;
 mod table;
 mod value;
+mod written;
 
 pub(crate) use self::any_table::{AnyTable, Share, StoredKeys, merged};
 pub use self::collections::{BroadcastState, Declare, ListState, ListView, MapState, MapView};

@@ -15,14 +15,14 @@ use prefetch_index::prefetch_index;
 
 use super::directory::{Directory, KeyHash, Slot};
 use super::order::{Order, within};
-use super::rows::{Changes, Rows, Scan};
+use super::rows::{Changes, Scan};
 use super::selection::Selection;
 use super::spill::Spill;
 use crate::base::codec;
 use crate::base::data::{Data, Key};
 use crate::base::recycling::Recycler;
 
-const PAGE_SLOTS: usize = 256;
+pub(super) const PAGE_SLOTS: usize = 256;
 pub(super) const DIRTY: u64 = 1;
 /// The stamp of a slot that was never written, or is free.
 pub(super) const BLANK: u64 = u64::MAX - DIRTY;
@@ -155,10 +155,10 @@ pub(crate) struct Table<K, V, X = ()> {
     /// What a write stamps its row with.
     pub(super) stamp: u64,
     /// For each page of slots, the last cut before any of them was written.
-    pages: Vec<u64>,
+    pub(super) pages: Vec<u64>,
     pub(super) dirty: Vec<Slot>,
     /// For the copies of rows that deltas hold.
-    recycler: Recycler<(K, V)>,
+    pub(super) recycler: Recycler<(K, V)>,
     pub(super) tombstones: VecDeque<(u64, Slot)>,
     pub(super) capture: Option<Capture<K, V>>,
     pub(super) undo: Option<Vec<(Slot, Option<V>)>>,
@@ -343,13 +343,13 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
 
     /// The same for its value too.
     #[inline]
-    fn prefetch_heap(&self, slot: Slot) {
+    pub(super) fn prefetch_heap(&self, slot: Slot) {
         self.prefetch_key(slot);
         codec::prefetch(self.rows.get(slot.0 as usize).and_then(|row| row.value.as_ref()));
     }
 
     #[inline]
-    fn prefetch(&self, slot: Slot) {
+    pub(super) fn prefetch(&self, slot: Slot) {
         // A row may run on into the cache line in which the next one begins.
         prefetch_index(&self.rows, slot.0 as usize);
         prefetch_index(&self.rows, slot.0 as usize + 1);
@@ -452,99 +452,6 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     /// Between entries: says whether writes go on the dirty list, and after which cut they fall.
     pub(super) fn set_stamp(&mut self, last_cut: u64, tracked: bool) {
         self.stamp = last_cut << 1 | u64::from(tracked);
-    }
-
-    pub(super) fn take_dirty(&mut self) -> Changes<K, V> {
-        let mut changes = Changes::with_capacity(self.dirty.len());
-        for (index, slot) in self.dirty.iter().enumerate() {
-            self.dirty.get(index + 16).inspect(|&&ahead| self.prefetch(ahead));
-            self.dirty.get(index + codec::AHEAD).inspect(|&&ahead| self.prefetch_heap(ahead));
-            self.recycler.free_one();
-            let row = &mut self.rows[slot.0 as usize];
-            row.stamp &= !DIRTY;
-            if row.value.is_some() || !standfast_replication::Bug::MissDeletedKey.is_planted() {
-                changes.add(&row.key, row.value.as_ref());
-            }
-        }
-        self.dirty.clear();
-        let bytes = changes.bytes();
-        self.recycler.claim(&mut changes.put, bytes);
-        changes
-    }
-
-    /// A scan of the rows written in `since..until`.
-    pub(super) fn scan(&self, since: u64, until: u64) -> Scan {
-        Scan::new(self.rows.len(), since..until)
-    }
-
-    /// Adds the next piece of `scan` to `changes`.
-    pub(super) fn read(&self, scan: &mut Scan, most_rows: usize, changes: &mut Changes<K, V>) {
-        let most_bytes = changes.bytes() + (256 << 10);
-        let mut rows_left = most_rows;
-        // Passing over a row costs far less than copying one.
-        for _ in 0..most_rows * 16 {
-            let Some(slot) = scan.next() else { break };
-            if !scan.wants_any_until(self.pages[slot / PAGE_SLOTS]) {
-                scan.skip_to((slot + 1).next_multiple_of(PAGE_SLOTS));
-                continue;
-            }
-            let row = &self.rows[slot];
-            if row.last_cut().is_some_and(|written| scan.wants(written)) {
-                self.prefetch_heap(Slot((slot + codec::AHEAD) as u32));
-                changes.add(&row.key, row.value.as_ref());
-                rows_left -= 1;
-                if rows_left == 0 || changes.bytes() >= most_bytes {
-                    break;
-                }
-            }
-        }
-    }
-
-    pub(super) fn set_capture(&mut self, since: Option<u64>) {
-        let scan = since.map(|since| self.scan(since, self.stamp >> 1));
-        self.spill
-            .iter_mut()
-            .for_each(|it| it.set_capture(since.map(|since| since..self.stamp >> 1)));
-        self.capture = scan.map(|scan| Capture { scan, rescued: Changes::with_capacity(0) });
-    }
-
-    /// The next piece, which may be empty. `None` is the end.
-    pub(super) fn read_capture(&mut self, most_rows: usize) -> Option<Option<Rows>> {
-        if let Some(spill) = &mut self.spill
-            && let Some(block) = spill.next_captured()
-        {
-            return Some(spill.read(block, self.name));
-        }
-        let Capture { mut scan, mut rescued } = self.capture.take()?;
-        self.read(&mut scan, most_rows, &mut rescued);
-        match scan.is_done() {
-            true => self.set_capture(None),
-            false => self.capture = Some(Capture { scan, rescued: Changes::with_capacity(0) }),
-        }
-        Some(rescued.into_rows(self.name))
-    }
-
-    /// Frees some tombstones from before `last_cut`, and returns whether there are more.
-    pub(super) fn free_tombstones(&mut self, last_cut: u64) -> bool {
-        let is_old = |(made, _): &mut (u64, Slot)| *made < last_cut;
-        if !self.tombstones.front_mut().is_some_and(is_old) {
-            return false;
-        }
-        self.evicting(|table, out| {
-            for _ in 0..4096 {
-                let Some((_, slot)) = table.tombstones.pop_front_if(is_old) else { return false };
-                let row = &table.rows[slot.0 as usize];
-                if row.value.is_none() && row.last_cut().is_some_and(|written| written < last_cut) {
-                    match table.on_disk() {
-                        Some(_) if !standfast_replication::Bug::DeletedRowReturns.is_planted() => {
-                            X::evict_tombstone(table, slot, out)
-                        }
-                        _ => table.release(slot),
-                    }
-                }
-            }
-            true
-        })
     }
 
     pub(super) fn set_undo(&mut self, on: bool) {
