@@ -74,6 +74,10 @@ fn registered(
         .transpose()
 }
 
+async fn peek(registry: &dyn Registry) -> Result<Option<Saved>> {
+    registered(registry, registry.peek().await.map(|it| Some(it?.1)))
+}
+
 impl Saved {
     /// That of a job that has never run.
     pub(crate) fn new(job: u64, name: String, shape: Shape) -> Self {
@@ -106,16 +110,14 @@ impl Saved {
     /// Whether the registry, if there is one, still gives `task` this fence.
     pub(crate) async fn has_fence(store: &dyn Store, task: TaskId, fence: Fence) -> Result<bool> {
         let Some(registry) = store.registry() else { return Ok(true) };
-        let saved = registered(registry, registry.peek().await.map(|it| Some(it?.1)))?;
-        let record = saved.map(|it| it.record).filter(|it| it.generation == fence.generation);
-        Ok(record.is_some_and(|record| record.fence(task) == fence))
+        let record = peek(registry).await?.map(|it| it.record);
+        Ok(record.is_some_and(|it| it.generation == fence.generation && it.fence(task) == fence))
     }
 
     /// Whether the registry, if there is one, has a later generation than this.
     pub(super) async fn has_passed(store: &dyn Store, generation: Generation) -> Result<bool> {
         let Some(registry) = store.registry() else { return Ok(false) };
-        let saved = registered(registry, registry.peek().await.map(|it| Some(it?.1)))?;
-        Ok(saved.is_some_and(|it| it.record.generation > generation))
+        Ok(peek(registry).await?.is_some_and(|it| it.record.generation > generation))
     }
 
     /// A record that is lost is made anew, if `from` is the latest checkpoint.
