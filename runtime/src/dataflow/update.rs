@@ -9,6 +9,8 @@ use crate::base::data::{Data, Key};
 ///
 /// The updates of one key come in order, and each replaces the one before. To keep that order into
 /// a destination, end the stream with [`Stream::apply`](crate::Stream::apply).
+///
+/// It will never have more fields, so it may be built and taken apart by name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Update<K, V> {
     /// Which row.
