@@ -19,7 +19,7 @@ const MOST_BYTES: usize = 20 << 20;
 /// So is a shorter list than this. A task that has little to do then holds nothing.
 const FEWEST_ITEMS: usize = 32;
 /// One list in so many is freed whole. Otherwise as many items as a burst once left would stay for ever.
-const SHED_EVERY: usize = 32;
+const SHED_EVERY: usize = 256;
 
 /// Lists that have come back, and their weight.
 struct Bin<T>(Mutex<(Vec<Vec<T>>, usize)>);
@@ -168,7 +168,7 @@ mod tests {
             items
         };
         drop([100; 50].map(&mut make));
-        (0..2000).for_each(|_| drop(make(100)));
+        (0..60 * SHED_EVERY).for_each(|_| drop(make(100)));
         assert!(Arc::strong_count(&item) <= 201);
     }
 }
