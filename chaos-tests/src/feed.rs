@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use standfast::{Batch, Data, Failure, Part, Source};
+use standfast::{Batch, Data, Failure, Guarantee, Part, Source};
 
 use crate::weather::Weather;
 
@@ -38,5 +38,13 @@ impl<T: Data> Source for Feed<T> {
             batch.end();
         }
         Ok(*next)
+    }
+
+    fn is_bounded(&self) -> bool {
+        true
+    }
+
+    fn guarantee(&self) -> Guarantee {
+        Guarantee::ExactlyOnce
     }
 }

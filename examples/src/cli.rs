@@ -99,7 +99,7 @@ impl Flags {
                 return Err("only jsonl can be printed; give --output a folder".into());
             }
             Format::Jsonl => FileSink::json_lines(&self.output),
-            Format::Csv => FileSink::csv(&self.output).guard_formulas(),
+            Format::Csv => FileSink::csv(&self.output),
             #[cfg(feature = "parquet")]
             Format::Parquet => FileSink::parquet(&self.output),
             #[cfg(not(feature = "parquet"))]
@@ -146,6 +146,12 @@ impl Flags {
             say(format_args!(
                 "warning: {} records came too late for their window, and are left out",
                 report.late
+            ));
+        }
+        if report.unfired_timers > 0 && outcome.is_ok() {
+            say(format_args!(
+                "warning: the input ended before {} timers were due",
+                report.unfired_timers
             ));
         }
         if self.kill_every.is_some() && outcome.is_ok() {

@@ -3,6 +3,7 @@
 pub mod cli;
 pub mod flights;
 pub mod ledger;
+pub mod listener;
 pub mod nexmark;
 pub mod paced;
 mod print;

@@ -88,6 +88,14 @@ impl<S: Source> Source for Paced<S> {
         Ok((*count, position))
     }
 
+    fn is_bounded(&self) -> bool {
+        self.source.is_bounded()
+    }
+
+    fn guarantee(&self) -> standfast::Guarantee {
+        self.source.guarantee()
+    }
+
     fn has_event_time(&self) -> bool {
         self.source.has_event_time()
     }

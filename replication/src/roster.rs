@@ -54,6 +54,9 @@ pub struct Beat {
     /// Whether it would wait for more nodes before it bid.
     #[serde(default, skip_serializing_if = "is_default")]
     pub gathers: bool,
+    /// Whether its disk is failing, so that its replicas are better off elsewhere.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ailing: bool,
 }
 
 impl Beat {
@@ -163,6 +166,17 @@ impl Roster {
     /// Notes what the application asks for. That cannot be taken back.
     pub fn intend(&mut self, intent: Intent) {
         self.own.intent = self.own.intent.max(intent);
+    }
+
+    /// Notes whether this node's disk is failing.
+    pub fn ail(&mut self, is_ailing: bool) {
+        self.own.ailing = is_ailing;
+    }
+
+    /// The nodes whose disks are failing.
+    pub fn ailing(&self) -> BTreeSet<HostId> {
+        let others = self.peers.iter().map(|(&host, peer)| (host, &peer.beat));
+        others.chain([(self.me, &self.own)]).filter(|(_, it)| it.ailing).map(|it| it.0).collect()
     }
 
     /// What each node, this one too, means to do.

@@ -88,8 +88,8 @@ pub fn store_error(message: &str) -> crate::Error {
 
 /// The record counts of some tasks.
 pub fn report(tasks: impl Iterator<Item = Counters>) -> Report {
-    let Counters { records_in, records_out, late, dead_letters } = tasks.sum();
-    Report { records_in, records_out, late, dead_letters, ..Report::default() }
+    let Counters { records_in, records_out, late, dead_letters, unfired_timers } = tasks.sum();
+    Report { records_in, records_out, late, dead_letters, unfired_timers, ..Report::default() }
 }
 
 /// To a suite, a reader is a sink like any other.
@@ -198,6 +198,7 @@ pub fn recovery(
 ) -> Recovery {
     Recovery {
         name: "sink".to_owned(),
+        job_name: "job".to_owned(),
         store: job,
         job,
         part,

@@ -104,5 +104,5 @@ pub use driver::monitor::{Health, Snapshot, TaskSnapshot, Wait};
 /// # Ok::<(), standfast::Error>(())
 /// ```
 pub fn block_on<F: Future>(future: F) -> F::Output {
-    futures::executor::block_on(future)
+    base::blocking::during(|| futures::executor::block_on(future))
 }

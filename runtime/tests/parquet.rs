@@ -109,3 +109,48 @@ async fn types_and_files_that_do_not_fit_are_explained() {
         &[".parquet", "cannot be read as Parquet"],
     );
 }
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct One<T> {
+    v: T,
+}
+
+/// The column `v` of a file that was made to show one oddity.
+async fn sample<T: standfast::Data>(name: &str) -> standfast::Result<Vec<T>> {
+    let path = format!("{}/tests/samples/parquet/{name}.parquet", env!("CARGO_MANIFEST_DIR"));
+    Ok(read(FileSource::<One<T>>::parquet(path)).await?.into_iter().map(|it| it.v).collect())
+}
+
+#[tokio::test]
+async fn times_of_96_bits_do_not_wrap_around() {
+    let times = sample::<Timestamp>("int96").await.unwrap();
+    assert_eq!(
+        Vec::from_iter(times.iter().map(|it| it.as_millis() / 1000)),
+        [1_588_748_889, 253_402_214_400, -11_676_096_000]
+    );
+}
+
+#[tokio::test]
+async fn rows_that_the_footer_does_not_count_are_read() {
+    assert_eq!(sample::<i64>("no_count").await.unwrap(), [7, -3]);
+}
+
+#[tokio::test]
+async fn a_number_is_read_into_any_type_that_holds_it() {
+    assert_eq!(sample::<f64>("decimal").await.unwrap(), [12.5, -0.05]);
+    assert_eq!(sample::<String>("decimal").await.unwrap(), ["12.50", "-0.05"]);
+    assert_eq!(sample::<f32>("no_count").await.unwrap(), [7.0, -3.0]);
+    assert_says(sample::<i64>("decimal").await.unwrap_err(), &["row 1", "12.5"]);
+}
+
+#[tokio::test]
+async fn a_null_is_no_empty_list() {
+    let folder = tempfile::tempdir().unwrap();
+    write([One { v: Some(vec![1u32]) }, One { v: None }], FileSink::parquet(folder.path()))
+        .await
+        .unwrap();
+    assert_says(
+        read(FileSource::<One<Vec<u32>>>::parquet(folder.path())).await.unwrap_err(),
+        &["row 2", "v"],
+    );
+}

@@ -117,10 +117,14 @@ impl Disk for SimDisk {
     }
 
     fn write<'a>(&'a self, path: &'a str, mut bytes: Vec<u8>) -> StoreFuture<'a, ()> {
-        self.operate(move |names| {
-            let room = self.unless_full().inspect_err(|_| bytes.truncate(bytes.len() / 2));
-            names.set(path, Some(Arc::new(Mutex::new(Contents { bytes, synced: false }))));
-            room
+        Box::pin(async move {
+            self.operate(move |names| {
+                let room = self.unless_full().inspect_err(|_| bytes.truncate(bytes.len() / 2));
+                names.set(path, Some(Arc::new(Mutex::new(Contents { bytes, synced: false }))));
+                room
+            })
+            .await?;
+            self.sync(path).await
         })
     }
 

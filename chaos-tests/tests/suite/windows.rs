@@ -40,8 +40,14 @@ fn tumbling_and_sliding_windows_equal_a_naive_reference() {
             let windows = events.key_by(|it| it.1).window(Window::sliding(ms(size), ms(slide)));
             let add = |numbers: &mut Vec<u32>, event: &Event| numbers.push(event.0);
             let windows = windows.allow_lateness(ms(lateness));
-            let each = windows.clone().aggregate("windows", add).map(|it| (false, row(it)));
-            each.merge(windows.combine("slices", add, Vec::extend).map(|it| (true, row(it))))
+            let each =
+                windows.clone().aggregate("windows", add).into_records().map(|it| (false, row(it)));
+            each.merge(
+                windows
+                    .combine("slices", add, Vec::extend)
+                    .into_records()
+                    .map(|it| (true, row(it))),
+            )
         };
         let twice = rows.into_iter().flat_map(|row| [(false, row.clone()), (true, row)]);
         agrees((seed, lag, &events), build, (twice.collect(), 2 * late));
@@ -86,6 +92,7 @@ fn a_late_record_that_is_allowed_bridges_sessions_that_were_already_emitted() {
             events.filter(|it| it.1 == 0).key_by(|it| it.1).sessions(ms(5)).allow_lateness(ms(50));
         sessions
             .aggregate("sessions", |all: &mut Vec<u32>, it| all.push(it.0), Vec::extend)
+            .into_records()
             .map(row)
     };
     let rows = [

@@ -13,14 +13,17 @@ use std::time::Duration;
 use axum::body::Bytes;
 use axum::extract::{DefaultBodyLimit, Path, Query, State};
 use axum::http::{HeaderMap, StatusCode};
-use axum::response::Result;
+use axum::response::{IntoResponse, Result};
 use axum::routing::{get, post};
+use axum::serve::Listener as _;
 use axum::{Json, Router};
 use clap::Parser;
 use futures::FutureExt;
 use serde::{Deserialize, Serialize};
 use standfast::{Config, ErrorKind, Handle, Job, Service};
 use standfast_examples::cli;
+use standfast_examples::listener::Listener;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 struct Book {
@@ -91,11 +94,30 @@ struct Listed {
     book: Book,
 }
 
-async fn list(State(app): State<App>, Query(page): Query<Page>) -> Result<Json<Vec<Listed>>> {
+/// A page is in memory until its client has taken it, so only so many are made at a time.
+static PAGES: Semaphore = Semaphore::const_new(16);
+
+struct Sending {
+    json: Vec<u8>,
+    _turn: SemaphorePermit<'static>,
+}
+
+impl AsRef<[u8]> for Sending {
+    fn as_ref(&self) -> &[u8] {
+        &self.json
+    }
+}
+
+async fn list(State(app): State<App>, Query(page): Query<Page>) -> Result<impl IntoResponse> {
+    let turn = tokio::time::timeout(Duration::from_secs(5), PAGES.acquire()).await;
+    let busy = (StatusCode::SERVICE_UNAVAILABLE, "too many clients are listing accounts");
+    let _turn = turn.ok().and_then(Result::ok).ok_or(busy)?;
     let (prefix, limit) = (page.prefix.unwrap_or_default(), page.limit.unwrap_or(100));
     let books = app.job.scan_prefix("accounts", &prefix, page.after.as_deref(), limit).await;
     let listed = |(account, book)| Listed { account, book };
-    Ok(Json(books.map_err(explain)?.into_iter().map(listed).collect()))
+    let json = serde_json::to_vec(&Vec::from_iter(books.map_err(explain)?.into_iter().map(listed)));
+    let json = json.map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
+    Ok(([("content-type", "application/json")], Bytes::from_owner(Sending { json, _turn })))
 }
 
 fn checked(account: String) -> Result<String, (StatusCode, &'static str)> {
@@ -120,7 +142,7 @@ struct Arguments {
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8080")]
     listen: String,
     /// A TOML file of settings, read again on SIGHUP. Without a store there, the bank keeps one
-    /// with a journal in ./bank-store
+    /// in ./bank-store
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// The version that this program claims to be, for trying a rolling upgrade
@@ -130,7 +152,7 @@ struct Arguments {
 
 fn settings(file: Option<&std::path::Path>) -> standfast::Result<Config> {
     let config = cli::settings(file)?;
-    Ok(if config.has_store() { config } else { config.store("bank-store").journal(true) })
+    Ok(if config.has_store() { config } else { config.store("bank-store") })
 }
 
 async fn serve(Arguments { listen, config, program_version }: Arguments) -> cli::Outcome {
@@ -139,8 +161,7 @@ async fn serve(Arguments { listen, config, program_version }: Arguments) -> cli:
     let job = Job::new("bank").version(program_version);
     let (accounts, _) = job.service("accounts", post_payment);
     job.on_event(cli::narrate);
-    let listener =
-        tokio::net::TcpListener::bind(&listen).await.map_err(|it| format!("{listen}: {it}"))?;
+    let listener = Listener::bind(&listen).await.map_err(|it| format!("{listen}: {it}"))?;
     let running = tokio::select! {
         running = job.start(settings(config.as_deref())?) => running?,
         () = stop.clone() => return Ok(()),

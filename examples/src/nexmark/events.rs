@@ -5,7 +5,7 @@ use std::sync::Arc;
 use nexmark::EventGenerator;
 use nexmark::config::NexmarkConfig;
 use serde::{Deserialize, Serialize};
-use standfast::{Batch, Failure, Part, Source, Timestamp};
+use standfast::{Batch, Failure, Guarantee, Part, Source, Timestamp};
 
 /// What happens. Times are milliseconds since 1970.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -142,5 +142,13 @@ impl Source for Events {
             batch.end();
         }
         Ok(*next)
+    }
+
+    fn is_bounded(&self) -> bool {
+        true
+    }
+
+    fn guarantee(&self) -> Guarantee {
+        Guarantee::ExactlyOnce
     }
 }

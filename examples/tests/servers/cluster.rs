@@ -37,6 +37,10 @@ impl Source for Tap {
         *next += 1;
         Ok(*next)
     }
+
+    fn guarantee(&self) -> Guarantee {
+        Guarantee::ExactlyOnce
+    }
 }
 
 pub fn fold(hash: u64, number: u64) -> u64 {
@@ -534,5 +538,35 @@ async fn case_56_a_job_whose_etcd_is_lost_goes_on_by_the_step_that_the_refusal_g
     assert!(within(rebuild("checkpoint.rebuild_from = 0", "a")).await.is_err());
     let nodes = within(try_join_all(["b", "c"].map(|name| rebuild(step, name)))).await.unwrap();
     kill_each_task(&nodes[0]).await;
+    rig.flows().await;
+}
+
+#[tokio::test]
+async fn an_etcd_that_is_put_back_to_a_snapshot_is_recovered_like_a_lost_one() {
+    let restart = |mut rig: Rig, meanwhile: &str| {
+        rig.etcd.0.kill().and_then(|()| rig.etcd.0.wait()).unwrap();
+        succeeded(rig.scratch.command("sh", "-c").arg(meanwhile).output().unwrap());
+        let mut etcd = rig.scratch.command("etcd", &etcd_flags(&rig.url));
+        Rig { etcd: Process::start(&rig.scratch, "etcd", &mut etcd), ..rig }
+    };
+    let rig = Rig::new();
+    let node = rig.start(rig.config(rig.node("a"))).await;
+    rig.flows().await;
+    let rig = restart(rig, "cp -r etcd snapshot");
+    for _ in 0..4 {
+        rig.flows().await;
+        within(node.checkpoint()).await.unwrap();
+    }
+    signal(&rig.etcd.0, Signal::SIGKILL);
+    drop(node);
+    let lock = std::fs::File::open(rig.scratch.path("store/lock")).unwrap();
+    soon(async || lock.try_lock().is_ok()).await;
+    drop(lock);
+    let rig = restart(rig, "rm -r etcd && mv snapshot etcd");
+
+    let refused = failure_of(rig.job(), rig.config(rig.node("b"))).await;
+    assert!(refused.contains("restored from a snapshot"), "{refused}");
+    let config = Config::from_toml(refused.rsplit('`').nth(1).unwrap()).unwrap();
+    let _node = rig.start(config.store(rig.scratch.path("store")).cluster(rig.node("c"))).await;
     rig.flows().await;
 }

@@ -52,3 +52,31 @@ fn without_a_budget_the_log_warns_before_memory_runs_out() {
     );
     until(|| scratch.read("ledger.log").contains("`ulimit -d` allows; set `state.memory`"));
 }
+
+#[test]
+fn a_file_is_synced_through_the_handle_that_wrote_it() {
+    let scratch = Scratch::with_payments(300);
+    let line = format!(
+        "-f -y -o calls -e trace=write,pwrite64,writev,fsync,fdatasync,close {LEDGER} {INPUTS} --output out"
+    );
+    succeeded(
+        scratch
+            .command("strace", &line)
+            .env("STANDFAST_CHECKPOINT_STORE", "store")
+            .output()
+            .unwrap(),
+    );
+    let (calls, mut unsynced, mut written) =
+        (scratch.read("calls"), std::collections::BTreeSet::new(), 0);
+    let is_kept = |line: &&str| line.contains("/out/") || line.contains("/store/");
+    for line in calls.lines().filter(is_kept) {
+        let Some((call, rest)) = line.split_once('(') else { continue };
+        let handle = rest.split('<').next().unwrap();
+        if call.contains("write") {
+            written += u32::from(unsynced.insert(handle));
+        } else {
+            assert!(!unsynced.remove(handle) || call.ends_with("sync"), "closed unsynced: {line}");
+        }
+    }
+    assert!(written > 3, "{calls}");
+}

@@ -2,12 +2,15 @@
 //! Partitions need network namespaces, and so root.
 
 mod airlines;
+mod avro;
 mod bank;
+mod bucket;
 mod changes;
 mod cluster;
 #[path = "../common/mod.rs"]
 mod common;
 mod files;
+mod hardship;
 mod kafka;
 mod monitor;
 mod nats;

@@ -58,3 +58,42 @@ async fn times_keep_their_meaning_in_both_directions() {
     let written = "set timezone = 'UTC'; select \"user\", seen_at::text, sum(count)::int from 'out/*/*.parquet' group by all";
     assert_eq!(duckdb(&scratch, written), "[('a/é', '2013-01-01 10:00:00.5+00', 28)]");
 }
+
+async fn read<T: standfast::Data>(source: FileSource<T>) -> Vec<T> {
+    let job = Job::new("test");
+    let records = job.source("in", source).output("records");
+    let _running = job.start(Config::new()).await.unwrap();
+    within(records.into_vec()).await.unwrap()
+}
+
+#[tokio::test]
+async fn partitioned_folders_and_decimals_keep_their_meaning_in_both_directions() {
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+    struct Sale {
+        shop: Option<String>,
+        day: Timestamp,
+        price: rust_decimal::Decimal,
+        count: u8,
+    }
+    let scratch = Scratch::new();
+    let rows = "select * from (values ('a/é b', date '9999-12-31', 12.50::decimal(9, 2), 7::hugeint), (null, date '1970-01-02', -0.05, 0)) t(shop, day, price, count)";
+    let sale = |shop: Option<&str>, days: i64, price: &str, count| Sale {
+        shop: shop.map(Into::into),
+        day: Timestamp::from_millis(days * 86_400_000),
+        price: price.parse().unwrap(),
+        count,
+    };
+    let expected = [sale(None, 1, "-0.05", 0), sale(Some("a/é b"), 2_932_896, "12.50", 7)];
+    for format in ["parquet", "csv"] {
+        duckdb(
+            &scratch,
+            &format!("copy ({rows}) to '{format}' (format {format}, partition_by (shop, day))"),
+        );
+        let source = if format == "csv" { FileSource::csv } else { FileSource::<Sale>::parquet };
+        let mut sales = read(source(scratch.path(format))).await;
+        sales.sort_by_key(|it| it.count);
+        assert_eq!(sales, expected, "{format}");
+    }
+    deliver(&expected, FileSink::parquet(scratch.path("out")), Config::new()).await.unwrap();
+    assert_eq!(duckdb(&scratch, "select sum(price) = 12.45 from 'out/*.parquet'"), "[(True,)]");
+}

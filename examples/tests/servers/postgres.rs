@@ -475,3 +475,42 @@ async fn updates_are_applied_as_upserts_and_deletes() {
         "{letters:?}"
     );
 }
+
+#[tokio::test]
+async fn the_table_is_what_the_updates_give_one_by_one_wherever_batches_end() {
+    #[derive(Clone, Serialize, Deserialize)]
+    struct Row {
+        #[serde(skip_serializing_if = "Option::is_none")]
+        n: Option<i32>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        note: Option<String>,
+    }
+    let server = Postgres::new(Scratch::new(), "");
+    let put =
+        |key: i32, n, note: Option<&str>| Update::put(key, Row { n, note: note.map(Into::into) });
+    let updates = [
+        put(1, Some(1), Some("old")),
+        put(1, Some(2), None),
+        put(2, Some(1), Some("old")),
+        Update::delete(2),
+        put(2, Some(2), None),
+        put(3, Some(1), None),
+        put(3, None, Some("lacks n")),
+    ];
+    for batch_size in [1, 2, 7] {
+        let (name, mut letters) = (format!("by_{batch_size}"), 0);
+        for batch in updates.chunks(batch_size) {
+            let sink = PostgresSink::new(&server.url(), &name)
+                .unwrap()
+                .create_table("k int PRIMARY KEY, n int NOT NULL, note text")
+                .updates(["k"]);
+            letters +=
+                deliver(batch, sink, Config::new().poison(Poison::DeadLetter)).await.unwrap().len();
+        }
+        assert_eq!(
+            (&*server.query(&format!("SELECT * FROM {name} ORDER BY k")), letters),
+            ("1|2|\n2|2|\n3|1|", 1),
+            "{name}"
+        );
+    }
+}

@@ -107,6 +107,11 @@ impl Supervisor {
         }
     }
 
+    /// Lets checkpoints take at least so long, from the one under way on.
+    pub fn extend_timeout(&mut self, timeout: Duration) {
+        self.policy.timeout = self.policy.timeout.max(timeout);
+    }
+
     /// Takes a last checkpoint, after which tasks only commit their output.
     pub fn stop(&mut self, alignment: Alignment) {
         if self.checkpoints.stopping.replace(alignment) != Some(alignment) {

@@ -150,6 +150,8 @@ pub struct Supervisor {
     /// Each with the version of its program.
     hosts: BTreeMap<HostId, u32>,
     leaving: BTreeSet<HostId>,
+    /// Their disks are failing.
+    ailing: BTreeSet<HostId>,
     /// Whether no replica is worth moving, until something changes.
     arranged: bool,
     watches: Vec<Watch>,
@@ -179,6 +181,7 @@ impl Supervisor {
             record,
             hosts,
             leaving: BTreeSet::new(),
+            ailing: BTreeSet::new(),
             arranged: false,
             restarts: VecDeque::new(),
             publishing: Publishing::default(),
@@ -267,6 +270,7 @@ impl Supervisor {
     pub fn poll(&mut self, now: Time) -> Vec<Action> {
         self.reopen_if_refused();
         self.drive_shifts();
+        self.evacuate(now);
         self.replenish(now);
         self.rearrange(now);
         if !self.record.settled && self.all(|status| status.settled) {

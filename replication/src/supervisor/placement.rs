@@ -70,6 +70,35 @@ impl Supervisor {
         self.arranged &= !self.leaving.insert(host);
     }
 
+    /// These are the hosts whose disks are failing. They get replicas only if all hosts ail.
+    pub fn set_ailing(&mut self, hosts: BTreeSet<HostId>) {
+        (self.ailing, self.arranged) = (hosts, false);
+    }
+
+    /// Gives up the replicas on ailing hosts, where that loses nothing. They may be waiting for their
+    /// disk, so they can take no part in a move.
+    pub(super) fn evacuate(&mut self, now: Time) {
+        if self.ailing.is_empty() {
+            return;
+        }
+        let usable: BTreeSet<_> = self.usable(self.policy.program).collect();
+        if usable.is_empty() || !usable.is_disjoint(&self.ailing) {
+            return;
+        }
+        for task in 0..self.record.tasks.len() {
+            let followers: Vec<_> = self.record.tasks[task].seats().skip(1).collect();
+            for seat in followers {
+                if self.ailing.contains(&seat.host) {
+                    self.lose(seat.replica, Cause::Planned, now);
+                }
+            }
+            let TaskRecord { primary, in_sync, spec, .. } = &self.record.tasks[task];
+            if self.ailing.contains(&primary.host) && (!in_sync.is_empty() || spec.has_journal()) {
+                self.lose(primary.replica, Cause::Planned, now);
+            }
+        }
+    }
+
     /// Whether there is nobody to hand over to: every host wants to leave, or has an older program.
     pub fn is_deserted(&self) -> bool {
         let is_out =
@@ -106,11 +135,13 @@ impl Supervisor {
         self.leaving.iter().copied().filter(is_empty).filter(|_| self.is_published())
     }
 
-    /// The hosts that have this version. Those that want to leave count only if all do.
+    /// The hosts that have this version. Those that want to leave, or that ail, count only if all do.
     fn usable(&self, program: u32) -> impl Iterator<Item = HostId> {
         let all_leave = self.staying(program) == 0;
         let fit = self.hosts.iter().filter(move |(_, its)| **its == program).map(|(&host, _)| host);
-        fit.filter(move |host| all_leave || !self.leaving.contains(host))
+        let staying = fit.filter(move |host| all_leave || !self.leaving.contains(host));
+        let all_ail = staying.clone().all(|host| self.ailing.contains(&host));
+        staying.filter(move |host| all_ail || !self.ailing.contains(host))
     }
 
     /// The most followers that a task can have, each on a host of its own.

@@ -5,7 +5,7 @@
 //!
 //! ```
 //! use actix::{Actor, Context, Handler};
-//! use standfast::bridge::{Committed, Inlet, Push, forward};
+//! use standfast::bridge::{Close, Committed, Inlet, Push, forward};
 //! use standfast::{Config, Job};
 //!
 //! struct Printer;
@@ -30,7 +30,7 @@
 //!
 //!     let inlet = Inlet::new(input).start();
 //!     inlet.send(Push(7)).await??;
-//!     drop(inlet);
+//!     inlet.send(Close).await?;
 //!     forward(squares, Printer.start().recipient()).await?;
 //!     Ok::<(), Box<dyn std::error::Error>>(())
 //! })?;
@@ -50,8 +50,15 @@ impl<T: Data> Message for Push<T> {
     type Result = Result<(), SendError<T>>;
 }
 
-/// An actor that pushes into a job, one record at a time and in order. The input ends when the
-/// actor stops, unless another handle is left.
+/// Asks an [`Inlet`] to [end its input](Input::close), after the records that it has been sent.
+#[derive(Clone, Copy, Debug)]
+pub struct Close;
+
+impl Message for Close {
+    type Result = ();
+}
+
+/// An actor that pushes into a job, one record at a time and in order, until it gets [`Close`].
 #[derive(Debug)]
 pub struct Inlet<T>(Input<T>);
 
@@ -72,6 +79,14 @@ impl<T: Data> Handler<Push<T>> for Inlet<T> {
     fn handle(&mut self, Push(record): Push<T>, _: &mut Context<Self>) -> Self::Result {
         let input = self.0.clone();
         AtomicResponse::new(Box::pin(async move { input.send(record).await }.into_actor(self)))
+    }
+}
+
+impl<T: Data> Handler<Close> for Inlet<T> {
+    type Result = ();
+
+    fn handle(&mut self, Close: Close, _: &mut Context<Self>) {
+        self.0.close();
     }
 }
 

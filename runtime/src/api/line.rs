@@ -17,6 +17,11 @@ impl Line {
         let _ = self.0.set(outcome);
     }
 
+    /// Fails if the caller is code of this job that blocks its thread.
+    pub(crate) fn check_caller(&self) -> Result<()> {
+        self.0.get().and_then(|desk| desk.as_ref().ok()).map_or(Ok(()), |desk| desk.check_caller())
+    }
+
     /// Waits for the start.
     pub(crate) async fn desk(&self) -> Result<&Desk> {
         self.0.wait().await.as_deref().map_err(Clone::clone)

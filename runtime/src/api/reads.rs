@@ -22,6 +22,9 @@ use crate::driver::Patience;
 /// All but [`Self::query`] fail with [`Timeout`](crate::ErrorKind::Timeout) after
 /// [`Config::request_timeout`](crate::Config::request_timeout). A page has at most 10,000 rows, and
 /// 64 MiB. One that is shorter than its limit is the last.
+///
+/// A process has room for half of `limits.outbox_bytes` in answers to reads. Further reads wait, and
+/// fail with [`Busy`](crate::ErrorKind::Busy) if their time runs out first.
 impl Handle {
     async fn read(&self, operator: &str, errand: Errand, patience: Patience) -> Result<Packet> {
         self.desk().ask(operator.into(), errand, patience, true).await
@@ -93,8 +96,8 @@ impl Handle {
         found.get().cloned().map_err(wrong_state(operator))
     }
 
-    /// The first `limit` keys within `range` that have state, in order, with that state. For the
-    /// next page, scan from after the last key.
+    /// The first `limit` keys within `range` that have state, in order, with that state. A key that
+    /// has only maps or lists comes with the default state. For the next page, scan from after the last key.
     ///
     /// Each key is read as [`Self::get`] would, but a page is no snapshot: tasks are read one
     /// after another. The first scan has each task sort a copy of its keys, which it then keeps.
@@ -124,9 +127,13 @@ impl Handle {
     ) -> Result<Vec<(K, S)>> {
         check_page(limit)?;
         let (range, mut group, mut rows) = (bounds(range), 0, Vec::<(K, S)>::new());
+        let scan = |group| Wish::Read(Read::Scan { range: range.clone(), group, limit });
+        let mut room = self.desk().room(operator.into(), &scan(0), Patience::Usual, true)?;
         while group < KEY_GROUPS {
-            let scan = Wish::Read(Read::Scan { range: range.clone(), group, limit });
-            let found = self.read(operator, Errand::new(group, scan), Patience::Usual).await?;
+            let Some(found) = room.ask(Errand::new(group, scan(group))).await? else {
+                (group, rows) = (0, Vec::new());
+                continue;
+            };
             let (page, next) =
                 found.get::<(Vec<(K, S)>, usize)>().map_err(wrong_state(operator))?;
             rows.extend_from_slice(page);

@@ -1,11 +1,25 @@
-//! Whether a thread waits for the disk. The watchdog does not take that for a hang.
+//! Whether a worker thread waits for the disk. The watchdog does not take that for a hang.
 
 use std::cell::OnceCell;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Awaited {
+    Nothing,
+    Disk,
+    /// The disk is full, or the process has no file descriptor left.
+    Room,
+}
+
+#[derive(Default)]
+struct Inner {
+    awaited: AtomicU8,
+    is_given_up: AtomicBool,
+}
 
 #[derive(Clone, Default)]
-pub(crate) struct DiskWait(Arc<AtomicBool>);
+pub(crate) struct DiskWait(Arc<Inner>);
 
 thread_local!(static OWN: OnceCell<DiskWait> = const { OnceCell::new() });
 
@@ -15,16 +29,27 @@ impl DiskWait {
         OWN.with(|own| _ = own.set(self));
     }
 
-    pub(crate) fn is_waiting(&self) -> bool {
-        self.0.load(Relaxed)
+    pub(crate) fn waits_for(&self) -> Awaited {
+        [Awaited::Nothing, Awaited::Disk, Awaited::Room][usize::from(self.0.awaited.load(Relaxed))]
     }
 
-    pub(crate) fn during<R>(call: impl FnOnce() -> R) -> R {
-        let set =
-            |is_waiting| OWN.try_with(|own| own.get().map(|it| it.0.store(is_waiting, Relaxed)));
-        let _ = set(true);
+    /// The thread's replica is gone, so it is to wait for room no longer.
+    pub(crate) fn give_up(&self) {
+        self.0.is_given_up.store(true, Relaxed);
+    }
+
+    /// Whether the calling thread may wait for room. Others load a replica, which is tried again anyway.
+    pub(crate) fn may_wait_for_room() -> bool {
+        let is_wanted =
+            |own: &OnceCell<Self>| own.get().is_some_and(|it| !it.0.is_given_up.load(Relaxed));
+        OWN.try_with(is_wanted).unwrap_or(false)
+    }
+
+    pub(crate) fn during<R>(awaited: Awaited, call: impl FnOnce() -> R) -> R {
+        let swap = |new| OWN.try_with(|own| own.get().map(|it| it.0.awaited.swap(new, Relaxed)));
+        let before = swap(awaited as u8).ok().flatten();
         let outcome = call();
-        let _ = set(false);
+        let _ = before.map(swap);
         outcome
     }
 }

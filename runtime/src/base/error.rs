@@ -173,12 +173,18 @@ pub(crate) fn suggest<S: AsRef<str>>(found: &str, choices: impl IntoIterator<Ite
     nearest.map_or_else(String::new, |choice| format!("; did you mean `{}`?", choice.as_ref()))
 }
 
+/// Whether the process, or the system, has no file descriptor left.
+pub(crate) fn is_out_of_files(error: &std::io::Error) -> bool {
+    const ENFILE: i32 = 23;
+    const EMFILE: i32 = 24;
+    matches!(error.raw_os_error(), Some(ENFILE | EMFILE))
+}
+
 /// An I/O error's text, with the name of the limit if it is that of open files.
 pub(crate) fn explain_io(error: &std::io::Error) -> String {
-    const EMFILE: i32 = 24;
-    match error.raw_os_error() {
-        Some(EMFILE) => format!("{error}; raise the limit on open files, `ulimit -n`"),
-        _ => error.to_string(),
+    match is_out_of_files(error) {
+        true => format!("{error}; raise the limit on open files, `ulimit -n`"),
+        false => error.to_string(),
     }
 }
 

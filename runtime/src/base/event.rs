@@ -234,6 +234,10 @@ pub struct Report {
     pub late: u64,
     /// Records that were set aside.
     pub dead_letters: u64,
+    /// Timers on the wall clock that were still set when the input ended. What an operator would have
+    /// done then is not done, unless a later run from the same store gets to it.
+    #[serde(default)]
+    pub unfired_timers: u64,
     /// How often a task got a new primary.
     pub failovers: u64,
     /// How often the job went back to a checkpoint.

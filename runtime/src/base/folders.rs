@@ -1,8 +1,37 @@
-//! Making a new folder durable.
+//! Making a new folder durable, and private to its owner.
 
-use std::fs::File;
+use std::fs::{DirBuilder, File, OpenOptions};
 use std::io::{self, ErrorKind};
+#[cfg(unix)]
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
+
+/// Creates `folder`, and any above it, for its owner alone. One that exists stays as it is.
+pub(crate) fn create_private(folder: &Path) -> io::Result<()> {
+    let mut builder = DirBuilder::new();
+    #[cfg(unix)]
+    builder.mode(0o700);
+    builder.recursive(true).create(folder)
+}
+
+/// Closes a folder that all users can read, as earlier releases made them. One that is shared with a
+/// group alone stays so.
+pub(crate) fn make_private(folder: &Path) {
+    #[cfg(unix)]
+    if folder.metadata().is_ok_and(|it| it.permissions().mode() & 0o007 != 0)
+        && let Err(error) = std::fs::set_permissions(folder, PermissionsExt::from_mode(0o700))
+    {
+        tracing::warn!(folder = %folder.display(), %error, "all users can read this folder");
+    }
+}
+
+/// Options for a file that is open to the same users as `folder` is.
+pub(crate) fn options_within(folder: &Path) -> OpenOptions {
+    let mut options = File::options();
+    #[cfg(unix)]
+    options.mode(folder.metadata().map_or(0o600, |it| it.permissions().mode() & 0o660));
+    options
+}
 
 /// Syncs `folder` and those above it, any of which may be new. One that we may not read, or that
 /// cannot be synced, was not made by us.

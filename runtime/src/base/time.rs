@@ -3,8 +3,12 @@
 use std::fmt;
 use std::ops::{Add, Sub};
 use std::str::FromStr;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use jiff::SignedDuration;
+use jiff::civil::DateTime;
+use jiff::fmt::temporal::Pieces;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use standfast_replication::Time;
 
@@ -45,9 +49,53 @@ impl Timestamp {
         Self((time.0 / 1_000_000) as i64)
     }
 
+    fn civil(self) -> Option<DateTime> {
+        civil_time(i128::from(self.0) * 1_000_000)
+    }
+
     pub(crate) fn to_time(self) -> Time {
         Time(self.0.max(0).unsigned_abs().saturating_mul(1_000_000))
     }
+}
+
+/// The time of day for a job's operators. Timeouts run on a steady clock, which was set at the start.
+/// This is that clock, with every correction since.
+#[derive(Debug, Default)]
+pub(crate) struct WallClock {
+    ahead_ms: AtomicI64,
+}
+
+impl WallClock {
+    /// Its reading when the steady clock shows `now`.
+    pub(crate) fn at(&self, now: Time) -> Timestamp {
+        Timestamp(Timestamp::of(now).0.saturating_add(self.ahead_ms.load(Relaxed)))
+    }
+
+    /// What the steady clock will show when this one reaches `time`.
+    pub(crate) fn when(&self, time: Timestamp) -> Time {
+        Timestamp(time.0.saturating_sub(self.ahead_ms.load(Relaxed))).to_time()
+    }
+
+    pub(crate) fn set(&self, now: Time, reading: Timestamp) {
+        self.ahead_ms.store(reading.0.saturating_sub(Timestamp::of(now).0), Relaxed);
+    }
+}
+
+const EPOCH: DateTime = DateTime::constant(1970, 1, 1, 0, 0, 0, 0);
+
+/// The nanoseconds since 1970 of a time in RFC 3339. It is read in pieces, as that crate's own timestamps
+/// end a day before the last date, which warehouses use for "still valid".
+pub(crate) fn parse_nanos(text: &str) -> Option<i128> {
+    let pieces = Pieces::parse(text.trim()).ok()?;
+    let time = pieces.date().to_datetime(pieces.time().unwrap_or_default());
+    let offset = pieces.to_numeric_offset().map_or(0, |it| it.seconds());
+    Some((time.duration_since(EPOCH) - SignedDuration::from_secs(offset.into())).as_nanos())
+}
+
+/// The date and time in UTC so many nanoseconds after 1970, within the years -9999 to 9999.
+pub(crate) fn civil_time(nanos: i128) -> Option<DateTime> {
+    let (seconds, nanos) = (nanos.div_euclid(1_000_000_000), nanos.rem_euclid(1_000_000_000));
+    EPOCH.checked_add(SignedDuration::new(seconds.try_into().ok()?, nanos as i32)).ok()
 }
 
 pub(crate) fn millis(duration: Duration) -> i64 {
@@ -84,14 +132,9 @@ impl FromStr for Timestamp {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let trimmed = text.trim();
-        let zoned = trimmed.parse::<jiff::Timestamp>();
-        let parsed = zoned.or_else(|_| {
-            jiff::tz::Offset::UTC.to_timestamp(trimmed.parse::<jiff::civil::DateTime>()?)
-        });
-        match parsed {
-            Ok(time) => Ok(Self(time.as_millisecond())),
-            Err(_) => fail!(
+        match parse_nanos(text) {
+            Some(nanos) => Ok(Self(nanos.div_euclid(1_000_000) as i64)),
+            None => fail!(
                 Encoding,
                 "{:?} is not a time; write it like 2013-01-31T09:00:00Z",
                 excerpt(text, 60)
@@ -103,9 +146,9 @@ impl FromStr for Timestamp {
 /// Writes RFC 3339, or plain milliseconds outside the years that it can express.
 impl fmt::Display for Timestamp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match jiff::Timestamp::from_millisecond(self.0) {
-            Ok(time) => time.fmt(f),
-            Err(_) => write!(f, "{} ms", self.0),
+        match self.civil() {
+            Some(time) => write!(f, "{time}Z"),
+            None => write!(f, "{} ms", self.0),
         }
     }
 }
@@ -119,10 +162,9 @@ impl fmt::Debug for Timestamp {
 impl Serialize for Timestamp {
     #[inline]
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let readable = serializer.is_human_readable();
-        match readable.then(|| jiff::Timestamp::from_millisecond(self.0).ok()).flatten() {
-            Some(time) => serializer.collect_str(&time),
-            None => serializer.serialize_i64(self.0),
+        match serializer.is_human_readable() && self.civil().is_some() {
+            true => serializer.collect_str(self),
+            false => serializer.serialize_i64(self.0),
         }
     }
 }
@@ -130,41 +172,14 @@ impl Serialize for Timestamp {
 impl<'de> Deserialize<'de> for Timestamp {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         match deserializer.is_human_readable() {
-            #[cfg(feature = "parquet")]
-            true if traced::IS_ON.get() => {
-                traced::Marked::deserialize(deserializer).map(|it| Self(it.millis))
-            }
             true => deserializer.deserialize_any(EitherForm),
             false => i64::deserialize(deserializer).map(Self),
         }
     }
 }
 
-/// Where a schema is made of what a type asks to read, a time would look like any value, or like
-/// any number. So there it asks for a struct with this one field.
-#[cfg(feature = "parquet")]
-pub(crate) mod traced {
-    use std::cell::Cell;
-
-    pub(crate) const FIELD: &str = "#timestamp";
-
-    #[derive(serde::Deserialize)]
-    pub(super) struct Marked {
-        #[serde(rename = "#timestamp")]
-        pub(super) millis: i64,
-    }
-
-    thread_local!(pub(super) static IS_ON: Cell<bool> = const { Cell::new(false) });
-
-    pub(crate) fn during<R>(tracing: impl FnOnce() -> R) -> Result<R, String> {
-        IS_ON.set(true);
-        let outcome = crate::base::error::contain(tracing);
-        IS_ON.set(false);
-        outcome.map_err(|panic| panic.to_string())
-    }
-}
-
-struct EitherForm;
+/// Reads a [`Timestamp`] from text or from a number.
+pub(crate) struct EitherForm;
 
 impl de::Visitor<'_> for EitherForm {
     type Value = Timestamp;
@@ -189,6 +204,16 @@ impl de::Visitor<'_> for EitherForm {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_last_day_of_the_calendar_is_a_time_like_any_other() {
+        let end: Timestamp = "9999-12-31 00:00:00".parse().unwrap();
+        assert_eq!(end.as_millis(), 253_402_214_400_000);
+        assert_eq!(serde_json::json!(end), "9999-12-31T00:00:00Z");
+        let last: Timestamp = "9999-12-31T23:59:59.999999+01:00".parse().unwrap();
+        assert_eq!(last.to_string(), "9999-12-31T22:59:59.999Z");
+        assert_eq!("0001-01-01".parse::<Timestamp>().unwrap().as_millis(), -62_135_596_800_000);
+    }
 
     #[test]
     fn json_has_a_readable_time_and_takes_either_form() {

@@ -125,6 +125,10 @@ impl<T: Data, D: TransactionalTarget<T>> Sink<T> for Transactional<D> {
     async fn commit(&self, _: &mut Self::Writer, batch: BatchId, (): &()) -> Done {
         self.0.commit(batch).await
     }
+
+    fn guarantee(&self) -> Guarantee {
+        Guarantee::ExactlyOnce
+    }
 }
 
 /// A destination that shows records early, marked as unconfirmed, and can withdraw them. Wrap it
@@ -215,6 +219,10 @@ impl<T: Data, D: RetractingTarget<T>> Sink<T> for Retracting<D> {
 
     async fn commit(&self, (): &mut (), batch: BatchId, (): &()) -> Done {
         self.0.confirm(batch).await
+    }
+
+    fn guarantee(&self) -> Guarantee {
+        Guarantee::ExactlyOnce
     }
 }
 
@@ -325,7 +333,7 @@ impl<T: Data, F: Fn(T) + Send + Sync + 'static> Sink<T> for Closure<F> {
     async fn write(&self, (): &mut (), records: Records<T>) -> Done {
         let mut turn = std::time::Instant::now();
         for record in records.iter() {
-            (self.0)(record.clone());
+            crate::base::blocking::during(|| (self.0)(record.clone()));
             // The function may be slow, and the thread has other work.
             if turn.elapsed() > std::time::Duration::from_micros(200) {
                 tokio::task::yield_now().await;

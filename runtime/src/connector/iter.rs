@@ -2,7 +2,7 @@
 
 use crate::base::data::{Data, Part};
 use crate::base::failure::Failure;
-use crate::dataflow::endpoint::{Batch, Source};
+use crate::dataflow::endpoint::{Batch, Guarantee, Source};
 
 /// A source of records that are already in memory.
 #[derive(Clone, Debug)]
@@ -35,5 +35,13 @@ impl<T: Data> Source for IterSource<T> {
         batch.report_progress(*next as u64, self.0.len() as u64);
         batch.ended = *next == self.0.len();
         Ok(*next)
+    }
+
+    fn is_bounded(&self) -> bool {
+        true
+    }
+
+    fn guarantee(&self) -> Guarantee {
+        Guarantee::ExactlyOnce
     }
 }

@@ -1,6 +1,7 @@
 //! The sources and sinks that are built in. They use the same traits as any other.
 
 mod adapters;
+mod datum;
 mod file;
 pub mod format;
 mod iter;

@@ -64,7 +64,7 @@ fn the_position_of_kafka_in_format_2() {
 fn the_names_in_positions_and_tokens_are_pinned() {
     codec::assert_pinned::<<CsvSource<u8> as Source>::Position>("file-position-1");
     codec::assert_pinned::<<FollowedFile<u8> as Source>::Position>("log-position-1");
-    codec::assert_pinned::<<FileSource<u8> as Source>::Position>("files-position-1");
+    codec::assert_pinned::<<FileSource<u8> as Source>::Position>("files-position-3");
     codec::assert_pinned::<RecordId>("record-id-1");
     #[cfg(feature = "nats")]
     {

@@ -36,6 +36,9 @@ pub struct Question {
     /// After this long the caller has given up, or asked again.
     pub(crate) patience: Duration,
     pub(crate) wish: Wish,
+    /// For a read: the largest answer that the caller has room for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) room: Option<usize>,
     /// Whether the caller has another version of the program than runs the job.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) is_foreign: bool,
@@ -69,6 +72,9 @@ pub struct Response {
     pub(crate) caller: u64,
     pub(crate) number: u64,
     pub(crate) outcome: Result<Packet>,
+    /// What the answer weighs, or would have if there had been room for it.
+    #[serde(default)]
+    pub(crate) bytes: usize,
 }
 
 /// What is asked.
@@ -133,12 +139,14 @@ pub struct Errand {
     pub(crate) wish: Wish,
     /// Roughly what it weighs.
     pub(crate) bytes: usize,
+    /// See [`Question::room`].
+    pub(crate) room: Option<usize>,
 }
 
 impl Errand {
     /// A wish that weighs next to nothing.
     pub fn new(group: usize, wish: Wish) -> Self {
-        Self { group, wish, bytes: 0 }
+        Self { group, wish, bytes: 0, room: None }
     }
 
     /// A request. It fails if that could not be sent or kept.
@@ -151,7 +159,7 @@ impl Errand {
         let bytes = measure("the request", &pair, LARGEST_RECORD_BYTES)?;
         let group = key_group(&pair.0);
         let request_key = request_key.map(|it| RequestKey::new(&pair, group, it)).transpose()?;
-        Ok(Self { group, wish: Wish::Request(Packet::new(pair), request_key), bytes })
+        Ok(Self { group, wish: Wish::Request(Packet::new(pair), request_key), bytes, room: None })
     }
 
     /// Records for a pushed input, which have been measured.
@@ -166,7 +174,7 @@ impl Errand {
 
     pub(crate) fn read<K: Key>(key: K, read: impl FnOnce(Packet) -> Read) -> Result<Self> {
         let bytes = measure("the key", &key, LARGEST_RECORD_BYTES)?;
-        Ok(Self { group: key_group(&key), wish: Wish::Read(read(Packet::new(key))), bytes })
+        Ok(Self { bytes, ..Self::new(key_group(&key), Wish::Read(read(Packet::new(key)))) })
     }
 }
 

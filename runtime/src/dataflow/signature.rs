@@ -10,6 +10,9 @@ use crate::base::codec;
 use crate::base::error::contain;
 use crate::base::time::millis;
 
+/// In the kind of windows and sessions whose results are updates.
+pub(crate) const AS_UPDATES: &str = ", as updates";
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Signature {
     /// For a window or a join: what it is, with the parameters that can never change.
@@ -42,6 +45,10 @@ impl Signature {
         Self { types: codec::digest(&(self.types, lines)), is_opaque, ..self }
     }
 
+    pub(crate) fn is_built_in(&self) -> bool {
+        !self.kind.is_empty()
+    }
+
     pub(crate) fn is_of_windows(&self) -> bool {
         (self.kind.contains("window") || self.kind.contains("session"))
             && !self.kind.contains("join")
@@ -68,7 +75,8 @@ impl Signature {
             "" => "an operator of the program's own".to_owned(),
             kind => kind.to_owned(),
         };
-        if self.kind != old.kind {
+        // Windows that come as updates keep the same panes as those that do not.
+        if self.kind.replace(AS_UPDATES, "") != old.kind && self.kind != old.kind {
             return Some(format!(
                 "its state is that of {}, and it is now {}",
                 kind(old),

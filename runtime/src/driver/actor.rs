@@ -21,6 +21,7 @@ use tokio::time::Sleep;
 use super::Shared;
 use super::meter::Meter;
 
+use crate::base::blocking;
 use crate::base::sync::{Raised, Signal};
 use crate::engine::coordinator::CoordinatorInput;
 use crate::engine::replica::{Replica, ReplicaInput, ReplicaReply};
@@ -154,7 +155,7 @@ impl ReplicaActor {
             self.put_off = if pressed { self.put_off + 1 } else { 0 };
             let stride = if pressed { 0 } else { self.stride };
             let pace = Pace { stride, piece_rows: PIECE_ROWS, signal: &worker.signal };
-            let worked = replica.work(now, pace);
+            let worked = blocking::during(|| replica.work(now, pace));
             self.meter.count(replica, &shared.board);
             let checkpointing = replica.is_checkpointing();
             if !checkpointing {

@@ -12,18 +12,17 @@ use futures::channel::oneshot;
 use futures::future::{Either, select};
 use parking_lot::Mutex;
 use standfast_replication::{HostId, JobRecord, ReplicaId, Time};
-use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{Notify, OwnedSemaphorePermit};
 
 use super::Shared;
+use super::budget::{Budget, Budgets};
+use crate::base::blocking;
 use crate::base::codec::Packet;
-use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::error::{Error, ErrorKind, Result, fail};
 use crate::dataflow::graph::Plan;
-use crate::dataflow::question::{Errand, Response};
+use crate::dataflow::question::{Errand, Response, Wish};
 use crate::engine::coordinator::{CoordinatorInput, Request};
 use crate::engine::switchboard::{Asker, Switchboard};
-
-/// What a question weighs beside its wish.
-const OVERHEAD_BYTES: usize = 512;
 
 /// How long a caller waits.
 #[derive(Clone, Copy, Debug)]
@@ -34,12 +33,100 @@ pub(crate) enum Patience {
     Endless,
 }
 
-/// A question keeps its room until it is answered or given up, even if its caller has gone.
-struct Ticket(oneshot::Sender<Result<Packet>>, OwnedSemaphorePermit);
+/// A question keeps its room until its caller has the answer, or if that has gone until it is answered
+/// or given up.
+struct Ticket {
+    sender: oneshot::Sender<(Result<Packet>, OwnedSemaphorePermit, usize)>,
+    permit: OwnedSemaphorePermit,
+    answer_bytes: usize,
+}
 
 impl Asker for Ticket {
     fn is_gone(&self) -> bool {
-        self.0.is_canceled()
+        self.sender.is_canceled()
+    }
+
+    fn weigh(&mut self, bytes: usize) {
+        self.answer_bytes = bytes;
+    }
+}
+
+/// Bytes that are set aside for one call of the application, which may ask several tasks in turn.
+pub(crate) struct Room<'a> {
+    desk: &'a Desk,
+    operator: Arc<str>,
+    budget: &'a Budget,
+    /// When the call began, and how long it may take.
+    timeout: Option<(Time, Duration)>,
+    may_wait: bool,
+    permit: Option<OwnedSemaphorePermit>,
+}
+
+impl Room<'_> {
+    /// Asks one task. `None` means that the answer to a read was too large. The room has then been given
+    /// back and made anew, so the caller must drop what it has gathered, and begin again.
+    pub(crate) async fn ask(&mut self, mut errand: Errand) -> Result<Option<Packet>> {
+        let (desk, budget) = (self.desk, self.budget);
+        let permit = match self.permit.take() {
+            Some(permit) => permit,
+            None => self.acquire(budget.estimate(&errand.wish, errand.bytes)).await?,
+        };
+        let (held_bytes, sent_bytes) = (permit.num_permits(), errand.bytes);
+        // With all of the budget, an answer of any size gets through.
+        let is_limited = (1..budget.most_bytes).contains(&held_bytes);
+        let room = Some(held_bytes.saturating_sub(sent_bytes))
+            .filter(|_| is_limited && matches!(errand.wish, Wish::Read(_)));
+        errand.room = room;
+        let (sender, outcome) = oneshot::channel();
+        desk.update(|inner, now| {
+            if desk.outcome().is_none() {
+                let ticket = Ticket { sender, permit, answer_bytes: 0 };
+                inner.switchboard.ask(
+                    (self.operator.clone(), errand),
+                    self.timeout,
+                    Some(ticket),
+                    now,
+                );
+            }
+        });
+        let (outcome, permit, bytes) = outcome.await.map_err(|_| desk.reason())?;
+        if held_bytes > 0 {
+            budget.note_answer(bytes);
+        }
+        if room.is_some_and(|room| bytes > room) {
+            drop(permit);
+            self.permit = Some(self.acquire(sent_bytes + bytes + bytes / 4).await?);
+            return Ok(None);
+        }
+        self.permit = Some(permit);
+        outcome.map(Some)
+    }
+
+    async fn acquire(&self, bytes: usize) -> Result<OwnedSemaphorePermit> {
+        let (free, bytes) = (&self.budget.free, bytes.min(self.budget.most_bytes) as u32);
+        let permit = match free.clone().try_acquire_many_owned(bytes) {
+            Err(_) if self.may_wait => {
+                let now = self.desk.now()?;
+                let left = self.timeout.map(|(since, span)| span.saturating_sub(now - since));
+                match select(
+                    pin!(free.clone().acquire_many_owned(bytes)),
+                    pin!(self.desk.sleep(left)),
+                )
+                .await
+                {
+                    Either::Left((permit, _)) => permit.ok(),
+                    Either::Right(_) => None,
+                }
+            }
+            permit => permit.ok(),
+        };
+        permit.ok_or_else(|| {
+            let full = "too many requests wait for their answer, so this one was not sent";
+            match free.is_closed() {
+                true => self.desk.reason(),
+                false => Error::new(ErrorKind::Busy, full).in_operator(&self.operator),
+            }
+        })
     }
 }
 
@@ -52,9 +139,8 @@ struct Inner {
 
 pub(crate) struct Desk {
     inner: Mutex<Inner>,
-    /// A permit is a byte.
-    room: Arc<Semaphore>,
-    most_bytes: usize,
+    id: u64,
+    budgets: Budgets,
     sooner: Notify,
     outcome: OnceLock<Result<()>>,
     shared: Weak<Shared>,
@@ -68,16 +154,16 @@ impl std::fmt::Debug for Desk {
 
 impl Desk {
     pub(super) fn new(plan: &Plan, shared: Weak<Shared>) -> Self {
-        let (switchboard, most_bytes) =
-            (Switchboard::new(random_id(), plan), plan.config.outbox_bytes / 2);
+        let id = random_id();
+        let switchboard = Switchboard::new(id, plan);
         Self {
             inner: Mutex::new(Inner {
                 switchboard,
                 timeout: plan.config.request_timeout,
                 alarm: None,
             }),
-            room: Arc::new(Semaphore::new(most_bytes)),
-            most_bytes,
+            id,
+            budgets: Budgets::new(plan.config.outbox_bytes),
             sooner: Notify::new(),
             outcome: OnceLock::new(),
             shared,
@@ -92,53 +178,61 @@ impl Desk {
         patience: Patience,
         may_wait: bool,
     ) -> Result<Packet> {
-        let since = self.shared.upgrade().ok_or_else(|| self.reason())?.clock.now();
-        let timeout = match patience {
+        let mut room = self.room(operator, &errand.wish, patience, may_wait)?;
+        loop {
+            if let Some(answer) = room.ask(errand.clone()).await? {
+                return Ok(answer);
+            }
+        }
+    }
+
+    /// Room for questions like `wish`. It is taken with the first.
+    pub(crate) fn room(
+        &self,
+        operator: Arc<str>,
+        wish: &Wish,
+        patience: Patience,
+        may_wait: bool,
+    ) -> Result<Room<'_>> {
+        self.check_caller()?;
+        let span = match patience {
             Patience::Usual => Some(self.timeout()),
             Patience::For(span) => Some(span),
             Patience::Endless => None,
         };
-        let bytes = if errand.wish.makes_room() { 0 } else { errand.bytes + OVERHEAD_BYTES };
-        let bytes = bytes.min(self.most_bytes) as u32;
-        let room = match self.room.clone().try_acquire_many_owned(bytes) {
-            Err(_) if may_wait => self.wait_for_room(bytes, timeout).await,
-            room => room.ok(),
-        };
-        let Some(room) = room else {
-            let full = "too many requests wait for their answer, so this one was not sent";
-            let full = || Error::new(ErrorKind::Busy, full).in_operator(&operator);
-            return Err(if self.room.is_closed() { self.reason() } else { full() });
-        };
-        let (sender, outcome) = oneshot::channel();
-        self.update(|inner, now| {
-            if self.outcome().is_none() {
-                let (timeout, ticket) = (timeout.map(|span| (since, span)), Ticket(sender, room));
-                inner.switchboard.ask((operator, errand), timeout, Some(ticket), now);
-            }
-        });
-        outcome.await.unwrap_or_else(|_| Err(self.reason()))
+        let (timeout, budget) = (Some(self.now()?).zip(span), self.budgets.of(wish));
+        Ok(Room { desk: self, operator, budget, timeout, may_wait, permit: None })
+    }
+
+    fn now(&self) -> Result<Time> {
+        Ok(self.shared.upgrade().ok_or_else(|| self.reason())?.clock.now())
+    }
+
+    /// It tells this job from any other in the process.
+    pub(super) fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// Fails if the caller is code of this job that blocks its thread.
+    pub(crate) fn check_caller(&self) -> Result<()> {
+        if blocking::holds_up(self.id) {
+            fail!(
+                Request,
+                "a handler or an operator cannot block on its own job, which would wait for it in \
+                 turn; emit a record, and ask from `map_async` or from outside the job"
+            );
+        }
+        Ok(())
     }
 
     /// Asks the coordinator.
     pub(crate) async fn request(&self, request: Request) -> Result<Packet> {
+        self.check_caller()?;
         let (responder, response) = oneshot::channel();
         // If the job is over, the responder is dropped, which says so.
         let input = CoordinatorInput::Request(request, responder);
         self.shared.upgrade().ok_or_else(Error::stopped)?.tell_coordinator(input);
         response.await.unwrap_or_else(|_| Err(Error::stopped()))
-    }
-
-    async fn wait_for_room(
-        &self,
-        bytes: u32,
-        timeout: Option<Duration>,
-    ) -> Option<OwnedSemaphorePermit> {
-        match select(pin!(self.room.clone().acquire_many_owned(bytes)), pin!(self.sleep(timeout)))
-            .await
-        {
-            Either::Left((room, _)) => room.ok(),
-            Either::Right(_) => None,
-        }
     }
 
     /// Ends after `span`, or with the job. The caller may have no timer of its own.
@@ -191,10 +285,8 @@ impl Desk {
         }
         drop(inner);
         effects.questions.into_iter().for_each(|(to, question)| shared.ask(to, question));
-        for (Ticket(sender, room), outcome) in effects.outcomes {
-            // First, so that a caller who asks again finds the room that it had.
-            drop(room);
-            _ = sender.send(outcome);
+        for (Ticket { sender, permit, answer_bytes }, outcome) in effects.outcomes {
+            _ = sender.send((outcome, permit, answer_bytes));
         }
     }
 
@@ -235,7 +327,7 @@ impl Desk {
 
     pub(super) fn close(&self, failure: Option<&Error>) {
         let _ = self.outcome.set(failure.cloned().map_or(Ok(()), Err));
-        self.room.close();
+        self.budgets.close();
         self.update(|inner, _| inner.switchboard.close(&self.reason()));
     }
 }

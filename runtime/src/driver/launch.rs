@@ -95,11 +95,20 @@ pub(crate) fn launch(
             let opened = store.map_or_else(|| store::open(&plan.config), |store| Ok((store, None)));
             let store;
             (store, lock) = opened?;
+            if plan.config.store.is_some() {
+                let bookmarks = Arc::new(store::StoredBookmarks(store.clone()));
+                plan.graph.ports.iter().try_for_each(|port| port.resume(bookmarks.clone()))?;
+            }
             runtime.block_on(run(&mut main, store))
         };
         let outcome = contain(live).unwrap_or_else(|panic| Err(panic.into()));
         match &outcome {
-            Ok(()) => tracing::info!("the job has ended"),
+            Ok(()) => match main.shared.board.report().unfired_timers {
+                0 => tracing::info!("the job has ended"),
+                count => tracing::warn!(
+                    "the job has ended, and {count} timers on the wall clock did not fire"
+                ),
+            },
             Err(error) if error.kind() == ErrorKind::Stopped => {
                 tracing::info!("the job was dropped")
             }

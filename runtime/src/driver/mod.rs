@@ -4,6 +4,8 @@
 //! pool for blocking calls. None of them is the application's.
 
 mod actor;
+mod budget;
+mod clocks;
 #[cfg(feature = "cluster")]
 mod cluster;
 mod desk;

@@ -57,7 +57,7 @@ impl WorkerPool {
             last_thread: HostId(0),
             threads: plan.config.threads.unwrap_or(cores.min(replicas)),
             hang_timeout: plan.config.hang_timeout,
-            disk_timeout: plan.config.retry_for.max(plan.config.hang_timeout),
+            disk_timeout: plan.config.retry_limit().max(plan.config.hang_timeout),
             leaving: Vec::new(),
             next_tick: Time(0),
             hosted: BTreeMap::new(),
@@ -167,7 +167,7 @@ impl WorkerPool {
             self.hosted.iter_mut().filter(|(_, hosted)| hosted.thread == thread)
         {
             self.shared.kill(replica);
-            hosted.own = None;
+            drop(hosted.own.take().map(Worker::dismiss));
             replicas.push(replica);
         }
         self.workers.remove(&thread);

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
+use standfast_replication::HostId;
+
 use super::Command;
+use super::clocks::Clocks;
 use super::main_thread::MainThread;
 use crate::base::error::{Error, Result};
 use crate::base::event::Event;
@@ -11,9 +14,12 @@ use crate::engine::store::Store;
 
 pub(super) async fn run(main: &mut MainThread, store: Arc<dyn Store>) -> Result<()> {
     let mut coordinator = Coordinator::new(main.plan.clone(), store, fastrand::u64(..), None);
-    let clock = main.shared.clock;
+    let (clock, mut clocks) = (main.shared.clock, Clocks::default());
     loop {
         let now = clock.now();
+        if clocks.is_due(now) {
+            clocks.correct(&main.plan.graph.wall, (HostId::default(), Clocks::system()), now);
+        }
         for stuck in main.workers.watch(now) {
             spawn_missing(main, 0, &mut coordinator)?;
             main.bus.announce(Event::ThreadAbandoned { task: stuck.task }, now);

@@ -9,7 +9,8 @@ use tokio::sync::{mpsc, oneshot};
 use super::Shared;
 use super::actor::{Address, Mailbox, ReplicaActor, WorkerState};
 use super::threads::{Thread, UnstartedRuntime};
-use crate::base::disk_wait::DiskWait;
+use crate::base::blocking;
+use crate::base::disk_wait::{Awaited, DiskWait};
 use crate::base::error::Result;
 use crate::base::sync::Raised;
 use crate::engine::replica::Replica;
@@ -45,6 +46,7 @@ impl Worker {
         let its_disk = disk.clone();
         let thread = Thread::spawn("standfast-work", move || {
             its_disk.adopt();
+            blocking::work_for(shared.desk.id());
             let runtime = || runtime.take().expect("a system asks for one runtime").unpack();
             actix_rt::System::with_tokio_rt(runtime).block_on(async {
                 while let Some((command, _raised)) = queue.recv().await {
@@ -86,7 +88,12 @@ impl Worker {
         if let Some((pong, silence)) = &mut self.ping
             && pong.try_recv() == Err(oneshot::error::TryRecvError::Empty)
         {
-            *if self.disk.is_waiting() { &mut silence.disk_ticks } else { &mut silence.ticks } += 1;
+            match self.disk.waits_for() {
+                Awaited::Nothing => silence.ticks += 1,
+                Awaited::Disk => silence.disk_ticks += 1,
+                // No other thread would do better.
+                Awaited::Room => {}
+            }
             return *silence;
         }
         let (ping, pong) = oneshot::channel();
@@ -101,6 +108,7 @@ impl Worker {
 
     /// Tells the thread to end. It does so when it is next able to.
     pub(super) fn dismiss(self) -> Thread {
+        self.disk.give_up();
         self.thread
     }
 }

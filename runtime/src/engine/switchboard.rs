@@ -19,6 +19,9 @@ use crate::dataflow::question::{Caller, Errand, Question, Read, Response, Wish};
 pub trait Asker {
     /// Whether it has stopped waiting.
     fn is_gone(&self) -> bool;
+
+    /// Is told what its answer weighs, just before it gets the outcome.
+    fn weigh(&mut self, _bytes: usize) {}
 }
 
 struct Open<A> {
@@ -152,10 +155,11 @@ impl<A: Asker> Switchboard<A> {
         open.sent_to = primary;
         let numbers = self.numbered.get(&open.operator).filter(|all| all.contains(&number));
         let floor = numbers.and_then(BTreeSet::first).copied();
-        let (caller, wish) = (self.caller, open.errand.wish.clone());
+        let (caller, wish, room) = (self.caller, open.errand.wish.clone(), open.errand.room);
         let is_foreign =
             self.job.as_ref().is_some_and(|(_, plan)| plan.version() != plan.shape.program);
-        let question = Question { caller, number, floor, patience: due - now, wish, is_foreign };
+        let question =
+            Question { caller, number, floor, patience: due - now, wish, room, is_foreign };
         self.effects.questions.extend(primary.map(|primary| (primary, question)));
     }
 
@@ -177,6 +181,9 @@ impl<A: Asker> Switchboard<A> {
     /// Takes a primary's answer. One to a question that is no longer open is dropped.
     pub fn hear(&mut self, response: Response) {
         if response.caller == self.caller.id {
+            if let Some(Open { asker: Some(asker), .. }) = self.open.get_mut(&response.number) {
+                asker.weigh(response.bytes);
+            }
             self.finish(response.number, response.outcome);
         }
     }

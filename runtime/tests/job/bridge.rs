@@ -46,6 +46,7 @@ fn actors_feed_a_job_and_receive_from_it_with_backpressure_through_failovers() {
                 inlet.send(Push(number)).await.unwrap().unwrap();
                 sent.add(1);
             }
+            inlet.send(standfast::bridge::Close).await.unwrap();
         };
         let meddle = async {
             assert!(plateau(|| sent.get()).await < 5000);

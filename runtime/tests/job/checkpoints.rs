@@ -356,8 +356,9 @@ async fn a_job_names_the_weakest_part_of_its_guarantee() {
         guarantee(early.clone().mode(Mode::Changelog), false).await.0,
         Guarantee::ExactlyOnce
     );
+    assert_eq!(guarantee(early.clone(), false).await, (Guarantee::ExactlyOnce, None));
     assert_eq!(
-        guarantee(early, false).await,
+        guarantee(early.journal(false), false).await,
         (Guarantee::ExactlyOnceUntilRollback, Some("output.commit".into()))
     );
     assert_eq!(

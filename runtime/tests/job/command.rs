@@ -23,6 +23,7 @@ async fn it_lists_inspects_dumps_and_verifies_a_store_even_while_its_job_runs() 
     let settings = settings
         .checkpoint_interval(ms(3_600_000))
         .commit(standfast::Commit::Replicated)
+        .journal(false)
         .retain_checkpoints(9);
     let running = chain_job(&tap, &vault).start(settings).await.unwrap();
     for (count, name) in [(100, "early"), (104, "late")] {

@@ -309,18 +309,20 @@ async fn a_slow_disk_holds_up_no_other_task_and_is_no_hang() {
 }
 
 #[tokio::test]
-async fn a_value_that_would_come_back_as_another_fails_the_job() {
-    let job = Job::new("test");
-    let mark =
-        |n: u64, mut state: State<Option<Option<u8>>>| *state = Some(Some(1).filter(|_| n != 5000));
-    job.source("numbers", IterSource::new(0..10_000))
-        .key_by(|n| *n)
-        .stateful_map("marks", mark)
-        .discard();
-    assert_says(
-        failure(job, Config::new().state_memory(BUDGET)).await,
-        &["state that goes to disk"],
-    );
+async fn a_value_that_would_come_back_as_another_fails_the_job_even_if_a_checkpoint_has_it_first() {
+    for pause_at in [10_000, 10] {
+        let (job, tap) = (Job::new("test"), Tap::default());
+        let mark = |n: u64, mut state: State<Option<Option<u8>>>| {
+            *state = Some(Some(1).filter(|_| n != 5))
+        };
+        job.source("numbers", tap.clone()).key_by(|n| *n).stateful_map("marks", mark).discard();
+        let running = job.start(Config::new().state_memory(BUDGET)).await.unwrap();
+        tap.open_to(pause_at);
+        until(|| tap.read.get() >= 10).await;
+        let _ = within(running.checkpoint()).await;
+        tap.open_to(10_000).end();
+        assert_says(within(running.wait()).await.unwrap_err(), &["checkpoint.check_values"]);
+    }
 }
 
 #[tokio::test]

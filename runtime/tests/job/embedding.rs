@@ -130,7 +130,7 @@ async fn a_push_handle_is_bounded_and_refuses_what_could_not_be_stored() {
     for n in accepted..accepted + 2000 {
         within(input.clone().send(n.into())).await.unwrap();
     }
-    drop(input);
+    input.close();
     within(running.wait()).await.unwrap();
     assert_eq!(
         vault.visible(),

@@ -142,7 +142,7 @@ async fn a_bounded_job_knows_its_progress() {
 }
 
 #[tokio::test]
-async fn csv_has_a_header_in_each_file_and_can_guard_against_formulas() {
+async fn csv_has_a_header_in_each_file_and_keeps_text_from_being_a_formula() {
     let (plain, guarded) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
     let rows = [
         serde_json::json!({ "a": "=1+1", "b": -5 }),
@@ -150,15 +150,16 @@ async fn csv_has_a_header_in_each_file_and_can_guard_against_formulas() {
         serde_json::json!([1]),
         serde_json::json!({ "a": "x;=2", "b": null, "c": [1, 2] }),
     ];
-    let letters = write(rows.clone(), FileSink::csv(plain.path()).null("NA")).await.unwrap();
+    let letters =
+        write(rows.clone(), FileSink::csv(plain.path()).null("NA").raw_cells()).await.unwrap();
     assert!(letters.len() == 1 && letters[0].cause.contains("a struct or a map"), "{letters:?}");
     assert_eq!(
         texts(plain.path()),
         ["a,b\n=1+1,-5\n\" @x,\"\"y\"\"\",NA\n", "a,b,c\nx;=2,NA,\"[1,2]\"\n"]
     );
-    write(rows, FileSink::csv(guarded.path()).guard_formulas()).await.unwrap();
+    write(rows, FileSink::csv(guarded.path())).await.unwrap();
     let texts = texts(guarded.path()).concat();
-    assert_says(texts, &["\"'=1+1\",-5\n", "\"' @x,", "\"x;=2\","]);
+    assert_says(texts, &["\n'=1+1,-5\n", "\"' @x,", "\"x;=2\","]);
 }
 
 #[tokio::test]
@@ -284,4 +285,109 @@ async fn a_panic_while_a_line_is_parsed_fails_the_job_with_its_message() {
         read(FileSource::<Odd>::json_lines(folder.path())).await.unwrap_err(),
         &["42 is even"],
     );
+}
+
+#[tokio::test]
+async fn columns_are_read_from_the_names_of_folders() {
+    #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+    struct Sale {
+        shop: Option<String>,
+        year: u16,
+        amount: i32,
+    }
+    let expected = [(Some("007"), 1), (None, 2), (Some("a/b c"), 3)].map(|(shop, amount)| Sale {
+        shop: shop.map(Into::into),
+        year: 2026,
+        amount,
+    });
+    let (csv, json) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    for (amount, shop) in (1..).zip(["007", "__HIVE_DEFAULT_PARTITION__", "a%2Fb%20c"]) {
+        put(
+            csv.path(),
+            &format!("Year=2026/shop={shop}/part-0.csv"),
+            format!("amount\n{amount}\n"),
+        );
+        put(
+            json.path(),
+            &format!("year=2026/shop={shop}/part-0.json"),
+            format!("{{\"amount\":{amount}}}\n"),
+        );
+    }
+    assert_eq!(read(FileSource::<Sale>::csv(csv.path())).await.unwrap(), expected);
+    assert_eq!(read(FileSource::<Sale>::json_lines(json.path())).await.unwrap(), expected);
+}
+
+#[tokio::test]
+async fn zeros_after_the_end_of_a_gzip_file_are_padding_and_other_bytes_are_damage() {
+    let folder = tempfile::tempdir().unwrap();
+    put(folder.path(), "a.gz", [gzip("1\n"), gzip("2\n"), vec![0; 512]].concat());
+    assert_eq!(read(FileSource::<u8>::json_lines(folder.path())).await.unwrap(), [1, 2]);
+    put(folder.path(), "a.gz", [gzip("1\n"), vec![0; 512], b"2\n".into()].concat());
+    assert_says(read(FileSource::<u8>::json_lines(folder.path())).await.unwrap_err(), &["a.gz"]);
+}
+
+#[tokio::test]
+async fn another_file_under_the_name_of_one_that_was_read_is_never_passed_over() {
+    for (name, bytes, restarts) in [
+        ("batch.jsonl", b"3\n4\n".into(), false),
+        ("batch.jsonl.gz", gzip("3\n4\n"), false),
+        ("batch.jsonl", b"3\n4\n".into(), true),
+    ] {
+        let (scratch, vault) = (tempfile::tempdir().unwrap(), Vault::<u8>::new());
+        let folder = scratch.path().join("in");
+        let start = async || {
+            let job = Job::new("test");
+            job.source("files", FileSource::json_lines(&folder).watch(ms(5)))
+                .sink("vault", vault.sink());
+            job.start(config(Mode::Passive).store(scratch.path().join("store"))).await
+        };
+        put(&folder, "batch.jsonl", "1\n2\n");
+        let mut running = start().await.unwrap();
+        vault.holds(2).await;
+        if restarts {
+            running.request_stop();
+            within(running.wait()).await.unwrap();
+        }
+        std::fs::remove_file(folder.join("batch.jsonl")).unwrap();
+        put(&folder, name, bytes);
+        let outcome = async {
+            if restarts {
+                running = start().await?;
+            }
+            tokio::select! {
+            ended = running.wait() => ended.map(drop),
+            () = vault.holds(4) => Ok(()),
+            }
+        };
+        match outcome.await {
+            Ok(()) => assert_eq!(vault.visible(), [1, 2, 3, 4]),
+            Err(error) => assert_says(error, &["in/batch.jsonl"]),
+        }
+    }
+}
+
+#[tokio::test]
+async fn the_last_day_of_the_calendar_is_read_and_written_as_a_time() {
+    #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+    struct Valid {
+        until: standfast::Timestamp,
+    }
+    let (from, to) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    put(from.path(), "a.csv", "until\n9999-12-31 00:00:00\n9999-12-31T23:59:59.999Z\n");
+    let rows = read(FileSource::<Valid>::csv(from.path())).await.unwrap();
+    assert_eq!(
+        Vec::from_iter(rows.iter().map(|it| it.until.as_millis())),
+        [253_402_214_400_000, 253_402_300_799_999]
+    );
+    write(rows, FileSink::csv(to.path())).await.unwrap();
+    assert_eq!(texts(to.path()), ["until\n9999-12-31T00:00:00Z\n9999-12-31T23:59:59.999Z\n"]);
+}
+
+#[tokio::test]
+async fn files_are_read_in_the_byte_order_of_their_whole_names() {
+    let folder = tempfile::tempdir().unwrap();
+    put(folder.path(), "day-2/1.jsonl", "1");
+    put(folder.path(), "day/1.jsonl", "2");
+    put(folder.path(), "day0.jsonl", "3");
+    assert_eq!(read(FileSource::<u8>::json_lines(folder.path())).await.unwrap(), [1, 2, 3]);
 }

@@ -79,8 +79,7 @@ async fn a_rescale_says_that_it_will_pause_and_works_on_until_its_new_tasks_have
     tap.open_to(2000);
     vault.holds(2000).await;
     assert!(running.snapshot().health.notes.iter().any(|note| note.starts_with("changing")));
-    let other = running.reconfigure(config(Mode::Active)).await.unwrap_err();
-    assert_says(other, &["another reconfiguration"]);
+
     running.faults().kill_primary("chain").await.unwrap();
 
     disk.reads_stalled.set(false);

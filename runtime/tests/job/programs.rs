@@ -257,12 +257,16 @@ async fn case_24_a_parameter_that_gives_state_another_meaning_is_refused() {
     type Program = fn(Stream<u64>, u64) -> Stream<u64>;
     fn windows(numbers: Stream<u64>, window: Window, lateness: u64) -> Stream<u64> {
         let windows = timed(numbers).window(window).allow_lateness(ms(lateness));
-        windows.aggregate("it", |count: &mut u64, _| *count += 1).map(|window| window.value)
+        windows
+            .aggregate("it", |count: &mut u64, _| *count += 1)
+            .into_records()
+            .map(|window| window.value)
     }
     fn sessions(numbers: Stream<u64>, gap: u64, lateness: u64) -> Stream<u64> {
         let sessions = timed(numbers).sessions(ms(gap)).allow_lateness(ms(lateness));
         sessions
             .aggregate("it", |count: &mut u64, _| *count += 1, |a, b| *a += b)
+            .into_records()
             .map(|it| it.value)
     }
     fn join(numbers: Stream<u64>, before: u64, after: u64) -> Stream<u64> {

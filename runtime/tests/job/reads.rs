@@ -61,7 +61,8 @@ async fn scans_page_through_what_a_sorted_map_has_through_deletions_failovers_an
         futures::future::try_join_all(asks).await.unwrap();
         for (key, number) in changes {
             *model.entry(key.clone()).or_default() += number;
-            model.extract_if(key.clone()..=key, |_, _| number == 0).for_each(drop);
+            // A key whose value is gone still has its map.
+            model.entry(key).and_modify(|sum| *sum *= u64::from(number != 0));
         }
         match round {
             1 => drop(running.checkpoint().await.unwrap()),

@@ -87,8 +87,8 @@ async fn kept_keys_and_outcomes_are_dropped_in_time() {
         service.ask(0, number).once(number.to_string()).await.unwrap();
         service.ask(0, number).await.unwrap();
     }
-    // The state, the caller, and its last outcome.
-    until(|| running.snapshot().tasks[0].state_rows == 3).await;
+    // The state, the caller, its last outcome, and the clock.
+    until(|| running.snapshot().tasks[0].state_rows == 4).await;
     let before = running.query::<u64, u64>("chains", 0).await.unwrap().unwrap();
     assert_eq!(service.ask(0, 7).once("1").await, Ok(fold(before, 7)));
 }
@@ -252,6 +252,7 @@ async fn settings_that_could_take_an_answer_back_in_silence_are_refused() {
     let config = Config::new()
         .store(store.path())
         .commit(Commit::Checkpoint)
+        .journal(false)
         .checkpoint_interval(ms(600_000));
     let (service, first) = job();
     let running = first.start(config.clone()).await.unwrap();
@@ -266,7 +267,7 @@ async fn settings_that_could_take_an_answer_back_in_silence_are_refused() {
 
     accepted.savepoint("early").await.unwrap();
     accepted.stop().await.unwrap();
-    let back = Config::new().store(store.path()).restore_savepoint("early");
+    let back = Config::new().store(store.path()).journal(false).restore_savepoint("early");
     assert_says(failure(job().1, back).await, &["a savepoint would take back answers"]);
 }
 

@@ -176,7 +176,8 @@ async fn broadcast_state_reaches_every_task_through_failover_and_rescale() {
         for amount in 0..20 {
             amounts.send(amount).await.unwrap();
         }
-        drop((amounts, rates));
+        amounts.close();
+        rates.close();
         within(running.wait()).await.unwrap();
         let expected: Vec<_> = (0..20).map(|n| (n, vec![2 * n, 3 * n])).collect();
         assert_eq!((sorted(priced.visible()), unpriced.visible()), (expected, vec![100]), "{mode}");

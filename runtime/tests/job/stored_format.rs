@@ -11,7 +11,7 @@ use standfast::{
 
 use crate::support::*;
 
-const LATEST: u32 = 2;
+const LATEST: u32 = 3;
 const RECORDS: u64 = 400;
 
 fn sample(version: u32) -> PathBuf {
@@ -93,7 +93,8 @@ async fn write_the_sample_of_a_new_format() {
     let (folder, tap, stalled) = (sample(LATEST), Tap::default(), Flag::default());
     assert!(!folder.exists(), "a released sample must stay as it is");
     stalled.set(true);
-    let running = job(&tap, &stalled).0.start(settings(&folder)).await.unwrap();
+    let (job, _output) = job(&tap, &stalled);
+    let running = job.start(settings(&folder)).await.unwrap();
     for limit in [100, 200] {
         tap.open_to(limit);
         until(|| running.report().records_in == limit).await;
@@ -160,4 +161,36 @@ async fn write_the_sample_of_a_service() {
         }
     }
     service.ask(KEYS, 1).await.unwrap();
+}
+
+/// The numbers below 20, into an output.
+async fn start_output(store: &Path) -> (Running, standfast::Output<u64>) {
+    let (job, tap) = (Job::new("sample"), Tap::default());
+    let output = job.source("numbers", tap.open_to(20).clone()).output("out");
+    (job.start(Config::new().store(store)).await.unwrap(), output)
+}
+
+#[tokio::test]
+async fn an_output_of_each_format_goes_on_after_the_last_record_that_was_read() {
+    for version in 3..=LATEST {
+        let store = tempfile::tempdir().unwrap();
+        copy_folder(&sample(version).with_file_name(format!("output-{version}")), store.path());
+        let (running, mut output) = start_output(store.path()).await;
+        for number in 7..20 {
+            assert_eq!(within(output.next()).await, Some(Ok(number)));
+        }
+        running.stop().await.unwrap();
+    }
+}
+
+#[tokio::test]
+#[ignore = "not a test: run it once for each new version of the format"]
+async fn write_the_sample_of_an_output() {
+    let folder = sample(LATEST).with_file_name(format!("output-{LATEST}"));
+    assert!(!folder.exists(), "a released sample must stay as it is");
+    let (running, mut output) = start_output(&folder).await;
+    for _ in 0..7 {
+        output.next().await.unwrap().unwrap();
+    }
+    running.stop().await.unwrap();
 }

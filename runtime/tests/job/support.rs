@@ -8,8 +8,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use standfast::internal::{Memory, Store, StoreFuture};
 use standfast::{
-    Batch, BatchId, Commit, Config, Data, Event, Events, Failure, Handle, Job, Mode, Part, Records,
-    Source, State, Stream, Transactional, TransactionalTarget,
+    Batch, BatchId, Commit, Config, Data, Event, Events, Failure, Guarantee, Handle, Job, Mode,
+    Part, Records, Source, State, Stream, Transactional, TransactionalTarget,
 };
 
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -191,6 +191,10 @@ impl Source for Tap {
         }
         Ok(*next)
     }
+
+    fn guarantee(&self) -> Guarantee {
+        Guarantee::ExactlyOnce
+    }
 }
 
 struct Books<T> {
@@ -295,6 +299,8 @@ pub struct Disk {
     pub stalled: Flag,
     /// Reads of rows wait while this is set.
     pub reads_stalled: Flag,
+    /// Each write of rows takes 200 ms while this is set.
+    pub slow_state: Flag,
     pub full: Flag,
     /// As `full`, but the small files of the supervisor still fit.
     pub full_of_state: Flag,
@@ -313,6 +319,9 @@ impl Disk {
 
     fn admit(&self, name: &str, bytes: &[u8]) -> std::io::Result<()> {
         self.stalled.block_while_set();
+        if self.slow_state.is_set() && name.starts_with("state/") {
+            std::thread::sleep(ms(200));
+        }
         if self.full.is_set() || (self.full_of_state.is_set() && name.starts_with("state/")) {
             self.refused.add(1);
             return Err(std::io::ErrorKind::StorageFull.into());

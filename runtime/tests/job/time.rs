@@ -63,7 +63,8 @@ async fn case_20_a_silent_source_stops_holding_windows_back_until_it_speaks() {
         send(&busy, [35]).await;
         windows.holds(2).await;
         send(&quiet, [5, 36]).await;
-        drop((busy, quiet));
+        busy.close();
+        quiet.close();
         within(running.wait()).await.unwrap();
         assert_eq!(
             (windows.visible(), late.visible()),

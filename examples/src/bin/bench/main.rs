@@ -93,7 +93,7 @@ async fn run(arguments: Arguments) -> cli::Outcome {
         Some(file) => Config::from_file(file),
         None => usual.store(stores.join(name)).with_env(),
     };
-    let prompt = || settings("store", Config::new().commit(Commit::Replicated));
+    let prompt = || settings("store", Config::new().commit(Commit::Replicated).journal(false));
     let shuffled = |alignment: Alignment| {
         settings(&alignment.to_string(), Config::new().parallelism(2).alignment(alignment))
     };

@@ -196,6 +196,8 @@ pub async fn send(
 }
 
 const SETTINGS: &str = r#"
+authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer
+allow.everyone.if.no.acl.found=true
 log.cleaner.backoff.ms=200
 quota.window.num=2
 listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,TLS:SSL,LOGIN:SASL_SSL,A:PLAINTEXT,B:PLAINTEXT

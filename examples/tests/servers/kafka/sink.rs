@@ -287,3 +287,91 @@ async fn updates_are_keyed_messages_and_tombstones() {
         expected
     );
 }
+
+#[tokio::test]
+async fn one_message_without_a_key_among_thousands_for_a_compacted_topic_is_the_only_poison() {
+    let (brokers, topic) = (Brokers::shared(), format!("test-{:x}", fastrand::u64(..)));
+    brokers.create(&topic, 1, &[("cleanup.policy", "compact")]).await;
+    let sink = brokers.kafka.sink(&topic).envelope(|&number: &u32| match number {
+        1500 => KafkaEnvelope::new(),
+        _ => KafkaEnvelope::new().key(number.to_string()),
+    });
+    let letters = deliver(&Vec::from_iter(0..3000), sink, Config::new().poison(Poison::DeadLetter))
+        .await
+        .unwrap();
+    assert_eq!(Vec::from_iter(letters.iter().map(|it| &*it.record)), ["1500"]);
+    assert!(
+        brokers
+            .values(&topic)
+            .into_iter()
+            .eq((0..3000).filter(|it| *it != 1500).map(|it| it.to_string()))
+    );
+}
+
+#[tokio::test]
+async fn the_progress_topic_has_as_many_replicas_as_the_output() {
+    use rdkafka::admin::{NewTopic, TopicReplication};
+    let brokers = Brokers::start(3);
+    let two = NewTopic::new("two", 1, TopicReplication::Fixed(2));
+    brokers.admin.create_topics([&two], &AdminOptions::new()).await.unwrap().remove(0).unwrap();
+    let replicas = |topic| {
+        let found = brokers.admin.inner().fetch_metadata(None, PATIENCE).unwrap();
+        Some(
+            found
+                .topics()
+                .iter()
+                .find(|it| it.name() == topic)?
+                .partitions()
+                .first()?
+                .replicas()
+                .len(),
+        )
+    };
+    until(|| replicas("two") == Some(2));
+    deliver(&[1], brokers.kafka.sink("two"), Config::new()).await.unwrap();
+    assert_eq!(replicas("two.standfast"), Some(2));
+}
+
+#[tokio::test]
+async fn two_jobs_with_sinks_of_one_name_share_a_topic() {
+    let brokers = Brokers::shared();
+    let (topic, mut jobs) = (brokers.topic(1).await, Vec::new());
+    for name in ["first", "second"] {
+        let job = Job::new(name);
+        let (input, numbers) = job.input::<u32>("in");
+        numbers.sink("out", brokers.kafka.sink(&topic));
+        jobs.push((input, job.start(Config::new()).await.unwrap()));
+    }
+    for number in 0..6 {
+        let (input, running) = &jobs[number % 2];
+        input.send(number as u32).await.unwrap();
+        tokio::select! {
+        ended = running.wait() => panic!("{ended:?}"),
+        () = soon(async || brokers.values(&topic).len() > number) => {}
+        }
+    }
+    assert_eq!(brokers.values(&topic), ["0", "1", "2", "3", "4", "5"]);
+}
+
+#[tokio::test]
+async fn a_store_finds_its_place_under_the_transactional_id_of_format_2() {
+    let (brokers, scratch) = (Brokers::shared(), Scratch::new());
+    let (topic, records) = (brokers.topic(1).await, Vec::from_iter(0..20));
+    let (config, former) = (Config::new().store(scratch.path("store")), format!("{topic}.former"));
+    deliver(&records[..10], brokers.kafka.sink(&topic), config.clone()).await.unwrap();
+    brokers.create(&former, 1, &[("cleanup.policy", "compact")]).await;
+    let key = format!("standfast-{topic}-out-0");
+    let notes = brokers.messages(&format!("{topic}.standfast"));
+    let note = notes
+        .iter()
+        .rfind(|it| it.key().unwrap().starts_with(key.as_bytes()) && it.payload().is_some())
+        .unwrap();
+    let copy = FutureRecord::to(&former).key(&key).payload(note.payload().unwrap());
+    brokers
+        .producer(&[])
+        .send(copy.headers(note.headers().cloned().unwrap_or_default()), PATIENCE)
+        .await
+        .unwrap();
+    deliver(&records, brokers.kafka.sink(&topic).progress_topic(&former), config).await.unwrap();
+    assert!(brokers.values(&topic).into_iter().eq(records.iter().map(u32::to_string)));
+}

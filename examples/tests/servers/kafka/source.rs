@@ -362,3 +362,52 @@ async fn partitions_move_between_the_tasks_of_a_running_source() {
         );
     }
 }
+
+#[tokio::test]
+async fn a_matching_topic_that_may_not_be_described_for_a_while_is_not_read_again() {
+    let (brokers, scratch) = (Brokers::shared(), Scratch::new());
+    let (hidden, other) = (brokers.topic(1).await, brokers.topic(1).await);
+    let source = || brokers.kafka.source(&format!("{hidden}|{other}")).as_pattern().skip_gaps();
+    let is_described = || {
+        brokers
+            .admin
+            .inner()
+            .fetch_metadata(None, PATIENCE)
+            .unwrap()
+            .topics()
+            .iter()
+            .any(|it| it.name() == hidden)
+    };
+    for (topic, number, change) in
+        [(&hidden, 1, "--add"), (&other, 2, "--remove --force"), (&hidden, 3, "")]
+    {
+        brokers.produce(topic, 0, [number]).await;
+        let (running, mut output) = start(source(), stored(&scratch)).await;
+        assert_eq!(next_sorted(&mut output, 1).await, [number]);
+        running.request_stop();
+        assert!(within(output.into_vec()).await.unwrap().is_empty());
+        running.wait().await.unwrap();
+        if !change.is_empty() {
+            let rule = format!(
+                "{change} --deny-principal User:ANONYMOUS --operation All --topic {hidden}"
+            );
+            succeeded(brokers.tool("org.apache.kafka.tools.AclCommand", &rule).output().unwrap());
+            until(|| is_described() == (number == 2));
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_bit_that_flips_on_the_brokers_disk_is_noticed() {
+    use std::os::unix::fs::FileExt;
+    let brokers = Brokers::shared();
+    let topic = brokers.topic(1).await;
+    brokers.produce(&topic, 0, [1_111_111]).await;
+    let log = brokers.scratch.path(&format!("1/data/{topic}-0/{:020}.log", 0));
+    let at = std::fs::read(&log).unwrap().windows(7).position(|it| it == b"1111111").unwrap();
+    std::fs::File::options().write(true).open(log).unwrap().write_at(b"3", at as u64).unwrap();
+    let (job, output) = job(brokers.kafka.source::<u32>(&topic).stop_at_end());
+    let _running = job.start(Config::new().retry_for(Duration::from_secs(1))).await.unwrap();
+    let error = within(output.into_vec()).await.unwrap_err().to_string();
+    assert!(error.contains("BadMessage") || error.contains("CRC"), "{error}");
+}

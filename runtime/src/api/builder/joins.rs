@@ -88,6 +88,9 @@ pub struct Join<K, L, R> {
     bound: Bound,
 }
 
+const DROPS_PARTNERS: &str =
+    "drop records that may yet find a partner, and the join frees them by itself";
+
 #[derive(Clone, Copy, Debug)]
 enum Bound {
     Interval(Option<(Duration, Duration)>),
@@ -148,12 +151,15 @@ impl<K: Key, L: Data, R: Data> Join<K, L, R> {
             Bound::Window(window) => {
                 both.check_timed(name);
                 both.check_window(name, window);
-                both.signed(format!("a join of {}{outer}", window.describe()), &[])
+                both.refuse_expiry(name, DROPS_PARTNERS);
+                both.counting(name, format!("a join of {}{outer}", window.describe()), &[])
                     .process(name, WindowJoin { window, pairing, types })
             }
             Bound::Interval(reach @ Some((before, after))) => {
                 both.check_timed(name);
-                both.signed(
+                both.refuse_expiry(name, DROPS_PARTNERS);
+                both.counting(
+                    name,
                     format!("an interval join{outer}"),
                     &[("before", before), ("after", after)],
                 )
@@ -163,7 +169,7 @@ impl<K: Key, L: Data, R: Data> Join<K, L, R> {
                 if !outer.is_empty() {
                     both.mistake(name, "an outer join needs an `interval` or a `window`, to know that no partner will come");
                 }
-                both.signed("a join without a bound".to_owned(), &[])
+                both.counting(name, "a join without a bound".to_owned(), &[])
                     .process(name, IntervalJoin { reach, pairing, types })
             }
         }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::Stream;
+use super::meaning::{COUNTS_UPDATES, REORDERS_UPDATES};
 use super::operators::{NO_EVENT_TIME, add_operator, add_service};
 use crate::api::handles::Service;
 use crate::base::data::{Data, Key};
@@ -93,7 +94,22 @@ impl<K: Key, T: Data> Keyed<K, T> {
         Self { signature: Signature::built_in(kind, spans), ..self }
     }
 
+    /// As [`Self::signed`], for the operator `name`, whose result has every record in it.
+    pub(super) fn counting(self, name: &str, kind: String, spans: &[(&str, Duration)]) -> Self {
+        self.pairs.refuse_updates(name, COUNTS_UPDATES);
+        self.signed(kind, spans)
+    }
+
+    /// Refuses `expire` before `name`, where it `would` do this.
+    pub(super) fn refuse_expiry(&self, name: &str, would: &str) {
+        if self.expiry.is_some() {
+            self.mistake(name, format_args!("`expire` would {would}; leave it out"));
+        }
+    }
+
     /// Makes the next operator drop the state, maps and lists of keys that have fallen silent.
+    ///
+    /// It is refused before an operator that frees its state by itself, such as a window, or has none by key.
     pub fn expire(self, expiry: Expiry) -> Self {
         Self { expiry: Some(expiry), ..self }
     }
@@ -109,7 +125,8 @@ impl<K: Key, T: Data> Keyed<K, T> {
 
     /// Keeps the first record of each key. Use [`Self::expire`] to forget keys in time.
     pub fn deduplicate(self, name: &str) -> Stream<T> {
-        self.process(name, Deduplicate(PhantomData))
+        let meaning = self.pairs.meaning;
+        Stream { meaning, ..self.process(name, Deduplicate(PhantomData)) }
     }
 
     /// Runs an operator of your own.
@@ -138,6 +155,12 @@ impl<K: Key, T: Data> Keyed<K, T> {
 
     /// The records of both streams, for an operator with two inputs that share each key's state.
     pub fn connect<U: Data>(self, other: Keyed<K, U>) -> Keyed<K, Either<T, U>> {
+        if self.expiry.zip(other.expiry).is_some_and(|(ours, theirs)| ours != theirs) {
+            self.mistake(
+                "connect",
+                "the two streams share each key's state, so they cannot have different `expire`s",
+            );
+        }
         let left = self.pairs.glue(|(key, record)| Some((key, Either::Left(record))));
         let right = other.pairs.glue(|(key, record)| Some((key, Either::Right(record))));
         Keyed { expiry: self.expiry.or(other.expiry), ..Keyed::new(left.merge(right)) }
@@ -166,6 +189,11 @@ impl<K: Key, T: Data> Keyed<K, T> {
     where
         F: Future<Output = Result<U, Failure>> + Send + 'static,
     {
+        self.pairs.refuse_repeats(name);
+        self.refuse_expiry(name, "do nothing, as `map_async` keeps no state by key");
+        if !options.ordered {
+            self.pairs.refuse_updates(name, REORDERS_UPDATES);
+        }
         if options.capacity == 0 {
             self.mistake(name, "its capacity must be at least 1");
         }
@@ -180,7 +208,10 @@ impl<K: Key, T: Data> Keyed<K, T> {
             Vertex::new::<U>(name, VertexKind::Head(Role::Async, logic), &self.pairs.tails, wire);
         vertex.function = Some(replaceable);
         vertex.signature = self.signature.with::<K>().with::<T>();
-        self.pairs.draft.add(vertex, self.pairs.timed)
+        self.pairs
+            .draft
+            .add(self.pairs.ordered(vertex), self.pairs.timed)
+            .inheriting(self.pairs.meaning)
     }
 
     pub(super) fn mistake(&self, name: &str, message: impl fmt::Display) {

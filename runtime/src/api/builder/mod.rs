@@ -3,6 +3,7 @@
 mod job;
 mod joins;
 mod keyed;
+mod meaning;
 mod migrations;
 mod operators;
 mod rows;

@@ -66,6 +66,7 @@ fn vertex_of<O: Operator, W: Wired<O::Key, O::In>>(
     shared: impl Fn() -> Option<Box<dyn AnyTable>> + Send + Sync + 'static,
     (wire, wrap): (Wire, Wrap<O, W>),
 ) -> Vertex {
+    input.refuse_repeats(name);
     if expiry.is_some_and(|expiry| expiry.event) && !input.timed {
         input.draft.mistake(name, NO_EVENT_TIME);
     }

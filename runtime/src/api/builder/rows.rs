@@ -31,7 +31,17 @@ impl<K: Key, T: Data> Keyed<K, T> {
         then_by: impl Fn(&T) -> R + Send + Sync + 'static,
     ) -> Stream<T> {
         self.check_timed(name);
-        self.signed("a sort by time".to_owned(), &[]).process(name, Sort(then_by, PhantomData))
+        self.refuse_expiry(
+            name,
+            "drop records that have yet to leave, and the sort frees them by itself",
+        );
+        let meaning = self.pairs.meaning;
+        Stream {
+            meaning,
+            ..self
+                .signed("a sort by time".to_owned(), &[])
+                .process(name, Sort(then_by, PhantomData))
+        }
     }
 
     /// Aggregates windows of `size` records, of which one starts with a key's first record and then
@@ -63,7 +73,7 @@ impl<K: Key, T: Data> Keyed<K, T> {
                 "`every` must be at least 1, and from 1/10,000 of `size` to all of it",
             );
         }
-        self.signed(format!("windows of {size} records that start every {every}"), &[])
+        self.counting(name, format!("windows of {size} records that start every {every}"), &[])
             .process(name, CountWindows { size, every, add, types: PhantomData })
     }
 
@@ -86,7 +96,7 @@ impl<K: Key, T: Data> Keyed<K, T> {
         add: impl Fn(&mut A, &T) + Send + Sync + 'static,
     ) -> Stream<(T, A)> {
         self.check_rows(name, rows);
-        self.signed(format!("the last {rows} records"), &[])
+        self.counting(name, format!("the last {rows} records"), &[])
             .process(name, LastRows { most: rows, add, types: PhantomData })
     }
 }

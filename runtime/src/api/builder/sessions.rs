@@ -8,6 +8,7 @@ use crate::base::data::{Data, Key};
 use crate::base::time::Timestamp;
 use crate::dataflow::builtin::{Final, Results, Revision, Sessions, Windowed};
 use crate::dataflow::operator::Either;
+use crate::dataflow::signature::AS_UPDATES;
 use crate::dataflow::update::Update;
 
 impl<K: Key, T: Data> Keyed<K, T> {
@@ -48,7 +49,7 @@ pub struct SessionWindows<K, T> {
 
 impl<K: Key, T: Data> SessionWindows<K, T> {
     /// Accepts records up to `span` behind the watermark. A session that one changes is emitted
-    /// again.
+    /// again, so take the results from [`Self::updates`], as for [windows](crate::Windows::allow_lateness).
     pub fn allow_lateness(mut self, span: Duration) -> Self {
         self.rules.lateness = span;
         self
@@ -85,7 +86,7 @@ impl<K: Key, T: Data> SessionWindows<K, T> {
         merge: impl Fn(&mut A, A) + Send + Sync + 'static,
     ) -> Stream<Either<Windowed<K, A>, T>> {
         self.rules.refuse_early(&self.keyed, name);
-        self.run(name, "", add, merge, Final)
+        self.rules.unmarked(self.run(name, "", add, merge, Final))
     }
 
     /// As [`Windows::updates`](crate::Windows::updates). If a session has come to have another
@@ -97,7 +98,7 @@ impl<K: Key, T: Data> SessionWindows<K, T> {
         merge: impl Fn(&mut A, A) + Send + Sync + 'static,
     ) -> Stream<Update<(K, Timestamp), Revision<A>>> {
         let early = self.rules.early;
-        self.run(name, ", as updates", add, merge, early)
+        self.run(name, AS_UPDATES, add, merge, early)
     }
 
     fn run<A: Data + Default, R: Results<K, T, A>>(

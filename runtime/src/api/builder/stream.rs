@@ -5,19 +5,20 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use super::Draft;
+use super::meaning::{Meaning, REORDERS_UPDATES, TAKES_REPEATS};
 use crate::api::handles::{Output, Reader};
 use crate::base::data::Data;
 use crate::dataflow::signature::Signature;
 
 use crate::base::time::Timestamp;
 use crate::connector::Closure;
-use crate::dataflow::endpoint::Sink;
+use crate::dataflow::endpoint::{IsRead, Sink};
 use crate::dataflow::flow::{
     AnyNext, EventTimeStep, Filter, FilterMap, FlatMap, Pick, Postpone, Timeless, Watermarks,
 };
 use crate::dataflow::graph::{MakeStep, Vertex, VertexId, VertexKind, Wire};
 use crate::dataflow::operator::Either;
-use crate::dataflow::shape::Role;
+use crate::dataflow::shape::{Role, Routing};
 
 /// Records of the type `T`, on their way through a job.
 ///
@@ -41,12 +42,62 @@ pub struct Stream<T> {
     /// The vertices whose outputs, merged, are this stream.
     pub(super) tails: Vec<VertexId>,
     pub(super) timed: bool,
+    pub(super) meaning: Meaning,
     pub(super) record: PhantomData<fn() -> T>,
 }
 
 impl<T> Stream<T> {
     pub(super) fn new(draft: Draft, tails: Vec<VertexId>, timed: bool) -> Self {
-        Self { draft, tails, timed, record: PhantomData }
+        Self { draft, tails, timed, meaning: Meaning::of::<T>(), record: PhantomData }
+    }
+
+    /// This stream, made record by record of one that had `meaning`.
+    pub(super) fn inheriting(self, meaning: Meaning) -> Self {
+        Self { meaning: self.meaning.max(meaning), ..self }
+    }
+
+    /// Refuses windows that may come again as the input of `name`.
+    pub(super) fn refuse_repeats(&self, name: &str) {
+        if self.meaning == Meaning::Repeats {
+            self.draft.mistake(name, TAKES_REPEATS);
+        }
+    }
+
+    /// Refuses updates as the input of `name`, for this `reason`.
+    pub(super) fn refuse_updates(&self, name: &str, reason: &str) {
+        if self.meaning == Meaning::Updates {
+            self.draft.mistake(name, reason);
+        }
+    }
+
+    /// Ends the stream in `vertex`.
+    pub(super) fn end(self, vertex: Vertex) {
+        self.refuse_repeats(&vertex.name);
+        self.draft.0.lock().add(self.ordered(vertex));
+    }
+
+    /// `vertex`, which takes this stream, such that each key's updates stay in order.
+    pub(super) fn ordered(&self, vertex: Vertex) -> Vertex {
+        let is_forward = vertex.wire.routing == Routing::Forward;
+        Vertex { orders_updates: is_forward && self.meaning == Meaning::Updates, ..vertex }
+    }
+
+    /// Says that each record stands for itself, though it is an [`Update`](crate::Update) or made of
+    /// one. Operators that count records, such as `aggregate` or a window, refuse updates otherwise.
+    ///
+    /// ```
+    /// # use standfast::{Config, IterSource, Job, block_on};
+    /// # let job = Job::new("example");
+    /// let amounts = job.source("amounts", IterSource::new([('a', 1), ('a', 2)])).keyed();
+    /// let totals = amounts.aggregate("totals", |sum: &mut u32, amount| *sum += amount);
+    /// let changes = totals.into_records().key_by(|_| ()).aggregate("changes", |n: &mut u32, _| *n += 1);
+    /// let counts = changes.filter_map(|update| update.value).output("counts");
+    /// # let _running = block_on(job.start(Config::new()))?;
+    /// assert_eq!(block_on(counts.into_vec())?, [1, 2]);
+    /// # Ok::<(), standfast::Error>(())
+    /// ```
+    pub fn into_records(self) -> Self {
+        Self { meaning: Meaning::Records, ..self }
     }
 }
 
@@ -57,9 +108,15 @@ impl<T: Data> Stream<T> {
         let add = |&tail: &VertexId| {
             let name = graph.name_step(tail, kind.unwrap_or("glue"));
             let kind = VertexKind::Step(step.clone(), kind.map(|_| VertexKind::relay::<T>()));
-            graph.add(Vertex::new::<U>(&name, kind, &[tail], Wire::forward::<T>()))
+            graph.add(self.ordered(Vertex::new::<U>(&name, kind, &[tail], Wire::forward::<T>())))
         };
-        Stream::new(self.draft.clone(), self.tails.iter().map(add).collect(), self.timed)
+        let next =
+            Stream::new(self.draft.clone(), self.tails.iter().map(add).collect(), self.timed);
+        // After `into_records`, a step that keeps the type does not make them updates again.
+        match self.meaning < Meaning::of::<T>() {
+            true => next.into_records(),
+            false => next.inheriting(self.meaning),
+        }
     }
 
     fn each<U: Data>(
@@ -210,35 +267,45 @@ impl<T: Data> Stream<T> {
         } else {
             self.draft.mistake("merge", "streams of two jobs cannot be merged");
         }
-        Self { timed: self.timed && other.timed, ..self }
+        Self { timed: self.timed && other.timed, ..self }.inheriting(other.meaning)
     }
 
     /// Deals records in turn to as many tasks as the job's parallelism. The steps that follow run
     /// there. Their order is lost.
     pub fn rebalance(self, name: &str) -> Self {
+        self.refuse_repeats(name);
+        self.refuse_updates(name, REORDERS_UPDATES);
         let kind = VertexKind::Head(Role::Relay, VertexKind::relay::<T>());
         let vertex = Vertex::new::<T>(name, kind, &self.tails, Wire::rebalance::<T>());
-        self.draft.add(Vertex { signature: Signature::default().with::<T>(), ..vertex }, self.timed)
+        self.draft
+            .add(Vertex { signature: Signature::default().with::<T>(), ..vertex }, self.timed)
+            .into_records()
     }
 
-    /// Ends the stream in a sink.
+    /// Ends the stream in a sink. If the records are updates, the sink runs as one task, which keeps
+    /// them in order; [`Stream::apply`] writes them in parallel.
     pub fn sink(self, name: &str, sink: impl Sink<T>) {
-        self.draft.0.lock().add(Vertex::sink(name, &self.tails, sink));
+        let vertex = Vertex::sink(name, &self.tails, sink);
+        self.end(vertex);
     }
 
     /// Ends the stream in the application, which reads its records as they are committed.
     pub fn output(self, name: &str) -> Output<T> {
-        let (output, delivery) = Output::new();
+        let (output, delivery) = Output::new(name);
         self.draft.0.lock().ports.push(delivery.clone());
-        self.sink(name, delivery);
+        let reading = delivery.clone();
+        let is_read: IsRead = Arc::new(move |batch| reading.is_read(batch));
+        let vertex = Vertex::keeping_sink(name, &self.tails, delivery, Some(is_read));
+        self.end(vertex);
         output
     }
 
     /// Ends the stream in the application, which reads its committed records on any node, from an
     /// offset, and acknowledges them. It runs as one task.
     pub fn reader(self, name: &str) -> Reader<T> {
-        self.draft.0.lock().add(Vertex::reader::<T>(name, &self.tails));
-        Reader::new(name, self.draft.1.clone())
+        let (vertex, line) = (Vertex::reader::<T>(name, &self.tails), self.draft.1.clone());
+        self.end(vertex);
+        Reader::new(name, line)
     }
 
     /// Ends the stream in a function, which sees each record at least once and without delay.
@@ -264,7 +331,7 @@ impl<L: Data, R: Data> Stream<Either<L, R>> {
 
 impl<T> Clone for Stream<T> {
     fn clone(&self) -> Self {
-        Self::new(self.draft.clone(), self.tails.clone(), self.timed)
+        Self { draft: self.draft.clone(), tails: self.tails.clone(), ..*self }
     }
 }
 

@@ -37,14 +37,20 @@ pub struct Table<K, V> {
 impl<V: Data> Stream<V> {
     /// These records as the rows of a table.
     pub fn table_by<K: Key>(self, key_of: impl Fn(&V) -> K + Send + Sync + 'static) -> Table<K, V> {
-        Table { updates: self.glue(move |row| Some((key_of(&row), Some(row)))), is_changing: false }
+        Table {
+            updates: self.into_records().glue(move |row| Some((key_of(&row), Some(row)))),
+            is_changing: false,
+        }
     }
 }
 
 impl<K: Key, V: Data> Stream<Update<K, V>> {
     /// The table that these updates make.
     pub fn table(self) -> Table<K, V> {
-        Table { updates: self.glue(|it| Some((it.key, it.value))), is_changing: false }
+        Table {
+            updates: self.into_records().glue(|it| Some((it.key, it.value))),
+            is_changing: false,
+        }
     }
 }
 
@@ -87,7 +93,7 @@ fn as_broadcast<K: Key, T: Data, I: Key, V: Data>(
     records: Stream<(K, T)>,
     updates: Stream<(I, Option<V>)>,
 ) -> [Stream<Broadcast<K, T, I, V>>; 2] {
-    let updates = updates.glue(|(item, value)| {
+    let updates = updates.into_records().glue(|(item, value)| {
         Some(match value {
             Some(value) => Broadcast::Put(item, value),
             None => Broadcast::Remove(item),
@@ -120,12 +126,12 @@ impl<K: Key, T: Data> Keyed<K, T> {
         if self.expiry.is_some() {
             self.mistake(name, "`expire` would drop rows of its table; delete those with updates");
         }
+        let meaning = self.pairs.meaning;
         if table.is_changing {
             let both = self.connect(table.updates.keyed());
             both.check_timed(name);
-            return both
-                .signed("a join with a changing table".to_owned(), &[])
-                .process(name, AsOf(PhantomData));
+            let both = both.signed("a join with a changing table".to_owned(), &[]);
+            return both.process(name, AsOf(PhantomData)).inheriting(meaning);
         }
         let Self { pairs, signature, .. } = self.signed("a join with a table".to_owned(), &[]);
         let records = pairs.glue(|(key, record)| Some((key, Either::Left(record))));
@@ -137,6 +143,7 @@ impl<K: Key, T: Data> Keyed<K, T> {
             (None, signature),
             || None,
         )
+        .inheriting(meaning)
     }
 
     /// Pairs each record with the row that `key_of` names, and drops those that have none. Every
@@ -172,6 +179,8 @@ impl<K: Key, T: Data> Keyed<K, T> {
         table: Table<I, V>,
         key_of: impl Fn(&T) -> I + Send + Sync + 'static,
     ) -> Stream<(T, Option<V>)> {
+        self.refuse_expiry(name, "do nothing, as a lookup keeps no state by key");
+        let meaning = self.pairs.meaning;
         if table.is_changing {
             return self
                 .pairs
@@ -180,16 +189,19 @@ impl<K: Key, T: Data> Keyed<K, T> {
                 .left_join_table(name, table);
         }
         let keyed = self.signed("a lookup in a table".to_owned(), &[]);
-        keyed.process_after(name, Lookup(key_of, PhantomData), &small_table(), table.updates)
+        keyed
+            .process_after(name, Lookup(key_of, PhantomData), &small_table(), table.updates)
+            .inheriting(meaning)
     }
 
     /// Runs an operator that can also read `state`, a map that every task holds whole.
     ///
-    /// Each of `updates` sets an item, or removes it with `None`. Updates and records are applied
-    /// as they arrive. Tasks agree on the order of updates if one task sends them all.
+    /// Each of `updates` sets an item, or removes it with `None`. Tasks agree on the order of
+    /// updates if one task sends them all.
     ///
-    /// **Records do not wait for updates.** At the start they race with them, and may find the
-    /// state empty. For data that has to load first, use [`Self::lookup`] or [`Self::process_after`].
+    /// If the updates come from sources that [end](crate::Source::is_bounded), such as files, all are
+    /// applied before the first record. Updates without an end are applied as they arrive. To wait for
+    /// an input that the program will close, use [`Self::process_after`].
     ///
     /// ```
     /// # use standfast::{BroadcastState, Context, Job, Operator};
@@ -226,19 +238,25 @@ impl<K: Key, T: Data> Keyed<K, T> {
         // Updates often have no event time, and must not hold the records' back.
         let timed = records.timed;
         let updates = if timed && !updates.timed { updates.timeless() } else { updates };
-        let (input, wire) =
-            (Stream { timed, ..records.merge(updates) }, Wire::keyed::<Broadcast<K, T, I, V>>());
-        add_operator(
-            input,
-            name,
-            operator,
-            (self.expiry, self.signature),
-            shared::<I, V>(state.name),
-            wire,
-        )
+        let is_bounded = updates.draft.0.lock().is_bounded(&updates.tails);
+        let awaited = updates.tails.len();
+        let input = Stream { timed, ..records.merge(updates) };
+        let (known, shared) = ((self.expiry, self.signature), shared::<I, V>(state.name));
+        match is_bounded {
+            true => add_waiting((input, awaited), name, operator, known, shared),
+            false => add_operator(
+                input,
+                name,
+                operator,
+                known,
+                shared,
+                Wire::keyed::<Broadcast<K, T, I, V>>(),
+            ),
+        }
     }
 
-    /// As [`Self::process_with`], but the operator gets no record until `updates` has ended.
+    /// As [`Self::process_with`], but the operator gets no record until `updates` has ended, whatever
+    /// their source.
     ///
     /// ```
     /// # use standfast::{Config, IterSource, Job, block_on};

@@ -32,7 +32,7 @@ impl<K: Key, T: Data> Keyed<K, T> {
         name: &str,
         add: impl Fn(&mut A, &T) + Send + Sync + 'static,
     ) -> Stream<Update<K, A>> {
-        self.signed("a running aggregate".to_owned(), &[])
+        self.counting(name, "a running aggregate".to_owned(), &[])
             .process(name, RunningAggregate(add, PhantomData))
     }
 
@@ -57,7 +57,7 @@ impl<K: Key, T: Data> Keyed<K, T> {
         name: &str,
         add: impl Fn(&mut A, &T, &mut Distinct<'_, V>) + Send + Sync + 'static,
     ) -> Stream<Update<K, A>> {
-        self.signed("a running aggregate of distinct values".to_owned(), &[])
+        self.counting(name, "a running aggregate of distinct values".to_owned(), &[])
             .process(name, RunningDistinct(add, PhantomData))
     }
 
@@ -147,7 +147,7 @@ impl<K: Key, T: Data> Keyed<K, T> {
         score: impl Fn(&T) -> R + Send + Sync + 'static,
     ) -> Stream<Update<(K, u64), T>> {
         self.check_rows(name, count);
-        self.signed(format!("the top {count}"), &[])
+        self.counting(name, format!("the top {count}"), &[])
             .process(name, Top { most: count, score, types: PhantomData })
     }
 }
@@ -157,7 +157,7 @@ impl<K: Key, V: Data> Stream<Update<K, V>> {
     /// rescale. See `PostgresSink::updates` and `Kafka::updates`.
     pub fn apply(self, name: &str, sink: impl Sink<Update<K, V>>) {
         let vertex = Vertex::sink(name, &self.tails, sink);
-        self.draft.0.lock().add(Vertex { wire: Wire::keyed::<Update<K, V>>(), ..vertex });
+        self.end(Vertex { wire: Wire::keyed::<Update<K, V>>(), ..vertex });
     }
 
     /// Groups the rows that these updates keep, for results over the rows as they stand. The
@@ -167,8 +167,11 @@ impl<K: Key, V: Data> Stream<Update<K, V>> {
         name: &str,
         group_of: impl Fn(&K, &V) -> G + Send + Sync + 'static,
     ) -> Regrouped<G, K, V> {
-        let rows =
-            self.glue(|it| Some((it.key, it.value))).keyed().signed("a regrouping".to_owned(), &[]);
+        let rows = self
+            .into_records()
+            .glue(|it| Some((it.key, it.value)))
+            .keyed()
+            .signed("a regrouping".to_owned(), &[]);
         Regrouped(rows.process(name, Regroup(group_of, PhantomData)).keyed())
     }
 }

@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 use std::time::Duration;
 
+use super::meaning::Meaning;
 use super::{Keyed, Stream};
 use crate::base::data::{Data, Key};
 use crate::base::time::Timestamp;
@@ -11,6 +12,7 @@ use crate::dataflow::builtin::{
     Windowed, place_among,
 };
 use crate::dataflow::operator::Either;
+use crate::dataflow::signature::AS_UPDATES;
 use crate::dataflow::update::Update;
 
 impl<K: Key, T: Data> Keyed<K, T> {
@@ -47,13 +49,22 @@ impl Rules {
                 "no record is late on the wall clock, so it needs no `allow_lateness`",
             );
         }
+        keyed.refuse_expiry(
+            name,
+            "drop windows that are still open, and those free their state by themselves",
+        );
         let clock = if self.on_wall_clock { ", on the wall clock" } else { "" };
-        keyed.signed(kind + clock, &[("allow_lateness", self.lateness)])
+        keyed.counting(name, kind + clock, &[("allow_lateness", self.lateness)])
     }
 
     pub(super) fn panes<R, K, T, A>(self, results: R) -> Panes<R, K, T, A> {
         let Self { lateness, on_wall_clock, .. } = self;
         Panes { lateness, on_wall_clock, results, types: PhantomData }
+    }
+
+    /// `windows`, which do not say whether they have come before.
+    pub(super) fn unmarked<T>(self, windows: Stream<T>) -> Stream<T> {
+        if self.lateness.is_zero() { windows } else { windows.inheriting(Meaning::Repeats) }
     }
 
     /// For results that cannot say that they are early.
@@ -94,7 +105,9 @@ pub struct Windows<K, T> {
 }
 
 impl<K: Key, T: Data> Windows<K, T> {
-    /// Keeps each window for `span` past its end. A record in that time has it emitted again.
+    /// Keeps each window for `span` past its end. A record in that time has it emitted again,
+    /// so take the results from [`Self::updates`]. Results in any other form are refused by whatever
+    /// takes them, unless [`Stream::into_records`] says that repeats do no harm there.
     pub fn allow_lateness(mut self, span: Duration) -> Self {
         self.rules.lateness = span;
         self
@@ -186,7 +199,8 @@ impl<K: Key, T: Data> Windows<K, T> {
         self.rules.refuse_early(&self.keyed, name);
         let slices =
             Slices { window, lateness: self.rules.lateness, add, merge, types: PhantomData };
-        self.signed(name, ", in slices").process(name, slices).glue(Either::left)
+        self.rules
+            .unmarked(self.signed(name, ", in slices").process(name, slices).glue(Either::left))
     }
 
     /// As [`Self::aggregate`], as updates to a row for each key and start. Each says whether it is
@@ -218,7 +232,7 @@ impl<K: Key, T: Data> Windows<K, T> {
         add: impl Fn(&mut A, &T) + Send + Sync + 'static,
     ) -> Stream<Update<(K, Timestamp), Revision<A>>> {
         let early = self.rules.early;
-        self.fold(name, ", as updates", add, early)
+        self.fold(name, AS_UPDATES, add, early)
     }
 
     /// Each window's `count` records with the greatest `score`, best first. Of equals, the first to
@@ -292,7 +306,7 @@ impl<K: Key, T: Data> Windows<K, T> {
         fold: impl Fold<K, T, A>,
     ) -> Stream<Either<Windowed<K, A>, T>> {
         self.rules.refuse_early(&self.keyed, name);
-        self.fold(name, form, fold, Final)
+        self.rules.unmarked(self.fold(name, form, fold, Final))
     }
 
     fn fold<A: Data + Default, R: Results<K, T, A>>(

@@ -21,9 +21,10 @@ use crate::engine::coordinator::Request;
 
 /// A handle for pushing records into a job. See [`Job::input`](crate::Job::input).
 ///
-/// Clones feed the same input. When the last is dropped, or one is [closed](Self::close), the
-/// input ends. The handle keeps records until they are durable, up to half of
-/// `limits.outbox_bytes`, and then [`send`](Self::send) waits.
+/// Clones feed the same input. Only [`close`](Self::close) ends it. If every handle is dropped, as by a
+/// panic or an early return, windows stay open for a later run, and the job's health says so. The handle
+/// keeps records until they are durable, up to half of `limits.outbox_bytes`, and then
+/// [`send`](Self::send) waits.
 ///
 /// In a cluster every node may push. Each node's records arrive once and in order, and the handle
 /// keeps them only until they are [acknowledged](Self::acknowledged). There the input ends only by
@@ -51,12 +52,12 @@ pub struct Input<T> {
     line: Line,
 }
 
-/// Ends the input when the last handle goes.
+/// Notes when the last handle goes.
 struct Open<T>(Arc<Pushed<T>>);
 
 impl<T> Drop for Open<T> {
     fn drop(&mut self) {
-        self.0.lane.close();
+        self.0.is_dropped.store(true, SeqCst);
     }
 }
 
@@ -91,7 +92,10 @@ impl<T: Data> Input<T> {
     pub async fn send(&self, record: T) -> Result<(), SendError<T>> {
         let mut waiting = Some(record);
         poll_fn(|cx| match waiting.take().map(|record| self.offer(record, Some(cx))) {
-            Some(Err(SendError { record, kind: SendErrorKind::Full, .. })) => {
+            Some(Err(SendError { record, kind: kind @ SendErrorKind::Full, .. })) => {
+                if let Err(error) = self.line.check_caller() {
+                    return Poll::Ready(Err(SendError { record, kind, cause: Some(error) }));
+                }
                 waiting = Some(record);
                 Poll::Pending
             }
@@ -109,6 +113,7 @@ impl<T: Data> Input<T> {
     /// before this call. In a cluster that takes a round trip to a standby. In one process it is
     /// the same as [`Self::durable`]. Cancel-safe.
     pub async fn acknowledged(&self) -> Result<()> {
+        self.line.check_caller()?;
         self.open.0.released().await.map(drop)
     }
 
@@ -116,6 +121,7 @@ impl<T: Data> Input<T> {
     /// how many records that makes: over all runs, or in a cluster on this node in this run.
     /// Cancel-safe.
     pub async fn durable(&self) -> Result<u64> {
+        self.line.check_caller()?;
         let count = self.open.0.released().await?;
         let Some(desk) = self.cluster().await? else {
             return Ok(self.resume_at().await? + count);
@@ -183,7 +189,7 @@ impl<T> fmt::Debug for Input<T> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum SendErrorKind {
-    /// There is no room now. Only [`Input::try_send`] says this.
+    /// There is no room now. [`Input::send`] says this only to the job's own operators, which must not wait.
     Full,
     /// The input was closed, or the job is over.
     Closed,

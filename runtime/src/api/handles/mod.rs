@@ -1,5 +1,6 @@
 //! The application's ends of a job.
 
+mod delivery;
 mod input;
 mod output;
 mod pushed;

@@ -18,7 +18,7 @@ use crate::base::data::{Data, Part};
 use crate::base::error::{Error, Result};
 use crate::base::failure::Failure;
 use crate::base::sync::{Lane, Taken};
-use crate::dataflow::endpoint::{Batch, Port, Source};
+use crate::dataflow::endpoint::{Batch, Guarantee, Port, Source};
 use crate::dataflow::question::{Errand, Wish};
 use crate::driver::{Desk, Patience};
 
@@ -30,6 +30,8 @@ pub(crate) struct Pushed<T> {
     base: OnceLock<u64>,
     opened: Mutex<Option<oneshot::Sender<u64>>>,
     pub(super) in_cluster: AtomicBool,
+    /// Whether the application has no handle left.
+    pub(super) is_dropped: AtomicBool,
     batch_bytes: AtomicUsize,
     acknowledged: AtomicU64,
 }
@@ -39,7 +41,7 @@ impl<T: Data> Pushed<T> {
     pub(super) fn new(name: &str) -> (Self, oneshot::Receiver<u64>) {
         let ((opened, base), lane) =
             (oneshot::channel(), Lane::new(Config::new().outbox_bytes / 2));
-        let (in_cluster, batch_bytes, acknowledged) = Default::default();
+        let (in_cluster, is_dropped, batch_bytes, acknowledged) = Default::default();
         let (name, opened) = (name.into(), Mutex::new(Some(opened)));
         (
             Self {
@@ -48,6 +50,7 @@ impl<T: Data> Pushed<T> {
                 base: OnceLock::new(),
                 opened,
                 in_cluster,
+                is_dropped,
                 batch_bytes,
                 acknowledged,
             },
@@ -104,6 +107,18 @@ impl<T: Data> Port for Pushed<T> {
         self.batch_bytes.store(config.batch_bytes(), SeqCst);
     }
 
+    fn complaint(&self) -> Option<String> {
+        let waits =
+            self.is_dropped.load(SeqCst) && !self.in_cluster.load(SeqCst) && !self.lane.is_closed();
+        waits.then(|| {
+            format!(
+                "the input `{}` was dropped without `close`, so the job waits for more of it; call \
+                 `close` to end an input, or stop the job to go on in a later run",
+                self.name
+            )
+        })
+    }
+
     fn stopping(&self) {}
 
     fn close(&self, outcome: Option<&Error>) {
@@ -154,6 +169,10 @@ impl<T: Data> Source for Arc<Pushed<T>> {
             }
         }
         Ok(cursor.next)
+    }
+
+    fn guarantee(&self) -> Guarantee {
+        Guarantee::ExactlyOnce
     }
 
     fn on_durable(&self, position: &u64, _: Part) {

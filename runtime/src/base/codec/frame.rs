@@ -26,6 +26,7 @@ pub(crate) enum FrameKind {
     Member = 8,
     Greeting = 9,
     Message = 10,
+    Bookmark = 11,
 }
 
 impl FrameKind {
@@ -33,16 +34,17 @@ impl FrameKind {
     /// holds. That of a greeting never does, so that nodes can always tell why they differ.
     pub(crate) const fn version(self) -> u16 {
         match self {
-            Self::Record => 2,
-            Self::Manifest => 2,
+            Self::Record => 3,
+            Self::Manifest => 3,
             Self::Rows => 1,
             Self::InFlight => 1,
-            Self::Journal => 2,
+            Self::Journal => 3,
             Self::Savepoint => 1,
             Self::Identity => 1,
             Self::Member => 1,
             Self::Greeting => 1,
-            Self::Message => 2,
+            Self::Message => 3,
+            Self::Bookmark => 1,
         }
     }
 }

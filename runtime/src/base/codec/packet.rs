@@ -16,6 +16,8 @@ use crate::base::error::{Result, fail};
 trait Typed: Any + Send + Sync {
     fn encode(&self) -> Result<Vec<u8>>;
     fn check(&self, packet: &Packet) -> Result<()>;
+
+    fn weigh(&self) -> usize;
     /// The name of its type, and of what that holds.
     fn names(&self) -> (&'static str, &'static str);
 }
@@ -27,6 +29,10 @@ impl<T: Serialize + DeserializeOwned + Send + Sync + 'static> Typed for T {
 
     fn check(&self, packet: &Packet) -> Result<()> {
         if round_trip::is_plain::<T>() { Ok(()) } else { round_trip::check(self, packet.bytes()?) }
+    }
+
+    fn weigh(&self) -> usize {
+        super::weigh(self)
     }
 
     fn names(&self) -> (&'static str, &'static str) {
@@ -115,6 +121,14 @@ impl Packet {
         match &self.0.0 {
             Form::Typed(..) => Ok(()),
             Form::Encoded(bytes, _) => fit::check(self.get::<T>()?, bytes, leeway),
+        }
+    }
+
+    /// Roughly how many bytes it holds.
+    pub(crate) fn weigh(&self) -> usize {
+        match &self.0.0 {
+            Form::Typed(value, _) => (**value).weigh(),
+            Form::Encoded(bytes, _) => bytes.len(),
         }
     }
 

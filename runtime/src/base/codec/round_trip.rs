@@ -19,9 +19,11 @@ pub(crate) fn is_plain<T>() -> bool {
             || part.bytes().all(|byte| byte.is_ascii_digit())
             || PLAIN.split(' ').any(|plain| plain == part)
     };
-    // `Some` of nothing is written as `None` is.
-    !name.contains("Option<core::option")
-        && !name.contains("Option<()")
+    // `Some` of nothing is written as `None` is. Updates and changes hold their value in an `Option`.
+    let wraps_in_option = name.contains("::Update<") || name.contains("::Change<");
+    let nothings =
+        if wraps_in_option { ["Option<", "()>"] } else { ["Option<core::option", "Option<()"] };
+    !nothings.iter().any(|nothing| name.contains(nothing))
         && name.split(|it: char| !it.is_alphanumeric() && !"_:".contains(it)).all(is_known)
 }
 

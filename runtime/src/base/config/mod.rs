@@ -45,7 +45,7 @@ pub struct Config {
     pub(crate) fuse: bool,
     pub(crate) mode: Mode,
     pub(crate) standbys: usize,
-    pub(crate) journal: bool,
+    pub(crate) journal: Option<bool>,
     pub(crate) min_in_sync: usize,
     pub(crate) catch_up: CatchUp,
     pub(crate) state_memory: Option<usize>,
@@ -68,7 +68,7 @@ pub struct Config {
     pub(crate) max_restarts: usize,
     pub(crate) restart_window: Duration,
     pub(crate) hang_timeout: Duration,
-    pub(crate) retry_for: Duration,
+    pub(crate) retry_for: Option<Duration>,
     pub(crate) stop_timeout: Duration,
     pub(crate) channel_bytes: usize,
     pub(crate) channel_time: Duration,
@@ -119,7 +119,7 @@ impl Default for Config {
             fuse: true,
             mode: Mode::Passive,
             standbys: 1,
-            journal: false,
+            journal: None,
             min_in_sync: 0,
             catch_up: CatchUp::Primary,
             state_memory: None,
@@ -142,7 +142,7 @@ impl Default for Config {
             max_restarts: 10,
             restart_window: Duration::from_secs(60),
             hang_timeout: Duration::from_secs(5),
-            retry_for: Duration::from_secs(300),
+            retry_for: None,
             stop_timeout: Duration::from_secs(30),
             channel_bytes: 1 << 20,
             channel_time: Duration::from_millis(250),
@@ -174,7 +174,8 @@ impl Config {
         /// Followers per task, in the modes that have them. Default 1.
         standbys: usize,
         /// Whether each task has a synced journal in the store beside its standbys, so that the
-        /// death of every process loses nothing that was committed. Default false.
+        /// death of every process loses nothing that was committed. By default a job with a store has
+        /// one if it answers requests, acknowledges pushes in a cluster, or has [`Commit::Replicated`].
         journal: bool,
         /// A task with fewer followers in sync waits instead of running on. Default 0.
         min_in_sync: usize,
@@ -216,7 +217,8 @@ impl Config {
         restart_window: Duration,
         /// How long one call of an operator may take before it counts as hung. Default 5 s.
         hang_timeout: Duration,
-        /// How long a failing source or sink is retried before the job fails. Default 5 minutes.
+        /// How long a failing source or sink is retried before the job fails. The default is 5
+        /// minutes. A job with a service retries for as long as it takes, and answers meanwhile.
         retry_for: Duration,
         /// How long a stop may take. Default 30 s.
         stop_timeout: Duration,
@@ -303,9 +305,24 @@ impl Config {
         self.state_memory.map(|bytes| bytes / 8 * 5)
     }
 
+    /// Whether the job has a journal, given whether it `answers`.
+    pub(crate) fn has_journal(&self, answers: bool) -> bool {
+        let mut modes = self.operators.values().filter_map(|it| it.mode).chain([self.mode]);
+        let makes_promises = answers || self.commit == Some(Commit::Replicated);
+        self.journal.unwrap_or_else(|| {
+            makes_promises && self.store.is_some() && modes.all(|mode| mode != Mode::None)
+        })
+    }
+
+    /// How long a failure is retried, where no service depends on waiting it out.
+    pub(crate) fn retry_limit(&self) -> Duration {
+        self.retry_for.unwrap_or(Duration::from_secs(300))
+    }
+
     /// Whether a value that would not come back is refused.
     pub(crate) fn checks_stored_values(&self) -> bool {
-        self.check_values && self.store.is_some()
+        // A row that a checkpoint has goes to disk without another look.
+        self.check_values && (self.store.is_some() || self.state_memory.is_some())
     }
 
     fn overrides(&mut self, operator: &str) -> &mut Overrides {
@@ -336,7 +353,7 @@ impl Config {
 
     /// Checks the store, unless a test has put another in its place.
     pub(crate) fn check_store(&self) -> Result<()> {
-        if self.journal && self.store.is_none() {
+        if self.journal == Some(true) && self.store.is_none() {
             fail!(
                 Config,
                 "`replication.journal` needs `checkpoint.store`, where the journal is kept"
@@ -348,7 +365,7 @@ impl Config {
     /// Checks that a task can have `mode`, whatever the job.
     pub(crate) fn check_mode(&self, mode: Mode, standbys: usize) -> Result<()> {
         match mode {
-            Mode::None if self.journal => fail!(
+            Mode::None if self.journal == Some(true) => fail!(
                 Config,
                 "`replication.journal` cannot be had with mode `none`; for a journal alone, use mode `changelog`"
             ),

@@ -40,7 +40,7 @@ tuning! {
         parallelism: usize,
         mode: Mode,
         standbys: usize,
-        journal: bool,
+        journal: Option<bool>,
         operators: BTreeMap<String, Overrides>,
         commit: Option<Commit>,
         catch_up: CatchUp,
@@ -61,7 +61,7 @@ tuning! {
         accept_rollback: bool,
         keep_request_keys: Duration,
         poison: Poison,
-        retry_for: Duration,
+        retry_for: Option<Duration>,
         channel_bytes: usize,
         channel_time: Duration,
         outbox_bytes: usize,
@@ -84,6 +84,6 @@ impl Config {
         if self.in_cluster && self.state_memory != old.state_memory {
             fail!(Config, "`state.memory` is each node's own; to change it, restart the node");
         }
-        if self.journal && !old.journal { self.check_store() } else { Ok(()) }
+        if self.journal != old.journal { self.check_store() } else { Ok(()) }
     }
 }

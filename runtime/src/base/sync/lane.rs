@@ -86,6 +86,15 @@ impl<T> Lane<T> {
         inner.first + inner.items.len() as u64
     }
 
+    pub(crate) fn is_full(&self) -> bool {
+        let inner = self.0.lock();
+        !inner.closed && inner.bytes >= inner.limit_bytes
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.0.lock().closed
+    }
+
     /// Removes the first item. `None` is the end.
     pub(crate) fn poll_pop(&self, cx: &mut Context<'_>) -> Poll<Option<T>> {
         let mut inner = self.0.lock();

@@ -3,6 +3,7 @@
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::path::Path;
 
+use flate2::bufread::GzDecoder;
 use ruzstd::decoding::errors::{FrameDecoderError, ReadFrameHeaderError};
 use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
 
@@ -25,9 +26,30 @@ impl Compression {
     pub(super) fn decode(self, bytes: impl Read + Send + 'static) -> Box<dyn Read + Send> {
         let bytes = BufReader::with_capacity(64 << 10, bytes);
         match self {
-            Self::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(bytes)),
+            Self::Gzip => Box::new(Members(Some(GzDecoder::new(bytes)))),
             Self::Zstd => Box::new(Frames { bytes, frame: FrameDecoder::new() }),
         }
+    }
+}
+
+/// The members of a gzip file. Zeros may follow any, as tapes and block devices leave them.
+struct Members<R>(Option<GzDecoder<R>>);
+
+impl<R: BufRead> Read for Members<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while let Some(member) = &mut self.0 {
+            let read = member.read(buffer)?;
+            if read > 0 || buffer.is_empty() {
+                return Ok(read);
+            }
+            let rest = member.get_mut().fill_buf()?;
+            match (rest.len(), rest.iter().take_while(|&&byte| byte == 0).count()) {
+                (0, _) => self.0 = None,
+                (_, 0) => self.0 = self.0.take().map(|it| GzDecoder::new(it.into_inner())),
+                (_, zeros) => member.get_mut().consume(zeros),
+            }
+        }
+        Ok(0)
     }
 }
 

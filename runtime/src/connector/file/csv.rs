@@ -10,10 +10,11 @@ use csv::{ByteRecord, DeserializeErrorKind, StringRecord};
 use super::aside::{Aside, Syntax};
 use super::header::{Repeat, field_names, plain, repeats, respell};
 use super::lines::{FilePosition, Line, Passage, Text, line_break, too_long};
+use super::partitions::Partitions;
 use crate::base::data::{Data, Part, without_zero_fraction};
 use crate::base::error::excerpt;
 use crate::base::failure::Failure;
-use crate::dataflow::endpoint::{Batch, Source};
+use crate::dataflow::endpoint::{Batch, Guarantee, Source};
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
 /// The header must be among so many lines at the top.
@@ -24,7 +25,7 @@ const HEADER_LINES: u64 = 50;
 /// The header is the first line that names the fields of `T`, so a title may stand above it. Its
 /// case and spacing do not matter, and it decides the delimiter: comma, semicolon, tab or bar. A
 /// byte order mark, any line endings, blank rows and a missing final newline are fine, and values
-/// are trimmed. `12.0` is a whole number, and a header that comes again is passed over. A row that
+/// without quotes are trimmed. `12.0` is a whole number, and a header that comes again is passed over. A row that
 /// is not a `T`, has another number of fields than the header, or is over 16 MiB, is a poison record.
 ///
 /// ```
@@ -89,7 +90,8 @@ impl<T: Data> CsvSource<T> {
 #[derive(Debug)]
 struct Splitter {
     delimiter: u8,
-    reader: csv::Reader<Cursor<Vec<u8>>>,
+    /// For a quote that is doubled, and for one after a backslash, as Spark writes it.
+    readers: [csv::Reader<Cursor<Vec<u8>>>; 2],
     fields: ByteRecord,
     /// The fields as text, trimmed.
     values: StringRecord,
@@ -101,29 +103,54 @@ impl Splitter {
         builder.delimiter(delimiter).has_headers(false).flexible(true);
         Self {
             delimiter,
-            reader: builder.from_reader(Cursor::default()),
+            readers: [None, Some(b'\\')]
+                .map(|escape| builder.escape(escape).from_reader(Cursor::default())),
             fields: ByteRecord::new(),
             values: StringRecord::new(),
         }
     }
 
     fn split(&mut self, row: &[u8]) -> Result<&StringRecord, String> {
-        if row_end(row, self.delimiter) == Err(Unclosed) {
+        let has_escapes =
+            memchr::memmem::find(row, b"\\\"").is_some() && !is_standard(row, self.delimiter);
+        if !has_escapes && row_end(row, self.delimiter) == Err(Unclosed) {
             return Err("a quote is not closed".to_owned());
         }
-        row.clone_into(self.reader.get_mut().get_mut());
-        let rewound = self.reader.seek_raw(std::io::SeekFrom::Start(0), csv::Position::new());
+        let reader = &mut self.readers[usize::from(has_escapes)];
+        row.clone_into(reader.get_mut().get_mut());
+        let rewound = reader.seek_raw(std::io::SeekFrom::Start(0), csv::Position::new());
         rewound
-            .and_then(|()| self.reader.read_byte_record(&mut self.fields))
+            .and_then(|()| reader.read_byte_record(&mut self.fields))
             .map_err(|it| it.to_string())?;
         self.values.clear();
         for field in &self.fields {
             let value =
-                str::from_utf8(field).or(Err("the row is not UTF-8; save the file as UTF-8"));
-            self.values.push_field(value?.trim());
+                str::from_utf8(field).or(Err("the row is not UTF-8; save the file as UTF-8"))?;
+            let is_quoted = || {
+                let quoted = format!("\"{}\"", value.replace('"', "\"\""));
+                memchr::memmem::find(row, quoted.as_bytes()).is_some()
+            };
+            let trimmed = value.trim();
+            self.values.push_field(if trimmed.len() < value.len() && is_quoted() {
+                value
+            } else {
+                trimmed
+            });
         }
         Ok(&self.values)
     }
+}
+
+/// Whether every quote in `row` encloses a field or is doubled.
+fn is_standard(row: &[u8], delimiter: u8) -> bool {
+    let mut parts: Vec<_> = row.split(|&byte| byte == b'"').collect();
+    let is_closed = parts.len() % 2 == 1;
+    parts.push(&[]);
+    let is_between_fields = |(index, outside): (usize, &&[u8])| {
+        let follows = index == 0 || outside.first().is_none_or(|&it| it == delimiter);
+        follows && (index + 2 == parts.len() || outside.last().is_none_or(|&it| it == delimiter))
+    };
+    is_closed && parts.iter().enumerate().step_by(2).all(is_between_fields)
 }
 
 #[derive(Debug, PartialEq)]
@@ -157,6 +184,9 @@ struct Layout {
     /// The header as it stands in the file.
     header: StringRecord,
     nulls: Vec<String>,
+    partitions: Partitions,
+    /// The columns, and after them those of the partitions.
+    all_columns: StringRecord,
 }
 
 /// The header is the line that names most of `fields`. The position is that after it.
@@ -167,6 +197,7 @@ fn find_header(
 ) -> Result<(Layout, FilePosition), Failure> {
     let mut lines = text.seek(FilePosition::default())?;
     let mut splitters = DELIMITERS.map(Splitter::new);
+    let partitions = text.partitions(fields);
     let mut best: Option<(usize, FilePosition, u8, StringRecord, StringRecord)> = None;
     while lines.position().lines < HEADER_LINES {
         let line = match lines.next(line_break)? {
@@ -205,7 +236,9 @@ fn find_header(
         let message = format!("the header names the column `{field}` twice");
         return Err(Failure::fatal(message).context(lines.place(position.lines)));
     }
-    Ok((Layout { delimiter, columns, header, nulls }, position))
+    let partitions = partitions.beside(columns.iter().collect::<Vec<_>>().into_iter());
+    let all_columns = columns.iter().chain(partitions.iter().map(|(name, _)| name)).collect();
+    Ok((Layout { delimiter, columns, header, nulls, partitions, all_columns }, position))
 }
 
 impl Layout {
@@ -223,13 +256,14 @@ impl Layout {
         }
         let is_null = |value: &str| self.nulls.iter().any(|null| null == value);
         let mut row = Cow::Borrowed(row);
-        if found < self.columns.len() || row.iter().any(is_null) {
+        if found < self.columns.len() || row.iter().any(is_null) || !self.partitions.is_empty() {
             let values = row.iter().map(|value| if is_null(value) { "" } else { value });
-            row =
-                Cow::Owned(values.chain(std::iter::repeat("")).take(self.columns.len()).collect());
+            let values = values.chain(std::iter::repeat("")).take(self.columns.len());
+            let partitions = self.partitions.iter().map(|(_, value)| value.unwrap_or_default());
+            row = Cow::Owned(values.chain(partitions).collect());
         }
         loop {
-            match row.deserialize(Some(&self.columns)) {
+            match row.deserialize(Some(&self.all_columns)) {
                 Ok(record) => return Ok(Some(record)),
                 Err(error) => match mend(&row, &error) {
                     Some(mended) => row = Cow::Owned(mended),
@@ -267,7 +301,7 @@ impl Layout {
             return error.to_string();
         };
         let field = err.field().map(|index| index as usize);
-        match field.and_then(|index| Some((self.columns.get(index)?, row.get(index)?))) {
+        match field.and_then(|index| Some((self.all_columns.get(index)?, row.get(index)?))) {
             Some((column, value)) => {
                 format!("column `{column}` is {:?}: {}", excerpt(value, 60), err.kind())
             }
@@ -282,8 +316,9 @@ fn mend(row: &StringRecord, error: &csv::Error) -> Option<StringRecord> {
     let index = err.field()? as usize;
     let value = row.get(index)?;
     let mended = match err.kind() {
-        DeserializeErrorKind::ParseInt(_) => without_zero_fraction(value).to_owned(),
-        DeserializeErrorKind::ParseBool(_) => value.to_lowercase(),
+        DeserializeErrorKind::ParseInt(_) => without_zero_fraction(value.trim()).to_owned(),
+        DeserializeErrorKind::ParseFloat(_) => value.trim().to_owned(),
+        DeserializeErrorKind::ParseBool(_) => value.trim().to_lowercase(),
         _ => return None,
     };
     let values =
@@ -313,6 +348,14 @@ impl<T: Data> Source for CsvSource<T> {
         batch: &mut Batch<T>,
     ) -> Result<FilePosition, Failure> {
         reader.read(batch).await
+    }
+
+    fn is_bounded(&self) -> bool {
+        true
+    }
+
+    fn guarantee(&self) -> Guarantee {
+        Guarantee::ExactlyOnce
     }
 }
 

@@ -12,7 +12,7 @@ use crate::base::data::{Data, Part};
 use crate::base::failure::Failure;
 use crate::connector::format::{Format, Json, Raw};
 use crate::connector::{blocking, messages};
-use crate::dataflow::endpoint::{Batch, Source};
+use crate::dataflow::endpoint::{Batch, Guarantee, Source};
 
 const POLL_PERIOD: Duration = Duration::from_millis(50);
 
@@ -125,6 +125,10 @@ impl<T: Data> Source for FollowedFile<T> {
             );
         }
         Ok(reader.insert(log).mark())
+    }
+
+    fn guarantee(&self) -> Guarantee {
+        Guarantee::ExactlyOnce
     }
 }
 

@@ -48,7 +48,7 @@ pub(super) fn repeats(row: &StringRecord, header: &StringRecord) -> Option<Repea
 }
 
 /// The names of a struct's fields, which serde tells any deserialiser that is asked for one.
-pub(super) fn field_names<T: DeserializeOwned>() -> &'static [&'static str] {
+pub(in crate::connector) fn field_names<T: DeserializeOwned>() -> &'static [&'static str] {
     struct Spy<'a>(&'a mut &'static [&'static str]);
 
     impl<'de> de::Deserializer<'de> for Spy<'_> {

@@ -4,11 +4,14 @@ use std::marker::PhantomData;
 use std::path::PathBuf;
 
 use super::aside::{Aside, Syntax};
+use super::header::field_names;
 use super::lines::{FilePosition, Passage, Text, line_break, too_long};
+use super::partitions::Partitions;
 use crate::base::data::{Data, Part};
 use crate::base::failure::Failure;
+use crate::connector::datum::Datum;
 use crate::connector::json;
-use crate::dataflow::endpoint::{Batch, Source};
+use crate::dataflow::endpoint::{Batch, Guarantee, Source};
 
 /// Reads a JSON Lines file to its end.
 ///
@@ -42,7 +45,10 @@ impl<T: Data> Source for JsonLinesSource<T> {
     type Reader = Aside<T>;
 
     async fn open(&self, position: FilePosition, _: Part) -> Result<Aside<T>, Failure> {
-        Aside::open(&self.text, move |text| Ok((text.seek(position)?, JsonLines))).await
+        Aside::open(&self.text, move |text| {
+            Ok((text.seek(position)?, JsonLines(text.partitions(field_names::<T>()))))
+        })
+        .await
     }
 
     async fn read(
@@ -52,9 +58,35 @@ impl<T: Data> Source for JsonLinesSource<T> {
     ) -> Result<FilePosition, Failure> {
         reader.read(batch).await
     }
+
+    fn is_bounded(&self) -> bool {
+        true
+    }
+
+    fn guarantee(&self) -> Guarantee {
+        Guarantee::ExactlyOnce
+    }
 }
 
-struct JsonLines;
+struct JsonLines(Partitions);
+
+impl JsonLines {
+    fn decode<T: Data>(&self, line: &[u8]) -> Result<T, String> {
+        if self.0.is_empty() {
+            return json::decode(line);
+        }
+        let value: serde_json::Value = json::decode(line)?;
+        let (Some(own), Datum::Map(mut fields)) = (value.as_object(), Datum::from(&value)) else {
+            return json::decode(line);
+        };
+        let missing = self.0.beside(own.keys().map(String::as_str));
+        if missing.is_empty() {
+            return json::decode(line);
+        }
+        fields.extend(missing.fields());
+        T::deserialize(Datum::Map(fields)).map_err(|error| error.to_string())
+    }
+}
 
 impl<T: Data> Syntax<T> for JsonLines {
     fn find_end(&self, bytes: &[u8]) -> Option<usize> {
@@ -63,7 +95,7 @@ impl<T: Data> Syntax<T> for JsonLines {
 
     fn parse(&self, passage: &Passage, batch: &mut Batch<T>) -> Result<(), Failure> {
         for (number, line) in passage.lines() {
-            match line.ok_or_else(too_long).and_then(json::decode) {
+            match line.ok_or_else(too_long).and_then(|line| self.decode(line)) {
                 Ok(record) => batch.push(record),
                 Err(cause) => {
                     let text = String::from_utf8_lossy(line.unwrap_or_default());

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::compression::Compression;
 use super::folder::{Bytes, Disk, Folder, Stamp};
 use super::io_failure;
+use super::partitions::Partitions;
 use crate::base::data::{Data, LARGEST_RECORD_BYTES};
 use crate::base::failure::Failure;
 use crate::dataflow::endpoint::Batch;
@@ -67,6 +68,14 @@ impl Text {
 
     pub(super) fn embedded(name: &str, bytes: &'static [u8]) -> Self {
         Self { name: name.into(), origin: Origin::Embedded(bytes), checked: Arc::default() }
+    }
+
+    /// The columns in the names of its folders, for a record with these fields.
+    pub(super) fn partitions(&self, fields: &[&str]) -> Partitions {
+        match &self.origin {
+            Origin::File(folder, file) => Partitions::of(&folder.locate(file), file, fields),
+            Origin::Embedded(_) => Partitions::default(),
+        }
     }
 
     /// A copy for the same job.

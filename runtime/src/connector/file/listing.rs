@@ -1,22 +1,21 @@
-//! Which files a path, a folder or a glob names, and which of them have been read.
+//! Which files a path, a folder or a glob names.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use glob::{MatchOptions, Pattern};
-use serde::{Deserialize, Serialize};
 
 use super::compression::Compression;
-use super::folder::{self, Folder, is_hidden};
+use super::folder::{self, Folder, Stamp, is_hidden};
 use super::io_failure;
 use crate::base::codec;
 use crate::base::failure::Failure;
+use crate::base::time::Timestamp;
 
 /// The names of those that were read are part of a source's position.
 const MOST_FILES: usize = 100_000;
-/// So many files are remembered even when they are gone, as they may come back.
-const ALWAYS_REMEMBERED: usize = 1000;
+/// What Spark and Hadoop leave beside their files.
+const MARKERS: [&str; 3] = ["_SUCCESS", "_metadata", "_common_metadata"];
 
 #[derive(Clone, Debug)]
 enum Choice {
@@ -35,6 +34,7 @@ pub(super) struct Listing {
 pub(super) struct Listed {
     pub(super) name: PathBuf,
     pub(super) bytes: u64,
+    pub(super) modified: Timestamp,
 }
 
 impl Listed {
@@ -45,7 +45,8 @@ impl Listed {
         codec::digest(serde_bytes::Bytes::new(name.as_os_str().as_encoded_bytes()))
     }
 
-    fn size(&self) -> (bool, u64) {
+    /// Whether it is compressed, and its length.
+    pub(super) fn size(&self) -> (bool, u64) {
         (Compression::of(&self.name).is_some(), self.bytes)
     }
 }
@@ -86,7 +87,10 @@ impl Listing {
         let is_chosen = |name: &Path| match &self.choice {
             Choice::One(one) => name == one,
             Choice::All => !name.file_name().is_some_and(is_hidden),
-            Choice::Matching(glob) => glob.matches_with(&name.to_string_lossy(), options),
+            Choice::Matching(glob) => {
+                glob.matches_with(&name.to_string_lossy(), options)
+                    && !MARKERS.iter().any(|it| name.ends_with(it))
+            }
         };
         let place = self.folder.locate(Path::new(""));
         let mut files = self.folder.list(levels).map_err(io_failure(&place))?;
@@ -96,51 +100,13 @@ impl Listing {
                 format!("it has over {MOST_FILES} files to read; move away those that have been");
             return Err(Failure::fatal(message).context(place.display()));
         }
-        files.sort();
-        Ok(files.into_iter().map(|(name, bytes)| Listed { name, bytes }).collect())
-    }
-}
-
-/// The files that were read to their end: whether each was compressed, and its length.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Finished(Arc<BTreeMap<u64, (bool, u64)>>);
-
-impl Finished {
-    pub(super) fn add(&mut self, file: &Listed) {
-        Arc::make_mut(&mut self.0).insert(file.id(), file.size());
-    }
-
-    pub(super) fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    /// Those of `files` that are still to be read. It forgets files that are gone, if there are many.
-    pub(super) fn rest(
-        &mut self,
-        files: &[Listed],
-        folder: &dyn Folder,
-    ) -> Result<Vec<Listed>, Failure> {
-        let (mut ids, mut rest) = (BTreeSet::new(), Vec::new());
-        for file in files {
-            let (is_first, (is_compressed, bytes)) = (ids.insert(file.id()), file.size());
-            let problem = match self.0.get(&file.id()) {
-                Some(&(was, had)) if was == is_compressed && had != bytes => format!(
-                    "it had {had} bytes when it was read, and now has {bytes}; a file must appear \
-                     whole, as by a rename, and then not change"
-                ),
-                Some(_) => continue,
-                None if is_first => {
-                    rest.push(file.clone());
-                    continue;
-                }
-                None => "it is there uncompressed too, or in another form; keep one".to_owned(),
-            };
-            return Err(Failure::fatal(problem).context(folder.locate(&file.name).display()));
-        }
-        let present = ids.len() - rest.len();
-        if !files.is_empty() && self.0.len() > present + ALWAYS_REMEMBERED {
-            Arc::make_mut(&mut self.0).retain(|id, _| ids.contains(id));
-        }
-        Ok(rest)
+        // Paths would compare folder by folder, and so put `day/1` before `day-2/1`.
+        files.sort_by(|(a, _), (b, _)| a.as_os_str().cmp(b.as_os_str()));
+        let listed = |(name, (bytes, modified)): (_, Stamp)| Listed {
+            name,
+            bytes,
+            modified: modified.into(),
+        };
+        Ok(files.into_iter().map(listed).collect())
     }
 }

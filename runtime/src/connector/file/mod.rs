@@ -4,6 +4,7 @@ mod aside;
 mod compression;
 mod csv;
 mod family;
+mod finished;
 mod folder;
 mod follow;
 mod header;
@@ -13,6 +14,7 @@ mod listing;
 mod output;
 #[cfg(feature = "parquet")]
 mod parquet;
+mod partitions;
 mod rotation;
 mod source;
 
@@ -20,6 +22,8 @@ use std::sync::LazyLock;
 
 pub use self::csv::CsvSource;
 pub use self::follow::FollowedFile;
+#[cfg(feature = "postgres")]
+pub(super) use self::header::field_names;
 pub use self::json_lines::JsonLinesSource;
 pub use self::output::{FileSink, JsonLinesSink};
 pub use self::source::FileSource;

@@ -10,22 +10,23 @@ use serde::{Deserialize, Serialize};
 
 use super::aside::Aside;
 use super::csv::CsvSource;
+use super::finished::{Finished, History, Proofs, Rules};
 use super::json_lines::JsonLinesSource;
 use super::lines::{Checked, FilePosition, Text};
-use super::listing::{Finished, Listed, Listing};
+use super::listing::{Listed, Listing};
 #[cfg(feature = "parquet")]
 use super::parquet::ParquetReader;
 use super::{FileFormat, blocking};
 use crate::base::data::{Data, Part};
 use crate::base::failure::Failure;
-use crate::dataflow::endpoint::{Batch, Source};
+use crate::dataflow::endpoint::{Batch, Guarantee, Source};
 
 /// Reads a file, all files in and below a folder, or those that a glob such as `logs/**/*.csv`
 /// matches, in order of name. With the feature `s3`, the place may be an `s3://` URL.
 ///
 /// Text is read as [`CsvSource`] and [`JsonLinesSource`] read it, and may be compressed as `.gz` or
 /// `.zst`. In a folder, names that start with `.` or `_` are passed over. Each file is read once,
-/// and must not change.
+/// and must not change. A folder named like `shop=north` gives the files in it the column `shop`.
 ///
 /// ```
 /// # use standfast::{Config, FileSource, Job, block_on};
@@ -58,8 +59,16 @@ pub struct FileSource<T> {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct FilesPosition {
     finished: Finished,
+    #[serde(default)]
+    proofs: Proofs,
     /// Its id, and its name for people.
     current: Option<(u64, String, FilePosition)>,
+}
+
+impl FilesPosition {
+    fn history(&mut self) -> History<'_> {
+        History(&mut self.finished, &mut self.proofs)
+    }
 }
 
 enum OpenFile<T> {
@@ -71,6 +80,7 @@ enum OpenFile<T> {
 /// The files that are left. The first may be open.
 pub struct FilesReader<T> {
     listing: Listing,
+    rules: Rules,
     position: FilesPosition,
     rest: VecDeque<Listed>,
     open: Option<OpenFile<T>>,
@@ -140,15 +150,16 @@ impl<T: Data> FileSource<T> {
 
 impl<T> FilesReader<T> {
     async fn list(&mut self) -> Result<(), Failure> {
-        let (listing, mut finished) = (self.listing.clone(), self.position.finished.clone());
+        let (listing, rules, mut position) =
+            (self.listing.clone(), self.rules, self.position.clone());
         let listed = blocking(move || {
             let all = listing.list()?;
-            Ok((finished.rest(&all, &*listing.folder)?, all, finished))
+            Ok((position.history().rest(&all, &*listing.folder, rules)?, all, position))
         });
-        let (rest, all, finished) = listed.await?;
+        let (rest, all, position) = listed.await?;
         let bytes = |files: &[Listed]| files.iter().map(|file| file.bytes).sum::<u64>();
         (self.total_bytes, self.done_bytes) = (bytes(&all), bytes(&all) - bytes(&rest));
-        (self.rest, self.position.finished) = (rest.into(), finished);
+        (self.rest, self.position) = (rest.into(), position);
         Ok(())
     }
 }
@@ -161,8 +172,19 @@ impl<T: Data> Source for FileSource<T> {
     async fn open(&self, position: FilesPosition, _: Part) -> Result<FilesReader<T>, Failure> {
         let place = self.place.clone();
         let (listing, rest) = (blocking(move || Listing::new(&place)).await?, VecDeque::new());
-        let mut reader =
-            FilesReader { listing, position, rest, open: None, total_bytes: 0, done_bytes: 0 };
+        // A Parquet file ends with the sizes and ranges of all its columns.
+        let is_text = matches!(self.format, FileFormat::JsonLines | FileFormat::Csv);
+        let rules =
+            Rules { tail_bytes: (!is_text).then_some(64 << 10), is_watched: self.watch.is_some() };
+        let mut reader = FilesReader {
+            listing,
+            rules,
+            position,
+            rest,
+            open: None,
+            total_bytes: 0,
+            done_bytes: 0,
+        };
         reader.list().await?;
         let refuse = |reason: String| Failure::fatal(reason).context(self.place.display());
         if let Some((id, name, at)) = &reader.position.current {
@@ -205,7 +227,13 @@ impl<T: Data> Source for FileSource<T> {
             }
             reader.position.current = Some((file.id(), file.name.display().to_string(), at));
             if batch.ended {
-                reader.position.finished.add(file);
+                let content = match (reader.rules, reader.listing.folder.clone(), file.clone()) {
+                    (Rules { tail_bytes: None, .. }, ..) => (at.offset, at.checksum),
+                    (rules, folder, file) => {
+                        blocking(move || rules.measure(&*folder, &file, 0)).await?[0]
+                    }
+                };
+                reader.position.history().add(file, content);
                 reader.done_bytes += file.bytes;
                 (reader.position.current, reader.open) = (None, None);
                 reader.rest.pop_front();
@@ -213,6 +241,14 @@ impl<T: Data> Source for FileSource<T> {
         }
         batch.ended = reader.rest.is_empty() && self.watch.is_none();
         Ok(reader.position.clone())
+    }
+
+    fn is_bounded(&self) -> bool {
+        self.watch.is_none()
+    }
+
+    fn guarantee(&self) -> Guarantee {
+        Guarantee::ExactlyOnce
     }
 }
 

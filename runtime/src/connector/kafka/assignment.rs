@@ -24,6 +24,9 @@ use crate::connector::servers::gap;
 /// How often the lag is found out, and offsets go to a group.
 pub(super) const REPORT_PERIOD: Duration = Duration::from_millis(500);
 
+/// The offsets in so many partitions that are gone are remembered.
+const MOST_ABSENT: usize = 1000;
+
 /// All that a source is told, but for what depends on its type of record.
 #[derive(Clone)]
 pub(super) struct Intake {
@@ -84,6 +87,8 @@ pub struct Assignment {
     pattern: Option<Regex>,
     /// In order of place.
     pub(super) partitions: Vec<Partition>,
+    /// Where the job was in topics that match its pattern, but are gone or may not be described now.
+    pub(super) absent: BTreeMap<Place, Cursor>,
     pub(super) left_off: Instant,
     pub(super) discover_at: Instant,
     pub(super) report_at: Instant,
@@ -123,6 +128,7 @@ impl Assignment {
             pattern: intake.subscription.pattern()?,
             intake,
             partitions: Vec::new(),
+            absent: BTreeMap::new(),
             left_off: now,
             discover_at: now,
             report_at: now,
@@ -169,6 +175,9 @@ impl Assignment {
             if saved.is_none() { self.starts(all.clone()).await? } else { BTreeMap::new() };
         let mut saved = saved.unwrap_or_default();
         self.check_gone(&all, &mut saved)?;
+        let back: BTreeMap<_, _> =
+            self.absent.extract_if(.., |it, _| all.binary_search(it).is_ok()).collect();
+        saved.extend(back.clone());
         let is_known =
             |place: &Place| self.partitions.binary_search_by(|it| it.place.cmp(place)).is_ok();
         let is_ours = |place: &Place| {
@@ -190,7 +199,10 @@ impl Assignment {
                 bounds.ok_or_else(|| Failure::transient("a partition has no offsets"))?;
             let fresh = || Cursor::at(starts.get(&place).map_or(first, |&start| start.min(end)));
             let mut cursor = saved.remove(&place).unwrap_or_else(fresh);
-            if cursor.next > end {
+            if cursor.next > end && back.contains_key(&place) {
+                // The topic was deleted indeed, and this is a new one.
+                cursor = Cursor::at(first);
+            } else if cursor.next > end {
                 return Err(another_topic(&place, "is shorter than the job has read"));
             } else if cursor.next < first {
                 let name = format!("partition {} of topic `{}`", place.1, place.0);
@@ -225,19 +237,25 @@ impl Assignment {
 
     /// Refuses to forget where the job was in a partition that it is no longer to read.
     fn check_gone(
-        &self,
+        &mut self,
         all: &[Place],
         saved: &mut BTreeMap<Place, Cursor>,
     ) -> Result<(), Failure> {
         if self.partitions.iter().any(|it| all.binary_search(&it.place).is_err()) {
             return Err(Failure::transient("a partition that was being read is gone"));
         }
-        for (place, _) in saved.extract_if(.., |place, _| all.binary_search(place).is_err()) {
+        for (place, cursor) in saved.extract_if(.., |place, _| all.binary_search(place).is_err()) {
             let message =
                 format!("the job has read `{}`, which is gone or no longer named", place.0);
             match (all.iter().any(|(topic, _)| *topic == place.0), self.intake.skips_gaps) {
                 (true, _) => return Err(another_topic(&place, "is gone")),
-                (_, true) => tracing::warn!("{message}"),
+                (_, true) => {
+                    tracing::warn!("{message}");
+                    let may_return = self.pattern.as_ref().is_some_and(|it| it.is_match(&place.0));
+                    if may_return && self.absent.len() < MOST_ABSENT {
+                        self.absent.insert(place, cursor);
+                    }
+                }
                 _ => {
                     return Err(Failure::fatal(
                         message + "; use a new store, or to forget that topic `skip_gaps`",

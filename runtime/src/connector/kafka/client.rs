@@ -104,6 +104,7 @@ impl Brokers {
     {
         let defaults = [
             ("group.id", "standfast"),
+            ("check.crcs", "true"),
             ("queued.max.messages.kbytes", "8192"),
             ("fetch.queue.backoff.ms", "5"),
             // Other requests to a broker wait behind a fetch.
@@ -119,7 +120,7 @@ impl Brokers {
     }
 
     pub(super) fn admin(&self) -> Result<Admin, Failure> {
-        self.client(DefaultClientContext, &[], &[])
+        self.client(DefaultClientContext, &[], &[("allow.auto.create.topics", "false")])
     }
 
     /// `failure`, with what a new client meets on its way to the brokers.
@@ -145,6 +146,17 @@ impl Brokers {
 impl Admin {
     pub(super) fn options() -> AdminOptions {
         AdminOptions::new().request_timeout(Some(PATIENCE)).operation_timeout(Some(PATIENCE))
+    }
+
+    /// How many replicas the partitions of `topic` have, if it exists.
+    pub(super) async fn replicas(&self, topic: &str) -> Result<Option<i32>, Failure> {
+        let topic = topic.to_owned();
+        let count = move |admin: &AdminClient<DefaultClientContext>| {
+            let metadata = admin.inner().fetch_metadata(Some(&topic), PATIENCE)?;
+            let partitions = metadata.topics().iter().flat_map(|it| it.partitions());
+            Ok(partitions.map(|it| it.replicas().len() as i32).min())
+        };
+        self.call(count).await
     }
 
     /// The settings of `topic`. There are none if it does not exist, or we may not see them.

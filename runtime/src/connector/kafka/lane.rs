@@ -13,6 +13,7 @@ use super::client::{Brokers, Client, PATIENCE, offsets_at};
 use super::producer::{Producer, blames_a_message};
 use super::progress::{self, ENDS, Note};
 use super::token::Outgoing;
+use crate::base::codec;
 use crate::base::failure::Failure;
 use crate::dataflow::endpoint::{BatchId, Recovery};
 
@@ -37,6 +38,9 @@ pub(super) struct Lane {
     producer: Producer,
     /// Its transactional id, and the key of its notes.
     key: String,
+    /// That of stored formats 1 and 2, which jobs with a sink of one name had in common.
+    former_key: String,
+    may_have_former: bool,
     size_limit: Option<usize>,
     job: u64,
     pub(super) last: Option<Note>,
@@ -56,10 +60,15 @@ impl Lane {
         recovery: &Recovery,
         size_limit: Option<usize>,
     ) -> Result<Self, Failure> {
-        let key = format!("standfast-{}-{}-{task}", target.topic, recovery.name());
+        let (topic, sink) = (&target.topic, recovery.name());
+        let former_key = format!("standfast-{topic}-{sink}-{task}");
+        let key =
+            format!("{former_key}-{:016x}", codec::digest(&(&recovery.job_name, topic, sink)));
         Ok(Self {
             producer: Producer::open(&target.brokers, &key, size_limit).await?,
+            may_have_former: recovery.latest.iter().any(|batch| batch.task == task),
             key,
+            former_key,
             size_limit,
             job: recovery.job(),
             last: None,
@@ -77,7 +86,22 @@ impl Lane {
         Ok(sent.ends.get(&0).map_or(0, |end| end - 1))
     }
 
+    /// The task's last note: under its key, or else one of this store's under the former.
     async fn find_last(&self, target: &Target) -> Result<Option<Note>, Failure> {
+        match self.find_under(&self.key, target).await? {
+            None if self.may_have_former => {
+                // This aborts what an earlier release left open, and shuts its producer out.
+                Producer::open(&target.brokers, &self.former_key, self.size_limit).await?;
+                Ok(self
+                    .find_under(&self.former_key, target)
+                    .await?
+                    .filter(|it| it.batch.job == self.job))
+            }
+            found => Ok(found),
+        }
+    }
+
+    async fn find_under(&self, key: &str, target: &Target) -> Result<Option<Note>, Failure> {
         let consumer: Client<BaseConsumer> =
             target.brokers.consumer(DefaultConsumerContext, &[("fetch.wait.max.ms", "10")])?;
         // A reader that has got as far as this has seen the outcome of every earlier transaction.
@@ -88,7 +112,7 @@ impl Lane {
         };
         self.producer.begin()?;
         let end = self.commit_with(target, mark).await?;
-        let (topic, key) = (target.progress_topic.clone(), self.key.clone());
+        let (topic, key) = (target.progress_topic.clone(), key.to_owned());
         consumer.call(move |consumer| progress::find_last(consumer, &topic, &key, end)).await
     }
 

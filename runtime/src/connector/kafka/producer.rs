@@ -35,6 +35,7 @@ pub(super) fn blames_a_message(error: &KafkaError) -> bool {
             MessageSizeTooLarge
                 | MessageBatchTooLarge
                 | InvalidRecord
+                | InvalidDifferentRecord
                 | InvalidTimestamp
                 | UnknownPartition
         )

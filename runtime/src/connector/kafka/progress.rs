@@ -45,12 +45,15 @@ impl Note {
     }
 }
 
-/// Creates the topic if there is none, and refuses one that would forget.
-pub(super) async fn ensure(admin: &Admin, topic: &str) -> Result<(), Failure> {
+/// Creates the topic if there is none, with as many replicas as the `output` has, and refuses one that
+/// would forget.
+pub(super) async fn ensure(admin: &Admin, topic: &str, output: &str) -> Result<(), Failure> {
     let settings = admin.settings(topic).await?;
     let Some(policy) = settings.get("cleanup.policy") else {
-        let new =
-            NewTopic::new(topic, 1, TopicReplication::Fixed(-1)).set("cleanup.policy", "compact");
+        const BROKERS_DEFAULT: i32 = -1;
+        let replicas = admin.replicas(output).await?.unwrap_or(BROKERS_DEFAULT);
+        let new = NewTopic::new(topic, 1, TopicReplication::Fixed(replicas))
+            .set("cleanup.policy", "compact");
         return match admin.create_topics([&new], &Admin::options()).await?.pop() {
             Some(Err((
                 _,

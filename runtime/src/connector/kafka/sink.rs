@@ -23,7 +23,7 @@ use crate::base::data::Data;
 use crate::base::failure::Failure;
 use crate::connector::format::{Format, Json};
 use crate::connector::{json, messages, without};
-use crate::dataflow::endpoint::{BatchId, Records, Recovery, Sink};
+use crate::dataflow::endpoint::{BatchId, Guarantee, Records, Recovery, Sink};
 
 const FIRST_SLICE_BYTES: usize = 256 << 10;
 
@@ -141,7 +141,7 @@ impl<T> KafkaSink<T> {
         let admin = brokers.admin()?;
         let checked = futures::future::try_join(
             admin.settings(topic),
-            progress::ensure(&admin, progress_topic),
+            progress::ensure(&admin, progress_topic, topic),
         );
         let settings = match checked.await {
             Ok((settings, ())) => settings,
@@ -236,6 +236,10 @@ impl<T: Data> Sink<T> for KafkaSink<T> {
 
     fn gather(&self) -> Duration {
         self.gather
+    }
+
+    fn guarantee(&self) -> Guarantee {
+        Guarantee::ExactlyOnce
     }
 }
 

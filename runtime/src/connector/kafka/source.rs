@@ -23,7 +23,7 @@ use crate::base::failure::Failure;
 use crate::base::time::Timestamp;
 use crate::connector::format::{Format, Json, Loading, Misfit};
 use crate::connector::messages;
-use crate::dataflow::endpoint::{Batch, Source};
+use crate::dataflow::endpoint::{Batch, Guarantee, Source};
 use crate::dataflow::flow::Watermarks;
 
 type TimeOf<T> = Arc<dyn Fn(&T) -> Timestamp + Send + Sync>;
@@ -371,7 +371,7 @@ impl<T: Data> Source for KafkaSource<T> {
     ) -> Result<Position, Failure> {
         self.read_some(reader, batch).await.map_err(self.named())?;
         Ok(cursors::pack(
-            reader.partitions.iter().map(|it| (&it.place, &it.cursor)),
+            reader.partitions.iter().map(|it| (&it.place, &it.cursor)).chain(&reader.absent),
             self.intake.stops_at_end,
         ))
     }
@@ -405,6 +405,14 @@ impl<T: Data> Source for KafkaSource<T> {
         if group.is_some() {
             durable.lock().extend(cursors.into_iter().map(|(place, cursor)| (place, cursor.next)));
         }
+    }
+
+    fn is_bounded(&self) -> bool {
+        self.intake.stops_at_end
+    }
+
+    fn guarantee(&self) -> Guarantee {
+        Guarantee::ExactlyOnce
     }
 }
 

@@ -25,7 +25,7 @@ use crate::base::data::Data;
 use crate::base::failure::Failure;
 use crate::connector::format::{Format, Json};
 use crate::connector::{json, messages, without};
-use crate::dataflow::endpoint::{BatchId, Records, Recovery, Sink};
+use crate::dataflow::endpoint::{BatchId, Guarantee, Records, Recovery, Sink};
 
 const LONGEST_BURST: usize = 512;
 /// The header that has a message's id, in a stream with replicas.
@@ -332,5 +332,9 @@ impl<T: Data, F: Format<T>> Sink<T> for JetStreamSink<F> {
     fn withdraw(&self, messages: &Messages, refused: &[usize]) -> Option<(Messages, Vec<String>)> {
         let (payloads, refused) = without(&messages.payloads, refused, |it| messages::shown(&it.0));
         Some((Messages { payloads, ..*messages }, refused))
+    }
+
+    fn guarantee(&self) -> Guarantee {
+        Guarantee::ExactlyOnce
     }
 }

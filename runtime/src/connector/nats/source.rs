@@ -15,7 +15,7 @@ use crate::base::failure::Failure;
 use crate::connector::format::{Format, Json};
 use crate::connector::messages;
 use crate::connector::servers::gap;
-use crate::dataflow::endpoint::{Batch, Source};
+use crate::dataflow::endpoint::{Batch, Guarantee, Source};
 
 /// Reads a JetStream stream from its first message on, without end. See [`Nats::source`].
 ///
@@ -173,6 +173,10 @@ impl<T: Data, F: Format<T>> Source for JetStreamSource<T, F> {
             next = (!batch.is_full()).then(|| reader.messages.next().now_or_never()).flatten();
         }
         Ok(reader.position)
+    }
+
+    fn guarantee(&self) -> Guarantee {
+        Guarantee::ExactlyOnce
     }
 }
 

@@ -23,7 +23,7 @@ use crate::base::config::Tls;
 use crate::base::data::Data;
 use crate::base::error::{Error, ErrorKind, Result, fail};
 use crate::base::failure::Failure;
-use crate::dataflow::endpoint::{BatchId, Records, Recovery, Sink};
+use crate::dataflow::endpoint::{BatchId, Guarantee, Records, Recovery, Sink};
 
 const PROGRESS_COLUMNS: &str = "target text, sink text, job text, task bigint, generation bigint NOT NULL, \
      epoch bigint NOT NULL, batch text COLLATE \"C\" NOT NULL, PRIMARY KEY (target, sink, job, task)";
@@ -130,9 +130,11 @@ impl PostgresSink {
         session: &Session,
         batch: BatchId,
         rows: &[String],
+        row_fields: Option<&'static [&'static str]>,
     ) -> Result<(), Failure> {
         let columns = session.columns().await?;
-        let target = Target { table: self.table.clone(), key: self.key.clone(), columns };
+        let target =
+            Target { table: self.table.clone(), key: self.key.clone(), row_fields, columns };
         publishing::publish(session, target.into(), batch, rows.into()).await
     }
 
@@ -168,7 +170,7 @@ impl<T: Data> Sink<T> for PostgresSink {
         batch: BatchId,
         rows: &Vec<String>,
     ) -> Result<(), Failure> {
-        self.publish(session, batch, rows).await.map_err(self.name_table())
+        self.publish(session, batch, rows, None).await.map_err(self.name_table())
     }
 
     fn withdraw(
@@ -181,6 +183,10 @@ impl<T: Data> Sink<T> for PostgresSink {
 
     fn gather(&self) -> Duration {
         Duration::from_millis(5)
+    }
+
+    fn guarantee(&self) -> Guarantee {
+        Guarantee::ExactlyOnce
     }
 }
 

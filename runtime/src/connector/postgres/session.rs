@@ -101,13 +101,23 @@ impl Session {
     /// They are read for each batch, so that the table may change while the job runs.
     pub(super) async fn columns(&self) -> Result<BTreeMap<String, Column>, Failure> {
         let sql = "SELECT attname::text, format_type(atttypid, atttypmod), \
-             coalesce(item.typoutput, own.typoutput) = 'byteaout'::regproc \
+             coalesce(item.typoutput, own.typoutput) = 'byteaout'::regproc, \
+            attnotnull AND NOT atthasdef AND attidentity = '', \
+            attidentity <> '' OR attgenerated <> '' OR pg_get_serial_sequence($1, attname) IS NOT NULL \
              FROM pg_attribute JOIN pg_type own ON own.oid = atttypid \
              LEFT JOIN pg_type item ON item.oid = own.typelem \
              WHERE attrelid = $1::regclass AND attnum > 0 AND NOT attisdropped";
         let rows = self.query(sql, &[quote(&self.table)]).await.map_err(judge)?;
         let column = |row: Row| {
-            Ok((row.try_get(0)?, Column { kind: row.try_get(1)?, is_binary: row.try_get(2)? }))
+            Ok((
+                row.try_get(0)?,
+                Column {
+                    kind: row.try_get(1)?,
+                    is_binary: row.try_get(2)?,
+                    is_required: row.try_get(3)?,
+                    is_generated: row.try_get(4)?,
+                },
+            ))
         };
         rows.into_iter().map(column).collect()
     }

@@ -20,11 +20,17 @@ pub(super) struct Column {
     pub(super) kind: String,
     /// Whether that is `bytea`, or an array of those.
     pub(super) is_binary: bool,
+    /// Whether a new row must have a value for it.
+    pub(super) is_required: bool,
+    /// Whether the server numbers or computes it.
+    pub(super) is_generated: bool,
 }
 
 pub(super) struct Target {
     pub(super) table: String,
     pub(super) key: Vec<String>,
+    /// For updates, each of which is a whole row: the fields that one can have. None are known of a map.
+    pub(super) row_fields: Option<&'static [&'static str]>,
     pub(super) columns: BTreeMap<String, Column>,
 }
 
@@ -41,7 +47,7 @@ pub(super) fn quoted<'a>(
 
 impl Target {
     /// A statement that writes `rows` if `gate` gives a row, and then gives one itself. Each set of
-    /// fields is written by itself, so that a column which a row leaves out is left alone, and is
+    /// fields is written by itself, so that a column which a row leaves out can be told from a null, and is
     /// a parameter of its own, as the server would parse a shared one once for each.
     ///
     /// It fails if the rows cannot go in one statement.
@@ -81,8 +87,8 @@ impl Target {
             sql +=
                 &format!(", standfast_{number} AS (INSERT INTO {table} ({names}) SELECT * {given}");
             if !self.key.is_empty() {
-                let changes =
-                    quoted(fields.iter().copied(), |name| format!("{name} = EXCLUDED.{name}"));
+                let changed = fields.iter().copied().chain(self.left_out(fields));
+                let changes = quoted(changed, |name| format!("{name} = EXCLUDED.{name}"));
                 sql += &format!(
                     " ON CONFLICT ({}) DO UPDATE SET {changes}",
                     quoted(&self.key, |name| name)
@@ -93,8 +99,18 @@ impl Target {
         Ok(sql + " SELECT FROM standfast_gate")
     }
 
+    /// The columns that go back to their defaults, because an update with these `fields` lacks them.
+    fn left_out(&self, fields: &[&String]) -> impl Iterator<Item = &String> {
+        let is_of_row = |name: &str, column: &Column| match self.row_fields {
+            Some([]) => !column.is_generated,
+            known => known.is_some_and(|all| all.contains(&name)),
+        };
+        let lacking = self.columns.iter().filter(|(name, _)| !fields.contains(name));
+        lacking.filter(move |(name, column)| is_of_row(name, column)).map(|(name, _)| name)
+    }
+
     /// One statement may change a row only once, so the changes of a key are made one. Each comes
-    /// with whether it is a delete.
+    /// with whether it is a delete. It fails if that could give another result than one after another.
     fn merge<'a>(&self, rows: &'a [String]) -> Result<Vec<(bool, Fields<'a>)>, String> {
         let (mut merged, mut places) = (Vec::<(bool, Fields<'_>)>::new(), BTreeMap::new());
         for row in rows {
@@ -108,10 +124,18 @@ impl Target {
                 Some(key) if !key.is_empty() => *places.entry(key).or_insert(merged.len()),
                 _ => merged.len(),
             };
+            let is_whole = |fields: &Fields<'_>| {
+                self.columns.iter().all(|(name, it)| !it.is_required || fields.contains_key(name))
+            };
             match merged.get_mut(place) {
-                Some((false, earlier)) if !is_delete => earlier.extend(fields),
-                Some(earlier) => *earlier = (is_delete, fields),
                 None => merged.push((is_delete, fields)),
+                Some(earlier) if is_delete => *earlier = (true, fields),
+                Some((true, _)) => return Err("a row is deleted and set again".to_owned()),
+                Some((false, earlier)) if !is_whole(earlier) || !is_whole(&fields) => {
+                    return Err("a row lacks a column that may not be null".to_owned());
+                }
+                Some((false, earlier)) if self.row_fields.is_some() => *earlier = fields,
+                Some((false, earlier)) => earlier.extend(fields),
             }
         }
         Ok(merged)

@@ -10,8 +10,9 @@ use super::session::Session;
 use super::statement::DELETE;
 use crate::base::data::Data;
 use crate::base::failure::Failure;
+use crate::connector::file::field_names;
 use crate::connector::{blocking, json};
-use crate::dataflow::endpoint::{BatchId, Records, Recovery, Sink};
+use crate::dataflow::endpoint::{BatchId, Guarantee, Records, Recovery, Sink};
 use crate::dataflow::update::Update;
 
 /// Keeps a table equal to the rows that [`Update`]s make. See [`PostgresSink::updates`].
@@ -23,7 +24,9 @@ impl PostgresSink {
     /// A sink for [`Stream::apply`](crate::Stream::apply), which upserts and deletes rows.
     ///
     /// An update's key fills the columns `key`, which need a unique index: a struct by name, a tuple
-    /// in order. Its value, a struct or a map, fills the others.
+    /// in order. Its value, a struct or a map, fills the others. A field that a value leaves out, as with
+    /// `skip_serializing_if`, goes back to its column's default. Columns for which a struct has no field
+    /// are left alone.
     ///
     /// ```
     /// # #[derive(Clone, serde::Serialize, serde::Deserialize)]
@@ -103,7 +106,8 @@ impl<K: Data, V: Data> Sink<Update<K, V>> for PostgresUpdates {
         batch: BatchId,
         rows: &Vec<String>,
     ) -> Result<(), Failure> {
-        Sink::<V>::commit(&self.0, session, batch, rows).await
+        let fields = Some(field_names::<V>());
+        self.0.publish(session, batch, rows, fields).await.map_err(self.0.name_table())
     }
 
     fn withdraw(
@@ -116,5 +120,9 @@ impl<K: Data, V: Data> Sink<Update<K, V>> for PostgresUpdates {
 
     fn gather(&self) -> Duration {
         Sink::<V>::gather(&self.0)
+    }
+
+    fn guarantee(&self) -> Guarantee {
+        Guarantee::ExactlyOnce
     }
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Guarantee {
-    /// Records can be lost, because a source cannot go back.
+    /// Records can be lost, because a source cannot go back, or has not said that it can.
     BestEffort,
     /// Nothing is lost, but output can repeat.
     AtLeastOnce,

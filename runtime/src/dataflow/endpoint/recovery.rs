@@ -10,6 +10,9 @@ use crate::base::failure::Failure;
 #[derive(Clone, Debug)]
 pub struct Recovery {
     pub(crate) name: String,
+    /// The name of the job.
+    #[cfg_attr(not(feature = "kafka"), expect(dead_code, reason = "only Kafka's ids need it"))]
+    pub(crate) job_name: String,
     /// The store's number, which all sinks of the job share.
     pub(crate) store: u64,
     pub(crate) job: u64,

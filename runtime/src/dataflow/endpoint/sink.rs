@@ -133,9 +133,10 @@ pub trait Sink<T>: Send + Sync + 'static {
         None
     }
 
-    /// The best that a job with this sink can promise.
+    /// The best that a job with this sink can promise. Say [`Guarantee::ExactlyOnce`] if no record shows
+    /// before its commit, and a repeated commit changes nothing. The default claims neither.
     fn guarantee(&self) -> Guarantee {
-        Guarantee::ExactlyOnce
+        Guarantee::AtLeastOnce
     }
 }
 

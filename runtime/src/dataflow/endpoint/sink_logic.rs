@@ -12,7 +12,7 @@ use standfast_replication::{Outbox, Position, Probe, Receipt, Run, Time, Weigh};
 use super::connection::{Connection, Outcome};
 use super::ids::job_of_sink;
 use super::tokens::{Tokens, is_old};
-use super::{BatchId, Records, Recovery, Sink, refusals};
+use super::{BatchId, IsRead, Records, Recovery, Sink, refusals};
 use crate::base::config::{Commit, Poison};
 use crate::base::data::{Data, Part};
 use crate::base::error::Result;
@@ -70,8 +70,11 @@ impl Outlet for Staging {
 
 pub(crate) struct SinkLogic<S: Sink<T>, T> {
     sink: Arc<S>,
+    /// For an output of a job with a store.
+    is_read: Option<IsRead>,
     sift: Sift,
     name: String,
+    job_name: String,
     store: u64,
     job: u64,
     part: Part,
@@ -94,12 +97,14 @@ pub(crate) struct SinkLogic<S: Sink<T>, T> {
 }
 
 impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
-    pub(crate) fn new(sink: Arc<S>, setup: &Setup<'_>) -> Self {
+    pub(crate) fn new(sink: Arc<S>, is_read: Option<IsRead>, setup: &Setup<'_>) -> Self {
         let config = setup.config;
         Self {
             sink,
+            is_read: is_read.filter(|_| config.store.is_some()),
             sift: setup.sift,
             name: setup.name.to_owned(),
+            job_name: setup.job_name.to_owned(),
             store: setup.job,
             job: job_of_sink(setup.job, setup.name),
             part: setup.part,
@@ -109,7 +114,7 @@ impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
             budget_bytes: config.outbox_bytes,
             tokens: Tokens::new(setup.commit),
             staging: Staging { outbox: setup.outputs, chunks: Vec::new() },
-            connection: Connection::new(config.retry_for),
+            connection: Connection::new(setup.retry_for),
             returned: None,
             batch: None,
             token_bytes: 0,
@@ -187,6 +192,9 @@ impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
         if let Some(token) = batch.token {
             let taken = batch.records - batch.refused.len() as u64;
             self.tokens.put(batch.id, token, taken, io);
+            if self.is_read.is_some() {
+                self.tokens.keep_until_read(batch.id);
+            }
             io.counters.records_out = io.counters.records_out.wrapping_add(taken);
             self.reject(batch.refused, io);
         }
@@ -197,6 +205,7 @@ impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
     fn open(&self, io: &mut IoContext<'_>) {
         let recovery = Recovery {
             name: self.name.clone(),
+            job_name: self.job_name.clone(),
             store: self.store,
             job: self.job,
             part: self.part,
@@ -365,6 +374,7 @@ impl<S: Sink<T>, T: Data> Logic for SinkLogic<S, T> {
         self.take_returned(io)?;
         if !io.frozen {
             self.close_batch(staged, io);
+            io.requests.changed |= self.is_read.as_ref().is_some_and(|it| self.tokens.release(it));
         }
         // What is written is no longer waiting, which is what gives the task room.
         let credit = self.batch.as_ref().map_or(staged.queue().start(), |batch| batch.end);

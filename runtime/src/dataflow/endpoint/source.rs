@@ -93,9 +93,16 @@ pub trait Source: Send + Sync + 'static {
         let _ = (position, part);
     }
 
-    /// The best that a job with this source can promise.
+    /// Whether its input ends. [`Keyed::process_with`](crate::Keyed::process_with) loads updates that
+    /// end before it takes a record.
+    fn is_bounded(&self) -> bool {
+        false
+    }
+
+    /// The best that a job with this source can promise. Say [`Guarantee::ExactlyOnce`] if every position
+    /// can be read again, and gives the same records. The default claims nothing.
     fn guarantee(&self) -> Guarantee {
-        Guarantee::ExactlyOnce
+        Guarantee::BestEffort
     }
 }
 

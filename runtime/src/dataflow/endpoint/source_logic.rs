@@ -71,7 +71,7 @@ impl<S: Source> SourceLogic<S> {
             idle_after: setup.idle_after,
             place: Table::new("position"),
             next,
-            connection: Connection::new(config.retry_for),
+            connection: Connection::new(setup.retry_for),
             returned: None,
             read: None,
             last_count: 0,

@@ -1,11 +1,12 @@
 //! A sink's replicated state: the batches that are prepared, and what has become of earlier ones.
 
+use std::ops::Bound;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use standfast_replication::{Bug, CheckpointId, EntryIndex, Generation};
 
-use super::BatchId;
+use super::{BatchId, IsRead};
 use crate::base::codec;
 use crate::base::config::Commit;
 use crate::base::data::{Data, Part};
@@ -38,6 +39,10 @@ pub(super) struct Tokens<K> {
     committed: Table<usize, BatchId>,
     /// How many records each prepared batch has. Stored format 1 does not say.
     sizes: Table<BatchId, u64>,
+    /// The batches that stay after their commit, until the application has read them.
+    unread: Table<BatchId, ()>,
+    /// The last of those that this primary has committed.
+    handed_over: Option<TokenKey>,
 }
 
 impl<K: Data> Tokens<K> {
@@ -49,20 +54,25 @@ impl<K: Data> Tokens<K> {
             latest,
             committed: Table::new("committed"),
             sizes: Table::new("sizes"),
+            unread: Table::new("unread"),
+            handed_over: None,
         }
     }
 
     pub(super) fn table(&mut self, index: usize) -> Option<&mut dyn AnyTable> {
-        let Self { prepared, latest, committed, sizes, .. } = self;
-        [prepared as &mut dyn AnyTable, latest, committed, sizes].into_iter().nth(index)
+        let Self { prepared, latest, committed, sizes, unread, .. } = self;
+        [prepared as &mut dyn AnyTable, latest, committed, sizes, unread].into_iter().nth(index)
     }
 
+    /// Those that have yet to be committed.
     fn all(&self) -> impl Iterator<Item = (BatchId, &Prepared<K>)> {
-        self.prepared.index().iter().filter_map(|key| Some((key.1, self.prepared.get(key)?)))
+        let after = self.handed_over.map_or(Bound::Unbounded, Bound::Excluded);
+        let keys = self.prepared.index().range((after, Bound::Unbounded));
+        keys.filter_map(|key| Some((key.1, self.prepared.get(key)?)))
     }
 
     pub(super) fn pending(&self) -> impl Iterator<Item = BatchId> {
-        self.prepared.index().iter().map(|key| key.1)
+        self.all().map(|(batch, _)| batch)
     }
 
     pub(super) fn latest(&self) -> Vec<BatchId> {
@@ -99,7 +109,30 @@ impl<K: Data> Tokens<K> {
         self.sizes.insert(&batch, records);
     }
 
+    /// Has `batch` stay until it is read. Until then every new primary commits it again.
+    pub(super) fn keep_until_read(&mut self, batch: BatchId) {
+        self.unread.insert(&batch, ());
+    }
+
+    /// Drops the committed batches that have been read. Returns whether there were any.
+    pub(super) fn release(&mut self, is_read: &IsRead) -> bool {
+        let mut has_released = false;
+        while let Some(&oldest) = self.prepared.index().first()
+            && Some(oldest) <= self.handed_over
+            && is_read(oldest.1)
+        {
+            self.unread.remove(&oldest.1);
+            self.note_committed(oldest.1);
+            has_released = true;
+        }
+        has_released
+    }
+
     pub(super) fn note_committed(&mut self, batch: BatchId) {
+        if self.unread.get(&batch).is_some() {
+            self.handed_over = Some(key(batch));
+            return;
+        }
         self.prepared.remove(&key(batch));
         if self.sizes.remove(&batch) != Some(0) {
             self.committed.insert(&batch.task, batch);
@@ -150,6 +183,7 @@ impl<K: Data> Tokens<K> {
         for (batch, prepared) in old.all().filter(|(batch, _)| part.owns(batch.task)) {
             self.prepared.insert(&key(batch), prepared.clone());
             old.sizes.get(&batch).map(|&records| self.sizes.insert(&batch, records));
+            old.unread.get(&batch).map(|()| self.unread.insert(&batch, ()));
         }
         for (ours, theirs) in
             [(&mut self.latest, &old.latest), (&mut self.committed, &old.committed)]
@@ -166,7 +200,7 @@ impl<K: Data> Tokens<K> {
         let tokens: Vec<_> =
             self.all().map(|(batch, prepared)| (batch, prepared.clone())).collect();
         for (batch, prepared) in tokens {
-            match published {
+            match published && self.unread.get(&batch).is_none() {
                 true => self.note_committed(batch),
                 false => drop(
                     self.prepared

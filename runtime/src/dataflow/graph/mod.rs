@@ -10,6 +10,7 @@ use std::sync::Arc;
 pub use self::plan::Plan;
 pub(crate) use self::vertex::{Asked, MakeLogic, MakeStep, Vertex, VertexId, VertexKind, Wire};
 use crate::base::error::Error;
+use crate::base::time::WallClock;
 use crate::dataflow::endpoint::Port;
 use crate::dataflow::migration::Migration;
 use crate::dataflow::state::Scratch;
@@ -28,6 +29,7 @@ pub struct Graph {
     pub(crate) migrations: BTreeMap<String, BTreeMap<u32, Migration>>,
     pub(crate) ports: Vec<Arc<dyn Port>>,
     pub(crate) scratch: Arc<Scratch>,
+    pub(crate) wall: Arc<WallClock>,
     /// Misuse that the builder met, to be reported at the start.
     pub(crate) mistakes: Vec<Error>,
 }
@@ -41,6 +43,18 @@ impl Graph {
     /// Whether the application pushes into it.
     pub(crate) fn is_pushed(&self) -> bool {
         self.vertices.iter().any(|vertex| vertex.asked == Some(Asked::Pushes))
+    }
+
+    pub(crate) fn has_service(&self) -> bool {
+        self.vertices.iter().any(|vertex| vertex.asked == Some(Asked::Requests))
+    }
+
+    /// Whether the output of `vertices` is certain to end.
+    pub(crate) fn is_bounded(&self, vertices: &[VertexId]) -> bool {
+        let mut all = self.vertices.iter().zip(self.upstream_of(vertices));
+        all.all(|(vertex, is_upstream)| {
+            !is_upstream || vertex.bounded || (!vertex.inputs.is_empty() && vertex.asked.is_none())
+        })
     }
 
     /// A name like `payments.map` or `payments.map-2`, after the nearest operator before it.

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use standfast_replication::{JobRecord, ReplicaId, Seat, TaskId};
 
@@ -119,12 +120,13 @@ impl Plan {
             Some(Asked::Pushes) => config.clustered().is_some(),
             Some(Asked::Output) | None => false,
         };
+        let answers = graph.vertices.iter().any(answers);
         let mut shape = Shape {
             operators: Vec::new(),
             commit: Commit::Checkpoint,
             fuse: config.fuse,
-            journal: config.journal,
-            answers: graph.vertices.iter().any(answers),
+            journal: config.has_journal(answers),
+            answers,
             program: graph.version,
             tuning: None,
         };
@@ -209,7 +211,7 @@ impl Plan {
         let upstream = vertex.inputs.iter().zip(&operator.inputs);
         let usual = match (operator.role, operator.routing) {
             (Role::Source, _) if vertex.parallel => config.parallelism,
-            _ if vertex.asked == Some(Asked::Output) => 1,
+            _ if vertex.asked == Some(Asked::Output) || vertex.orders_updates => 1,
             // Staying as narrow as its input keeps each sender's records in order.
             (_, Routing::Forward) => {
                 upstream.map(|(_, &from)| self.shape.operators[from].parallelism).min().unwrap_or(1)
@@ -236,10 +238,18 @@ impl Plan {
         if vertex.asked == Some(Asked::Output) && parallelism > 1 {
             fail!(Config, "a reader has one order of records, so its parallelism must be 1");
         }
+        if vertex.orders_updates && parallelism > 1 {
+            fail!(
+                Config,
+                "it takes updates without their key, and only one task keeps those in order; to \
+                 write them in parallel, end the stream with `apply`"
+            );
+        }
+
         // What touches the outside world cannot be computed again from its input. Nor does a
         // journal hold anything but deltas.
         let outside = matches!(operator.role, Role::Source | Role::Async | Role::Sink);
-        let needs_deltas = outside || vertex.asked.is_some() || config.journal;
+        let needs_deltas = outside || vertex.asked.is_some() || self.shape.journal;
         let mode = match overrides.mode.unwrap_or(config.mode) {
             mode if needs_deltas && mode.protocol().recomputes() => Mode::Passive,
             mode => mode,
@@ -279,6 +289,14 @@ impl Plan {
     /// Whether the job answers requests, or acknowledges pushes.
     pub fn answers(&self) -> bool {
         self.shape.answers
+    }
+
+    /// How long a failing source or sink is retried. An outage must not end a service beside it.
+    pub(crate) fn retry_limit(&self) -> Duration {
+        match self.config.retry_for {
+            None if self.graph.has_service() => Duration::MAX,
+            _ => self.config.retry_limit(),
+        }
     }
 
     /// The operators whose parallelism may be set freely.
@@ -417,7 +435,10 @@ impl Plan {
             outputs: layout.outputs.len(),
             loses_letters: self.graph.letters.is_some() && self.operator(task).signature.is_none(),
             job,
+            job_name: &self.graph.name,
             awaited: self.awaited(task),
+            retry_for: self.retry_limit(),
+            is_built_in: vertex.signature.is_built_in(),
             sift: vertex.wire.sift,
         };
         let next = self.consumers_of(head, layout);

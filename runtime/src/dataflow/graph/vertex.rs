@@ -9,7 +9,7 @@ use crate::base::codec::Leeway;
 use crate::base::data::{Data, Part};
 use crate::base::error::Result;
 use crate::dataflow::endpoint::{
-    Guarantee, PushedLogic, ReaderLogic, Sink, SinkLogic, Source, SourceLogic,
+    Guarantee, IsRead, PushedLogic, ReaderLogic, Sink, SinkLogic, Source, SourceLogic,
 };
 use crate::dataflow::flow::{AnyNext, ByKey, Chunk, Edge, InTurn, Route, Routed, Tee};
 use crate::dataflow::logic::{Logic, Relay, Setup, Sift};
@@ -94,6 +94,11 @@ pub(crate) struct Vertex {
     pub(crate) discarded: bool,
     /// For a source: whether it can run as several tasks.
     pub(crate) parallel: bool,
+    /// For a source: whether its input ends.
+    pub(crate) bounded: bool,
+    /// Whether it takes updates that are not routed by their key. After a rescale, two tasks of it
+    /// could each hold some of one key's.
+    pub(crate) orders_updates: bool,
     pub(crate) idle_after: Option<Duration>,
     /// How many of its inputs, the last ones, bring a table that it waits for.
     pub(crate) awaited: usize,
@@ -124,6 +129,8 @@ impl Vertex {
             },
             discarded: false,
             parallel: false,
+            bounded: false,
+            orders_updates: false,
             idle_after: None,
             awaited: 0,
             spans_checkpoints: false,
@@ -135,14 +142,20 @@ impl Vertex {
     }
 
     pub(crate) fn source<S: Source>(name: &str, source: S) -> Self {
-        let (parallel, guarantee, source) =
-            (source.is_parallel(), source.guarantee(), Arc::new(source));
+        let (parallel, bounded) = (source.is_parallel(), source.is_bounded());
+        let (guarantee, source) = (source.guarantee(), Arc::new(source));
         let logic: MakeLogic = Arc::new(move |setup, next| {
             Box::new(SourceLogic::new(source.clone(), setup, next.typed()))
         });
         let (kind, wire) = (VertexKind::Head(Role::Source, logic), Wire::forward::<S::Record>());
         let signature = Signature::default().with::<S::Record>().with::<S::Position>();
-        Self { parallel, guarantee, signature, ..Self::new::<S::Record>(name, kind, &[], wire) }
+        Self {
+            parallel,
+            bounded,
+            guarantee,
+            signature,
+            ..Self::new::<S::Record>(name, kind, &[], wire)
+        }
     }
 
     /// A source that also takes the records which any node pushes.
@@ -164,10 +177,21 @@ impl Vertex {
     }
 
     pub(crate) fn sink<T: Data, S: Sink<T>>(name: &str, inputs: &[VertexId], sink: S) -> Self {
+        Self::keeping_sink(name, inputs, sink, None)
+    }
+
+    /// A sink that keeps each committed batch as state until it `is_read`.
+    pub(crate) fn keeping_sink<T: Data, S: Sink<T>>(
+        name: &str,
+        inputs: &[VertexId],
+        sink: S,
+        is_read: Option<IsRead>,
+    ) -> Self {
         let (guarantee, spans_checkpoints) = (sink.guarantee(), sink.batch_time().is_some());
         let sink = Arc::new(sink);
-        let logic: MakeLogic =
-            Arc::new(move |setup, _| Box::new(SinkLogic::new(sink.clone(), setup)));
+        let logic: MakeLogic = Arc::new(move |setup, _| {
+            Box::new(SinkLogic::new(sink.clone(), is_read.clone(), setup))
+        });
         let (kind, wire) = (VertexKind::Head(Role::Sink, logic), Wire::forward::<T>());
         let signature = Signature::default().with::<T>().with::<S::Token>();
         let vertex = Self::new::<()>(name, kind, inputs, wire);

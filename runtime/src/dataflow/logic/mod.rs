@@ -20,7 +20,7 @@ use crate::base::data::{Data, Part};
 use crate::base::error::{Error, ErrorKind, Result, fail};
 use crate::base::event::DeadLetter;
 use crate::base::sync::Signal;
-use crate::base::time::Timestamp;
+use crate::base::time::{Timestamp, WallClock};
 use crate::dataflow::flow::{Chunk, Flow, Mark, Next, Outlet, StepCommand};
 use crate::dataflow::question::{Question, Read};
 use crate::dataflow::signature::Signature;
@@ -42,7 +42,12 @@ pub(crate) struct Setup<'a> {
     /// Whether it runs in a shape of stored format 1, where a sink has no way to `dead_letters`.
     pub(crate) loses_letters: bool,
     pub(crate) job: u64,
+    pub(crate) job_name: &'a str,
     pub(crate) awaited: Awaited,
+    /// How long a failing connector is retried.
+    pub(crate) retry_for: Duration,
+    /// Whether the operator is one of the library's own.
+    pub(crate) is_built_in: bool,
     pub(crate) sift: Sift,
 }
 
@@ -63,6 +68,8 @@ pub struct Counters {
     pub(crate) records_out: u64,
     pub(crate) late: u64,
     pub(crate) dead_letters: u64,
+    #[serde(default, skip_serializing_if = "standfast_replication::is_default")]
+    pub(crate) unfired_timers: u64,
 }
 
 impl Counters {
@@ -79,6 +86,7 @@ impl std::iter::Sum for Counters {
             records_out: sum.records_out.wrapping_add(more.records_out),
             late: sum.late + more.late,
             dead_letters: sum.dead_letters + more.dead_letters,
+            unfired_timers: sum.unfired_timers + more.unfired_timers,
         })
     }
 }
@@ -92,6 +100,8 @@ pub(crate) struct Turn<'a> {
     pub(crate) counters: &'a mut Counters,
     pub(crate) clock: &'a EventClock,
     pub(crate) now: Timestamp,
+    /// Only while questions are served: the primary's steady clock.
+    pub(crate) steady: Time,
     pub(crate) random: &'a mut fastrand::Rng,
     pub(crate) signal: &'a Signal,
     pub(crate) batch_bytes: usize,
@@ -172,6 +182,7 @@ pub(crate) type Answer = Box<dyn Any + Send>;
 /// A primary's logic's view of the outside world.
 pub(crate) struct IoContext<'a> {
     pub(crate) now: Time,
+    pub(crate) wall: &'a WallClock,
     pub(crate) record: &'a JobRecord,
     pub(crate) fence: Fence,
     /// The entry that a change to state will be in.

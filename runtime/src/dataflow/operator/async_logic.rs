@@ -11,6 +11,7 @@ use futures::future::{AbortHandle, Abortable, BoxFuture};
 use serde::{Deserialize, Serialize};
 use standfast_replication::{EntryIndex, Time};
 
+use super::async_call::RetryPolicy;
 use super::{AsyncCall, AsyncOptions};
 use crate::base::codec;
 use crate::base::data::{Data, Key, Part, key_group};
@@ -43,7 +44,7 @@ enum Phase<U> {
 
 struct Call<U> {
     phase: Phase<U>,
-    attempt: u32,
+    id: AsyncCall,
     deadline: Time,
 }
 
@@ -78,6 +79,7 @@ pub(crate) struct AsyncLogic<K, T, U> {
     budget_bytes: usize,
     function: Function<T, U>,
     options: AsyncOptions<T, U>,
+    policy: RetryPolicy,
     queue: Table<u64, Queued<K, T>, Sorted<u64>>,
     /// How many slots, and how many records, there have been.
     counts: Table<(), (u64, u64)>,
@@ -104,6 +106,7 @@ impl<K: Key, T: Data, U: Data> AsyncLogic<K, T, U> {
             keyed: setup.keyed,
             budget_bytes: setup.config.outbox_bytes,
             function,
+            policy: RetryPolicy::new(&options, setup.config.poison),
             options,
             queue: Table::new("queue"),
             counts: Table::new("counts"),
@@ -196,7 +199,7 @@ impl<K: Key, T: Data, U: Data> AsyncLogic<K, T, U> {
         let (function, record) = (self.function.clone(), record.clone());
         let call = AsyncCall { key: *call_key, attempt };
         let (handle, registration) = AbortHandle::new_pair();
-        let limit = self.options.attempt_timeout;
+        let limit = self.policy.attempt_timeout;
         io.requests.call(async move {
             let called = contain_async(async move {
                 let Some(limit) = limit else { return function(record, call).await };
@@ -207,7 +210,9 @@ impl<K: Key, T: Data, U: Data> AsyncLogic<K, T, U> {
             let outcome = Abortable::new(called, registration).await.ok();
             Returned { slot, outcome: outcome.map(|caught| caught.unwrap_or_else(panicked)) }
         });
-        self.schedule.calls.insert(slot, Call { phase: Phase::Calling(handle), attempt, deadline });
+        self.schedule
+            .calls
+            .insert(slot, Call { phase: Phase::Calling(handle), id: call, deadline });
         self.schedule.alarms.insert((deadline, slot));
     }
 
@@ -231,9 +236,9 @@ impl<K: Key, T: Data, U: Data> AsyncLogic<K, T, U> {
             let call = call.filter(|call| matches!(call.phase, Phase::Calling(_)));
             match (call, outcome) {
                 (Some(call), Some(Err(failure)))
-                    if !failure.is_fatal() && call.attempt <= self.options.retries =>
+                    if !failure.is_fatal() && call.id.attempt <= self.policy.retries =>
                 {
-                    let wait = self.options.backoff.saturating_mul(1 << (call.attempt - 1).min(20));
+                    let wait = self.policy.wait_after(call.id);
                     call.phase = Phase::BackingOff(now + wait);
                     self.schedule.alarms.insert((now + wait, slot));
                     if now >= self.quiet_until {
@@ -250,14 +255,14 @@ impl<K: Key, T: Data, U: Data> AsyncLogic<K, T, U> {
     fn ring_alarms(&mut self, io: &mut IoContext<'_>) {
         while let Some(&(at, slot)) = self.schedule.alarms.first().filter(|(at, _)| *at <= io.now) {
             self.schedule.alarms.remove(&(at, slot));
-            let Some(&Call { attempt, deadline, .. }) = self.schedule.calls.get(&slot) else {
+            let Some(&Call { id, deadline, .. }) = self.schedule.calls.get(&slot) else {
                 continue;
             };
             if deadline <= io.now {
-                let timeout = self.options.timeout;
+                let timeout = self.policy.timeout;
                 self.finish(slot, Err(Failure::transient(format!("no result within {timeout:?}"))));
             } else {
-                self.start(slot, attempt + 1, deadline, io);
+                self.start(slot, id.attempt.saturating_add(1), deadline, io);
             }
         }
     }
@@ -358,7 +363,7 @@ impl<K: Key, T: Data, U: Data> Logic for AsyncLogic<K, T, U> {
             && !io.frozen
             && let Some((slot, _)) = self.schedule.uncalled.pop_front_if(|it| it.1 <= io.committed)
         {
-            self.start(slot, 1, io.now + self.options.timeout, io);
+            self.start(slot, 1, io.now + self.policy.timeout, io);
         }
         io.requests.again |= !was_due && self.leaving().is_some();
         Ok(LogicStatus {

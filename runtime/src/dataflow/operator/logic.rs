@@ -12,7 +12,7 @@ use crate::base::codec::{self, Packet};
 use crate::base::data::{Data, Key, Part, key_group};
 use crate::base::error::{Result, contain, excerpt, fail};
 use crate::base::time::Timestamp;
-use crate::dataflow::flow::{Chunk, Next, Outlet, Routed, StepCommand};
+use crate::dataflow::flow::{Chunk, Mark, Next, Outlet, Routed, StepCommand};
 use crate::dataflow::logic::{
     Answer, Consumed, EventClock, IoContext, KeepRecord, Logic, LogicStatus, RewriteMark, Served,
     Setup, Turn, predecessors,
@@ -74,6 +74,8 @@ pub(crate) struct OperatorLogic<O: Operator, W> {
     next: Next<O::Out>,
     /// Whether a call is waiting for the operator to become available.
     waiting: bool,
+    /// The library's own operators flush at the end of input, so their timers leave nothing undone.
+    is_built_in: bool,
     wired: PhantomData<fn(W)>,
 }
 
@@ -98,7 +100,15 @@ impl<O: Operator, W: Wired<O::Key, O::In>> OperatorLogic<O, W> {
             makes_shared: false,
             collections: declared.collections,
         };
-        Self { operator, expiry, tables, next, waiting: false, wired: PhantomData }
+        Self {
+            operator,
+            expiry,
+            tables,
+            next,
+            waiting: false,
+            is_built_in: setup.is_built_in,
+            wired: PhantomData,
+        }
     }
 
     /// Handles one element of input, whose row may be in the slot `guess`.
@@ -233,6 +243,13 @@ impl<O: Operator, W: Wired<O::Key, O::In>> Logic for OperatorLogic<O, W> {
         })
     }
 
+    fn forward(&mut self, mark: Mark, turn: &mut Turn<'_>) {
+        if mark == Mark::End && !self.is_built_in {
+            turn.counters.unfired_timers = self.tables.timers.count_on_wall_clock();
+        }
+        turn.forward(&mut *self.next, mark);
+    }
+
     fn reach(&mut self, furthest: Timestamp) {
         self.tables.timers.reach(furthest);
     }
@@ -273,7 +290,7 @@ impl<O: Operator, W: Wired<O::Key, O::In>> Logic for OperatorLogic<O, W> {
             self.waiting = true;
             io.requests.call(std::future::poll_fn(move |cx| switch.poll_available(cx)));
         }
-        let deadline = self.tables.timers.next_on_wall_clock().map(Timestamp::to_time);
+        let deadline = self.tables.timers.next_on_wall_clock().map(|at| io.wall.when(at));
         Ok(LogicStatus { deadline, ..LogicStatus::default() })
     }
 

@@ -1,11 +1,13 @@
 //! An operator's state, as the application reads it.
 
+use std::collections::BTreeMap;
+
 use super::Operator;
 use super::context::Tables;
 use crate::base::codec::Packet;
 use crate::base::error::{Error, Result, excerpt, fail};
 use crate::dataflow::logic::Served;
-use crate::dataflow::question::{Bounds, Read, check_owner};
+use crate::dataflow::question::{Bounds, Read, check_owner, page};
 
 fn own_key<'a, O: Operator>(tables: &Tables<O>, key: &'a Packet) -> Result<&'a O::Key> {
     let key = key.get().map_err(wrong_key)?;
@@ -37,10 +39,20 @@ pub(super) fn read<O: Operator>(tables: &mut Tables<O>, read: &Read) -> Result<S
             // After a rescale, the caller may have had some of these groups from another task.
             let wanted =
                 (range.map_err(wrong_key)?.clone(), if *group > groups.start { *group } else { 0 });
-            let Some(rows) = tables.values.page(wanted, *limit) else {
+            let Some(rows) = tables.values.page(wanted.clone(), *limit) else {
                 return Ok(Served::Partly);
             };
-            Ok(Served::Done(Ok(Packet::new((rows?, groups.end)))))
+            let mut rows = rows?;
+            if !tables.collections.is_empty() {
+                let mut all = BTreeMap::from_iter(rows);
+                for owner in tables.collections.iter_mut().flat_map(|it| it.owners(&wanted, *limit))
+                {
+                    // One that has state and is not among the rows lies beyond the page.
+                    all.entry(owner).or_insert_with(|| tables.default.clone());
+                }
+                rows = page(all.iter().take(*limit))?;
+            }
+            Ok(Served::with((rows, groups.end)))
         }
         Read::Output { .. } => fail!(Request, "it keeps no output for a reader"),
     }

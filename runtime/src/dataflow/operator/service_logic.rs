@@ -7,7 +7,7 @@ use crate::base::codec::Packet;
 use crate::base::data::{LARGEST_RECORD_BYTES, Part, key_group};
 use crate::base::error::{Error, Result, fail};
 use crate::base::time::Timestamp;
-use crate::dataflow::flow::{Chunk, Outlet};
+use crate::dataflow::flow::{Chunk, Mark, Outlet};
 use crate::dataflow::logic::{
     Answer, Callers, Consumed, EventClock, IoContext, KeepRecord, Logic, LogicStatus, RewriteMark,
     Served, Setup, Turn, predecessors,
@@ -40,7 +40,7 @@ impl<H: Handler> ServiceLogic<H> {
             fail!(Timeout, "nobody waits for this");
         }
         let known = match (self.callers.recall(question), *request_key) {
-            (None, Some(key)) => self.keys.recall(key, turn.now)?,
+            (None, Some(key)) => self.keys.recall(key)?,
             (known, _) => known,
         };
         if let Some(known) = known {
@@ -58,7 +58,7 @@ impl<H: Handler> ServiceLogic<H> {
         let outcome = outcome.map_err(Box::new);
         turn.counters.records_in += 1;
         if let Some(request_key) = *request_key {
-            self.keys.keep(request_key, outcome.clone(), turn.now);
+            self.keys.keep(request_key, outcome.clone());
         }
         if question.floor.is_some() {
             self.callers.keep(question, key_group(key), outcome.clone(), turn.now);
@@ -69,11 +69,8 @@ impl<H: Handler> ServiceLogic<H> {
 
 impl<H: Handler> Logic for ServiceLogic<H> {
     fn table(&mut self, index: usize) -> Option<&mut dyn AnyTable> {
-        match index {
-            0 => Some(self.keys.table()),
-            1 | 2 => self.callers.tables().into_iter().nth(index - 1),
-            _ => self.operator.table(index - 3),
-        }
+        let own = self.keys.tables().into_iter().chain(self.callers.tables());
+        own.into_iter().nth(index).or_else(|| self.operator.table(index - 4))
     }
 
     fn outlet(&mut self) -> &mut dyn Outlet {
@@ -86,6 +83,10 @@ impl<H: Handler> Logic for ServiceLogic<H> {
 
     fn consume(&mut self, chunk: &Chunk, limit: usize, turn: &mut Turn<'_>) -> Result<Consumed> {
         self.operator.consume(chunk, limit, turn)
+    }
+
+    fn forward(&mut self, mark: Mark, turn: &mut Turn<'_>) {
+        self.operator.forward(mark, turn);
     }
 
     fn reach(&mut self, furthest: Timestamp) {
@@ -119,6 +120,7 @@ impl<H: Handler> Logic for ServiceLogic<H> {
     }
 
     fn serve(&mut self, question: &Question, has_backlog: bool, turn: &mut Turn<'_>) -> Served {
+        self.keys.tick(turn.steady);
         if has_backlog || !self.accepts_input() {
             return Served::NotYet;
         }

@@ -23,7 +23,9 @@ impl Timer {
         Self { time, event: true }
     }
 
-    /// Fires when the wall clock reaches `time`, unless the input has ended.
+    /// Fires when the wall clock reaches `time`. If the input ends first, it stays set for a later run,
+    /// and counts in [`Report::unfired_timers`](crate::Report::unfired_timers). To act at the end of
+    /// input, also set `Timer::event(Timestamp::MAX)`.
     pub fn processing(time: Timestamp) -> Self {
         Self { time, event: false }
     }
@@ -169,6 +171,13 @@ impl<K: Key> Timers<K> {
         let is_ahead = timer.event && timer.time > clock.watermark();
         self.searched = is_ahead.then(|| (timer.time, owner, key.clone()));
         Some((timer, owner, key))
+    }
+
+    /// How many timers the operator itself has on the wall clock.
+    pub(super) fn count_on_wall_clock(&self) -> u64 {
+        let mut count = 0;
+        self.processing.each_row(|alarm, ()| count += u64::from(alarm.1 == Owner::Operator));
+        count
     }
 
     pub(super) fn next_on_wall_clock(&self) -> Option<Timestamp> {

@@ -13,7 +13,7 @@ use crate::base::codec::{self, Packet};
 use crate::base::data::{Part, key_group};
 use crate::base::error::Result;
 use crate::base::time::Timestamp;
-use crate::dataflow::flow::{Chunk, Outlet};
+use crate::dataflow::flow::{Chunk, Mark, Outlet};
 use crate::dataflow::logic::{
     Answer, Awaited, Consumed, EventClock, IoContext, KeepRecord, Logic, LogicStatus, RewriteMark,
     Served, Setup, Turn, predecessors,
@@ -120,6 +120,10 @@ impl<O: Operator, W: Wired<O::Key, O::In> + Waits> Logic for WaitingLogic<O, W> 
             }
             false => self.operator.take(wired, Slot::default(), time, turn),
         })
+    }
+
+    fn forward(&mut self, mark: Mark, turn: &mut Turn<'_>) {
+        self.operator.forward(mark, turn);
     }
 
     fn reach(&mut self, furthest: Timestamp) {

@@ -10,6 +10,7 @@ use super::AnyTable;
 use super::directory::Slot;
 use super::order::within;
 use super::owners::ItemTable;
+use super::selection::Wanted;
 use super::table::{Sorted, Table};
 use crate::base::codec::Packet;
 use crate::base::data::{Data, Key, Part, key_group};
@@ -60,6 +61,9 @@ pub(crate) trait Collection<K>: AnyTable {
     /// Shows the key of each item, in no meaningful order.
     fn each_owner(&self, visit: &mut dyn FnMut(&K));
 
+    /// The first `limit` keys that are wanted and have items.
+    fn owners(&mut self, wanted: &Wanted<K>, limit: usize) -> Vec<K>;
+
     /// The items of `owner` within `range`, less the first `skip`, up to `limit`.
     fn page(&mut self, owner: &K, range: &Packet, skip: usize, limit: usize) -> Result<Packet>;
 
@@ -78,6 +82,10 @@ impl<K: Key, I: Key, V: Data> Collection<K> for ItemTable<K, I, V> {
 
     fn each_owner(&self, visit: &mut dyn FnMut(&K)) {
         self.each_row(|(owner, _), _| visit(owner));
+    }
+
+    fn owners(&mut self, wanted: &Wanted<K>, limit: usize) -> Vec<K> {
+        self.first_owners(wanted, limit)
     }
 
     fn page(&mut self, owner: &K, range: &Packet, skip: usize, limit: usize) -> Result<Packet> {

@@ -1,11 +1,15 @@
 //! The items of maps and lists, by the key that owns them. All items of one key are one record, so
 //! they are in memory together or not at all.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::RangeBounds;
 
 use super::directory::Slot;
+use super::order::within;
+use super::selection::Wanted;
 use super::table::{CLEAN, Eviction, Index, Table};
-use crate::base::data::{Data, Key};
+use crate::base::data::{Data, Key, key_group};
+use crate::base::disk_wait::{Awaited, DiskWait};
 
 pub(super) type ItemTable<K, I, V> = Table<(K, I), V, ByOwner<K, I>>;
 
@@ -27,11 +31,13 @@ pub(crate) struct ByOwner<K, I> {
     /// Once there are records: the owners that have lost their last item. Each stays until its
     /// record is deleted.
     emptied: Option<Vec<K>>,
+    /// From the first scan on, while all are in memory: the owners in order.
+    sorted: Option<BTreeMap<K, ()>>,
 }
 
 impl<K, I> Default for ByOwner<K, I> {
     fn default() -> Self {
-        Self { owners: HashMap::default(), emptied: None }
+        Self { owners: HashMap::default(), emptied: None, sorted: None }
     }
 }
 
@@ -65,6 +71,32 @@ impl<K: Key, I: Key, V: Data> ItemTable<K, I, V> {
         }
     }
 
+    /// The first `limit` owners that are wanted, in order.
+    pub(super) fn first_owners(&mut self, (range, group): &Wanted<K>, limit: usize) -> Vec<K> {
+        let is_wanted = |owner: &K| *group == 0 || *group <= key_group(owner);
+        if self.on_disk().is_none() {
+            let ByOwner { owners, sorted, .. } = &mut self.index;
+            let sorted =
+                sorted.get_or_insert_with(|| owners.keys().map(|it| (it.clone(), ())).collect());
+            let found = within(sorted, range.clone()).map(|(owner, ())| owner);
+            return found.filter(|owner| is_wanted(owner)).take(limit).cloned().collect();
+        }
+        self.index.sorted = None;
+        let mut first = BTreeSet::new();
+        DiskWait::during(Awaited::Disk, || {
+            self.each_row(|(owner, _), _| {
+                let is_early = first.len() < limit || first.last().is_some_and(|last| owner < last);
+                if is_early && range.contains(owner) && is_wanted(owner) && !first.contains(owner) {
+                    first.insert(owner.clone());
+                    if first.len() > limit {
+                        first.pop_last();
+                    }
+                }
+            });
+        });
+        first.into_iter().collect()
+    }
+
     fn items_held(&self, owner: &K) -> impl Iterator<Item = (&I, &V)> {
         self.slots_of(owner)
             .into_iter()
@@ -93,6 +125,7 @@ impl<K: Key, I: Key, V: Data> ItemTable<K, I, V> {
     }
 
     fn evict_emptied(&mut self, out: &mut Eviction<(K, I), V>) {
+        self.index.sorted = None;
         for owner in self.index.emptied.replace(Vec::new()).unwrap_or_default() {
             if self.slots_of(&owner).is_none() {
                 self.evict_owner(&owner, out);
@@ -109,6 +142,9 @@ impl<K: Key, I: Key> Index<(K, I)> for ByOwner<K, I> {
         if let Some(items) = self.owners.get_mut(owner) {
             items.slots.insert(item.clone(), slot);
         } else {
+            if let Some(sorted) = &mut self.sorted {
+                sorted.insert(owner.clone(), ());
+            }
             let slots = BTreeMap::from([(item.clone(), slot)]);
             self.owners.insert(owner.clone(), Items { slots, has_lost: false, looked_up: 0 });
         }
@@ -121,7 +157,12 @@ impl<K: Key, I: Key> Index<(K, I)> for ByOwner<K, I> {
         match &mut self.emptied {
             _ if !items.slots.is_empty() => {}
             Some(emptied) => emptied.push(owner.clone()),
-            None => drop(self.owners.remove(owner)),
+            None => {
+                self.owners.remove(owner);
+                if let Some(sorted) = &mut self.sorted {
+                    sorted.remove(owner);
+                }
+            }
         }
     }
 

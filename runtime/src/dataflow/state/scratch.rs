@@ -15,6 +15,11 @@ pub trait ScratchDisk: Send + Sync {
 
     /// Where it is, for messages.
     fn locate(&self) -> String;
+
+    /// Why it cannot be used now, if it cannot.
+    fn trouble(&self) -> Option<String> {
+        None
+    }
 }
 
 /// One replica's share of the disk: records in order of name, and blocks by number. Calls block.
@@ -60,6 +65,10 @@ impl Scratch {
     /// Gives it its disk, unless it has one.
     pub fn mount(&self, disk: Arc<dyn ScratchDisk>) {
         self.disk.get_or_init(|| disk);
+    }
+
+    pub(crate) fn trouble(&self) -> Option<String> {
+        self.disk()?.trouble()
     }
 
     pub(super) fn disk(&self) -> Option<&dyn ScratchDisk> {

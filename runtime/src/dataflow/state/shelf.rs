@@ -14,7 +14,7 @@ use sha2::{Digest, Sha256};
 use super::scratch::{Record, Scratch, Volume};
 use crate::base::codec;
 use crate::base::data::Data;
-use crate::base::disk_wait::DiskWait;
+use crate::base::disk_wait::{Awaited, DiskWait};
 use crate::base::error::{Error, ErrorKind, Result, explain_io};
 
 /// A longer key is named by its hash, as stores have a limit.
@@ -87,7 +87,7 @@ impl Shelf {
                 format!("`state.folder` {} has failed: {}", disk.locate(), explain_io(&error));
             self.fault.get_or_init(|| Error::new(ErrorKind::Store, message));
         };
-        DiskWait::during(|| {
+        DiskWait::during(Awaited::Disk, || {
             let volume = self.volume.get_or_init(|| disk.open().map_err(note).ok());
             call(volume.as_deref()?).map_err(note).ok()
         })

@@ -257,6 +257,10 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         self.sweep_disk(slots, is_old) || found
     }
 
+    pub(crate) fn slots_in_memory(&self) -> usize {
+        self.rows.len()
+    }
+
     /// How many slots there are, in use or not, and at most how many records on disk.
     pub(crate) fn slots(&self) -> usize {
         self.rows.len() + self.on_disk().map_or(0, |spill| spill.shelf.size().0 as usize)

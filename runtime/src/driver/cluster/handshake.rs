@@ -127,7 +127,10 @@ impl Handshake {
         let link = match greeting.check(&self.node, &self.hello) {
             Ok(hello) => hello.link,
             Err(error) => {
-                tracing::warn!(%error, "a node was refused");
+                // A node that was started again on its address dials its own last life, which etcd still lists.
+                if greeting.host != self.host {
+                    tracing::warn!(%error, "a node was refused");
+                }
                 // So that it can tell its own user why.
                 return self.greet(&mut stream, 0).await.map(|()| None);
             }

@@ -60,7 +60,7 @@ pub(super) async fn join(plan: &Plan, cluster: &Cluster, store: Arc<dyn Store>) 
     let (guard, etcd) =
         (NodeTls::new(&cluster.tls)?, Arc::new(Etcd::new(cluster, name, identity)?));
     let (listener, address) = bind(cluster, guard.is_on()).await?;
-    let give_up = Instant::now() + WAIT_FOR_ETCD.min(plan.config.retry_for);
+    let give_up = Instant::now() + WAIT_FOR_ETCD.min(plan.config.retry_limit());
     let host = loop {
         match etcd.new_host().await.map_err(|error| etcd.failed(error)) {
             Ok(host) => break host,

@@ -93,7 +93,7 @@ impl Mesh {
     pub(in crate::driver) fn ask(&self, to: ReplicaId, question: Question) -> Result<(), Response> {
         let (caller, number) = (question.caller.id, question.number);
         let sent = self.tell(self.host_of(to), &NodeMessage::Question(to, question));
-        sent.map_err(|error| Response { caller, number, outcome: Err(error) })
+        sent.map_err(|error| Response { caller, number, outcome: Err(error), bytes: 0 })
     }
 
     pub(in crate::driver) fn respond(&self, host: HostId, mut responses: Vec<Response>) {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
-use standfast_replication::HostId;
+use standfast_replication::{HostId, Time};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -18,6 +18,7 @@ use crate::base::config::Cluster;
 use crate::base::error::{Error, Result};
 use crate::base::event::Event;
 use crate::driver::Command;
+use crate::driver::clocks::Clocks;
 use crate::driver::main_thread::MainThread;
 use crate::engine::coordinator::CoordinatorInput;
 use crate::engine::node::{Member, Node, NodeEffect, NodeInput, NodeMessage, NodeReply, NodeSetup};
@@ -40,6 +41,7 @@ pub(super) struct Runner<'a> {
     bulk_thread: Handle,
     failure_timeout: Duration,
     last_link: u64,
+    clocks: Clocks,
 }
 
 impl<'a> Runner<'a> {
@@ -68,6 +70,7 @@ impl<'a> Runner<'a> {
             helpers,
             bulk_thread,
             last_link: 0,
+            clocks: Clocks::default(),
         }
     }
 
@@ -88,12 +91,27 @@ impl<'a> Runner<'a> {
     fn step(&mut self) -> Step {
         let now = self.main.shared.clock.now();
         while self.helpers.try_join_next().is_some() {}
+        if self.clocks.is_due(now) {
+            self.correct_clock(now);
+            self.tell_time(self.node.linked())?;
+            self.handle(NodeInput::Ailing(self.main.plan.graph.scratch.trouble().is_some()))?;
+        }
         for stuck in self.main.workers.watch(now) {
             self.main.workers.spawn_missing(1).map_err(Err)?;
             self.main.bus.announce(Event::ThreadAbandoned { task: stuck.task }, now);
             self.handle(NodeInput::Stuck(stuck.replicas, stuck.culprit))?;
         }
         self.node.poll(now).into_iter().try_for_each(|effect| self.perform(effect))
+    }
+
+    fn correct_clock(&mut self, now: Time) {
+        let wrong =
+            self.clocks.correct(&self.main.plan.graph.wall, (self.me, Clocks::system()), now);
+        self.main.shared.board.show_clocks(wrong);
+    }
+
+    fn tell_time(&self, hosts: Vec<HostId>) -> Step {
+        self.main.shared.mesh.tell(hosts, &NodeMessage::Clock(Clocks::system())).map_err(Err)
     }
 
     async fn wait(&mut self) -> Step {
@@ -135,11 +153,21 @@ impl<'a> Runner<'a> {
         let (shared, inputs) = (self.main.shared.clone(), self.inputs.0.clone());
         let pump = Pump { shared, inputs, host, link, failure_timeout: self.failure_timeout };
         pump.start(connected, &self.bulk_thread);
+        // Before any job record, so that no task starts under a wrong clock.
+        self.tell_time(vec![host])?;
         self.handle(NodeInput::Linked(host, link, node))
     }
 
     fn handle(&mut self, input: NodeInput) -> Step {
-        let effects = self.node.handle(input, self.main.shared.clock.now());
+        let now = self.main.shared.clock.now();
+        if let NodeInput::Heard(host, _, message) = &input
+            && let NodeMessage::Clock(reading) = **message
+        {
+            self.clocks.hear(*host, reading, now);
+            self.correct_clock(now);
+            return Ok(());
+        }
+        let effects = self.node.handle(input, now);
         effects.into_iter().try_for_each(|effect| self.perform(effect))
     }
 

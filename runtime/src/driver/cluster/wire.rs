@@ -99,7 +99,7 @@ mod tests {
     use crate::engine::node::NodeMessage;
 
     /// Frames that two nodes exchanged: a greeting, and then messages.
-    const SAMPLE: &[u8] = include_bytes!("../../../tests/samples/wire-2");
+    const SAMPLE: &[u8] = include_bytes!("../../../tests/samples/wire-3");
 
     async fn next<T: DeserializeOwned>(stream: &mut &[u8], kind: FrameKind) -> io::Result<T> {
         read(stream, (kind, LARGEST_GREETING_BYTES), Duration::from_secs(60)).await
@@ -131,10 +131,18 @@ mod tests {
         let known: Greeting = next(&mut { SAMPLE }, FrameKind::Greeting).await.unwrap();
         let hello = known.hello.get::<Hello>().unwrap().clone();
         assert!(known.check("ours", &hello).is_ok());
-        let mut released = &include_bytes!("../../../tests/samples/wire-1")[..];
-        let earlier: Greeting = next(&mut released, FrameKind::Greeting).await.unwrap();
-        let refusal = earlier.check("ours", &hello).err().unwrap().to_string();
-        assert!(refusal.ends_with("` has wire version 1, and node `ours` has 2"), "{refusal}");
+        let released: [&[u8]; 2] = [
+            include_bytes!("../../../tests/samples/wire-1"),
+            include_bytes!("../../../tests/samples/wire-2"),
+        ];
+        for (version, mut sample) in (1..).zip(released) {
+            let earlier: Greeting = next(&mut sample, FrameKind::Greeting).await.unwrap();
+            let refusal = earlier.check("ours", &hello).err().unwrap().to_string();
+            assert!(
+                refusal.ends_with(&format!("` has wire version {version}, and node `ours` has 3")),
+                "{refusal}"
+            );
+        }
     }
 
     #[tokio::test]
@@ -150,6 +158,6 @@ mod tests {
     #[test]
     fn its_names_are_pinned() {
         crate::base::codec::assert_pinned::<Greeting>("greeting-1");
-        crate::base::codec::assert_pinned::<Hello>("hello-2");
+        crate::base::codec::assert_pinned::<Hello>("hello-3");
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use standfast_replication::TaskId;
+use standfast_replication::{HostId, TaskId};
 
 use super::{Health, State, TaskSnapshot, Wait};
 use crate::dataflow::shape::Role;
@@ -76,6 +76,9 @@ impl State {
                 let list = if is_slow { &mut health.problems } else { &mut health.notes };
                 list.push(format!("{} is starting or recovering on {}", task.name, task.primary));
             }
+            if let Some(wait @ Wait::Room) = &task.waits_for {
+                health.problems.push(format!("{} waits for {wait}", task.name));
+            }
             if task.mode.protocol().has_followers() && task.standbys.is_empty() {
                 health.notes.push(format!("{} has no standby in sync", task.name));
             }
@@ -86,8 +89,27 @@ impl State {
             health.notes.push(format!("the job runs version {running} of the program, so this node, which has {own}, runs no task"));
         }
         health.problems.extend(self.bottlenecks(tasks, vitals));
+        health.notes.extend(self.explain_clocks());
+        let graph = &self.plan.graph;
+        health.problems.extend(graph.scratch.trouble());
+        // A service goes on without an input, so only a pipeline is stalled by one.
+        let list = if graph.has_service() { &mut health.notes } else { &mut health.problems };
+        list.extend(graph.ports.iter().filter_map(|port| port.complaint()));
         self.explain_watermarks(tasks, vitals, &mut health);
         health
+    }
+
+    pub(super) fn explain_clocks(&self) -> Vec<String> {
+        let explain = |&(host, ahead_ms): &(HostId, i64)| {
+            let span =
+                humantime::format_duration(Duration::from_secs(ahead_ms.unsigned_abs() / 1000));
+            let way = if ahead_ms > 0 { "ahead of" } else { "behind" };
+            format!(
+                "the clock of node `{}` is {span} {way} the cluster's, and is not used",
+                self.host(host)
+            )
+        };
+        self.wrong_clocks.iter().map(explain).collect()
     }
 
     /// Follows each task whose output has waited too long to where the waiting ends.

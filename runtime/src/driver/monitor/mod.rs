@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use dashmap::DashMap;
 use parking_lot::Mutex;
-use standfast_replication::{Fence, JobRecord, TaskId, Time};
+use standfast_replication::{Fence, HostId, JobRecord, TaskId, Time};
 
 use self::export::Exporter;
 use self::health::ProblemLog;
@@ -69,6 +69,8 @@ struct State {
     log: ProblemLog,
     /// Without a budget: that the process is near its limit of memory.
     memory_warning: Option<String>,
+    /// The nodes whose clocks are wrong, each with how many milliseconds it is ahead.
+    wrong_clocks: Vec<(HostId, i64)>,
     /// How far a change of settings or program has come.
     change: Option<String>,
 }
@@ -104,6 +106,7 @@ impl Board {
             ended: None,
             log: ProblemLog::default(),
             memory_warning: None,
+            wrong_clocks: Vec::new(),
             change: None,
         };
         Self { vitals: DashMap::new(), state: Mutex::new(state), exporter: Exporter::default() }
@@ -136,6 +139,17 @@ impl Board {
         self.state.lock().nodes = Some(nodes);
     }
 
+    pub(crate) fn show_clocks(&self, wrong: Vec<(HostId, i64)>) {
+        let mut state = self.state.lock();
+        let is_news = wrong.len() > state.wrong_clocks.len();
+        state.wrong_clocks = wrong;
+        let warnings = state.explain_clocks();
+        drop(state);
+        for warning in warnings.iter().filter(|_| is_news) {
+            tracing::warn!("{warning}");
+        }
+    }
+
     pub(crate) fn close(&self, error: Option<&Error>) {
         let ended =
             error.map_or("the job has ended".into(), |it| format!("the job has failed: {it}"));
@@ -165,7 +179,7 @@ impl Board {
             Event::CheckpointStarted { .. } | Event::DeadLetter(_) => return,
             _ => {}
         }
-        push_bounded(kept, MOST_EVENTS, (Timestamp::of(now), event.clone()));
+        push_bounded(kept, MOST_EVENTS, (state.plan.graph.wall.at(now), event.clone()));
     }
 
     /// Moves the board's clock, and once a second takes a sample.
@@ -190,7 +204,8 @@ impl Board {
             let within =
                 if slack <= state.plan.config.monitor_slack { span } else { Duration::ZERO };
             state.kept_up = (state.kept_up.0 + within, state.kept_up.1 + span);
-            push_bounded(&mut state.slack, MOST_SAMPLES, (Timestamp::of(now), slack));
+            let sample = (state.plan.graph.wall.at(now), slack);
+            push_bounded(&mut state.slack, MOST_SAMPLES, sample);
         }
         let has_budget = state.plan.config.state_memory.is_some();
         drop(state);
@@ -219,8 +234,9 @@ impl Board {
         let generation = tasks.iter().map(|(_, vitals)| vitals.fence.generation).max();
         let current = tasks.iter().filter(|(_, it)| Some(it.fence.generation) == generation);
         let all: Counters = current.map(|(_, vitals)| vitals.counters).sum();
-        let (Counters { records_in, late, dead_letters, .. }, records_out) = (all, all.shown_out());
-        Report { records_in, records_out, late, dead_letters, ..self.state.lock().tally.clone() }
+        let Counters { records_in, late, dead_letters, unfired_timers, .. } = all;
+        let (records_out, tally) = (all.shown_out(), self.state.lock().tally.clone());
+        Report { records_in, records_out, late, dead_letters, unfired_timers, ..tally }
     }
 
     pub(crate) fn snapshot(&self) -> Snapshot {
@@ -265,7 +281,7 @@ impl State {
 
     /// How far output is behind input.
     fn slack_now(&self, vitals: &BTreeMap<TaskId, Vitals>) -> Duration {
-        let now = Timestamp::of(self.now).as_millis();
+        let now = self.plan.graph.wall.at(self.now).as_millis();
         let behind = |watermark: Timestamp| {
             Duration::from_millis(now.saturating_sub(watermark.as_millis()).max(0) as u64)
         };

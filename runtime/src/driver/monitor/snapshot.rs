@@ -133,6 +133,8 @@ pub enum Wait {
     Outside,
     /// Its table has yet to load, which ends when that input does.
     Table,
+    /// The store is nearly full, and what is left is kept for the next checkpoint.
+    Room,
 }
 
 impl fmt::Display for Wait {
@@ -142,6 +144,7 @@ impl fmt::Display for Wait {
             Self::Standby => f.write_str("its standby or journal"),
             Self::Checkpoint => f.write_str("a checkpoint"),
             Self::Outside => f.write_str("the world outside the job"),
+            Self::Room => f.write_str("room in the store, which is nearly full"),
             Self::Table => {
                 f.write_str("the end of its table (one without an end must be `changing`)")
             }
@@ -163,7 +166,7 @@ impl State {
         Snapshot {
             job: self.plan.graph.name.clone(),
             version: self.plan.shape.program,
-            time: Timestamp::of(self.now),
+            time: self.plan.graph.wall.at(self.now),
             node: self.nodes.as_ref().map(|nodes| self.host(nodes.me)),
             supervisor: self.nodes.as_ref().and_then(|it| it.supervisor).map(|it| self.host(it)),
             health: self.health(&tasks, vitals),
@@ -179,7 +182,7 @@ impl State {
         }
     }
 
-    fn host(&self, host: HostId) -> String {
+    pub(super) fn host(&self, host: HostId) -> String {
         match &self.nodes {
             Some(nodes) => {
                 nodes.names.get(&host).cloned().unwrap_or_else(|| format!("node {host}"))
@@ -198,6 +201,7 @@ impl State {
             Blocker::Checkpoint => Wait::Checkpoint,
             Blocker::Outside => Wait::Outside,
             Blocker::Table => Wait::Table,
+            Blocker::Room => Wait::Room,
         };
         TaskSnapshot {
             name: plan.name(task),

@@ -6,6 +6,8 @@ use std::path::Path;
 
 use tempfile::TempDir;
 
+use crate::base::folders::create_private;
+
 const PREFIX: &str = "standfast-state-";
 /// It shows that a folder is one of ours, and its lock that the owner lives.
 const MARKER: &str = "standfast-owner";
@@ -18,8 +20,11 @@ pub(super) struct Claimed {
 
 impl Claimed {
     pub(super) fn within(parent: &Path) -> io::Result<Self> {
-        fs::create_dir_all(parent)?;
-        let folder = tempfile::Builder::new().prefix(PREFIX).tempdir_in(parent)?;
+        create_private(parent)?;
+        let mut builder = tempfile::Builder::new();
+        #[cfg(unix)]
+        builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700));
+        let folder = builder.prefix(PREFIX).tempdir_in(parent)?;
         // The marker is locked before it has its name, or another process could take it for a leftover.
         let draft = folder.path().join("draft");
         let lock = File::create(&draft)?;
@@ -35,7 +40,7 @@ impl Claimed {
 
 /// Deletes the folders in `parent` whose owners have died.
 pub(super) fn clear_leftovers(parent: &Path) -> io::Result<()> {
-    fs::create_dir_all(parent)?;
+    create_private(parent)?;
     for entry in fs::read_dir(parent)? {
         let entry = entry?;
         let is_named = entry.file_name().as_encoded_bytes().starts_with(PREFIX.as_bytes());

@@ -1,62 +1,95 @@
-//! The disk for state that is over its budget: one fjall database for the job, in a folder of its own.
+//! The disk for state that is over its budget: a folder of the job's own, with a volume for each replica.
 
 mod folder;
+mod tree;
+mod trouble;
 mod volume;
 
 use std::io;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
+use lsm_tree::{Cache, DescriptorTable};
 use parking_lot::Mutex;
 
-use self::volume::{Database, DiskVolume};
+use self::folder::Claimed;
+use self::tree::Commons;
+use self::volume::DiskVolume;
 use crate::base::config::Config;
-use crate::base::error::{Error, ErrorKind, Result, explain_io};
+use crate::base::error::{Result, explain_io, fail};
 use crate::dataflow::state::{ScratchDisk, Volume};
 
 pub(super) struct ScratchFolder {
     path: PathBuf,
     memory_bytes: u64,
     /// It lasts for as long as any volume does.
-    database: Mutex<Weak<Database>>,
+    claim: Mutex<Weak<Claimed>>,
+    commons: Commons,
+    in_cluster: bool,
 }
 
 impl ScratchFolder {
     /// Under a budget, it checks that the folder can be used, and clears what dead processes have left.
     pub(super) fn new(config: &Config) -> Result<Self> {
         let path = config.state_folder.clone().unwrap_or_else(std::env::temp_dir);
+        let memory_bytes = config.state_memory.unwrap_or(64 << 20) as u64;
+        let commons = Commons {
+            cache: Arc::new(Cache::with_capacity_bytes((memory_bytes / 8).max(1 << 20))),
+            files: Arc::new(DescriptorTable::new(128)),
+            trouble: Arc::default(),
+        };
         if config.state_memory.is_some() {
-            folder::clear_leftovers(&path).and_then(|()| folder::Claimed::within(&path)).map_err(
-                |error| {
-                    let message = format!(
+            match folder::clear_leftovers(&path).and_then(|()| Claimed::within(&path)) {
+                Ok(_) => {}
+                // That may pass, and the state may fit in memory meanwhile.
+                Err(error) if trouble::is_lack_of_room(&error) => commons.trouble.note(&error),
+                Err(error) => {
+                    fail!(
+                        Config,
                         "`state.folder` {} cannot be used: {}",
                         path.display(),
                         explain_io(&error)
-                    );
-                    Error::new(ErrorKind::Config, message)
-                },
-            )?;
+                    )
+                }
+            }
             if config.store.is_none() {
                 tracing::warn!(
                     "without `checkpoint.store`, checkpoints hold all state in memory, whatever `state.memory` says"
                 );
             }
         }
-        let memory_bytes = config.state_memory.unwrap_or(64 << 20) as u64;
-        Ok(Self { path, memory_bytes, database: Mutex::default() })
+        let in_cluster = config.clustered().is_some();
+        Ok(Self { path, memory_bytes, claim: Mutex::default(), commons, in_cluster })
+    }
+
+    fn claim(&self) -> io::Result<Arc<Claimed>> {
+        let mut known = self.claim.lock();
+        let claim = match known.upgrade() {
+            Some(claim) => claim,
+            None => Arc::new(Claimed::within(&self.path)?),
+        };
+        *known = Arc::downgrade(&claim);
+        Ok(claim)
     }
 }
 
 impl ScratchDisk for ScratchFolder {
     fn open(&self) -> io::Result<Box<dyn Volume>> {
-        let mut known = self.database.lock();
-        // One that has failed takes no more writes.
-        let database = match known.upgrade().filter(|database| database.check().is_ok()) {
-            Some(database) => database,
-            None => Arc::new(Database::open(&self.path, self.memory_bytes)?),
+        self.commons.trouble.outwait(|| {
+            let claim = self.claim()?;
+            let others = Arc::strong_count(&claim) as u64 - 1;
+            let buffer_bytes = (self.memory_bytes / 16 / others.max(2)).clamp(1 << 20, 64 << 20);
+            Ok(Box::new(DiskVolume::new(claim, buffer_bytes, &self.commons)?) as _)
+        })
+    }
+
+    fn trouble(&self) -> Option<String> {
+        let error = self.commons.trouble.current(self.in_cluster)?;
+        let outcome = match self.in_cluster {
+            true => "so this node's work goes to others where it can",
+            false => "so tasks with state there wait",
         };
-        *known = Arc::downgrade(&database);
-        Ok(Box::new(DiskVolume::new(database)?))
+        Some(format!("`state.folder` {} cannot be used, {outcome}: {error}", self.locate()))
     }
 
     fn locate(&self) -> String {

@@ -2,11 +2,11 @@
 
 use std::fs::{self, File, TryLockError};
 use std::future::ready;
-use std::io::{self, ErrorKind::NotFound};
+use std::io::{self, ErrorKind::NotFound, Write};
 use std::path::{Path, PathBuf};
 
 use crate::base::error::{Error, ErrorKind, Result, explain_io, fail};
-use crate::base::folders::sync_upwards;
+use crate::base::folders::{create_private, make_private, options_within, sync_upwards};
 use crate::engine::store::{Disk, Folder, StoreFuture, TEMPORARY, tolerate};
 
 const FOLDERS: [&str; 7] =
@@ -58,10 +58,14 @@ impl Folder<LocalDisk> {
                 "{root} is not a store, and has files in `{name}`; give the store a folder of its own"
             );
         }
-        FOLDERS.iter().try_for_each(|name| fs::create_dir_all(root.join(name))).map_err(cannot)?;
+        create_private(root).map_err(cannot)?;
+        for folder in FOLDERS.map(|name| root.join(name)) {
+            create_private(&folder).map_err(cannot)?;
+            make_private(&folder);
+        }
         let is_new = !is_used(&&"job");
         // On NFS a shared lock needs a file that is open for reading, and any other one for writing.
-        let lock = File::options()
+        let lock = options_within(&root.join(TEMPORARY))
             .read(true)
             .write(true)
             .create(true)
@@ -101,7 +105,14 @@ impl Disk for LocalDisk {
     }
 
     fn write<'a>(&'a self, path: &'a str, bytes: Vec<u8>) -> StoreFuture<'a, ()> {
-        Box::pin(ready(fs::write(self.root.join(path), bytes)))
+        // Over NFS a failed write shows only in a sync of the handle that wrote.
+        let write = || {
+            let mut options = options_within(&self.root.join(TEMPORARY));
+            let mut file = options.write(true).create_new(true).open(self.root.join(path))?;
+            file.write_all(&bytes)?;
+            file.sync_all()
+        };
+        Box::pin(ready(write()))
     }
 
     fn sync<'a>(&'a self, path: &'a str) -> StoreFuture<'a, ()> {
@@ -126,6 +137,12 @@ impl Disk for LocalDisk {
         Box::pin(ready(
             fs::read_dir(self.root.join(folder)).and_then(|all| all.map(name).collect()),
         ))
+    }
+
+    #[cfg(target_os = "linux")]
+    fn free_bytes(&self) -> Option<u64> {
+        let disk = rustix::fs::statvfs(&self.root).ok().filter(|it| it.f_blocks > 0)?;
+        Some(disk.f_bavail.saturating_mul(disk.f_frsize))
     }
 
     fn locate(&self, path: &str) -> String {

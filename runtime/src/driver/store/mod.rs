@@ -2,6 +2,7 @@
 
 #[cfg(feature = "cli")]
 mod archive;
+mod bookmarks;
 mod latest;
 mod local;
 #[cfg(feature = "s3")]
@@ -11,6 +12,7 @@ use std::sync::Arc;
 
 #[cfg(feature = "cli")]
 pub use self::archive::{Archive, Listed};
+pub(super) use self::bookmarks::StoredBookmarks;
 pub(crate) use self::latest::LatestRows;
 pub(crate) use self::local::StoreLock;
 use crate::base::config::Config;

@@ -44,6 +44,8 @@ pub enum CoordinatorInput {
     Dead(Vec<ReplicaId>, Option<ReplicaId>),
     /// A host wants to hand over its replicas.
     Leaving(HostId),
+    /// These are the hosts whose disks are failing.
+    Ailing(BTreeSet<HostId>),
 }
 
 pub(super) struct Session {
@@ -196,6 +198,7 @@ impl Session {
                 supervisor.lose_all(|seat| replicas.contains(&seat.replica), culprit, cx.now);
             }
             CoordinatorInput::Leaving(host) => supervisor.drain(host),
+            CoordinatorInput::Ailing(hosts) => supervisor.set_ailing(hosts),
         }
     }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use standfast_replication::{HostId, Placement, Seat};
+use standfast_replication::{HostId, JobRecord, Placement, Seat, TaskId};
 
 use super::wanted::{Reader, reconcile};
 use crate::base::config::Commit;
@@ -11,7 +11,7 @@ use crate::base::error::{Error, ErrorKind, Result, fail};
 use crate::dataflow::graph::Plan;
 use crate::dataflow::migration::Migration;
 use crate::dataflow::shape::{ChannelEnd, Layout, OperatorShape, Role, Shape};
-use crate::engine::store::{Manifest, Saved, Savepoint, Store};
+use crate::engine::store::{Journal, Manifest, Saved, Savepoint, Store};
 
 /// What a coordinator may do if others could do the same.
 #[derive(Clone)]
@@ -80,6 +80,9 @@ pub(super) async fn open(
     let is_running = mandate
         .as_ref()
         .is_some_and(|it| saved.record.seats().any(|(_, seat)| (it.is_alive)(seat)));
+    if !is_running {
+        saved = Saved { writer, ..saved.unless_outdated(store, own.config.rebuild_from).await? };
+    }
     let reader = match &cluster {
         Some(cluster) => Reader::Node(cluster.me),
         None if is_running => Reader::Carrying,
@@ -145,8 +148,18 @@ async fn start(
              checkpoint; to go back again, add a new tag, as in `{name}#2`"
         );
     }
+    let mut has_journals = interrupted && saved.record.is_journaled();
+    if has_journals && savepoint.is_none() {
+        match check_journals(store, &saved.record).await {
+            Err(error) if error.kind() == ErrorKind::Corrupt && config.accept_rollback => {
+                tracing::warn!(%error, "the job goes back to its last checkpoint");
+                has_journals = false;
+            }
+            outcome => outcome?,
+        }
+    }
     match (savepoint, old_plan) {
-        (None, Some(plan)) if interrupted && saved.record.is_journaled() => {
+        (None, Some(plan)) if has_journals => {
             check_signatures(&saved.shape, &wanted.shape)?;
             check_expiries(&saved.shape, &wanted.shape)?;
             return Ok((Start::Resume, plan));
@@ -198,6 +211,19 @@ async fn start(
         None => wanted.clone(),
     };
     Ok((Start::Begin, plan))
+}
+
+/// Fails unless every task's journal reaches back to the latest checkpoint.
+async fn check_journals(store: &dyn Store, record: &JobRecord) -> Result<()> {
+    let parts = match record.latest_own() {
+        Some(id) => Manifest::read(store, id).await?.tasks,
+        None => Vec::new(),
+    };
+    for task in (0..record.tasks.len()).map(TaskId) {
+        let from = parts.get(task.0).map_or(0, |part| part.journal_from);
+        Journal::check_present(store, (task, record.fence(task)), from).await?;
+    }
+    Ok(())
 }
 
 /// An older program would drop what it does not know of.

@@ -105,23 +105,40 @@ impl Steering {
             fail!(Request, "an upgrade is under way");
         }
         config.check_change_from(&self.wanted.config)?;
-        if self.change.is_some() || self.due != Due::Nothing {
-            // Several nodes may be asked for the same, and a new supervisor is asked again.
-            if tuning == before
-                && self.wanted.shape.tuning.is_some()
-                && config.makes_tasks_like(&self.wanted.config)
-            {
-                return Ok(());
-            }
-            fail!(Request, "another reconfiguration is under way");
+        // Several nodes may be asked for the same, and a new supervisor is asked again.
+        if (self.change.is_some() || self.due != Due::Nothing)
+            && tuning == before
+            && self.wanted.shape.tuning.is_some()
+            && config.makes_tasks_like(&self.wanted.config)
+        {
+            return Ok(());
         }
-        (self.wanted, self.due) =
-            (Arc::new(Plan::retuned(self.wanted.graph.clone(), config)?), Due::Change);
+        let plan = Arc::new(Plan::retuned(self.wanted.graph.clone(), config)?);
+        self.supersede(helm);
+        // The change itself may need a checkpoint, which the old timeout would abort.
+        helm.supervisor.extend_timeout(plan.config.checkpoint_timeout);
+        self.wanted = plan;
         let (stored, youngest) =
             (helm.storing.wanted(), helm.supervisor.hosts().keys().last().copied());
         *stored = Some(Wanted::after(stored.take(), &before, tuning, youngest.unwrap_or_default()));
         helm.supervisor.save();
         Ok(())
+    }
+
+    /// Makes way for a later change. The one under way may be stuck, and the later one its cure.
+    fn supersede(&mut self, helm: &mut Helm<'_>) {
+        // Tasks that are starting have nothing to return to but the plan before them, so they finish.
+        let dropped = self.change.take_if(|it| !matches!(it.stage, Stage::Starting));
+        let needs_generation = self.due == Due::Generation
+            || dropped.as_ref().is_some_and(|it| matches!(it.stage, Stage::Stopping(_)));
+        if let Some(change) = dropped {
+            helm.cx.cool(&change.to);
+        }
+        self.due = if needs_generation { Due::Generation } else { Due::Change };
+        let replaced = Error::new(ErrorKind::Request, "a later reconfiguration took its place");
+        for responder in self.responders.drain(..) {
+            respond::<()>(responder, Err(replaced.clone()));
+        }
     }
 
     /// The job is to stop as it is.
@@ -143,7 +160,7 @@ impl Steering {
         helm: &mut Helm<'_>,
     ) {
         if let Some(Change { stage: Stage::Warming(warming), .. }) = &mut self.change
-            && let Err(error) = warming.take(of, outcome, self.wanted.config.retry_for, helm.cx)
+            && let Err(error) = warming.take(of, outcome, self.wanted.config.retry_limit(), helm.cx)
         {
             self.refuse(error, helm);
         }

@@ -1,6 +1,6 @@
 //! The coordinator, while this node supervises or bids to. Its effects become messages to nodes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use futures::channel::oneshot;
@@ -28,6 +28,7 @@ pub(super) struct Leadership {
     number: u64,
     coordinator: Coordinator,
     hosts: BTreeMap<HostId, u32>,
+    ailing: BTreeSet<HostId>,
     /// The requests of all nodes. Dropping one cancels it.
     requests: BTreeMap<(HostId, u64), oneshot::Receiver<Result<Packet>>>,
     published: Option<(Arc<JobRecord>, Arc<Deployment>)>,
@@ -38,8 +39,17 @@ pub(super) struct Leadership {
 
 impl Leadership {
     pub(super) fn new(number: u64, coordinator: Coordinator) -> Self {
-        let (hosts, requests, unannounced) = Default::default();
-        Self { number, coordinator, hosts, requests, published: None, started: false, unannounced }
+        let (hosts, ailing, requests, unannounced) = Default::default();
+        Self {
+            number,
+            coordinator,
+            hosts,
+            ailing,
+            requests,
+            published: None,
+            started: false,
+            unannounced,
+        }
     }
 
     pub(super) fn number(&self) -> u64 {
@@ -76,6 +86,14 @@ impl Leadership {
                 Intent::StopAll => self.handle(CoordinatorInput::Stop, now),
                 Intent::Stay => {}
             }
+        }
+    }
+
+    /// Tells the coordinator whose disks are failing.
+    pub(super) fn note_ailing(&mut self, hosts: BTreeSet<HostId>, now: Time) {
+        if hosts != self.ailing {
+            self.ailing.clone_from(&hosts);
+            self.handle(CoordinatorInput::Ailing(hosts), now);
         }
     }
 

@@ -8,6 +8,7 @@ use standfast_replication::{Beat, CheckpointId, HostId, JobRecord, ReplicaId, Ta
 use crate::base::codec::{self, FrameKind, Packet};
 use crate::base::error::{Error, ErrorKind, Result, contain, fail};
 use crate::base::event::Event;
+use crate::base::time::Timestamp;
 use crate::dataflow::question::{Question, Response};
 use crate::dataflow::shape::Shape;
 use crate::engine::coordinator::{Request, Warmup};
@@ -45,6 +46,8 @@ pub enum NodeMessage {
     Spawned(Vec<ReplicaId>),
     Vitals(Vec<(TaskId, Vitals)>),
     Event(Event),
+    /// What the sender's system clock shows.
+    Clock(Timestamp),
 
     // To the supervisor.
     Notification(Envelope<Notification>),
@@ -100,7 +103,7 @@ mod tests {
 
     #[test]
     fn its_names_are_pinned() {
-        codec::assert_pinned::<NodeMessage>("message-2");
+        codec::assert_pinned::<NodeMessage>("message-3");
         codec::assert_pinned::<Member>("member-1");
     }
 }

@@ -59,6 +59,8 @@ pub enum NodeInput {
     Request(Request, Responder),
     /// The application wants this node, or all, to end.
     Stop(Intent),
+    /// Whether this node's disk for state is failing.
+    Ailing(bool),
     /// A call returned.
     Reply(NodeReply),
 }
@@ -154,6 +156,11 @@ impl Node {
         self.cx.take_effects()
     }
 
+    /// The nodes that it has a link to.
+    pub fn linked(&self) -> Vec<HostId> {
+        self.peers.linked()
+    }
+
     /// When to poll again if nothing happens.
     pub fn deadline(&self) -> Option<Time> {
         let leadership = self.leadership.as_ref().and_then(Leadership::deadline);
@@ -218,6 +225,7 @@ impl Node {
             NodeInput::Request(request, responder) => {
                 self.requests.ask(request, responder, &mut self.cx)
             }
+            NodeInput::Ailing(is_ailing) => self.roster.ail(is_ailing),
             NodeInput::Stop(intent) => {
                 self.roster.intend(intent);
                 // The supervisor's own deadline comes first, as its error says more.
@@ -331,6 +339,7 @@ impl Node {
         }
         if let Some(leadership) = &mut self.leadership {
             leadership.survey(self.roster.hosts(now), self.roster.intents(), now);
+            leadership.note_ailing(self.roster.ailing(), now);
         }
         self.send_beat();
         self.follow();

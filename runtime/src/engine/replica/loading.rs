@@ -27,6 +27,13 @@ enum Origin {
     Rows(Option<CheckpointId>),
 }
 
+/// That a replica begins from a journal.
+#[derive(Clone, Copy)]
+struct JournalUse {
+    /// Whether an earlier primary is known to have written to it.
+    has_begun: bool,
+}
+
 pub(super) struct Loader {
     /// Fixed by the first record, as the log that a standby is sent begins there.
     origin: Origin,
@@ -55,7 +62,8 @@ impl Loader {
         let origin = if is_keeper { Origin::Whole(cx.record.latest()) } else { self.origin };
         let journaled = self.journaled;
         let reads = journaled || !matches!(origin, Origin::Whole(None) | Origin::Rows(None));
-        let load = load(cx.deployment.clone(), cx.task, cx.fence(), origin, journaled);
+        let journal = journaled.then_some(JournalUse { has_begun: cx.record.settled });
+        let load = load(cx.deployment.clone(), cx.task, cx.fence(), origin, journal);
         cx.call(reads, async { Returned::Loaded(load.await) });
     }
 
@@ -71,7 +79,11 @@ impl Loader {
             Ok(None) => Err(Stop::Crash(Cause::Killed)),
             Err(error) => {
                 let failing_for = self.retry.fail(cx.now);
-                if error.kind() != ErrorKind::Store || failing_for > cx.config().retry_for {
+                let plan = &cx.deployment.plan;
+                // A start that cannot load says so in the end, even of a service.
+                let limit =
+                    if cx.record.settled { plan.retry_limit() } else { plan.config.retry_limit() };
+                if error.kind() != ErrorKind::Store || failing_for > limit {
                     return Err(error.into());
                 }
                 cx.notify(Notification::Retrying(error.to_string()));
@@ -91,7 +103,7 @@ async fn load(
     id: TaskId,
     fence: Fence,
     origin: Origin,
-    journaled: bool,
+    journal: Option<JournalUse>,
 ) -> Result<Option<Box<Loaded>>> {
     let (store, plan) = (&*deployment.store, &deployment.plan);
     let mut task = match origin {
@@ -100,12 +112,12 @@ async fn load(
         }
         _ => Box::new(Task::new(plan.clone(), id, deployment.job)),
     };
-    let filled = fill(&mut task, store, fence, origin, journaled).await;
+    let filled = fill(&mut task, store, fence, origin, journal).await;
     if let Some(fault) = task.fault() {
         return Err(fault.clone());
     }
-    let journal = filled?;
-    Ok((journal.is_some() == journaled).then(|| Box::new(Loaded { task, journal })))
+    let held = filled?;
+    Ok((held.is_some() == journal.is_some()).then(|| Box::new(Loaded { task, journal: held })))
 }
 
 /// Loads what this generation has stored. Returns its journal, if it is to have one and no later primary has.
@@ -114,7 +126,7 @@ async fn fill(
     store: &dyn Store,
     fence: Fence,
     origin: Origin,
-    journaled: bool,
+    journal: Option<JournalUse>,
 ) -> Result<Option<Journal>> {
     let mut segment = 0;
     match origin {
@@ -125,8 +137,9 @@ async fn fill(
         Origin::Rows(Some(checkpoint)) => task.load_for_join(store, checkpoint).await?,
         Origin::Whole(Some(_)) | Origin::Rows(None) => {}
     }
-    if !journaled {
-        return Ok(None);
+    let Some(JournalUse { has_begun }) = journal else { return Ok(None) };
+    if has_begun {
+        Journal::check_present(store, (task.id, fence), segment).await?;
     }
     // A journal holds deltas, which take no work of the operator.
     let pace = Pace { stride: 0, piece_rows: 0, signal: &Signal::default() };

@@ -128,6 +128,8 @@ impl Task {
         let all = from.layout.ranges[from.index].clone();
         let counted = all.filter(|&task| me.owns(from.layout.tasks[task].part.index()));
         self.counters = counted.map(|task| progress(task).counters).sum();
+        // Those timers are set again, and may yet fire.
+        self.counters.unfired_timers = 0;
         self.now = from.tasks.iter().map(|&task| progress(task).now).fold(self.now, Ord::max);
         self.logic.restart(published, from.operator.signature.as_ref());
         self.restore_steps(from)?;

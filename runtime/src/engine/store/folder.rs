@@ -28,9 +28,9 @@ const LARGEST_JOINT_BYTES: usize = 64 << 10;
 pub trait Disk: Send + Sync + 'static {
     /// Reads a whole file.
     fn read<'a>(&'a self, path: &'a str) -> StoreFuture<'a, Vec<u8>>;
-    /// Writes a new file, without syncing it.
+    /// Writes a new file, and makes its contents durable.
     fn write<'a>(&'a self, path: &'a str, bytes: Vec<u8>) -> StoreFuture<'a, ()>;
-    /// Makes a file's contents, or a folder's names, durable.
+    /// Makes a folder's names durable.
     fn sync<'a>(&'a self, path: &'a str) -> StoreFuture<'a, ()>;
     /// Moves a file, replacing any at `to`.
     fn rename<'a>(&'a self, from: &'a str, to: &'a str) -> StoreFuture<'a, ()>;
@@ -40,6 +40,11 @@ pub trait Disk: Send + Sync + 'static {
     fn remove<'a>(&'a self, path: &'a str) -> StoreFuture<'a, ()>;
     /// The names in a folder.
     fn names<'a>(&'a self, folder: &'a str) -> StoreFuture<'a, Vec<String>>;
+    /// How many more bytes it has room for, if it can tell.
+    fn free_bytes(&self) -> Option<u64> {
+        None
+    }
+
     /// Where a person would find a file.
     fn locate(&self, path: &str) -> String;
 }
@@ -81,7 +86,7 @@ impl<D: Disk> Folder<D> {
         let temporary = format!("{TEMPORARY}/{:x}-{number}", self.writer);
         let named = async {
             self.disk.write(&temporary, bytes).await?;
-            self.disk.sync(&temporary).await?;
+
             let mut created = Vec::new();
             for name in names {
                 let named = match replace {
@@ -176,6 +181,10 @@ impl<D: Disk> Store for Folder<D> {
             }
             Ok(())
         })
+    }
+
+    fn free_bytes(&self) -> Option<u64> {
+        self.disk.free_bytes()
     }
 
     fn locate(&self, name: &str) -> String {

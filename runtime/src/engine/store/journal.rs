@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use standfast_replication::{Bug, EntryIndex, Fence, Generation, Probe, TaskId};
+use standfast_replication::{Bug, EntryIndex, Fence, Generation, Probe, TaskId, Weigh};
 
 use super::record::Saved;
 use super::{Store, create, failed, frame, list, numbers, read, try_read, write};
@@ -29,11 +29,19 @@ pub(crate) struct Journal {
     fence: Fence,
     /// The segment to write next.
     pub(crate) next: u64,
+    /// What the entries weigh that were replayed from it.
+    pub(crate) replayed_bytes: usize,
+    /// The room that the store had after the last write, if it can tell.
+    pub(crate) free_bytes: Option<u64>,
 }
 
 impl Journal {
     pub(super) const SEGMENTS: &str = "journal/";
     pub(super) const SEALS: &str = "seals/";
+
+    fn new(task: TaskId, fence: Fence, next: u64) -> Self {
+        Self { task, fence, next, replayed_bytes: 0, free_bytes: None }
+    }
 
     /// Reads every segment of `generation`, and returns how many there are. From the segment that
     /// `needed_from` gives for a task, up to its last, none may be missing.
@@ -49,7 +57,7 @@ impl Journal {
         }
         let mut count = 0;
         for (task, listed) in tasks {
-            let journal = Self { task, fence: Fence { generation, ..Fence::default() }, next: 0 };
+            let journal = Self::new(task, Fence { generation, ..Fence::default() }, 0);
             let from = needed_from(task).unwrap_or(u64::MAX);
             // Clean-up may take these at any time.
             for &number in listed.iter().filter(|&&number| number < from) {
@@ -79,6 +87,25 @@ impl Journal {
         Ok(names.iter().filter_map(|name| numbers(name)).map(|[_, _, number]| number).max())
     }
 
+    /// Fails if a journal that has been written to has no segment from `from` on. Clean-up always
+    /// leaves the one that holds the latest cut.
+    pub(crate) async fn check_present(
+        store: &dyn Store,
+        (task, fence): (TaskId, Fence),
+        from: u64,
+    ) -> Result<()> {
+        let journal = Self::new(task, fence, from);
+        if journal.highest(store, Self::SEGMENTS).await? < Some(from) {
+            fail!(
+                Corrupt,
+                "{} is missing, and with it what the job has done since its last checkpoint; put the \
+                 journal back, or set `output.accept_rollback` to start from that checkpoint",
+                store.locate(&journal.name(Self::SEGMENTS, from))
+            );
+        }
+        Ok(())
+    }
+
     /// Leaves its seal, and returns whether that can count. The seals of a past generation are cleaned
     /// up, so one that comes late would be the highest.
     async fn seal(&self, store: &dyn Store) -> Result<bool> {
@@ -103,7 +130,7 @@ impl Journal {
         mut last: EntryIndex,
         mut apply: impl FnMut(Entry) -> Result<()>,
     ) -> Result<Option<Self>> {
-        let mut journal = Self { task, fence, next: from };
+        let mut journal = Self { free_bytes: store.free_bytes(), ..Self::new(task, fence, from) };
         if !journal.seal(store).await? {
             return Ok(None);
         }
@@ -126,6 +153,7 @@ impl Journal {
                 fail!(Corrupt, "{} does not follow on from entry {last}", store.locate(&name));
             };
             for entry in segment.entries.into_iter().skip(known as usize) {
+                journal.replayed_bytes += entry.bytes();
                 apply(entry)?;
                 last = last.next();
             }
@@ -139,7 +167,7 @@ impl Journal {
         store: &dyn Store,
         (task, fence): (TaskId, Fence),
     ) -> Result<Option<(Self, EntryIndex)>> {
-        let (mut journal, mut held) = (Self { task, fence, next: 0 }, EntryIndex(0));
+        let (mut journal, mut held) = (Self::new(task, fence, 0), EntryIndex(0));
         if let Some(highest) = journal.highest(store, Self::SEGMENTS).await? {
             let name = journal.name(Self::SEGMENTS, highest);
             let segment: Segment = read(store, FrameKind::Journal, &name).await?;
@@ -161,7 +189,7 @@ impl Journal {
         (task, fence): (TaskId, Fence),
         after: EntryIndex,
     ) -> Result<Option<(Self, EntryIndex)>> {
-        let mut journal = Self { task, fence, next: 0 };
+        let mut journal = Self::new(task, fence, 0);
         if !journal.seal(store).await? {
             return Ok(None);
         }
@@ -200,7 +228,7 @@ impl Journal {
                 return Ok(None);
             }
         }
-        Ok(self.is_ours(store).await?.then_some(next))
+        Ok(self.is_ours(store).await?.then(|| Self { free_bytes: store.free_bytes(), ..next }))
     }
 }
 
@@ -245,6 +273,6 @@ mod tests {
 
     #[test]
     fn its_names_are_pinned() {
-        crate::base::codec::assert_pinned::<Segment>("journal-1");
+        crate::base::codec::assert_pinned::<Segment>("journal-3");
     }
 }

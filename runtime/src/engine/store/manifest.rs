@@ -255,7 +255,7 @@ mod tests {
 
     #[test]
     fn its_names_are_pinned() {
-        crate::base::codec::assert_pinned::<Manifest>("manifest-2");
+        crate::base::codec::assert_pinned::<Manifest>("manifest-3");
         crate::base::codec::assert_pinned::<Vec<Rows>>("rows-1");
         crate::base::codec::assert_pinned::<InFlight>("in-flight-1");
         crate::base::codec::assert_pinned::<Completed>("savepoint-1");

@@ -1,5 +1,6 @@
 //! Where checkpoints, journals and the job record are kept.
 
+mod bookmark;
 mod cleanup;
 mod editing;
 mod folder;
@@ -17,6 +18,7 @@ use futures::future::BoxFuture;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub(crate) use self::bookmark::{read_bookmark, write_bookmark};
 pub(crate) use self::cleanup::clean_up;
 pub(crate) use self::editing::Editor;
 pub use self::folder::{Disk, Folder};
@@ -63,6 +65,11 @@ pub trait Store: Send + Sync + 'static {
     fn delete<'a>(&'a self, names: &'a [String]) -> StoreFuture<'a, ()>;
     /// Where a person would find the object.
     fn locate(&self, name: &str) -> String;
+    /// How many more bytes it has room for, if there is a limit that it knows.
+    fn free_bytes(&self) -> Option<u64> {
+        None
+    }
+
     /// Where the job record is kept, if that is not among the objects.
     fn registry(&self) -> Option<&dyn Registry> {
         None

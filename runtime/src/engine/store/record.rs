@@ -74,6 +74,11 @@ fn registered(
         .transpose()
 }
 
+async fn latest_manifest(store: &dyn Store) -> Result<Option<u64>> {
+    let manifests = list(store, Manifest::FOLDER).await?;
+    Ok(manifests.iter().filter_map(|name| numbers(name)).map(|[id]| id).max())
+}
+
 async fn peek(registry: &dyn Registry) -> Result<Option<Saved>> {
     registered(registry, registry.peek().await.map(|it| Some(it?.1)))
 }
@@ -134,10 +139,7 @@ impl Saved {
         if saved.is_some() {
             return Ok(saved);
         }
-        let manifests = list(store, Manifest::FOLDER).await?;
-        let Some([id]) = manifests.iter().filter_map(|name| numbers(name)).max() else {
-            return Ok(None);
-        };
+        let Some(id) = latest_manifest(store).await? else { return Ok(None) };
         if from != Some(id) {
             let place = store.registry().map_or_else(|| store.locate(FOLDER), Registry::locate);
             fail!(
@@ -148,6 +150,35 @@ impl Saved {
             );
         }
         Self::rebuild(store, CheckpointId(id)).await.map(Some)
+    }
+
+    /// This record, unless the registry has been put back to an earlier one, as from a snapshot. That
+    /// is then as good as lost, and is made anew if `from` is the latest checkpoint.
+    pub(crate) async fn unless_outdated(
+        self,
+        store: &dyn Store,
+        from: Option<u64>,
+    ) -> Result<Self> {
+        let Some(registry) = store.registry() else { return Ok(self) };
+        // A cluster notes each checkpoint in the record before any of it is written.
+        let is_unknown = |id: &u64| *id > self.record.issued.0;
+        let Some(id) = latest_manifest(store).await?.filter(is_unknown) else { return Ok(self) };
+        let origin = Manifest::read(store, CheckpointId(id)).await?.origin;
+        let is_later = origin.is_some_and(|it| it.generation >= self.record.generation);
+        // A rival may be at work, and a record that comes from one process has no such notes.
+        if !is_later || peek(registry).await?.is_none_or(|it| it.version != self.version) {
+            return Ok(self);
+        }
+        if from != Some(id) {
+            fail!(
+                Corrupt,
+                "the job record in {} is older than the store's checkpoint {id}, as after etcd was \
+                 restored from a snapshot; make sure that no node runs, and set \
+                 `checkpoint.rebuild_from = {id}`",
+                registry.locate()
+            );
+        }
+        Ok(Self { version: self.version, ..Self::rebuild(store, CheckpointId(id)).await? })
     }
 
     async fn rebuild(store: &dyn Store, id: CheckpointId) -> Result<Self> {
@@ -238,6 +269,6 @@ mod tests {
 
     #[test]
     fn its_names_are_pinned() {
-        crate::base::codec::assert_pinned::<Saved>("record-2");
+        crate::base::codec::assert_pinned::<Saved>("record-3");
     }
 }

@@ -96,6 +96,10 @@ impl Store for SharedStore {
         self.objects.locate(name)
     }
 
+    fn free_bytes(&self) -> Option<u64> {
+        self.objects.free_bytes()
+    }
+
     fn registry(&self) -> Option<&dyn Registry> {
         Some(self)
     }

@@ -16,7 +16,7 @@ mod serving;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use standfast_replication::{Position, TaskId};
+use standfast_replication::{Position, TaskId, Time};
 
 pub(crate) use self::channels::Channels;
 use self::checks::SpotChecks;
@@ -63,6 +63,8 @@ pub(crate) struct Task {
     open: OpenEntry,
     pub(crate) clock: EventClock,
     pub(crate) now: Timestamp,
+    /// The steady clock, when questions were last served.
+    steady: Time,
     random: fastrand::Rng,
     pub(crate) counters: Counters,
     /// For monitoring alone: the records that this replica has processed.
@@ -107,6 +109,7 @@ impl Task {
             open: OpenEntry::default(),
             clock,
             now: Timestamp::MIN,
+            steady: Time(0),
             random: fastrand::Rng::with_seed(0),
             counters: Counters::default(),
             records_taken: 0,

@@ -75,7 +75,7 @@ impl Task {
         pace: Pace<'_>,
     ) -> Result<u64> {
         let intake = Intake { channel, past, replaying: false };
-        let now = self.now.max(Timestamp::of(now));
+        let now = self.now.max(self.plan.graph.wall.at(now));
         self.decide(now, seed);
         let (units, panic) = match guarded {
             false => (self.run(intake, pace.stride as u64, pace.signal)?, None),
@@ -203,6 +203,7 @@ impl Task {
             counters: &mut self.counters,
             clock: &self.clock,
             now: self.now,
+            steady: self.steady,
             random: &mut self.random,
             signal,
             batch_bytes,
@@ -258,6 +259,7 @@ impl Task {
         let (backlog, staged) = self.channels.own();
         let status = self.logic.drive(&mut IoContext {
             now: view.now,
+            wall: &self.plan.graph.wall,
             record: view.record,
             fence: view.record.fence(self.id),
             open_entry: self.cursor.last().next(),
@@ -278,7 +280,7 @@ impl Task {
         if view.requests.ends_letters {
             self.letters.apply(&mut StepCommand::Mark(Mark::End, &mut self.flow));
         }
-        let tick = self.suspended.tick_at.map(Timestamp::to_time);
+        let tick = self.suspended.tick_at.map(|at| self.plan.graph.wall.when(at));
         Ok(LogicStatus { deadline: status.deadline.into_iter().chain(tick).min(), ..status })
     }
 }

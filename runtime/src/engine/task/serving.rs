@@ -6,7 +6,7 @@ use standfast_replication::Time;
 use super::Task;
 use crate::base::error::{Error, ErrorKind, Result, contain};
 use crate::base::sync::Signal;
-use crate::base::time::Timestamp;
+
 use crate::dataflow::flow::Mark;
 use crate::dataflow::graph::Asked;
 use crate::dataflow::logic::Served;
@@ -15,7 +15,8 @@ use crate::dataflow::question::{Question, Read, Wish};
 impl Task {
     /// Sets the clock and the dice for the questions that follow.
     pub(crate) fn begin_serving(&mut self, now: Time, seed: u64) {
-        self.decide(self.now.max(Timestamp::of(now)), seed);
+        self.steady = now;
+        self.decide(self.now.max(self.plan.graph.wall.at(now)), seed);
     }
 
     /// Whether work that was put off has to come before any question.

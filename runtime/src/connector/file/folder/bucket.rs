@@ -7,7 +7,7 @@ use std::sync::Arc;
 use object_store::aws::AmazonS3Builder;
 use object_store::{GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt};
 
-use super::{Bytes, Folder, Stamp, is_hidden};
+use super::{Bytes, Folder, Stamp, Tail, is_hidden};
 use crate::base::failure::Failure;
 use crate::base::s3::{S3, create_if_absent};
 
@@ -22,6 +22,12 @@ impl Bucket {
         Ok(Self(Arc::new(S3::open(AmazonS3Builder::from_env(), location).map_err(Failure::fatal)?)))
     }
 
+    fn object(&self, file: &Path) -> io::Result<(Object, Stamp)> {
+        let meta = self.0.wait(self.0.client.head(&self.key(file)?))?;
+        let stamp = (meta.size, meta.last_modified.into());
+        Ok((Object { s3: self.0.clone(), meta, offset: 0 }, stamp))
+    }
+
     fn key(&self, file: &Path) -> io::Result<object_store::path::Path> {
         self.0.path(&file.to_string_lossy())
     }
@@ -32,16 +38,16 @@ impl Folder for Bucket {
         Path::new(&self.0.url).join(file)
     }
 
-    fn list(&self, levels: usize) -> io::Result<Vec<(PathBuf, u64)>> {
+    fn list(&self, levels: usize) -> io::Result<Vec<(PathBuf, Stamp)>> {
         let (mut files, mut folders) = (Vec::new(), vec![(PathBuf::new(), 1)]);
         while let Some((folder, level)) = folders.pop() {
             let key = self.key(&folder)?;
             let found = self.0.wait(self.0.client.list_with_delimiter(Some(&key)))?;
             // Consoles make an empty object that stands for the folder itself.
             let objects = found.objects.iter().filter(|it| it.location != key);
-            files.extend(
-                objects.filter_map(|it| Some((folder.join(it.location.filename()?), it.size))),
-            );
+            files.extend(objects.filter_map(|it| {
+                Some((folder.join(it.location.filename()?), (it.size, it.last_modified.into())))
+            }));
             let names = found.common_prefixes.iter().filter_map(|it| it.filename());
             let names = names.filter(|name| level < levels && !is_hidden(name.as_ref()));
             folders.extend(names.map(|name| (folder.join(name), level + 1)));
@@ -62,17 +68,26 @@ impl Folder for Bucket {
     }
 
     fn open(&self, file: &Path) -> io::Result<(Box<dyn Bytes>, Stamp)> {
-        let meta = self.0.wait(self.0.client.head(&self.key(file)?))?;
-        let stamp = (meta.size, meta.last_modified.into());
-        let object = Object { s3: self.0.clone(), meta, offset: 0 };
+        let (object, stamp) = self.object(file)?;
         Ok((Box::new(BufReader::with_capacity(BLOCK_BYTES, object)), stamp))
+    }
+
+    #[cfg(feature = "parquet")]
+    fn open_unbuffered(&self, file: &Path) -> io::Result<(Box<dyn Bytes>, Stamp)> {
+        self.object(file).map(|(object, stamp)| (Box::new(object) as _, stamp))
     }
 
     fn create_once(&self, file: &Path, bytes: &[u8]) -> io::Result<()> {
         self.0.wait(create_if_absent(&self.0.client, &self.key(file)?, bytes.to_vec())).map(drop)
     }
 
-    fn append(&self, file: &Path, _: u64, bytes: &mut Vec<u8>, is_last: bool) -> io::Result<()> {
+    fn append(
+        &self,
+        file: &Path,
+        _: &mut Tail,
+        bytes: &mut Vec<u8>,
+        is_last: bool,
+    ) -> io::Result<()> {
         if is_last {
             self.0.wait(self.0.client.put(&self.key(file)?, std::mem::take(bytes).into()))?;
         }
@@ -80,7 +95,17 @@ impl Folder for Bucket {
     }
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
-        self.0.wait(self.0.client.rename(&self.key(from)?, &self.key(to)?))
+        let (client, from, to) = (&self.0.client, self.key(from)?, self.key(to)?);
+        let bytes = self.0.wait(client.head(&from))?.size;
+        self.0.wait(client.copy(&from, &to))?;
+        // A copy that fails after it has begun is answered with 200 too.
+        match self.0.wait(client.head(&to)) {
+            Ok(copy) if copy.size == bytes => self.0.wait(client.delete(&from)),
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
+            _ => Err(io::Error::other(
+                "the server said that it had copied it, but the copy is not there",
+            )),
+        }
     }
 
     fn remove(&self, file: &Path) -> io::Result<()> {

@@ -3,9 +3,10 @@
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
+use std::time::UNIX_EPOCH;
 
-use super::handle::FileHandle;
-use super::{Bytes, Folder, Stamp, is_hidden};
+use super::handle::{FileHandle, KeptFile};
+use super::{Bytes, Folder, Stamp, Tail, is_hidden};
 use crate::base::folders::sync_upwards;
 
 /// Less than this is not worth opening a file for.
@@ -26,20 +27,22 @@ impl Folder for Disk {
         if file.as_os_str().is_empty() { self.0.clone() } else { self.0.join(file) }
     }
 
-    fn list(&self, levels: usize) -> io::Result<Vec<(PathBuf, u64)>> {
+    fn list(&self, levels: usize) -> io::Result<Vec<(PathBuf, Stamp)>> {
         let (mut files, mut folders) = (Vec::new(), vec![(PathBuf::new(), 1)]);
         while let Some((folder, level)) = folders.pop() {
             for entry in fs::read_dir(self.folder(&folder))? {
                 let entry = entry?;
                 let (name, path) = (entry.file_name(), entry.path());
                 match fs::metadata(&path) {
-                    Ok(found) if !found.is_dir() => files.push((folder.join(name), found.len())),
+                    Ok(found) if !found.is_dir() => {
+                        files.push((folder.join(name), (found.len(), found.modified()?)))
+                    }
                     Ok(_) if level < levels && !is_hidden(&name) => {
                         folders.push((folder.join(name), level + 1))
                     }
                     Ok(_) => {}
                     // A link that leads nowhere is an error to whoever opens it.
-                    Err(_) if path.is_symlink() => files.push((folder.join(name), 0)),
+                    Err(_) if path.is_symlink() => files.push((folder.join(name), (0, UNIX_EPOCH))),
                     // It has just been renamed.
                     Err(error) if error.kind() == ErrorKind::NotFound => {}
                     Err(error) => return Err(error),
@@ -81,26 +84,32 @@ impl Folder for Disk {
     fn append(
         &self,
         file: &Path,
-        written: u64,
+        tail: &mut Tail,
         bytes: &mut Vec<u8>,
         is_last: bool,
     ) -> io::Result<()> {
         if bytes.len() < BLOCK_BYTES && !is_last {
             return Ok(());
         }
-        let path = self.locate(file);
-        let mut file = match written {
-            0 => File::create(path)?,
-            _ => File::options().append(true).open(path)?,
+        // Over NFS, a write that failed shows only in a sync of the handle that made it. So no handle
+        // is closed without one.
+        let handle = match tail.kept.take() {
+            Some(kept) => Ok(kept),
+            None if tail.written == 0 => KeptFile::new(File::create(self.locate(file))?),
+            None => KeptFile::new(File::options().append(true).open(self.locate(file))?),
         };
-        file.write_all(bytes)?;
-        // This has the disk begin at once, so that little is left for the sync, which the task waits for.
-        #[cfg(target_os = "linux")]
-        if !is_last {
-            let _ = rustix::fs::fadvise(&file, written, None, rustix::fs::Advice::DontNeed);
+        let (Ok(KeptFile(file)) | Err(file)) = &handle;
+        { file }.write_all(bytes)?;
+        if is_last || handle.is_err() {
+            file.sync_all()?;
+        } else {
+            // This has the disk begin at once, so that little is left for the sync, which the task waits for.
+            #[cfg(target_os = "linux")]
+            let _ = rustix::fs::fadvise(file, tail.written, None, rustix::fs::Advice::DontNeed);
         }
+        (tail.written, tail.kept) = (tail.written + bytes.len() as u64, handle.ok());
         bytes.clear();
-        if is_last { file.sync_all() } else { Ok(()) }
+        Ok(())
     }
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {

@@ -1,4 +1,4 @@
-//! A file that is being read. A job may read more files than the process may have open.
+//! Open files. A job may read or write more files than the process may have open.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
@@ -7,10 +7,10 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::connector::file::family::inode;
 
-/// How many files all sources of this process keep open.
+/// How many files all sources and sinks of this process keep open.
 static KEPT: AtomicU64 = AtomicU64::new(0);
 
-/// A quarter of the limit, as sinks, the store and the application need some too.
+/// A quarter of the limit, as the store and the application need some too.
 fn most_kept() -> u64 {
     #[cfg(unix)]
     return rlimit::Resource::NOFILE.get_soft().map_or(u64::MAX, |limit| limit / 4);
@@ -18,9 +18,30 @@ fn most_kept() -> u64 {
     u64::MAX
 }
 
+/// A file that counts against that limit.
+#[derive(Debug)]
+pub(super) struct KeptFile(pub(super) File);
+
+impl KeptFile {
+    /// Gives `file` back if too many are kept.
+    pub(super) fn new(file: File) -> Result<Self, File> {
+        let most = most_kept();
+        match KEPT.fetch_update(Relaxed, Relaxed, |kept| (kept < most).then_some(kept + 1)) {
+            Ok(_) => Ok(Self(file)),
+            Err(_) => Err(file),
+        }
+    }
+}
+
+impl Drop for KeptFile {
+    fn drop(&mut self) {
+        KEPT.fetch_sub(1, Relaxed);
+    }
+}
+
 /// A file that is kept open, or if too many are, one that is opened for each read.
 pub(super) struct FileHandle {
-    kept: Option<File>,
+    kept: Option<KeptFile>,
     path: PathBuf,
     inode: u64,
     offset: u64,
@@ -28,13 +49,12 @@ pub(super) struct FileHandle {
 
 impl FileHandle {
     pub(super) fn new(file: File, path: &Path) -> io::Result<Self> {
-        let (inode, most) = (inode(&file.metadata()?), most_kept());
-        let kept = KEPT.fetch_update(Relaxed, Relaxed, |kept| (kept < most).then_some(kept + 1));
-        Ok(Self { kept: kept.ok().map(|_| file), path: path.to_owned(), inode, offset: 0 })
+        let inode = inode(&file.metadata()?);
+        Ok(Self { kept: KeptFile::new(file).ok(), path: path.to_owned(), inode, offset: 0 })
     }
 
     fn with<R>(&self, work: impl FnOnce(&File) -> io::Result<R>) -> io::Result<R> {
-        if let Some(file) = &self.kept {
+        if let Some(KeptFile(file)) = &self.kept {
             return work(file);
         }
         let mut file = File::open(&self.path)?;
@@ -55,11 +75,5 @@ impl Read for FileHandle {
 impl Seek for FileHandle {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
         self.with(|mut file| file.seek(to)).inspect(|&offset| self.offset = offset)
-    }
-}
-
-impl Drop for FileHandle {
-    fn drop(&mut self) {
-        KEPT.fetch_sub(self.kept.iter().count() as u64, Relaxed);
     }
 }

@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 pub(super) use self::disk::Disk;
+use self::handle::KeptFile;
 use crate::base::failure::Failure;
 
 pub(super) trait Bytes: Read + Seek + Send {}
@@ -20,27 +21,40 @@ impl<T: Read + Seek + Send> Bytes for T {}
 /// A file's length, and when it was last written.
 pub(super) type Stamp = (u64, SystemTime);
 
+/// The end of a file that is being written.
+#[derive(Debug, Default)]
+pub(super) struct Tail {
+    pub(super) written: u64,
+    kept: Option<KeptFile>,
+}
+
 /// Files are named by their path within it.
 pub(super) trait Folder: std::fmt::Debug + Send + Sync {
     /// Where `file` is, for people.
     fn locate(&self, file: &Path) -> PathBuf;
 
-    /// The files at most so many levels down, with their lengths. Hidden folders are left out.
-    fn list(&self, levels: usize) -> io::Result<Vec<(PathBuf, u64)>>;
+    /// The files at most so many levels down, with their stamps. Hidden folders are left out.
+    fn list(&self, levels: usize) -> io::Result<Vec<(PathBuf, Stamp)>>;
 
     fn has_file(&self, file: &Path) -> io::Result<bool>;
 
     fn open(&self, file: &Path) -> io::Result<(Box<dyn Bytes>, Stamp)>;
 
+    /// As [`Self::open`], for a reader that jumps about. Nothing is read ahead.
+    #[cfg(feature = "parquet")]
+    fn open_unbuffered(&self, file: &Path) -> io::Result<(Box<dyn Bytes>, Stamp)> {
+        self.open(file)
+    }
+
     /// Makes the folder, and durably a file in it, unless that is there.
     fn create_once(&self, file: &Path, bytes: &[u8]) -> io::Result<()>;
 
-    /// Adds `bytes` to a file that has `written` so far, and takes them if it does so now. The last
+    /// Adds `bytes` to a file, and takes them if it does so now. The last
     /// are always taken, and with them the file's content is durable.
     fn append(
         &self,
         file: &Path,
-        written: u64,
+        tail: &mut Tail,
         bytes: &mut Vec<u8>,
         is_last: bool,
     ) -> io::Result<()>;
@@ -68,5 +82,8 @@ pub(super) fn open(place: &Path) -> Result<Arc<dyn Folder>, Failure> {
 
 /// Whether other tools too would pass over a file or folder of this name.
 pub(super) fn is_hidden(name: &std::ffi::OsStr) -> bool {
-    matches!(name.as_encoded_bytes(), [b'.' | b'_', ..])
+    match name.as_encoded_bytes() {
+        [b'_', rest @ ..] => !rest.contains(&b'='),
+        name => name.starts_with(b"."),
+    }
 }

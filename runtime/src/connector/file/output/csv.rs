@@ -13,7 +13,8 @@ use crate::connector::json;
 #[derive(Clone, Debug, Default)]
 pub(super) struct CsvStyle {
     pub(super) null: String,
-    pub(super) guards_formulas: bool,
+    /// Whether text is written as it is, even if a spreadsheet would run it.
+    pub(super) is_raw: bool,
 }
 
 /// Rows that have the same fields, in the record's own order.
@@ -62,7 +63,7 @@ impl CsvStyle {
         };
         let is_formula =
             || text.starts_with(['\t', '\r', '\n']) || text.trim_start().starts_with(SIGNS);
-        Ok(if self.guards_formulas && is_formula() { format!("'{text}").into() } else { text })
+        Ok(if !self.is_raw && is_formula() { format!("'{text}").into() } else { text })
     }
 
     /// Writes `rows` in the columns of `header`, and before them the header itself if they are first.
@@ -74,11 +75,12 @@ impl CsvStyle {
         into: &mut Vec<u8>,
     ) -> std::io::Result<()> {
         // Where the separator is another, a spreadsheet would begin a new cell inside an unquoted one.
-        let quoting = if self.guards_formulas {
-            csv::QuoteStyle::NonNumeric
-        } else {
-            csv::QuoteStyle::Necessary
-        };
+        let has_other_separator = |cell: &[u8]| memchr::memchr3(b';', b'\t', b'|', cell).is_some();
+        let is_exposed = !self.is_raw
+            && (has_other_separator(rows.cells.as_slice())
+                || header.iter().any(|name| has_other_separator(name.as_bytes())));
+        let quoting =
+            if is_exposed { csv::QuoteStyle::NonNumeric } else { csv::QuoteStyle::Necessary };
         let mut writer = csv::WriterBuilder::new().quote_style(quoting).from_writer(into);
         if are_first {
             writer.write_record(header)?;

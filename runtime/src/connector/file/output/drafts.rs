@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::encoding::{Body, Encoding, Piece};
 use super::publishing::{pending, published};
-use crate::connector::file::folder::Folder;
+use crate::connector::file::folder::{Folder, Tail};
 use crate::dataflow::endpoint::BatchId;
 
 /// With more partitions than this, their files are ended and others begun.
@@ -17,7 +17,7 @@ const MOST_OPEN: usize = 256;
 struct Draft {
     number: usize,
     body: Body,
-    written: u64,
+    tail: Tail,
 }
 
 #[derive(Debug)]
@@ -54,19 +54,17 @@ impl Drafts {
             let draft =
                 open.get_or_insert_with(|| self.begin(batch, partition, next.unwrap_or_default()));
             draft.body.add(piece, &self.encoding, is_first)?;
-            let full =
-                open.take_if(|draft| draft.written + draft.body.len() as u64 >= self.most_bytes);
+            let full = open
+                .take_if(|draft| draft.tail.written + draft.body.len() as u64 >= self.most_bytes);
             full.map(|draft| self.end(batch, draft)).transpose()?;
         }
         let Some(mut draft) = open else { return Ok(()) };
-        let ready = draft.body.bytes.len();
         self.folder.append(
             &pending(batch, draft.number),
-            draft.written,
+            &mut draft.tail,
             &mut draft.body.bytes,
             false,
         )?;
-        draft.written += (ready - draft.body.bytes.len()) as u64;
         if self.open.len() >= MOST_OPEN {
             self.end_all(batch)?;
         }
@@ -94,11 +92,11 @@ impl Drafts {
         let number = self.names.len();
         self.names
             .push(partition.to_owned() + &published(batch, number, self.encoding.extension()));
-        Draft { number, body, written: 0 }
+        Draft { number, body, tail: Tail::default() }
     }
 
-    fn end(&self, batch: BatchId, Draft { number, body, written }: Draft) -> io::Result<()> {
-        self.folder.append(&pending(batch, number), written, &mut body.finish()?, true)
+    fn end(&self, batch: BatchId, Draft { number, body, mut tail }: Draft) -> io::Result<()> {
+        self.folder.append(&pending(batch, number), &mut tail, &mut body.finish()?, true)
     }
 
     fn end_all(&mut self, batch: BatchId) -> io::Result<()> {

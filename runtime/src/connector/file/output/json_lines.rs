@@ -8,7 +8,7 @@ use super::publishing::published;
 use super::sink::{FileSink, FileWriter, GATHER};
 use crate::base::data::Data;
 use crate::base::failure::Failure;
-use crate::dataflow::endpoint::{BatchId, Records, Recovery, Sink};
+use crate::dataflow::endpoint::{BatchId, Guarantee, Records, Recovery, Sink};
 
 /// Writes records to `*.jsonl` files in a folder, exactly once. It is [`FileSink::json_lines`]
 /// without any option.
@@ -58,5 +58,9 @@ impl<T: Data> Sink<T> for JsonLinesSink {
 
     fn gather(&self) -> Duration {
         GATHER
+    }
+
+    fn guarantee(&self) -> Guarantee {
+        Guarantee::ExactlyOnce
     }
 }

@@ -16,7 +16,7 @@ use crate::base::data::Data;
 use crate::base::failure::Failure;
 use crate::connector::blocking;
 use crate::connector::file::{FileFormat, folder, io_failure};
-use crate::dataflow::endpoint::{BatchId, Records, Recovery, Sink};
+use crate::dataflow::endpoint::{BatchId, Guarantee, Records, Recovery, Sink};
 
 pub(super) const GATHER: Duration = Duration::from_millis(100);
 
@@ -97,10 +97,16 @@ impl<T: Data> FileSink<T> {
         self
     }
 
-    /// In CSV, quotes all text, and puts `'` before any that a spreadsheet would run as a formula,
-    /// such as `=1+1` or `@name`. Numbers stay as they are.
+    /// In CSV, puts `'` before text that a spreadsheet would run as a formula, such as `=1+1` or `@name`.
+    /// Numbers stay as they are. This is the default.
     pub fn guard_formulas(mut self) -> Self {
-        self.style.guards_formulas = true;
+        self.style.is_raw = false;
+        self
+    }
+
+    /// In CSV, writes all text as it is, for files that only programs read.
+    pub fn raw_cells(mut self) -> Self {
+        self.style.is_raw = true;
         self
     }
 
@@ -220,6 +226,10 @@ impl<T: Data> Sink<T> for FileSink<T> {
 
     fn batch_time(&self) -> Option<Duration> {
         self.period
+    }
+
+    fn guarantee(&self) -> Guarantee {
+        Guarantee::ExactlyOnce
     }
 }
 

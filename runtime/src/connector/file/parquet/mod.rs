@@ -1,5 +1,8 @@
 //! Parquet files, by way of Arrow's columns.
 
+mod cells;
+mod cursor;
+mod footer;
 mod reading;
 mod schema;
 mod writing;

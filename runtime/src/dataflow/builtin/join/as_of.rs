@@ -14,7 +14,8 @@ const fn waiting<T>() -> Timeline<T> {
     Timeline::new("records")
 }
 
-/// The row from each time on. Of the times that have passed, only the last is kept.
+/// The row from each time on. Of the times that have passed, only the last is kept, even if it is a
+/// deletion: an older version may still come late.
 const fn versions<V>() -> MapState<Timestamp, Option<V>> {
     MapState::new("versions")
 }
@@ -52,9 +53,6 @@ impl<K: Key, T: Data, V: Data> Operator for AsOf<K, T, V> {
         }
         let mut rows = cx.map(&versions::<V>());
         while rows.iter().nth(1).is_some_and(|(time, _)| is_over(*time)) {
-            rows.pop_first();
-        }
-        if rows.iter().next().is_some_and(|(time, row)| is_over(*time) && row.is_none()) {
             rows.pop_first();
         }
     }

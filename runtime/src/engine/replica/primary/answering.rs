@@ -9,7 +9,7 @@ use standfast_replication::{Backoff, Bug, EntryIndex, HostId, Log, Probe, Time};
 
 use super::gate::Committed;
 use crate::base::codec::Packet;
-use crate::base::error::Result;
+use crate::base::error::{Error, ErrorKind, Result};
 use crate::dataflow::logic::Served;
 use crate::dataflow::question::{Question, Response, Wish};
 use crate::engine::replica::{ReplicaContext, Returned, Worked};
@@ -18,6 +18,8 @@ use crate::engine::task::{Entry, Pace, Task};
 
 /// So many reads are taken in a turn, so that a flood of them cannot stop the records.
 const MOST_READS: usize = 256;
+/// And their answers may weigh so much.
+const MOST_READ_BYTES: usize = 256 << 10;
 
 struct Held {
     entry: EntryIndex,
@@ -28,8 +30,15 @@ struct Held {
 
 impl Held {
     fn new((question, until): (Question, Time), outcome: Result<Packet>, task: &Task) -> Self {
-        let Question { caller, number, .. } = question;
-        let response = Response { caller: caller.id, number, outcome };
+        let Question { caller, number, room, .. } = question;
+        let bytes = outcome.as_ref().map_or(0, Packet::weigh);
+        let outcome = match room {
+            Some(room) if bytes > room => {
+                Err(Error::new(ErrorKind::Busy, "the answer needs more room"))
+            }
+            _ => outcome,
+        };
+        let response = Response { caller: caller.id, number, outcome, bytes };
         Self { entry: task.cursor.last_change(), until, host: caller.host, response }
     }
 }
@@ -37,6 +46,7 @@ impl Held {
 #[derive(Default)]
 pub(super) struct Answering {
     held: VecDeque<Held>,
+    held_bytes: usize,
     /// Reads that have nothing to show yet.
     parked: Vec<(Question, Time)>,
     /// Answers that wait for the next look at the registry, and for the one under way.
@@ -46,6 +56,11 @@ pub(super) struct Answering {
 }
 
 impl Answering {
+    fn hold(&mut self, held: Held) {
+        self.held_bytes += held.response.bytes;
+        self.held.push_back(held);
+    }
+
     /// Grants some of the wishes that change state. Returns how many.
     pub(super) fn serve(
         &mut self,
@@ -65,6 +80,7 @@ impl Answering {
         task.begin_serving(cx.now, seed());
         let mut served = 0;
         while served < pace.stride as u64
+            && self.held_bytes < cx.config().outbox_bytes
             && !task.is_behind()
             && let Some((question, _)) = cx.questions.changes.front()
             && let Served::Done(outcome) = task.serve(question, pace.signal)?
@@ -74,7 +90,7 @@ impl Answering {
             if Bug::LostAnswer.is_planted() {
                 held.entry = EntryIndex(0);
             }
-            self.held.push_back(held);
+            self.hold(held);
             served += 1;
             if task.flush_if_full() || pace.signal.is_raised() {
                 break;
@@ -94,12 +110,13 @@ impl Answering {
         let has_witness =
             cx.record.settled && !is_frozen && (log.has_followers() || cx.own().spec.has_journal());
         let fresh = cx.questions.reads.len().min(MOST_READS);
-        let mut busy = fresh < cx.questions.reads.len();
+        let (mut busy, mut bytes) = (fresh < cx.questions.reads.len(), 0);
         let reads =
             std::mem::take(&mut self.parked).into_iter().chain(cx.questions.reads.drain(..fresh));
         for waiting in reads.filter(|(_, until)| cx.now <= *until) {
             let Wish::Read(read) = &waiting.0.wish else { continue };
-            let outcome = match task.read(read) {
+            let served = if bytes < MOST_READ_BYTES { task.read(read) } else { Served::Partly };
+            let outcome = match served {
                 Served::Done(outcome) => outcome,
                 unfinished => {
                     busy |= matches!(unfinished, Served::Partly);
@@ -113,9 +130,10 @@ impl Answering {
                 task.demand_entry();
             }
             let held = Held::new(waiting, outcome, task);
+            bytes += held.response.bytes;
             match needs_proof && !has_witness {
                 true => self.unconfirmed.push(held),
-                false => self.held.push_back(held),
+                false => self.hold(held),
             }
         }
         self.look_up_fence(cx);
@@ -141,7 +159,9 @@ impl Answering {
         match holds {
             Ok(true) => {
                 self.retry = Backoff::default();
-                self.held.extend(answers);
+                for held in answers {
+                    self.hold(held);
+                }
             }
             Ok(false) => {}
             Err(_) => {
@@ -152,15 +172,18 @@ impl Answering {
     }
 
     /// Lets out the answers that no failover can undo.
-    pub(super) fn release(&mut self, committed: &Committed, cx: &mut ReplicaContext) {
+    pub(super) fn release(&mut self, committed: &Committed, cx: &mut ReplicaContext) -> Worked {
+        let was_full = self.held_bytes >= cx.config().outbox_bytes;
         let is_safe = |held: &Held| {
             committed.holds(held.entry) && (cx.record.stopped || !cx.record.holds_output)
         };
         let is_done = |held: &mut Held| is_safe(held) || held.until < cx.now;
         while let Some(held) = self.held.pop_front_if(is_done) {
+            self.held_bytes -= held.response.bytes;
             if is_safe(&held) {
                 cx.effects.responses.push((held.host, held.response));
             }
         }
+        Worked::busy(was_full && self.held_bytes < cx.config().outbox_bytes)
     }
 }

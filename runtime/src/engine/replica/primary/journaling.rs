@@ -3,7 +3,10 @@
 //! It is given an entry only once the other followers hold that. So what it has is always a prefix
 //! of a standby's log, and one that is promoted only has to find out how long.
 
-use standfast_replication::{Backoff, Bug, Cause, EntryIndex, Log, Probe, Time, Weigh, invariant};
+use standfast_replication::{
+    Backoff, Bug, Cause, Chain, EntryIndex, JobRecord, Log, Probe, TaskRecord, Time, Weigh,
+    invariant,
+};
 
 use crate::base::error::{ErrorKind, Result};
 use crate::engine::replica::{Notification, ReplicaContext, Returned, Stop};
@@ -30,7 +33,8 @@ pub(super) struct Journaling {
 
 impl Journaling {
     pub(super) fn holding(journal: Journal, held: EntryIndex) -> Self {
-        Self { hold: Some((journal, held)), ..Self::default() }
+        let uncovered = (0, journal.replayed_bytes);
+        Self { hold: Some((journal, held)), uncovered, ..Self::default() }
     }
 
     pub(super) fn beginning_after(entry: EntryIndex) -> Self {
@@ -124,6 +128,21 @@ impl Journaling {
 
     pub(super) fn is_long(&self) -> bool {
         self.uncovered.0 > LONG_SEGMENTS || self.uncovered.1 > LONG_BYTES
+    }
+
+    /// Whether more entries could take the room that the next checkpoint needs, which alone can free
+    /// the journal's. Other tasks are taken to have as much to store as this one.
+    pub(super) fn is_cramped(&self, record: &JobRecord) -> bool {
+        const SPARE_BYTES: u64 = 256 << 10;
+        let Some(free_bytes) = self.hold.and_then(|(journal, _)| journal.free_bytes) else {
+            return false;
+        };
+        let needed = |task: &TaskRecord| {
+            let Chain { base_bytes, added_bytes, .. } = task.chain;
+            let rewritten = if task.chain.is_worn() { base_bytes + added_bytes } else { 0 };
+            rewritten + self.uncovered.1 as u64 + SPARE_BYTES
+        };
+        self.uncovered.1 > 0 && free_bytes < record.tasks.iter().map(needed).sum()
     }
 
     pub(super) fn deadline(&self, now: Time) -> Option<Time> {

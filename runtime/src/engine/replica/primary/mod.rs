@@ -160,7 +160,8 @@ impl Primary {
         let (logic, changed) = self.drive(&committed, task, cx)?;
         let mut worked = Worked { units, busy: units > 0 || changed, deadline: None };
         if is_open {
-            let log = (self.replication.log(), is_frozen(task, &cx.record));
+            let seals_none = is_frozen(task, &cx.record) || self.replication.is_cramped(cx);
+            let log = (self.replication.log(), seals_none);
             worked = worked.merge(self.answering.read(task, log, cx));
         }
         Ok(Computed {
@@ -276,7 +277,7 @@ impl Primary {
         self.scheduler.observe(&task.channels, cx);
         let announced = self.checkpointing.announce(&committed, task);
         channels::pump(&announced, safe, &mut task.channels, cx);
-        self.answering.release(&committed, cx);
+        let released = self.answering.release(&committed, cx);
         let covered = self.checkpointing.covered().entry;
         self.reporting.report(
             (&committed, covered),
@@ -288,12 +289,13 @@ impl Primary {
         let has_news = committed.is_new()
             || self.appetite(task, cx) != computed.appetite
             || (self.replication.awaits_entry(cx) && !task.is_mid_record());
-        computed.worked.merge(captured).merge(Worked::busy(has_news))
+        computed.worked.merge(captured).merge(released).merge(Worked::busy(has_news))
     }
 
     fn appetite(&self, task: &Task, cx: &ReplicaContext) -> Appetite {
         let may_work = !is_frozen(task, &cx.record)
             && !self.checkpointing.is_cutting()
+            && !self.replication.is_cramped(cx)
             && self.scheduler.has_room(self.replication.log(), &task.channels, cx);
         Appetite { may_work, wants_input: task.logic.accepts_input() }
     }

@@ -69,6 +69,11 @@ impl Replication {
         self.journal.as_mut()
     }
 
+    /// Whether the task must wait for a checkpoint, as the store is nearly full.
+    pub(super) fn is_cramped(&self, cx: &ReplicaContext) -> bool {
+        self.journal.as_ref().is_some_and(|journal| journal.is_cramped(&cx.record))
+    }
+
     /// The first segment that a cut made now does not cover. One always stays, so that a later
     /// journal of this generation never uses a number again.
     pub(super) fn journal_from(&self) -> u64 {

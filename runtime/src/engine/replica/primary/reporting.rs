@@ -56,12 +56,15 @@ impl Reporting {
         let is_calm = committed.holds(task.cursor.last_change());
         let (log, budget) = (replication.log(), cx.config().outbox_bytes);
         let pinned_bytes = pinned_bytes(log, &task.channels, cx);
-        let is_spent = pinned_bytes > 0 && kept_bytes(log, &task.channels) >= budget;
+        let is_cramped = replication.is_cramped(cx);
+        let is_spent =
+            is_cramped || (pinned_bytes > 0 && kept_bytes(log, &task.channels) >= budget);
         let mut tombstones = 0;
         task.logic.each_table(|table| tombstones += table.tombstones());
         let shifted = replication.shifted(covered, cx);
         let wants = logic.wants_checkpoint
             || shifted.is_err()
+            || is_cramped
             || pinned_bytes >= budget / 2
             || tombstones >= MANY_TOMBSTONES
             || replication.journal().is_some_and(|journal| journal.is_long());

@@ -26,6 +26,7 @@ pub(crate) enum Blocker {
     Checkpoint,
     Outside,
     Table,
+    Room,
 }
 
 /// One reading of a primary. The totals count from when it took over.
@@ -86,7 +87,9 @@ impl Primary {
     ) -> Option<Blocker> {
         let outputs = &cx.layout().outputs;
         let log = self.replication.log();
-        if self.scheduler.has_room(log, &task.channels, cx) {
+        if self.replication.is_cramped(cx) {
+            Some(Blocker::Room)
+        } else if self.scheduler.has_room(log, &task.channels, cx) {
             let loading = task.logic.loading().map(|_| Blocker::Table);
             (!task.logic.accepts_input()).then_some(Blocker::Outside).or(loading)
         } else if !cx.is_quorate() {

@@ -1,14 +1,17 @@
 //! A client of one S3 bucket, for stores, sources and sinks.
 
+mod transport;
+
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::path::Path;
-use object_store::{ObjectStore, ObjectStoreExt, PutMode, RetryConfig};
+use object_store::{ObjectStore, ObjectStoreExt, PutMode, PutPayload, RetryConfig};
 use tokio::runtime::{Builder, Runtime};
 
+use self::transport::Transport;
 use super::error::{Error, ErrorKind, Result};
 use super::failure::Failure;
 
@@ -37,7 +40,10 @@ impl S3 {
         // The job does the patient retrying, and tells the application of it.
         let retry_timeout = Duration::from_secs(5);
         let retry = RetryConfig { max_retries: 2, retry_timeout, ..RetryConfig::default() };
-        let builder = builder.with_bucket_name(bucket).with_retry(retry);
+        let builder = builder
+            .with_bucket_name(bucket)
+            .with_retry(retry)
+            .with_http_connector(Transport(Duration::from_secs(30)));
         let endpoint = builder.get_config_value(&AmazonS3ConfigKey::Endpoint);
         let builder = match endpoint.is_some_and(|url| url.starts_with("http://")) {
             true => builder.with_allow_http(true),
@@ -81,10 +87,22 @@ pub(crate) async fn create_if_absent(
     path: &Path,
     bytes: Vec<u8>,
 ) -> object_store::Result<bool> {
-    match client.put_opts(path, bytes.into(), PutMode::Create.into()).await {
-        // Writes that overlap can give this answer too, when there is no object yet.
-        Err(object_store::Error::AlreadyExists { .. }) => client.head(path).await.map(|_| false),
-        outcome => outcome.map(|_| true),
+    let (bytes, mut pause) = (PutPayload::from(bytes), Duration::from_millis(10));
+    loop {
+        let conflict = match client.put_opts(path, bytes.clone(), PutMode::Create.into()).await {
+            Err(object_store::Error::AlreadyExists { source, .. }) => source,
+            outcome => return outcome.map(|_| true),
+        };
+        // Writes that overlap get this answer too, as a 409, when there is no object yet.
+        match client.head(path).await {
+            Err(object_store::Error::NotFound { .. }) if pause < Duration::from_secs(1) => {}
+            Err(object_store::Error::NotFound { .. }) => {
+                return Err(object_store::Error::Generic { store: "S3", source: conflict });
+            }
+            found => return found.map(|_| false),
+        }
+        tokio::time::sleep(pause).await;
+        pause *= 2;
     }
 }
 

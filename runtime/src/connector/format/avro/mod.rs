@@ -1,17 +1,24 @@
 //! Avro as Confluent frames it: a zero byte, the id of a schema in a registry, and the value.
 
+mod reading;
+mod schemas;
+mod writing;
+
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use apache_avro::Schema;
 use apache_avro::reader::datum::GenericDatumReader;
+use apache_avro::types::Value as AvroValue;
 use apache_avro::writer::datum::GenericDatumWriter;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use reqwest::{Method, StatusCode, Url};
 use serde_json::{Value, json};
 
+use self::reading::Resolver;
+use self::schemas::Names;
 use super::{Format, Loading, Misfit};
 use crate::base::data::Data;
 use crate::base::error::{Error, ErrorKind, Result, excerpt, fail};
@@ -20,11 +27,19 @@ use crate::base::failure::Failure;
 /// The registry's code for a schema that it does not have.
 const NO_SUCH_SCHEMA: u64 = 40403;
 
+/// A replica of the registry may lag, so a schema that it lacks is asked for during so long. After one
+/// has not come, others get a tenth of that for a minute, so that a run of junk cannot stall the job.
+const LONGEST_LAG: Duration = Duration::from_secs(10);
+
 /// Avro in Confluent's framing, with a schema registry.
 ///
-/// A message is read with the schema that it names. One that names none of the registry's is a
-/// poison record, while a registry that is down is waited for. Schemas that refer to other subjects
+/// A message is read with the schema that it names. If the registry still lacks that after 10 s, the
+/// message is a poison record. A registry that is down is waited for. Schemas that refer to other subjects
 /// are not supported.
+///
+/// Times and dates of any unit are converted from and to a [`Timestamp`](crate::Timestamp) or text, and
+/// decimals from and to text or numbers. A union of records is an enum whose variants have their names.
+/// A record with a field that the schema lacks, or a value that would be rounded, is a poison record.
 ///
 /// ```
 /// use standfast::format::Avro;
@@ -41,6 +56,8 @@ pub struct Avro {
     own: Option<Arc<Own>>,
     /// An id's schema never changes.
     known: Arc<RwLock<HashMap<u32, Result<Schema, String>>>>,
+    /// The ids that were given up on within the last minute, and when.
+    missing: Arc<Mutex<HashMap<u32, Instant>>>,
 }
 
 struct Own {
@@ -61,7 +78,13 @@ impl Avro {
                 "a schema registry needs a URL like http://localhost:8081; give a password to `login`"
             );
         };
-        Ok(Self { registry, login: None, own: None, known: Arc::default() })
+        Ok(Self {
+            registry,
+            login: None,
+            own: None,
+            known: Arc::default(),
+            missing: Arc::default(),
+        })
     }
 
     /// Logs in to the registry, by basic authentication.
@@ -122,9 +145,30 @@ impl Avro {
         }
     }
 
+    /// How long to go on asking for schema `id`.
+    fn patience_for(&self, id: u32) -> Duration {
+        let mut missing = self.missing.lock();
+        missing.retain(|_, since| since.elapsed() < Duration::from_secs(60));
+        match missing.len() {
+            0 => LONGEST_LAG,
+            _ if missing.contains_key(&id) => Duration::ZERO,
+            _ => LONGEST_LAG / 10,
+        }
+    }
+
     async fn fetch(&self, id: u32) -> Result<(), Failure> {
-        let Some(found) = self.call(&["schemas", "ids", &id.to_string()], None).await? else {
-            return Ok(());
+        let give_up = Instant::now() + self.patience_for(id);
+        let found = loop {
+            match self.call(&["schemas", "ids", &id.to_string()], None).await? {
+                Some(found) => break found,
+                None if Instant::now() < give_up => {
+                    tokio::time::sleep(Duration::from_millis(200)).await
+                }
+                None => {
+                    self.missing.lock().insert(id, Instant::now());
+                    return Ok(());
+                }
+            }
         };
         let text =
             found["schema"].as_str().ok_or_else(|| Failure::fatal("its answer has no schema"))?;
@@ -153,9 +197,10 @@ impl Avro {
     }
 }
 
+/// A registry's ids are positive numbers of 32 bits, and it answers a request for another with an error.
 fn unframe(bytes: &[u8]) -> Option<(u32, &[u8])> {
     let (id, value) = bytes.strip_prefix(&[0])?.split_first_chunk()?;
-    Some((u32::from_be_bytes(*id), value))
+    Some((i32::from_be_bytes(*id).try_into().ok()?, value))
 }
 
 impl<T: Data> Format<T> for Avro {
@@ -163,8 +208,13 @@ impl<T: Data> Format<T> for Avro {
         let own = self.own.as_ref().and_then(|own| Some((own.id.get()?, &own.schema)));
         let (id, schema) = own.ok_or("the schema has not been registered")?;
         let mut bytes = [&[0][..], &id.to_be_bytes()].concat();
-        let value = apache_avro::to_value(record)?.resolve(schema)?;
-        GenericDatumWriter::builder(schema).build()?.write_value(&mut bytes, value)?;
+        match writing::of_record(record, schema)? {
+            // Confluent's serialisers give bytes that are a whole message no length.
+            AvroValue::Bytes(value) => bytes.extend(value),
+            value => {
+                _ = GenericDatumWriter::builder(schema).build()?.write_value(&mut bytes, value)?
+            }
+        }
         Ok(bytes)
     }
 
@@ -173,14 +223,17 @@ impl<T: Data> Format<T> for Avro {
             unframe(bytes).ok_or("it does not begin with a zero byte and a schema's id")?;
         let known = self.known.read();
         let written = known.get(&id).ok_or_else(|| format!("the registry has no schema {id}"))?;
-        let reader = GenericDatumReader::builder(written.as_ref().map_err(String::clone)?);
-        let reader =
-            reader.maybe_reader_schema(self.own.as_ref().map(|own| &own.schema)).build()?;
-        let value = reader.read_value(&mut rest)?;
+        let written = written.as_ref().map_err(String::clone)?;
+        let value = match written {
+            Schema::Bytes => AvroValue::Bytes(std::mem::take(&mut rest).to_vec()),
+            _ => GenericDatumReader::builder(written).build()?.read_value(&mut rest)?,
+        };
         if !rest.is_empty() {
             return Err(format!("{} bytes follow its value", rest.len()).into());
         }
-        Ok(apache_avro::from_value(&value)?)
+        let read = self.own.as_ref().map_or(written, |own| &own.schema);
+        let resolver = Resolver { written: Names::of(written)?, read: Names::of(read)? };
+        Ok(T::deserialize(resolver.resolve(value, written, read)?)?)
     }
 
     fn load(&self, bytes: Option<&[u8]>) -> Option<Loading<'_>> {

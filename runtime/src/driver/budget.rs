@@ -1,0 +1,74 @@
+//! The bytes that a process may have in open questions and their answers.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use tokio::sync::Semaphore;
+
+use crate::dataflow::question::{Read, Wish};
+
+/// What a question weighs beside its wish and its answer.
+const OVERHEAD_BYTES: usize = 512;
+
+/// A guess at a row of a page, before any is known.
+const ROW_BYTES: usize = 64;
+
+pub(super) struct Budget {
+    /// A permit is a byte.
+    pub(super) free: Arc<Semaphore>,
+    pub(super) most_bytes: usize,
+    /// About the largest of the latest answers.
+    answer_bytes: AtomicUsize,
+}
+
+impl Budget {
+    fn new(most_bytes: usize) -> Self {
+        Self { free: Arc::new(Semaphore::new(most_bytes)), most_bytes, answer_bytes: 0.into() }
+    }
+
+    /// How much to set aside for `wish`, which weighs `bytes`, and for its answer.
+    pub(super) fn estimate(&self, wish: &Wish, bytes: usize) -> usize {
+        let page_bytes = match wish {
+            wish if wish.makes_room() => return 0,
+            Wish::Read(Read::Items { limit, .. } | Read::Scan { limit, .. }) => limit * ROW_BYTES,
+            _ => 0,
+        };
+        OVERHEAD_BYTES + bytes + page_bytes.max(self.answer_bytes.load(Relaxed))
+    }
+
+    pub(super) fn note_answer(&self, bytes: usize) {
+        let known = self.answer_bytes.load(Relaxed);
+        let next = bytes.max(known - known / 8);
+        if next != known {
+            self.answer_bytes.store(next, Relaxed);
+        }
+    }
+}
+
+/// Each kind of question has a budget of its own, so that a flood of one holds no other up.
+pub(super) struct Budgets {
+    changes: Budget,
+    lookups: Budget,
+    pages: Budget,
+}
+
+impl Budgets {
+    pub(super) fn new(outbox_bytes: usize) -> Self {
+        let share = |parts| Budget::new(outbox_bytes / parts);
+        Self { changes: share(2), lookups: share(4), pages: share(4) }
+    }
+
+    pub(super) fn of(&self, wish: &Wish) -> &Budget {
+        match wish {
+            Wish::Read(Read::State(_)) => &self.lookups,
+            Wish::Read(_) => &self.pages,
+            _ => &self.changes,
+        }
+    }
+
+    pub(super) fn close(&self) {
+        for budget in [&self.changes, &self.lookups, &self.pages] {
+            budget.free.close();
+        }
+    }
+}
