@@ -154,3 +154,26 @@ async fn a_null_is_no_empty_list() {
         &["row 2", "v"],
     );
 }
+
+#[tokio::test]
+async fn characters_flags_and_times_in_seconds_keep_their_meaning() {
+    async fn convert<A: standfast::Data, B: standfast::Data>(v: A) -> B {
+        let folder = tempfile::tempdir().unwrap();
+        write([One { v }], FileSink::parquet(folder.path())).await.unwrap();
+        read(FileSource::<One<B>>::parquet(folder.path())).await.unwrap().remove(0).v
+    }
+    assert_eq!(convert::<_, char>('é').await, 'é');
+    assert!(convert::<_, bool>(1i8).await);
+    assert_eq!(convert::<_, String>(0.5).await, "0.5");
+
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let seconds = std::sync::Arc::new(arrow_array::TimestampSecondArray::from(vec![1_588_748_889]));
+    let rows = arrow_array::RecordBatch::try_from_iter([("v", seconds as _)]).unwrap();
+    let mut writer =
+        parquet::arrow::ArrowWriter::try_new(file.as_file(), rows.schema(), None).unwrap();
+    writer.write(&rows).and_then(|()| writer.close()).unwrap();
+    assert_eq!(
+        read(FileSource::<One<Timestamp>>::parquet(file.path())).await.unwrap()[0].v.as_millis(),
+        1_588_748_889_000
+    );
+}

@@ -141,6 +141,11 @@ async fn unions_aliases_and_defaults_are_resolved_as_the_specification_says() {
         mask: Vec<u8>,
     }
     let union = json!(["Created", "Deleted"].map(|name| record(name, &[("id", json!("long"))])));
+    let mut three = union.clone();
+    three.as_array_mut().unwrap().insert(1, record("Updated", &[("id", json!("long"))]));
+    let (registry, updated) = (Registry::of(three.clone()).await, [0, 0, 0, 0, 1, 2, 14]);
+    assert!(registry.decode::<Event>(&three, &updated).await.unwrap_err().contains("Updated"));
+    assert!(registry.decode::<Value>(&three[0], &updated).await.unwrap_err().contains("Updated"));
     Registry::of(union)
         .await
         .agree(Event::Deleted { id: 7 }, json!({ "Deleted": { "id": 7 } }))
@@ -156,10 +161,16 @@ async fn unions_aliases_and_defaults_are_resolved_as_the_specification_says() {
 }
 
 #[tokio::test]
-async fn a_field_that_the_schema_lacks_is_refused() {
+async fn a_value_that_the_schema_cannot_hold_is_refused() {
     let schema = json!({ "type": "record", "name": "Row", "fields": [{ "name": "userId", "type": "long", "default": 0 }] });
     let refusal = Registry::of(schema).await.encode(&json!({ "user_id": 7 })).await.unwrap_err();
     assert!(refusal.contains("user_id"), "{refusal}");
+    let floats = Registry::of(json!("float")).await;
+    assert!(
+        floats.encode(&0.1).await.is_ok()
+            && floats.encode(&1e300).await.is_err()
+            && floats.encode(&16_777_217).await.is_err()
+    );
 }
 
 #[tokio::test]

@@ -1,6 +1,6 @@
 //! Files in a bucket that misbehaves as S3 is documented to. MinIO does none of this, so it is a mock.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -35,14 +35,19 @@ fn spend(count: &mut u32) -> bool {
 impl Bucket {
     fn list(&self, query: &BTreeMap<String, String>) -> String {
         let prefix = query.get("prefix").map_or("", |it| it);
-        let is_listed = |key: &str| {
-            key.strip_prefix(prefix)
-                .is_some_and(|rest| !query.contains_key("delimiter") || !rest.contains('/'))
+        let entry = |(key, bytes): (&String, &Bytes)| {
+            Some(match key.strip_prefix(prefix)?.split_once('/') {
+                Some((folder, _)) => {
+                    format!("<CommonPrefixes><Prefix>{prefix}{folder}/</Prefix></CommonPrefixes>")
+                }
+                None => format!(
+                    "<Contents><Key>{key}</Key><Size>{}</Size><LastModified>2026-01-01T00:00:00Z</LastModified><ETag>e</ETag></Contents>",
+                    bytes.len()
+                ),
+            })
         };
-        let entries = self.objects.iter().filter(|(key, _)| is_listed(key)).map(|(key, bytes)| {
-format!("<Contents><Key>{key}</Key><Size>{}</Size><LastModified>2026-01-01T00:00:00Z</LastModified><ETag>e</ETag></Contents>", bytes.len())
-});
-        format!("<ListBucketResult>{}</ListBucketResult>", entries.collect::<String>())
+        let entries: BTreeSet<_> = self.objects.iter().filter_map(entry).collect();
+        format!("<ListBucketResult>{}</ListBucketResult>", String::from_iter(entries))
     }
 
     fn get(&mut self, key: &str, range: Option<&str>) -> Response {

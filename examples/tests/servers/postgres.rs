@@ -513,4 +513,14 @@ async fn the_table_is_what_the_updates_give_one_by_one_wherever_batches_end() {
             "{name}"
         );
     }
+
+    #[derive(Clone, Serialize, Deserialize)]
+    struct Flat {
+        #[serde(flatten)]
+        row: Row,
+    }
+    server.query("CREATE TABLE flat (k int PRIMARY KEY, n int, note text, others text); INSERT INTO flat VALUES (1, 1, 'old', 'kept')");
+    let sink = PostgresSink::new(&server.url(), "flat").unwrap().updates(["k"]);
+    deliver(&[updates[1].clone().map(|row| Flat { row })], sink, Config::new()).await.unwrap();
+    assert_eq!(server.query("SELECT * FROM flat"), "1|2||kept");
 }

@@ -14,15 +14,20 @@ pub(crate) fn create_private(folder: &Path) -> io::Result<()> {
     builder.recursive(true).create(folder)
 }
 
-/// Closes a folder that all users can read, as earlier releases made them. One that is shared with a
-/// group alone stays so.
-pub(crate) fn make_private(folder: &Path) {
+/// Makes `folder` in `root`, for its owner and for a group that may write to `root`. One that exists
+/// is changed only if all users can read it, as earlier releases left it.
+pub(crate) fn create_closed(folder: &Path, root: &Path) -> io::Result<()> {
+    let is_new = !folder.exists();
+    create_private(folder)?;
     #[cfg(unix)]
-    if folder.metadata().is_ok_and(|it| it.permissions().mode() & 0o007 != 0)
-        && let Err(error) = std::fs::set_permissions(folder, PermissionsExt::from_mode(0o700))
-    {
-        tracing::warn!(folder = %folder.display(), %error, "all users can read this folder");
+    if is_new || folder.metadata()?.permissions().mode() & 0o007 != 0 {
+        let above = root.metadata()?.permissions().mode();
+        let mode = if above & 0o020 == 0 { 0o700 } else { above & 0o2070 | 0o700 };
+        if let Err(error) = std::fs::set_permissions(folder, PermissionsExt::from_mode(mode)) {
+            tracing::warn!(folder = %folder.display(), %error, "cannot set who may read this folder");
+        }
     }
+    Ok(())
 }
 
 /// Options for a file that is open to the same users as `folder` is.

@@ -86,7 +86,15 @@ const EPOCH: DateTime = DateTime::constant(1970, 1, 1, 0, 0, 0, 0);
 /// The nanoseconds since 1970 of a time in RFC 3339. It is read in pieces, as that crate's own timestamps
 /// end a day before the last date, which warehouses use for "still valid".
 pub(crate) fn parse_nanos(text: &str) -> Option<i128> {
-    let pieces = Pieces::parse(text.trim()).ok()?;
+    let text = text.trim();
+    let respelt;
+    let pieces = match Pieces::parse(text) {
+        Ok(pieces) => pieces,
+        Err(_) => {
+            respelt = respell(text)?;
+            Pieces::parse(&respelt).ok()?
+        }
+    };
     let time = pieces.date().to_datetime(pieces.time().unwrap_or_default());
     let offset = pieces.to_numeric_offset().map_or(0, |it| it.seconds());
     Some((time.duration_since(EPOCH) - SignedDuration::from_secs(offset.into())).as_nanos())
@@ -127,7 +135,20 @@ impl From<SystemTime> for Timestamp {
     }
 }
 
+/// `text` with its date in ISO 8601, if it begins with a spelling that can mean only one day.
+fn respell(text: &str) -> Option<String> {
+    const SPELLINGS: [&str; 7] =
+        ["%Y/%m/%d", "%d.%m.%Y", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y"];
+    SPELLINGS.iter().find_map(|spelling| {
+        let (parts, length) =
+            jiff::fmt::strtime::BrokenDownTime::parse_prefix(spelling, text).ok()?;
+        let date = parts.to_date().ok().filter(|date| date.year() >= 1000)?;
+        Some(format!("{date}{}", text.get(length..)?))
+    })
+}
+
 /// Reads RFC 3339. A space may stand for the `T`, and a time without an offset is UTC.
+/// The date may also be spelt like `2026/03/14`, `14.03.2026`, `14 Mar 2026` or `March 14, 2026`.
 impl FromStr for Timestamp {
     type Err = Error;
 
@@ -213,6 +234,20 @@ mod tests {
         let last: Timestamp = "9999-12-31T23:59:59.999999+01:00".parse().unwrap();
         assert_eq!(last.to_string(), "9999-12-31T22:59:59.999Z");
         assert_eq!("0001-01-01".parse::<Timestamp>().unwrap().as_millis(), -62_135_596_800_000);
+    }
+
+    #[test]
+    fn a_date_may_be_spelt_in_any_way_that_can_mean_only_one_day() {
+        for date in
+            ["2026/3/4", "04.03.2026", "4 Mar 2026", "4 march 2026", "04-MAR-2026", "March 4, 2026"]
+        {
+            let read = |text: &str| text.parse::<Timestamp>().unwrap().to_string();
+            assert_eq!(read(date), "2026-03-04T00:00:00Z");
+            assert_eq!(read(&format!("{date} 09:30")), "2026-03-04T09:30:00Z");
+        }
+        for unclear in ["04/03/2026", "26/03/04", "04.03.26", "4 Mar 20260"] {
+            assert!(unclear.parse::<Timestamp>().is_err(), "{unclear}");
+        }
     }
 
     #[test]

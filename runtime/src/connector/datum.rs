@@ -35,8 +35,8 @@ pub(super) enum Datum<'a> {
     Time(Clock, i128, i64),
     List(Vec<Self>),
     Map(Vec<(Self, Self)>),
-    /// A value of a union, with its type's name and its place there.
-    Branch(&'a str, usize, Box<Self>),
+    /// A value of a union, with the name of its type, and those of all types there.
+    Branch(&'a str, Vec<&'a str>, Box<Self>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -84,7 +84,7 @@ impl<'a> From<&'a serde_json::Value> for Datum<'a> {
             Value::String(text) => Self::text(text),
             Value::Array(items) => Self::List(items.iter().map(Self::from).collect()),
             Value::Object(all) => {
-                Self::Map(all.iter().map(|(name, it)| (Self::text(name), it.into())).collect())
+                Self::Map(all.iter().map(|(name, it)| (Self::Untyped(name), it.into())).collect())
             }
         }
     }
@@ -108,6 +108,7 @@ impl<'a> Datum<'a> {
             Self::Decimal(text) => without_zero_fraction(text).parse().ok(),
             Self::Untyped(text) => without_zero_fraction(text).parse().ok(),
             Self::Time(_, _, number) => Some(i128::from(*number)),
+            Self::Bool(flag) => Some(i128::from(*flag)),
             _ => None,
         };
         whole.map_or(datum, Self::Integer).deserialize_any(visitor)
@@ -119,7 +120,12 @@ impl<'a> Datum<'a> {
         is_exact: fn(i128) -> bool,
         visitor: V,
     ) -> Result<V::Value, Error> {
-        let datum = self.unwrapped();
+        let datum = match self.unwrapped() {
+            Self::Decimal(text) => {
+                without_zero_fraction(&text).parse().map_or(Self::Decimal(text), Self::Integer)
+            }
+            other => other,
+        };
         let number = match &datum {
             Self::Integer(number) if is_exact(*number) => Some(*number as f64),
             Self::Integer(number) => {
@@ -180,7 +186,11 @@ impl<'de> Deserializer<'de> for Datum<'_> {
             Self::List(items) => SeqDeserializer::new(items.into_iter()).deserialize_any(visitor),
             Self::Map(entries) => {
                 let named = entries.into_iter().map(|(key, value)| {
-                    let name = if let Self::Text(name) = &key { Some(name.clone()) } else { None };
+                    let name = match &key {
+                        Self::Text(name) => Some(name.clone()),
+                        Self::Untyped(name) => Some(Cow::Borrowed(*name)),
+                        _ => None,
+                    };
                     (key, Field(name, value))
                 });
                 MapDeserializer::new(named).deserialize_any(visitor)
@@ -208,15 +218,33 @@ impl<'de> Deserializer<'de> for Datum<'_> {
     }
 
     fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        let flag =
-            if let Self::Untyped(text) = self { text.to_lowercase().parse().ok() } else { None };
-        flag.map_or(self, Self::Bool).deserialize_any(visitor)
+        let datum = self.unwrapped();
+        let flag = match datum {
+            Self::Untyped(text) => text.to_lowercase().parse().ok(),
+            Self::Integer(number @ 0..=1) => Some(number == 1),
+            _ => None,
+        };
+        flag.map_or(datum, Self::Bool).deserialize_any(visitor)
+    }
+
+    fn deserialize_char<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
+        let datum = self.unwrapped();
+        match if let Self::Integer(code) = datum {
+            code.try_into().ok().and_then(char::from_u32)
+        } else {
+            None
+        } {
+            Some(character) => visitor.visit_char(character),
+            None => datum.deserialize_any(visitor),
+        }
     }
 
     fn deserialize_str<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
         match self.unwrapped() {
             Self::Time(clock, nanos, _) => visitor.visit_string(spell(clock, nanos)?),
             Self::Integer(number) => visitor.visit_string(number.to_string()),
+            Self::Single(number) => visitor.visit_string(number.to_string()),
+            Self::Double(number) => visitor.visit_string(number.to_string()),
             other => other.deserialize_any(visitor),
         }
     }
@@ -226,10 +254,14 @@ impl<'de> Deserializer<'de> for Datum<'_> {
     }
 
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        match &self {
+        match self {
             Self::Null => visitor.visit_none(),
-            Self::Branch(.., inner) if matches!(**inner, Self::Null) => visitor.visit_none(),
-            _ => visitor.visit_some(self),
+            Self::Branch(.., inner) if matches!(*inner, Self::Null) => visitor.visit_none(),
+            Self::Branch(kind, mut all, inner) => {
+                all.retain(|it| *it != "null");
+                visitor.visit_some(Self::Branch(kind, all, inner))
+            }
+            other => visitor.visit_some(other),
         }
     }
 
@@ -283,13 +315,17 @@ impl<'de> Deserializer<'de> for Datum<'_> {
         visitor: V,
     ) -> Result<V::Value, Error> {
         let (variant, value) = match self {
-            Self::Branch(kind, place, value) => {
-                let named = variants.iter().find(|it| it.eq_ignore_ascii_case(kind));
+            Self::Branch(kind, all, value) => {
+                let named = |kind: &str| variants.iter().find(|it| it.eq_ignore_ascii_case(kind));
                 let is_symbol = matches!(&*value, Self::Text(text) if variants.contains(&&**text));
-                // Variants with names of their own stand for the union's types in order.
-                match named.or(variants.get(place).filter(|_| !is_symbol)) {
+                // Variants that all have names of their own stand for the union's types in order.
+                let is_in_order = all.len() == variants.len()
+                    && all.iter().all(|it| *it == "null" || named(it).is_none());
+                let placed = all.iter().position(|it| *it == kind).filter(|_| is_in_order);
+                match named(kind).or(placed.filter(|_| !is_symbol).map(|place| &variants[place])) {
                     Some(variant) => (Self::text(variant), *value),
-                    None => return value.deserialize_enum(name, variants, visitor),
+                    None if is_symbol => return value.deserialize_enum(name, variants, visitor),
+                    None => return Err(Error::unknown_variant(kind, variants)),
                 }
             }
             Self::Map(mut entries) if entries.len() == 1 => entries.remove(0),
@@ -305,7 +341,7 @@ impl<'de> Deserializer<'de> for Datum<'_> {
         visitor.visit_unit()
     }
 
-    serde::forward_to_deserialize_any! { char bytes byte_buf unit unit_struct map struct identifier }
+    serde::forward_to_deserialize_any! { bytes byte_buf unit unit_struct map struct identifier }
 }
 
 impl<'de> IntoDeserializer<'de, Error> for Datum<'_> {

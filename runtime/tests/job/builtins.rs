@@ -38,25 +38,22 @@ async fn state_is_dropped_once_it_can_no_longer_matter() {
     fading().count_distinct("running", |n| n % 3).discard();
     fading().last("last").discard();
     let counts = fading().count_windows("counts", 4, 4, count).map(|it| it.1).output("partial");
-    // Each rank is deleted in the end, and with it each row and group.
+    // Each rank is deleted in the end, and with it each version, row and group.
     let ranks = fading().top("top", 2, |n| *n);
     ranks.clone().regroup("rows", |_, n| n % 2).top("groups", 1, |n| *n).discard();
     let rows = ranks.map(|Update { key, value }| Update { key: key.0, value }).table().changing();
-    // Of a row's versions the last stays, even if it is a deletion.
 
-    all.left_join_table("as-of", rows).discard();
+    fading().left_join_table("as-of", rows).discard();
 
     let running = job.start(config(Mode::None)).await.unwrap();
     let holding = || {
         let tasks = running.snapshot().tasks.into_iter();
         tasks
-            .filter(|it| {
-                it.state_rows > 0 && !["numbers", "partial", "as-of"].contains(&it.name.operator())
-            })
+            .filter(|it| it.state_rows > 0 && !["numbers", "partial"].contains(&it.name.operator()))
             .count()
     };
     tap.open_to(200);
-    until(|| holding() >= 15).await;
+    until(|| holding() >= 16).await;
     tap.open_to(201);
     until(|| holding() == 0).await;
     tap.end();

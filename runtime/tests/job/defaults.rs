@@ -276,3 +276,12 @@ async fn stores_and_state_on_disk_are_private_to_their_owner() {
         );
     }
 }
+
+#[tokio::test]
+async fn a_group_that_may_write_to_a_stores_folder_shares_the_store() {
+    use std::os::unix::fs::PermissionsExt;
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::set_permissions(folder.path(), PermissionsExt::from_mode(0o2775)).unwrap();
+    bank(stored(folder.path())).await.unwrap().1.stop().await.unwrap();
+    assert_eq!(folder.path().join("job").metadata().unwrap().permissions().mode() & 0o7777, 0o2770);
+}

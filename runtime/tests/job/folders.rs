@@ -157,9 +157,10 @@ async fn csv_has_a_header_in_each_file_and_keeps_text_from_being_a_formula() {
         texts(plain.path()),
         ["a,b\n=1+1,-5\n\" @x,\"\"y\"\"\",NA\n", "a,b,c\nx;=2,NA,\"[1,2]\"\n"]
     );
-    write(rows, FileSink::csv(guarded.path())).await.unwrap();
+    let decimal = serde_json::json!({ "a": "-12.50", "b": "-1+1" });
+    write(rows.into_iter().chain([decimal]), FileSink::csv(guarded.path())).await.unwrap();
     let texts = texts(guarded.path()).concat();
-    assert_says(texts, &["\n'=1+1,-5\n", "\"' @x,", "\"x;=2\","]);
+    assert_says(texts, &["\n'=1+1,-5\n", "\"' @x,", "\"x;=2\",", "\n-12.50,'-1+1"]);
 }
 
 #[tokio::test]
@@ -390,4 +391,27 @@ async fn files_are_read_in_the_byte_order_of_their_whole_names() {
     put(folder.path(), "day/1.jsonl", "2");
     put(folder.path(), "day0.jsonl", "3");
     assert_eq!(read(FileSource::<u8>::json_lines(folder.path())).await.unwrap(), [1, 2, 3]);
+}
+
+#[tokio::test]
+async fn quotes_after_backslashes_are_read_on_request_and_never_guessed_at() {
+    let (folder, text) = (tempfile::tempdir().unwrap(), |rows: Vec<Row>| {
+        Vec::from_iter(rows.into_iter().filter_map(|it| it.text))
+    });
+    put(
+        folder.path(),
+        "spark.csv",
+        "text,number\n\"12\\\"\",1\nplain,2\n\"a \\\"b\\\", \\\\\",3\n",
+    );
+    put(folder.path(), "plain.csv", "number,text\n1,\"C:\\dir\\\" \n");
+    let source = |name| FileSource::<Row>::csv(folder.path().join(name));
+    assert_says(
+        read(source("spark.csv")).await.unwrap_err(),
+        &["spark.csv:2", "backslash_escapes"],
+    );
+    assert_eq!(
+        text(read(source("spark.csv").backslash_escapes()).await.unwrap()),
+        ["12\"", "plain", "a \"b\", \\"]
+    );
+    assert_eq!(text(read(source("plain.csv")).await.unwrap()), ["C:\\dir\\"]);
 }

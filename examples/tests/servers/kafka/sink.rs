@@ -372,6 +372,9 @@ async fn a_store_finds_its_place_under_the_transactional_id_of_format_2() {
         .send(copy.headers(note.headers().cloned().unwrap_or_default()), PATIENCE)
         .await
         .unwrap();
+    let afresh =
+        deliver(&records, brokers.kafka.sink(&topic).progress_topic(&former), Config::new()).await;
+    assert!(afresh.unwrap_err().to_string().contains("a run with another store"));
     deliver(&records, brokers.kafka.sink(&topic).progress_topic(&former), config).await.unwrap();
     assert!(brokers.values(&topic).into_iter().eq(records.iter().map(u32::to_string)));
 }

@@ -2,11 +2,10 @@
 
 use std::marker::PhantomData;
 
-use super::operators::{add_operator, add_waiting};
+use super::operators::add_waiting;
 use super::{Keyed, Stream};
 use crate::base::data::{Data, Key};
 use crate::dataflow::builtin::{AsOf, Lookup, TableJoin, small_table};
-use crate::dataflow::graph::Wire;
 use crate::dataflow::operator::{Broadcast, Either, Operator};
 use crate::dataflow::state::{AnyTable, BroadcastState, SharedTable};
 use crate::dataflow::update::Update;
@@ -118,11 +117,15 @@ impl<K: Key, T: Data> Keyed<K, T> {
     }
 
     /// As [`Self::join_table`], but keeps the records that have no row.
+    ///
+    /// A [changing](Table::changing) table remembers each deleted key, so that a late, older version cannot
+    /// bring the row back. After an [`expire`](Self::expire) in event time, it forgets such a key in that time.
     pub fn left_join_table<V: Data>(
-        self,
+        mut self,
         name: &str,
         table: Table<K, V>,
     ) -> Stream<(T, Option<V>)> {
+        let keep_deletions = self.expiry.take_if(|it| table.is_changing && it.event);
         if self.expiry.is_some() {
             self.mistake(name, "`expire` would drop rows of its table; delete those with updates");
         }
@@ -131,7 +134,9 @@ impl<K: Key, T: Data> Keyed<K, T> {
             let both = self.connect(table.updates.keyed());
             both.check_timed(name);
             let both = both.signed("a join with a changing table".to_owned(), &[]);
-            return both.process(name, AsOf(PhantomData)).inheriting(meaning);
+            return both
+                .process(name, AsOf(keep_deletions.map(|it| it.after), PhantomData))
+                .inheriting(meaning);
         }
         let Self { pairs, signature, .. } = self.signed("a join with a table".to_owned(), &[]);
         let records = pairs.glue(|(key, record)| Some((key, Either::Left(record))));
@@ -238,21 +243,12 @@ impl<K: Key, T: Data> Keyed<K, T> {
         // Updates often have no event time, and must not hold the records' back.
         let timed = records.timed;
         let updates = if timed && !updates.timed { updates.timeless() } else { updates };
+        // The same logic runs where nothing is awaited, so that a store outlasts a change of source.
         let is_bounded = updates.draft.0.lock().is_bounded(&updates.tails);
-        let awaited = updates.tails.len();
+        let awaited = if is_bounded { updates.tails.len() } else { 0 };
         let input = Stream { timed, ..records.merge(updates) };
         let (known, shared) = ((self.expiry, self.signature), shared::<I, V>(state.name));
-        match is_bounded {
-            true => add_waiting((input, awaited), name, operator, known, shared),
-            false => add_operator(
-                input,
-                name,
-                operator,
-                known,
-                shared,
-                Wire::keyed::<Broadcast<K, T, I, V>>(),
-            ),
-        }
+        add_waiting((input, awaited), name, operator, known, shared)
     }
 
     /// As [`Self::process_with`], but the operator gets no record until `updates` has ended, whatever

@@ -98,7 +98,17 @@ impl<T> Delivery<T> {
     }
 
     pub(crate) fn is_read(&self, batch: BatchId) -> bool {
-        self.reading.lock().bookmark.get(&batch.task).is_some_and(|&place| place >= (batch, ALL))
+        self.place_beside(batch).is_some_and(|place| place >= (batch, ALL))
+    }
+
+    /// How far the task of `batch` has been read. A bookmark may outlive its job's record.
+    fn place_beside(&self, batch: BatchId) -> Option<(BatchId, usize)> {
+        self.reading
+            .lock()
+            .bookmark
+            .get(&batch.task)
+            .copied()
+            .filter(|(read, _)| read.job == batch.job)
     }
 
     /// The application will read no more.
@@ -209,9 +219,9 @@ impl<T: Data> Sink<T> for Arc<Delivery<T>> {
         batch: BatchId,
         records: &Vec<T>,
     ) -> Result<(), Failure> {
-        let skipped = match self.reading.lock().bookmark.get(&batch.task) {
-            Some(&place) if place >= (batch, ALL) => return Ok(()),
-            Some(&(begun, count)) if begun == batch => count.min(records.len()),
+        let skipped = match self.place_beside(batch) {
+            Some(place) if place >= (batch, ALL) => return Ok(()),
+            Some((begun, count)) if begun == batch => count.min(records.len()),
             _ => 0,
         };
         let bytes = BATCH_BYTES + size_of_val(&records[..]) + codec::weigh(records);

@@ -45,6 +45,7 @@ const HEADER_LINES: u64 = 50;
 #[derive(Clone, Debug)]
 pub struct CsvSource<T> {
     text: Text,
+    pub(super) has_escapes: bool,
     nulls: Vec<String>,
     record: PhantomData<fn() -> T>,
 }
@@ -61,7 +62,7 @@ impl<T: Data> CsvSource<T> {
     }
 
     pub(super) fn of(text: Text) -> Self {
-        Self { text, nulls: Vec::new(), record: PhantomData }
+        Self { text, has_escapes: false, nulls: Vec::new(), record: PhantomData }
     }
 
     /// Reads these values as empty ones, in every column. So an `Option` has them as `None`.
@@ -86,37 +87,43 @@ impl<T: Data> CsvSource<T> {
     }
 }
 
+#[derive(Clone, Copy, Debug)]
+struct Dialect {
+    delimiter: u8,
+    /// Whether a backslash within quotes escapes the next byte.
+    has_escapes: bool,
+}
+
 /// Splits one row at a time.
 #[derive(Debug)]
 struct Splitter {
-    delimiter: u8,
-    /// For a quote that is doubled, and for one after a backslash, as Spark writes it.
-    readers: [csv::Reader<Cursor<Vec<u8>>>; 2],
+    dialect: Dialect,
+    reader: csv::Reader<Cursor<Vec<u8>>>,
     fields: ByteRecord,
     /// The fields as text, trimmed.
     values: StringRecord,
 }
 
 impl Splitter {
-    fn new(delimiter: u8) -> Self {
+    fn new(dialect: Dialect) -> Self {
         let mut builder = csv::ReaderBuilder::new();
-        builder.delimiter(delimiter).has_headers(false).flexible(true);
-        Self {
-            delimiter,
-            readers: [None, Some(b'\\')]
-                .map(|escape| builder.escape(escape).from_reader(Cursor::default())),
-            fields: ByteRecord::new(),
-            values: StringRecord::new(),
-        }
+        builder.delimiter(dialect.delimiter).escape(dialect.has_escapes.then_some(b'\\'));
+        let reader = builder.has_headers(false).flexible(true).from_reader(Cursor::default());
+        Self { dialect, reader, fields: ByteRecord::new(), values: StringRecord::new() }
     }
 
     fn split(&mut self, row: &[u8]) -> Result<&StringRecord, String> {
-        let has_escapes =
-            memchr::memmem::find(row, b"\\\"").is_some() && !is_standard(row, self.delimiter);
-        if !has_escapes && row_end(row, self.delimiter) == Err(Unclosed) {
+        let mut is_malformed = false;
+        let end = self.dialect.row_end(row, |after| {
+            let next = after.iter().find(|&&byte| byte != b' ');
+            is_malformed |= next.is_some_and(|&byte| byte != self.dialect.delimiter);
+        });
+        if (is_malformed || end.is_err()) && memchr::memmem::find(row, b"\\\"").is_some() {
+            return Err("its quotes do not pair up; if a backslash escapes them, as in Spark's files, use `FileSource::backslash_escapes`".to_owned());
+        } else if end.is_err() {
             return Err("a quote is not closed".to_owned());
         }
-        let reader = &mut self.readers[usize::from(has_escapes)];
+        let reader = &mut self.reader;
         row.clone_into(reader.get_mut().get_mut());
         let rewound = reader.seek_raw(std::io::SeekFrom::Start(0), csv::Position::new());
         rewound
@@ -141,44 +148,48 @@ impl Splitter {
     }
 }
 
-/// Whether every quote in `row` encloses a field or is doubled.
-fn is_standard(row: &[u8], delimiter: u8) -> bool {
-    let mut parts: Vec<_> = row.split(|&byte| byte == b'"').collect();
-    let is_closed = parts.len() % 2 == 1;
-    parts.push(&[]);
-    let is_between_fields = |(index, outside): (usize, &&[u8])| {
-        let follows = index == 0 || outside.first().is_none_or(|&it| it == delimiter);
-        follows && (index + 2 == parts.len() || outside.last().is_none_or(|&it| it == delimiter))
-    };
-    is_closed && parts.iter().enumerate().step_by(2).all(is_between_fields)
-}
-
-#[derive(Debug, PartialEq)]
+#[derive(Debug)]
 struct Unclosed;
 
-/// The first line break outside quotes, if there is one. A quote opens only at a field's start.
-fn row_end(bytes: &[u8], delimiter: u8) -> Result<Option<usize>, Unclosed> {
-    let mut at = 0;
-    loop {
-        let Some(next) = memchr::memchr3(b'"', b'\n', b'\r', &bytes[at..]) else { return Ok(None) };
-        at += next;
-        if bytes[at] != b'"' {
-            return Ok(Some(at));
+impl Dialect {
+    /// The first line break outside quotes, if there is one. A quote opens only at a field's start.
+    /// `on_close` gets what follows each quoted field.
+    fn row_end(
+        self,
+        bytes: &[u8],
+        mut on_close: impl FnMut(&[u8]),
+    ) -> Result<Option<usize>, Unclosed> {
+        let escape = if self.has_escapes { b'\\' } else { b'"' };
+        let mut at = 0;
+        while let Some(next) = memchr::memchr3(b'"', b'\n', b'\r', &bytes[at..]) {
+            at += next;
+            if bytes[at] != b'"' {
+                return Ok(Some(at));
+            }
+            let mut is_open = at == 0 || bytes[at - 1] == self.delimiter;
+            at += 1;
+            while is_open {
+                at += bytes
+                    .get(at..)
+                    .and_then(|rest| memchr::memchr2(b'"', escape, rest))
+                    .ok_or(Unclosed)?
+                    + 1;
+                // Two quotes stand for one.
+                is_open = bytes[at - 1] != b'"' || bytes.get(at) == Some(&b'"');
+                if is_open {
+                    at += 1;
+                } else {
+                    on_close(&bytes[at..]);
+                }
+            }
         }
-        let mut opens = at == 0 || bytes[at - 1] == delimiter;
-        at += 1;
-        while opens {
-            at += memchr::memchr(b'"', &bytes[at..]).ok_or(Unclosed)? + 1;
-            // Two quotes stand for one.
-            opens = bytes.get(at) == Some(&b'"');
-            at += usize::from(opens);
-        }
+        Ok(None)
     }
 }
 
 /// What the header of a file says of its rows.
 struct Layout {
-    delimiter: u8,
+    dialect: Dialect,
     /// The header, spelled as the fields of the record type are.
     columns: StringRecord,
     /// The header as it stands in the file.
@@ -193,12 +204,14 @@ struct Layout {
 fn find_header(
     text: &Text,
     fields: &[&'static str],
+    has_escapes: bool,
     nulls: Vec<String>,
 ) -> Result<(Layout, FilePosition), Failure> {
     let mut lines = text.seek(FilePosition::default())?;
-    let mut splitters = DELIMITERS.map(Splitter::new);
+    let mut splitters =
+        DELIMITERS.map(|delimiter| Splitter::new(Dialect { delimiter, has_escapes }));
     let partitions = text.partitions(fields);
-    let mut best: Option<(usize, FilePosition, u8, StringRecord, StringRecord)> = None;
+    let mut best: Option<(usize, FilePosition, Dialect, StringRecord, StringRecord)> = None;
     while lines.position().lines < HEADER_LINES {
         let line = match lines.next(line_break)? {
             Line::Text(_, line) if line.trim_ascii().is_empty() => continue,
@@ -216,14 +229,14 @@ fn find_header(
             // A type without named fields, such as a map, takes the first line as it splits best.
             let score = if fields.is_empty() { columns.len() } else { named };
             if score > best.as_ref().map_or(0, |best| best.0) {
-                best = Some((score, lines.position(), splitter.delimiter, columns, header));
+                best = Some((score, lines.position(), splitter.dialect, columns, header));
             }
         }
         if best.as_ref().is_some_and(|best| best.0 >= fields.len()) {
             break;
         }
     }
-    let Some((_, position, delimiter, columns, header)) = best else {
+    let Some((_, position, dialect, columns, header)) = best else {
         let wanted = fields.join(", ");
         let message = format!(
             "no header in the first {HEADER_LINES} lines names any of the columns {wanted}"
@@ -238,7 +251,7 @@ fn find_header(
     }
     let partitions = partitions.beside(columns.iter().collect::<Vec<_>>().into_iter());
     let all_columns = columns.iter().chain(partitions.iter().map(|(name, _)| name)).collect();
-    Ok((Layout { delimiter, columns, header, nulls, partitions, all_columns }, position))
+    Ok((Layout { dialect, columns, header, nulls, partitions, all_columns }, position))
 }
 
 impl Layout {
@@ -332,11 +345,12 @@ impl<T: Data> Source for CsvSource<T> {
     type Reader = Aside<T>;
 
     async fn open(&self, position: FilePosition, _: Part) -> Result<Aside<T>, Failure> {
-        let (fields, nulls) = (field_names::<T>(), self.nulls.clone());
+        let (fields, has_escapes, nulls) =
+            (field_names::<T>(), self.has_escapes, self.nulls.clone());
         let prepare = move |text: &Text| {
             // The saved position goes first, as it is the one that has to be checked.
             let resumed = text.seek(position)?;
-            let (layout, first_row) = find_header(text, fields, nulls)?;
+            let (layout, first_row) = find_header(text, fields, has_escapes, nulls)?;
             Ok((if position.offset > 0 { resumed } else { text.seek(first_row)? }, layout))
         };
         Aside::open(&self.text, prepare).await
@@ -361,11 +375,11 @@ impl<T: Data> Source for CsvSource<T> {
 
 impl<T: Data> Syntax<T> for Layout {
     fn find_end(&self, bytes: &[u8]) -> Option<usize> {
-        row_end(bytes, self.delimiter).ok()?
+        self.dialect.row_end(bytes, |_| {}).ok()?
     }
 
     fn parse(&self, passage: &Passage, batch: &mut Batch<T>) -> Result<(), Failure> {
-        let mut splitter = Splitter::new(self.delimiter);
+        let mut splitter = Splitter::new(self.dialect);
         for (number, line) in passage.lines() {
             let row = match line.ok_or_else(too_long).and_then(|line| splitter.split(line)) {
                 Ok(row) => row,
@@ -383,7 +397,8 @@ impl<T: Data> Syntax<T> for Layout {
             match self.take(row, repeat) {
                 Ok(record) => record.into_iter().for_each(|record| batch.push(record)),
                 Err(cause) => {
-                    let text = Vec::from_iter(row).join(&char::from(self.delimiter).to_string());
+                    let text =
+                        Vec::from_iter(row).join(&char::from(self.dialect.delimiter).to_string());
                     batch.reject(passage.place(number), &text, cause);
                 }
             }

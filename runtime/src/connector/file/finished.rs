@@ -16,6 +16,9 @@ use crate::base::time::Timestamp;
 /// So many files are remembered even when they are gone, as they may come back.
 const ALWAYS_REMEMBERED: usize = 1000;
 
+/// A Parquet file ends with the sizes and ranges of all its columns, so only this much of it counts.
+pub(super) const TAIL_BYTES: u64 = 64 << 10;
+
 /// The length and the CRC-32 of what a file holds, once it is decompressed.
 pub(super) type Content = (u64, u32);
 
@@ -123,6 +126,12 @@ impl History<'_> {
         folder: &dyn Folder,
         rules: Rules,
     ) -> Result<Vec<Listed>, Failure> {
+        // Those that stored format 2 lists get their proofs now, before another file can take their names.
+        for file in files.iter().filter(|_| rules.is_watched) {
+            if !self.1.0.contains_key(&file.id()) && self.is_untouched(file) {
+                self.add(file, rules.measure(folder, file, 0)?[0]);
+            }
+        }
         // While a file is being compressed, both forms are there.
         let untouched: BTreeSet<_> =
             files.iter().filter(|it| self.is_untouched(it)).map(Listed::id).collect();

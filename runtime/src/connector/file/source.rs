@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::aside::Aside;
 use super::csv::CsvSource;
-use super::finished::{Finished, History, Proofs, Rules};
+use super::finished::{Finished, History, Proofs, Rules, TAIL_BYTES};
 use super::json_lines::JsonLinesSource;
 use super::lines::{Checked, FilePosition, Text};
 use super::listing::{Listed, Listing};
@@ -49,6 +49,7 @@ use crate::dataflow::endpoint::{Batch, Guarantee, Source};
 pub struct FileSource<T> {
     place: PathBuf,
     format: FileFormat,
+    has_escapes: bool,
     nulls: Vec<String>,
     watch: Option<Duration>,
     checked: Checked,
@@ -92,7 +93,7 @@ pub struct FilesReader<T> {
 impl<T: Data> FileSource<T> {
     fn new(place: PathBuf, format: FileFormat) -> Self {
         let (nulls, checked) = Default::default();
-        Self { place, format, nulls, watch: None, checked, record: PhantomData }
+        Self { place, format, has_escapes: false, nulls, watch: None, checked, record: PhantomData }
     }
 
     /// Files of one JSON value a line.
@@ -117,6 +118,12 @@ impl<T: Data> FileSource<T> {
         Self { nulls: values.into_iter().map(Into::into).collect(), ..self }
     }
 
+    /// In CSV, lets a backslash within quotes escape the next character, as Spark writes by default.
+    /// Without this, a row that needs it is a poison record.
+    pub fn backslash_escapes(self) -> Self {
+        Self { has_escapes: true, ..self }
+    }
+
     /// Never ends, but looks for new files after each `period`. They may have any name, and must
     /// appear whole, as by a rename.
     pub fn watch(self, period: Duration) -> Self {
@@ -136,8 +143,9 @@ impl<T: Data> FileSource<T> {
                 OpenFile::Text(source.open(at, whole).await?)
             }
             FileFormat::Csv => {
-                let source = CsvSource::of(Text::within(folder, name, self.checked.clone()))
+                let mut source = CsvSource::of(Text::within(folder, name, self.checked.clone()))
                     .nulls(&self.nulls);
+                source.has_escapes = self.has_escapes;
                 OpenFile::Text(source.open(at, whole).await?)
             }
             #[cfg(feature = "parquet")]
@@ -172,10 +180,12 @@ impl<T: Data> Source for FileSource<T> {
     async fn open(&self, position: FilesPosition, _: Part) -> Result<FilesReader<T>, Failure> {
         let place = self.place.clone();
         let (listing, rest) = (blocking(move || Listing::new(&place)).await?, VecDeque::new());
-        // A Parquet file ends with the sizes and ranges of all its columns.
+
         let is_text = matches!(self.format, FileFormat::JsonLines | FileFormat::Csv);
-        let rules =
-            Rules { tail_bytes: (!is_text).then_some(64 << 10), is_watched: self.watch.is_some() };
+        let rules = Rules {
+            tail_bytes: (!is_text).then_some(TAIL_BYTES),
+            is_watched: self.watch.is_some(),
+        };
         let mut reader = FilesReader {
             listing,
             rules,
@@ -227,11 +237,10 @@ impl<T: Data> Source for FileSource<T> {
             }
             reader.position.current = Some((file.id(), file.name.display().to_string(), at));
             if batch.ended {
-                let content = match (reader.rules, reader.listing.folder.clone(), file.clone()) {
-                    (Rules { tail_bytes: None, .. }, ..) => (at.offset, at.checksum),
-                    (rules, folder, file) => {
-                        blocking(move || rules.measure(&*folder, &file, 0)).await?[0]
-                    }
+                let content = match open {
+                    OpenFile::Text(_) => (at.offset, at.checksum),
+                    #[cfg(feature = "parquet")]
+                    OpenFile::Parquet(rows) => rows.content,
                 };
                 reader.position.history().add(file, content);
                 reader.done_bytes += file.bytes;

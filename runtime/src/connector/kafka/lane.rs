@@ -40,7 +40,7 @@ pub(super) struct Lane {
     key: String,
     /// That of stored formats 1 and 2, which jobs with a sink of one name had in common.
     former_key: String,
-    may_have_former: bool,
+
     size_limit: Option<usize>,
     job: u64,
     pub(super) last: Option<Note>,
@@ -66,7 +66,7 @@ impl Lane {
             format!("{former_key}-{:016x}", codec::digest(&(&recovery.job_name, topic, sink)));
         Ok(Self {
             producer: Producer::open(&target.brokers, &key, size_limit).await?,
-            may_have_former: recovery.latest.iter().any(|batch| batch.task == task),
+
             key,
             former_key,
             size_limit,
@@ -86,22 +86,19 @@ impl Lane {
         Ok(sent.ends.get(&0).map_or(0, |end| end - 1))
     }
 
-    /// The task's last note: under its key, or else one of this store's under the former.
+    /// The task's last note: under its key, or else under the former.
     async fn find_last(&self, target: &Target) -> Result<Option<Note>, Failure> {
-        match self.find_under(&self.key, target).await? {
-            None if self.may_have_former => {
-                // This aborts what an earlier release left open, and shuts its producer out.
-                Producer::open(&target.brokers, &self.former_key, self.size_limit).await?;
-                Ok(self
-                    .find_under(&self.former_key, target)
-                    .await?
-                    .filter(|it| it.batch.job == self.job))
-            }
-            found => Ok(found),
+        let (found, is_former) = self.look_up(target).await?;
+        if !is_former || found.as_ref().is_none_or(|it| it.batch.job != self.job) {
+            return Ok(found);
         }
+        // This aborts what an earlier release left open, and shuts its producer out.
+        Producer::open(&target.brokers, &self.former_key, self.size_limit).await?;
+        Ok(self.look_up(target).await?.0)
     }
 
-    async fn find_under(&self, key: &str, target: &Target) -> Result<Option<Note>, Failure> {
+    /// The last note, and whether it had to be sought under the former key.
+    async fn look_up(&self, target: &Target) -> Result<(Option<Note>, bool), Failure> {
         let consumer: Client<BaseConsumer> =
             target.brokers.consumer(DefaultConsumerContext, &[("fetch.wait.max.ms", "10")])?;
         // A reader that has got as far as this has seen the outcome of every earlier transaction.
@@ -112,8 +109,14 @@ impl Lane {
         };
         self.producer.begin()?;
         let end = self.commit_with(target, mark).await?;
-        let (topic, key) = (target.progress_topic.clone(), key.to_owned());
-        consumer.call(move |consumer| progress::find_last(consumer, &topic, &key, end)).await
+        let [topic, key, former_key] =
+            [&target.progress_topic, &self.key, &self.former_key].map(String::clone);
+        consumer
+            .call(move |consumer| match progress::find_last(consumer, &topic, &key, end)? {
+                None => Ok((progress::find_last(consumer, &topic, &former_key, end)?, true)),
+                found => Ok((found, false)),
+            })
+            .await
     }
 
     /// Has a new producer abort the open transaction. A refusal leaves a gap in the old one's

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures::{FutureExt, StreamExt};
 use rdkafka::consumer::Consumer;
-use rdkafka::error::KafkaError;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::message::{BorrowedMessage, Headers};
 use rdkafka::{Message, Offset};
 use tokio::time::Instant;
@@ -280,6 +280,11 @@ impl<T: Data> KafkaSource<T> {
                     note_end(consumer, partitions, Some(number))?
                 }
                 Some(Err(error)) if is_harmless(&error) => {}
+                Some(Err(error @ KafkaError::MessageConsumption(RDKafkaErrorCode::BadMessage))) => {
+                    return Err(Failure::fatal(format!(
+                        "a message fails its CRC, so the broker's copy is damaged: {error}"
+                    )));
+                }
                 // If an offset has expired, opening again says so.
                 Some(Err(error)) => return Err(error.into()),
                 None => break,

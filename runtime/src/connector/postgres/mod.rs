@@ -16,7 +16,7 @@ use std::time::Duration;
 use tokio_postgres::config::SslMode;
 
 use self::session::{Session, judge};
-use self::statement::{Target, quote, quoted};
+use self::statement::{HasField, Target, quote, quoted};
 pub use self::updates::PostgresUpdates;
 use super::{blocking, json, without};
 use crate::base::config::Tls;
@@ -130,11 +130,11 @@ impl PostgresSink {
         session: &Session,
         batch: BatchId,
         rows: &[String],
-        row_fields: Option<&'static [&'static str]>,
+        has_field: Option<HasField>,
     ) -> Result<(), Failure> {
         let columns = session.columns().await?;
         let target =
-            Target { table: self.table.clone(), key: self.key.clone(), row_fields, columns };
+            Target { table: self.table.clone(), key: self.key.clone(), has_field, columns };
         publishing::publish(session, target.into(), batch, rows.into()).await
     }
 

@@ -13,7 +13,10 @@ const MOST_GROUPS: usize = 256;
 pub(super) const DELETE: &str = "delete ";
 
 /// A record's fields, with their values as they were written.
-type Fields<'a> = BTreeMap<String, &'a RawValue>;
+pub(super) type Fields<'a> = BTreeMap<String, &'a RawValue>;
+
+/// Whether the type of a row has a field for a column, though the row leaves it out.
+pub(super) type HasField = fn(&Fields<'_>, &str) -> bool;
 
 pub(super) struct Column {
     /// Its type, as SQL.
@@ -29,8 +32,8 @@ pub(super) struct Column {
 pub(super) struct Target {
     pub(super) table: String,
     pub(super) key: Vec<String>,
-    /// For updates, each of which is a whole row: the fields that one can have. None are known of a map.
-    pub(super) row_fields: Option<&'static [&'static str]>,
+    /// Only for updates, each of which is a whole row.
+    pub(super) has_field: Option<HasField>,
     pub(super) columns: BTreeMap<String, Column>,
 }
 
@@ -87,7 +90,7 @@ impl Target {
             sql +=
                 &format!(", standfast_{number} AS (INSERT INTO {table} ({names}) SELECT * {given}");
             if !self.key.is_empty() {
-                let changed = fields.iter().copied().chain(self.left_out(fields));
+                let changed = fields.iter().copied().chain(self.left_out(rows[0]));
                 let changes = quoted(changed, |name| format!("{name} = EXCLUDED.{name}"));
                 sql += &format!(
                     " ON CONFLICT ({}) DO UPDATE SET {changes}",
@@ -99,14 +102,14 @@ impl Target {
         Ok(sql + " SELECT FROM standfast_gate")
     }
 
-    /// The columns that go back to their defaults, because an update with these `fields` lacks them.
-    fn left_out(&self, fields: &[&String]) -> impl Iterator<Item = &String> {
-        let is_of_row = |name: &str, column: &Column| match self.row_fields {
-            Some([]) => !column.is_generated,
-            known => known.is_some_and(|all| all.contains(&name)),
-        };
-        let lacking = self.columns.iter().filter(|(name, _)| !fields.contains(name));
-        lacking.filter(move |(name, column)| is_of_row(name, column)).map(|(name, _)| name)
+    /// The columns that go back to their defaults, because an update lacks them.
+    fn left_out(&self, row: &Fields<'_>) -> Vec<&String> {
+        let lacking =
+            self.columns.iter().filter(|(name, it)| !it.is_generated && !row.contains_key(*name));
+        lacking
+            .map(|(name, _)| name)
+            .filter(|name| self.has_field.is_some_and(|has| has(row, name)))
+            .collect()
     }
 
     /// One statement may change a row only once, so the changes of a key are made one. Each comes
@@ -134,7 +137,7 @@ impl Target {
                 Some((false, earlier)) if !is_whole(earlier) || !is_whole(&fields) => {
                     return Err("a row lacks a column that may not be null".to_owned());
                 }
-                Some((false, earlier)) if self.row_fields.is_some() => *earlier = fields,
+                Some((false, earlier)) if self.has_field.is_some() => *earlier = fields,
                 Some((false, earlier)) => earlier.extend(fields),
             }
         }

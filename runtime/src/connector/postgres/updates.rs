@@ -7,7 +7,7 @@ use serde_json::value::RawValue;
 
 use super::PostgresSink;
 use super::session::Session;
-use super::statement::DELETE;
+use super::statement::{DELETE, Fields};
 use crate::base::data::Data;
 use crate::base::failure::Failure;
 use crate::connector::file::field_names;
@@ -26,7 +26,7 @@ impl PostgresSink {
     /// An update's key fills the columns `key`, which need a unique index: a struct by name, a tuple
     /// in order. Its value, a struct or a map, fills the others. A field that a value leaves out, as with
     /// `skip_serializing_if`, goes back to its column's default. Columns for which a struct has no field
-    /// are left alone.
+    /// are left alone. A map stands for the whole row, but for columns that the server numbers or computes.
     ///
     /// ```
     /// # #[derive(Clone, serde::Serialize, serde::Deserialize)]
@@ -106,8 +106,10 @@ impl<K: Data, V: Data> Sink<Update<K, V>> for PostgresUpdates {
         batch: BatchId,
         rows: &Vec<String>,
     ) -> Result<(), Failure> {
-        let fields = Some(field_names::<V>());
-        self.0.publish(session, batch, rows, fields).await.map_err(self.0.name_table())
+        self.0
+            .publish(session, batch, rows, Some(has_field::<V>))
+            .await
+            .map_err(self.0.name_table())
     }
 
     fn withdraw(
@@ -125,4 +127,20 @@ impl<K: Data, V: Data> Sink<Update<K, V>> for PostgresUpdates {
     fn guarantee(&self) -> Guarantee {
         Guarantee::ExactlyOnce
     }
+}
+
+fn has_field<V: Data>(row: &Fields<'_>, column: &str) -> bool {
+    let names = field_names::<V>();
+    if !names.is_empty() {
+        return names.contains(&column);
+    }
+    // A map, or a struct with `flatten`, names no fields. It has one if a value there changes what is read.
+    let read = |row: &serde_json::Value| {
+        V::deserialize(row).map(|value| json::encode(&value)).map_err(|error| error.to_string())
+    };
+    [serde_json::json!({}), serde_json::json!(row)].into_iter().any(|mut row| {
+        let without = read(&row);
+        row[column] = serde_json::json!([{}]);
+        read(&row) != without
+    })
 }

@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind::NotFound, Write};
 use std::path::{Path, PathBuf};
 
 use crate::base::error::{Error, ErrorKind, Result, explain_io, fail};
-use crate::base::folders::{create_private, make_private, options_within, sync_upwards};
+use crate::base::folders::{create_closed, create_private, options_within, sync_upwards};
 use crate::engine::store::{Disk, Folder, StoreFuture, TEMPORARY, tolerate};
 
 const FOLDERS: [&str; 7] =
@@ -60,8 +60,7 @@ impl Folder<LocalDisk> {
         }
         create_private(root).map_err(cannot)?;
         for folder in FOLDERS.map(|name| root.join(name)) {
-            create_private(&folder).map_err(cannot)?;
-            make_private(&folder);
+            create_closed(&folder, root).map_err(cannot)?;
         }
         let is_new = !is_used(&&"job");
         // On NFS a shared lock needs a file that is open for reading, and any other one for writing.

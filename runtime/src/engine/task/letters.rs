@@ -53,7 +53,8 @@ pub(super) fn check_policy(letter: &DeadLetter, plan: &Plan, role: Role) -> Resu
     // A sink may have stored the record, and then nothing else gets the job past it.
     let has_cure = plan.graph.letters.is_some() || role == Role::Sink;
     let hint = if has_cure { " (to set it aside, set `failure.poison`)" } else { "" };
-    let message = format!("{position}: {cause}; the record is {}{hint}", excerpt(record, 200));
+    let shown = if record.is_empty() { "" } else { "; the record is " };
+    let message = format!("{position}: {cause}{shown}{}{hint}", excerpt(record, 200));
     let is_outside = matches!(role, Role::Source | Role::Sink) && !cause.starts_with("panicked");
     Err(Error::new(if is_outside { ErrorKind::Connector } else { ErrorKind::Operator }, message))
 }

@@ -63,7 +63,17 @@ impl CsvStyle {
         };
         let is_formula =
             || text.starts_with(['\t', '\r', '\n']) || text.trim_start().starts_with(SIGNS);
-        Ok(if !self.is_raw && is_formula() { format!("'{text}").into() } else { text })
+        // A decimal is text to serde.
+        let is_number = || {
+            text.strip_prefix('-').is_some_and(|rest| {
+                !rest.is_empty() && rest.bytes().all(|it| it.is_ascii_digit() || it == b'.')
+            })
+        };
+        Ok(if !self.is_raw && is_formula() && !is_number() {
+            format!("'{text}").into()
+        } else {
+            text
+        })
     }
 
     /// Writes `rows` in the columns of `header`, and before them the header itself if they are first.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use arrow_schema::{DataType, FieldRef, Schema, TimeUnit};
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
+use parquet::arrow::parquet_to_arrow_schema;
 use parquet::basic::Type;
 use parquet::errors::Result;
 use parquet::file::metadata::{
@@ -19,16 +20,15 @@ pub(super) fn read(file: &Cursor) -> Result<(ArrowReaderMetadata, u64)> {
     let groups = groups.collect::<Result<Vec<_>>>()?;
     let own = found.file_metadata();
     let rows = groups.iter().map(RowGroupMetaData::num_rows).sum();
-    // The Arrow schema that a writer may add says only how it had the values in memory.
+    // The Arrow schema that a writer may add is left out, so that each kind of column has one form.
     let footer = FileMetaData::new(own.version(), rows, None, None, own.schema_descr_ptr(), None);
     let metadata = Arc::new(ParquetMetaData::new(footer, groups));
     let mut plain = ArrowReaderMetadata::try_new(metadata.clone(), ArrowReaderOptions::new())?;
 
-    let columns = own.schema_descr().columns();
-    let mut are_old_times = columns.iter().map(|column| column.physical_type() == Type::INT96);
-    if are_old_times.clone().any(|is_old| is_old) {
-        let fields =
-            plain.schema().fields().iter().map(|it| in_microseconds(it, &mut are_old_times));
+    let times = unmarked_times(own);
+    if times.iter().any(Option::is_some) {
+        let mut times = times.into_iter();
+        let fields = plain.schema().fields().iter().map(|it| retype(it, &mut times));
         let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
         plain =
             ArrowReaderMetadata::try_new(metadata, ArrowReaderOptions::new().with_schema(schema))?;
@@ -46,19 +46,37 @@ fn without_false_dictionaries(group: RowGroupMetaData) -> Result<RowGroupMetaDat
     group.into_builder().set_column_metadata(columns).build()
 }
 
-/// `field`, with Spark's old times in microseconds. As nanoseconds they would wrap outside the years
-/// 1677 to 2262. `are_old_times` has a flag for each of its leaves, in order.
-fn in_microseconds(field: &FieldRef, are_old_times: &mut dyn Iterator<Item = bool>) -> FieldRef {
+/// For each leaf, the type of time that it holds, where its own type would give another.
+fn unmarked_times(file: &FileMetaData) -> Vec<Option<DataType>> {
+    // Spark's old times would wrap as nanoseconds, outside the years 1677 to 2262.
+    let columns = file.schema_descr().columns().iter();
+    let mut times = Vec::from_iter(columns.map(|it| {
+        (it.physical_type() == Type::INT96)
+            .then_some(DataType::Timestamp(TimeUnit::Microsecond, None))
+    }));
+    // Parquet has no type for seconds, so only the writer's Arrow schema can tell of those.
+    if let Ok(hinted) = parquet_to_arrow_schema(file.schema_descr(), file.key_value_metadata()) {
+        hinted.fields().filter_leaves(|index, leaf| {
+            if let (DataType::Timestamp(TimeUnit::Second, _), Some(time @ None)) =
+                (leaf.data_type(), times.get_mut(index))
+            {
+                *time = Some(leaf.data_type().clone());
+            }
+            true
+        });
+    }
+    times
+}
+
+/// `field`, with the next of `types` for each of its leaves.
+fn retype(field: &FieldRef, types: &mut dyn Iterator<Item = Option<DataType>>) -> FieldRef {
     let kind = match field.data_type() {
-        DataType::List(item) => DataType::List(in_microseconds(item, are_old_times)),
-        DataType::Map(entry, is_sorted) => {
-            DataType::Map(in_microseconds(entry, are_old_times), *is_sorted)
-        }
+        DataType::List(item) => DataType::List(retype(item, types)),
+        DataType::Map(entry, is_sorted) => DataType::Map(retype(entry, types), *is_sorted),
         DataType::Struct(fields) => {
-            DataType::Struct(fields.iter().map(|it| in_microseconds(it, are_old_times)).collect())
+            DataType::Struct(fields.iter().map(|it| retype(it, types)).collect())
         }
-        _ if are_old_times.next() == Some(true) => DataType::Timestamp(TimeUnit::Microsecond, None),
-        leaf => leaf.clone(),
+        leaf => types.next().flatten().unwrap_or_else(|| leaf.clone()),
     };
     Arc::new((**field).clone().with_data_type(kind))
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use arrow_array::RecordBatch;
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder};
+use parquet::file::reader::ChunkReader;
 
 use super::cursor::Cursor;
 use super::{cells, footer};
@@ -15,6 +16,7 @@ use crate::base::data::Data;
 use crate::base::failure::Failure;
 use crate::connector::blocking;
 use crate::connector::datum::Datum;
+use crate::connector::file::finished::{Content, TAIL_BYTES};
 use crate::connector::file::folder::Folder;
 use crate::connector::file::header::{field_names, plain, respell};
 use crate::connector::file::io_failure;
@@ -29,6 +31,7 @@ pub(in crate::connector::file) struct ParquetReader<T> {
     rows: Option<ParquetRecordBatchReader>,
     decoded: VecDeque<Result<T, String>>,
     total: u64,
+    pub(in crate::connector::file) content: Content,
     /// Its offset counts rows, and its checksum is of the file's length and its number of rows.
     position: FilePosition,
 }
@@ -44,6 +47,10 @@ impl<T: Data> ParquetReader<T> {
         let (cursor, name) =
             (Cursor::new(bytes, length), Arc::<str>::from(path.display().to_string()));
         let (footer, claimed_rows) = cursor.attempt(&name, || Ok(footer::read(&cursor)?))?;
+        let tail = cursor.attempt(&name, || {
+            Ok(cursor
+                .get_bytes(length.saturating_sub(TAIL_BYTES), length.min(TAIL_BYTES) as usize)?)
+        })?;
         let checksum = codec::digest(&(length, claimed_rows)) as u32;
         if at.offset > 0 && at.checksum != checksum {
             let message =
@@ -79,6 +86,7 @@ impl<T: Data> ParquetReader<T> {
             partitions,
             rows: Some(rows),
             decoded: VecDeque::new(),
+            content: (length, crc32fast::hash(&tail)),
             total,
             position,
         })

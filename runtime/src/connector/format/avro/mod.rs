@@ -39,7 +39,7 @@ const LONGEST_LAG: Duration = Duration::from_secs(10);
 ///
 /// Times and dates of any unit are converted from and to a [`Timestamp`](crate::Timestamp) or text, and
 /// decimals from and to text or numbers. A union of records is an enum whose variants have their names.
-/// A record with a field that the schema lacks, or a value that would be rounded, is a poison record.
+/// A record with a field that the schema lacks, or an integer, decimal or time that would be rounded, is a poison record.
 ///
 /// ```
 /// use standfast::format::Avro;

@@ -48,11 +48,22 @@ impl<'a> Resolver<'a> {
             format!("it was written as {}, which is not {}", kind_name(writer), kind_name(reader))
         };
         Ok(match (value, writer, reader) {
-            (Value::Union(place, value), Schema::Union(union), _) => self.resolve(
-                *value,
-                union.variants().get(place as usize).ok_or_else(misfit)?,
-                reader,
-            )?,
+            (Value::Union(place, value), Schema::Union(union), _) => {
+                let writer = self
+                    .written
+                    .follow(union.variants().get(place as usize).ok_or_else(misfit)?)?;
+                // In a union, only their names tell records apart.
+                if matches!((writer, reader), (Schema::Record(_), Schema::Record(_)))
+                    && !has_name(reader, writer)
+                {
+                    return Err(format!(
+                        "it is a {}, and not a {}",
+                        kind_name(writer),
+                        kind_name(reader)
+                    ));
+                }
+                self.resolve(*value, writer, reader)?
+            }
             (value, _, Schema::Union(union)) => {
                 let all = union.variants().iter().map(|it| self.read.follow(it)).collect::<Result<
                     Vec<_>,
@@ -125,7 +136,11 @@ impl<'a> Resolver<'a> {
 fn branch<'a>(all: &[&'a Schema], place: usize, value: Datum<'a>) -> Datum<'a> {
     match all.iter().filter(|it| !matches!(it, Schema::Null)).count() {
         ..=1 => value,
-        _ => Datum::Branch(kind_name(all[place]), place, Box::new(value)),
+        _ => Datum::Branch(
+            kind_name(all[place]),
+            all.iter().map(|it| kind_name(it)).collect(),
+            Box::new(value),
+        ),
     }
 }
 

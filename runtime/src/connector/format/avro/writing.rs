@@ -1,4 +1,4 @@
-//! Fitting a record to a schema. Nothing that the record holds is dropped or rounded on the way.
+//! Fitting a record to a schema. Nothing that the record holds is dropped on the way, and only a float is rounded.
 
 use apache_avro::Decimal;
 use apache_avro::Schema;
@@ -51,12 +51,18 @@ impl<'a> Fitter<'a, '_> {
             (Schema::Record(record), Plain::Map(fields)) => return self.fit_record(fields, record),
             (Schema::Null, Plain::Nil) => Some(Value::Null),
             (Schema::Boolean, _) => value.as_bool().map(Value::Boolean),
-            (Schema::Float, _) => value.as_f64().map(|it| Value::Float(it as f32)),
-            (Schema::Double, _) => value.as_f64().map(Value::Double),
+            (Schema::Float, _) => {
+                float(value, |it| f64::from(it as f32)).map(|it| Value::Float(it as f32))
+            }
+            (Schema::Double, _) => float(value, |it| it).map(Value::Double),
             (Schema::String, _) => value.as_str().map(Value::from),
             (Schema::Bytes, _) => self.bytes(value).map(Value::Bytes),
-            (Schema::Fixed(fixed), _) => self
-                .bytes(value)
+            (Schema::Fixed(fixed), _) => value
+                .as_str()
+                .and_then(|it| it.parse::<apache_avro::Uuid>().ok())
+                .filter(|_| fixed.size == 16 && !self.is_default)
+                .map(|id| id.as_bytes().to_vec())
+                .or_else(|| self.bytes(value))
                 .filter(|it| it.len() == fixed.size)
                 .map(|it| Value::Fixed(fixed.size, it)),
             (Schema::Enum(kind), _) => {
@@ -181,6 +187,15 @@ impl<'a> Fitter<'a, '_> {
             fitting.pop().filter(|_| fitting.is_empty()).unwrap_or(first)
         })
     }
+}
+
+/// `value` after `narrow`, unless that overflows, or changes an integer.
+fn float(value: &Plain, narrow: fn(f64) -> f64) -> Option<f64> {
+    let (wide, whole) =
+        (value.as_f64()?, value.as_i64().map(i128::from).or(value.as_u64().map(i128::from)));
+    Some(narrow(wide)).filter(|it| {
+        it.is_finite() == wide.is_finite() && whole.is_none_or(|whole| *it as i128 == whole)
+    })
 }
 
 fn number_text(value: &Plain) -> Option<String> {

@@ -1,5 +1,7 @@
 //! Gives each record the row that its key had at the record's time.
 
+use std::time::Duration;
+
 use crate::base::data::{Data, Key};
 use crate::base::time::Timestamp;
 use crate::dataflow::builtin::timeline::Timeline;
@@ -7,8 +9,8 @@ use crate::dataflow::builtin::{TICK, Types};
 use crate::dataflow::operator::{Context, Either, Operator, Timer};
 use crate::dataflow::state::{Declare, MapState};
 
-/// Both records and rows wait until the watermark has passed them.
-pub(crate) struct AsOf<K, T, V>(pub(crate) Types<(K, T, V)>);
+/// Both records and rows wait until the watermark has passed them. A deletion is kept for so long.
+pub(crate) struct AsOf<K, T, V>(pub(crate) Option<Duration>, pub(crate) Types<(K, T, V)>);
 
 const fn waiting<T>() -> Timeline<T> {
     Timeline::new("records")
@@ -54,6 +56,12 @@ impl<K: Key, T: Data, V: Data> Operator for AsOf<K, T, V> {
         let mut rows = cx.map(&versions::<V>());
         while rows.iter().nth(1).is_some_and(|(time, _)| is_over(*time)) {
             rows.pop_first();
+        }
+        let deleted = rows.iter().next().filter(|(_, row)| row.is_none()).map(|(time, _)| *time);
+        match deleted.zip(self.0).map(|(time, span)| time + span) {
+            Some(until) if is_over(until) => drop(rows.pop_first()),
+            Some(until) => cx.set_timer(Timer::event(until + TICK)),
+            None => {}
         }
     }
 }
