@@ -48,27 +48,27 @@ fn in_every_mode(name: &str) {
 }
 
 #[test]
-fn case_4_a_task_fails_there_and_back_in_the_middle_of_an_entry() {
+fn a_task_fails_there_and_back_in_the_middle_of_an_entry() {
     in_every_mode("there-and-back");
 }
 
 #[test]
-fn case_5_store_downstream_and_sink_reject_a_replaced_primary() {
+fn store_downstream_and_sink_reject_a_replaced_primary() {
     in_every_mode("old-primary-returns");
 }
 
 #[test]
-fn case_6_late_acknowledgements_complete_nothing_and_trim_nothing() {
+fn late_acknowledgements_complete_nothing_and_trim_nothing() {
     in_every_mode("late-acknowledgements");
 }
 
 #[test]
-fn case_11_every_retained_checkpoint_is_whole_however_the_store_reorders() {
+fn every_retained_checkpoint_is_whole_however_the_store_reorders() {
     in_every_mode("slow-store");
 }
 
 #[test]
-fn case_14_a_checkpoint_right_after_an_aborted_one_restores_exactly() {
+fn a_checkpoint_right_after_an_aborted_one_restores_exactly() {
     in_every_mode("checkpoint-after-abort");
 }
 

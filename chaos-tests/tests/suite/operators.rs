@@ -74,7 +74,7 @@ impl Operator for Till {
 }
 
 #[test]
-fn case_53_the_harness_works_with_every_kind_of_state() -> standfast::Result<()> {
+fn the_harness_works_with_every_kind_of_state() -> standfast::Result<()> {
     let mut till = Harness::new(Till)?;
     assert_eq!(till.push(1, 'a')?, [None]);
     till.broadcast(&PRICES, 'a', Some(5))?;

@@ -85,7 +85,7 @@ fn a_connector_that_is_not_swapped_or_has_another_type_is_named() {
 
 /// On the paused clock, replies come just before, at and just after the timeout and the retries.
 #[test]
-fn case_18_a_reply_a_retry_and_a_timeout_that_coincide_give_one_outcome() {
+fn a_reply_a_retry_and_a_timeout_that_coincide_give_one_outcome() {
     let job = || {
         let job = Job::new("test");
         let ms = Duration::from_millis;

@@ -113,7 +113,7 @@ fn with_journals_output_flows_without_checkpoints_and_is_exact_through_sigkills(
 }
 
 #[test]
-fn case_57_more_inputs_than_the_process_may_have_open_are_all_read() {
+fn more_inputs_than_the_process_may_have_open_are_all_read() {
     let scratch = Scratch::new();
     let names = Vec::from_iter((0..100).map(|input| format!("{input}.jsonl")));
     for (input, name) in (0..).zip(&names) {
@@ -127,7 +127,7 @@ fn case_57_more_inputs_than_the_process_may_have_open_are_all_read() {
 }
 
 #[test]
-fn case_55_a_store_that_takes_no_checkpoint_is_named_on_standard_error() {
+fn a_store_that_takes_no_checkpoint_is_named_on_standard_error() {
     let scratch = Scratch::with_payments(2000);
     scratch.write("standfast.toml", "checkpoint = { store = 'store', interval = '50ms' }");
     let mut command = scratch.command(LEDGER, &format!("{FLAGS} --rate 50"));

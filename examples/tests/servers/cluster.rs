@@ -488,7 +488,7 @@ async fn write_the_sample_of_a_new_wire_version() {
 }
 
 #[tokio::test]
-async fn case_25_a_node_whose_state_has_other_fields_is_refused() {
+async fn a_node_whose_state_has_other_fields_is_refused() {
     #[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
     struct Old {
         count: u64,
@@ -515,7 +515,7 @@ async fn case_25_a_node_whose_state_has_other_fields_is_refused() {
 }
 
 #[tokio::test]
-async fn case_56_a_job_whose_etcd_is_lost_goes_on_by_the_step_that_the_refusal_gives() {
+async fn a_job_whose_etcd_is_lost_goes_on_by_the_step_that_the_refusal_gives() {
     let mut rig = Rig::new();
     let nodes = rig.start_three(|node| node).await;
     rig.flows().await;

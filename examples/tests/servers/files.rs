@@ -3,7 +3,7 @@
 use crate::support::*;
 
 #[test]
-fn case_58_new_folders_are_synced_into_their_parents_before_anything_is_published() {
+fn new_folders_are_synced_into_their_parents_before_anything_is_published() {
     let scratch = Scratch::with_payments(10);
     let line = format!(
         "-f -y -o calls -e trace=fsync,rename,renameat,renameat2 {LEDGER} {INPUTS} --output a/b/out"

@@ -188,7 +188,7 @@ async fn source_and_sink_conform_over_tls_with_a_login() {
 }
 
 #[tokio::test]
-async fn case_22_messages_that_expired_unread_are_an_error_with_their_number() {
+async fn messages_that_expired_unread_are_an_error_with_their_number() {
     let server = Server::new(Scratch::new(), "");
     let (stream, nats) = (server.create("S").await, Nats::new(&server.url()));
     let config = Config::new()
@@ -247,7 +247,7 @@ async fn an_old_copy_of_the_store_is_refused() {
 }
 
 #[tokio::test]
-async fn case_31_a_message_over_the_size_limit_goes_to_the_policy_for_poison() {
+async fn a_message_over_the_size_limit_goes_to_the_policy_for_poison() {
     let server = Server::new(Scratch::new(), "");
     server.create("WIDE").await;
     let narrow = server.create("NARROW").await.cached_info().config.clone();
@@ -271,7 +271,7 @@ async fn case_31_a_message_over_the_size_limit_goes_to_the_policy_for_poison() {
 }
 
 #[tokio::test]
-async fn case_35_a_stream_that_is_restored_from_a_backup_is_refused() {
+async fn a_stream_that_is_restored_from_a_backup_is_refused() {
     let mut server = Server::new(Scratch::new(), "");
     server.create("S").await;
     let nats = Nats::new(&server.url());
@@ -283,7 +283,7 @@ async fn case_35_a_stream_that_is_restored_from_a_backup_is_refused() {
 }
 
 #[tokio::test]
-async fn case_37_a_stream_is_known_by_its_messages_and_not_by_when_it_was_created() {
+async fn a_stream_is_known_by_its_messages_and_not_by_when_it_was_created() {
     let mut server = Server::new(Scratch::new(), "");
     server.create("S").await;
     let config = Config::new().store(server.scratch.path("store")).commit(Commit::Replicated);
@@ -317,7 +317,7 @@ async fn case_37_a_stream_is_known_by_its_messages_and_not_by_when_it_was_create
 }
 
 #[tokio::test]
-async fn case_38_a_stream_with_three_replicas_gets_each_record_once_and_serves_others_too() {
+async fn a_stream_with_three_replicas_gets_each_record_once_and_serves_others_too() {
     let routes = [(); 3].map(|()| format!("nats://127.0.0.1:{}", free_port()));
     let flags = |node: usize| {
         format!(

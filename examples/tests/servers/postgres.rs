@@ -277,7 +277,7 @@ impl Postgres {
 }
 
 #[tokio::test]
-async fn case_30_a_row_that_the_table_will_never_take_goes_to_the_policy_for_poison() {
+async fn a_row_that_the_table_will_never_take_goes_to_the_policy_for_poison() {
     let server = Postgres::new(Scratch::new(), "");
     let cases = [
         (json!({ "n": 3, "text": "a\u{0}b" }), "Unicode escape"),
@@ -300,7 +300,7 @@ async fn case_30_a_row_that_the_table_will_never_take_goes_to_the_policy_for_poi
 }
 
 #[tokio::test]
-async fn case_28_bytes_go_into_bytea_and_nan_is_a_poison_record() {
+async fn bytes_go_into_bytea_and_nan_is_a_poison_record() {
     #[derive(Clone, Serialize, Deserialize)]
     struct Row {
         one: Vec<u8>,
@@ -325,7 +325,7 @@ async fn case_28_bytes_go_into_bytea_and_nan_is_a_poison_record() {
 }
 
 #[tokio::test]
-async fn case_32_the_later_row_wins_whenever_the_server_holds_two_keys_equal() {
+async fn the_later_row_wins_whenever_the_server_holds_two_keys_equal() {
     let (server, id) = (Postgres::new(Scratch::new(), ""), "a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11");
     let spelled = |n: u32| if n.is_multiple_of(2) { id.to_owned() } else { id.to_uppercase() };
     let mut rows = Vec::from_iter((0..5).map(|n| json!({ "id": spelled(n), "n": n })));
@@ -336,7 +336,7 @@ async fn case_32_the_later_row_wins_whenever_the_server_holds_two_keys_equal() {
 }
 
 #[tokio::test]
-async fn case_33_a_domain_that_is_left_out_and_a_table_named_like_a_type_are_fine() {
+async fn a_domain_that_is_left_out_and_a_table_named_like_a_type_are_fine() {
     let server = Postgres::new(Scratch::new(), "");
     server.query("CREATE DOMAIN positive AS int NOT NULL DEFAULT 5 CHECK (VALUE > 0)");
     for table in ["line", "plain"] {
@@ -348,7 +348,7 @@ async fn case_33_a_domain_that_is_left_out_and_a_table_named_like_a_type_are_fin
 }
 
 #[tokio::test]
-async fn case_34_many_sets_of_fields_cost_the_server_no_more_memory_than_their_bytes() {
+async fn many_sets_of_fields_cost_the_server_no_more_memory_than_their_bytes() {
     let server = Postgres::new(Scratch::new(), "--log_statement_stats=on");
     let columns = Vec::from_iter((0..9).map(|bit| format!("c{bit} int DEFAULT 0"))).join(", ");
     for (table, sets) in [("some", 128), ("many", 512)] {
@@ -377,7 +377,7 @@ async fn case_34_many_sets_of_fields_cost_the_server_no_more_memory_than_their_b
 }
 
 #[tokio::test]
-async fn case_35_a_database_that_is_restored_from_a_backup_is_refused() {
+async fn a_database_that_is_restored_from_a_backup_is_refused() {
     let server = Postgres::new(Scratch::new(), "");
     let swap = async |restores| {
         for table in ["t", "standfast_progress"] {
@@ -392,7 +392,7 @@ async fn case_35_a_database_that_is_restored_from_a_backup_is_refused() {
 }
 
 #[tokio::test]
-async fn case_42_it_works_behind_pgbouncer_in_transaction_mode() {
+async fn it_works_behind_pgbouncer_in_transaction_mode() {
     let (server, port) = (Postgres::new(Scratch::new(), ""), free_port());
     let settings = format!(
         "[databases]\npostgres = host=127.0.0.1 port={}\n[pgbouncer]\nlisten_addr = 127.0.0.1\n\

@@ -49,7 +49,7 @@ async fn results_keep_the_order_that_was_asked_for() {
 }
 
 #[tokio::test]
-async fn case_17_a_full_queue_is_checkpointed_at_once_and_restored_into_a_smaller_one() {
+async fn a_full_queue_is_checkpointed_at_once_and_restored_into_a_smaller_one() {
     for &mode in Mode::ALL {
         let (tap, vault, disk, gate) =
             (Tap::default(), Vault::new(), Disk::default(), Flag::default());
@@ -127,7 +127,7 @@ async fn failures_are_retried_then_go_to_the_fallback_or_are_set_aside() {
 }
 
 #[tokio::test]
-async fn case_19_a_watermark_never_passes_a_pending_result() {
+async fn a_watermark_never_passes_a_pending_result() {
     let (gate, returned, vault, job) =
         (Flag::default(), Counter::default(), Vault::new(), Job::new("test"));
     let (shared, tap) = ((gate.clone(), returned.clone()), Tap::default());

@@ -34,7 +34,7 @@ impl Operator for Sluggish {
 }
 
 #[tokio::test]
-async fn case_2_a_saturated_operator_still_serves_timers_replies_heartbeats_and_stop() {
+async fn a_saturated_operator_still_serves_timers_replies_heartbeats_and_stop() {
     let run = async |mode: Mode| {
         let (job, vault) = (Job::new("test"), Vault::new());
         // Its queue holds more than half a minute of work, and the watchdog allows one second.
@@ -55,7 +55,7 @@ async fn case_2_a_saturated_operator_still_serves_timers_replies_heartbeats_and_
 }
 
 #[tokio::test]
-async fn case_3_whatever_stalls_the_source_slows_and_memory_stays_within_budget() {
+async fn whatever_stalls_the_source_slows_and_memory_stays_within_budget() {
     let size = |number: u64| if number % 100 == 99 { 1_000_000 } else { 10 + number % 100 };
     for &mode in Mode::ALL {
         let (tap, vault, disk) = (Tap::default(), Vault::new(), Disk::default());
@@ -108,7 +108,7 @@ async fn case_3_whatever_stalls_the_source_slows_and_memory_stays_within_budget(
 }
 
 #[tokio::test]
-async fn case_9_behind_a_stalled_sink_an_unaligned_checkpoint_and_a_stop_still_finish() {
+async fn behind_a_stalled_sink_an_unaligned_checkpoint_and_a_stop_still_finish() {
     for &mode in Mode::ALL {
         let (tap, vault, disk) = (Tap::default(), Vault::new(), Disk::default());
         let config = config(mode)
@@ -204,7 +204,7 @@ impl Operator for Storm {
 }
 
 #[tokio::test]
-async fn case_10_a_checkpoint_in_the_middle_of_a_million_timers_restores_exactly() {
+async fn a_checkpoint_in_the_middle_of_a_million_timers_restores_exactly() {
     let (tap, vault, disk, fired) =
         (Tap::default(), Vault::new(), Disk::default(), Counter::default());
     let job = || {

@@ -109,7 +109,7 @@ fn chain_with<S: Data + Default>(
 }
 
 #[tokio::test]
-async fn case_15_state_evolves_by_default_or_migration_and_otherwise_is_left_alone() {
+async fn state_evolves_by_default_or_migration_and_otherwise_is_left_alone() {
     let (tap, vault, disk) = (Tap::default(), Vault::new(), Disk::default());
     let run = async |job: Job, limit: u64| {
         let running =

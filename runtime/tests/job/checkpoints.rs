@@ -201,7 +201,7 @@ async fn hooks_hear_of_start_abort_and_completion_even_if_one_panics() {
 }
 
 #[tokio::test]
-async fn case_12_a_damaged_file_gives_an_error_that_names_it() {
+async fn a_damaged_file_gives_an_error_that_names_it() {
     let (tap, vault, original) = (Tap::default(), Vault::new(), tempfile::tempdir().unwrap());
     let config =
         config(Mode::Passive).retain_checkpoints(1).channel_bytes(2048).alignment_timeout(ms(1));
@@ -239,7 +239,7 @@ async fn case_12_a_damaged_file_gives_an_error_that_names_it() {
 }
 
 #[tokio::test]
-async fn case_13_while_the_disk_is_full_nothing_is_called_durable_and_work_resumes_after() {
+async fn while_the_disk_is_full_nothing_is_called_durable_and_work_resumes_after() {
     for &mode in Mode::ALL {
         let (vault, disk, job) = (Vault::new(), Disk::default(), Job::new("test"));
         let (input, numbers) = job.input("numbers");

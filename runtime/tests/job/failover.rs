@@ -29,7 +29,7 @@ async fn every_task_fails_over_again_and_again_in_every_mode() {
 }
 
 #[tokio::test]
-async fn case_1_a_panic_halfway_through_an_update_leaves_no_trace() {
+async fn a_panic_halfway_through_an_update_leaves_no_trace() {
     for &mode in Mode::ALL {
         let (tap, vault, panicked) = (Tap::default(), Vault::new(), Flag::default());
         let job = Job::new("test");
@@ -57,7 +57,7 @@ async fn case_1_a_panic_halfway_through_an_update_leaves_no_trace() {
 }
 
 #[tokio::test]
-async fn case_5_a_hung_primary_is_replaced_and_harmless_when_it_comes_back() {
+async fn a_hung_primary_is_replaced_and_harmless_when_it_comes_back() {
     for &mode in Mode::ALL {
         let (tap, vault) = (Tap::default(), Vault::new());
         let (gate, hung, resumed) = (Flag::default(), Flag::default(), Flag::default());

@@ -93,7 +93,7 @@ async fn json_lines_as_people_save_them_read_like_a_clean_file() {
 }
 
 #[tokio::test]
-async fn case_21_an_undecodable_line_is_set_aside_with_its_position_or_fails_the_job() {
+async fn an_undecodable_line_is_set_aside_with_its_position_or_fails_the_job() {
     let text =
         format!("{TEA}\n{{\"count\":\n{}\n{}\n{JAM}\n", "x".repeat(17 << 20), "[".repeat(100_000));
     let (records, letters) =
@@ -296,7 +296,7 @@ impl standfast::Sink<Link> for Dying {
 }
 
 #[tokio::test]
-async fn case_8_the_file_sink_may_die_before_or_after_any_step() {
+async fn the_file_sink_may_die_before_or_after_any_step() {
     for last_step in 1..=12 {
         let (folder, tap, disk, dead) =
             (tempfile::tempdir().unwrap(), Tap::default(), Disk::default(), Flag::default());
@@ -394,7 +394,7 @@ async fn a_file_that_is_replaced_under_a_job_is_noticed_at_the_next_failover() {
 }
 
 #[tokio::test]
-async fn case_45_a_header_that_comes_again_is_passed_over_or_named() {
+async fn a_header_that_comes_again_is_passed_over_or_named() {
     #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
     struct Person {
         name: String,
@@ -425,7 +425,7 @@ async fn case_45_a_header_that_comes_again_is_passed_over_or_named() {
 }
 
 #[tokio::test]
-async fn case_49_a_whole_number_may_have_a_fraction_of_zero_and_an_array_is_called_one() {
+async fn a_whole_number_may_have_a_fraction_of_zero_and_an_array_is_called_one() {
     type Row = (String, u64, Option<i8>, bool);
     let csv =
         read("a,b,c,d\n1.0,9007199254740993.0,-3.00,True\n", CsvSource::<Row>::new, Poison::Fail);

@@ -225,7 +225,7 @@ async fn a_numbered_neighbour_is_not_read_as_a_rotated_file() {
 }
 
 #[tokio::test]
-async fn case_43_the_hole_that_a_writer_leaves_after_a_truncation_is_not_text() {
+async fn the_hole_that_a_writer_leaves_after_a_truncation_is_not_text() {
     let log = Log::new();
     let mut writer = File::options().write(true).open(log.path("app.log")).unwrap();
     let mut running = log.start().await;
@@ -276,7 +276,7 @@ mod links {
     }
 
     #[tokio::test]
-    async fn case_44_a_file_that_came_between_two_looks_is_a_gap() {
+    async fn a_file_that_came_between_two_looks_is_a_gap() {
         let log = Log::new();
         log.point(1).write(0..3);
         let running = log.start().await;
@@ -288,7 +288,7 @@ mod links {
     }
 
     #[tokio::test]
-    async fn case_44_a_turn_while_the_job_is_down_is_a_gap_even_before_the_first_line() {
+    async fn a_turn_while_the_job_is_down_is_a_gap_even_before_the_first_line() {
         let log = Log::new();
         log.point(1);
         let running = log.start().await;

@@ -1,4 +1,4 @@
-//! Case 21: a record that always panics.
+//! A record that always panics.
 
 use standfast::{
     Context, DeadLetter, ErrorKind, Job, Mode, Operator, Poison, State, Timer, Timestamp,
@@ -25,7 +25,7 @@ fn poisoned(tap: &Tap, vault: &Vault<Link>, letters: &Vault<DeadLetter>) -> Job 
 }
 
 #[tokio::test]
-async fn case_21_a_poison_record_is_set_aside_once_and_its_neighbours_pass() {
+async fn a_poison_record_is_set_aside_once_and_its_neighbours_pass() {
     for &mode in Mode::ALL {
         let (tap, vault, letters) = (Tap::default(), Vault::new(), Vault::new());
         let config = config(mode).poison(Poison::DeadLetter);
@@ -55,7 +55,7 @@ async fn case_21_a_poison_record_is_set_aside_once_and_its_neighbours_pass() {
 }
 
 #[tokio::test]
-async fn case_21_by_default_a_poison_record_fails_the_job_by_name() {
+async fn by_default_a_poison_record_fails_the_job_by_name() {
     for &mode in Mode::ALL {
         let job = poisoned(Tap::default().open_to(100), &Vault::new(), &Vault::new());
         let error = failure(job, config(mode)).await;

@@ -85,7 +85,7 @@ fn count_by<K: Key>(key: fn(u64, u64) -> K) -> impl Fn(Stream<u64>) -> Stream<u6
 }
 
 #[tokio::test]
-async fn case_23_a_key_that_would_move_is_refused_and_the_cure_keeps_all_state() {
+async fn a_key_that_would_move_is_refused_and_the_cure_keeps_all_state() {
     async fn check<K: Key>(key: fn(u64, u64) -> K) {
         let (runs, journaled) = (Runs::new(), Runs::journaled());
         for runs in [&runs, &journaled] {
@@ -143,7 +143,7 @@ fn add_to<S: Data + Default>(field: fn(&mut S) -> &mut u64) -> impl Fn(Stream<u6
 }
 
 #[tokio::test]
-async fn case_51_a_stored_field_that_is_not_read_is_refused_by_name_unless_it_is_dropped() {
+async fn a_stored_field_that_is_not_read_is_refused_by_name_unless_it_is_dropped() {
     for runs in [Runs::new(), Runs::journaled()] {
         runs.run((10, 10), |it| it, add_to(|it: &mut Account| &mut it.balance)).await.unwrap();
         let renamed = runs.run((20, 10), |it| it, add_to(|it: &mut Renamed| &mut it.amount)).await;
@@ -203,7 +203,7 @@ fn timed(numbers: Stream<u64>) -> Keyed<u64, u64> {
 }
 
 #[tokio::test]
-async fn case_24_keys_that_were_stored_before_an_expiry_was_set_or_changed_expire() {
+async fn keys_that_were_stored_before_an_expiry_was_set_or_changed_expire() {
     let (hour, short) = (Duration::from_secs(3600), ms(20));
     let befores = [None, Some(Expiry::event_time(hour)), Some(Expiry::processing_time(hour))];
     for before in befores {
@@ -253,7 +253,7 @@ async fn a_longer_expiry_counts_from_the_last_record_of_each_key() {
 }
 
 #[tokio::test]
-async fn case_24_a_parameter_that_gives_state_another_meaning_is_refused() {
+async fn a_parameter_that_gives_state_another_meaning_is_refused() {
     type Program = fn(Stream<u64>, u64) -> Stream<u64>;
     fn windows(numbers: Stream<u64>, window: Window, lateness: u64) -> Stream<u64> {
         let windows = timed(numbers).window(window).allow_lateness(ms(lateness));
@@ -300,7 +300,7 @@ async fn case_24_a_parameter_that_gives_state_another_meaning_is_refused() {
 }
 
 #[tokio::test]
-async fn case_52_a_savepoint_is_gone_back_to_again_under_a_new_tag() {
+async fn a_savepoint_is_gone_back_to_again_under_a_new_tag() {
     let (runs, job) = (Runs::new(), Job::new("test"));
     let program = || add_to(|it: &mut Bare| &mut it.balance);
     program()(job.source("numbers", runs.tap.clone())).sink("vault", Vault::new().sink());
@@ -318,7 +318,7 @@ async fn case_52_a_savepoint_is_gone_back_to_again_under_a_new_tag() {
 }
 
 #[tokio::test]
-async fn case_54_a_query_of_another_type_names_the_types_as_they_were_written() {
+async fn a_query_of_another_type_names_the_types_as_they_were_written() {
     let running = chain_job(&Tap::default(), &Vault::new()).start(Config::new()).await.unwrap();
     let state = running.query::<u64, String>("chain", 0).await.unwrap_err();
     assert!(

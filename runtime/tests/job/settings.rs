@@ -55,7 +55,7 @@ async fn a_file_with_a_byte_order_mark_and_windows_line_ends_sets_modes_for_each
 }
 
 #[test]
-fn case_49_a_choice_may_be_in_any_case_and_a_count_may_end_in_zeros() {
+fn a_choice_may_be_in_any_case_and_a_count_may_end_in_zeros() {
     let read = |toml| format!("{:?}", Config::from_toml(toml).unwrap());
     let clean = read("parallelism = 2\nfuse = false\nreplication.mode = 'upstream-backup'");
     assert_eq!(
@@ -66,7 +66,7 @@ fn case_49_a_choice_may_be_in_any_case_and_a_count_may_end_in_zeros() {
 }
 
 #[test]
-fn case_59_an_item_of_a_list_keeps_its_comma() {
+fn an_item_of_a_list_keeps_its_comma() {
     let parsed = Config::from_toml("checkpoint.drop_state = ['a, b', 'c']").unwrap();
     assert_eq!(
         format!("{parsed:?}"),

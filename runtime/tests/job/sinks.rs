@@ -151,7 +151,7 @@ async fn a_retracting_sink_shows_records_early_and_withdraws_them_after_a_failur
 }
 
 #[tokio::test]
-async fn case_7_a_commit_that_took_effect_and_then_failed_shows_each_record_once() {
+async fn a_commit_that_took_effect_and_then_failed_shows_each_record_once() {
     for (mode, commit) in SETTINGS {
         let (tap, vault, disk) = (Tap::default(), Vault::new(), Disk::default());
         vault.lying.set(true);
@@ -171,7 +171,7 @@ async fn case_7_a_commit_that_took_effect_and_then_failed_shows_each_record_once
 }
 
 #[tokio::test]
-async fn case_16_a_sink_that_retries_through_a_stop_is_named_and_a_restart_loses_nothing() {
+async fn a_sink_that_retries_through_a_stop_is_named_and_a_restart_loses_nothing() {
     for (mode, commit) in SETTINGS {
         let (tap, vault, disk) = (Tap::default(), Vault::new(), Disk::default());
         vault.refusing.set(true);

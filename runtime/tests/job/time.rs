@@ -29,7 +29,7 @@ async fn send(input: &Input<i64>, times: impl IntoIterator<Item = i64>) {
 }
 
 #[tokio::test]
-async fn case_19_a_record_for_a_closed_window_is_still_late_after_a_failover_or_a_rescale() {
+async fn a_record_for_a_closed_window_is_still_late_after_a_failover_or_a_rescale() {
     for &mode in Mode::ALL {
         let (windows, late, job) = (Vault::new(), Vault::new(), Job::new("test"));
         let (input, times) = job.input("times");
@@ -51,7 +51,7 @@ async fn case_19_a_record_for_a_closed_window_is_still_late_after_a_failover_or_
 }
 
 #[tokio::test]
-async fn case_20_a_silent_source_stops_holding_windows_back_until_it_speaks() {
+async fn a_silent_source_stops_holding_windows_back_until_it_speaks() {
     for &mode in Mode::ALL {
         let (windows, late, job) = (Vault::new(), Vault::new(), Job::new("test"));
         let ((busy, first), (quiet, second)) = (job.input("busy"), job.input("quiet"));
@@ -75,7 +75,7 @@ async fn case_20_a_silent_source_stops_holding_windows_back_until_it_speaks() {
 }
 
 #[tokio::test]
-async fn case_20_a_source_that_is_blocked_by_backpressure_is_not_idle() {
+async fn a_source_that_is_blocked_by_backpressure_is_not_idle() {
     let (windows, late, blocker, job) =
         (Vault::new(), Vault::new(), Vault::new(), Job::new("test"));
     let (slow, fast) = (Tap::default(), Tap::default());
@@ -129,7 +129,7 @@ async fn an_idle_source_does_not_hold_back_one_that_ended_before_it_fell_idle() 
 }
 
 #[tokio::test]
-async fn case_46_without_a_setting_the_health_says_what_the_last_window_waits_for() {
+async fn without_a_setting_the_health_says_what_the_last_window_waits_for() {
     let (job, windows) = (Job::new("test"), Vault::new());
     let (input, times) = job.input("times");
     count(times, Watermarks::ordered().idle_after(ms(10)), &windows, &Vault::new());
@@ -141,7 +141,7 @@ async fn case_46_without_a_setting_the_health_says_what_the_last_window_waits_fo
 }
 
 #[tokio::test]
-async fn case_46_time_goes_on_while_all_input_is_quiet_through_failovers_and_a_restore() {
+async fn time_goes_on_while_all_input_is_quiet_through_failovers_and_a_restore() {
     for &mode in Mode::ALL {
         let (disk, tap, windows) = (Disk::default(), Tap::default(), Vault::new());
         for (life, expected) in

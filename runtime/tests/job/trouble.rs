@@ -7,7 +7,7 @@ use crate::support::*;
 
 #[cfg(target_os = "linux")]
 #[tokio::test]
-async fn case_39_the_lock_of_a_store_is_open_for_reading_and_writing_as_nfs_needs() {
+async fn the_lock_of_a_store_is_open_for_reading_and_writing_as_nfs_needs() {
     let store = tempfile::tempdir().unwrap();
     let job = chain_job(&Tap::default(), &Vault::new());
     let _running = job.start(Config::new().store(store.path())).await.unwrap();
@@ -19,7 +19,7 @@ async fn case_39_the_lock_of_a_store_is_open_for_reading_and_writing_as_nfs_need
 }
 
 #[tokio::test]
-async fn case_40_clean_up_deletes_nothing_of_the_users_and_a_repeated_write_is_no_rival() {
+async fn clean_up_deletes_nothing_of_the_users_and_a_repeated_write_is_no_rival() {
     use standfast::internal::Store;
 
     let names =
@@ -41,7 +41,7 @@ async fn case_40_clean_up_deletes_nothing_of_the_users_and_a_repeated_write_is_n
 }
 
 #[tokio::test]
-async fn case_47_a_journal_is_applied_while_it_is_read() {
+async fn a_journal_is_applied_while_it_is_read() {
     static DISK: std::sync::LazyLock<Disk> = std::sync::LazyLock::new(Disk::default);
     static READS_AT_FIRST_USE: std::sync::OnceLock<u64> = std::sync::OnceLock::new();
 
@@ -84,7 +84,7 @@ fn quietly() -> ! {
 }
 
 #[tokio::test]
-async fn case_48_a_dead_letter_does_not_excuse_the_panics_of_a_sink() {
+async fn a_dead_letter_does_not_excuse_the_panics_of_a_sink() {
     let (job, panics) = (Job::new("test"), Counter::default());
     let counted = panics.clone();
     let numbers = job.source("numbers", Tap::default().open_to(10).clone());
@@ -101,7 +101,7 @@ async fn case_48_a_dead_letter_does_not_excuse_the_panics_of_a_sink() {
 }
 
 #[tokio::test]
-async fn case_55_a_full_disk_is_named_in_the_health() {
+async fn a_full_disk_is_named_in_the_health() {
     let (tap, disk) = (Tap::default(), Disk::default());
     let running = disk.start(chain_job(&tap, &Vault::new()), config(Mode::Passive)).await.unwrap();
     disk.full_of_state.set(true);

@@ -191,14 +191,14 @@ async fn the_whole_data_model_comes_back_from_state_queues_journals_and_files() 
 }
 
 #[tokio::test]
-async fn case_26_floats_keep_their_last_digit_in_json() {
+async fn floats_keep_their_last_digit_in_json() {
     let mut random = Rng::with_seed(26);
     let floats: Vec<_> = (0..1000).flat_map(|_| [random.f64(), float(&mut random)]).collect();
     assert_eq!(through_a_file(floats.clone()).await, floats);
 }
 
 #[tokio::test]
-async fn case_27_addresses_come_back_from_types_that_serde_buffers() {
+async fn addresses_come_back_from_types_that_serde_buffers() {
     let at = IpAddr::from([10, 0, 0, 1]);
     comes_back(vec![Tagged::Host { at, port: None }]).await;
     comes_back(vec![Untagged::Address(at)]).await;
@@ -207,7 +207,7 @@ async fn case_27_addresses_come_back_from_types_that_serde_buffers() {
 }
 
 #[tokio::test]
-async fn case_28_a_number_that_json_lacks_is_a_poison_record() {
+async fn a_number_that_json_lacks_is_a_poison_record() {
     let folder = tempfile::tempdir().unwrap();
     let job = |name| {
         let (job, values) =
@@ -224,7 +224,7 @@ async fn case_28_a_number_that_json_lacks_is_a_poison_record() {
 }
 
 #[tokio::test]
-async fn case_29_equal_keys_that_are_written_differently_are_an_error() {
+async fn equal_keys_that_are_written_differently_are_an_error() {
     // As a decimal's 1.0 and 1.00 are, these paths are equal.
     let paths =
         (0..50).flat_map(|n| [format!("a/{n}"), format!("a//{n}")]).map(std::path::PathBuf::from);
@@ -245,7 +245,7 @@ data! {
 }
 
 #[tokio::test]
-async fn case_50_a_record_that_would_not_come_back_is_refused_before_anything_depends_on_it() {
+async fn a_record_that_would_not_come_back_is_refused_before_anything_depends_on_it() {
     let run = async |config: Config| {
         let (job, vault) = (Job::new("test"), Vault::new());
         let flights =

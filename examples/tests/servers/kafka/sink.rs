@@ -203,7 +203,7 @@ async fn under_a_quota_a_batch_that_takes_longer_than_a_transaction_may_gets_thr
 }
 
 #[tokio::test]
-async fn case_31_a_message_over_the_limit_of_the_topic_or_of_the_client_is_poison() {
+async fn a_message_over_the_limit_of_the_topic_or_of_the_client_is_poison() {
     let brokers = Brokers::shared();
     for (topic, limit, bytes) in [("small", "2000", 3000), ("large", "9000000", 2_000_000)] {
         brokers.create(topic, 1, &[("max.message.bytes", limit)]).await;
@@ -226,7 +226,7 @@ async fn an_old_copy_of_the_store_is_refused() {
 }
 
 #[tokio::test]
-async fn case_35_topics_that_were_restored_from_a_backup_are_refused() {
+async fn topics_that_were_restored_from_a_backup_are_refused() {
     let brokers = Brokers::shared();
     let (topic, producer, mut backup) = (brokers.topic(1).await, brokers.producer(&[]), Vec::new());
     let progress = format!("{topic}.standfast");

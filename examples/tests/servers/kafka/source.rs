@@ -286,7 +286,7 @@ async fn a_silent_partition_stops_holding_windows_back() {
 }
 
 #[tokio::test]
-async fn case_22_offsets_that_expired_unread_are_an_error_with_their_number() {
+async fn offsets_that_expired_unread_are_an_error_with_their_number() {
     let (brokers, scratch) = (Brokers::shared(), Scratch::new());
     let topic = brokers.topic(1).await;
     brokers.produce(&topic, 0, [0]).await;
@@ -306,7 +306,7 @@ async fn case_22_offsets_that_expired_unread_are_an_error_with_their_number() {
 }
 
 #[tokio::test]
-async fn case_36_a_topic_that_is_made_again_or_another_that_is_named_is_refused() {
+async fn a_topic_that_is_made_again_or_another_that_is_named_is_refused() {
     let brokers = Brokers::shared();
     let other = brokers.topic(1).await;
     brokers.produce(&other, 0, 0..20).await;
