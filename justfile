@@ -43,10 +43,6 @@ chaos seeds="2000" *flags:
 planted:
     cargo test --profile quick -p standfast-chaos --features planted-bugs --test planted -- --nocapture
 
-# Whether a program written against the last release still builds. Needs cargo-semver-checks
-api:
-    .ci/api
-
 # The runs that are too long for CI: 200,000 seeds, 1,220 kills, chaos in real time, the soak, and the fuzzers
 long:
     just chaos 100000

@@ -24,9 +24,6 @@ const SHED_EVERY: usize = 256;
 /// Lists that have come back, and their weight.
 struct Bin<T>(Mutex<(Vec<Vec<T>>, usize)>);
 
-/// Nothing in it is ever read.
-impl<T> std::panic::RefUnwindSafe for Bin<T> {}
-
 /// The maker's end. It does nothing for a type that owns no memory.
 pub(crate) struct Recycler<T> {
     bin: Arc<Bin<T>>,

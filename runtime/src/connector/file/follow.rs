@@ -1,7 +1,7 @@
 //! A source of the lines of a file that grows, and is rotated.
 
 use std::fmt;
-use std::panic::AssertUnwindSafe;
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -43,8 +43,7 @@ const POLL_PERIOD: Duration = Duration::from_millis(50);
 #[must_use]
 pub struct FollowedFile<T> {
     path: Arc<Path>,
-    /// Wrapped, as it is part of the API that this type is `UnwindSafe`.
-    format: AssertUnwindSafe<Box<dyn Format<T>>>,
+    format: Box<dyn Format<T>>,
     skips_gaps: bool,
 }
 
@@ -63,11 +62,7 @@ impl<T: Data> FollowedFile<T> {
 
     /// Gives what `format` makes of each line that is not blank.
     pub fn with_format(path: impl Into<PathBuf>, format: impl Format<T>) -> Self {
-        Self {
-            path: path.into().into(),
-            format: AssertUnwindSafe(Box::new(format)),
-            skips_gaps: false,
-        }
+        Self { path: path.into().into(), format: Box::new(format), skips_gaps: false }
     }
 
     /// If the file that was being read is gone after a restart, goes on with the present one,
@@ -109,7 +104,7 @@ impl<T: Data> Source for FollowedFile<T> {
             let (line, cause) = match line {
                 None => (Vec::new(), too_long()),
                 Some(line) if line.trim_ascii().is_empty() => continue,
-                Some(line) => match messages::decode(&**self.format, &line).await? {
+                Some(line) => match messages::decode(&*self.format, &line).await? {
                     Ok(record) => {
                         batch.push(record);
                         continue;

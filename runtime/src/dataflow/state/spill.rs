@@ -17,9 +17,6 @@ use crate::base::data::{Data, Key};
 /// A block of the trail: the last cut before its rows were written, and its number.
 pub(super) type Place = (u64, u64);
 
-/// Views of state are so, and a panic leaves the shelf as consistent as a failed call does.
-impl std::panic::RefUnwindSafe for Spill {}
-
 pub(super) struct Spill {
     pub(super) shelf: Arc<Shelf>,
     /// Its number on the shelf.
