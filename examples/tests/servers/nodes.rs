@@ -47,7 +47,7 @@ impl Rig {
         let minio = Process::start(&scratch, "minio", &mut minio);
         until(|| network.get(HUB, 9000, "/minio/health/cluster").is_some_and(|it| it.0 == 200));
         let settings = format!(
-            "parallelism = 2\nreplication.mode = '{mode}'\noutput.commit = '{commit}'\n\
+            "parallelism = 2\nreplication = {{ mode = '{mode}', journal = false }}\noutput.commit = '{commit}'\n\
              checkpoint = {{ store = 's3://bucket/ledger', interval = '300ms' }}\n\
              monitor.listen = '127.0.0.1:9464'\n\
              [cluster]\netcd = ['http://{hub}:2379']\nmin_nodes = 3\nfailure_timeout = '1s'\n\

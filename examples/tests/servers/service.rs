@@ -87,7 +87,7 @@ async fn any_node_answers_and_with_a_journal_a_retry_outlives_all_nodes_and_a_re
 #[tokio::test]
 async fn all_nodes_push_at_once_and_a_reader_goes_on_from_its_offset_on_another() {
     let rig = Rig::new();
-    let mut nodes = three(&rig, |config| config.commit(Commit::Replicated)).await;
+    let mut nodes = three(&rig, |config| config.commit(Commit::Replicated).journal(false)).await;
     let guarantee = nodes[0].job.guarantee().await.unwrap();
     assert_eq!(guarantee.level, Guarantee::ExactlyOnceUntilRollback);
     assert_eq!(guarantee.limited_by.as_deref(), Some("replication.journal"));

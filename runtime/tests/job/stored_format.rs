@@ -175,6 +175,8 @@ async fn an_output_of_each_format_goes_on_after_the_last_record_that_was_read() 
     for version in 3..=LATEST {
         let store = tempfile::tempdir().unwrap();
         copy_folder(&sample(version).with_file_name(format!("output-{version}")), store.path());
+        // Git keeps no empty folder.
+        std::fs::create_dir(store.path().join("seals")).unwrap();
         let (running, mut output) = start_output(store.path()).await;
         for number in 7..20 {
             assert_eq!(within(output.next()).await, Some(Ok(number)));
