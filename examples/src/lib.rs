@@ -16,4 +16,8 @@ mod progress;
 #[doc = include_str!("../../docs/services.md")]
 #[doc = include_str!("../../docs/operators.md")]
 #[doc = include_str!("../../docs/connectors.md")]
+#[doc = include_str!("../../docs/files.md")]
+#[doc = include_str!("../../docs/running.md")]
+#[doc = include_str!("../../docs/changing.md")]
+#[doc = include_str!("../../docs/monitoring.md")]
 struct Manual;

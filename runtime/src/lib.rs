@@ -30,17 +30,33 @@
 //! # }
 //! ```
 //!
+//! # The ten types that most programs need
+//!
+//! | Type | Is |
+//! |---|---|
+//! | [`Job`] | what you build: sources, operators, services and sinks |
+//! | [`Stream`], [`Keyed`] | records on their way, before and after [`key_by`](Stream::key_by) |
+//! | [`State`] | what an operator or a service keeps for one key |
+//! | [`Service`] | how you send requests to a job |
+//! | [`Input`], [`Output`] | how you push records in, and read results |
+//! | [`Config`] | the settings, such as the store |
+//! | [`Running`], [`Handle`] | a job that has started: read its state, watch it, stop it |
+//!
+//! # The others, by what they are for
+//!
 //! | To | see |
 //! |---|---|
-//! | answer requests, on any node | [`Job::service`], [`Service`], [`Handler`] |
-//! | transform records | [`Stream`], [`Keyed`], [`Operator`] |
-//! | join, rank, and keep results up to date | [`Table`], [`Join`], [`Keyed::top`], [`Update`] |
-//! | work in event time | [`Watermarks`], [`Window`], [`Timer`] |
-//! | read and write | [`Source`], [`Sink`], [`FileSource`], [`FileSink`] |
+//! | write an operator or a handler | [`Operator`], [`Handler`], [`Context`], [`MapState`], [`ListState`], [`BroadcastState`], [`Expiry`] |
+//! | work in event time | [`Timestamp`], [`Watermarks`], [`Window`], [`Windows`], [`SessionWindows`], [`Timer`] |
+//! | join, rank, and keep results up to date | [`Table`], [`Join`], [`Keyed::top`], [`Update`], [`Regrouped`] |
+//! | call other systems | [`AsyncOptions`], [`Failure`] |
+//! | read and write files | [`FileSource`], [`FileSink`], [`FollowedFile`] |
 //! | reach servers (each a feature) | `PostgresSink`, `Nats`, `Kafka`, and their [`format`](mod@format)s |
-//! | run on several machines (feature `cluster`) | [`Cluster`] |
-//! | choose what failures cost | [`Mode`], [`Commit`], [`Guarantee`] |
-//! | watch, steer and break a job | [`Running`], [`Handle`], [`Event`], [`Snapshot`], [`Faults`] |
+//! | write a connector | [`Source`], [`Sink`], [`Transactional`], [`Idempotent`], [`WriteAhead`], [`Retracting`], [`Reader`] |
+//! | run on several machines (feature `cluster`) | [`Cluster`], [`Tls`] |
+//! | choose what failures cost | [`Mode`], [`Commit`], [`Poison`], [`Guarantee`] |
+//! | watch and break a job | [`Event`], [`Report`], [`Snapshot`], [`Health`], [`Faults`] |
+//! | read or make stored state | [`Savepoint`], [`SavepointBuilder`] |
 //!
 //! Events, snapshots, reports and errors can be serialised, for logs and dashboards. Later
 //! releases may add fields and variants to those forms.
