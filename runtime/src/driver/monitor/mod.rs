@@ -139,6 +139,7 @@ impl Board {
         self.state.lock().nodes = Some(nodes);
     }
 
+    #[cfg(feature = "cluster")]
     pub(crate) fn show_clocks(&self, wrong: Vec<(HostId, i64)>) {
         let mut state = self.state.lock();
         let is_news = wrong.len() > state.wrong_clocks.len();
