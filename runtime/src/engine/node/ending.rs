@@ -113,3 +113,19 @@ impl Ending {
         });
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_newcomer_that_is_not_yet_heard_does_not_end_with_a_job_that_all_have_left() {
+        let [me, leaving, newcomer] = [1, 2, 3].map(HostId);
+        let ending = |intent| {
+            let intents = BTreeMap::from([(me, Intent::Leave), (leaving, intent)]);
+            companions(vec![leaving, newcomer], &intents, &Ok(()), me)
+        };
+        assert_eq!(ending(Intent::Leave), [leaving]);
+        assert_eq!(ending(Intent::StopAll), [leaving, newcomer]);
+    }
+}
