@@ -125,3 +125,18 @@ fn a_primary_that_lacks_followers_in_a_shift_goes_on_with_its_output_held() {
     supervisor.unblock(false);
     assert!(supervisor.record().tasks[0].shift.is_some() && supervisor.record().holds_output);
 }
+
+#[test]
+fn a_job_that_may_not_roll_back_starts_over_only_while_it_has_promised_nothing() {
+    for has_settled in [false, true] {
+        let (mut supervisor, strict) =
+            (started(Mode::Passive, None), Policy { may_roll_back: false, ..policy(None) });
+        supervisor.want(strict, &[TaskSpec { mode: Mode::Passive, followers: 1, journal: false }]);
+        let status = Status { ready: has_settled, settled: has_settled, ..Status::default() };
+        supervisor.report(TASK, supervisor.record().fence(TASK), status, NOW);
+        published(&mut supervisor);
+        supervisor.take_over(|_| false, NOW);
+        let halts = supervisor.poll(NOW).iter().any(|action| matches!(action, Action::Halt(_)));
+        assert_eq!(halts, has_settled);
+    }
+}

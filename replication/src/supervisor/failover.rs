@@ -173,8 +173,8 @@ impl Supervisor {
     }
 
     fn roll_back(&mut self, task: TaskId, cause: Cause) {
-        // After the last checkpoint there is nothing to take back.
-        if !self.policy.may_roll_back && !self.record.stopped {
+        // Before a generation has settled, and after its last checkpoint, there is nothing to take back.
+        if !self.policy.may_roll_back && self.record.settled && !self.record.stopped {
             return self.actions.push(Action::Halt(Halt::RollbackRefused(task, cause)));
         }
         self.repeat_generation();
