@@ -113,7 +113,9 @@ impl Arguments {
             _ => suite.simulate(&scenario, None),
         };
         if outcome.is_ok() && self.seed.is_some() && !self.threads && !self.processes {
-            crate::sim::run(&suite, &scenario)?.timeline.iter().for_each(|line| println!("{line}"));
+            for line in &crate::sim::run(&suite, &scenario)?.timeline {
+                println!("{line}");
+            }
         }
         outcome.map_err(|mut violation| {
             violation.0.repeat = format!("standfast-chaos {}", self.again(seed).join(" "));
@@ -208,7 +210,9 @@ pub fn main() -> ExitCode {
     let arguments = Arguments::parse();
     #[cfg(feature = "planted-bugs")]
     if arguments.list_bugs {
-        Bug::ALL.iter().for_each(|(_, name)| println!("{name}"));
+        for (_, name) in &Bug::ALL {
+            println!("{name}");
+        }
         return ExitCode::SUCCESS;
     }
     if let (Some(folder), Some(seed), Some(life)) =

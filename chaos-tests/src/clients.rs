@@ -10,11 +10,11 @@ use futures::FutureExt;
 use futures::future::{join_all, select};
 use parking_lot::Mutex;
 use serde::Serialize;
-use standfast::internal::{Errand, Packet, digest};
+use standfast::internal::{NewRequest, Packet, digest};
 use standfast::{Data, Error, ErrorKind, Key};
 
+use crate::client_io::{Cast, ClientIo};
 use crate::linearize::{Span, linearize};
-use crate::office::{Cast, Office};
 
 const ASKERS: usize = 4;
 const READERS: usize = 3;
@@ -125,8 +125,8 @@ impl<K: Key, M: Data, A: Data, S: Data + Default> Clients<K, M, A, S> {
         Self { view: Some(view), ..self }
     }
 
-    pub(crate) fn cast(self: Arc<Self>, office: Office) -> Cast {
-        let run = Arc::new(Run { clients: self, office, history: Mutex::default() });
+    pub(crate) fn cast(self: Arc<Self>, io: ClientIo) -> Cast {
+        let run = Arc::new(Run { clients: self, io, history: Mutex::default() });
         let judged = run.clone();
         let work = async move {
             let left = Mutex::new(VecDeque::from_iter(0..run.clients.requests.len()));
@@ -149,10 +149,9 @@ impl<K: Key, M: Data, A: Data, S: Data + Default> Clients<K, M, A, S> {
 
     fn by_key(&self) -> BTreeMap<&K, Vec<usize>> {
         let mut all = BTreeMap::<_, Vec<_>>::new();
-        self.requests
-            .iter()
-            .enumerate()
-            .for_each(|(at, (key, _))| all.entry(key).or_default().push(at));
+        for (at, (key, _)) in self.requests.iter().enumerate() {
+            all.entry(key).or_default().push(at);
+        }
         all
     }
 
@@ -203,22 +202,22 @@ fn json(value: &impl Serialize) -> String {
 
 struct Run<K, M, A, S> {
     clients: Arc<Clients<K, M, A, S>>,
-    office: Office,
+    io: ClientIo,
     history: Mutex<History>,
 }
 
 impl<K: Key, M: Data, A: Data, S: Data + Default> Run<K, M, A, S> {
-    async fn send(&self, errand: Result<Errand, Error>) -> Option<Result<Packet, Error>> {
-        let timeout = Duration::from_millis([3, 15, 80][self.office.roll(3)]);
-        match errand {
-            Ok(errand) => self.office.ask(&self.clients.service, errand, Some(timeout)).await,
+    async fn send(&self, request: Result<NewRequest, Error>) -> Option<Result<Packet, Error>> {
+        let timeout = Duration::from_millis([3, 15, 80][self.io.roll(3)]);
+        match request {
+            Ok(request) => self.io.ask(&self.clients.service, request, Some(timeout)).await,
             Err(error) => Some(Err(error)),
         }
     }
 
     async fn ask_all(&self, left: &Mutex<VecDeque<usize>>) {
         while let Some(request) = { left.lock().pop_front() } {
-            self.office.weather.linger(14).await;
+            self.io.conditions.linger(14).await;
             self.ask(request).await;
         }
     }
@@ -229,10 +228,10 @@ impl<K: Key, M: Data, A: Data, S: Data + Default> Run<K, M, A, S> {
         let is_open =
             |it: &&Operation| !it.is_read && it.span.1.is_none() && requests[it.request].0 == *key;
         let open = self.history.lock().operations.iter().filter(is_open).count();
-        let is_named = open >= MOST_UNKNOWN_FOR_A_KEY || self.office.roll(3) > 0;
+        let is_named = open >= MOST_UNKNOWN_FOR_A_KEY || self.io.roll(3) > 0;
         let name = is_named.then(|| request.to_string());
         let send = || {
-            self.send(Errand::request(
+            self.send(NewRequest::request(
                 key.clone(),
                 message.clone(),
                 name.as_deref().map(str::as_bytes),
@@ -253,7 +252,7 @@ impl<K: Key, M: Data, A: Data, S: Data + Default> Run<K, M, A, S> {
             witness(key, answer);
         }
         if is_named
-            && self.office.roll(4) == 0
+            && self.io.roll(4) == 0
             && let Some(again) = send().await
         {
             let sum =
@@ -261,7 +260,7 @@ impl<K: Key, M: Data, A: Data, S: Data + Default> Run<K, M, A, S> {
             if sum(&outcome) != sum(&again) {
                 let [first, again] = [outcome, again].map(|it| self.clients.outcome(false, &it));
                 let message = json(message);
-                self.office.complain(format!(
+                self.io.complain(format!(
                     "`{service}` answered {message} with {first}, and its retry with {again}"
                 ));
             }
@@ -271,14 +270,14 @@ impl<K: Key, M: Data, A: Data, S: Data + Default> Run<K, M, A, S> {
     /// Returns whether it was answered.
     async fn read(&self, request: usize) -> bool {
         let operation = self.history.lock().call(request, true);
-        let found = self.send(Errand::state(self.clients.requests[request].0.clone())).await;
+        let found = self.send(NewRequest::state(self.clients.requests[request].0.clone())).await;
         found.map(|found| self.history.lock().finish(operation, found)).is_some()
     }
 
     async fn read_for_ever(&self) {
         loop {
-            tokio::time::sleep(Duration::from_millis(1 + self.office.roll(6) as u64)).await;
-            self.read(self.office.roll(self.clients.requests.len())).await;
+            tokio::time::sleep(Duration::from_millis(1 + self.io.roll(6) as u64)).await;
+            self.read(self.io.roll(self.clients.requests.len())).await;
         }
     }
 

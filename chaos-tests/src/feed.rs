@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use standfast::{Batch, Data, Failure, Guarantee, Part, Source};
 
-use crate::weather::Weather;
+use crate::conditions::SharedConditions;
 
 /// The input is given in about this many bursts, so that it lasts while the faults do.
 const BURSTS: usize = 30;
 
 pub(crate) struct Feed<T> {
     pub(crate) records: Arc<[T]>,
-    pub(crate) weather: Weather,
+    pub(crate) conditions: SharedConditions,
 }
 
 impl<T: Data> Source for Feed<T> {
@@ -24,14 +24,14 @@ impl<T: Data> Source for Feed<T> {
     }
 
     async fn read(&self, next: &mut usize, batch: &mut Batch<T>) -> Result<usize, Failure> {
-        self.weather.linger(6).await;
+        self.conditions.linger(6).await;
         let burst =
-            self.weather.now().random.usize(1..=2 * self.records.len().div_ceil(BURSTS) + 1);
+            self.conditions.now().random.usize(1..=2 * self.records.len().div_ceil(BURSTS) + 1);
         for record in self.records.iter().skip(*next).take(burst) {
             batch.push(record.clone());
             *next += 1;
         }
-        if self.weather.trips() {
+        if self.conditions.trips() {
             return Err(Failure::transient("an injected read error"));
         }
         if *next >= self.records.len() {

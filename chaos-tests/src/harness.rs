@@ -91,7 +91,7 @@ impl<O: Operator> Harness<O> {
     }
 
     /// The state of `key`.
-    pub fn state(&self, key: O::Key) -> Result<Option<O::State>> {
+    pub fn state(&mut self, key: O::Key) -> Result<Option<O::State>> {
         self.rig.state(key)
     }
 

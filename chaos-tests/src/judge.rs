@@ -81,10 +81,9 @@ impl Chaos {
             Plan::new(Arc::new(self.subject(0, None)?.graph), self.config(&scenario.settings)?)?;
         for task in plan.names() {
             scenario.faults = restart.repeat(5).parse::<Scenario>()?.faults;
-            scenario
-                .faults
-                .iter_mut()
-                .for_each(|fault| fault.task = Some(task.operator().to_owned()));
+            for fault in &mut scenario.faults {
+                fault.task = Some(task.operator().to_owned());
+            }
             if let Some(message) = failure(&scenario)? {
                 let lossy = "has state that does not survive encoding: a replica that loaded it";
                 return Err(Violation::new(message.replace(sim::NOT_DETERMINISTIC, lossy)));

@@ -31,13 +31,14 @@
 
 #[doc(hidden)]
 pub mod cli;
+mod client_io;
 mod clients;
+mod conditions;
 mod conformance;
 mod feed;
 mod harness;
 mod judge;
 mod linearize;
-mod office;
 mod processes;
 mod recorder;
 mod scenario;
@@ -45,7 +46,6 @@ mod sim;
 mod suite;
 mod threads;
 mod verdict;
-mod weather;
 mod workload;
 
 pub use clients::Clients;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use standfast::{BatchId, Data, Failure, Records, Recovery, Report, Sink, TransactionalTarget};
 
-use crate::weather::{Weather, pause};
+use crate::conditions::{SharedConditions, pause};
 
 /// What the sinks of one run committed.
 #[derive(Debug, Default)]
@@ -44,14 +44,14 @@ pub(crate) struct Books<T> {
 #[derive(Clone)]
 pub(crate) struct Recorder<T> {
     pub(crate) books: Arc<Mutex<Books<T>>>,
-    weather: Weather,
+    conditions: SharedConditions,
 }
 
 impl<T> Recorder<T> {
-    pub(crate) fn new(weather: Weather) -> Self {
+    pub(crate) fn new(conditions: SharedConditions) -> Self {
         let books =
             Books { open: BTreeMap::new(), committed: BTreeSet::new(), visible: Vec::new() };
-        Self { books: Arc::new(Mutex::new(books)), weather }
+        Self { books: Arc::new(Mutex::new(books)), conditions }
     }
 
     /// Runs `effect` as a remote call would: late, and perhaps failing before or after it.
@@ -60,11 +60,15 @@ impl<T> Recorder<T> {
         effect: impl FnOnce(&mut Books<T>) -> Result<R, Failure>,
     ) -> Result<R, Failure> {
         let trip = || {
-            if self.weather.trips() { Err(Failure::transient("an injected error")) } else { Ok(()) }
+            if self.conditions.trips() {
+                Err(Failure::transient("an injected error"))
+            } else {
+                Ok(())
+            }
         };
         pause().await;
-        while self.weather.now().stalled_sink > 0 {
-            self.weather.linger(5).await;
+        while self.conditions.now().stalled_sink > 0 {
+            self.conditions.linger(5).await;
         }
         trip()?;
         let outcome = effect(&mut self.books.lock())?;
@@ -98,7 +102,7 @@ impl<T: Data> TransactionalTarget<T> for Recorder<T> {
     }
 
     async fn commit(&self, id: BatchId) -> Result<(), Failure> {
-        self.weather.now().committing = true;
+        self.conditions.now().committing = true;
         self.remotely(|books| {
             if books.committed.contains(&id) {
                 return Ok(());
@@ -108,7 +112,7 @@ impl<T: Data> TransactionalTarget<T> for Recorder<T> {
                 books.committed.range(id..).next().is_some_and(|it| it.task() == id.task());
             if overtaken || !prepared {
                 let broken = format!("batch {id} was committed out of order, or unprepared");
-                self.weather.now().violation = Some(broken);
+                self.conditions.now().violation = Some(broken);
             }
             books.committed.insert(id);
             books.visible.extend(records);
@@ -169,7 +173,7 @@ impl<T: Data> Sink<T> for Picky<T> {
     }
 
     async fn commit(&self, _: &mut Vec<T>, id: BatchId, token: &Vec<T>) -> Result<(), Failure> {
-        self.0.weather.now().committing = true;
+        self.0.conditions.now().committing = true;
         let commit = |books: &mut Books<T>| {
             if !books.committed.contains(&id) {
                 self.check(token.iter(), Refusal::AtCommit)?;

@@ -12,18 +12,18 @@ use serde::Serialize;
 use standfast::internal::{self, Graph, Plan};
 use standfast::{Config, Data, Failure, Job, JsonLinesSink, Key, Mode, Transactional};
 
+use crate::client_io::{Cast, ClientIo};
+use crate::conditions::SharedConditions;
 use crate::feed::Feed;
-use crate::office::{Cast, Office};
 use crate::recorder::{Picky, Recorder, Refusal};
 use crate::scenario::Leanings;
-use crate::weather::Weather;
 use crate::{Clients, Outputs, Scenario, Summary, Violation};
 
 /// Reads what a sink has committed.
 type Collect = Box<dyn Fn() -> Result<Box<dyn Any>, String>>;
 /// Puts one stand-in into these graphs. A sink writes below the folder, if one is given.
 type Swap = Box<
-    dyn Fn(&mut [Graph], &Weather, Option<&Path>) -> standfast::Result<Option<Collect>>
+    dyn Fn(&mut [Graph], &SharedConditions, Option<&Path>) -> standfast::Result<Option<Collect>>
         + Send
         + Sync,
 >;
@@ -43,14 +43,14 @@ pub struct Chaos {
     swaps: Vec<(String, Swap)>,
     pub(crate) describers: Vec<(String, Describe)>,
     pub(crate) check: Option<Check>,
-    pub(crate) casts: Vec<Box<dyn Fn(Office) -> Cast + Send + Sync>>,
+    pub(crate) casts: Vec<Box<dyn Fn(ClientIo) -> Cast + Send + Sync>>,
     /// The inputs that clients push into, and the readers that they read.
     pub(crate) pushed: Vec<String>,
     pub(crate) read: Vec<String>,
     /// Whether the check also suits a run that rightly ended early.
     pub(crate) checks_partial_output: bool,
     /// In virtual time.
-    pub(crate) patience: Duration,
+    pub(crate) timeout: Duration,
     /// Ends the runs that are under way, once nobody wants their results.
     pub(crate) is_moot: Arc<AtomicBool>,
     /// That of nodes, unless a scenario names one. The longer a job lasts, the more its beats cost.
@@ -65,7 +65,7 @@ pub struct Chaos {
 pub(crate) struct Subject {
     pub(crate) graph: Graph,
     pub(crate) upgrade: Option<Graph>,
-    pub(crate) weather: Weather,
+    pub(crate) conditions: SharedConditions,
     sinks: Vec<(String, Collect)>,
 }
 
@@ -95,7 +95,7 @@ impl Chaos {
             pushed: Vec::new(),
             read: Vec::new(),
             checks_partial_output: false,
-            patience: Duration::from_secs(3000),
+            timeout: Duration::from_secs(3000),
             is_moot: Arc::default(),
             failure_timeout: Duration::from_millis(50),
             configure: Box::new(|config| config),
@@ -108,8 +108,8 @@ impl Chaos {
     /// Puts `records` in the place of the source or input `name`.
     pub fn source<T: Data>(self, name: &str, records: impl IntoIterator<Item = T>) -> Self {
         let records: Arc<[T]> = records.into_iter().collect();
-        self.swap(name, move |name, graphs, weather, _| {
-            let feed = || Feed { records: records.clone(), weather: weather.clone() };
+        self.swap(name, move |name, graphs, conditions, _| {
+            let feed = || Feed { records: records.clone(), conditions: conditions.clone() };
             having(graphs, name)
                 .try_for_each(|graph| graph.swap_source(name, feed()))
                 .map(|()| None)
@@ -131,14 +131,14 @@ impl Chaos {
         let describe: Describe =
             |outputs, name| outputs.of::<T>(name).iter().map(describe).collect();
         self.describers.push((name.to_owned(), describe));
-        self.swap(name, move |name, graphs, weather, folder| {
+        self.swap(name, move |name, graphs, conditions, folder| {
             if let Some(folder) = folder.map(|folder| folder.join(name)) {
                 having(graphs, name).try_for_each(|graph| {
                     graph.swap_sink::<T>(name, JsonLinesSink::new(&folder))
                 })?;
                 return Ok(Some(Box::new(move || read_lines::<T>(&folder))));
             }
-            let recorder = Recorder::<T>::new(weather.clone());
+            let recorder = Recorder::<T>::new(conditions.clone());
             let books = recorder.books.clone();
             having(graphs, name).try_for_each(|graph| match refusal {
                 Some(refusal) => graph.swap_sink(name, Picky(recorder.clone(), refusal)),
@@ -157,7 +157,7 @@ impl Chaos {
         clients: Clients<K, M, A, S>,
     ) -> Self {
         let clients = Arc::new(clients);
-        self.casts.push(Box::new(move |office| clients.clone().cast(office)));
+        self.casts.push(Box::new(move |io| clients.clone().cast(io)));
         self
     }
 
@@ -169,13 +169,13 @@ impl Chaos {
         name: &str,
         call: impl Fn(T) -> Result<U, Failure> + Clone + Send + Sync + 'static,
     ) -> Self {
-        self.swap(name, move |name, graphs, weather, _| {
+        self.swap(name, move |name, graphs, conditions, _| {
             let swapped = having(graphs, name).try_for_each(|graph| {
-                let (call, weather) = (call.clone(), weather.clone());
+                let (call, conditions) = (call.clone(), conditions.clone());
                 graph.swap_call(name, move |record, _| {
-                    let (outcome, weather) = (call(record), weather.clone());
+                    let (outcome, conditions) = (call(record), conditions.clone());
                     Box::pin(async move {
-                        weather.linger(4).await;
+                        conditions.linger(4).await;
                         outcome
                     })
                 })
@@ -199,7 +199,12 @@ impl Chaos {
     fn swap(
         mut self,
         name: &str,
-        swap: impl Fn(&str, &mut [Graph], &Weather, Option<&Path>) -> standfast::Result<Option<Collect>>
+        swap: impl Fn(
+            &str,
+            &mut [Graph],
+            &SharedConditions,
+            Option<&Path>,
+        ) -> standfast::Result<Option<Collect>>
         + Send
         + Sync
         + 'static,
@@ -207,7 +212,7 @@ impl Chaos {
         let own = name.to_owned();
         self.swaps.push((
             own.clone(),
-            Box::new(move |graph, weather, to| swap(&own, graph, weather, to)),
+            Box::new(move |graph, conditions, to| swap(&own, graph, conditions, to)),
         ));
         self
     }
@@ -254,10 +259,10 @@ impl Chaos {
 
     pub(crate) fn subject(&self, seed: u64, folder: Option<&Path>) -> Result<Subject, Violation> {
         let mut graphs: Vec<_> = self.builds.iter().map(|build| internal::graph(build())).collect();
-        let (weather, mut sinks) = (Weather::new(seed), Vec::new());
+        let (conditions, mut sinks) = (SharedConditions::new(seed), Vec::new());
         for (name, swap) in &self.swaps {
             sinks.extend(
-                swap(&mut graphs, &weather, folder)?.map(|collect| (name.clone(), collect)),
+                swap(&mut graphs, &conditions, folder)?.map(|collect| (name.clone(), collect)),
             );
         }
         let known = self.swaps.iter().map(|(name, _)| name).chain(&self.pushed).chain(&self.read);
@@ -266,7 +271,9 @@ impl Chaos {
             Some(name) => {
                 Err(Violation::new(format!("swap `{name}` too, with `source` or `sink`")))
             }
-            None => Ok(Subject { graph: graphs.remove(0), upgrade: graphs.pop(), weather, sinks }),
+            None => {
+                Ok(Subject { graph: graphs.remove(0), upgrade: graphs.pop(), conditions, sinks })
+            }
         }
     }
 

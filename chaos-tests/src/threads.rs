@@ -35,8 +35,8 @@ pub(crate) fn run(suite: &Chaos, scenario: &Scenario) -> Result<Run, Violation> 
         timeline: Vec::new(),
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build();
-    let patience = std::time::Duration::from_secs(120);
-    let limited = async { tokio::time::timeout(patience, trial.run(&scenario.faults)).await };
+    let timeout = std::time::Duration::from_secs(120);
+    let limited = async { tokio::time::timeout(timeout, trial.run(&scenario.faults)).await };
     let outputs = match runtime.map_err(Violation::new)?.block_on(limited) {
         Ok(Ok(report)) => subject.outputs(Some(report)),
         Ok(Err(error)) if is_rightful_refusal(&error) => {
@@ -44,9 +44,9 @@ pub(crate) fn run(suite: &Chaos, scenario: &Scenario) -> Result<Run, Violation> 
             subject.outputs(None)
         }
         Ok(Err(error)) => Err(format!("the job failed: {error}")),
-        Err(_) => Err(format!("the job did not finish in {patience:?}")),
+        Err(_) => Err(format!("the job did not finish in {timeout:?}")),
     };
-    let outputs = subject.weather.now().violation.take().map_or(outputs, Err);
+    let outputs = subject.conditions.now().violation.take().map_or(outputs, Err);
     Ok(Run { summary: trial.summary, outputs, timeline: trial.timeline })
 }
 
@@ -104,7 +104,7 @@ impl<'a> Trial<'a> {
             Kind::Reconfigure => _ = job.reconfigure(self.suite.config(self.settings)?).await?,
             Kind::StallSinks | Kind::FailConnectors => {
                 let set = |level: u32| {
-                    let mut now = self.subject.weather.now();
+                    let mut now = self.subject.conditions.now();
                     *if fault.kind == Kind::StallSinks {
                         &mut now.stalled_sink
                     } else {

@@ -4,7 +4,6 @@ pub mod cli;
 pub mod flights;
 pub mod ledger;
 pub mod listener;
-pub mod nexmark;
 pub mod paced;
 mod print;
 mod progress;

@@ -39,7 +39,9 @@ impl<E: Weigh + Clone> Follower<E> {
             self.follow(fence, append.after);
         }
         let Some(known) = self.entries.last().0.checked_sub(append.after.0) else { return false };
-        append.entries.into_iter().skip(known as usize).for_each(|entry| self.entries.push(entry));
+        for entry in append.entries.into_iter().skip(known as usize) {
+            self.entries.push(entry);
+        }
         self.commit = self.commit.max(append.commit.min(self.entries.last()));
         invariant!(self.commit <= self.entries.last(), "a follower keeps what is committed");
         true

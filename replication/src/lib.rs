@@ -16,6 +16,7 @@ mod invariant;
 mod log;
 mod outbox;
 mod probes;
+mod protection;
 mod queue;
 mod record;
 mod roster;
@@ -36,10 +37,10 @@ pub use invariant::BrokenInvariant;
 pub use log::{Append, Entries, Log};
 pub use outbox::Outbox;
 pub use probes::Probe;
+pub use protection::{EntryForm, FollowerKind, Mode, Protection, TaskSpec};
 pub use queue::{Queue, Run, Weigh};
 pub use record::{
-    Alignment, Chain, Completed, JobRecord, Joiner, Mode, Pending, Seat, Shift, TaskRecord,
-    TaskSpec,
+    Alignment, Chain, Completed, JobRecord, Joiner, Pending, Seat, Shift, TaskRecord,
 };
 pub use roster::{Beat, Intent, Roster, Stance};
 pub use supervisor::{

@@ -113,7 +113,9 @@ impl<E: Weigh + Clone> Log<E> {
         }
         let (fenced, peers, journaled) = Default::default();
         let mut log = Self { entries, commit, inherited, fenced, peers, has_journal, journaled };
-        in_sync.into_iter().for_each(|follower| log.wait_for(follower, commit));
+        for follower in in_sync {
+            log.wait_for(follower, commit);
+        }
         log.advance();
         log
     }

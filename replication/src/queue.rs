@@ -124,7 +124,9 @@ impl<R: Run> Queue<R> {
     #[must_use]
     pub fn part(&self, from: Position, to: Position) -> Self {
         let mut part = Self::at(from.max(self.start));
-        self.range(from, to).for_each(|(_, run)| part.push(run));
+        for (_, run) in self.range(from, to) {
+            part.push(run);
+        }
         part
     }
 

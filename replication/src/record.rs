@@ -4,57 +4,10 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Bug, CheckpointId, Epoch, Fence, Generation, HostId, ReplicaId, TaskId, Term};
-
-/// How a task is protected.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Mode {
-    /// A standby applies state deltas.
-    #[default]
-    Passive,
-    /// A standby computes from mirrored inputs.
-    Active,
-    /// A journal in the store holds state deltas.
-    Changelog,
-    /// A keeper holds decisions, and upstream holds the inputs.
-    UpstreamBackup,
-    /// A failure rolls the job back.
-    None,
-}
-
-impl Mode {
-    /// Whether other replicas follow the primary.
-    pub fn has_followers(self) -> bool {
-        matches!(self, Self::Passive | Self::Active | Self::UpstreamBackup)
-    }
-
-    /// Whether those are keepers, which hold entries and no state.
-    pub fn has_keepers(self) -> bool {
-        self == Self::UpstreamBackup
-    }
-
-    /// Whether entries go to a journal in the store.
-    pub fn has_journal(self) -> bool {
-        self == Self::Changelog
-    }
-
-    /// Whether a lost primary can be replaced without a rollback.
-    pub fn can_fail_over(self) -> bool {
-        self.has_followers() || self.has_journal()
-    }
-
-    /// Whether a successor computes again, from decisions, where others apply deltas.
-    pub fn recomputes(self) -> bool {
-        matches!(self, Self::Active | Self::UpstreamBackup)
-    }
-
-    /// Whether a successor starts from the last checkpoint, and has its input sent again. Then
-    /// input is acknowledged, and the log is trimmed, only up to that checkpoint.
-    pub fn needs_input_resent(self) -> bool {
-        self == Self::UpstreamBackup
-    }
-}
+use crate::{
+    Bug, CheckpointId, Epoch, Fence, Generation, HostId, Protection, ReplicaId, TaskId, TaskSpec,
+    Term,
+};
 
 /// When a task cuts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -108,37 +61,6 @@ impl Chain {
     }
 }
 
-/// What a task asks of the supervisor.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct TaskSpec {
-    /// How it is protected.
-    pub mode: Mode,
-    /// How many replicas should follow its primary.
-    pub followers: usize,
-    /// Whether it has a journal beside those.
-    #[serde(default)]
-    pub journal: bool,
-}
-
-impl TaskSpec {
-    /// Whether its entries go to a journal, by its mode or beside it.
-    pub fn has_journal(self) -> bool {
-        self.journal || self.mode.has_journal()
-    }
-
-    /// Whether it needs followers of a kind that `old` does not have.
-    pub fn has_other_followers_than(self, old: Self) -> bool {
-        let kind = |it: Self| it.mode.has_followers().then_some(it.mode.has_keepers());
-        kind(self).is_some() && kind(self) != kind(old)
-    }
-
-    /// Whether it has a journal or keepers that `old` lacks. Those only go on from a checkpoint.
-    pub fn needs_checkpoint_after(self, old: Self) -> bool {
-        (self.has_journal() && !old.has_journal())
-            || (self.mode.has_keepers() && !old.mode.has_keepers())
-    }
-}
-
 /// A task's move to another protection, which is built up beside the one that it has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Shift {
@@ -171,6 +93,11 @@ pub struct TaskRecord {
 }
 
 impl TaskRecord {
+    /// How it is protected now.
+    pub fn protection(&self) -> Protection {
+        self.spec.protection()
+    }
+
     /// The protection that it is moving to, or else the one that it has.
     pub fn next_spec(&self) -> TaskSpec {
         self.shift.map_or(self.spec, |shift| shift.to)
@@ -189,8 +116,8 @@ impl TaskRecord {
     /// Whether it keeps its log, and has upstream keep its input, back to the last checkpoint.
     pub fn holds_input(&self) -> bool {
         let is_early = !Bug::AcknowledgeWhileShifting.is_planted();
-        self.spec.mode.needs_input_resent()
-            || (is_early && self.next_spec().mode.needs_input_resent())
+        self.protection().needs_input_resent()
+            || (is_early && self.next_spec().protection().needs_input_resent())
     }
 
     /// Every replica of the task, the primary first.
@@ -293,7 +220,7 @@ impl JobRecord {
 
     /// Whether journals hold all that every task has done.
     pub fn is_journaled(&self) -> bool {
-        !self.tasks.is_empty() && self.tasks.iter().all(|task| task.spec.has_journal())
+        !self.tasks.is_empty() && self.tasks.iter().all(|task| task.protection().journal)
     }
 
     /// Every replica, with its task.

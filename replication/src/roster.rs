@@ -146,7 +146,9 @@ impl Roster {
     pub fn expire(&mut self, now: Time) -> Vec<HostId> {
         // A node that was itself paused has no evidence against anybody.
         if self.checked.replace(now).is_some_and(|last| now - last > self.timeout / 2) {
-            self.peers.values_mut().for_each(|peer| peer.heard = now);
+            for peer in self.peers.values_mut() {
+                peer.heard = now;
+            }
         }
         let silent = self.peers.extract_if(.., |_, peer| now - peer.heard >= self.timeout);
         silent.map(|(host, _)| host).collect()
@@ -275,7 +277,7 @@ impl Roster {
         // When the registry itself fails or returns, nodes notice that one after another.
         let is_outdone = !self.own.can_swap && self.fresh(now).any(|(_, beat)| beat.can_swap);
         self.outdone_since = is_outdone.then(|| self.outdone_since.unwrap_or(now));
-        let patience = (2 * self.timeout).max(Duration::from_secs(1));
+        let wait_limit = (2 * self.timeout).max(Duration::from_secs(1));
         let loses_a_host =
             self.hosts.keys().any(|it| *it != self.me && !self.peers.contains_key(it));
         let is_cut_off = self.share(now).is_lt() && loses_a_host;
@@ -289,7 +291,7 @@ impl Roster {
         outranked
             || is_cut_off
             || is_outdated
-            || self.outdone_since.is_some_and(|since| now - since > patience)
+            || self.outdone_since.is_some_and(|since| now - since > wait_limit)
     }
 
     /// Nodes that all hear each other: this one, then those that take replicas, then the oldest.

@@ -16,17 +16,18 @@ use crate::dataflow::graph::{Asked, Vertex};
 pub use crate::dataflow::graph::{Graph, Plan};
 pub use crate::dataflow::logic::Counters;
 use crate::dataflow::operator::Function;
-pub use crate::dataflow::question::{Errand, Fetched, Question, Read, Response, Wish};
+pub use crate::dataflow::request::{Fetched, NewRequest, Operation, Read, Request, Response};
 use crate::dataflow::shape::Role;
-pub use crate::dataflow::state::{Record, Scratch, ScratchDisk, Volume};
+pub use crate::dataflow::state::{KeyValueStore, MemoryBudget, Record, StateDisk};
 #[cfg(feature = "cli")]
 pub use crate::driver::{Archive, Listed};
 pub use crate::engine::coordinator::{
-    Coordinator, CoordinatorEffect, CoordinatorInput, Fault, Mandate, Request, StoreReply,
+    Authority, Coordinator, CoordinatorEffect, CoordinatorInput, Fault, JobRequest, StoreReply,
 };
 pub use crate::engine::node::{
     Member, Miss, Node, NodeEffect, NodeInput, NodeMessage, NodeReply, NodeSetup,
 };
+pub use crate::engine::open_requests::{OpenRequests, RequestEffects, Waiter};
 pub use crate::engine::replica::{
     Call, Deployment, Envelope, Message, Notification, Replica, ReplicaEffects, ReplicaInput,
     ReplicaReply, Worked,
@@ -34,7 +35,6 @@ pub use crate::engine::replica::{
 pub use crate::engine::store::{
     Disk, Folder, Memory, Registry, SharedStore, Store, StoreFuture, verify,
 };
-pub use crate::engine::switchboard::{Asker, Switchboard, SwitchboardEffects};
 pub use crate::engine::task::{Pace, Rig};
 use crate::{
     AsyncCall, BatchId, Config, Data, Failure, Job, Part, Records, Recovery, Report, Running, Sink,
@@ -61,8 +61,8 @@ pub fn check(config: &Config) -> Result<()> {
 }
 
 /// What a node that is asked to reconfigure sends its supervisor.
-pub fn retune(plan: &Plan) -> Request {
-    Request::Retune(Box::new(plan.config.tuning()))
+pub fn retune(plan: &Plan) -> JobRequest {
+    JobRequest::Retune(Box::new(plan.config.tuning()))
 }
 
 /// Whether the two have the same settings, of those that are the whole job's.
@@ -99,8 +99,8 @@ fn plays(vertex: &Vertex, role: Role) -> bool {
 
 impl Graph {
     /// Has state that is over the budget go to `disk`.
-    pub fn mount(&self, disk: Arc<dyn ScratchDisk>) {
-        self.scratch.mount(disk);
+    pub fn mount(&self, disk: Arc<dyn StateDisk>) {
+        self.budget.mount(disk);
     }
 
     /// The same program, under another version.
@@ -234,7 +234,7 @@ pub fn digest<T: serde::Serialize>(value: &T) -> u64 {
 /// Decodes `bytes` as every kind of stored file and of message, for the fuzzer. Any outcome will
 /// do but a panic, a hang, or an allocation out of proportion.
 pub fn decode_everything(bytes: &[u8]) {
-    use crate::base::codec::{FrameKind, Leeway, Packet, decode, decode_data, unframe};
+    use crate::base::codec::{AllowedLoss, FrameKind, Packet, decode, decode_data, unframe};
     use crate::dataflow::state::Rows;
     use crate::engine::store::{InFlight, Manifest, Saved, Segment};
 
@@ -246,11 +246,15 @@ pub fn decode_everything(bytes: &[u8]) {
     let _ = (decode::<(String, Segment)>(bytes), decode::<(String, Completed)>(bytes));
     // What a user's types make of bytes that another program wrote.
     let (packet, dropped) = (Packet::encoded(bytes.to_vec()), &[]);
-    let leeway = Leeway { operator: "", dropped, is_lenient: false };
-    let _ =
-        (packet.check_fit::<Vec<Report>>(leeway), decode_data::<Vec<std::net::SocketAddr>>(bytes));
+    let allowed_loss = AllowedLoss { operator: "", dropped, is_lenient: false };
+    let _ = (
+        packet.check_fit::<Vec<Report>>(allowed_loss),
+        decode_data::<Vec<std::net::SocketAddr>>(bytes),
+    );
     if let Ok(batch) = decode::<crate::dataflow::flow::Columns<i64>>(bytes) {
         let stretches = (0..=batch.len()).filter_map(|from| batch.stretch(from, batch.len()));
-        stretches.take(8).for_each(|it| _ = (it.front(), it.elements().count()));
+        for it in stretches.take(8) {
+            let _ = (it.front(), it.elements().count());
+        }
     }
 }

@@ -61,6 +61,9 @@
 //! Events, snapshots, reports and errors can be serialised, for logs and dashboards. Later
 //! releases may add fields and variants to those forms.
 
+// Files and the other connectors share helpers, which are not each gated.
+#![cfg_attr(not(all(feature = "disk", feature = "files")), allow(dead_code))]
+
 mod api;
 mod base;
 mod connector;
@@ -85,9 +88,13 @@ pub use base::failure::Failure;
 pub use base::sync::Availability;
 pub use base::time::Timestamp;
 pub use connector::format;
+#[cfg(feature = "files")]
 pub use connector::{
-    CsvSource, FileSink, FileSource, FollowedFile, Idempotent, IterSource, JsonLinesSink,
-    JsonLinesSource, Retracting, RetractingTarget, Transactional, TransactionalTarget, WriteAhead,
+    CsvSource, FileSink, FileSource, FollowedFile, JsonLinesSink, JsonLinesSource,
+};
+pub use connector::{
+    Idempotent, IterSource, Retracting, RetractingTarget, Transactional, TransactionalTarget,
+    WriteAhead,
 };
 #[cfg(feature = "nats")]
 pub use connector::{JetStreamSink, JetStreamSource, Nats};

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures::channel::oneshot;
 use standfast::Error;
-use standfast::internal::{self, CoordinatorInput, Graph, Packet, Plan, Request};
+use standfast::internal::{self, CoordinatorInput, Graph, JobRequest, Packet, Plan};
 use standfast_replication::HostId;
 
 use super::{Remedy, Step, World};
@@ -58,7 +58,7 @@ impl World<'_> {
         changes.asked.push(outcome);
         let request = match self.control.cluster {
             Some(_) => internal::retune(plan),
-            None => Request::Reconfigure(Box::new(internal::config_of(plan))),
+            None => JobRequest::Reconfigure(Box::new(internal::config_of(plan))),
         };
         self.request(request, responder, host);
     }
@@ -68,7 +68,7 @@ impl World<'_> {
         let graph = self.changes.upgrade.take().unwrap_or_else(|| (*self.graph).clone());
         let version = graph.version().max(self.graph.version() + 1);
         self.graph = Arc::new(graph.with_version(version));
-        self.graph.mount(Arc::new(self.scratch.clone()));
+        self.graph.mount(Arc::new(self.state_disk.clone()));
         match internal::plan_leniently(self.graph.clone(), internal::config_of(&self.control.plan))
         {
             Ok(plan) => self.control.plan = Arc::new(plan),

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use standfast::internal::{Disk, StoreFuture};
 
-use crate::weather::{Weather, pause};
+use crate::conditions::{SharedConditions, pause};
 
 #[derive(Default)]
 struct Contents {
@@ -53,16 +53,16 @@ impl Names {
 #[derive(Clone)]
 pub(super) struct SimDisk {
     names: Arc<Mutex<Names>>,
-    weather: Weather,
+    conditions: SharedConditions,
 }
 
 impl SimDisk {
-    pub(super) fn new(weather: Weather) -> Self {
-        Self { names: Arc::default(), weather }
+    pub(super) fn new(conditions: SharedConditions) -> Self {
+        Self { names: Arc::default(), conditions }
     }
 
     pub(super) fn crash(&self) {
-        let (mut names, mut now) = (self.names.lock(), self.weather.now());
+        let (mut names, mut now) = (self.names.lock(), self.conditions.now());
         for path in std::mem::take(&mut names.unsynced) {
             if now.random.bool() {
                 names.persist(&path);
@@ -87,9 +87,9 @@ impl SimDisk {
         operation: impl FnOnce(&mut Names) -> io::Result<T> + Send + 'a,
     ) -> StoreFuture<'a, T> {
         Box::pin(async move {
-            let slow = self.weather.now().slow_disk > 0;
+            let slow = self.conditions.now().slow_disk > 0;
             if slow {
-                self.weather.linger(8).await
+                self.conditions.linger(8).await
             } else {
                 pause().await
             }
@@ -98,7 +98,7 @@ impl SimDisk {
     }
 
     fn unless_full(&self) -> io::Result<()> {
-        let mut now = self.weather.now();
+        let mut now = self.conditions.now();
         if now.full_disk > 0 && now.random.bool() {
             Err(ErrorKind::StorageFull.into())
         } else {
@@ -136,7 +136,9 @@ impl Disk for SimDisk {
                 return Ok(());
             }
             let inside: Vec<_> = names.unsynced.extract_if(.., |name| is_in(path, name)).collect();
-            inside.iter().for_each(|name| names.persist(name));
+            for name in &inside {
+                names.persist(name);
+            }
             Ok(())
         })
     }

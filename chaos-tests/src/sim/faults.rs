@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::channel::oneshot;
-use standfast::internal::{self, CoordinatorInput, NodeInput, Packet, ReplicaInput, Request};
+use standfast::internal::{self, CoordinatorInput, JobRequest, NodeInput, Packet, ReplicaInput};
 use standfast_replication::{HostId, ReplicaId, TaskId, Time};
 
 use super::cluster::NodeStep;
-use super::desks::DeskStep;
 use super::network::Address;
+use super::routers::RouterStep;
 use super::{Remedy, Step, World};
 use crate::Scenario;
 use crate::scenario::{Fault, Kind, Moment};
@@ -56,8 +56,8 @@ impl World<'_> {
         self.at(self.now + fault.after, Step::Strike(self.director.next));
     }
 
-    pub(super) fn watch_weather(&mut self) {
-        let mut now = self.weather.now();
+    pub(super) fn watch_conditions(&mut self) {
+        let mut now = self.conditions.now();
         let (committing, violation) = (std::mem::take(&mut now.committing), now.violation.take());
         drop(now);
         self.require(violation.map_or(Ok(()), Err));
@@ -97,7 +97,7 @@ impl World<'_> {
             self.control.plan.dreads_rollback() && fault.task.is_none() && self.random.u8(..20) > 0;
         let fatal = matches!(fault.kind, Kind::Kill | Kind::Panic | Kind::Suspect | Kind::LoseNode);
         let is_last = |task: &standfast_replication::TaskRecord| {
-            task.in_sync.is_empty() && !task.spec.has_journal()
+            task.in_sync.is_empty() && !task.protection().journal
         };
         let fit = suits.filter(|(task, it)| !(it.zombie || spares && fatal && is_last(task)));
         let fit: Vec<_> = fit.map(|(task, _)| task.primary.replica).collect();
@@ -157,7 +157,7 @@ impl World<'_> {
             }
             Kind::Switchover => {
                 self.request(
-                    Request::Inject(internal::Fault::Switchover, name.clone()),
+                    JobRequest::Inject(internal::Fault::Switchover, name.clone()),
                     oneshot::channel().0,
                     host,
                 );
@@ -166,12 +166,9 @@ impl World<'_> {
             Kind::ResetLink | Kind::Partition | Kind::Delay => self.disturb_links(fault, victim)?,
             Kind::SkewClock => {
                 *self.hosts.get_mut(&host)? += lasts * 10;
-                self.replicas
-                    .keys()
-                    .copied()
-                    .collect::<Vec<_>>()
-                    .into_iter()
-                    .for_each(|id| self.wake(id));
+                for id in self.replicas.keys().copied().collect::<Vec<_>>() {
+                    self.wake(id);
+                }
                 format!("the clock of {name}'s host jumps ahead")
             }
             Kind::LoseSupervisor if self.control.restarting => return None,
@@ -187,7 +184,7 @@ impl World<'_> {
             }
             kind => {
                 self.change_level(kind, |level| level + 1);
-                self.at(until, Step::Remedy(Remedy::Weather(kind)));
+                self.at(until, Step::Remedy(Remedy::SharedConditions(kind)));
                 format!("{kind:?} for {lasts:?}")
             }
         })
@@ -196,7 +193,7 @@ impl World<'_> {
     /// In a cluster, the application on `host` asks.
     pub(super) fn request(
         &mut self,
-        request: Request,
+        request: JobRequest,
         responder: oneshot::Sender<standfast::Result<Packet>>,
         host: HostId,
     ) {
@@ -256,7 +253,9 @@ impl World<'_> {
             links = vec![(from, to), (to, from)];
             (self.now + fault.lasts / 20, format!("a link of {name} is reset"))
         };
-        links.iter().for_each(|&link| self.network.cut(link));
+        for &link in &links {
+            self.network.cut(link);
+        }
         self.at(until, Step::Remedy(Remedy::Mend(links)));
         Some(what)
     }
@@ -300,7 +299,7 @@ impl World<'_> {
     }
 
     fn change_level(&mut self, kind: Kind, change: impl FnOnce(u32) -> u32) {
-        let mut now = self.weather.now();
+        let mut now = self.conditions.now();
         let level = match kind {
             Kind::SlowDisk => &mut now.slow_disk,
             Kind::FullDisk => &mut now.full_disk,
@@ -315,10 +314,9 @@ impl World<'_> {
         match remedy {
             Remedy::Thaw(id) => {
                 let frozen = self.replicas.get_mut(&id).and_then(|it| it.frozen.take());
-                frozen
-                    .into_iter()
-                    .flat_map(|(_, waiting)| waiting)
-                    .for_each(|it| self.hand(id, it));
+                for it in frozen.into_iter().flat_map(|(_, waiting)| waiting) {
+                    self.hand(id, it);
+                }
                 self.wake(id);
             }
             Remedy::Bury(id) => self.remove(id),
@@ -327,7 +325,9 @@ impl World<'_> {
                 self.tell_coordinator(Some(CoordinatorInput::HostDown(host, Some(culprit))));
             }
             Remedy::Mend(links) => {
-                links.iter().for_each(|&link| self.network.mend(link));
+                for &link in &links {
+                    self.network.mend(link);
+                }
                 for (from, to) in links {
                     self.reconnect(from, to);
                     self.reconnect(to, from);
@@ -338,7 +338,7 @@ impl World<'_> {
             Remedy::MendRegistry(outage) => self.nodes.mend_registry(outage),
             Remedy::Start if self.control.cluster.is_none() && self.control.is_running() => {}
             Remedy::Start => self.start(),
-            Remedy::Weather(kind) => self.change_level(kind, |level| level - 1),
+            Remedy::SharedConditions(kind) => self.change_level(kind, |level| level - 1),
         }
     }
 
@@ -353,7 +353,7 @@ impl World<'_> {
             }
             (Address::Supervisor, Address::Replica(id)) => {
                 self.tell(id, ReplicaInput::Record(self.control.record.clone()));
-                self.step_desk(None, DeskStep::AskAgain(vec![id]));
+                self.step_router(None, RouterStep::AskAgain(vec![id]));
             }
             _ => {}
         }

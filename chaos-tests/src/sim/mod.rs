@@ -6,14 +6,14 @@
 mod calls;
 mod changes;
 mod cluster;
-mod desks;
 mod disk;
 mod faults;
 mod invariants;
 mod network;
+mod routers;
 
 mod replicas;
-mod scratch;
+mod state_disk;
 mod supervisor;
 
 use std::collections::BTreeMap;
@@ -28,24 +28,24 @@ use standfast_replication::{BrokenInvariant, HostId, ReplicaId, Time};
 use self::calls::{Calls, Outcome};
 use self::changes::Changes;
 use self::cluster::{NodeStep, Nodes};
-use self::desks::{DeskStep, Desks};
 use self::disk::SimDisk;
 use self::faults::Director;
 use self::invariants::Invariants;
 use self::network::{Address, Link, Network};
 use self::replicas::Occupant;
-use self::scratch::SimScratch;
+use self::routers::{RouterStep, Routers};
+use self::state_disk::SimScratch;
 use self::supervisor::Control;
 pub(crate) use self::supervisor::{NOT_DETERMINISTIC, is_rightful_refusal};
-use crate::office::Office;
+use crate::client_io::ClientIo;
+use crate::conditions::SharedConditions;
 use crate::scenario::Kind;
 use crate::suite::{Chaos, Run};
-use crate::weather::Weather;
 use crate::{Scenario, Summary, Violation};
 
 /// An arbitrary moment in 2023.
 const START: Time = Time(1_700_000_000_000_000_000);
-/// Once the faults are over, a job must finish within this, and within the suite's patience.
+/// Once the faults are over, a job must finish within this, and within the suite's time limit.
 const MOST_STEPS: u64 = 5_000_000;
 
 /// What travels on a link.
@@ -64,8 +64,8 @@ enum Step {
     Poll(u64),
     /// The supervisor notices something.
     Notice(CoordinatorInput),
-    /// A deadline of a process's switchboard.
-    Desk(Option<HostId>),
+    /// A deadline of a process's table of open requests.
+    Router(Option<HostId>),
     EndServices,
     Strike(usize),
     Remedy(Remedy),
@@ -82,7 +82,7 @@ enum Remedy {
     /// Replaces the next node that has an older program, and after so long the one after.
     Roll(Duration),
     MendRegistry(Option<HostId>),
-    Weather(Kind),
+    SharedConditions(Kind),
 }
 
 enum End {
@@ -95,7 +95,7 @@ enum End {
 struct World<'a> {
     suite: &'a Chaos,
     graph: Arc<Graph>,
-    weather: Weather,
+    conditions: SharedConditions,
     random: Rng,
     now: Time,
     steps: BTreeMap<(Time, u64), Step>,
@@ -106,11 +106,11 @@ struct World<'a> {
     control: Control,
     changes: Changes,
     nodes: Nodes,
-    desks: Desks,
+    routers: Routers,
     network: Network,
     calls: Calls,
     disk: SimDisk,
-    scratch: SimScratch,
+    state_disk: SimScratch,
     director: Director<'a>,
     invariants: Invariants,
     /// The longest stride, and whether messages are encoded on their way.
@@ -133,16 +133,16 @@ fn sooner(alarm: &mut Option<Time>, deadline: Option<Time>, now: Time) -> Option
 pub(crate) fn run(suite: &Chaos, scenario: &Scenario) -> Result<Run, Violation> {
     let subject = suite.subject(scenario.seed, None)?;
     let graph = Arc::new(subject.graph.clone());
-    let scratch = SimScratch::new(subject.weather.clone());
-    graph.mount(Arc::new(scratch.clone()));
+    let state_disk = SimScratch::new(subject.conditions.clone());
+    graph.mount(Arc::new(state_disk.clone()));
     let mut random = Rng::with_seed(scenario.seed);
     let mut world = World {
         control: Control::new(suite, &graph, scenario)?,
         nodes: Nodes::new(
             scenario.cluster.and_then(|it| it.failure_timeout).unwrap_or(suite.failure_timeout),
         ),
-        desks: Desks::new(
-            Office::new(subject.weather.clone()),
+        routers: Routers::new(
+            ClientIo::new(subject.conditions.clone()),
             [graph.services(), suite.pushed.clone()].concat(),
         ),
         changes: Changes::new(subject.upgrade.clone()),
@@ -150,9 +150,9 @@ pub(crate) fn run(suite: &Chaos, scenario: &Scenario) -> Result<Run, Violation> 
         network: Network::new(&mut random),
         stride: [1, 4, 64][random.usize(..3)],
         encodes: random.u8(..8) == 0,
-        disk: SimDisk::new(subject.weather.clone()),
-        weather: subject.weather.clone(),
-        scratch,
+        disk: SimDisk::new(subject.conditions.clone()),
+        conditions: subject.conditions.clone(),
+        state_disk,
         suite,
         graph,
         random,
@@ -178,7 +178,7 @@ pub(crate) fn run(suite: &Chaos, scenario: &Scenario) -> Result<Run, Violation> 
         }
     });
     let finished = matches!(end, End::Finished);
-    let judged = world.desks.judges.drain(..).try_for_each(|judge| judge(finished));
+    let judged = world.routers.judges.drain(..).try_for_each(|judge| judge(finished));
     // What clients saw says more than a job that never finishes does.
     let outputs = match judged.map_or_else(End::Broken, |()| end) {
         End::Finished => subject.outputs(Some(world.control.report())),
@@ -205,14 +205,14 @@ impl World<'_> {
                 self.soon(100, Step::Poll(call));
             }
             self.take_orders();
-            self.watch_weather();
+            self.watch_conditions();
             if let Some(end) = self.end.take() {
                 return self.verify(end).await;
             }
             if self.suite.is_moot.load(std::sync::atomic::Ordering::Relaxed) {
                 return End::Broken("it was given up".into());
             }
-            let give_up = self.director.last_strike.max(START) + self.suite.patience;
+            let give_up = self.director.last_strike.max(START) + self.suite.timeout;
             let next =
                 self.steps.first_key_value().map_or(give_up, |((at, _), _)| give_up.min(*at));
             // tokio's timers tick in milliseconds. One of them may come before our next step.
@@ -271,10 +271,10 @@ impl World<'_> {
                 self.tell_coordinator(Some(input))
             }
             Step::Arrive(_, _, Parcel::Response(process, response)) => {
-                self.tell_desk(process, DeskStep::Hear(response))
+                self.tell_router(process, RouterStep::Hear(response))
             }
             Step::Arrive(..) => {}
-            Step::Desk(process) => self.tell_desk(process, DeskStep::Alarm),
+            Step::Router(process) => self.tell_router(process, RouterStep::Alarm),
             Step::EndServices => self.end_services(),
             Step::Node(host, step) => self.step_node(host, step),
             Step::Work(replica) => self.work(replica),

@@ -67,7 +67,9 @@ impl Network {
 
     pub(super) fn stall(&mut self, link: Link, only_bulk: bool, until: Time) {
         let state = self.links.entry(link).or_default();
-        state.last_arrival[usize::from(only_bulk)..].iter_mut().for_each(|it| *it = until.max(*it));
+        for it in &mut state.last_arrival[usize::from(only_bulk)..] {
+            *it = until.max(*it);
+        }
     }
 
     pub(super) fn cut(&mut self, link: Link) {

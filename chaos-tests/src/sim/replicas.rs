@@ -89,12 +89,14 @@ impl World<'_> {
         self.control.count(occupant.replica.counters());
         let deadline = worked.deadline.map(|deadline| Time(deadline.0 - skew.as_nanos() as u64));
         let alarm = super::sooner(&mut occupant.alarm, deadline, self.now);
-        let delay = self.scratch.take_delay();
+        let delay = self.state_disk.take_delay();
         if !delay.is_zero() {
             occupant.scheduled = true;
             self.at(self.now + delay, Step::Work(id));
         }
-        alarm.into_iter().for_each(|alarm| self.at(alarm, Step::Alarm(Address::Replica(id))));
+        if let Some(alarm) = alarm {
+            self.at(alarm, Step::Alarm(Address::Replica(id)));
+        }
         if worked.busy || stride == 0 {
             self.wake(id);
         }
@@ -130,7 +132,9 @@ impl World<'_> {
             }
             self.post(id, to, envelope);
         }
-        effects.responses.into_iter().for_each(|(process, it)| self.respond(id, process, it));
+        for (process, it) in effects.responses {
+            self.respond(id, process, it);
+        }
         for envelope in effects.notifications {
             if matches!(envelope.body, Notification::Snapshot(..)) {
                 self.audit(id);

@@ -5,15 +5,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use standfast::internal::{
-    self, Coordinator, CoordinatorEffect, CoordinatorInput, Counters, Deployment, Folder, Graph,
-    Mandate, Plan, ReplicaInput,
+    self, Authority, Coordinator, CoordinatorEffect, CoordinatorInput, Counters, Deployment,
+    Folder, Graph, Plan, ReplicaInput,
 };
 use standfast::{Error, Event, Report};
 use standfast_replication::{Fence, Generation, HostId, JobRecord, ReplicaId, TaskId, Time};
 
 use super::calls::Outcome;
-use super::desks::DeskStep;
 use super::network::Address;
+use super::routers::RouterStep;
 use super::{End, Parcel, Remedy, Step, World};
 use crate::scenario::{Kind, Moment, Nodes};
 use crate::{Chaos, Scenario};
@@ -119,11 +119,11 @@ impl World<'_> {
         }
     }
 
-    fn mandate(&self) -> Mandate {
+    fn authority(&self) -> Authority {
         let is_dead = |id: &_| self.replicas.get(id).is_none_or(|it| it.zombie);
         let dead: BTreeSet<_> = self.control.started.iter().copied().filter(is_dead).collect();
         let hosts = self.control.live_hosts.clone();
-        Mandate {
+        Authority {
             is_alive: Arc::new(move |it| hosts.contains(&it.host) && !dead.contains(&it.replica)),
             may_restart: true,
             may_found: true,
@@ -134,11 +134,11 @@ impl World<'_> {
     /// Starts the job from its store, or takes it over if any of it is still running.
     pub(super) fn start_coordinator(&mut self) {
         self.control.lose();
-        self.open_desk(None);
+        self.open_router(None);
         let writer = self.random.u64(..);
         let store = Arc::new(Folder::new(self.disk.clone(), writer));
-        let mandate = self.control.shared.then(|| self.mandate());
-        let mut coordinator = Coordinator::new(self.control.plan.clone(), store, writer, mandate);
+        let authority = self.control.shared.then(|| self.authority());
+        let mut coordinator = Coordinator::new(self.control.plan.clone(), store, writer, authority);
         for &host in &self.control.live_hosts {
             coordinator.handle(CoordinatorInput::HostUp(host, self.graph.version()), self.now);
         }
@@ -171,7 +171,7 @@ impl World<'_> {
         self.control.live_hosts.clear();
 
         self.calls.clear_job();
-        self.desks.close(None);
+        self.routers.close(None);
         // The next process may give its replicas the same ids.
         let is_about_them = |step: &Step| {
             matches!(
@@ -186,7 +186,9 @@ impl World<'_> {
 
     pub(super) fn tell_coordinator(&mut self, input: Option<CoordinatorInput>) {
         let Some(coordinator) = &mut self.control.coordinator else { return };
-        input.into_iter().for_each(|input| coordinator.handle(input, self.now));
+        if let Some(input) = input {
+            coordinator.handle(input, self.now);
+        }
         let number = self.control.number;
         while let Some(coordinator) =
             self.control.coordinator.as_mut().filter(|_| self.control.number == number)
@@ -199,7 +201,9 @@ impl World<'_> {
                     .into_iter()
                     .for_each(|alarm| self.at(alarm, Step::Alarm(Address::Supervisor)));
             }
-            effects.into_iter().for_each(|effect| self.obey(effect));
+            for effect in effects {
+                self.obey(effect);
+            }
         }
     }
 
@@ -222,7 +226,9 @@ impl World<'_> {
                 self.calls.start(Address::Supervisor, true, Box::pin(stored));
             }
             CoordinatorEffect::NeedHosts(hosts) => {
-                (self.control.live_hosts.len()..hosts.max(3)).for_each(|_| self.add_host());
+                for _ in self.control.live_hosts.len()..hosts.max(3) {
+                    self.add_host();
+                }
             }
             CoordinatorEffect::Event(event) => self.witness(&event),
             CoordinatorEffect::Started => self.log("the job is running"),
@@ -235,7 +241,7 @@ impl World<'_> {
     }
 
     fn publish(&mut self, record: Arc<JobRecord>, deployment: Arc<Deployment>) {
-        self.step_desk(None, DeskStep::Record(record.clone(), deployment.plan.clone()));
+        self.step_router(None, RouterStep::Record(record.clone(), deployment.plan.clone()));
         self.pass_record(&record, |_| true, Self::tell);
         self.adopt(&record, &deployment, |_| true);
         self.observe(record, &deployment);

@@ -93,7 +93,7 @@ struct Blueprint {
 /// The suite for the workload of `seed`.
 pub(crate) fn suite(seed: u64, has_clients: bool) -> Chaos {
     let mut suite = if has_clients { service::suite(seed) } else { pipeline(seed) };
-    (suite.checks_partial_output, suite.patience) = (true, Duration::from_secs(8));
+    (suite.checks_partial_output, suite.timeout) = (true, Duration::from_secs(8));
     suite.failure_timeout = Duration::from_millis(20);
     suite
 }
@@ -277,6 +277,8 @@ impl Operator for Delay {
 
     fn on_timer(&self, _: Timer, cx: &mut Context<'_, Self>) {
         let held = cx.state().discard();
-        held.into_iter().flatten().for_each(|record| cx.emit(record));
+        for record in held.into_iter().flatten() {
+            cx.emit(record);
+        }
     }
 }

@@ -8,11 +8,11 @@ use futures::FutureExt;
 use futures::future::join_all;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use standfast::internal::{Errand, Fetched, Read, Wish};
+use standfast::internal::{Fetched, NewRequest, Operation, Read};
 use standfast::{Cluster, Context, ErrorKind, Handler, IterSource, Job, Operator};
 
 use super::mix;
-use crate::office::{Cast, Office};
+use crate::client_io::{Cast, ClientIo};
 use crate::{Chaos, Clients};
 
 const PUSHERS: u32 = 2;
@@ -102,7 +102,7 @@ pub(super) fn suite(seed: u64) -> Chaos {
         // The simulator has its own store and nodes. With these settings, pushes travel as in a cluster.
         .configure(|config| config.store("simulated").cluster(Cluster::new()));
     suite.read.push("lines".to_owned());
-    suite.casts.push(Box::new(move |office| cast(kind, requests.clone(), office)));
+    suite.casts.push(Box::new(move |io| cast(kind, requests.clone(), io)));
     match kind {
         Kind::SourceOnly => suite = suite.source("notes", (0..NOTES).map(|number| (0u32, number))),
         Kind::RequestsAndPushes => suite.pushed.push("notes".to_owned()),
@@ -132,7 +132,7 @@ fn job(kind: Kind, expands: bool) -> Job {
     job
 }
 
-fn cast(kind: Kind, requests: Vec<(u32, u32)>, office: Office) -> Cast {
+fn cast(kind: Kind, requests: Vec<(u32, u32)>, io: ClientIo) -> Cast {
     let seen = Arc::new(Mutex::new(Seen::default()));
     let model = |id, chain: &mut Chain| {
         fail_on_some(id);
@@ -142,43 +142,43 @@ fn cast(kind: Kind, requests: Vec<(u32, u32)>, office: Office) -> Cast {
         (Clients::new("ledger", requests, model).reading(|it| *it), seen.clone());
     clients.witness =
         Some(Arc::new(move |&key, &chain| witnessed.lock().answers.push((key, chain))));
-    let Cast { work, judge, .. } = Arc::new(clients).cast(office.clone());
+    let Cast { work, judge, .. } = Arc::new(clients).cast(io.clone());
     let pushers = if kind == Kind::RequestsAndPushes { 0..PUSHERS } else { 0..0 };
-    let pushers = pushers.map(|pusher| push(pusher, office.clone(), seen.clone()).boxed());
+    let pushers = pushers.map(|pusher| push(pusher, io.clone(), seen.clone()).boxed());
     if kind == Kind::SourceOnly {
         seen.lock().acknowledged = (0..NOTES).map(|number| (0, number)).collect();
     }
     Cast {
         work: join_all(pushers.chain([work])).map(drop).boxed(),
-        watch: read(office, seen.clone()).boxed(),
+        watch: read(io, seen.clone()).boxed(),
         judge: Box::new(move |finished| {
             judge(finished).and_then(|()| check(&seen.lock(), finished))
         }),
     }
 }
 
-async fn push(pusher: u32, office: Office, seen: Arc<Mutex<Seen>>) {
+async fn push(pusher: u32, io: ClientIo, seen: Arc<Mutex<Seen>>) {
     for first in (0..NOTES).step_by(2) {
-        office.weather.linger(14).await;
+        io.conditions.linger(14).await;
         let notes = vec![(pusher, first), (pusher, first + 1)];
-        match office.ask("notes", Errand::push(notes.clone()), None).await {
+        match io.ask("notes", NewRequest::push(notes.clone()), None).await {
             Some(Ok(_)) => seen.lock().acknowledged.extend(notes),
-            Some(Err(error)) => office.complain(format!("a push failed: {error}")),
+            Some(Err(error)) => io.complain(format!("a push failed: {error}")),
             None => {}
         }
     }
 }
 
 /// Each read is on another node, and may go back as far as the last acknowledgement.
-async fn read(office: Office, seen: Arc<Mutex<Seen>>) {
-    let ask = |wish| office.ask("lines", Errand::new(0, wish), None);
+async fn read(io: ClientIo, seen: Arc<Mutex<Seen>>) {
+    let ask = |operation| io.ask("lines", NewRequest::new(0, operation), None);
     let mut given_up = 0;
     loop {
-        office.weather.linger(4).await;
+        io.conditions.linger(4).await;
         let known = seen.lock().lines.len();
-        let from = [None, Some(given_up), Some(known), Some(known)][office.roll(4)];
+        let from = [None, Some(given_up), Some(known), Some(known)][io.roll(4)];
         let read = Read::Output { from: from.map(|it| it as u64), acknowledged: 0 };
-        let must_acknowledge = match ask(Wish::Read(read))
+        let must_acknowledge = match ask(Operation::Read(read))
             .await
             .map(|it| it?.get::<Fetched<Line>>().cloned())
         {
@@ -187,7 +187,7 @@ async fn read(office: Office, seen: Arc<Mutex<Seen>>) {
                 let again = lines.get(first..).filter(|_| from.is_none_or(|from| from == first));
                 if again.is_none_or(|again| again.iter().zip(&records).any(|(old, new)| old != new))
                 {
-                    return office.complain(format!(
+                    return io.complain(format!(
                         "a reader was given other records from offset {first} than before"
                     ));
                 }
@@ -195,13 +195,13 @@ async fn read(office: Office, seen: Arc<Mutex<Seen>>) {
                 records.is_empty()
             }
             Some(Err(error)) if error.kind() == ErrorKind::Busy => true,
-            Some(Err(error)) => return office.complain(format!("a reader failed: {error}")),
+            Some(Err(error)) => return io.complain(format!("a reader failed: {error}")),
             None => false,
         };
-        if must_acknowledge || office.roll(3) == 0 {
+        if must_acknowledge || io.roll(3) == 0 {
             given_up = seen.lock().lines.len();
-            if let Some(Err(error)) = ask(Wish::Acknowledge(given_up as u64)).await {
-                return office.complain(format!("a reader could not acknowledge: {error}"));
+            if let Some(Err(error)) = ask(Operation::Acknowledge(given_up as u64)).await {
+                return io.complain(format!("a reader could not acknowledge: {error}"));
             }
         }
     }

@@ -97,7 +97,9 @@ impl Supervisor {
         lost.sort_by_key(|&(task, seat)| {
             (self.record.tasks[task.0].primary == seat, !cause(seat).is_own_fault())
         });
-        lost.into_iter().for_each(|(_, seat)| self.lose(seat.replica, cause(seat), now));
+        for (_, seat) in lost {
+            self.lose(seat.replica, cause(seat), now);
+        }
     }
 
     fn lose_follower(&mut self, task: TaskId, replica: ReplicaId, cause: &Cause, now: Time) {
@@ -131,7 +133,7 @@ impl Supervisor {
         record.guarded |= alerts;
         let successor = if !record.in_sync.is_empty() {
             record.in_sync.remove(0)
-        } else if record.spec.has_journal() {
+        } else if record.protection().journal {
             self.seat(&[], true)
         } else {
             return self.roll_back(task, cause);
@@ -139,12 +141,12 @@ impl Supervisor {
         self.install(task, successor);
         // A keeper must load the checkpoint that is being named: a neighbour that fails a moment
         // later will, and can then resend nothing from before it.
-        if self.checkpoints.is_naming() && self.record.tasks[task.0].spec.mode.has_keepers() {
+        if self.checkpoints.is_naming() && self.record.tasks[task.0].protection().has_keepers() {
             self.change_durably();
         }
         self.notify(Notice::Failover { task, fence: self.record.fence(task), cause });
         let record = &self.record.tasks[task.0];
-        if record.spec.mode.has_followers() && record.in_sync.is_empty() {
+        if record.protection().has_followers() && record.in_sync.is_empty() {
             self.notify(Notice::Unprotected(task));
         }
     }
@@ -236,7 +238,7 @@ impl Supervisor {
     pub(super) fn join(&mut self, task: TaskId, seat: Seat) {
         let from = self.newest_own().filter(|_| self.policy.join_from_checkpoint);
         let record = &mut self.record.tasks[task.0];
-        let from = from.filter(|_| !record.joiners_spec().mode.has_keepers());
+        let from = from.filter(|_| !record.joiners_spec().protection().has_keepers());
         record.joining.push(Joiner { seat, from });
         if Bug::ListBeforeWaiting.is_planted() {
             record.in_sync.push(seat);

@@ -236,7 +236,9 @@ impl Supervisor {
     /// Takes a primary's status. That of a deposed one is ignored.
     pub fn report(&mut self, task: TaskId, fence: Fence, status: Status, now: Time) {
         if self.is_current(task, fence) {
-            status.joined.iter().for_each(|&follower| self.list(task, follower));
+            for &follower in &status.joined {
+                self.list(task, follower);
+            }
             if let Some(since) = self.watches[task.0].down_since.take_if(|_| status.ready) {
                 self.notify(Notice::Recovered(task, now - since));
             }

@@ -93,7 +93,9 @@ impl Supervisor {
                 }
             }
             let TaskRecord { primary, in_sync, spec, .. } = &self.record.tasks[task];
-            if self.ailing.contains(&primary.host) && (!in_sync.is_empty() || spec.has_journal()) {
+            if self.ailing.contains(&primary.host)
+                && (!in_sync.is_empty() || spec.protection().journal)
+            {
                 self.lose(primary.replica, Cause::Planned, now);
             }
         }
@@ -122,7 +124,8 @@ impl Supervisor {
     /// Whether a leaving host has a primary that only a new generation can move.
     pub fn is_stranded(&self) -> bool {
         let stranded = |task: &TaskRecord| {
-            !task.next_spec().mode.can_fail_over() && self.leaving.contains(&task.primary.host)
+            !task.next_spec().protection().can_fail_over()
+                && self.leaving.contains(&task.primary.host)
         };
         !self.leaving.is_empty()
             && self.staying(self.policy.program) > 0
@@ -156,7 +159,9 @@ impl Supervisor {
 
     fn loads(&self) -> Loads {
         let mut loads = self.no_loads(self.policy.program);
-        self.record.tasks.iter().for_each(|task| loads.add(task.seats().map(|seat| seat.host)));
+        for task in &self.record.tasks {
+            loads.add(task.seats().map(|seat| seat.host));
+        }
         loads
     }
 
@@ -223,17 +228,17 @@ impl Supervisor {
     /// Takes the next step towards better hosts for `task`. Returns whether there was one.
     fn improve(&mut self, task: TaskId, loads: &Loads, now: Time) -> bool {
         let record = &self.record.tasks[task.0];
-        let (primary, mode) = (record.primary, record.spec.mode);
+        let (primary, protection) = (record.primary, record.protection());
         let leaving = !loads.usable.contains(&primary.host);
-        if !mode.has_followers() {
-            let moves = leaving && mode.has_journal();
+        if !protection.has_followers() {
+            let moves = leaving && protection.journal;
             if moves {
                 self.lose(primary.replica, Cause::Planned, now);
             }
             return moves;
         }
         // A keeper takes over only after loading and replaying, which balance is not worth.
-        let movable = leaving || !mode.has_keepers();
+        let movable = leaving || !protection.has_keepers();
         let suits_primary = |&host: &HostId| movable && loads.gains(primary.host, host, true);
         let followers = || record.in_sync.iter().map(|seat| seat.host);
         let heir = loads.best(followers(), true).filter(suits_primary);

@@ -48,7 +48,7 @@ impl Supervisor {
     }
 
     pub(super) fn change(&mut self) {
-        let has_journal = self.record.tasks.iter().any(|task| task.spec.has_journal());
+        let has_journal = self.record.tasks.iter().any(|task| task.protection().journal);
         self.arranged = false;
         self.publishing.unpublished = true;
         self.publishing.unsaved |= self.policy.shared || has_journal;

@@ -4,7 +4,7 @@
 pub mod bridge;
 pub(crate) mod builder;
 pub(crate) mod handles;
-mod line;
 mod reads;
+mod router_cell;
 pub(crate) mod running;
 pub(crate) mod savepoints;

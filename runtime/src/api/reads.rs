@@ -9,9 +9,9 @@ use crate::base::data::{Data, KEY_GROUPS, Key};
 use crate::base::error::{Error, Result, fail};
 use crate::base::time::Timestamp;
 use crate::dataflow::builtin::{Pane, Windowed, panes};
-use crate::dataflow::question::{Errand, LONGEST_PAGE, Read, Wish, bounds};
+use crate::dataflow::request::{LONGEST_PAGE, NewRequest, Operation, Read, bounds};
 use crate::dataflow::state::{ListState, MapState};
-use crate::driver::Patience;
+use crate::driver::Timeout;
 
 /// Reads of a keyed operator's state. The types given must be the operator's own.
 ///
@@ -26,20 +26,27 @@ use crate::driver::Patience;
 /// A process has room for half of `limits.outbox_bytes` in answers to reads. Further reads wait, and
 /// fail with [`Busy`](crate::ErrorKind::Busy) if their time runs out first.
 impl Handle {
-    async fn read(&self, operator: &str, errand: Errand, patience: Patience) -> Result<Packet> {
-        self.desk().ask(operator.into(), errand, patience, true).await
+    async fn read(&self, operator: &str, request: NewRequest, timeout: Timeout) -> Result<Packet> {
+        self.router().ask(operator.into(), request, timeout, true).await
     }
 
-    /// The state that a keyed operator has for `key`. It waits for as long as that takes, through
-    /// any failover.
+    /// As [`Self::get`], but without a timeout.
     pub async fn query<K: Key, S: Data>(&self, operator: &str, key: K) -> Result<Option<S>> {
-        let found = self.read(operator, Errand::state(key)?, Patience::Endless).await?;
-        found.first().map_err(wrong_state(operator))
+        self.state(operator, key, Timeout::Never).await
     }
 
-    /// As [`Self::query`], but it gives up after `requests.timeout`.
+    /// The state that a keyed operator has for `key`.
     pub async fn get<K: Key, S: Data>(&self, operator: &str, key: K) -> Result<Option<S>> {
-        let found = self.read(operator, Errand::state(key)?, Patience::Usual).await?;
+        self.state(operator, key, Timeout::Default).await
+    }
+
+    async fn state<K: Key, S: Data>(
+        &self,
+        operator: &str,
+        key: K,
+        timeout: Timeout,
+    ) -> Result<Option<S>> {
+        let found = self.read(operator, NewRequest::state(key)?, timeout).await?;
         found.first().map_err(wrong_state(operator))
     }
 
@@ -92,7 +99,7 @@ impl Handle {
     ) -> Result<Vec<(I, V)>> {
         check_page(limit)?;
         let read = |key| Read::Items { table: table.to_owned(), key, range, skip, limit };
-        let found = self.read(operator, Errand::read(key, read)?, Patience::Usual).await?;
+        let found = self.read(operator, NewRequest::read(key, read)?, Timeout::Default).await?;
         found.get().cloned().map_err(wrong_state(operator))
     }
 
@@ -127,10 +134,10 @@ impl Handle {
     ) -> Result<Vec<(K, S)>> {
         check_page(limit)?;
         let (range, mut group, mut rows) = (bounds(range), 0, Vec::<(K, S)>::new());
-        let scan = |group| Wish::Read(Read::Scan { range: range.clone(), group, limit });
-        let mut room = self.desk().room(operator.into(), &scan(0), Patience::Usual, true)?;
+        let scan = |group| Operation::Read(Read::Scan { range: range.clone(), group, limit });
+        let mut room = self.router().reserve(operator.into(), &scan(0), Timeout::Default, true)?;
         while group < KEY_GROUPS {
-            let Some(found) = room.ask(Errand::new(group, scan(group))).await? else {
+            let Some(found) = room.ask(NewRequest::new(group, scan(group))).await? else {
                 (group, rows) = (0, Vec::new());
                 continue;
             };

@@ -21,13 +21,13 @@ use crate::base::event::{Checkpoint, Event, Report, TaskName};
 use crate::dataflow::endpoint::JobGuarantee;
 use crate::dataflow::graph::Plan;
 use crate::driver::monitor::{Board, Snapshot};
-use crate::driver::{self, Command, Desk, Hook, Launched, Thread};
-use crate::engine::coordinator::{Fault, Request};
+use crate::driver::{self, Command, Hook, Launched, Router, Thread};
+use crate::engine::coordinator::{Fault, JobRequest};
 use crate::engine::store::Store;
 
 /// An input, as a node of a cluster sees it: what was pushed here has to get to its task.
 pub(crate) trait Feeder: Send + Sync {
-    fn feed(self: Arc<Self>, desk: Arc<Desk>) -> BoxFuture<'static, ()>;
+    fn feed(self: Arc<Self>, router: Arc<Router>) -> BoxFuture<'static, ()>;
 
     /// Takes no more records, and waits until the task has those that it took.
     fn flush(self: Arc<Self>) -> BoxFuture<'static, ()>;
@@ -55,11 +55,15 @@ impl Running {
         store: Option<Arc<dyn Store>>,
     ) -> Result<Self> {
         feeders.retain(|_| plan.config.clustered().is_some());
-        plan.graph.ports.iter().for_each(|port| port.configure(&plan.config));
-        let Launched { commands, events, board, desk, started, outcome, thread } =
+        for port in &plan.graph.ports {
+            port.configure(&plan.config);
+        }
+        let Launched { commands, events, board, router, started, outcome, thread } =
             driver::launch(plan, hooks, store)?;
-        feeders.iter().for_each(|feeder| desk.spawn(feeder.clone().feed(desk.clone())));
-        let handle = Handle(Arc::new(Links { commands, events, board, desk, feeders }));
+        for feeder in &feeders {
+            router.spawn(feeder.clone().feed(router.clone()));
+        }
+        let handle = Handle(Arc::new(Links { commands, events, board, router, feeders }));
         Ok(Self { handle, started, outcome: outcome.shared(), thread: Some(thread) })
     }
 
@@ -144,7 +148,9 @@ impl Drop for Running {
         let _ = self.handle.0.commands.send(Command::Abandon);
         // The main thread gives up on stuck ones well before this.
         let deadline = Instant::now() + Duration::from_secs(3600);
-        self.thread.take().into_iter().for_each(|thread| thread.join(deadline));
+        if let Some(thread) = self.thread.take() {
+            thread.join(deadline);
+        }
     }
 }
 
@@ -158,7 +164,7 @@ struct Links {
     commands: mpsc::UnboundedSender<Command>,
     events: broadcast::Receiver<Event>,
     board: Arc<Board>,
-    desk: Arc<Desk>,
+    router: Arc<Router>,
     feeders: Vec<Arc<dyn Feeder>>,
 }
 
@@ -197,8 +203,8 @@ impl Handle {
         let _ = self.0.commands.send(command);
     }
 
-    async fn ask<T: Data>(&self, request: Request) -> Result<T> {
-        self.0.desk.request(request).await?.get().cloned()
+    async fn ask<T: Data>(&self, request: JobRequest) -> Result<T> {
+        self.0.router.ask_coordinator(request).await?.get().cloned()
     }
 
     /// Begins what [`Running::stop`] does. [`Running::wait`] then gives the outcome.
@@ -216,15 +222,15 @@ impl Handle {
             return self.tell(Command::Stop(intent));
         }
         let flushed = join_all(self.0.feeders.iter().cloned().map(Feeder::flush));
-        let (handle, limit) = (self.clone(), self.0.desk.timeout());
-        self.0.desk.spawn(async move {
+        let (handle, limit) = (self.clone(), self.0.router.timeout());
+        self.0.router.spawn(async move {
             let _ = tokio::time::timeout(limit, flushed).await;
             handle.tell(Command::Stop(intent));
         });
     }
 
-    pub(super) fn desk(&self) -> &Arc<Desk> {
-        &self.0.desk
+    pub(super) fn router(&self) -> &Arc<Router> {
+        &self.0.router
     }
 
     /// What the job has done so far.
@@ -248,27 +254,27 @@ impl Handle {
 
     /// The job's tasks.
     pub async fn tasks(&self) -> Result<Vec<TaskName>> {
-        self.ask(Request::Tasks).await
+        self.ask(JobRequest::Tasks).await
     }
 
     /// What the job guarantees, and the name of the source, sink or setting that holds it to that.
     pub async fn guarantee(&self) -> Result<JobGuarantee> {
-        self.ask(Request::Guarantee).await
+        self.ask(JobRequest::Guarantee).await
     }
 
     /// Waits until every task is running, with all its standbys in sync.
     pub async fn protected(&self) -> Result<()> {
-        self.ask(Request::Protected).await
+        self.ask(JobRequest::Protected).await
     }
 
     /// Waits for a checkpoint that starts after this call, and starts one as soon as it can.
     pub async fn checkpoint(&self) -> Result<Checkpoint> {
-        self.ask(Request::Checkpoint(None)).await
+        self.ask(JobRequest::Checkpoint(None)).await
     }
 
     /// Takes a checkpoint that is never cleaned up. Start from it with [`Config::restore_savepoint`].
     pub async fn savepoint(&self, name: &str) -> Result<Checkpoint> {
-        self.ask(Request::Checkpoint(Some(name.to_owned()))).await
+        self.ask(JobRequest::Checkpoint(Some(name.to_owned()))).await
     }
 
     /// Goes on under other settings, and returns how long processing paused. In a cluster, any node
@@ -281,7 +287,7 @@ impl Handle {
     /// The store, `state.folder` and `fuse` cannot change, nor in a cluster `state.memory`. `threads`,
     /// `hang_timeout`, `monitor`, the section `cluster`, and what to restore or drop are read only at a start.
     pub async fn reconfigure(&self, config: Config) -> Result<Duration> {
-        self.ask(Request::Reconfigure(Box::new(config))).await
+        self.ask(JobRequest::Reconfigure(Box::new(config))).await
     }
 
     /// Hands a task over to its standby. It fails if the task has no successor at hand.
@@ -295,7 +301,7 @@ impl Handle {
     }
 
     async fn inject(&self, fault: Fault, task: TaskName) -> Result<()> {
-        self.ask(Request::Inject(fault, task)).await
+        self.ask(JobRequest::Inject(fault, task)).await
     }
 }
 

@@ -115,8 +115,12 @@ mod tests {
     #[test]
     fn consecutive_keys_spread_evenly() {
         let mut counts = [0; KEY_GROUPS];
-        (0..25_600u64).for_each(|key| counts[key_group(&key)] += 1);
-        (0..25_600).for_each(|key| counts[key_group(&format!("user-{key}"))] += 1);
+        for key in 0..25_600u64 {
+            counts[key_group(&key)] += 1;
+        }
+        for key in 0..25_600 {
+            counts[key_group(&format!("user-{key}"))] += 1;
+        }
         assert!(counts.iter().all(|count| (140..270).contains(count)), "{counts:?}");
     }
 }

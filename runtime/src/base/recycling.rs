@@ -146,7 +146,9 @@ mod tests {
         };
         drop([(); 5].map(|()| make(&recycler)));
         assert_eq!(alive(), 200);
-        (0..150).for_each(|_| recycler.free_one());
+        for _ in 0..150 {
+            recycler.free_one();
+        }
         assert_eq!(alive(), 50);
         let late = make(&recycler);
         drop(recycler);
@@ -159,13 +161,17 @@ mod tests {
     fn what_a_burst_has_left_goes_under_a_steady_flow() {
         let (item, mut recycler) = (Arc::new(()), Recycler::default());
         let mut make = |count| {
-            (0..count).for_each(|_| recycler.free_one());
+            for _ in 0..count {
+                recycler.free_one();
+            }
             let mut items = Returnable::from(vec![item.clone(); count]);
             recycler.claim(&mut items, count);
             items
         };
         drop([100; 50].map(&mut make));
-        (0..60 * SHED_EVERY).for_each(|_| drop(make(100)));
+        for _ in 0..60 * SHED_EVERY {
+            make(100);
+        }
         assert!(Arc::strong_count(&item) <= 201);
     }
 }

@@ -1,9 +1,10 @@
 //! Records as JSON, for the connectors that speak it.
 
 use serde::Serialize;
+use serde_json::Value;
 
 use crate::base::codec;
-use crate::base::data::{Data, without_zero_fraction};
+use crate::base::data::Data;
 use crate::base::failure::Failure;
 use crate::dataflow::endpoint::Records;
 
@@ -66,17 +67,21 @@ fn explain(error: &serde_json::Error, text: &[u8]) -> String {
 
 /// `text` with each number like `12.0` written as `12`, if it has any.
 fn with_whole_numbers(text: &[u8]) -> Option<String> {
-    let (mut in_string, mut escaped, mut whole) = (false, false, String::new());
-    for piece in
-        str::from_utf8(text).ok()?.split_inclusive(|it: char| !it.is_ascii_digit() && it != '.')
-    {
-        let (number, after) = piece
-            .split_at(piece.trim_end_matches(|it: char| !it.is_ascii_digit() && it != '.').len());
-        let is_bare = !in_string && !after.starts_with(['e', 'E']);
-        whole.extend([if is_bare { without_zero_fraction(number) } else { number }, after]);
-        escaped &= number.is_empty();
-        in_string ^= after == "\"" && !escaped;
-        escaped = after == "\\" && !escaped;
+    /// Beyond this, a float may not be the number that was written.
+    const EXACT: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
+    let mut value: Value = serde_json::from_slice(text).ok()?;
+    let (mut open, mut has_any) = (vec![&mut value], false);
+    while let Some(value) = open.pop() {
+        match value {
+            Value::Array(items) => open.extend(items),
+            Value::Object(fields) => open.extend(fields.values_mut()),
+            _ => {
+                let float = value.as_f64().filter(|_| value.is_f64());
+                if let Some(whole) = float.filter(|it| it.fract() == 0.0 && it.abs() < EXACT) {
+                    (*value, has_any) = (Value::from(whole as i64), true);
+                }
+            }
+        }
     }
-    (whole.len() < text.len()).then_some(whole)
+    has_any.then(|| value.to_string())
 }

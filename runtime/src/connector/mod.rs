@@ -2,6 +2,8 @@
 
 mod adapters;
 mod datum;
+mod fields;
+#[cfg(feature = "files")]
 mod file;
 pub mod format;
 mod iter;
@@ -13,7 +15,7 @@ mod messages;
 mod nats;
 #[cfg(feature = "postgres")]
 mod postgres;
-#[cfg(test)]
+#[cfg(all(test, feature = "files"))]
 mod samples;
 #[cfg(any(feature = "kafka", feature = "nats", feature = "postgres"))]
 mod servers;
@@ -23,6 +25,7 @@ use futures::FutureExt;
 pub(crate) use self::adapters::Closure;
 pub use self::adapters::{Idempotent, Retracting, Transactional, WriteAhead};
 pub use self::adapters::{RetractingTarget, TransactionalTarget};
+#[cfg(feature = "files")]
 pub use self::file::{
     CsvSource, FileSink, FileSource, FollowedFile, JsonLinesSink, JsonLinesSource,
 };

@@ -9,7 +9,7 @@ pub(crate) mod graph;
 pub(crate) mod logic;
 pub(crate) mod migration;
 pub(crate) mod operator;
-pub(crate) mod question;
+pub(crate) mod request;
 pub(crate) mod shape;
 pub(crate) mod signature;
 pub(crate) mod state;

@@ -88,7 +88,9 @@ impl Shape {
     pub(crate) fn has_tasks_of(&self, other: &Self) -> bool {
         let bare = |shape: &Self| {
             let mut shape = Self { journal: false, tuning: None, ..shape.clone() };
-            shape.operators.iter_mut().for_each(|it| (it.mode, it.standbys) = (Mode::None, 0));
+            for it in &mut shape.operators {
+                (it.mode, it.standbys) = (Mode::None, 0);
+            }
             shape
         };
         bare(self) == bare(other)
@@ -96,7 +98,7 @@ impl Shape {
 
     /// Whether journals hold all that every task does, so that the job never rolls back.
     pub(crate) fn is_journaled(&self) -> bool {
-        self.journal || self.operators.iter().all(|it| it.mode.protocol().has_journal())
+        self.journal || self.operators.iter().all(|it| it.mode.preset().journal)
     }
 
     /// What going back to a checkpoint could take back, for a message.

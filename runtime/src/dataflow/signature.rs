@@ -10,12 +10,28 @@ use crate::base::codec;
 use crate::base::error::contain;
 use crate::base::time::millis;
 
-/// In the kind of windows and sessions whose results are updates.
-pub(crate) const AS_UPDATES: &str = ", as updates";
+/// What the program knows of a built-in operator, beside its stored signature.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Traits {
+    /// Whether it keeps the aggregates of windows or sessions.
+    pub(crate) has_panes: bool,
+    /// Another kind of operator, whose state it can go on from.
+    pub(crate) also_reads: Option<String>,
+}
+
+/// Traits are not stored, so they tell no two signatures apart.
+impl PartialEq for Traits {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Eq for Traits {}
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Signature {
-    /// For a window or a join: what it is, with the parameters that can never change.
+    /// For a built-in operator: what it is, with the parameters that can never change. This is a stored
+    /// name, which is only ever compared whole. To reword one takes a new stored format.
     kind: String,
     /// The parameters that say how long it keeps things, in milliseconds. They can only shrink.
     spans: BTreeMap<String, i64>,
@@ -25,6 +41,8 @@ pub(crate) struct Signature {
     types: u64,
     /// Whether those may have more fields than they show, as `untagged` and `flatten` types do.
     pub(crate) is_opaque: bool,
+    #[serde(skip)]
+    pub(crate) traits: Traits,
 }
 
 impl Signature {
@@ -49,11 +67,6 @@ impl Signature {
         !self.kind.is_empty()
     }
 
-    pub(crate) fn is_of_windows(&self) -> bool {
-        (self.kind.contains("window") || self.kind.contains("session"))
-            && !self.kind.contains("join")
-    }
-
     /// That of state to which rows were added under `new`. They have no expiry, and perhaps other types.
     pub(crate) fn edited_under(self, new: &Self) -> Self {
         let types = if self.types == new.types {
@@ -75,8 +88,7 @@ impl Signature {
             "" => "an operator of the program's own".to_owned(),
             kind => kind.to_owned(),
         };
-        // Windows that come as updates keep the same panes as those that do not.
-        if self.kind.replace(AS_UPDATES, "") != old.kind && self.kind != old.kind {
+        if self.kind != old.kind && self.traits.also_reads.as_ref() != Some(&old.kind) {
             return Some(format!(
                 "its state is that of {}, and it is now {}",
                 kind(old),

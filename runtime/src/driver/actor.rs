@@ -83,7 +83,7 @@ impl Address {
         let urgent = hurried
             || match &input {
                 ReplicaInput::Message(envelope) => envelope.body.is_urgent(),
-                input => !matches!(input, ReplicaInput::Question(_)),
+                input => !matches!(input, ReplicaInput::Request(_)),
             };
         self.addr.do_send(Deliver(input, urgent.then(|| self.signal.raise())));
     }
@@ -166,12 +166,13 @@ impl ReplicaActor {
             let called = !effects.calls.is_empty();
             calls.extend(effects.calls.drain(..).map(|call| shared.start(call)));
             self.hurried += usize::from(hurried && !effects.messages.is_empty());
-            effects.messages.drain(..).for_each(|(to, it)| shared.send(to, it, hurried));
+            for (to, it) in effects.messages.drain(..) {
+                shared.send(to, it, hurried);
+            }
             shared.respond(&mut effects.responses);
-            effects
-                .notifications
-                .drain(..)
-                .for_each(|it| shared.tell_coordinator(CoordinatorInput::Notification(it)));
+            for it in effects.notifications.drain(..) {
+                shared.tell_coordinator(CoordinatorInput::Notification(it));
+            }
 
             let before = std::mem::replace(&mut now, shared.clock.now());
             self.stride = fit_stride(self.stride, worked.units as usize, now - before, turn);

@@ -1,13 +1,13 @@
-//! The bytes that a process may have in open questions and their answers.
+//! The bytes that a process may have in open requests and their answers.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use tokio::sync::Semaphore;
 
-use crate::dataflow::question::{Read, Wish};
+use crate::dataflow::request::{Operation, Read};
 
-/// What a question weighs beside its wish and its answer.
+/// What a request weighs beside its operation and its answer.
 const OVERHEAD_BYTES: usize = 512;
 
 /// A guess at a row of a page, before any is known.
@@ -26,11 +26,13 @@ impl Budget {
         Self { free: Arc::new(Semaphore::new(most_bytes)), most_bytes, answer_bytes: 0.into() }
     }
 
-    /// How much to set aside for `wish`, which weighs `bytes`, and for its answer.
-    pub(super) fn estimate(&self, wish: &Wish, bytes: usize) -> usize {
-        let page_bytes = match wish {
-            wish if wish.makes_room() => return 0,
-            Wish::Read(Read::Items { limit, .. } | Read::Scan { limit, .. }) => limit * ROW_BYTES,
+    /// How much to set aside for `operation`, which weighs `bytes`, and for its answer.
+    pub(super) fn estimate(&self, operation: &Operation, bytes: usize) -> usize {
+        let page_bytes = match operation {
+            operation if operation.makes_room() => return 0,
+            Operation::Read(Read::Items { limit, .. } | Read::Scan { limit, .. }) => {
+                limit * ROW_BYTES
+            }
             _ => 0,
         };
         OVERHEAD_BYTES + bytes + page_bytes.max(self.answer_bytes.load(Relaxed))
@@ -45,7 +47,7 @@ impl Budget {
     }
 }
 
-/// Each kind of question has a budget of its own, so that a flood of one holds no other up.
+/// Each kind of request has a budget of its own, so that a flood of one holds no other up.
 pub(super) struct Budgets {
     changes: Budget,
     lookups: Budget,
@@ -58,10 +60,10 @@ impl Budgets {
         Self { changes: share(2), lookups: share(4), pages: share(4) }
     }
 
-    pub(super) fn of(&self, wish: &Wish) -> &Budget {
-        match wish {
-            Wish::Read(Read::State(_)) => &self.lookups,
-            Wish::Read(_) => &self.pages,
+    pub(super) fn of(&self, operation: &Operation) -> &Budget {
+        match operation {
+            Operation::Read(Read::State(_)) => &self.lookups,
+            Operation::Read(_) => &self.pages,
             _ => &self.changes,
         }
     }

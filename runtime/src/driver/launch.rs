@@ -10,9 +10,9 @@ use tokio::sync::{broadcast, mpsc};
 use super::events::{EventBus, Hook};
 use super::main_thread::MainThread;
 use super::pool::WorkerPool;
-use super::scratch::ScratchFolder;
+
 use super::threads::{Thread, UnstartedRuntime};
-use super::{Clock, Command, Desk, Shared, solo, store};
+use super::{Clock, Command, Router, Shared, solo, store};
 use crate::base::error::{ErrorKind, Result, contain, fail};
 use crate::base::event::Event;
 use crate::dataflow::graph::Plan;
@@ -24,7 +24,7 @@ pub(crate) struct Launched {
     pub(crate) commands: mpsc::UnboundedSender<Command>,
     pub(crate) events: broadcast::Receiver<Event>,
     pub(crate) board: Arc<Board>,
-    pub(crate) desk: Arc<Desk>,
+    pub(crate) router: Arc<Router>,
     /// Cancelled if the job ends without having started.
     pub(crate) started: oneshot::Receiver<()>,
     /// Answered once all other threads have ended, and the store is let go.
@@ -47,6 +47,9 @@ fn check_fit(Plan { config, .. }: &Plan) -> Result<()> {
             "the settings have a `[cluster]` section, which needs the cargo feature `cluster`"
         );
     }
+    if config.state_memory.is_some() && !cfg!(feature = "disk") {
+        fail!(Config, "`state.memory` needs the cargo feature `disk`");
+    }
     if config.monitor.is_some() && !cfg!(feature = "monitor") {
         fail!(Config, "`monitor.listen` needs the cargo feature `monitor`");
     }
@@ -63,7 +66,8 @@ pub(crate) fn launch(
     if store.is_none() {
         plan.config.check_store()?;
     }
-    plan.graph.scratch.mount(Arc::new(ScratchFolder::new(&plan.config)?));
+    #[cfg(feature = "disk")]
+    plan.graph.budget.mount(Arc::new(super::state_disk::StateFolder::new(&plan.config)?));
     let (plan, clock) = (Arc::new(plan), Clock::new());
     let board = Arc::new(Board::new(plan.clone(), clock.now()));
     #[cfg(feature = "monitor")]
@@ -71,7 +75,7 @@ pub(crate) fn launch(
     let runtime = UnstartedRuntime::new("standfast-store")?;
     let (commands, queue) = mpsc::unbounded_channel();
     let shared = Arc::new_cyclic(|shared| Shared {
-        desk: Arc::new(Desk::new(&plan, shared.clone())),
+        router: Arc::new(Router::new(&plan, shared.clone())),
         clock,
         addresses: DashMap::new(),
         board: board.clone(),
@@ -80,8 +84,8 @@ pub(crate) fn launch(
         #[cfg(feature = "cluster")]
         mesh: Default::default(),
     });
-    let desk = shared.desk.clone();
-    desk.spawn(desk.clone().keep_time());
+    let router = shared.router.clone();
+    router.spawn(router.clone().keep_time());
     let bus = EventBus::new(hooks, board.clone())?;
     let events = bus.sender.subscribe();
     let ((start, started), (end, outcome)) = (oneshot::channel(), oneshot::channel());
@@ -116,18 +120,22 @@ pub(crate) fn launch(
         }
         let MainThread { workers, bus, queue, shared, .. } = main;
         drop(queue);
-        shared.desk.close(outcome.as_ref().err());
-        let patience =
+        shared.router.close(outcome.as_ref().err());
+        let timeout =
             plan.config.hang_timeout.clamp(Duration::from_secs(5), Duration::from_secs(60));
-        workers.shut_down(Instant::now() + patience);
-        runtime.shutdown_timeout(patience);
+        workers.shut_down(Instant::now() + timeout);
+        runtime.shutdown_timeout(timeout);
         shared.board.close(outcome.as_ref().err());
         #[cfg(feature = "monitor")]
-        server.into_iter().for_each(|server| server.stop(Instant::now() + patience));
+        server.into_iter().for_each(|server| server.stop(Instant::now() + timeout));
         drop(lock);
-        plan.graph.ports.iter().for_each(|port| port.close(outcome.as_ref().err()));
-        bus.close().into_iter().for_each(|hooks| hooks.join(Instant::now() + patience));
+        for port in &plan.graph.ports {
+            port.close(outcome.as_ref().err());
+        }
+        if let Some(hooks) = bus.close() {
+            hooks.join(Instant::now() + timeout);
+        }
         let _ = end.send(outcome);
     })?;
-    Ok(Launched { commands, events, board, desk, started, outcome, thread })
+    Ok(Launched { commands, events, board, router, started, outcome, thread })
 }

@@ -8,17 +8,18 @@ mod budget;
 mod clocks;
 #[cfg(feature = "cluster")]
 mod cluster;
-mod desk;
 mod events;
 mod launch;
 mod main_thread;
 mod meter;
 pub(crate) mod monitor;
 mod pool;
-mod scratch;
+mod router;
 #[cfg(feature = "monitor")]
 mod server;
 mod solo;
+#[cfg(feature = "disk")]
+mod state_disk;
 mod store;
 mod threads;
 mod worker;
@@ -32,14 +33,14 @@ use standfast_replication::{HostId, Intent, ReplicaId, Time};
 use tokio::sync::mpsc;
 
 use self::actor::Address;
-pub(crate) use self::desk::{Desk, Patience};
 pub(crate) use self::events::{Hook, next as next_event};
 pub(crate) use self::launch::{Launched, launch};
+pub(crate) use self::router::{Router, Timeout};
 #[cfg(feature = "cli")]
 pub use self::store::{Archive, Listed};
 pub(crate) use self::store::{LatestRows, StoreLock, open_alone, open_to_read};
 pub(crate) use self::threads::Thread;
-use crate::dataflow::question::{Question, Response};
+use crate::dataflow::request::{Request, Response};
 use crate::driver::monitor::Board;
 use crate::engine::coordinator::CoordinatorInput;
 use crate::engine::replica::{Call, Envelope, Message, ReplicaInput};
@@ -63,7 +64,7 @@ struct Shared {
     #[cfg(feature = "cluster")]
     mesh: cluster::Mesh,
     board: Arc<Board>,
-    desk: Arc<Desk>,
+    router: Arc<Router>,
     /// Unbounded in form only: a replica speaks when its status changes, and a caller then waits.
     supervisor: mpsc::UnboundedSender<Command>,
     blocking: tokio::runtime::Handle,
@@ -99,13 +100,13 @@ impl Shared {
         }
     }
 
-    fn ask(&self, to: ReplicaId, question: Question) {
+    fn ask(&self, to: ReplicaId, request: Request) {
         if let Some(address) = self.addresses.get(&to) {
-            address.deliver(ReplicaInput::Question(question));
+            address.deliver(ReplicaInput::Request(request));
         } else {
             #[cfg(feature = "cluster")]
-            if let Err(refusal) = self.mesh.ask(to, question) {
-                self.desk.hear([refusal]);
+            if let Err(refusal) = self.mesh.ask(to, request) {
+                self.router.hear([refusal]);
             }
         }
     }
@@ -117,13 +118,15 @@ impl Shared {
             match host {
                 #[cfg(feature = "cluster")]
                 Some(host) if !self.mesh.is_me(host) => self.mesh.respond(host, theirs.collect()),
-                _ => self.desk.hear(theirs),
+                _ => self.router.hear(theirs),
             }
         }
     }
 
     fn kill(&self, replica: ReplicaId) {
-        self.addresses.remove(&replica).into_iter().for_each(|(_, address)| address.kill());
+        if let Some((_, address)) = self.addresses.remove(&replica) {
+            address.kill();
+        }
     }
 
     fn tell_coordinator(&self, input: CoordinatorInput) {

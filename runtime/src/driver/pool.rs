@@ -116,12 +116,13 @@ impl WorkerPool {
             );
         }
 
-        self.shared.desk.take_record(record.clone(), deployment.plan.clone(), node);
-        self.shared
-            .addresses
-            .iter()
-            .for_each(|it| it.deliver(ReplicaInput::Record(record.clone())));
-        starts.into_iter().for_each(|(replica, start)| _ = self.worker_of(replica).map(start));
+        self.shared.router.take_record(record.clone(), deployment.plan.clone(), node);
+        for it in &self.shared.addresses {
+            it.deliver(ReplicaInput::Record(record.clone()));
+        }
+        for (replica, start) in starts {
+            self.worker_of(replica).map(start);
+        }
     }
 
     fn worker_of(&self, replica: ReplicaId) -> Option<&Worker> {
@@ -176,9 +177,13 @@ impl WorkerPool {
     }
 
     pub(super) fn shut_down(self, deadline: Instant) {
-        self.hosted.keys().for_each(|&replica| self.shared.kill(replica));
+        for &replica in self.hosted.keys() {
+            self.shared.kill(replica);
+        }
         let own = self.hosted.into_values().filter_map(|hosted| hosted.own);
         let threads: Vec<_> = self.workers.into_values().chain(own).map(Worker::dismiss).collect();
-        threads.into_iter().chain(self.leaving).for_each(|thread| thread.join(deadline));
+        for thread in threads.into_iter().chain(self.leaving) {
+            thread.join(deadline);
+        }
     }
 }

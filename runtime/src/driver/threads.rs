@@ -34,8 +34,8 @@ impl Thread {
 
     /// Waits for the thread to end. One that is stuck past `deadline` is left behind.
     pub(crate) fn join(self, deadline: Instant) {
-        let patience = deadline.saturating_duration_since(Instant::now());
-        if self.alive.into_inner().recv_timeout(patience) == Err(RecvTimeoutError::Timeout) {
+        let timeout = deadline.saturating_duration_since(Instant::now());
+        if self.alive.into_inner().recv_timeout(timeout) == Err(RecvTimeoutError::Timeout) {
             tracing::warn!(thread = self.handle.thread().name(), "a stuck thread is left behind");
         } else if self.handle.join().is_err() {
             tracing::error!("a thread of the job panicked");

@@ -46,7 +46,7 @@ impl Worker {
         let its_disk = disk.clone();
         let thread = Thread::spawn("standfast-work", move || {
             its_disk.adopt();
-            blocking::work_for(shared.desk.id());
+            blocking::work_for(shared.router.id());
             let runtime = || runtime.take().expect("a system asks for one runtime").unpack();
             actix_rt::System::with_tokio_rt(runtime).block_on(async {
                 while let Some((command, _raised)) = queue.recv().await {

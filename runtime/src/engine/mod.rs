@@ -5,7 +5,7 @@
 
 pub(crate) mod coordinator;
 pub(crate) mod node;
+pub(crate) mod open_requests;
 pub(crate) mod replica;
 pub(crate) mod store;
-pub(crate) mod switchboard;
 pub(crate) mod task;

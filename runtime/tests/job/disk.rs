@@ -5,7 +5,7 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use standfast::internal::{self, ScratchDisk, Volume};
+use standfast::internal::{self, KeyValueStore, StateDisk};
 use standfast::{
     CatchUp, Config, Context, Declare, Event, Expiry, IterSource, Job, ListState, MapState, Mode,
     Operator, State, Timer, Timestamp, Watermarks,
@@ -268,8 +268,8 @@ async fn only_what_dead_processes_have_left_is_removed() {
 /// It takes for as long as the flag is set to open, and then fails.
 struct Slow(Flag, Counter);
 
-impl ScratchDisk for Slow {
-    fn open(&self) -> io::Result<Box<dyn Volume>> {
+impl StateDisk for Slow {
+    fn open(&self) -> io::Result<Box<dyn KeyValueStore>> {
         self.1.add(1);
         self.0.block_while_set();
         Err(io::ErrorKind::StorageFull.into())

@@ -12,11 +12,11 @@ use standfast::{
     Part, Records, Source, State, Stream, Transactional, TransactionalTarget,
 };
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const CALL_TIMEOUT: Duration = Duration::from_secs(120);
 pub const KEYS: u64 = 13;
 
 pub async fn within<T>(future: impl Future<Output = T>) -> T {
-    tokio::time::timeout(PATIENCE, future).await.expect("the test is stuck")
+    tokio::time::timeout(CALL_TIMEOUT, future).await.expect("the test is stuck")
 }
 
 pub async fn until(mut holds: impl FnMut() -> bool) {

@@ -19,8 +19,8 @@ use standfast_replication::{Generation, HostId, JobRecord, ReplicaId, Time};
 
 use self::links::Links;
 use super::calls::Outcome;
-use super::desks::DeskStep;
 use super::network::Address;
+use super::routers::RouterStep;
 use super::{Remedy, Step, World};
 
 pub(super) enum NodeStep {
@@ -31,7 +31,7 @@ pub(super) enum NodeStep {
     /// It renews its lease.
     Attend,
     Dial(HostId),
-    Desk(Box<DeskStep>),
+    Router(Box<RouterStep>),
     Thaw,
 }
 
@@ -126,14 +126,17 @@ impl World<'_> {
             generation: Generation::default(),
         };
         self.nodes.running.insert(host, process);
-        self.open_desk(Some(host));
+        self.open_router(Some(host));
         self.soon(500, Step::Node(host, NodeStep::Attend));
     }
 
     fn shared_store(&self, host: HostId, writer: u64) -> Arc<SharedStore> {
-        let (contents, weather) = (self.nodes.registry.clone(), self.weather.clone());
+        let (contents, conditions) = (self.nodes.registry.clone(), self.conditions.clone());
         let objects = Arc::new(Folder::new(self.disk.clone(), writer));
-        Arc::new(SharedStore::new(objects, Arc::new(registry::Client { contents, host, weather })))
+        Arc::new(SharedStore::new(
+            objects,
+            Arc::new(registry::Client { contents, host, conditions }),
+        ))
     }
 
     /// The store after the run, with its registry if it has one.
@@ -148,9 +151,11 @@ impl World<'_> {
     /// Ends a node with all on it. Its links close after `delay`.
     fn remove_node(&mut self, host: HostId, delay: Duration) {
         self.nodes.running.remove(&host);
-        self.desks.close(Some(host));
+        self.routers.close(Some(host));
         let replicas = self.replicas.iter().filter(|(_, it)| it.host == host).map(|(&id, _)| id);
-        replicas.collect::<Vec<_>>().into_iter().for_each(|id| self.remove(id));
+        for id in replicas.collect::<Vec<_>>() {
+            self.remove(id);
+        }
         for (link, other) in self.nodes.links.of(host) {
             self.close(link, (host, other), delay);
         }
@@ -177,11 +182,11 @@ impl World<'_> {
         }
     }
 
-    /// Hands `step` to a process's switchboard. A frozen node takes it later.
-    pub(super) fn tell_desk(&mut self, process: Option<HostId>, step: DeskStep) {
+    /// Hands `step` to a process's table of open requests. A frozen node takes it later.
+    pub(super) fn tell_router(&mut self, process: Option<HostId>, step: RouterStep) {
         match process {
-            Some(host) => self.step_node(host, NodeStep::Desk(Box::new(step))),
-            None => self.step_desk(None, step),
+            Some(host) => self.step_node(host, NodeStep::Router(Box::new(step))),
+            None => self.step_router(None, step),
         }
     }
 
@@ -191,7 +196,9 @@ impl World<'_> {
         match (step, &mut process.frozen) {
             (NodeStep::Thaw, frozen) => {
                 let waiting = frozen.take().into_iter().flat_map(|(_, waiting)| waiting);
-                waiting.for_each(|step| self.step_node(host, step));
+                for step in waiting {
+                    self.step_node(host, step);
+                }
             }
             (step, Some((_, waiting))) => waiting.push(step),
             (NodeStep::Input(input), None) if !self.nodes.links.admits(host, &input) => {}
@@ -200,12 +207,12 @@ impl World<'_> {
                     NodeMessage::Message(to, envelope) => {
                         self.hand(to, ReplicaInput::Message(envelope))
                     }
-                    NodeMessage::Question(to, question) => {
-                        self.hand(to, ReplicaInput::Question(question))
+                    NodeMessage::TaskRequest(to, request) => {
+                        self.hand(to, ReplicaInput::Request(request))
                     }
                     NodeMessage::Responses(all) => all
                         .into_iter()
-                        .for_each(|it| self.step_desk(Some(host), DeskStep::Hear(it))),
+                        .for_each(|it| self.step_router(Some(host), RouterStep::Hear(it))),
                     _ => {}
                 },
                 input => {
@@ -236,7 +243,7 @@ impl World<'_> {
                 self.step_node(host, NodeStep::Input(Box::new(NodeInput::Members(members))));
                 self.at(self.now + lease / 8, Step::Node(host, NodeStep::Attend));
             }
-            (NodeStep::Desk(step), None) => self.step_desk(Some(host), *step),
+            (NodeStep::Router(step), None) => self.step_router(Some(host), *step),
             (NodeStep::Dial(to), None) => self.dial(host, to),
         }
     }
@@ -246,7 +253,9 @@ impl World<'_> {
             let Some(process) = self.nodes.running.get_mut(&host) else { return };
             match effect {
                 NodeEffect::Send(hosts, message) => {
-                    hosts.into_iter().for_each(|to| self.send_afar(host, to, message.clone()));
+                    for to in hosts {
+                        self.send_afar(host, to, message.clone());
+                    }
                 }
                 NodeEffect::Dial(member) => {
                     self.soon(500, Step::Node(host, NodeStep::Dial(member.host)))
@@ -258,7 +267,7 @@ impl World<'_> {
                 }
                 NodeEffect::Deliver(to, input) => self.hand(to, input),
                 NodeEffect::AskAgain(replicas) => {
-                    self.step_desk(Some(host), DeskStep::AskAgain(replicas))
+                    self.step_router(Some(host), RouterStep::AskAgain(replicas))
                 }
                 NodeEffect::Kill(replica) => self.dismiss(replica),
                 NodeEffect::Call(call) => {
@@ -279,7 +288,7 @@ impl World<'_> {
 
     fn apply(&mut self, host: HostId, record: &Arc<JobRecord>, deployment: &Arc<Deployment>) {
         self.nodes.homes.extend(record.seats().map(|(_, seat)| (seat.replica, seat.host)));
-        self.step_desk(Some(host), DeskStep::Record(record.clone(), deployment.plan.clone()));
+        self.step_router(Some(host), RouterStep::Record(record.clone(), deployment.plan.clone()));
         self.pass_record(record, |it| it == host, Self::hand);
         self.adopt(record, deployment, |it| it == host);
         if record.supersedes(&self.control.record) {

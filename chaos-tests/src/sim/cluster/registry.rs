@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use standfast::internal::{Member, Registry, StoreFuture};
 use standfast_replication::{HostId, Time};
 
-use crate::weather::{Weather, pause};
+use crate::conditions::{SharedConditions, pause};
 
 #[derive(Default)]
 pub(super) struct Contents {
@@ -44,7 +44,7 @@ impl Contents {
 pub(super) struct Client {
     pub(super) contents: Arc<Mutex<Contents>>,
     pub(super) host: HostId,
-    pub(super) weather: Weather,
+    pub(super) conditions: SharedConditions,
 }
 
 impl Client {
@@ -56,10 +56,10 @@ impl Client {
         Box::pin(async move {
             pause().await;
             let is_down = self.contents.lock().is_down(self.host);
-            let arrives = !is_down || self.weather.now().random.u8(..4) == 0;
+            let arrives = !is_down || self.conditions.now().random.u8(..4) == 0;
             let outcome = arrives.then(|| effect(&mut self.contents.lock()));
             if is_down {
-                self.weather.linger(4).await
+                self.conditions.linger(4).await
             } else {
                 pause().await
             }

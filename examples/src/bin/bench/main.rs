@@ -5,7 +5,9 @@ mod checkpoints;
 mod endurance;
 mod latency;
 mod nexmark;
+mod nexmark_rows;
 mod nodes;
+mod queries;
 mod throughput;
 mod workload;
 
@@ -16,7 +18,8 @@ use std::time::Duration;
 use clap::{Parser, Subcommand, value_parser};
 use standfast::{Alignment, Commit, Config};
 use standfast_examples::cli;
-use standfast_examples::nexmark::Query;
+
+use self::queries::Query;
 
 /// Measures one workload, and prints one JSON line.
 #[derive(Parser)]
@@ -77,9 +80,16 @@ enum Workload {
         events: usize,
     },
     /// Not a benchmark: prints those events, for the peers
-    NexmarkEvents {
-        #[arg(long, default_value_t = 2_000_000)]
-        events: usize,
+    NexmarkEvents(nexmark::Input),
+    /// Not a benchmark: prints a query's result, while its primaries are killed
+    NexmarkRows {
+        #[arg(long)]
+        query: Query,
+        #[command(flatten)]
+        input: nexmark::Input,
+        /// Where q10 writes its files
+        #[arg(long, value_name = "DIR")]
+        output: PathBuf,
     },
 }
 
@@ -113,7 +123,12 @@ async fn run(arguments: Arguments) -> cli::Outcome {
             nexmark::run(settings("store", Config::new())?, query, events).await?
         }
         Workload::Failover { keys, kills, .. } => latency::failover(prompt()?, keys, kills).await?,
-        Workload::NexmarkEvents { events } => return nexmark::print(events),
+        Workload::NexmarkEvents(input) => return nexmark::print(&input.events()),
+        Workload::NexmarkRows { query, input, output } => {
+            let config =
+                Config::new().parallelism(2).checkpoint_interval(Duration::from_millis(100));
+            return nexmark_rows::print(config.with_env()?, query, input.events(), &output).await;
+        }
         Workload::Idle => endurance::idle(settings("store", Config::new())?).await?,
         Workload::Reconfigure { keys } => changes::reconfigure(prompt()?, keys).await?,
         Workload::Soak { minutes } => {

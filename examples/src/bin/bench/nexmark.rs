@@ -11,11 +11,28 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use standfast::{Config, Data, Job, Key, Stream, Update};
 use standfast_examples::cli::Outcome;
-use standfast_examples::nexmark::{Auction, Bid, Event, Events, Person, Query, Results, Total};
+
+use crate::queries::{Auction, Bid, Event, Events, Person, Query, Results, Total};
 
 use crate::workload::{Sums, Totals, splitmix64};
 
 const EVENTS_A_SECOND: usize = 10_000;
+
+/// Which events to make.
+#[derive(clap::Args)]
+pub struct Input {
+    #[arg(long, default_value_t = 2_000_000)]
+    events: usize,
+    /// How many fall into each second of event time
+    #[arg(long, default_value_t = EVENTS_A_SECOND)]
+    per_second: usize,
+}
+
+impl Input {
+    pub fn events(&self) -> Events {
+        Events::new(self.events, self.per_second.max(1))
+    }
+}
 
 /// Leaves a way to count the rows that stand at the end, and to sum a hash of each one's [`Total`].
 /// It also tells when the last was committed.
@@ -65,9 +82,9 @@ pub async fn run(config: Config, query: Query, count: usize) -> Outcome<Value> {
 }
 
 /// Prints the events for the peers, each as its kind and its fields, with tabs between.
-pub fn print(events: usize) -> Outcome {
+pub fn print(events: &Events) -> Outcome {
     let mut out = std::io::BufWriter::new(std::io::stdout().lock());
-    for event in Events::new(events, EVENTS_A_SECOND).iter() {
+    for event in events.iter() {
         match event {
             Event::Person(Person { id, name, city, state, time }) => {
                 writeln!(out, "person\t{time}\t{name}\t{city}\t{state}\t{id}")

@@ -17,7 +17,7 @@ use standfast::Kafka;
 
 use crate::support::*;
 
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const CALL_TIMEOUT: Duration = Duration::from_secs(60);
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tools/kafka-broker");
 
 pub struct Brokers {
@@ -158,15 +158,16 @@ impl Brokers {
             .set("enable.partition.eof", "true")
             .set("enable.auto.commit", "false");
         let consumer: BaseConsumer = config.set("fetch.wait.max.ms", "10").create().unwrap();
-        let partitions =
-            consumer.fetch_metadata(Some(topic), PATIENCE).unwrap().topics()[0].partitions().len();
+        let partitions = consumer.fetch_metadata(Some(topic), CALL_TIMEOUT).unwrap().topics()[0]
+            .partitions()
+            .len();
         let mut all = TopicPartitionList::new();
         all.add_partition_range(topic, 0, partitions as i32 - 1);
         all.set_all_offsets(Offset::Beginning).unwrap();
         consumer.assign(&all).unwrap();
         let (mut messages, mut ended) = (Vec::new(), BTreeSet::new());
         while ended.len() < partitions {
-            match consumer.poll(PATIENCE).unwrap() {
+            match consumer.poll(CALL_TIMEOUT).unwrap() {
                 Err(KafkaError::PartitionEOF(partition)) => ended.extend([partition]),
                 // A broker may be down.
                 message => messages.extend(message.map(|it| it.detach())),

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use standfast::format::{Avro, Custom, Protobuf, Raw};
 use standfast::{Config, Job, Poison};
 
-use super::brokers::{Brokers, PATIENCE};
+use super::brokers::{Brokers, CALL_TIMEOUT};
 use super::source::backfill;
 use crate::support::*;
 
@@ -137,7 +137,7 @@ async fn avro_is_framed_registered_and_resolved_and_only_a_bad_message_is_poison
     for (bytes, _) in bad {
         brokers
             .producer(&[])
-            .send(FutureRecord::<(), _>::to(&topic).payload(bytes), PATIENCE)
+            .send(FutureRecord::<(), _>::to(&topic).payload(bytes), CALL_TIMEOUT)
             .await
             .unwrap();
     }

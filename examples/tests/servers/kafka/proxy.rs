@@ -7,7 +7,7 @@ use std::sync::mpsc::{Sender, channel};
 
 use parking_lot::Mutex;
 
-use super::brokers::PATIENCE;
+use super::brokers::CALL_TIMEOUT;
 
 /// The keys of the requests Produce, InitProducerId, AddPartitionsToTxn and EndTxn.
 pub const STEPS: [u16; 4] = [0, 22, 24, END_TRANSACTION];
@@ -87,6 +87,6 @@ impl Proxy {
     ) -> impl FnOnce() -> Caught + use<F> {
         let (caught, waiting) = channel();
         *self.0.lock() = Some(Trap { springs: Box::new(springs), caught });
-        move || waiting.recv_timeout(PATIENCE).expect("no such step came")
+        move || waiting.recv_timeout(CALL_TIMEOUT).expect("no such step came")
     }
 }

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use standfast::format::{Json, Raw};
 use standfast::{Config, IterSource, Job, Kafka, KafkaEnvelope, Poison, Timestamp, Tls};
 
-use super::brokers::{Brokers, PATIENCE};
+use super::brokers::{Brokers, CALL_TIMEOUT};
 use super::source::backfill;
 use crate::support::*;
 
@@ -86,7 +86,7 @@ async fn a_sink_that_only_routes_reopens_and_takes_a_partition_that_is_new() {
             _ => {}
         }
         soon(async || {
-            brokers.admin.inner().fetch_metadata(Some(&topic), PATIENCE).unwrap().topics()[0]
+            brokers.admin.inner().fetch_metadata(Some(&topic), CALL_TIMEOUT).unwrap().topics()[0]
                 .partitions()
                 .len()
                 > partition as usize
@@ -194,7 +194,7 @@ async fn under_a_quota_a_batch_that_takes_longer_than_a_transaction_may_gets_thr
         Config::new().store(scratch.path("store")).checkpoint_interval(Duration::from_secs(600));
     let job = Job::new("test");
     job.source("in", IterSource::new(records.clone())).sink("out", kafka.sink(&topic).format(Raw));
-    let running = job.start(config.stop_timeout(2 * PATIENCE)).await.unwrap();
+    let running = job.start(config.stop_timeout(2 * CALL_TIMEOUT)).await.unwrap();
     soon(async || !brokers.values(&topic).is_empty()).await;
     assert!(brokers.values(&topic).len() < 2000, "the quota holds it up");
     running.faults().kill_primary("out").await.unwrap();
@@ -244,7 +244,7 @@ async fn topics_that_were_restored_from_a_backup_are_refused() {
                 payload: it.payload(),
                 ..FutureRecord::to(it.topic())
             };
-            producer.send(copy, PATIENCE).await.unwrap();
+            producer.send(copy, CALL_TIMEOUT).await.unwrap();
         }
     };
     restored_backup_is_refused(|| brokers.kafka.sink(&topic), swap).await;
@@ -315,7 +315,7 @@ async fn the_progress_topic_has_as_many_replicas_as_the_output() {
     let two = NewTopic::new("two", 1, TopicReplication::Fixed(2));
     brokers.admin.create_topics([&two], &AdminOptions::new()).await.unwrap().remove(0).unwrap();
     let replicas = |topic| {
-        let found = brokers.admin.inner().fetch_metadata(None, PATIENCE).unwrap();
+        let found = brokers.admin.inner().fetch_metadata(None, CALL_TIMEOUT).unwrap();
         Some(
             found
                 .topics()
@@ -369,7 +369,7 @@ async fn a_store_finds_its_place_under_the_transactional_id_of_format_2() {
     let copy = FutureRecord::to(&former).key(&key).payload(note.payload().unwrap());
     brokers
         .producer(&[])
-        .send(copy.headers(note.headers().cloned().unwrap_or_default()), PATIENCE)
+        .send(copy.headers(note.headers().cloned().unwrap_or_default()), CALL_TIMEOUT)
         .await
         .unwrap();
     let afresh =

@@ -12,7 +12,7 @@ use standfast::{
     Window,
 };
 
-use super::brokers::{Brokers, PATIENCE, send};
+use super::brokers::{Brokers, CALL_TIMEOUT, send};
 use crate::support::*;
 
 fn job<T: Data>(source: KafkaSource<T>) -> (Job, Output<T>) {
@@ -52,15 +52,15 @@ async fn all_four_codecs_are_read_and_aborted_transactions_are_not() {
     for (codec, first) in ["gzip", "snappy", "lz4", "zstd"].into_iter().zip((0..).step_by(200)) {
         let producer =
             brokers.producer(&[("compression.type", codec), ("transactional.id", &topic)]);
-        producer.init_transactions(PATIENCE).unwrap();
+        producer.init_transactions(CALL_TIMEOUT).unwrap();
         for commits in [true, false] {
             producer.begin_transaction().unwrap();
             // librdkafka compresses only what that makes smaller.
             send(&producer, &topic, 0, (first..first + 200).map(|it| format!("{it:<100}"))).await;
             if commits {
-                producer.commit_transaction(PATIENCE)
+                producer.commit_transaction(CALL_TIMEOUT)
             } else {
-                producer.abort_transaction(PATIENCE)
+                producer.abort_transaction(CALL_TIMEOUT)
             }
             .unwrap();
         }
@@ -76,7 +76,7 @@ async fn a_compacted_topic_is_read_on_and_tombstones_are_no_poison() {
     let producer = brokers.producer(&[]);
     let put = async |key: &str, payload: Option<&str>| {
         producer
-            .send(FutureRecord { payload, ..FutureRecord::to(topic).key(key) }, PATIENCE)
+            .send(FutureRecord { payload, ..FutureRecord::to(topic).key(key) }, CALL_TIMEOUT)
             .await
             .unwrap();
     };
@@ -146,7 +146,8 @@ async fn partitions_and_matching_topics_that_come_later_are_read_from_their_begi
     let source =
         || brokers.kafka.source::<u32>("grows-.").as_pattern().start_from(KafkaStart::Latest);
     let (running, mut output) =
-        start(source(), stored(&scratch).parallelism(4).checkpoint_interval(10 * PATIENCE)).await;
+        start(source(), stored(&scratch).parallelism(4).checkpoint_interval(10 * CALL_TIMEOUT))
+            .await;
     soon(async || running.report().checkpoints > 0).await;
     let expected = grow(2).await;
     kill_each_task(&running).await;
@@ -171,7 +172,7 @@ async fn it_starts_at_a_time_or_a_groups_offsets_and_a_backfill_keeps_its_end() 
         let text = number.to_string();
         let record =
             FutureRecord::<(), _>::to(&topic).payload(&text).partition(i32::from(number > 2));
-        producer.send(record.timestamp(epoch + number), PATIENCE).await.unwrap();
+        producer.send(record.timestamp(epoch + number), CALL_TIMEOUT).await.unwrap();
     }
     let from = |start| brokers.kafka.source::<u32>(&topic).start_from(start);
     assert_eq!(
@@ -197,7 +198,7 @@ async fn it_starts_at_a_time_or_a_groups_offsets_and_a_backfill_keeps_its_end() 
         both.add_partition_range(&topic, 0, 1);
         Vec::from_iter(
             group
-                .committed_offsets(both, PATIENCE)
+                .committed_offsets(both, CALL_TIMEOUT)
                 .unwrap()
                 .elements()
                 .iter()
@@ -372,7 +373,7 @@ async fn a_matching_topic_that_may_not_be_described_for_a_while_is_not_read_agai
         brokers
             .admin
             .inner()
-            .fetch_metadata(None, PATIENCE)
+            .fetch_metadata(None, CALL_TIMEOUT)
             .unwrap()
             .topics()
             .iter()

@@ -154,9 +154,9 @@ impl Job {
         let graph = Arc::new(self.take_graph());
         let launched = Plan::new(graph.clone(), config)
             .and_then(|plan| Running::launch(plan, hooks, feeders, None));
-        self.draft
-            .1
-            .connect(launched.as_ref().map(|running| running.desk().clone()).map_err(Clone::clone));
+        self.draft.1.connect(
+            launched.as_ref().map(|running| running.router().clone()).map_err(Clone::clone),
+        );
         let closing = |error: &_| graph.ports.iter().for_each(|port| port.close(Some(error)));
         launched.inspect_err(closing)?.started().await
     }
@@ -172,7 +172,9 @@ impl Job {
 impl Drop for Job {
     fn drop(&mut self) {
         let never_started = crate::Error::stopped();
-        self.take_graph().ports.iter().for_each(|port| port.close(Some(&never_started)));
+        for port in &self.take_graph().ports {
+            port.close(Some(&never_started));
+        }
         self.draft.1.connect(Err(never_started));
     }
 }

@@ -25,14 +25,14 @@ pub use self::stream::Stream;
 pub use self::tables::Table;
 pub use self::updates::Regrouped;
 pub use self::windows::Windows;
-use crate::api::line::Line;
+use crate::api::router_cell::RouterCell;
 use crate::base::data::Data;
 use crate::base::error::{Error, ErrorKind};
 use crate::dataflow::graph::{Graph, Vertex};
 
 /// The graph that a job and its streams share, and the line by which its handles will reach it.
 #[derive(Clone, Debug, Default)]
-struct Draft(Arc<Mutex<Graph>>, Line);
+struct Draft(Arc<Mutex<Graph>>, RouterCell);
 
 impl Draft {
     fn add<T: Data>(&self, vertex: Vertex, timed: bool) -> Stream<T> {

@@ -73,8 +73,10 @@ impl<K: Key, T: Data> Keyed<K, T> {
                 "`every` must be at least 1, and from 1/10,000 of `size` to all of it",
             );
         }
-        self.counting(name, format!("windows of {size} records that start every {every}"), &[])
-            .process(name, CountWindows { size, every, add, types: PhantomData })
+        let mut keyed =
+            self.counting(name, format!("windows of {size} records that start every {every}"), &[]);
+        keyed.signature.traits.has_panes = true;
+        keyed.process(name, CountWindows { size, every, add, types: PhantomData })
     }
 
     /// Gives each record the aggregate of the last `rows` of its key, oldest first and itself last.

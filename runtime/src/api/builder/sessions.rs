@@ -8,7 +8,7 @@ use crate::base::data::{Data, Key};
 use crate::base::time::Timestamp;
 use crate::dataflow::builtin::{Final, Results, Revision, Sessions, Windowed};
 use crate::dataflow::operator::Either;
-use crate::dataflow::signature::AS_UPDATES;
+
 use crate::dataflow::update::Update;
 
 impl<K: Key, T: Data> Keyed<K, T> {
@@ -86,25 +86,26 @@ impl<K: Key, T: Data> SessionWindows<K, T> {
         merge: impl Fn(&mut A, A) + Send + Sync + 'static,
     ) -> Stream<Either<Windowed<K, A>, T>> {
         self.rules.refuse_early(&self.keyed, name);
-        self.rules.unmarked(self.run(name, "", add, merge, Final))
+        self.rules.unmarked(self.run(name, add, merge, Final))
     }
 
     /// As [`Windows::updates`](crate::Windows::updates). If a session has come to have another
     /// start, the rows that it had before are deleted.
     pub fn updates<A: Data + Default>(
-        self,
+        mut self,
         name: &str,
         add: impl Fn(&mut A, &T) + Send + Sync + 'static,
         merge: impl Fn(&mut A, A) + Send + Sync + 'static,
     ) -> Stream<Update<(K, Timestamp), Revision<A>>> {
         let early = self.rules.early;
-        self.run(name, AS_UPDATES, add, merge, early)
+        self.rules.as_updates = true;
+        self.run(name, add, merge, early)
     }
 
     fn run<A: Data + Default, R: Results<K, T, A>>(
         self,
         name: &str,
-        form: &str,
+
         add: impl Fn(&mut A, &T) + Send + Sync + 'static,
         merge: impl Fn(&mut A, A) + Send + Sync + 'static,
         results: R,
@@ -114,7 +115,7 @@ impl<K: Key, T: Data> SessionWindows<K, T> {
             keyed.mistake(name, "a session's gap must be at least 1 ms");
         }
         let keyed =
-            rules.sign(keyed, name, format!("sessions with a gap of {} ms{form}", gap.as_millis()));
+            rules.sign(keyed, name, format!("sessions with a gap of {} ms", gap.as_millis()));
         keyed.process(name, Sessions { gap, add, merge, panes: rules.panes(results) })
     }
 }

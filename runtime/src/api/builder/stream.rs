@@ -316,7 +316,9 @@ impl<T: Data> Stream<T> {
     /// Ends the stream by dropping its records, as for an operator that is only queried.
     pub fn discard(self) {
         let mut graph = self.draft.0.lock();
-        self.tails.iter().for_each(|tail| graph.vertices[tail.0].discarded = true);
+        for tail in &self.tails {
+            graph.vertices[tail.0].discarded = true;
+        }
     }
 }
 

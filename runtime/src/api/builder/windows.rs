@@ -12,7 +12,7 @@ use crate::dataflow::builtin::{
     Windowed, place_among,
 };
 use crate::dataflow::operator::Either;
-use crate::dataflow::signature::AS_UPDATES;
+use crate::dataflow::signature::Traits;
 use crate::dataflow::update::Update;
 
 impl<K: Key, T: Data> Keyed<K, T> {
@@ -28,6 +28,7 @@ pub(super) struct Rules {
     pub(super) lateness: Duration,
     pub(super) early: Early,
     on_wall_clock: bool,
+    pub(super) as_updates: bool,
 }
 
 impl Rules {
@@ -54,7 +55,13 @@ impl Rules {
             "drop windows that are still open, and those free their state by themselves",
         );
         let clock = if self.on_wall_clock { ", on the wall clock" } else { "" };
-        keyed.counting(name, kind + clock, &[("allow_lateness", self.lateness)])
+        // Windows that come as updates keep the same panes as those that do not.
+        let also_reads = self.as_updates.then(|| format!("{kind}{clock}"));
+        let form = if self.as_updates { ", as updates" } else { "" };
+        let mut keyed =
+            keyed.counting(name, kind + form + clock, &[("allow_lateness", self.lateness)]);
+        keyed.signature.traits = Traits { has_panes: true, also_reads };
+        keyed
     }
 
     pub(super) fn panes<R, K, T, A>(self, results: R) -> Panes<R, K, T, A> {
@@ -227,12 +234,13 @@ impl<K: Key, T: Data> Windows<K, T> {
     /// # Ok::<(), standfast::Error>(())
     /// ```
     pub fn updates<A: Data + Default>(
-        self,
+        mut self,
         name: &str,
         add: impl Fn(&mut A, &T) + Send + Sync + 'static,
     ) -> Stream<Update<(K, Timestamp), Revision<A>>> {
         let early = self.rules.early;
-        self.fold(name, AS_UPDATES, add, early)
+        self.rules.as_updates = true;
+        self.fold(name, "", add, early)
     }
 
     /// Each window's `count` records with the greatest `score`, best first. Of equals, the first to

@@ -11,13 +11,13 @@ use futures::channel::oneshot;
 use futures::future::Shared;
 
 use super::pushed::Pushed;
-use crate::api::line::Line;
+use crate::api::router_cell::RouterCell;
 use crate::base::codec;
 use crate::base::data::{Data, LARGEST_RECORD_BYTES};
 use crate::base::error::{Error, Result, fail};
 use crate::base::sync::Offer;
-use crate::driver::Desk;
-use crate::engine::coordinator::Request;
+use crate::driver::Router;
+use crate::engine::coordinator::JobRequest;
 
 /// A handle for pushing records into a job. See [`Job::input`](crate::Job::input).
 ///
@@ -49,7 +49,7 @@ use crate::engine::coordinator::Request;
 pub struct Input<T> {
     open: Arc<Open<T>>,
     base: Shared<oneshot::Receiver<u64>>,
-    line: Line,
+    router: RouterCell,
 }
 
 /// Notes when the last handle goes.
@@ -62,10 +62,10 @@ impl<T> Drop for Open<T> {
 }
 
 impl<T: Data> Input<T> {
-    pub(crate) fn new(name: &str, line: Line) -> (Self, Arc<Pushed<T>>) {
+    pub(crate) fn new(name: &str, router: RouterCell) -> (Self, Arc<Pushed<T>>) {
         let (pushed, base) = Pushed::new(name);
         let pushed = Arc::new(pushed);
-        (Self { open: Arc::new(Open(pushed.clone())), base: base.shared(), line }, pushed)
+        (Self { open: Arc::new(Open(pushed.clone())), base: base.shared(), router }, pushed)
     }
 
     fn offer(&self, record: T, cx: Option<&mut Context<'_>>) -> Result<(), SendError<T>> {
@@ -93,7 +93,7 @@ impl<T: Data> Input<T> {
         let mut waiting = Some(record);
         poll_fn(|cx| match waiting.take().map(|record| self.offer(record, Some(cx))) {
             Some(Err(SendError { record, kind: kind @ SendErrorKind::Full, .. })) => {
-                if let Err(error) = self.line.check_caller() {
+                if let Err(error) = self.router.check_caller() {
                     return Poll::Ready(Err(SendError { record, kind, cause: Some(error) }));
                 }
                 waiting = Some(record);
@@ -113,7 +113,7 @@ impl<T: Data> Input<T> {
     /// before this call. In a cluster that takes a round trip to a standby. In one process it is
     /// the same as [`Self::durable`]. Cancel-safe.
     pub async fn acknowledged(&self) -> Result<()> {
-        self.line.check_caller()?;
+        self.router.check_caller()?;
         self.open.0.released().await.map(drop)
     }
 
@@ -121,13 +121,13 @@ impl<T: Data> Input<T> {
     /// how many records that makes: over all runs, or in a cluster on this node in this run.
     /// Cancel-safe.
     pub async fn durable(&self) -> Result<u64> {
-        self.line.check_caller()?;
+        self.router.check_caller()?;
         let count = self.open.0.released().await?;
-        let Some(desk) = self.cluster().await? else {
+        let Some(router) = self.cluster().await? else {
             return Ok(self.resume_at().await? + count);
         };
-        if !desk.is_journaled() {
-            desk.request(Request::Checkpoint(None)).await?;
+        if !router.is_journaled() {
+            router.ask_coordinator(JobRequest::Checkpoint(None)).await?;
         }
         Ok(count)
     }
@@ -147,8 +147,8 @@ impl<T: Data> Input<T> {
     }
 
     /// The job once it has started, if that is in a cluster.
-    async fn cluster(&self) -> Result<Option<&Desk>> {
-        let started = self.line.desk().await;
+    async fn cluster(&self) -> Result<Option<&Router>> {
+        let started = self.router.get().await;
         Some(started).filter(|_| self.open.0.in_cluster.load(SeqCst)).transpose()
     }
 
@@ -167,15 +167,15 @@ impl<T: Data> Input<T> {
     /// also does for new settings. This node then ends it anew, if it is still there.
     pub async fn close_everywhere(&self) -> Result<()> {
         self.close();
-        let Some(desk) = self.cluster().await? else { return Ok(()) };
+        let Some(router) = self.cluster().await? else { return Ok(()) };
         self.acknowledged().await?;
-        self.open.0.end_everywhere(desk).await
+        self.open.0.end_everywhere(router).await
     }
 }
 
 impl<T> Clone for Input<T> {
     fn clone(&self) -> Self {
-        Self { open: self.open.clone(), base: self.base.clone(), line: self.line.clone() }
+        Self { open: self.open.clone(), base: self.base.clone(), router: self.router.clone() }
     }
 }
 

@@ -19,8 +19,8 @@ use crate::base::error::{Error, Result};
 use crate::base::failure::Failure;
 use crate::base::sync::{Lane, Taken};
 use crate::dataflow::endpoint::{Batch, Guarantee, Port, Source};
-use crate::dataflow::question::{Errand, Wish};
-use crate::driver::{Desk, Patience};
+use crate::dataflow::request::{NewRequest, Operation};
+use crate::driver::{Router, Timeout};
 
 /// What the handles and the source share.
 pub(crate) struct Pushed<T> {
@@ -64,15 +64,16 @@ impl<T: Data> Pushed<T> {
         poll_fn(|cx| self.lane.poll_released(end, cx)).await.map(|()| end)
     }
 
-    pub(super) async fn end_everywhere(&self, desk: &Desk) -> Result<()> {
-        desk.ask(self.name.clone(), Errand::new(0, Wish::End), Patience::Usual, true)
+    pub(super) async fn end_everywhere(&self, router: &Router) -> Result<()> {
+        router
+            .ask(self.name.clone(), NewRequest::new(0, Operation::End), Timeout::Default, true)
             .await
             .map(drop)
     }
 }
 
 impl<T: Data> Feeder for Pushed<T> {
-    fn feed(self: Arc<Self>, desk: Arc<Desk>) -> BoxFuture<'static, ()> {
+    fn feed(self: Arc<Self>, router: Arc<Router>) -> BoxFuture<'static, ()> {
         Box::pin(async move {
             let (mut next, most_bytes) = (0, self.batch_bytes.load(SeqCst));
             while let Taken::Items(records) =
@@ -80,7 +81,7 @@ impl<T: Data> Feeder for Pushed<T> {
             {
                 next += records.len() as u64;
                 let sent =
-                    desk.ask(self.name.clone(), Errand::push(records), Patience::Endless, true);
+                    router.ask(self.name.clone(), NewRequest::push(records), Timeout::Never, true);
                 if let Err(error) = sent.await {
                     return self.lane.abandon(error);
                 }
@@ -157,7 +158,9 @@ impl<T: Data> Source for Arc<Pushed<T>> {
         match taken {
             Taken::Items(records) => {
                 cursor.next += records.len() as u64;
-                records.into_iter().for_each(|record| batch.push(record));
+                for record in records {
+                    batch.push(record);
+                }
             }
             Taken::Stuck => batch.request_checkpoint(),
             // A job that is over must not take its handle's closing for the end of input.

@@ -4,12 +4,12 @@ use futures::future::BoxFuture;
 use std::fmt;
 use std::sync::Arc;
 
-use crate::api::line::Line;
+use crate::api::router_cell::RouterCell;
 use crate::base::codec::Packet;
 use crate::base::data::Data;
 use crate::base::error::Result;
-use crate::dataflow::question::{Errand, Fetched, Read, Wish};
-use crate::driver::Patience;
+use crate::dataflow::request::{Fetched, NewRequest, Operation, Read};
+use crate::driver::Timeout;
 
 /// A stream's committed records, numbered from 0, on any node. See
 /// [`Stream::reader`](crate::Stream::reader).
@@ -46,7 +46,7 @@ use crate::driver::Patience;
 #[must_use = "a job waits for its readers"]
 pub struct Reader<T> {
     name: Arc<str>,
-    line: Line,
+    router: RouterCell,
     /// The offset of the next record, unless that is simply the first that the job has.
     next: Option<u64>,
     fetched: std::vec::IntoIter<T>,
@@ -56,10 +56,10 @@ pub struct Reader<T> {
 }
 
 impl<T: Data> Reader<T> {
-    pub(crate) fn new(name: &str, line: Line) -> Self {
+    pub(crate) fn new(name: &str, router: RouterCell) -> Self {
         Self {
             name: name.into(),
-            line,
+            router,
             next: None,
             fetched: Vec::new().into_iter(),
             fetching: None,
@@ -82,10 +82,10 @@ impl<T: Data> Reader<T> {
     pub async fn next(&mut self) -> Result<Option<(u64, T)>> {
         if self.fetched.len() == 0 {
             let read = Read::Output { from: self.next, acknowledged: self.acknowledged };
-            let fetch = self.ask(Wish::Read(read), Patience::Endless);
+            let fetch = self.ask(Operation::Read(read), Timeout::Never);
             let found = self.fetching.get_or_insert_with(|| Box::pin(fetch)).await;
             self.fetching = None;
-            let found = match (found, self.line.desk().await?.outcome()) {
+            let found = match (found, self.router.get().await?.outcome()) {
                 (Err(_), Some(outcome)) => return outcome.clone().map(|()| None),
                 (found, _) => found?,
             };
@@ -104,15 +104,19 @@ impl<T: Data> Reader<T> {
     /// As those of an [`Ask`](crate::Ask). It can always be called again.
     pub async fn acknowledge(&mut self, offset: u64) -> Result<()> {
         if offset > self.acknowledged {
-            self.ask(Wish::Acknowledge(offset), Patience::Usual).await?;
+            self.ask(Operation::Acknowledge(offset), Timeout::Default).await?;
             (self.acknowledged, self.fetching) = (offset, None);
         }
         Ok(())
     }
 
-    fn ask(&self, wish: Wish, patience: Patience) -> impl Future<Output = Result<Packet>> + use<T> {
-        let (name, line) = (self.name.clone(), self.line.clone());
-        async move { line.desk().await?.ask(name, Errand::new(0, wish), patience, true).await }
+    fn ask(
+        &self,
+        operation: Operation,
+        timeout: Timeout,
+    ) -> impl Future<Output = Result<Packet>> + use<T> {
+        let (name, router) = (self.name.clone(), self.router.clone());
+        async move { router.get().await?.ask(name, NewRequest::new(0, operation), timeout, true).await }
     }
 }
 

@@ -10,11 +10,11 @@ use std::time::Duration;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 
-use crate::api::line::Line;
+use crate::api::router_cell::RouterCell;
 use crate::base::data::{Data, Key};
 use crate::base::error::Result;
-use crate::dataflow::question::{Errand, unreadable};
-use crate::driver::Patience;
+use crate::dataflow::request::{NewRequest, unreadable};
+use crate::driver::Timeout;
 
 /// A handle for sending a keyed operator messages `M`, and awaiting its answers `A`. See
 /// [`Job::service`](crate::Job::service).
@@ -45,13 +45,13 @@ use crate::driver::Patience;
 /// ```
 pub struct Service<K, M, A> {
     name: Arc<str>,
-    line: Line,
+    router: RouterCell,
     types: PhantomData<fn(K, M) -> A>,
 }
 
 impl<K: Key, M: Data, A: Data> Service<K, M, A> {
-    pub(crate) fn new(name: &str, line: Line) -> Self {
-        Self { name: name.into(), line, types: PhantomData }
+    pub(crate) fn new(name: &str, router: RouterCell) -> Self {
+        Self { name: name.into(), router, types: PhantomData }
     }
 
     /// Sends `message` to the state of `key`, when the result is awaited. If this process has half
@@ -66,15 +66,15 @@ impl<K: Key, M: Data, A: Data> Service<K, M, A> {
     }
 
     fn prepare(&self, key: K, message: M, may_wait: bool) -> Ask<K, M, A> {
-        let (service, patience) = (self.clone(), Patience::Usual);
-        let unsent = Unsent { service, key, message, request_key: None, patience, may_wait };
+        let (service, timeout) = (self.clone(), Timeout::Default);
+        let unsent = Unsent { service, key, message, request_key: None, timeout, may_wait };
         Ask { unsent: Some(unsent), answer: None }
     }
 }
 
 impl<K, M, A> Clone for Service<K, M, A> {
     fn clone(&self) -> Self {
-        Self { name: self.name.clone(), line: self.line.clone(), types: PhantomData }
+        Self { name: self.name.clone(), router: self.router.clone(), types: PhantomData }
     }
 }
 
@@ -89,17 +89,17 @@ struct Unsent<K, M, A> {
     key: K,
     message: M,
     request_key: Option<Vec<u8>>,
-    patience: Patience,
+    timeout: Timeout,
     may_wait: bool,
 }
 
 impl<K: Key, M: Data, A: Data> Unsent<K, M, A> {
     async fn send(self) -> Result<A> {
-        let Self { service: Service { name, line, .. }, key, message, request_key, .. } = self;
-        let errand = Errand::request(key, message, request_key.as_deref());
-        let errand = errand.map_err(|error| error.in_operator(&name))?;
-        let desk = line.desk().await?;
-        let answer = desk.ask(name.clone(), errand, self.patience, self.may_wait).await?;
+        let Self { service: Service { name, router, .. }, key, message, request_key, .. } = self;
+        let request = NewRequest::request(key, message, request_key.as_deref());
+        let request = request.map_err(|error| error.in_operator(&name))?;
+        let router = router.get().await?;
+        let answer = router.ask(name.clone(), request, self.timeout, self.may_wait).await?;
         answer.get().cloned().map_err(|error| unreadable(error).in_operator(&name))
     }
 }
@@ -133,13 +133,17 @@ impl<K, M, A> Ask<K, M, A> {
     /// with this request key, gets the first one's outcome and changes nothing. That holds for
     /// [`Config::keep_request_keys`](crate::Config::keep_request_keys), from the first answer.
     pub fn once(mut self, request_key: impl AsRef<[u8]>) -> Self {
-        self.unsent.iter_mut().for_each(|it| it.request_key = Some(request_key.as_ref().to_vec()));
+        if let Some(it) = &mut self.unsent {
+            it.request_key = Some(request_key.as_ref().to_vec());
+        }
         self
     }
 
     /// Waits so long, in place of [`Config::request_timeout`](crate::Config::request_timeout).
     pub fn timeout(mut self, span: Duration) -> Self {
-        self.unsent.iter_mut().for_each(|it| it.patience = Patience::For(span));
+        if let Some(it) = &mut self.unsent {
+            it.timeout = Timeout::After(span);
+        }
         self
     }
 }

@@ -6,21 +6,26 @@
 use std::net::{IpAddr, SocketAddr};
 
 use rmpv::Value;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 
+use super::typed::{Decoder, Typed};
 use super::walk::digest_in_any_order;
+use crate::base::error::Result;
 
-/// The `T` in `bytes`, if it can be read with its addresses as text, and writes the same again.
-pub(super) fn decode<T: Serialize + DeserializeOwned>(bytes: &[u8]) -> Option<T> {
+/// The value in `bytes`, which may hold addresses.
+pub(super) fn decode(bytes: &[u8], decoder: Decoder) -> Result<Box<dyn Typed>> {
+    decoder(bytes, false).or_else(|error| decode_as_text(bytes, decoder).ok_or(error))
+}
+
+/// The value in `bytes`, if it can be read with its addresses as text, and writes the same again.
+pub(super) fn decode_as_text(bytes: &[u8], decoder: Decoder) -> Option<Box<dyn Typed>> {
     let stored: Value = super::decode(bytes).ok()?;
     // An `Ipv4Addr` looks like any four bytes, so those are tried last.
     [false, true].into_iter().find_map(|bare| {
         let mut spelled = stored.clone();
         spell(&mut spelled, bare);
         let text = super::encode(&spelled).ok().filter(|_| spelled != stored)?;
-        let value: T = super::reader::read(&text, true).ok()?;
-        let again: Value = super::decode(&super::encode(&value).ok()?).ok()?;
+        let value = decoder(&text, true).ok()?;
+        let again: Value = super::decode(&(*value).encode().ok()?).ok()?;
         (digest_in_any_order(&again) == digest_in_any_order(&stored)).then_some(value)
     })
 }

@@ -6,9 +6,9 @@
 use std::collections::{BTreeMap, HashMap};
 
 use rmpv::Value;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 
+use super::addresses;
+use super::typed::Typed;
 use super::walk::digest_in_any_order;
 use crate::base::error::{Result, excerpt, fail};
 
@@ -17,7 +17,7 @@ const MOST_SUSPECTS: usize = 1024;
 
 /// What an operator may lose of stored values.
 #[derive(Clone, Copy)]
-pub(crate) struct Leeway<'a> {
+pub(crate) struct AllowedLoss<'a> {
     pub(crate) operator: &'a str,
     /// The setting `checkpoint.drop_state`.
     pub(crate) dropped: &'a [String],
@@ -41,12 +41,8 @@ struct Comparison<'a> {
 }
 
 /// Fails if `value`, which was decoded from `bytes`, lacks some of them.
-pub(super) fn check<T: Serialize + DeserializeOwned>(
-    value: &T,
-    bytes: &[u8],
-    leeway: Leeway<'_>,
-) -> Result<()> {
-    let again = super::encode(value)?;
+pub(super) fn check(value: &dyn Typed, bytes: &[u8], allowed_loss: AllowedLoss<'_>) -> Result<()> {
+    let again = value.encode()?;
     if again == bytes {
         return Ok(());
     }
@@ -67,12 +63,15 @@ pub(super) fn check<T: Serialize + DeserializeOwned>(
     }
     for ((field, _), Suspect { path, has_heir }) in comparison.suspects {
         let field = excerpt(field, 100);
-        let setting = format!("{}.{field}", leeway.operator);
-        if leeway.dropped.contains(&setting) || is_read(value, stored.clone(), &path)? {
+        let setting = format!("{}.{field}", allowed_loss.operator);
+        if allowed_loss.dropped.contains(&setting) || is_read(value, stored.clone(), &path)? {
             continue;
         }
-        if leeway.is_lenient && !has_heir {
-            tracing::warn!(operator = leeway.operator, "the stored field `{field}` is dropped");
+        if allowed_loss.is_lenient && !has_heir {
+            tracing::warn!(
+                operator = allowed_loss.operator,
+                "the stored field `{field}` is dropped"
+            );
             continue;
         }
         fail!(
@@ -84,19 +83,16 @@ pub(super) fn check<T: Serialize + DeserializeOwned>(
     Ok(())
 }
 
-fn is_read<T: Serialize + DeserializeOwned>(
-    value: &T,
-    mut stored: Value,
-    path: &[usize],
-) -> Result<bool> {
+fn is_read(value: &dyn Typed, mut stored: Value, path: &[usize]) -> Result<bool> {
     let field = path.iter().fold(&mut stored, |value, &index| match value {
         Value::Array(items) => &mut items[index],
         Value::Map(fields) => &mut fields[index].1,
         leaf => leaf,
     });
     *field = Value::Map(vec![(Value::Nil, Value::Nil)]);
-    let spoiled = super::decode_data::<T>(&super::encode(&stored)?).ok();
-    Ok(spoiled.is_none_or(|spoiled| digest_in_any_order(&spoiled) != digest_in_any_order(value)))
+    let spoiled = addresses::decode(&super::encode(&stored)?, value.decoder()).ok();
+    Ok(spoiled
+        .is_none_or(|spoiled| (*spoiled).digest_in_any_order() != value.digest_in_any_order()))
 }
 
 impl<'a> Comparison<'a> {
@@ -158,6 +154,8 @@ fn is_rounded(stored: &Value, again: &Value) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use serde::Serialize;
+
     use super::*;
 
     #[test]
@@ -176,7 +174,7 @@ mod tests {
         let bytes = crate::base::codec::encode(&stored).unwrap();
         let cart: Cart = crate::base::codec::decode(&bytes).unwrap();
         let check = |dropped: &[String], is_lenient| {
-            check(&cart, &bytes, Leeway { operator: "it", dropped, is_lenient })
+            check(&cart, &bytes, AllowedLoss { operator: "it", dropped, is_lenient })
         };
         assert!(check(&[], false).unwrap_err().to_string().contains("field `total`"));
         assert_eq!((check(&["it.total".into()], false), check(&[], true)), (Ok(()), Ok(())));

@@ -2,6 +2,9 @@
 //!
 //! Values are MessagePack with named fields: the compact form misreads reordered fields without
 //! a word. No length or depth in the bytes is taken on trust.
+//!
+//! rmp-serde writes and reads the files and messages. The records and rows inside them go through
+//! `writer` and `reader`, which give the same bytes; `docs/performance.md` has what that gains.
 
 mod addresses;
 mod fit;
@@ -10,13 +13,14 @@ mod outline;
 mod packet;
 mod reader;
 mod round_trip;
+mod typed;
 mod walk;
 mod writer;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub(crate) use self::fit::Leeway;
+pub(crate) use self::fit::AllowedLoss;
 #[cfg(feature = "cluster")]
 pub(crate) use self::frame::body_bytes;
 pub(crate) use self::frame::{FrameKind, HEADER_BYTES, MAGIC, frame, frames, unframe};
@@ -27,6 +31,7 @@ pub use self::packet::Packet;
 #[cfg(feature = "cluster")]
 pub(crate) use self::packet::PacketId;
 pub(crate) use self::round_trip::is_plain;
+pub(crate) use self::typed::Storable;
 pub(crate) use self::walk::{AHEAD, digest, heap_bytes, is_finite, measure, prefetch, weigh};
 use crate::base::error::{Error, ErrorKind, Result, excerpt};
 
@@ -44,19 +49,18 @@ pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
 }
 
 /// As [`decode`], for what may hold a user's types.
-pub(crate) fn decode_data<T: Serialize + DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    decode(bytes).or_else(|error| addresses::decode(bytes).ok_or(error))
-}
-
-/// The digest of `value`, if it would have the same one after being stored.
-pub(crate) fn check_survives<T: Serialize + DeserializeOwned>(value: &T) -> Result<u64> {
-    let restored =
-        decode_data::<T>(&encode(value)?).map_err(|error| error.within(preview(value)))?;
-    if digest(&restored) != digest(value) {
-        let (before, after) = (preview(value), preview(&restored));
-        return Err(encoding(format!("{before} is read back as another value, {after}")));
+pub(crate) fn decode_data<T: Storable>(bytes: &[u8]) -> Result<T> {
+    let error = match decode(bytes) {
+        Ok(value) => return Ok(value),
+        Err(error) => error,
+    };
+    let Some(value) = addresses::decode_as_text(bytes, typed::decoder::<T>()) else {
+        return Err(error);
+    };
+    match (value as Box<dyn std::any::Any>).downcast() {
+        Ok(value) => Ok(*value),
+        Err(_) => Err(error),
     }
-    Ok(digest(value))
 }
 
 /// A short, readable form of a value, for messages and dead letters.

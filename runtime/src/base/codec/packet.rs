@@ -5,40 +5,13 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_bytes::ByteBuf;
 
-use super::fit::{self, Leeway};
-use super::round_trip;
-use crate::base::error::{Result, fail};
-
-trait Typed: Any + Send + Sync {
-    fn encode(&self) -> Result<Vec<u8>>;
-    fn check(&self, packet: &Packet) -> Result<()>;
-
-    fn weigh(&self) -> usize;
-    /// The name of its type, and of what that holds.
-    fn names(&self) -> (&'static str, &'static str);
-}
-
-impl<T: Serialize + DeserializeOwned + Send + Sync + 'static> Typed for T {
-    fn encode(&self) -> Result<Vec<u8>> {
-        super::encode(self)
-    }
-
-    fn check(&self, packet: &Packet) -> Result<()> {
-        if round_trip::is_plain::<T>() { Ok(()) } else { round_trip::check(self, packet.bytes()?) }
-    }
-
-    fn weigh(&self) -> usize {
-        super::weigh(self)
-    }
-
-    fn names(&self) -> (&'static str, &'static str) {
-        (type_name::<T>(), round_trip::contents::<T>())
-    }
-}
+use super::fit::{self, AllowedLoss};
+use super::typed::{Decoder, Storable, Typed, decoder};
+use super::{addresses, round_trip};
+use crate::base::error::{Error, ErrorKind, Result, fail};
 
 enum Form {
     /// A batch often goes both to a follower and downstream, and is encoded once for both.
@@ -69,37 +42,39 @@ impl PacketId {
 }
 
 impl Packet {
-    pub(crate) fn new<T: Serialize + DeserializeOwned + Send + Sync + 'static>(value: T) -> Self {
+    pub(crate) fn new<T: Storable>(value: T) -> Self {
         Self(Arc::new((Form::Typed(Box::new(value), OnceLock::new()), OnceLock::new())))
     }
 
     /// The value, if it is a `T`.
-    pub fn get<T: Serialize + DeserializeOwned + Send + Sync + 'static>(&self) -> Result<&T> {
-        let value: &dyn Typed = match &self.0.0 {
-            Form::Typed(value, _) => &**value,
-            Form::Encoded(bytes, decoded) => match decoded.get() {
-                Some(value) => &**value,
-                None => {
-                    let value = super::decode_data::<T>(bytes)?;
-                    &**decoded.get_or_init(|| Box::new(value))
-                }
-            },
-        };
+    pub fn get<T: Storable>(&self) -> Result<&T> {
+        let value = self.typed(decoder::<T>())?;
         match (value as &dyn Any).downcast_ref() {
             Some(value) => Ok(value),
-            None => fail!(Encoding, "it is a `{}`, not a `{}`", value.names().0, type_name::<T>()),
+            None => Err(mismatch(value, type_name::<T>())),
+        }
+    }
+
+    /// The value, which `decoder` reads if that has yet to be done.
+    fn typed(&self, decoder: Decoder) -> Result<&dyn Typed> {
+        match &self.0.0 {
+            Form::Typed(value, _) => Ok(&**value),
+            Form::Encoded(bytes, decoded) => match decoded.get() {
+                Some(value) => Ok(&**value),
+                None => {
+                    addresses::decode(bytes, decoder).map(|value| &**decoded.get_or_init(|| value))
+                }
+            },
         }
     }
 
     /// The first value of a list of `T`.
-    pub(crate) fn first<T: Serialize + DeserializeOwned + Clone + Send + Sync + 'static>(
-        &self,
-    ) -> Result<Option<T>> {
+    pub(crate) fn first<T: Storable + Clone>(&self) -> Result<Option<T>> {
         let wanted = type_name::<T>();
         match (self.get::<Vec<T>>(), &self.0.0) {
             (Ok(all), _) => Ok(all.first().cloned()),
             (Err(_), Form::Typed(value, _)) => {
-                fail!(Encoding, "it is a `{}`, not a `{wanted}`", value.names().1)
+                fail!(Encoding, "it is a `{}`, not a `{wanted}`", value.name_of_contents())
             }
             (Err(error), _) => Err(error.within(format_args!("it is not a `{wanted}`"))),
         }
@@ -108,19 +83,16 @@ impl Packet {
     /// Fails if a value that was made here would not come back from its encoded form.
     pub(crate) fn check_round_trip(&self) -> Result<()> {
         match &self.0.0 {
-            Form::Typed(value, _) => (**value).check(self),
+            Form::Typed(value, _) => round_trip::check(&**value, self.bytes()?),
             Form::Encoded(..) => Ok(()),
         }
     }
 
     /// Fails if a value that was made elsewhere has parts that a `T` does not read.
-    pub(crate) fn check_fit<T: Serialize + DeserializeOwned + Send + Sync + 'static>(
-        &self,
-        leeway: Leeway<'_>,
-    ) -> Result<()> {
+    pub(crate) fn check_fit<T: Storable>(&self, allowed_loss: AllowedLoss<'_>) -> Result<()> {
         match &self.0.0 {
             Form::Typed(..) => Ok(()),
-            Form::Encoded(bytes, _) => fit::check(self.get::<T>()?, bytes, leeway),
+            Form::Encoded(bytes, _) => fit::check(self.get::<T>()?, bytes, allowed_loss),
         }
     }
 
@@ -150,6 +122,11 @@ impl Packet {
     pub(crate) fn encoded(bytes: Vec<u8>) -> Self {
         Self(Arc::new((Form::Encoded(bytes.into(), OnceLock::new()), OnceLock::new())))
     }
+}
+
+#[cold]
+fn mismatch(value: &dyn Typed, wanted: &str) -> Error {
+    Error::new(ErrorKind::Encoding, format!("it is a `{}`, not a `{wanted}`", value.name()))
 }
 
 impl Serialize for Packet {

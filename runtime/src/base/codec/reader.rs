@@ -7,7 +7,9 @@ use std::fmt;
 
 use rmp::Marker;
 use serde::de::value::{BorrowedBytesDeserializer, SeqAccessDeserializer, SeqDeserializer};
-use serde::de::{self, DeserializeOwned, DeserializeSeed, Error, IntoDeserializer, Visitor};
+use serde::de::{
+    self, DeserializeOwned, DeserializeSeed, Error, IntoDeserializer, Unexpected, Visitor,
+};
 use serde::{Deserialize, Deserializer};
 
 /// Room for the deepest value that may be encoded, at two containers a level.
@@ -35,6 +37,11 @@ impl Error for Misread {
 #[cold]
 fn cut_short() -> Misread {
     Misread::custom("the value is cut short")
+}
+
+#[cold]
+fn too_deep() -> Misread {
+    Misread::custom("the value is nested too deeply")
 }
 
 type Read<T> = Result<T, Misread>;
@@ -72,6 +79,27 @@ enum Head<'de> {
     List(usize),
     Map(usize),
     Extension(i8, &'de [u8]),
+}
+
+impl Head<'_> {
+    #[cold]
+    fn unexpected(self, expected: &dyn de::Expected) -> Misread {
+        let found = match self {
+            Self::Nil => Unexpected::Unit,
+            Self::Bool(value) => Unexpected::Bool(value),
+            Self::Unsigned(number) => Unexpected::Unsigned(number),
+            Self::Signed(number) => Unexpected::Signed(number),
+            Self::F32(number) => Unexpected::Float(number.into()),
+            Self::F64(number) => Unexpected::Float(number),
+            Self::Text(text) => Unexpected::Str(text),
+            Self::Garbled(bytes) | Self::Bytes(bytes) | Self::Extension(_, bytes) => {
+                Unexpected::Bytes(bytes)
+            }
+            Self::List(_) => Unexpected::Seq,
+            Self::Map(_) => Unexpected::Map,
+        };
+        Error::invalid_type(found, expected)
+    }
 }
 
 impl<'de> Reader<'de> {
@@ -157,37 +185,55 @@ impl<'de> Reader<'de> {
 
     #[inline(always)]
     fn nested<T>(&mut self, read: impl FnOnce(&mut Self) -> Read<T>) -> Read<T> {
-        let too_deep = || Misread::custom("the value is nested too deeply");
         self.levels_left = self.levels_left.checked_sub(1).ok_or_else(too_deep)?;
         let value = read(self);
         self.levels_left += 1;
         value
     }
 
-    /// Has `visit` read all of the `length` items that follow.
-    #[inline(always)]
-    fn items<T>(
-        &mut self,
-        (length, names): (usize, &'static [Name]),
-        visit: impl FnOnce(&mut Items<'_, 'de>) -> Read<T>,
-    ) -> Read<T> {
-        self.nested(|reader| {
-            let mut items = Items { reader, left: length, names };
-            let value = visit(&mut items)?;
-            if items.left == 0 {
-                Ok(value)
-            } else {
-                Err(Error::invalid_length(length, &"fewer items"))
-            }
-        })
+    /// Goes into a list or a map of `length` items.
+    #[inline]
+    fn enter(&mut self, length: usize, names: &'static [Name]) -> Read<Items<'_, 'de>> {
+        self.levels_left = self.levels_left.checked_sub(1).ok_or_else(too_deep)?;
+        Ok(Items { reader: self, length, left: length, names })
     }
 
-    /// `fields` is there if a list or a struct is wanted, for which bytes are a list of numbers.
-    fn any<V: Visitor<'de>>(
+    #[inline]
+    fn list<V: Visitor<'de>>(&mut self, length: usize, visitor: V) -> Read<V::Value> {
+        let mut items = self.enter(length, &[])?;
+        let value = visitor.visit_seq(&mut items);
+        if value.is_ok() {
+            items.leave()?;
+        }
+        value
+    }
+
+    #[inline]
+    fn map<V: Visitor<'de>>(
         &mut self,
-        fields: Option<&'static [Name]>,
+        length: usize,
+        names: &'static [Name],
         visitor: V,
     ) -> Read<V::Value> {
+        let mut items = self.enter(length, names)?;
+        let value = visitor.visit_map(&mut items);
+        if value.is_ok() {
+            items.leave()?;
+        }
+        value
+    }
+
+    /// Every struct, list and tuple has a visitor of its own. So each is offered only what it can take,
+    /// which spares most of the code that [`Self::any`] would be for it.
+    fn fields<V: Visitor<'de>>(&mut self, names: &'static [Name], visitor: V) -> Read<V::Value> {
+        match self.head()? {
+            Head::Map(length) => self.map(length, names, visitor),
+            Head::List(length) => self.list(length, visitor),
+            other => Err(other.unexpected(&visitor)),
+        }
+    }
+
+    fn any<V: Visitor<'de>>(&mut self, visitor: V) -> Read<V::Value> {
         match self.head()? {
             Head::Nil => visitor.visit_unit(),
             Head::Bool(value) => visitor.visit_bool(value),
@@ -202,14 +248,10 @@ impl<'de> Reader<'de> {
             Head::F32(number) => visitor.visit_f32(number),
             Head::F64(number) => visitor.visit_f64(number),
             Head::Text(text) => visitor.visit_borrowed_str(text),
-            Head::Bytes(bytes) if fields.is_some() => {
-                visitor.visit_seq(SeqDeserializer::new(bytes.iter().copied()))
-            }
+
             Head::Bytes(bytes) | Head::Garbled(bytes) => visitor.visit_borrowed_bytes(bytes),
-            Head::List(length) => self.items((length, &[]), |items| visitor.visit_seq(items)),
-            Head::Map(length) => {
-                self.items((length, fields.unwrap_or_default()), |items| visitor.visit_map(items))
-            }
+            Head::List(length) => self.list(length, visitor),
+            Head::Map(length) => self.map(length, &[], visitor),
             Head::Extension(tag, bytes) => visitor.visit_newtype_struct(
                 SeqAccessDeserializer::new(Extension(Some(tag), Some(bytes))),
             ),
@@ -241,31 +283,41 @@ impl<'de> Deserializer<'de> for &mut Reader<'de> {
     type Error = Misread;
 
     methods! { it, visitor;
-        deserialize_any() => it.any(None, visitor),
+        deserialize_any() => it.any(visitor),
         deserialize_i64() => it.deserialize_u64(visitor),
         deserialize_u64() => match it.unsigned() {
             Some(number) => visitor.visit_u64(number),
-            None => it.any(None, visitor),
+            None => it.any(visitor),
         },
         deserialize_i128() => visitor.visit_i128(it.wide_number()?),
         deserialize_u128() => visitor.visit_u128(it.wide_number()? as u128),
-        deserialize_seq() => it.any(Some(&[]), visitor),
+        deserialize_seq() => match it.head()? {
+            Head::List(length) => it.list(length, visitor),
+            Head::Bytes(bytes) => visitor.visit_seq(SeqDeserializer::new(bytes.iter().copied())),
+            other => Err(other.unexpected(&visitor)),
+        },
+        deserialize_identifier() => match it.head()? {
+            Head::Text(text) => visitor.visit_borrowed_str(text),
+            Head::Bytes(bytes) | Head::Garbled(bytes) => visitor.visit_borrowed_bytes(bytes),
+            Head::Unsigned(index) => visitor.visit_u64(index),
+            other => Err(other.unexpected(&visitor)),
+        },
         deserialize_tuple(length: usize) => match length < 16 && it.skip(Marker::FixArray(length as u8)) {
-            true => it.items((length, &[]), |items| visitor.visit_seq(items)),
+            true => it.list(length, visitor),
             false => it.deserialize_seq(visitor),
         },
         deserialize_tuple_struct(_: Name, length: usize) => it.deserialize_tuple(length, visitor),
-        deserialize_struct(_: Name, fields: &'static [Name]) => it.any(Some(fields), visitor),
+        deserialize_struct(_: Name, fields: &'static [Name]) => it.fields(fields, visitor),
         deserialize_option() => match it.skip(Marker::Null) {
             true => visitor.visit_none(),
             false => it.nested(|it| visitor.visit_some(it)),
         },
         deserialize_unit_struct(_: Name) => match it.skip(Marker::FixArray(0)) {
             true => visitor.visit_unit(),
-            false => it.any(None, visitor),
+            false => it.any(visitor),
         },
         deserialize_newtype_struct(name: Name) => match name == rmp_serde::MSGPACK_EXT_STRUCT_NAME {
-            true => it.any(None, visitor),
+            true => it.any(visitor),
             false => it.nested(|it| visitor.visit_newtype_struct(it)),
         },
         deserialize_enum(_: Name, _: &'static [Name]) => match it.skip(Marker::FixMap(1)) {
@@ -275,7 +327,7 @@ impl<'de> Deserializer<'de> for &mut Reader<'de> {
     }
 
     serde::forward_to_deserialize_any! {
-        bool i8 i16 i32 u8 u16 u32 f32 f64 char str string bytes byte_buf unit map identifier ignored_any
+        bool i8 i16 i32 u8 u16 u32 f32 f64 char str string bytes byte_buf unit map ignored_any
     }
 
     fn is_human_readable(&self) -> bool {
@@ -286,9 +338,23 @@ impl<'de> Deserializer<'de> for &mut Reader<'de> {
 /// The inside of a list, a map or a struct.
 struct Items<'a, 'de> {
     reader: &'a mut Reader<'de>,
+    length: usize,
     left: usize,
     /// The fields that are likely to come next. Matching one spares a check of its UTF-8.
     names: &'static [Name],
+}
+
+impl Items<'_, '_> {
+    /// Fails unless all items were read.
+    #[inline]
+    fn leave(self) -> Read<()> {
+        self.reader.levels_left += 1;
+        if self.left == 0 {
+            Ok(())
+        } else {
+            Err(Error::invalid_length(self.length, &"fewer items"))
+        }
+    }
 }
 
 impl<'de> de::SeqAccess<'de> for Items<'_, 'de> {
@@ -371,8 +437,7 @@ struct Variant<'a, 'de> {
 
 impl<'a, 'de> Variant<'a, 'de> {
     fn value(self) -> Read<&'a mut Reader<'de>> {
-        let lacking =
-            || Error::invalid_type(de::Unexpected::UnitVariant, &"a variant with a value");
+        let lacking = || Error::invalid_type(Unexpected::UnitVariant, &"a variant with a value");
         self.has_value.then_some(self.reader).ok_or_else(lacking)
     }
 }
@@ -406,7 +471,7 @@ impl<'de> de::VariantAccess<'de> for Variant<'_, 'de> {
         fields: &'static [Name],
         visitor: V,
     ) -> Read<V::Value> {
-        self.value()?.any(Some(fields), visitor)
+        self.value()?.fields(fields, visitor)
     }
 }
 

@@ -112,6 +112,10 @@ impl Mode {
         Self::ALL.iter().copied().find(|it| it.protocol() == mode).unwrap_or(Self::None)
     }
 
+    pub(crate) fn preset(self) -> protocol::Protection {
+        self.protocol().preset()
+    }
+
     pub(crate) fn protocol(self) -> protocol::Mode {
         match self {
             Self::Passive => protocol::Mode::Passive,

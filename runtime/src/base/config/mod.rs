@@ -369,7 +369,7 @@ impl Config {
                 Config,
                 "`replication.journal` cannot be had with mode `none`; for a journal alone, use mode `changelog`"
             ),
-            mode if mode.protocol().has_followers() => self.check_standbys(mode, standbys),
+            mode if mode.preset().has_followers() => self.check_standbys(mode, standbys),
             _ => Ok(()),
         }
     }

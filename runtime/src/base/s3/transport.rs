@@ -45,8 +45,8 @@ impl Service {
         let is_listing = request.uri().query().is_some_and(|it| it.contains("list-type=2"));
         let sending =
             Duration::from_secs((request.body().content_length() as u64 / SLOWEST_RATE).min(600));
-        let patience = self.silence + sending * (1 << self.timeouts.load(Relaxed).min(6));
-        let response = timeout(patience, self.inner.execute(request)).await;
+        let wait_limit = self.silence + sending * (1 << self.timeouts.load(Relaxed).min(6));
+        let response = timeout(wait_limit, self.inner.execute(request)).await;
         if response.is_err() && !sending.is_zero() {
             self.timeouts.fetch_add(1, Relaxed);
         }

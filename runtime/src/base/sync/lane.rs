@@ -69,7 +69,9 @@ impl<T> Lane<T> {
             return Offer::Closed(item);
         }
         if inner.bytes >= inner.limit_bytes {
-            cx.into_iter().for_each(|cx| inner.writers.add(cx.waker()));
+            if let Some(cx) = cx {
+                inner.writers.add(cx.waker());
+            }
             return Offer::Full(item);
         }
         inner.bytes += bytes;

@@ -1,90 +1,28 @@
-//! A source of rows from a CSV file, as people and spreadsheets save them.
+//! Records from the rows of a CSV file, as people and spreadsheets save them.
 
 use std::borrow::Cow;
 use std::io::Cursor;
-use std::marker::PhantomData;
-use std::path::PathBuf;
 
 use csv::{ByteRecord, DeserializeErrorKind, StringRecord};
 
-use super::aside::{Aside, Syntax};
-use super::header::{Repeat, field_names, plain, repeats, respell};
+use super::aside::Syntax;
+use super::header::{Repeat, plain, repeats, respell};
 use super::lines::{FilePosition, Line, Passage, Text, line_break, too_long};
 use super::partitions::Partitions;
-use crate::base::data::{Data, Part, without_zero_fraction};
+use crate::base::data::{Data, without_zero_fraction};
 use crate::base::error::excerpt;
 use crate::base::failure::Failure;
-use crate::dataflow::endpoint::{Batch, Guarantee, Source};
+use crate::dataflow::endpoint::Batch;
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
 /// The header must be among so many lines at the top.
 const HEADER_LINES: u64 = 50;
 
-/// Reads a CSV file to its end, one `T` a row, matching columns to fields by name.
-///
-/// The header is the first line that names the fields of `T`, so a title may stand above it. Its
-/// case and spacing do not matter, and it decides the delimiter: comma, semicolon, tab or bar. A
-/// byte order mark, any line endings, blank rows and a missing final newline are fine, and values
-/// without quotes are trimmed. `12.0` is a whole number, and a header that comes again is passed over. A row that
-/// is not a `T`, has another number of fields than the header, or is over 16 MiB, is a poison record.
-///
-/// ```
-/// # use standfast::{Config, CsvSource, Job, block_on};
-/// #[derive(Clone, serde::Serialize, serde::Deserialize)]
-/// struct Sale {
-///     unit_price: u32,
-/// }
-///
-/// # let job = Job::new("example");
-/// let sales = job.source("sales", CsvSource::embedded("sales.csv", "Item;Unit Price\ntea;3\n"));
-/// let prices = sales.map(|sale: Sale| sale.unit_price).output("prices");
-/// # let _running = block_on(job.start(Config::new()))?;
-/// assert_eq!(block_on(prices.into_vec())?, [3]);
-/// # Ok::<(), standfast::Error>(())
-/// ```
-#[derive(Clone, Debug)]
-pub struct CsvSource<T> {
-    text: Text,
+/// What the program says of its CSV files.
+#[derive(Clone, Debug, Default)]
+pub(super) struct CsvOptions {
     pub(super) has_escapes: bool,
-    nulls: Vec<String>,
-    record: PhantomData<fn() -> T>,
-}
-
-impl<T: Data> CsvSource<T> {
-    /// A source of the file at `path`.
-    pub fn new(path: impl Into<PathBuf>) -> Self {
-        Self::of(Text::file(path.into()))
-    }
-
-    /// A source of text that is part of the program. `name` stands for it in messages.
-    pub fn embedded(name: &str, text: &'static str) -> Self {
-        Self::of(Text::embedded(name, text.as_bytes()))
-    }
-
-    pub(super) fn of(text: Text) -> Self {
-        Self { text, has_escapes: false, nulls: Vec::new(), record: PhantomData }
-    }
-
-    /// Reads these values as empty ones, in every column. So an `Option` has them as `None`.
-    ///
-    /// ```
-    /// # use standfast::{Config, CsvSource, Job, block_on};
-    /// #[derive(Clone, serde::Serialize, serde::Deserialize)]
-    /// struct Flight {
-    ///     delay: Option<i32>,
-    /// }
-    ///
-    /// # let job = Job::new("example");
-    /// let flights = CsvSource::<Flight>::embedded("flights.csv", "delay\n5\nNA\n").nulls(["NA"]);
-    /// let delays = job.source("flights", flights).map(|flight| flight.delay).output("delays");
-    /// # let _running = block_on(job.start(Config::new()))?;
-    /// assert_eq!(block_on(delays.into_vec())?, [Some(5), None]);
-    /// # Ok::<(), standfast::Error>(())
-    /// ```
-    #[must_use]
-    pub fn nulls(self, values: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { nulls: values.into_iter().map(Into::into).collect(), ..self }
-    }
+    pub(super) nulls: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -188,7 +126,7 @@ impl Dialect {
 }
 
 /// What the header of a file says of its rows.
-struct Layout {
+pub(super) struct Layout {
     dialect: Dialect,
     /// The header, spelled as the fields of the record type are.
     columns: StringRecord,
@@ -201,11 +139,10 @@ struct Layout {
 }
 
 /// The header is the line that names most of `fields`. The position is that after it.
-fn find_header(
+pub(super) fn find_header(
     text: &Text,
     fields: &[&'static str],
-    has_escapes: bool,
-    nulls: Vec<String>,
+    CsvOptions { has_escapes, nulls }: CsvOptions,
 ) -> Result<(Layout, FilePosition), Failure> {
     let mut lines = text.seek(FilePosition::default())?;
     let mut splitters =
@@ -337,40 +274,6 @@ fn mend(row: &StringRecord, error: &csv::Error) -> Option<StringRecord> {
     let values =
         row.iter().enumerate().map(|(at, value)| if at == index { &*mended } else { value });
     (mended != value).then(|| values.collect())
-}
-
-impl<T: Data> Source for CsvSource<T> {
-    type Record = T;
-    type Position = FilePosition;
-    type Reader = Aside<T>;
-
-    async fn open(&self, position: FilePosition, _: Part) -> Result<Aside<T>, Failure> {
-        let (fields, has_escapes, nulls) =
-            (field_names::<T>(), self.has_escapes, self.nulls.clone());
-        let prepare = move |text: &Text| {
-            // The saved position goes first, as it is the one that has to be checked.
-            let resumed = text.seek(position)?;
-            let (layout, first_row) = find_header(text, fields, has_escapes, nulls)?;
-            Ok((if position.offset > 0 { resumed } else { text.seek(first_row)? }, layout))
-        };
-        Aside::open(&self.text, prepare).await
-    }
-
-    async fn read(
-        &self,
-        reader: &mut Aside<T>,
-        batch: &mut Batch<T>,
-    ) -> Result<FilePosition, Failure> {
-        reader.read(batch).await
-    }
-
-    fn is_bounded(&self) -> bool {
-        true
-    }
-
-    fn guarantee(&self) -> Guarantee {
-        Guarantee::ExactlyOnce
-    }
 }
 
 impl<T: Data> Syntax<T> for Layout {

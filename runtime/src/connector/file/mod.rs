@@ -17,14 +17,13 @@ mod parquet;
 mod partitions;
 mod rotation;
 mod source;
+mod text;
 
 use std::sync::LazyLock;
 
-pub use self::csv::CsvSource;
 pub use self::follow::FollowedFile;
-#[cfg(feature = "postgres")]
-pub(super) use self::header::field_names;
-pub use self::json_lines::JsonLinesSource;
+pub use self::text::{CsvSource, JsonLinesSource};
+
 pub use self::output::{FileSink, JsonLinesSink};
 pub use self::source::FileSource;
 use super::blocking;

@@ -9,13 +9,13 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::aside::Aside;
-use super::csv::CsvSource;
+use super::csv::CsvOptions;
 use super::finished::{Finished, History, Proofs, Rules, TAIL_BYTES};
-use super::json_lines::JsonLinesSource;
 use super::lines::{Checked, FilePosition, Text};
 use super::listing::{Listed, Listing};
 #[cfg(feature = "parquet")]
 use super::parquet::ParquetReader;
+use super::text::{open_csv, open_json_lines};
 use super::{FileFormat, blocking};
 use crate::base::data::{Data, Part};
 use crate::base::failure::Failure;
@@ -24,7 +24,7 @@ use crate::dataflow::endpoint::{Batch, Guarantee, Source};
 /// Reads a file, all files in and below a folder, or those that a glob such as `logs/**/*.csv`
 /// matches, in order of name. With the feature `s3`, the place may be an `s3://` URL.
 ///
-/// Text is read as [`CsvSource`] and [`JsonLinesSource`] read it, and may be compressed as `.gz` or
+/// Text is read as [`CsvSource`](crate::CsvSource) and [`JsonLinesSource`](crate::JsonLinesSource) read it, and may be compressed as `.gz` or
 /// `.zst`. In a folder, names that start with `.` or `_` are passed over. Each file is read once,
 /// and must not change. A folder named like `shop=north` gives the files in it the column `shop`.
 ///
@@ -49,8 +49,7 @@ use crate::dataflow::endpoint::{Batch, Guarantee, Source};
 pub struct FileSource<T> {
     place: PathBuf,
     format: FileFormat,
-    has_escapes: bool,
-    nulls: Vec<String>,
+    csv: CsvOptions,
     watch: Option<Duration>,
     checked: Checked,
     record: PhantomData<fn() -> T>,
@@ -92,8 +91,8 @@ pub struct FilesReader<T> {
 
 impl<T: Data> FileSource<T> {
     fn new(place: PathBuf, format: FileFormat) -> Self {
-        let (nulls, checked) = Default::default();
-        Self { place, format, has_escapes: false, nulls, watch: None, checked, record: PhantomData }
+        let (csv, checked) = Default::default();
+        Self { place, format, csv, watch: None, checked, record: PhantomData }
     }
 
     /// Files of one JSON value a line.
@@ -113,15 +112,17 @@ impl<T: Data> FileSource<T> {
         Self::new(place.into(), FileFormat::Parquet)
     }
 
-    /// In CSV, reads these values as missing. See [`CsvSource::nulls`].
-    pub fn nulls(self, values: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { nulls: values.into_iter().map(Into::into).collect(), ..self }
+    /// In CSV, reads these values as missing. See [`CsvSource::nulls`](crate::CsvSource::nulls).
+    pub fn nulls(mut self, values: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.csv.nulls = values.into_iter().map(Into::into).collect();
+        self
     }
 
     /// In CSV, lets a backslash within quotes escape the next character, as Spark writes by default.
     /// Without this, a row that needs it is a poison record.
-    pub fn backslash_escapes(self) -> Self {
-        Self { has_escapes: true, ..self }
+    pub fn backslash_escapes(mut self) -> Self {
+        self.csv.has_escapes = true;
+        self
     }
 
     /// Never ends, but looks for new files after each `period`. They may have any name, and must
@@ -136,18 +137,11 @@ impl<T: Data> FileSource<T> {
         file: &Listed,
         at: FilePosition,
     ) -> Result<OpenFile<T>, Failure> {
-        let (folder, name, whole) = (listing.folder.clone(), file.name.clone(), Part::new(0, 1));
+        let (folder, name) = (listing.folder.clone(), file.name.clone());
+        let text = Text::within(folder.clone(), name.clone(), self.checked.clone());
         Ok(match self.format {
-            FileFormat::JsonLines => {
-                let source = JsonLinesSource::of(Text::within(folder, name, self.checked.clone()));
-                OpenFile::Text(source.open(at, whole).await?)
-            }
-            FileFormat::Csv => {
-                let mut source = CsvSource::of(Text::within(folder, name, self.checked.clone()))
-                    .nulls(&self.nulls);
-                source.has_escapes = self.has_escapes;
-                OpenFile::Text(source.open(at, whole).await?)
-            }
+            FileFormat::JsonLines => OpenFile::Text(open_json_lines(&text, at).await?),
+            FileFormat::Csv => OpenFile::Text(open_csv(&text, self.csv.clone(), at).await?),
             #[cfg(feature = "parquet")]
             FileFormat::Parquet => {
                 OpenFile::Parquet(blocking(move || ParquetReader::open(&*folder, &name, at)).await?)

@@ -20,7 +20,7 @@ use crate::base::failure::Failure;
 use crate::connector::blocking;
 
 /// How long a broker may take over one request.
-pub(super) const PATIENCE: Duration = Duration::from_secs(10);
+pub(super) const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A topic, and one of its partitions.
 pub(super) type Place = (Arc<str>, i32);
@@ -145,14 +145,16 @@ impl Brokers {
 
 impl Admin {
     pub(super) fn options() -> AdminOptions {
-        AdminOptions::new().request_timeout(Some(PATIENCE)).operation_timeout(Some(PATIENCE))
+        AdminOptions::new()
+            .request_timeout(Some(CALL_TIMEOUT))
+            .operation_timeout(Some(CALL_TIMEOUT))
     }
 
     /// How many replicas the partitions of `topic` have, if it exists.
     pub(super) async fn replicas(&self, topic: &str) -> Result<Option<i32>, Failure> {
         let topic = topic.to_owned();
         let count = move |admin: &AdminClient<DefaultClientContext>| {
-            let metadata = admin.inner().fetch_metadata(Some(&topic), PATIENCE)?;
+            let metadata = admin.inner().fetch_metadata(Some(&topic), CALL_TIMEOUT)?;
             let partitions = metadata.topics().iter().flat_map(|it| it.partitions());
             Ok(partitions.map(|it| it.replicas().len() as i32).min())
         };
@@ -214,7 +216,9 @@ pub(super) fn offsets_at<X: ConsumerContext>(
     if places.is_empty() {
         return Ok(BTreeMap::new());
     }
-    unlist(&consumer.offsets_for_times(list(places.iter().map(|place| (place, at)))?, PATIENCE)?)
+    unlist(
+        &consumer.offsets_for_times(list(places.iter().map(|place| (place, at)))?, CALL_TIMEOUT)?,
+    )
 }
 
 /// A consumer needs a group's name, but we join none. And it finds its way round one broker.

@@ -9,7 +9,7 @@ use rdkafka::consumer::{BaseConsumer, Consumer, DefaultConsumerContext};
 use rdkafka::error::KafkaError;
 use serde_bytes::Bytes;
 
-use super::client::{Brokers, Client, PATIENCE, offsets_at};
+use super::client::{Brokers, CALL_TIMEOUT, Client, offsets_at};
 use super::producer::{Producer, blames_a_message};
 use super::progress::{self, ENDS, Note};
 use super::token::Outgoing;
@@ -164,7 +164,9 @@ impl Lane {
                 check_ends(last, &target.topic, &all).await
             }
             last => {
-                last.iter_mut().for_each(|last| last.ends.clear());
+                for last in last.iter_mut() {
+                    last.ends.clear();
+                }
                 Ok(())
             }
         }
@@ -267,7 +269,7 @@ async fn check_ends(
     let topic = Arc::<str>::from(topic);
     let (name, written) = (topic.clone(), last.ends.clone());
     let found = consumer.call(move |consumer| {
-        let metadata = consumer.fetch_metadata(Some(&name), PATIENCE)?;
+        let metadata = consumer.fetch_metadata(Some(&name), CALL_TIMEOUT)?;
         let partitions = metadata.topics().iter().flat_map(|it| it.partitions()).map(|it| it.id());
         let places: Vec<_> =
             partitions.filter(|it| written.contains_key(it)).map(|it| (name.clone(), it)).collect();

@@ -12,7 +12,7 @@ use rdkafka::producer::{
 use rdkafka::{ClientContext, Message};
 use tokio::sync::Notify;
 
-use super::client::{Brokers, Client, PATIENCE, Trouble};
+use super::client::{Brokers, CALL_TIMEOUT, Client, Trouble};
 use super::token::Outgoing;
 use crate::base::failure::Failure;
 
@@ -102,7 +102,7 @@ impl Producer {
         ];
         let fixed = [("transactional.id", id), ("delivery.report.only.error", "false")];
         let producer = Self(brokers.client(Deliveries::default(), &defaults, &fixed)?);
-        match producer.0.call(|it| it.init_transactions(PATIENCE)).await {
+        match producer.0.call(|it| it.init_transactions(CALL_TIMEOUT)).await {
             Ok(()) => Ok(producer),
             Err(failure) => Err(producer.explain(failure)),
         }
@@ -173,7 +173,7 @@ impl Producer {
         }
         let (topic, wanted) = (message.topic.unwrap_or(usual).to_owned(), message.partition);
         let is_missing = self.0.call(move |producer| {
-            let found = producer.client().fetch_metadata(Some(&topic), PATIENCE)?;
+            let found = producer.client().fetch_metadata(Some(&topic), CALL_TIMEOUT)?;
             let count: usize = found.topics().iter().map(|topic| topic.partitions().len()).sum();
             Ok(count > 0 && wanted.is_some_and(|wanted| wanted as usize >= count))
         });
@@ -191,7 +191,7 @@ impl Producer {
             while producer.in_flight_count() > 0 && start.elapsed() < Duration::from_millis(100) {
                 std::thread::sleep(Duration::from_micros(50));
             }
-            producer.commit_transaction(3 * PATIENCE)
+            producer.commit_transaction(3 * CALL_TIMEOUT)
         });
         ended.await.map_err(|failure| self.explain(failure))
     }

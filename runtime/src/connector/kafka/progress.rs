@@ -9,7 +9,7 @@ use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 use rdkafka::message::{BorrowedMessage, Headers};
 use rdkafka::{Message, Offset};
 
-use super::client::{Admin, PATIENCE, is_harmless, list};
+use super::client::{Admin, CALL_TIMEOUT, is_harmless, list};
 use crate::base::failure::Failure;
 use crate::dataflow::endpoint::BatchId;
 
@@ -90,7 +90,7 @@ pub(super) fn find_last(
     key: &str,
     end: i64,
 ) -> KafkaResult<Option<Note>> {
-    let (first, _) = consumer.fetch_watermarks(topic, 0, PATIENCE)?;
+    let (first, _) = consumer.fetch_watermarks(topic, 0, CALL_TIMEOUT)?;
     let (mut from, mut last) = (end + 1, None);
     while last.is_none() && from > first {
         from = first.max(end - 16 * (end - from + 8));
@@ -104,8 +104,9 @@ pub(super) fn find_last(
                 }
                 Some(Ok(_)) => heard = Instant::now(),
                 // Another task's open transaction hides what comes after it, until that ends.
-                None | Some(Err(KafkaError::PartitionEOF(_))) if heard.elapsed() < PATIENCE => {}
-                Some(Err(error)) if is_harmless(&error) && heard.elapsed() < PATIENCE => {}
+                None | Some(Err(KafkaError::PartitionEOF(_))) if heard.elapsed() < CALL_TIMEOUT => {
+                }
+                Some(Err(error)) if is_harmless(&error) && heard.elapsed() < CALL_TIMEOUT => {}
                 Some(Err(error)) => return Err(error),
                 None => {
                     return Err(KafkaError::MessageConsumption(

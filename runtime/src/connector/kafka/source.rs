@@ -311,7 +311,9 @@ impl<T: Data> KafkaSource<T> {
         let watermark = |it: &Partition| it.cursor.seen.watermark(rules);
         let (slowest, furthest) =
             (awaited.map(watermark).min(), partitions.iter().map(watermark).max());
-        slowest.or(furthest).into_iter().for_each(|time| batch.advance_watermark(time));
+        if let Some(time) = slowest.or(furthest) {
+            batch.advance_watermark(time);
+        }
         slowest.is_none().then(|| batch.idle());
         partitions.iter().filter_map(idle_at).filter(|&at| at > now).min()
     }
@@ -326,11 +328,9 @@ impl<T: Data> KafkaSource<T> {
             reader.discover(Some(BTreeMap::new())).await?;
         }
         let away = reader.left_off.elapsed();
-        reader
-            .partitions
-            .iter_mut()
-            .flat_map(|it| &mut it.drained)
-            .for_each(|since| *since += away);
+        for since in reader.partitions.iter_mut().flat_map(|it| &mut it.drained) {
+            *since += away;
+        }
         let idle_at = self.mark_time(&reader.partitions, &mut Batch::new(0));
         let until = idle_at
             .into_iter()
@@ -347,7 +347,9 @@ impl<T: Data> KafkaSource<T> {
         if Instant::now() >= reader.report_at {
             reader.report_at = Instant::now() + REPORT_PERIOD;
             note_end(&reader.consumer, &mut reader.partitions, None)?;
-            reader.lag().into_iter().for_each(|lag| batch.report_lag(lag));
+            if let Some(lag) = reader.lag() {
+                batch.report_lag(lag);
+            }
             reader.tell_group();
         }
         self.mark_time(&reader.partitions, batch);

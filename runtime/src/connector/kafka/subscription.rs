@@ -8,7 +8,7 @@ use rdkafka::consumer::{Consumer, ConsumerContext};
 use rdkafka::error::{KafkaError, KafkaResult};
 use regex_lite::Regex;
 
-use super::client::{PATIENCE, Place, check_name, list, offsets_at, unlist};
+use super::client::{CALL_TIMEOUT, Place, check_name, list, offsets_at, unlist};
 use crate::base::data::Part;
 use crate::base::failure::Failure;
 use crate::base::time::Timestamp;
@@ -92,7 +92,7 @@ impl Subscription {
             |name: &str| pattern.is_none_or(|it| it.is_match(name) && !is_internal(name));
         let mut places = Vec::new();
         for asked in asked {
-            let metadata = consumer.fetch_metadata(asked, PATIENCE)?;
+            let metadata = consumer.fetch_metadata(asked, CALL_TIMEOUT)?;
             for topic in metadata.topics().iter().filter(|topic| is_wanted(topic.name())) {
                 topic
                     .error()
@@ -130,7 +130,7 @@ impl Subscription {
             }
             KafkaStart::Group(_) => {
                 let asked = list(places.iter().map(|place| (place, Offset::Invalid)))?;
-                unlist(&consumer.committed_offsets(asked, PATIENCE)?)
+                unlist(&consumer.committed_offsets(asked, CALL_TIMEOUT)?)
             }
         }
     }

@@ -56,7 +56,9 @@ impl Transaction {
         let mut run = Vec::with_capacity(9 + packed.iter().map(Vec::len).sum::<usize>());
         // Writing to a vector cannot fail.
         let _ = rmp::encode::write_uint(&mut run, packed.len() as u64);
-        packed.iter().for_each(|message| run.extend_from_slice(message));
+        for message in packed {
+            run.extend_from_slice(message);
+        }
         self.packed.push(Arc::new(run.into()));
     }
 

@@ -71,10 +71,10 @@ impl PostgresSink {
             fail!(Config, "a table's name must have 1 to 63 bytes");
         }
         // Otherwise a server that vanishes is waited for, for hours.
-        let patience = Duration::from_secs(10);
-        server.connect_timeout(server.get_connect_timeout().copied().unwrap_or(patience));
-        server.tcp_user_timeout(server.get_tcp_user_timeout().copied().unwrap_or(3 * patience));
-        server.keepalives_idle(server.get_keepalives_idle().min(patience));
+        let timeout = Duration::from_secs(10);
+        server.connect_timeout(server.get_connect_timeout().copied().unwrap_or(timeout));
+        server.tcp_user_timeout(server.get_tcp_user_timeout().copied().unwrap_or(3 * timeout));
+        server.keepalives_idle(server.get_keepalives_idle().min(timeout));
         Ok(Self {
             server,
             tls: Tls::default(),

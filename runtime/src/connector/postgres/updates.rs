@@ -10,7 +10,7 @@ use super::session::Session;
 use super::statement::{DELETE, Fields};
 use crate::base::data::Data;
 use crate::base::failure::Failure;
-use crate::connector::file::field_names;
+use crate::connector::fields::field_names;
 use crate::connector::{blocking, json};
 use crate::dataflow::endpoint::{BatchId, Guarantee, Records, Recovery, Sink};
 use crate::dataflow::update::Update;

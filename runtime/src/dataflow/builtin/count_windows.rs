@@ -41,13 +41,17 @@ where
         } else if was_empty {
             cx.set_timer(end_of_input);
         }
-        full.into_iter().for_each(|(_, aggregate)| cx.emit((cx.key().clone(), aggregate)));
+        if let Some((_, aggregate)) = full {
+            cx.emit((cx.key().clone(), aggregate));
+        }
     }
 
     /// No more records will come, so the windows are as full as they get.
     fn on_timer(&self, _: Timer, cx: &mut Context<'_, Self>) {
         let open = cx.state().discard().unwrap_or_default();
-        open.into_iter().for_each(|(_, aggregate)| cx.emit((cx.key().clone(), aggregate)));
+        for (_, aggregate) in open {
+            cx.emit((cx.key().clone(), aggregate));
+        }
     }
 
     fn on_expiry(&self, cx: &mut Context<'_, Self>) {

@@ -31,7 +31,9 @@ where
     fn process(&self, record: T, cx: &mut Context<'_, Self>) {
         let (mut last, mut aggregate) = (cx.list(&rows()), A::default());
         last.push(record.clone());
-        last.iter().for_each(|row| (self.add)(&mut aggregate, row));
+        for row in last.iter() {
+            (self.add)(&mut aggregate, row);
+        }
         if last.len() == self.most {
             last.pop_front();
         }

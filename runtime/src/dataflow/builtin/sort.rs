@@ -40,6 +40,8 @@ where
         let mut due: Vec<_> =
             std::iter::from_fn(|| held.pop_if(|it| it + TICK <= timer.time())).collect();
         due.sort_by_cached_key(|((time, _), record)| (*time, (self.0)(record)));
-        due.into_iter().for_each(|((time, _), record)| cx.emit_at(record, time));
+        for ((time, _), record) in due {
+            cx.emit_at(record, time);
+        }
     }
 }

@@ -50,6 +50,8 @@ where
     /// If the key came back, its old ranks would stand among the new.
     fn on_expiry(&self, cx: &mut Context<'_, Self>) {
         let ranks = 1..=cx.state().len() as u64;
-        ranks.for_each(|rank| cx.emit(Update::delete((cx.key().clone(), rank))));
+        for rank in ranks {
+            cx.emit(Update::delete((cx.key().clone(), rank)));
+        }
     }
 }

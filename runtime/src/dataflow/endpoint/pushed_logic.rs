@@ -1,5 +1,5 @@
 //! The head of an input's task. In a cluster its source is silent, and the records come as
-//! questions from every node.
+//! requests from every node.
 
 use standfast_replication::invariant;
 
@@ -8,9 +8,9 @@ use crate::base::error::{Result, fail};
 use crate::base::time::Timestamp;
 use crate::dataflow::flow::{Chunk, Outlet};
 use crate::dataflow::logic::{
-    Answer, Callers, Consumed, IoContext, KeepRecord, Logic, LogicStatus, RewriteMark, Served, Turn,
+    CallResult, Callers, Consumed, IoContext, Logic, LogicStatus, Restore, Served, Serving, Turn,
 };
-use crate::dataflow::question::{Question, Wish};
+use crate::dataflow::request::{Operation, Request};
 use crate::dataflow::signature::Signature;
 use crate::dataflow::state::AnyTable;
 
@@ -26,13 +26,12 @@ impl<S: Source<Position = u64>> PushedLogic<S> {
         Self { source, callers: Callers::new(), has_served: false }
     }
 
-    fn take(&mut self, question: &Question, now: Timestamp) -> Result<Served> {
-        let is_known =
-            || self.callers.is_stale(question) || self.callers.recall(question).is_some();
-        let records = match &question.wish {
-            Wish::Push(_) if is_known() => return Ok(Served::with(())),
-            Wish::Push(records) => Some(question.unpack::<Vec<S::Record>>(records)?),
-            Wish::End => None,
+    fn take(&mut self, request: &Request, now: Timestamp) -> Result<Served> {
+        let is_known = || self.callers.is_stale(request) || self.callers.recall(request).is_some();
+        let records = match &request.operation {
+            Operation::Push(_) if is_known() => return Ok(Served::with(())),
+            Operation::Push(records) => Some(request.unpack::<Vec<S::Record>>(records)?),
+            Operation::End => None,
             _ => fail!(Request, "it takes records, and nothing else"),
         };
         self.has_served = true;
@@ -40,9 +39,11 @@ impl<S: Source<Position = u64>> PushedLogic<S> {
             (Some(_), None) => fail!(Stopped, "the input was closed, by `close_everywhere`"),
             (Some(_), Some((batch, _))) if batch.is_full() => return Ok(Served::NotYet),
             (Some(records), Some((batch, position))) => {
-                records.iter().for_each(|record| batch.push(record.clone()));
+                for record in records {
+                    batch.push(record.clone());
+                }
                 *position += records.len() as u64;
-                self.callers.keep(question, 0, (), now);
+                self.callers.keep(request, 0, (), now);
             }
             (None, open) => open.into_iter().for_each(|(batch, _)| batch.end()),
         }
@@ -63,10 +64,6 @@ impl<S: Source<Position = u64>> Logic for PushedLogic<S> {
         self.source.consume(chunk, limit, turn)
     }
 
-    fn describe(&self, chunk: &Chunk) -> String {
-        self.source.describe(chunk)
-    }
-
     fn drive(&mut self, io: &mut IoContext<'_>) -> Result<LogicStatus> {
         let status = self.source.drive(io)?;
         let is_left = std::mem::take(&mut self.has_served) && self.source.holds_batch();
@@ -74,22 +71,26 @@ impl<S: Source<Position = u64>> Logic for PushedLogic<S> {
         Ok(status)
     }
 
-    fn answer(&mut self, answer: Answer) {
-        self.source.answer(answer);
+    fn take_result(&mut self, result: CallResult) {
+        self.source.take_result(result);
     }
 
-    fn serve(&mut self, question: &Question, has_backlog: bool, turn: &mut Turn<'_>) -> Served {
+    fn serving(&mut self) -> Option<&mut dyn Serving> {
+        Some(self)
+    }
+}
+
+impl<S: Source<Position = u64>> Serving for PushedLogic<S> {
+    fn serve(&mut self, request: &Request, has_backlog: bool, turn: &mut Turn<'_>) -> Served {
         if has_backlog {
             return Served::NotYet;
         }
-        self.take(question, turn.now).unwrap_or_else(|error| Served::Done(Err(error)))
+        self.take(request, turn.now).unwrap_or_else(|error| Served::Done(Err(error)))
     }
+}
 
+impl<S: Source<Position = u64>> Restore for PushedLogic<S> {
     fn restart(&mut self, published: bool, stored: Option<&Signature>) {
         self.source.restart(published, stored);
-    }
-
-    fn sift(&self, chunk: &Chunk, keep: KeepRecord<'_>, mark: RewriteMark<'_>) -> Result<Chunk> {
-        self.source.sift(chunk, keep, mark)
     }
 }

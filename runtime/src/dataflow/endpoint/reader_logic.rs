@@ -12,9 +12,9 @@ use crate::base::data::Data;
 use crate::base::error::{Result, fail};
 use crate::dataflow::flow::{Chunk, Outlet, Tee};
 use crate::dataflow::logic::{
-    Consumed, IoContext, KeepRecord, Logic, LogicStatus, RewriteMark, Served, Setup, Turn,
+    Consumed, IoContext, Logic, LogicStatus, Readable, Restore, Served, Serving, Setup, Turn,
 };
-use crate::dataflow::question::{Fetched, Question, Read, Wish};
+use crate::dataflow::request::{Fetched, Operation, Read, Request};
 use crate::dataflow::state::{AnyTable, Sorted, Table};
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -75,8 +75,10 @@ impl<T: Data> ReaderLogic<T> {
         Ok(extent)
     }
 
-    fn acknowledge(&mut self, wish: &Wish, turn: &mut Turn<'_>) -> Result<Served> {
-        let &Wish::Acknowledge(offset) = wish else { fail!(Request, "it takes no requests") };
+    fn acknowledge(&mut self, operation: &Operation, turn: &mut Turn<'_>) -> Result<Served> {
+        let &Operation::Acknowledge(offset) = operation else {
+            fail!(Request, "it takes no requests")
+        };
         let mut extent = self.check(offset)?;
         while let Some(&end) = self.runs.index().first().filter(|&&end| end <= offset) {
             extent.bytes -= self.runs.remove(&end).map_or(0, |(_, bytes)| bytes);
@@ -127,10 +129,6 @@ impl<T: Data> Logic for ReaderLogic<T> {
         Ok(consumed)
     }
 
-    fn describe(&self, chunk: &Chunk) -> String {
-        chunk.describe::<T>()
-    }
-
     fn drive(&mut self, io: &mut IoContext<'_>) -> Result<LogicStatus> {
         let (Extent { first, end, bytes }, is_new) = (self.extent(), self.visible.is_none());
         let visible = self.visible.get_or_insert(first);
@@ -161,10 +159,22 @@ impl<T: Data> Logic for ReaderLogic<T> {
         })
     }
 
-    fn serve(&mut self, question: &Question, _: bool, turn: &mut Turn<'_>) -> Served {
-        self.acknowledge(&question.wish, turn).unwrap_or_else(|error| Served::Done(Err(error)))
+    fn serving(&mut self) -> Option<&mut dyn Serving> {
+        Some(self)
     }
 
+    fn readable(&mut self) -> Option<&mut dyn Readable> {
+        Some(self)
+    }
+}
+
+impl<T: Data> Serving for ReaderLogic<T> {
+    fn serve(&mut self, request: &Request, _: bool, turn: &mut Turn<'_>) -> Served {
+        self.acknowledge(&request.operation, turn).unwrap_or_else(|error| Served::Done(Err(error)))
+    }
+}
+
+impl<T: Data> Readable for ReaderLogic<T> {
     fn read(&mut self, read: &Read) -> Result<Served> {
         let &Read::Output { from, acknowledged } = read else {
             fail!(Request, "it has no keyed state to query");
@@ -184,11 +194,9 @@ impl<T: Data> Logic for ReaderLogic<T> {
         let is_news = !records.is_empty() || (self.ended && from == end);
         Ok(if is_news { Served::with(Fetched { first: from, records }) } else { Served::NotYet })
     }
-
-    fn sift(&self, chunk: &Chunk, keep: KeepRecord<'_>, mark: RewriteMark<'_>) -> Result<Chunk> {
-        chunk.sift::<T>(|_| keep(None), mark)
-    }
 }
+
+impl<T: Data> Restore for ReaderLogic<T> {}
 
 #[cfg(test)]
 mod tests {

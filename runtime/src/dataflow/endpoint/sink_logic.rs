@@ -20,8 +20,7 @@ use crate::base::event::DeadLetter;
 use crate::base::failure::Failure;
 use crate::dataflow::flow::{Chunk, Mark, Outlet, StepCommand};
 use crate::dataflow::logic::{
-    Answer, Consumed, IoContext, KeepRecord, Logic, LogicStatus, RewriteMark, Setup, Sift, Turn,
-    predecessors,
+    CallResult, Consumed, IoContext, Logic, LogicStatus, Restore, Setup, Turn, predecessors,
 };
 use crate::dataflow::signature::Signature;
 use crate::dataflow::state::AnyTable;
@@ -63,7 +62,9 @@ struct Staging {
 impl Outlet for Staging {
     fn apply(&mut self, command: &mut StepCommand<'_>) {
         if let StepCommand::Flush { into, .. } = command {
-            self.chunks.drain(..).for_each(|chunk| into(self.outbox, chunk));
+            for chunk in self.chunks.drain(..) {
+                into(self.outbox, chunk);
+            }
         }
     }
 }
@@ -72,7 +73,7 @@ pub(crate) struct SinkLogic<S: Sink<T>, T> {
     sink: Arc<S>,
     /// For an output of a job with a store.
     is_read: Option<IsRead>,
-    sift: Sift,
+
     name: String,
     job_name: String,
     store: u64,
@@ -102,7 +103,7 @@ impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
         Self {
             sink,
             is_read: is_read.filter(|_| config.store.is_some()),
-            sift: setup.sift,
+
             name: setup.name.to_owned(),
             job_name: setup.job_name.to_owned(),
             store: setup.job,
@@ -329,6 +330,7 @@ impl<S: Sink<T>, T: Data> SinkLogic<S, T> {
             // The job may not settle until a checkpoint holds another task's withdrawal.
             starved: (waiting_bytes > 0 || !io.record.settled) && !self.accepts_input(),
             deadline: deadlines.into_iter().flatten().filter(|&at| at > io.now).min(),
+            ..LogicStatus::default()
         }
     }
 }
@@ -361,12 +363,8 @@ impl<S: Sink<T>, T: Data> Logic for SinkLogic<S, T> {
         }
     }
 
-    fn describe(&self, chunk: &Chunk) -> String {
-        chunk.describe::<T>()
-    }
-
-    fn answer(&mut self, answer: Answer) {
-        self.returned = answer.downcast().ok().map(|returned| *returned);
+    fn take_result(&mut self, result: CallResult) {
+        self.returned = result.downcast().ok().map(|returned| *returned);
     }
 
     fn drive(&mut self, io: &mut IoContext<'_>) -> Result<LogicStatus> {
@@ -401,19 +399,17 @@ impl<S: Sink<T>, T: Data> Logic for SinkLogic<S, T> {
         }
         Ok(self.status(staged, io))
     }
+}
 
+impl<S: Sink<T>, T: Data> Restore for SinkLogic<S, T> {
     fn adopt(&mut self, old: Vec<(Part, Box<dyn Logic>)>) -> Result<()> {
-        predecessors::<Self>(old)
-            .iter()
-            .for_each(|(_, old)| self.tokens.adopt(&old.tokens, self.part));
+        for (_, old) in &predecessors::<Self>(old) {
+            self.tokens.adopt(&old.tokens, self.part);
+        }
         Ok(())
     }
 
     fn restart(&mut self, published: bool, _: Option<&Signature>) {
         self.tokens.restart(published);
-    }
-
-    fn sift(&self, chunk: &Chunk, keep: KeepRecord<'_>, mark: RewriteMark<'_>) -> Result<Chunk> {
-        (self.sift)(chunk, keep, mark)
     }
 }

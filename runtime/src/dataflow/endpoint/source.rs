@@ -20,7 +20,7 @@ use crate::dataflow::flow::Columns;
 /// The `Position` and `Reader` of the built-in sources are not part of the API, and may change in
 /// any release. To wrap one, name them as `<S as Source>::Position`.
 ///
-/// ```
+/// `cache`spill`cache
 /// use standfast::{Batch, Failure, Part, Source};
 ///
 /// struct Countdown(u64);
@@ -45,7 +45,7 @@ use crate::dataflow::flow::Columns;
 ///         Ok(*done)
 ///     }
 /// }
-/// ```
+/// `cache`spill`cache
 pub trait Source: Send + Sync + 'static {
     /// What it gives.
     type Record: Data;
@@ -248,7 +248,9 @@ impl<T: Data> Batch<T> {
         if self.is_empty() {
             self.columns = rest.columns;
         } else {
-            rest.records().for_each(|record| _ = self.columns.push(record.clone(), Timestamp::MIN));
+            for record in rest.records() {
+                self.columns.push(record.clone(), Timestamp::MIN);
+            }
         }
         self.rejected.extend(rest.rejected);
         (self.bytes, self.recycler) = (self.bytes + rest.bytes, rest.recycler);

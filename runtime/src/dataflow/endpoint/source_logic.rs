@@ -17,8 +17,7 @@ use crate::base::recycling::Recycler;
 use crate::base::time::Timestamp;
 use crate::dataflow::flow::{Chunk, Columns, Element, Mark, Next, Outlet};
 use crate::dataflow::logic::{
-    Answer, Consumed, IoContext, KeepRecord, Logic, LogicStatus, RewriteMark, Setup, Turn,
-    predecessors,
+    CallResult, Consumed, IoContext, Logic, LogicStatus, Restore, Setup, Turn, predecessors,
 };
 use crate::dataflow::signature::Signature;
 use crate::dataflow::state::{AnyTable, Table};
@@ -129,7 +128,9 @@ impl<S: Source> SourceLogic<S> {
         let idle = batch.idle && !std::mem::replace(&mut place.idle, true);
         let watermark = batch.watermark.filter(|&time| time > Timestamp::MIN).map(Mark::watermark);
         let marks = [watermark, idle.then_some(Mark::Idle), batch.ended.then_some(Mark::End)];
-        marks.into_iter().flatten().for_each(|mark| push_marks::<S>(&[mark], io));
+        for mark in marks.into_iter().flatten() {
+            push_marks::<S>(&[mark], io);
+        }
         self.note_undurable(io.open_entry, io.last_cut, position.clone(), io);
         self.place.insert(&(), Place { position, ended: batch.ended, ..place });
         io.requests.changed = true;
@@ -222,20 +223,8 @@ impl<S: Source> Logic for SourceLogic<S> {
         turn.relay(chunk, limit, &mut self.next)
     }
 
-    fn describe(&self, chunk: &Chunk) -> String {
-        chunk.describe::<S::Record>()
-    }
-
-    fn lag(&self) -> Option<u64> {
-        self.lag
-    }
-
-    fn progress(&self) -> Option<f64> {
-        if self.is(|place| place.ended) { Some(1.0) } else { self.progress }
-    }
-
-    fn answer(&mut self, answer: Answer) {
-        self.returned = answer.downcast().ok().map(|returned| *returned);
+    fn take_result(&mut self, result: CallResult) {
+        self.returned = result.downcast().ok().map(|returned| *returned);
     }
 
     fn drive(&mut self, io: &mut IoContext<'_>) -> Result<LogicStatus> {
@@ -264,10 +253,14 @@ impl<S: Source> Logic for SourceLogic<S> {
             opening: self.connection.is_opening() && !ended,
             wants_checkpoint: self.wants_checkpoint,
             deadline: deadlines.into_iter().flatten().min(),
+            lag: self.lag,
+            progress: if ended { Some(1.0) } else { self.progress },
             ..LogicStatus::default()
         })
     }
+}
 
+impl<S: Source> Restore for SourceLogic<S> {
     fn adopt(&mut self, old: Vec<(Part, Box<dyn Logic>)>) -> Result<()> {
         let old: Vec<_> = predecessors::<Self>(old).iter().map(|(_, old)| old.place()).collect();
         let ended_before = old.iter().all(|place| place.ended || place.ended_before);
@@ -287,10 +280,6 @@ impl<S: Source> Logic for SourceLogic<S> {
         let Place { position, ended, ended_before, .. } = self.place();
         let ended_before = ended || ended_before;
         self.place.insert(&(), Place { position, ended_before, ..Place::default() });
-    }
-
-    fn sift(&self, chunk: &Chunk, keep: KeepRecord<'_>, mark: RewriteMark<'_>) -> Result<Chunk> {
-        chunk.sift::<S::Record>(|_| keep(None), mark)
     }
 }
 

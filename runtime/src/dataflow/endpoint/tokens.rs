@@ -94,7 +94,9 @@ impl<K: Data> Tokens<K> {
 
     /// A gap in the destination has been accepted, and must not be found again.
     pub(super) fn forget_committed(&mut self) {
-        self.committed().iter().for_each(|batch| _ = self.committed.remove(&batch.task));
+        for batch in &self.committed() {
+            self.committed.remove(&batch.task);
+        }
     }
 
     /// Adds a token, or replaces one. Either way it is not committed before this change is safe.
@@ -188,10 +190,9 @@ impl<K: Data> Tokens<K> {
         for (ours, theirs) in
             [(&mut self.latest, &old.latest), (&mut self.committed, &old.committed)]
         {
-            theirs
-                .iter()
-                .filter(|(task, _)| part.owns(**task))
-                .for_each(|(task, batch)| _ = ours.insert(task, *batch));
+            for (task, batch) in theirs.iter().filter(|(task, _)| part.owns(**task)) {
+                ours.insert(task, *batch);
+            }
         }
     }
 

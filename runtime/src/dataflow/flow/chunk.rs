@@ -8,7 +8,7 @@ use standfast_replication::{Run, Weigh};
 
 use super::columns::{Columns, Stretch};
 use super::{Element, Mark};
-use crate::base::codec::{self, Leeway, Packet};
+use crate::base::codec::{self, AllowedLoss, Packet};
 use crate::base::data::Data;
 use crate::base::error::{Result, fail};
 
@@ -26,6 +26,9 @@ pub struct Chunk {
     /// Whether it was cut from a longer one here.
     #[serde(skip)]
     is_part: bool,
+    /// Whether its records are of a type that needs no check.
+    #[serde(skip)]
+    is_plain: bool,
     /// For the simulator, which does not know the records' type.
     #[serde(skip)]
     audit: Option<Audit>,
@@ -36,14 +39,19 @@ type Audit = fn(&Chunk) -> Result<Vec<u64>>;
 impl Chunk {
     pub(crate) fn new<T: Data>(mut columns: Columns<T>) -> Self {
         let audit: Audit = |chunk| {
-            let elements = chunk.stretch::<T>()?.elements();
-            elements.map(|element| codec::check_survives(&element.cloned())).collect()
+            chunk.check_round_trip()?;
+            let digest = |element: Element<&T>| match element {
+                Element::Record(record, time) => codec::digest(record) ^ codec::digest(&time),
+                Element::Mark(mark) => codec::digest(&mark),
+            };
+            Ok(chunk.stretch::<T>()?.elements().map(digest).collect())
         };
         columns.shrink();
         let (to, records) = (columns.len() as u64, columns.records().len() as u64);
         let (bytes, batch) = (size_of_val(&columns) + columns.bytes(), Packet::new(columns));
         batch.encode_part().get_or_init(|| encode_part::<T>);
-        Self { batch, from: 0, to, bytes, records, is_part: false, audit: Some(audit) }
+        let is_plain = codec::is_plain::<T>();
+        Self { batch, from: 0, to, bytes, records, is_part: false, is_plain, audit: Some(audit) }
     }
 
     pub(crate) fn of<T: Data>(elements: impl IntoIterator<Item = Element<T>>) -> Self {
@@ -61,11 +69,11 @@ impl Chunk {
     }
 
     pub(crate) fn check_round_trip(&self) -> Result<()> {
-        self.batch.check_round_trip()
+        if self.is_plain { Ok(()) } else { self.batch.check_round_trip() }
     }
 
-    pub(crate) fn check_fit<T: Data>(&self, leeway: Leeway<'_>) -> Result<()> {
-        self.batch.check_fit::<Columns<T>>(leeway)
+    pub(crate) fn check_fit<T: Data>(&self, allowed_loss: AllowedLoss<'_>) -> Result<()> {
+        self.batch.check_fit::<Columns<T>>(allowed_loss)
     }
 
     pub(crate) fn stretch<T: Data>(&self) -> Result<Stretch<'_, T>> {

@@ -92,9 +92,9 @@ impl<T: Data, R: Route<T>> Outlet for Edge<T, R> {
     fn apply(&mut self, command: &mut StepCommand<'_>) {
         match command {
             StepCommand::Mark(mark, flow) => {
-                self.batches
-                    .iter_mut()
-                    .for_each(|batch| flow.bytes += batch.columns.push_mark(*mark));
+                for batch in &mut self.batches {
+                    flow.bytes += batch.columns.push_mark(*mark);
+                }
             }
             StepCommand::Flush { into, digests } => {
                 let batches = (self.first..).zip(&mut self.batches);

@@ -184,7 +184,9 @@ impl<F: Send + Sync, T> Outlet for EventTimeStep<F, T> {
             }
             StepCommand::Save(states) => {
                 save_step(states, &self.name, &self.seen);
-                self.ticked.iter().for_each(|last| save_step(states, &self.tick_name(), last));
+                if let Some(last) = &self.ticked {
+                    save_step(states, &self.tick_name(), last);
+                }
             }
             StepCommand::Load(states, result) => {
                 self.seen = load_step(states, &self.name, result).unwrap_or(Seen::NOTHING);

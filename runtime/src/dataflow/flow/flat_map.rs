@@ -106,7 +106,9 @@ impl<T: Data, F: Fn(T) -> I, I: IntoIterator<Item: Data>> FlatMap<F, T, I> {
         let mut outputs = (self.function)(record.clone()).into_iter();
         let mut again = Done::default();
         let before = outputs.by_ref().take(self.held.done.outputs as usize);
-        before.for_each(|output| again.add(&output));
+        for output in before {
+            again.add(&output);
+        }
         if again.outputs > 0 {
             Probe::ExpansionResumed.hit();
         }

@@ -15,7 +15,6 @@ mod steps;
 use std::any::Any;
 
 use serde::Serialize;
-use serde::de::DeserializeOwned;
 use serde_bytes::ByteBuf;
 
 pub use self::chunk::Chunk;
@@ -143,7 +142,7 @@ fn save_step(states: &mut Result<StepStates>, name: &str, state: &impl Serialize
     }
 }
 
-fn load_step<S: Serialize + DeserializeOwned>(
+fn load_step<S: codec::Storable>(
     states: &StepStates,
     name: &str,
     result: &mut Result<()>,

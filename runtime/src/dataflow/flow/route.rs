@@ -60,7 +60,7 @@ pub(crate) struct ByKey<K> {
     remembered: Vec<Option<(K, usize)>>,
 }
 
-impl<K> Default for ByKey<K> {
+impl<K: 'static> Default for ByKey<K> {
     fn default() -> Self {
         Self { is_plain: codec::is_plain::<K>(), remembered: Vec::new() }
     }

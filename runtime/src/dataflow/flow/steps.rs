@@ -103,19 +103,25 @@ pub(crate) struct Tee<T>(pub(crate) Vec<Next<T>>);
 impl<T: Clone> Emit<T> for Tee<T> {
     fn emit(&mut self, record: T, time: Timestamp, flow: &mut Flow) {
         if let Some((last, others)) = self.0.split_last_mut() {
-            others.iter_mut().for_each(|next| next.emit_borrowed(&record, time, flow));
+            for next in others.iter_mut() {
+                next.emit_borrowed(&record, time, flow);
+            }
             last.emit(record, time, flow);
         }
     }
 
     fn emit_borrowed(&mut self, record: &T, time: Timestamp, flow: &mut Flow) {
-        self.0.iter_mut().for_each(|next| next.emit_borrowed(record, time, flow));
+        for next in &mut self.0 {
+            next.emit_borrowed(record, time, flow);
+        }
     }
 }
 
 impl<T> Outlet for Tee<T> {
     fn apply(&mut self, command: &mut StepCommand<'_>) {
-        self.0.iter_mut().for_each(|next| next.apply(command));
+        for next in &mut self.0 {
+            next.apply(command);
+        }
     }
 }
 

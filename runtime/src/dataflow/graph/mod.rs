@@ -13,7 +13,7 @@ use crate::base::error::Error;
 use crate::base::time::WallClock;
 use crate::dataflow::endpoint::Port;
 use crate::dataflow::migration::Migration;
-use crate::dataflow::state::Scratch;
+use crate::dataflow::state::MemoryBudget;
 
 /// Vertices come after their inputs, so there is no cycle.
 #[derive(Clone, Default)]
@@ -28,7 +28,7 @@ pub struct Graph {
     /// For each operator: how to read each older version of its state.
     pub(crate) migrations: BTreeMap<String, BTreeMap<u32, Migration>>,
     pub(crate) ports: Vec<Arc<dyn Port>>,
-    pub(crate) scratch: Arc<Scratch>,
+    pub(crate) budget: Arc<MemoryBudget>,
     pub(crate) wall: Arc<WallClock>,
     /// Misuse that the builder met, to be reported at the start.
     pub(crate) mistakes: Vec<Error>,
@@ -76,10 +76,14 @@ impl Graph {
     /// For each vertex, whether it is one of `vertices` or feeds one.
     pub(crate) fn upstream_of(&self, vertices: &[VertexId]) -> Vec<bool> {
         let mut upstream = vec![false; self.vertices.len()];
-        vertices.iter().for_each(|vertex| upstream[vertex.0] = true);
+        for vertex in vertices {
+            upstream[vertex.0] = true;
+        }
         for (index, vertex) in self.vertices.iter().enumerate().rev() {
             if upstream[index] {
-                vertex.inputs.iter().for_each(|input| upstream[input.0] = true);
+                for input in &vertex.inputs {
+                    upstream[input.0] = true;
+                }
             }
         }
         upstream

@@ -226,7 +226,7 @@ impl Plan {
         {
             fail!(Graph, "it keeps no state by key, so `migrate_keys` would do nothing");
         }
-        if migrations().any(|it| it.is_for_windows) && !vertex.signature.is_of_windows() {
+        if migrations().any(|it| it.is_for_windows) && !vertex.signature.traits.has_panes {
             fail!(
                 Graph,
                 "it keeps no aggregates of windows, so `migrate_windows` would do nothing"
@@ -251,7 +251,7 @@ impl Plan {
         let outside = matches!(operator.role, Role::Source | Role::Async | Role::Sink);
         let needs_deltas = outside || vertex.asked.is_some() || self.shape.journal;
         let mode = match overrides.mode.unwrap_or(config.mode) {
-            mode if needs_deltas && mode.protocol().recomputes() => Mode::Passive,
+            mode if needs_deltas && mode.preset().entries.has_decisions() => Mode::Passive,
             mode => mode,
         };
         let standbys = overrides.standbys.unwrap_or(config.standbys);
@@ -263,11 +263,11 @@ impl Plan {
                  use another mode, or `output.accept_rollback`"
             );
         }
-        Ok((parallelism, mode, if mode.protocol().has_followers() { standbys } else { 0 }))
+        Ok((parallelism, mode, if mode.preset().has_followers() { standbys } else { 0 }))
     }
 
     fn settle_commit(&mut self) -> Result<()> {
-        let exposed = self.shape.operators.iter().find(|it| !it.mode.protocol().can_fail_over());
+        let exposed = self.shape.operators.iter().find(|it| !it.mode.preset().can_fail_over());
         self.shape.commit = match (self.config.commit, exposed) {
             (Some(Commit::Replicated), Some(operator)) => fail!(
                 Config,
@@ -439,7 +439,6 @@ impl Plan {
             awaited: self.awaited(task),
             retry_for: self.retry_limit(),
             is_built_in: vertex.signature.is_built_in(),
-            sift: vertex.wire.sift,
         };
         let next = self.consumers_of(head, layout);
         let logic = match &vertex.kind {

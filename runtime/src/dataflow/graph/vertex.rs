@@ -5,19 +5,23 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::base::codec::Leeway;
+use crate::base::codec::AllowedLoss;
 use crate::base::data::{Data, Part};
 use crate::base::error::Result;
 use crate::dataflow::endpoint::{
     Guarantee, IsRead, PushedLogic, ReaderLogic, Sink, SinkLogic, Source, SourceLogic,
 };
-use crate::dataflow::flow::{AnyNext, ByKey, Chunk, Edge, InTurn, Route, Routed, Tee};
-use crate::dataflow::logic::{Logic, Relay, Setup, Sift};
+use crate::dataflow::flow::{AnyNext, ByKey, Chunk, Edge, InTurn, Mark, Route, Routed, Tee};
+use crate::dataflow::logic::{Logic, Relay, Setup};
 use crate::dataflow::shape::{Role, Routing};
 use crate::dataflow::signature::Signature;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct VertexId(pub(crate) usize);
+
+/// Takes a test of each record's key group, if it has one, and a rewrite of each mark.
+type Sift =
+    fn(&Chunk, &dyn Fn(Option<usize>) -> bool, &mut dyn FnMut(Mark) -> Vec<Mark>) -> Result<Chunk>;
 
 /// How records of one type get to a vertex that heads a task.
 #[derive(Clone, Copy)]
@@ -25,8 +29,11 @@ pub(crate) struct Wire {
     pub(crate) routing: Routing,
     pub(super) edge: fn(Range<usize>) -> AnyNext,
     /// Checks that stored records fit the type. Returns whether they still go to this task.
-    pub(crate) check: fn(&Chunk, Leeway<'_>, Part) -> Result<bool>,
-    pub(super) sift: Sift,
+    pub(crate) check: fn(&Chunk, AllowedLoss<'_>, Part) -> Result<bool>,
+    /// Filters restored input. See [`Chunk::sift`].
+    pub(crate) sift: Sift,
+    /// The first record of a chunk, for people.
+    pub(crate) describe: fn(&Chunk) -> String,
     /// For a source, this is the type that it gives.
     pub(crate) record: (TypeId, &'static str),
 }
@@ -46,13 +53,14 @@ impl Wire {
 
     fn new<T: Data, R: Route<T>>(routing: Routing) -> Self {
         let edge = |channels| AnyNext::new(Edge::<T, R>::new(channels));
-        let check = |chunk: &Chunk, leeway: Leeway<'_>, part: Part| {
+        let check = |chunk: &Chunk, allowed_loss: AllowedLoss<'_>, part: Part| {
             let mut groups = chunk.stretch::<T>()?.records.iter().filter_map(R::group);
-            chunk.check_fit::<T>(leeway)?;
+            chunk.check_fit::<T>(allowed_loss)?;
             Ok(groups.all(|group| part.groups().contains(&group)))
         };
         let sift: Sift = |chunk, keep, mark| chunk.sift::<T>(|record| keep(R::group(record)), mark);
-        Self { routing, edge, check, sift, record: (TypeId::of::<T>(), type_name::<T>()) }
+        let record = (TypeId::of::<T>(), type_name::<T>());
+        Self { routing, edge, check, sift, describe: Chunk::describe::<T>, record }
     }
 }
 

@@ -1,6 +1,6 @@
-//! Telling a question that comes again, after a failover or on a new link, from a new one.
+//! Telling a request that comes again, after a failover or on a new link, from a new one.
 //!
-//! A caller numbers its questions, and says below which number it waits for none. The outcomes
+//! A caller numbers its requests, and says below which number it waits for none. The outcomes
 //! from there on are kept as state.
 
 use std::time::Duration;
@@ -10,10 +10,10 @@ use standfast_replication::{Bug, Probe};
 
 use crate::base::data::{Data, Part};
 use crate::base::time::Timestamp;
-use crate::dataflow::question::Question;
+use crate::dataflow::request::Request;
 use crate::dataflow::state::{AnyTable, Sorted, Table};
 
-/// No question is under way for so long, so a caller that is silent for it can be forgotten.
+/// No request is under way for so long, so a caller that is silent for it can be forgotten.
 const MEMORY: Duration = Duration::from_secs(30 * 24 * 3600);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -40,22 +40,22 @@ impl<A: Data> Callers<A> {
         [&mut self.floors, &mut self.outcomes]
     }
 
-    /// Whether its caller has stopped waiting for `question`, which may have been served before.
-    pub(crate) fn is_stale(&self, question: &Question) -> bool {
-        let floor = self.floors.get(&question.caller.id).filter(|_| question.floor.is_some());
-        floor.is_some_and(|floor| question.number < floor.number)
+    /// Whether its caller has stopped waiting for `request`, which may have been served before.
+    pub(crate) fn is_stale(&self, request: &Request) -> bool {
+        let floor = self.floors.get(&request.caller.id).filter(|_| request.floor.is_some());
+        floor.is_some_and(|floor| request.number < floor.number)
     }
 
-    /// What came of `question`, if it was served before.
-    pub(crate) fn recall(&self, question: &Question) -> Option<&A> {
-        question.floor?;
-        let (_, outcome) = self.outcomes.get(&(question.caller.id, question.number))?;
+    /// What came of `request`, if it was served before.
+    pub(crate) fn recall(&self, request: &Request) -> Option<&A> {
+        request.floor?;
+        let (_, outcome) = self.outcomes.get(&(request.caller.id, request.number))?;
         Probe::AnswerRepeated.hit();
         Some(outcome).filter(|_| !Bug::DoubledResend.is_planted())
     }
 
-    pub(crate) fn keep(&mut self, question: &Question, group: usize, outcome: A, now: Timestamp) {
-        let (caller, known) = (question.caller.id, self.floors.get(&question.caller.id).copied());
+    pub(crate) fn keep(&mut self, request: &Request, group: usize, outcome: A, now: Timestamp) {
+        let (caller, known) = (request.caller.id, self.floors.get(&request.caller.id).copied());
         if known.is_none() {
             let silent = self.floors.iter().filter(|(_, floor)| floor.at + MEMORY < now);
             for caller in silent.map(|(&caller, _)| caller).collect::<Vec<_>>() {
@@ -63,10 +63,10 @@ impl<A: Data> Callers<A> {
                 self.forget(caller, u64::MAX);
             }
         }
-        let number = known.map_or(0, |floor| floor.number).max(question.floor.unwrap_or(0));
+        let number = known.map_or(0, |floor| floor.number).max(request.floor.unwrap_or(0));
         self.floors.insert(&caller, Floor { number, at: now });
         self.forget(caller, number);
-        self.outcomes.insert(&(caller, question.number), (group, outcome));
+        self.outcomes.insert(&(caller, request.number), (group, outcome));
     }
 
     fn forget(&mut self, caller: u64, below: u64) {

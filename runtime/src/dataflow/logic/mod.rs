@@ -2,29 +2,31 @@
 
 mod callers;
 mod clock;
+mod counters;
+mod io;
 
 use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::BoxFuture;
-use serde::{Deserialize, Serialize};
-use standfast_replication::{CheckpointId, EntryIndex, Fence, Inbox, JobRecord, Outbox, Time};
+use standfast_replication::Time;
 
 pub(crate) use self::callers::Callers;
 pub(crate) use self::clock::EventClock;
+pub use self::counters::Counters;
+pub(crate) use self::io::{CallResult, IoContext, IoRequests, LogicStatus, PrimaryView};
 use crate::base::codec::{self, Packet};
 use crate::base::config::{Commit, Config};
 use crate::base::data::{Data, Part};
-use crate::base::error::{Error, ErrorKind, Result, fail};
+use crate::base::error::{Result, fail};
 use crate::base::event::DeadLetter;
 use crate::base::sync::Signal;
-use crate::base::time::{Timestamp, WallClock};
+use crate::base::time::Timestamp;
 use crate::dataflow::flow::{Chunk, Flow, Mark, Next, Outlet, StepCommand};
-use crate::dataflow::question::{Question, Read};
+use crate::dataflow::request::{Read, Request};
 use crate::dataflow::signature::Signature;
-use crate::dataflow::state::{AnyTable, Shelf};
+use crate::dataflow::state::{AnyTable, DiskStore};
 
 /// What logic is told when it is made.
 pub(crate) struct Setup<'a> {
@@ -48,7 +50,6 @@ pub(crate) struct Setup<'a> {
     pub(crate) retry_for: Duration,
     /// Whether the operator is one of the library's own.
     pub(crate) is_built_in: bool,
-    pub(crate) sift: Sift,
 }
 
 /// The table that a task waits for, if any.
@@ -60,37 +61,6 @@ pub(crate) struct Awaited {
     pub(crate) may_block: bool,
 }
 
-/// A task's share of the job's record counts.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Counters {
-    pub(crate) records_in: u64,
-    /// It may wrap below zero: after a rescale, a task withdraws records that another has counted.
-    pub(crate) records_out: u64,
-    pub(crate) late: u64,
-    pub(crate) dead_letters: u64,
-    #[serde(default, skip_serializing_if = "standfast_replication::is_default")]
-    pub(crate) unfired_timers: u64,
-}
-
-impl Counters {
-    /// The records out, as far as these counts alone can say.
-    pub(crate) fn shown_out(&self) -> u64 {
-        self.records_out.cast_signed().max(0).cast_unsigned()
-    }
-}
-
-impl std::iter::Sum for Counters {
-    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
-        all.fold(Self::default(), |sum, more| Self {
-            records_in: sum.records_in + more.records_in,
-            records_out: sum.records_out.wrapping_add(more.records_out),
-            late: sum.late + more.late,
-            dead_letters: sum.dead_letters + more.dead_letters,
-            unfired_timers: sum.unfired_timers + more.unfired_timers,
-        })
-    }
-}
-
 /// What logic works with while it processes elements. On every replica it is the same.
 pub(crate) struct Turn<'a> {
     pub(crate) flow: &'a mut Flow,
@@ -100,7 +70,7 @@ pub(crate) struct Turn<'a> {
     pub(crate) counters: &'a mut Counters,
     pub(crate) clock: &'a EventClock,
     pub(crate) now: Timestamp,
-    /// Only while questions are served: the primary's steady clock.
+    /// Only while requests are served: the primary's steady clock.
     pub(crate) steady: Time,
     pub(crate) random: &'a mut fastrand::Rng,
     pub(crate) signal: &'a Signal,
@@ -160,7 +130,7 @@ pub(crate) struct Consumed {
     pub(crate) mark: Option<Mark>,
 }
 
-/// How far logic came with a question.
+/// How far logic came with a request.
 pub(crate) enum Served {
     /// The outcome, which may leave once all that the task has done so far is committed.
     Done(Result<Packet>),
@@ -176,97 +146,10 @@ impl Served {
     }
 }
 
-/// What comes back from a call to the outside world.
-pub(crate) type Answer = Box<dyn Any + Send>;
-
-/// A primary's logic's view of the outside world.
-pub(crate) struct IoContext<'a> {
-    pub(crate) now: Time,
-    pub(crate) wall: &'a WallClock,
-    pub(crate) record: &'a JobRecord,
-    pub(crate) fence: Fence,
-    /// The entry that a change to state will be in.
-    pub(crate) open_entry: EntryIndex,
-    /// The entry that holds the latest change to state.
-    pub(crate) last_change: EntryIndex,
-    /// What is in this entry or an earlier one may be acted on.
-    pub(crate) committed: EntryIndex,
-    /// The last checkpoint that the task cut.
-    pub(crate) last_cut: CheckpointId,
-    /// The job is stopping, and state must stay as it was at the last cut.
-    pub(crate) frozen: bool,
-    /// The task waits to cut.
-    pub(crate) cutting: bool,
-    /// The end of input has been passed on.
-    pub(crate) ended: bool,
-    /// The task's own queue, which it consumes before any channel.
-    pub(crate) backlog: &'a mut Inbox<Chunk>,
-    /// A sink's records that no token covers yet.
-    pub(crate) staged: Option<&'a mut Outbox<Chunk>>,
-    pub(crate) counters: &'a mut Counters,
-    pub(crate) rejected: &'a mut Vec<DeadLetter>,
-    pub(crate) requests: &'a mut IoRequests,
-}
-
-/// The part of [`IoContext`] that only the primary knows.
-pub(crate) struct PrimaryView<'a> {
-    pub(crate) now: Time,
-    pub(crate) record: &'a JobRecord,
-    pub(crate) committed: EntryIndex,
-    pub(crate) frozen: bool,
-    pub(crate) cutting: bool,
-    pub(crate) requests: &'a mut IoRequests,
-}
-
-/// What logic asks of its primary.
-#[derive(Default)]
-pub(crate) struct IoRequests {
-    pub(crate) calls: Vec<BoxFuture<'static, Answer>>,
-    /// Errors that are being retried.
-    pub(crate) retries: Vec<String>,
-    /// State changed, so an entry is due.
-    pub(crate) changed: bool,
-    /// There is work to do now that there was not before.
-    pub(crate) again: bool,
-    /// A sink will have no more dead letters.
-    pub(crate) ends_letters: bool,
-}
-
-impl IoRequests {
-    pub(crate) fn call<T: Send + 'static>(
-        &mut self,
-        call: impl Future<Output = T> + Send + 'static,
-    ) {
-        self.calls.push(Box::pin(async move { Box::new(call.await) as Answer }));
-    }
-}
-
-/// What logic is waiting for. The default is nothing.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct LogicStatus {
-    /// Its first attempt to reach the outside world has not returned.
-    pub(crate) opening: bool,
-    /// It holds records that it has yet to pass on.
-    pub(crate) holds_records: bool,
-    pub(crate) holds_tokens: bool,
-    pub(crate) holds_old_tokens: bool,
-    pub(crate) wants_checkpoint: bool,
-    /// It takes no input until a checkpoint completes.
-    pub(crate) starved: bool,
-    /// It is frozen, and cannot commit its output without changing its state.
-    pub(crate) refused: bool,
-    pub(crate) deadline: Option<Time>,
-}
-
-/// Decides which restored records a task keeps, by their key group if they have one.
-pub(crate) type KeepRecord<'a> = &'a dyn Fn(Option<usize>) -> bool;
-pub(crate) type RewriteMark<'a> = &'a mut dyn FnMut(Mark) -> Vec<Mark>;
-
-/// [`Logic::sift`], as the routing of a task's input has it.
-pub(crate) type Sift = fn(&Chunk, KeepRecord<'_>, RewriteMark<'_>) -> Result<Chunk>;
-
-/// All of a logic's replicated state is in its tables.
-pub(crate) trait Logic: Any + Send {
+/// The head of a task. All of its replicated state is in its tables.
+///
+/// What only some kinds of task can do is in traits of their own, which the last methods give.
+pub(crate) trait Logic: Restore + Any + Send {
     fn table(&mut self, _index: usize) -> Option<&mut dyn AnyTable> {
         None
     }
@@ -277,16 +160,6 @@ pub(crate) trait Logic: Any + Send {
         true
     }
 
-    /// While its table is loading: the channels that it takes input from.
-    fn loading(&self) -> Option<Range<usize>> {
-        None
-    }
-
-    /// The watermark that the task may not pass for now. Logic that changes it asks for a pause.
-    fn ceiling(&self) -> Option<Timestamp> {
-        None
-    }
-
     /// Takes at least one element from the front of `chunk`.
     fn consume(&mut self, chunk: &Chunk, limit: usize, turn: &mut Turn<'_>) -> Result<Consumed>;
 
@@ -295,88 +168,99 @@ pub(crate) trait Logic: Any + Send {
         turn.forward(self.outlet(), mark);
     }
 
-    /// Before [`Self::is_due`]: some key groups have come this far in event time.
-    fn reach(&mut self, _furthest: Timestamp) {}
-
-    /// Whether there is work to do before any more input, such as a timer to fire.
-    fn is_due(&self, _clock: &EventClock, _now: Timestamp) -> bool {
-        false
-    }
-
-    /// Does one piece of the work that is due.
-    fn fire(&mut self, _turn: &mut Turn<'_>) {}
-
-    /// Drops the piece of work that [`Self::fire`] would do, and describes it.
-    fn skip_due(&mut self, _clock: &EventClock) -> String {
-        String::new()
-    }
-
-    /// The first record of `chunk`, for people.
-    fn describe(&self, chunk: &Chunk) -> String;
-
     /// Only on a primary: starts calls, and takes in their results.
     fn drive(&mut self, _outside: &mut IoContext<'_>) -> Result<LogicStatus> {
         Ok(LogicStatus::default())
     }
 
-    /// How many records a source has yet to read, if it has said so.
-    fn lag(&self) -> Option<u64> {
+    /// A call that [`Self::drive`] started has returned.
+    fn take_result(&mut self, _result: CallResult) {}
+
+    fn scheduled(&mut self) -> Option<&mut dyn Scheduled> {
         None
     }
 
-    /// How much of its input a source has read, from 0 to 1, if it has said so.
-    fn progress(&self) -> Option<f64> {
+    fn serving(&mut self) -> Option<&mut dyn Serving> {
         None
     }
 
-    /// A call has returned.
-    fn answer(&mut self, _answer: Answer) {}
-
-    /// Only on a primary, between records: grants a wish that may change state. With
-    /// `has_backlog`, older input is waiting.
-    fn serve(&mut self, _question: &Question, _has_backlog: bool, _turn: &mut Turn<'_>) -> Served {
-        Served::Done(Err(Error::new(ErrorKind::Request, "it takes no requests")))
-    }
-
-    /// The state of `key`, as a list of at most one.
-    fn state(&self, _key: &Packet) -> Result<Packet> {
-        fail!(Request, "it has no keyed state to query")
-    }
-
-    /// Only on a primary: looks at state.
-    fn read(&mut self, _read: &Read) -> Result<Served> {
-        fail!(Request, "it has no keyed state to query")
-    }
-
-    /// Only in a rig: the place of the broadcast state, which from now on is made when it is used.
-    fn open_broadcast(&mut self) -> Option<&mut Option<Box<dyn AnyTable>>> {
+    fn readable(&mut self) -> Option<&mut dyn Readable> {
         None
     }
 
+    fn waiting(&self) -> Option<&dyn Waiting> {
+        None
+    }
+}
+
+/// Taking over stored state in a new generation.
+pub(crate) trait Restore {
     /// Takes over its share of the state of the operator's old tasks, after a rescale.
     fn adopt(&mut self, _old: Vec<(Part, Box<dyn Logic>)>) -> Result<()> {
         Ok(())
     }
 
-    /// The state has been restored for a new generation. `published` is whether the tokens in it
-    /// are known to be committed, and `stored` is what it was stored under.
+    /// The state has been restored. `published` is whether the tokens in it are known to be
+    /// committed, and `stored` is the signature that it was stored under.
     fn restart(&mut self, _published: bool, _stored: Option<&Signature>) {}
 
-    /// Whether every key that it holds is one that `part` owns.
+    /// Whether every key that the logic holds is one that `part` owns.
     fn has_only_keys_of(&self, _part: Part) -> bool {
         true
     }
+}
 
-    /// Filters restored input. See [`Chunk::sift`].
-    fn sift(&self, chunk: &Chunk, keep: KeepRecord<'_>, mark: RewriteMark<'_>) -> Result<Chunk>;
+/// Logic with work that needs no input, such as a timer to fire.
+pub(crate) trait Scheduled {
+    /// Before [`Self::is_due`]: some key groups have come this far in event time.
+    fn reach(&mut self, _furthest: Timestamp) {}
+
+    /// Whether there is work to do before any more input.
+    fn is_due(&self, clock: &EventClock, now: Timestamp) -> bool;
+
+    /// Does one piece of the work that is due.
+    fn fire(&mut self, turn: &mut Turn<'_>);
+
+    /// Drops the piece of work that [`Self::fire`] would do, and describes it.
+    fn skip_due(&mut self, clock: &EventClock) -> String;
+}
+
+/// Logic whose state the application may change, on a primary and between records.
+pub(crate) trait Serving {
+    /// With `has_backlog`, older input is waiting.
+    fn serve(&mut self, request: &Request, has_backlog: bool, turn: &mut Turn<'_>) -> Served;
+}
+
+/// Logic whose state the application may read, on a primary.
+pub(crate) trait Readable {
+    fn read(&mut self, read: &Read) -> Result<Served>;
+
+    /// For the test harness: the place of the broadcast state, which is then made when it is used.
+    fn open_broadcast(&mut self) -> Option<&mut Option<Box<dyn AnyTable>>> {
+        None
+    }
+}
+
+/// Logic that takes no record before a table has loaded.
+pub(crate) trait Waiting {
+    /// While the table loads: the channels to take input from.
+    fn loading(&self) -> Option<Range<usize>>;
+
+    /// The watermark that the task may not pass for now. Logic that changes it asks for a pause.
+    fn ceiling(&self) -> Option<Timestamp>;
 }
 
 impl dyn Logic {
+    /// See [`Waiting::loading`].
+    pub(crate) fn loading(&self) -> Option<Range<usize>> {
+        self.waiting()?.loading()
+    }
+
     /// Puts its tables under a budget.
-    pub(crate) fn attach(&mut self, shelf: Shelf) -> Arc<Shelf> {
-        let shelf = Arc::new(shelf);
-        self.each_table(|table| table.attach(shelf.clone()));
-        shelf
+    pub(crate) fn attach(&mut self, disk: DiskStore) -> Arc<DiskStore> {
+        let disk = Arc::new(disk);
+        self.each_table(|table| table.attach(disk.clone()));
+        disk
     }
 
     pub(crate) fn named_table(&mut self, name: &str) -> Result<&mut dyn AnyTable> {
@@ -397,7 +281,7 @@ impl dyn Logic {
     }
 }
 
-/// The old tasks that [`Logic::adopt`] is given, as the type that they are.
+/// The old tasks that [`Restore::adopt`] is given, as the type that they are.
 pub(crate) fn predecessors<L: Logic>(old: Vec<(Part, Box<dyn Logic>)>) -> Vec<(Part, Box<L>)> {
     let typed = |(part, logic)| Some((part, (logic as Box<dyn Any>).downcast().ok()?));
     old.into_iter().filter_map(typed).collect()
@@ -422,12 +306,6 @@ impl<T: Data> Logic for Relay<T> {
     fn consume(&mut self, chunk: &Chunk, limit: usize, turn: &mut Turn<'_>) -> Result<Consumed> {
         turn.relay(chunk, limit, &mut self.next)
     }
-
-    fn describe(&self, chunk: &Chunk) -> String {
-        chunk.describe::<T>()
-    }
-
-    fn sift(&self, chunk: &Chunk, keep: KeepRecord<'_>, mark: RewriteMark<'_>) -> Result<Chunk> {
-        chunk.sift::<T>(|_| keep(None), mark)
-    }
 }
+
+impl<T> Restore for Relay<T> {}

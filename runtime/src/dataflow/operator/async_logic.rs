@@ -14,14 +14,14 @@ use standfast_replication::{EntryIndex, Time};
 use super::async_call::RetryPolicy;
 use super::{AsyncCall, AsyncOptions};
 use crate::base::codec;
-use crate::base::data::{Data, Key, Part, key_group};
+use crate::base::data::{Data, Key, Part};
 use crate::base::error::{Result, contain_async};
 use crate::base::event::DeadLetter;
 use crate::base::failure::Failure;
 use crate::base::time::Timestamp;
 use crate::dataflow::flow::{Chunk, Mark, Next, Outlet};
 use crate::dataflow::logic::{
-    Answer, Consumed, EventClock, IoContext, KeepRecord, Logic, LogicStatus, RewriteMark, Setup,
+    CallResult, Consumed, EventClock, IoContext, Logic, LogicStatus, Restore, Scheduled, Setup,
     Turn, predecessors,
 };
 use crate::dataflow::signature::Signature;
@@ -305,6 +305,36 @@ impl<K: Key, T: Data, U: Data> Logic for AsyncLogic<K, T, U> {
         }
     }
 
+    fn take_result(&mut self, result: CallResult) {
+        self.schedule.returned.extend(result.downcast().ok().map(|returned| *returned));
+    }
+
+    fn drive(&mut self, io: &mut IoContext<'_>) -> Result<LogicStatus> {
+        let was_due = self.leaving().is_some();
+        self.survey(io.last_change);
+        self.take_returned(io);
+        self.ring_alarms(io);
+        // A restored queue may be longer than the capacity. Its front is called for first.
+        while self.schedule.calls.len() < self.options.capacity
+            && !io.frozen
+            && let Some((slot, _)) = self.schedule.uncalled.pop_front_if(|it| it.1 <= io.committed)
+        {
+            self.start(slot, 1, io.now + self.policy.timeout, io);
+        }
+        io.requests.again |= !was_due && self.leaving().is_some();
+        Ok(LogicStatus {
+            holds_records: !self.queue.index().is_empty(),
+            deadline: self.schedule.alarms.first().map(|(at, _)| *at),
+            ..LogicStatus::default()
+        })
+    }
+
+    fn scheduled(&mut self) -> Option<&mut dyn Scheduled> {
+        Some(self)
+    }
+}
+
+impl<K: Key, T: Data, U: Data> Scheduled for AsyncLogic<K, T, U> {
     fn is_due(&self, _: &EventClock, _: Timestamp) -> bool {
         self.leaving().is_some()
     }
@@ -344,35 +374,9 @@ impl<K: Key, T: Data, U: Data> Logic for AsyncLogic<K, T, U> {
             _ => String::new(),
         }
     }
+}
 
-    fn describe(&self, chunk: &Chunk) -> String {
-        chunk.describe::<(K, T)>()
-    }
-
-    fn answer(&mut self, answer: Answer) {
-        self.schedule.returned.extend(answer.downcast().ok().map(|returned| *returned));
-    }
-
-    fn drive(&mut self, io: &mut IoContext<'_>) -> Result<LogicStatus> {
-        let was_due = self.leaving().is_some();
-        self.survey(io.last_change);
-        self.take_returned(io);
-        self.ring_alarms(io);
-        // A restored queue may be longer than the capacity. Its front is called for first.
-        while self.schedule.calls.len() < self.options.capacity
-            && !io.frozen
-            && let Some((slot, _)) = self.schedule.uncalled.pop_front_if(|it| it.1 <= io.committed)
-        {
-            self.start(slot, 1, io.now + self.policy.timeout, io);
-        }
-        io.requests.again |= !was_due && self.leaving().is_some();
-        Ok(LogicStatus {
-            holds_records: !self.queue.index().is_empty(),
-            deadline: self.schedule.alarms.first().map(|(at, _)| *at),
-            ..LogicStatus::default()
-        })
-    }
-
+impl<K: Key, T: Data, U: Data> Restore for AsyncLogic<K, T, U> {
     fn adopt(&mut self, old: Vec<(Part, Box<dyn Logic>)>) -> Result<()> {
         let old = predecessors::<Self>(old);
         let records = old.iter().map(|(_, old)| old.counts().1).max().unwrap_or(0);
@@ -394,17 +398,15 @@ impl<K: Key, T: Data, U: Data> Logic for AsyncLogic<K, T, U> {
         };
         let stale: Vec<_> =
             self.queue.iter().filter(|(_, it)| is_stale(it)).map(|(slot, _)| *slot).collect();
-        stale.iter().for_each(|slot| drop(self.queue.remove(slot)));
+        for slot in &stale {
+            self.queue.remove(slot);
+        }
     }
 
     fn has_only_keys_of(&self, part: Part) -> bool {
         let is_foreign =
             |it: &Queued<K, T>| matches!(it, Queued::Record { key, .. } if !part.owns_key(key));
         !self.keyed || !self.queue.iter().any(|(_, queued)| is_foreign(queued))
-    }
-
-    fn sift(&self, chunk: &Chunk, keep: KeepRecord<'_>, mark: RewriteMark<'_>) -> Result<Chunk> {
-        chunk.sift::<(K, T)>(|(key, _)| keep(self.keyed.then(|| key_group(key))), mark)
     }
 }
 

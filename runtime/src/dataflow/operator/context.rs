@@ -32,7 +32,9 @@ impl<O: Operator> Tables<O> {
     /// Shows the keys that have state or items, some of them several times.
     pub(super) fn each_key(&self, mut visit: impl FnMut(&O::Key)) {
         self.values.each_row(|key, _| visit(key));
-        self.collections.iter().for_each(|collection| collection.each_owner(&mut visit));
+        for collection in &self.collections {
+            collection.each_owner(&mut visit);
+        }
     }
 }
 

@@ -43,7 +43,9 @@ pub(super) fn expire<O: Operator>(
         (_, Some(_)) => {
             operator.on_expiry(cx);
             cx.state().discard();
-            cx.tables().collections.iter_mut().for_each(|collection| collection.clear(key));
+            for collection in &mut cx.tables().collections {
+                collection.clear(key);
+            }
         }
         // The job no longer asks for expiry.
         (_, None) => {}
@@ -75,5 +77,7 @@ pub(super) fn start_counting<O: Operator>(
         );
     }
     values.each_row(|key, _| count(key, UNKNOWN));
-    collections.iter().for_each(|collection| collection.each_owner(&mut |key| count(key, UNKNOWN)));
+    for collection in collections.iter() {
+        collection.each_owner(&mut |key| count(key, UNKNOWN));
+    }
 }

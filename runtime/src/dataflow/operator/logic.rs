@@ -8,16 +8,16 @@ use serde::{Deserialize, Serialize};
 use super::context::Tables;
 use super::timers::{Owner, Timers};
 use super::{Context, Expiry, Operator, Timer, expiring, reading};
-use crate::base::codec::{self, Packet};
+use crate::base::codec;
 use crate::base::data::{Data, Key, Part, key_group};
 use crate::base::error::{Result, contain, excerpt, fail};
 use crate::base::time::Timestamp;
 use crate::dataflow::flow::{Chunk, Mark, Next, Outlet, Routed, StepCommand};
 use crate::dataflow::logic::{
-    Answer, Consumed, EventClock, IoContext, KeepRecord, Logic, LogicStatus, RewriteMark, Served,
-    Setup, Turn, predecessors,
+    CallResult, Consumed, EventClock, IoContext, Logic, LogicStatus, Readable, Restore, Scheduled,
+    Served, Setup, Turn, predecessors,
 };
-use crate::dataflow::question::Read;
+use crate::dataflow::request::Read;
 use crate::dataflow::signature::Signature;
 use crate::dataflow::state::{self, AnyTable, Declare, Lookahead, SharedTable, Slot, Table};
 
@@ -139,7 +139,9 @@ impl<O: Operator, W: Wired<O::Key, O::In>> OperatorLogic<O, W> {
         let time = turn.clock.watermark_of(|| key_group(key));
         let outcome = contain(|| {
             Context::run((key, Slot::default(), time), tables, next, turn, |cx| {
-                expiry.iter().for_each(|&expiry| expiring::extend_life(expiry, cx));
+                for &expiry in expiry.iter() {
+                    expiring::extend_life(expiry, cx);
+                }
                 body(operator, cx)
             })
         });
@@ -192,7 +194,9 @@ impl<O: Operator, W: Wired<O::Key, O::In>> OperatorLogic<O, W> {
         let (mut key, mut states) = (None, Vec::new());
         for tables in old {
             let mut held = None;
-            tables.collections.iter().for_each(|it| it.each_owner(&mut |_| held = Some(it.name())));
+            for it in &tables.collections {
+                it.each_owner(&mut |_| held = Some(it.name()));
+            }
             if let Some(held) = held {
                 fail!(Incompatible, "without keys, its state `{held}` cannot be rescaled");
             }
@@ -250,6 +254,30 @@ impl<O: Operator, W: Wired<O::Key, O::In>> Logic for OperatorLogic<O, W> {
         turn.forward(&mut *self.next, mark);
     }
 
+    fn drive(&mut self, io: &mut IoContext<'_>) -> Result<LogicStatus> {
+        let paused = self.operator.availability().filter(|switch| !switch.is_available());
+        if let Some(switch) = paused.filter(|_| !self.waiting).cloned() {
+            self.waiting = true;
+            io.requests.call(std::future::poll_fn(move |cx| switch.poll_available(cx)));
+        }
+        let deadline = self.tables.timers.next_on_wall_clock().map(|at| io.wall.when(at));
+        Ok(LogicStatus { deadline, ..LogicStatus::default() })
+    }
+
+    fn take_result(&mut self, _: CallResult) {
+        self.waiting = false;
+    }
+
+    fn scheduled(&mut self) -> Option<&mut dyn Scheduled> {
+        Some(self)
+    }
+
+    fn readable(&mut self) -> Option<&mut dyn Readable> {
+        Some(self)
+    }
+}
+
+impl<O: Operator, W: Wired<O::Key, O::In>> Scheduled for OperatorLogic<O, W> {
     fn reach(&mut self, furthest: Timestamp) {
         self.tables.timers.reach(furthest);
     }
@@ -279,29 +307,9 @@ impl<O: Operator, W: Wired<O::Key, O::In>> Logic for OperatorLogic<O, W> {
         };
         due.map(describe).unwrap_or_default()
     }
+}
 
-    fn describe(&self, chunk: &Chunk) -> String {
-        chunk.describe::<W>()
-    }
-
-    fn drive(&mut self, io: &mut IoContext<'_>) -> Result<LogicStatus> {
-        let paused = self.operator.availability().filter(|switch| !switch.is_available());
-        if let Some(switch) = paused.filter(|_| !self.waiting).cloned() {
-            self.waiting = true;
-            io.requests.call(std::future::poll_fn(move |cx| switch.poll_available(cx)));
-        }
-        let deadline = self.tables.timers.next_on_wall_clock().map(|at| io.wall.when(at));
-        Ok(LogicStatus { deadline, ..LogicStatus::default() })
-    }
-
-    fn answer(&mut self, _: Answer) {
-        self.waiting = false;
-    }
-
-    fn state(&self, key: &Packet) -> Result<Packet> {
-        reading::state(&self.tables, key)
-    }
-
+impl<O: Operator, W: Wired<O::Key, O::In>> Readable for OperatorLogic<O, W> {
     fn read(&mut self, read: &Read) -> Result<Served> {
         reading::read(&mut self.tables, read)
     }
@@ -310,7 +318,9 @@ impl<O: Operator, W: Wired<O::Key, O::In>> Logic for OperatorLogic<O, W> {
         self.tables.makes_shared = true;
         Some(&mut self.tables.shared)
     }
+}
 
+impl<O: Operator, W: Wired<O::Key, O::In>> Restore for OperatorLogic<O, W> {
     fn adopt(&mut self, old: Vec<(Part, Box<dyn Logic>)>) -> Result<()> {
         let old = predecessors::<Self>(old).into_iter().map(|(part, old)| (part, old.tables));
         if !self.tables.keyed {
@@ -340,11 +350,6 @@ impl<O: Operator, W: Wired<O::Key, O::In>> Logic for OperatorLogic<O, W> {
             self.tables.timers.each_key(|key| has_others |= !part.owns_key(key));
         }
         !has_others
-    }
-
-    fn sift(&self, chunk: &Chunk, keep: KeepRecord<'_>, mark: RewriteMark<'_>) -> Result<Chunk> {
-        chunk
-            .sift::<W>(|wired| keep(wired.key().filter(|_| self.tables.keyed).map(key_group)), mark)
     }
 }
 

@@ -1,13 +1,11 @@
 //! An operator's state, as the application reads it.
 
-use std::collections::BTreeMap;
-
 use super::Operator;
 use super::context::Tables;
 use crate::base::codec::Packet;
 use crate::base::error::{Error, Result, excerpt, fail};
 use crate::dataflow::logic::Served;
-use crate::dataflow::question::{Bounds, Read, check_owner, page};
+use crate::dataflow::request::{Bounds, Read, check_owner, page};
 
 fn own_key<'a, O: Operator>(tables: &Tables<O>, key: &'a Packet) -> Result<&'a O::Key> {
     let key = key.get().map_err(wrong_key)?;
@@ -18,15 +16,14 @@ fn wrong_key(error: Error) -> Error {
     error.within("wrong type of key")
 }
 
-pub(super) fn state<O: Operator>(tables: &Tables<O>, key: &Packet) -> Result<Packet> {
-    let state = tables.values.peek(own_key(tables, key)?);
-    Ok(Packet::new(Vec::from_iter(state)))
-}
-
 pub(super) fn read<O: Operator>(tables: &mut Tables<O>, read: &Read) -> Result<Served> {
     match read {
+        // The test harness reads the one state of a task without keys.
+        Read::State(key) if tables.keyed || tables.makes_shared => {
+            Ok(Served::with(Vec::from_iter(tables.values.peek(own_key(tables, key)?))))
+        }
+        Read::State(_) => fail!(Request, "it has no keyed state to query"),
         _ if !tables.keyed => fail!(Request, "it has no keyed state to query"),
-        Read::State(key) => Ok(Served::Done(state(tables, key))),
         Read::Items { table, key, range, skip, limit } => {
             let key = own_key(tables, key);
             let Some(items) = tables.collections.iter_mut().find(|it| it.name() == table) else {
@@ -44,13 +41,15 @@ pub(super) fn read<O: Operator>(tables: &mut Tables<O>, read: &Read) -> Result<S
             };
             let mut rows = rows?;
             if !tables.collections.is_empty() {
-                let mut all = BTreeMap::from_iter(rows);
                 for owner in tables.collections.iter_mut().flat_map(|it| it.owners(&wanted, *limit))
                 {
-                    // One that has state and is not among the rows lies beyond the page.
-                    all.entry(owner).or_insert_with(|| tables.default.clone());
+                    // An owner that has state and is not among the rows lies beyond the page.
+                    if let Err(place) = rows.binary_search_by(|(key, _)| key.cmp(&owner)) {
+                        rows.insert(place, (owner, tables.default.clone()));
+                        rows.truncate(*limit);
+                    }
                 }
-                rows = page(all.iter().take(*limit))?;
+                rows = page(rows.iter().map(|(key, state)| (key, state)))?;
             }
             Ok(Served::with((rows, groups.end)))
         }

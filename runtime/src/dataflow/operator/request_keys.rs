@@ -13,7 +13,7 @@ use crate::base::data::{Data, Part};
 use crate::base::error::{Result, fail};
 use crate::base::time::Timestamp;
 use crate::dataflow::logic::IoContext;
-use crate::dataflow::question::RequestKey;
+use crate::dataflow::request::RequestKey;
 use crate::dataflow::state::{AnyTable, Table};
 
 pub(crate) const REQUEST_KEYS_TABLE: &str = "#request-keys";

@@ -6,13 +6,13 @@ use super::request_keys::RequestKeys;
 use crate::base::codec::Packet;
 use crate::base::data::{LARGEST_RECORD_BYTES, Part, key_group};
 use crate::base::error::{Error, Result, fail};
-use crate::base::time::Timestamp;
+
 use crate::dataflow::flow::{Chunk, Mark, Outlet};
 use crate::dataflow::logic::{
-    Answer, Callers, Consumed, EventClock, IoContext, KeepRecord, Logic, LogicStatus, RewriteMark,
-    Served, Setup, Turn, predecessors,
+    CallResult, Callers, Consumed, IoContext, Logic, LogicStatus, Readable, Restore, Scheduled,
+    Served, Serving, Setup, Turn, predecessors,
 };
-use crate::dataflow::question::{Question, Read, Wish, check_owner, measure};
+use crate::dataflow::request::{Operation, Request, check_owner, measure};
 use crate::dataflow::signature::Signature;
 use crate::dataflow::state::AnyTable;
 
@@ -32,14 +32,14 @@ impl<H: Handler> ServiceLogic<H> {
         Self { operator, part: setup.part, keys, callers: Callers::new() }
     }
 
-    fn respond(&mut self, question: &Question, turn: &mut Turn<'_>) -> Result<Outcome<H>> {
-        let Wish::Request(request, request_key) = &question.wish else {
+    fn respond(&mut self, request: &Request, turn: &mut Turn<'_>) -> Result<Outcome<H>> {
+        let Operation::Handle(pair, request_key) = &request.operation else {
             fail!(Request, "it takes requests, and nothing else");
         };
-        if self.callers.is_stale(question) {
+        if self.callers.is_stale(request) {
             fail!(Timeout, "nobody waits for this");
         }
-        let known = match (self.callers.recall(question), *request_key) {
+        let known = match (self.callers.recall(request), *request_key) {
             (None, Some(key)) => self.keys.recall(key)?,
             (known, _) => known,
         };
@@ -49,7 +49,7 @@ impl<H: Handler> ServiceLogic<H> {
         if turn.clock.has_ended() {
             return Err(Error::stopped());
         }
-        let (key, message) = question.unpack::<(H::Key, H::Request)>(request)?;
+        let (key, message) = request.unpack::<(H::Key, H::Request)>(pair)?;
         check_owner(key, self.part)?;
         let outcome = self.operator.attempt(key, turn, |handler, cx| {
             let answer = handler.handle(message.clone(), cx);
@@ -60,8 +60,8 @@ impl<H: Handler> ServiceLogic<H> {
         if let Some(request_key) = *request_key {
             self.keys.keep(request_key, outcome.clone());
         }
-        if question.floor.is_some() {
-            self.callers.keep(question, key_group(key), outcome.clone(), turn.now);
+        if request.floor.is_some() {
+            self.callers.keep(request, key_group(key), outcome.clone(), turn.now);
         }
         Ok(outcome)
     }
@@ -89,53 +89,41 @@ impl<H: Handler> Logic for ServiceLogic<H> {
         self.operator.forward(mark, turn);
     }
 
-    fn reach(&mut self, furthest: Timestamp) {
-        self.operator.reach(furthest);
-    }
-
-    fn is_due(&self, clock: &EventClock, now: Timestamp) -> bool {
-        self.operator.is_due(clock, now)
-    }
-
-    fn fire(&mut self, turn: &mut Turn<'_>) {
-        self.operator.fire(turn);
-    }
-
-    fn skip_due(&mut self, clock: &EventClock) -> String {
-        self.operator.skip_due(clock)
-    }
-
-    fn describe(&self, chunk: &Chunk) -> String {
-        self.operator.describe(chunk)
-    }
-
     fn drive(&mut self, io: &mut IoContext<'_>) -> Result<LogicStatus> {
         let status = self.operator.drive(io)?;
         let deadline = status.deadline.into_iter().chain(self.keys.sweep(io)).min();
         Ok(LogicStatus { deadline, ..status })
     }
 
-    fn answer(&mut self, answer: Answer) {
-        self.operator.answer(answer);
+    fn take_result(&mut self, result: CallResult) {
+        self.operator.take_result(result);
     }
 
-    fn serve(&mut self, question: &Question, has_backlog: bool, turn: &mut Turn<'_>) -> Served {
+    fn scheduled(&mut self) -> Option<&mut dyn Scheduled> {
+        Some(&mut self.operator)
+    }
+
+    fn serving(&mut self) -> Option<&mut dyn Serving> {
+        Some(self)
+    }
+
+    fn readable(&mut self) -> Option<&mut dyn Readable> {
+        Some(&mut self.operator)
+    }
+}
+
+impl<H: Handler> Serving for ServiceLogic<H> {
+    fn serve(&mut self, request: &Request, has_backlog: bool, turn: &mut Turn<'_>) -> Served {
         self.keys.tick(turn.steady);
         if has_backlog || !self.accepts_input() {
             return Served::NotYet;
         }
-        let outcome = self.respond(question, turn).and_then(|it| it.map_err(|error| *error));
+        let outcome = self.respond(request, turn).and_then(|it| it.map_err(|error| *error));
         Served::Done(outcome.map(Packet::new))
     }
+}
 
-    fn read(&mut self, read: &Read) -> Result<Served> {
-        self.operator.read(read)
-    }
-
-    fn open_broadcast(&mut self) -> Option<&mut Option<Box<dyn AnyTable>>> {
-        self.operator.open_broadcast()
-    }
-
+impl<H: Handler> Restore for ServiceLogic<H> {
     fn adopt(&mut self, old: Vec<(Part, Box<dyn Logic>)>) -> Result<()> {
         let mut operators = Vec::new();
         for (part, old) in predecessors::<Self>(old) {
@@ -152,9 +140,5 @@ impl<H: Handler> Logic for ServiceLogic<H> {
 
     fn has_only_keys_of(&self, part: Part) -> bool {
         self.operator.has_only_keys_of(part)
-    }
-
-    fn sift(&self, chunk: &Chunk, keep: KeepRecord<'_>, mark: RewriteMark<'_>) -> Result<Chunk> {
-        self.operator.sift(chunk, keep, mark)
     }
 }

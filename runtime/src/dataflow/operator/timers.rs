@@ -130,9 +130,9 @@ impl<K: Key> Timers<K> {
     }
 
     pub(super) fn each_key(&self, mut visit: impl FnMut(&K)) {
-        [&self.event, &self.processing]
-            .iter()
-            .for_each(|it| it.each_row(|alarm, ()| visit(&alarm.2)));
+        for it in &[&self.event, &self.processing] {
+            it.each_row(|alarm, ()| visit(&alarm.2));
+        }
     }
 
     /// Loads the timers that key groups ahead of the task's watermark may have due.

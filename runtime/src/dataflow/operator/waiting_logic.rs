@@ -9,16 +9,16 @@ use std::ops::Range;
 
 use super::logic::{Broadcast, OperatorLogic, Wired};
 use super::{Either, Operator};
-use crate::base::codec::{self, Packet};
+use crate::base::codec;
 use crate::base::data::{Part, key_group};
 use crate::base::error::Result;
 use crate::base::time::Timestamp;
 use crate::dataflow::flow::{Chunk, Mark, Outlet};
 use crate::dataflow::logic::{
-    Answer, Awaited, Consumed, EventClock, IoContext, KeepRecord, Logic, LogicStatus, RewriteMark,
-    Served, Setup, Turn, predecessors,
+    Awaited, CallResult, Consumed, EventClock, IoContext, Logic, LogicStatus, Readable, Restore,
+    Scheduled, Setup, Turn, Waiting, predecessors,
 };
-use crate::dataflow::question::Read;
+
 use crate::dataflow::signature::Signature;
 use crate::dataflow::state::{AnyTable, Slot, Sorted, Table};
 
@@ -99,16 +99,6 @@ impl<O: Operator, W: Wired<O::Key, O::In> + Waits> Logic for WaitingLogic<O, W> 
         self.operator.accepts_input()
     }
 
-    fn loading(&self) -> Option<Range<usize>> {
-        let Awaited { channels, may_block } = &self.awaited;
-        (!self.has_loaded()).then(|| if *may_block { channels.clone() } else { 0..channels.end })
-    }
-
-    fn ceiling(&self) -> Option<Timestamp> {
-        let first = || self.waiting.index().first().map(|(watermark, _)| *watermark);
-        if self.has_loaded() { first() } else { Some(Timestamp::MIN) }
-    }
-
     fn consume(&mut self, chunk: &Chunk, limit: usize, turn: &mut Turn<'_>) -> Result<Consumed> {
         if self.has_loaded() {
             return self.operator.consume(chunk, limit, turn);
@@ -126,6 +116,30 @@ impl<O: Operator, W: Wired<O::Key, O::In> + Waits> Logic for WaitingLogic<O, W> 
         self.operator.forward(mark, turn);
     }
 
+    fn drive(&mut self, io: &mut IoContext<'_>) -> Result<LogicStatus> {
+        // The barriers on the stream's channels are out of its reach.
+        let starved = self.awaited.may_block && !self.has_loaded();
+        Ok(LogicStatus { starved, ..self.operator.drive(io)? })
+    }
+
+    fn take_result(&mut self, result: CallResult) {
+        self.operator.take_result(result);
+    }
+
+    fn scheduled(&mut self) -> Option<&mut dyn Scheduled> {
+        Some(self)
+    }
+
+    fn readable(&mut self) -> Option<&mut dyn Readable> {
+        Some(&mut self.operator)
+    }
+
+    fn waiting(&self) -> Option<&dyn Waiting> {
+        Some(self)
+    }
+}
+
+impl<O: Operator, W: Wired<O::Key, O::In> + Waits> Scheduled for WaitingLogic<O, W> {
     fn reach(&mut self, furthest: Timestamp) {
         self.operator.reach(furthest);
     }
@@ -153,29 +167,21 @@ impl<O: Operator, W: Wired<O::Key, O::In> + Waits> Logic for WaitingLogic<O, W> 
             false => self.operator.skip_due(clock),
         }
     }
+}
 
-    fn describe(&self, chunk: &Chunk) -> String {
-        self.operator.describe(chunk)
+impl<O: Operator, W: Wired<O::Key, O::In> + Waits> Waiting for WaitingLogic<O, W> {
+    fn loading(&self) -> Option<Range<usize>> {
+        let Awaited { channels, may_block } = &self.awaited;
+        (!self.has_loaded()).then(|| if *may_block { channels.clone() } else { 0..channels.end })
     }
 
-    fn drive(&mut self, io: &mut IoContext<'_>) -> Result<LogicStatus> {
-        // The barriers on the stream's channels are out of its reach.
-        let starved = self.awaited.may_block && !self.has_loaded();
-        Ok(LogicStatus { starved, ..self.operator.drive(io)? })
+    fn ceiling(&self) -> Option<Timestamp> {
+        let first = || self.waiting.index().first().map(|(watermark, _)| *watermark);
+        if self.has_loaded() { first() } else { Some(Timestamp::MIN) }
     }
+}
 
-    fn answer(&mut self, answer: Answer) {
-        self.operator.answer(answer);
-    }
-
-    fn state(&self, key: &Packet) -> Result<Packet> {
-        self.operator.state(key)
-    }
-
-    fn read(&mut self, read: &Read) -> Result<Served> {
-        self.operator.read(read)
-    }
-
+impl<O: Operator, W: Wired<O::Key, O::In> + Waits> Restore for WaitingLogic<O, W> {
     fn adopt(&mut self, old: Vec<(Part, Box<dyn Logic>)>) -> Result<()> {
         let (old, me, mut operators) = (predecessors::<Self>(old), self.part, Vec::new());
         if old.iter().all(|(_, old)| old.has_loaded()) {
@@ -186,7 +192,9 @@ impl<O: Operator, W: Wired<O::Key, O::In> + Waits> Logic for WaitingLogic<O, W> 
                 |(_, (wired, _)): &(Place, (W, _))| wired.key().is_some_and(|it| me.owns_key(it));
             let mut records: Vec<_> = old.waiting.into_rows().filter(ours).collect();
             records.sort_by_key(|(place, _)| *place);
-            records.into_iter().for_each(|((met, _), record)| self.keep(met, record));
+            for ((met, _), record) in records {
+                self.keep(met, record);
+            }
             operators.push((part, Box::new(old.operator) as Box<dyn Logic>));
         }
         self.operator.adopt(operators)
@@ -199,9 +207,5 @@ impl<O: Operator, W: Wired<O::Key, O::In> + Waits> Logic for WaitingLogic<O, W> 
     fn has_only_keys_of(&self, part: Part) -> bool {
         let mut keys = self.waiting.iter().filter_map(|(_, (wired, _))| wired.key());
         keys.all(|key| part.owns_key(key)) && self.operator.has_only_keys_of(part)
-    }
-
-    fn sift(&self, chunk: &Chunk, keep: KeepRecord<'_>, mark: RewriteMark<'_>) -> Result<Chunk> {
-        self.operator.sift(chunk, keep, mark)
     }
 }

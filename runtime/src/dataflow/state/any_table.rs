@@ -10,11 +10,11 @@ use foldhash::quality::FixedState;
 use serde::Serialize;
 use standfast_replication::{Bug, CheckpointId};
 
+use super::disk_store::{DiskStore, Usage};
 use super::lookahead::Lookahead;
 use super::rows::{Changes, Rows, Scan};
-use super::shelf::{Shelf, Usage};
 use super::table::{Index, Table};
-use crate::base::codec::{self, Leeway};
+use crate::base::codec::{self, AllowedLoss};
 use crate::base::data::{Data, Key};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::dataflow::signature::Signature;
@@ -56,7 +56,7 @@ pub(crate) trait AnyTable: Any + Send {
     fn apply_share(&mut self, rows: &Rows, share: &Share) -> Result<bool>;
 
     /// Checks that today's types read all of `rows`, which another program may have written.
-    fn check_fit(&self, rows: &Rows, leeway: Leeway<'_>) -> Result<()>;
+    fn check_fit(&self, rows: &Rows, allowed_loss: AllowedLoss<'_>) -> Result<()>;
     /// Checks that no two stored keys are one under today's type, in `rows` or in those before.
     fn check_keys_apart(&self, rows: &Rows, seen: &mut StoredKeys) -> Result<()>;
     /// Adds the types of its rows.
@@ -76,7 +76,7 @@ pub(crate) trait AnyTable: Any + Send {
     fn capture(&mut self, most_rows: usize) -> Option<Option<Rows>>;
 
     /// Puts it under a budget.
-    fn attach(&mut self, shelf: Arc<Shelf>);
+    fn attach(&mut self, disk: Arc<DiskStore>);
 
     /// Between strides: moves rows to the disk, if the process is over its budget.
     fn relieve(&mut self);
@@ -92,8 +92,8 @@ pub(crate) trait AnyTable: Any + Send {
     /// Frees some of the tombstones that `checkpoint` holds, and returns whether there are more.
     fn reclaim(&mut self, checkpoint: CheckpointId) -> bool;
 
-    /// Checks that every row would survive being stored.
-    fn audit(&self) -> Result<()>;
+    /// A copy of all rows that are in memory, for the simulator to check.
+    fn rows_in_memory(&self) -> Option<Rows>;
 
     /// Starts or stops remembering old values.
     fn remember(&mut self, on: bool);
@@ -141,8 +141,8 @@ impl<K: Key, V: Data, X: Index<K>> AnyTable for Table<K, V, X> {
         Ok(are_theirs)
     }
 
-    fn check_fit(&self, rows: &Rows, leeway: Leeway<'_>) -> Result<()> {
-        rows.changes.check_fit::<Changes<K, V>>(leeway)
+    fn check_fit(&self, rows: &Rows, allowed_loss: AllowedLoss<'_>) -> Result<()> {
+        rows.changes.check_fit::<Changes<K, V>>(allowed_loss)
     }
 
     fn check_keys_apart(&self, rows: &Rows, seen: &mut StoredKeys) -> Result<()> {
@@ -186,8 +186,8 @@ impl<K: Key, V: Data, X: Index<K>> AnyTable for Table<K, V, X> {
         self.read_capture(most_rows)
     }
 
-    fn attach(&mut self, shelf: Arc<Shelf>) {
-        self.shelve(shelf);
+    fn attach(&mut self, disk: Arc<DiskStore>) {
+        self.attach_disk(disk);
     }
 
     fn relieve(&mut self) {
@@ -196,11 +196,11 @@ impl<K: Key, V: Data, X: Index<K>> AnyTable for Table<K, V, X> {
 
     fn renew(&mut self, scan: &mut Scan, most_rows: usize) -> usize {
         let (changes, last_cut) = (self.copy_piece(scan, most_rows), self.stamp >> 1);
-        self.spill.as_mut().map_or(0, |spill| spill.leave(last_cut, changes))
+        self.cache.as_mut().map_or(0, |cache| cache.leave(last_cut, changes))
     }
 
     fn usage(&self) -> Usage {
-        self.spill.as_ref().map(|spill| spill.usage).unwrap_or_default()
+        self.cache.as_ref().map(|cache| cache.usage).unwrap_or_default()
     }
 
     fn rows(&self) -> usize {
@@ -212,14 +212,16 @@ impl<K: Key, V: Data, X: Index<K>> AnyTable for Table<K, V, X> {
     }
 
     fn reclaim(&mut self, checkpoint: CheckpointId) -> bool {
-        let has_trail = self.spill.as_mut().is_some_and(|spill| spill.trim(checkpoint.0));
-        self.free_tombstones(checkpoint.0) || has_trail
+        let has_more = self.cache.as_mut().is_some_and(|cache| cache.trim(checkpoint.0));
+        self.free_tombstones(checkpoint.0) || has_more
     }
 
-    fn audit(&self) -> Result<()> {
-        self.iter().try_for_each(|(key, value)| {
-            codec::check_survives(key).and(codec::check_survives(value)).map(drop)
-        })
+    fn rows_in_memory(&self) -> Option<Rows> {
+        let mut changes = Changes::with_capacity(0);
+        for (key, value) in self.iter() {
+            changes.add(key, Some(value));
+        }
+        changes.into_rows(self.name)
     }
 
     fn remember(&mut self, on: bool) {
@@ -248,14 +250,16 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
             X::prepare(self, key);
             let slot = self.confirm(key, guess);
             // What is written again and again stays, so that it is warm after a failover.
-            if let Some(spill) =
-                self.spill.as_mut().filter(|_| self.rows[slot.0 as usize].value.is_some())
+            if let Some(cache) =
+                self.cache.as_mut().filter(|_| self.rows[slot.0 as usize].value.is_some())
             {
-                spill.note_use(slot.0 as usize);
+                cache.note_use(slot.0 as usize);
             }
             let is_small = |old: &V| codec::heap_bytes(old) <= REUSED_BYTES;
             if std::mem::needs_drop::<V>() && self.at(slot).is_some_and(is_small) {
-                self.modify(slot).into_iter().for_each(|old| old.clone_from(value));
+                if let Some(old) = self.modify(slot) {
+                    old.clone_from(value);
+                }
             } else {
                 self.replace(slot, Some(value.clone()));
             }
@@ -347,15 +351,21 @@ mod tests {
                     completed = id;
                     table.reclaim(id);
                     let mut restored = Table::<u8, u32>::new("test");
-                    files.iter().for_each(|rows| restored.apply(rows).unwrap());
+                    for rows in &files {
+                        restored.apply(rows).unwrap();
+                    }
                     assert_eq!(contents(&restored), at_cut, "seed {seed}");
                 }
-                (0..random.u8(..30)).for_each(|_| write(&mut table, &mut model, &mut random));
+                for _ in 0..random.u8(..30) {
+                    write(&mut table, &mut model, &mut random);
+                }
                 table.remember(true);
                 table.insert(&random.u8(..40), 0);
                 table.remove(&random.u8(..40));
                 table.undo();
-                table.take_delta().iter().for_each(|rows| standby.apply(rows).unwrap());
+                if let Some(rows) = &table.take_delta() {
+                    standby.apply(rows).unwrap();
+                }
                 assert_eq!((contents(&table), contents(&standby)), (model.clone(), model.clone()));
             }
         }

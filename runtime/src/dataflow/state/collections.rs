@@ -15,7 +15,7 @@ use super::table::{Sorted, Table};
 use crate::base::codec::Packet;
 use crate::base::data::{Data, Key, Part, key_group};
 use crate::base::error::Result;
-use crate::dataflow::question::{Bounds, page};
+use crate::dataflow::request::{Bounds, page};
 
 macro_rules! handles {
     ($($(#[$doc:meta])* $name:ident<$($param:ident),*>;)*) => {$(

@@ -85,7 +85,9 @@ impl Shard {
         // Past three quarters, many keys miss their bucket.
         if 4 * self.taken >= 3 * WIDTH * self.buckets.len() {
             let old = std::mem::replace(self, Self::new(2 * self.buckets.len()));
-            old.into_cells().for_each(|cell| self.put(cell));
+            for cell in old.into_cells() {
+                self.put(cell);
+            }
         }
         self.replace(self.probe(hash, |_| false), Some((hash, slot)));
         self.taken += 1;
@@ -162,7 +164,9 @@ impl Directory {
             let old = std::mem::replace(only, Shard::new(1));
             // Of one size, they would all grow at the same moment.
             self.shards = (0..SHARDS).map(|shard| Shard::new(128 + shard / 2)).collect();
-            old.into_cells().for_each(|(hash, slot)| self.insert(hash, slot));
+            for (hash, slot) in old.into_cells() {
+                self.insert(hash, slot);
+            }
         }
         let shard = self.shard_of(hash);
         self.shards[shard].put((hash, slot));

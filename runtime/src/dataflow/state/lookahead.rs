@@ -51,7 +51,9 @@ impl<'a, T, K: Key, F: Fn(&T) -> Option<&K>> Lookahead<'a, T, F> {
     fn advance<V: Data, X: Index<K>>(&mut self, table: &Table<K, V, X>) {
         self.current = self.near;
         if std::mem::needs_drop::<K>() {
-            self.current.iter().for_each(|&slot| table.prefetch_key(slot));
+            for &slot in &self.current {
+                table.prefetch_key(slot);
+            }
         }
         for (near, far) in self.near.iter_mut().zip(&mut self.far) {
             *near = far.take().map_or(Slot::default(), |hash| table.prefetch_row(hash));
@@ -61,7 +63,9 @@ impl<'a, T, K: Key, F: Fn(&T) -> Option<&K>> Lookahead<'a, T, F> {
         }
         if std::mem::needs_drop::<K>() {
             let next = self.groups.clone().next().unwrap_or_default();
-            next.iter().for_each(|item| codec::prefetch((self.key_of)(item)));
+            for item in next {
+                codec::prefetch((self.key_of)(item));
+            }
         }
     }
 }

@@ -49,25 +49,23 @@ impl<K: Key, I: Key, V: Data> ItemTable<K, I, V> {
 
     #[inline]
     pub(super) fn load_owner(&mut self, owner: &K) {
-        let Some(spill) = &mut self.spill else { return };
-        spill.usage.lookups += 1;
-        let lookups = spill.usage.lookups;
+        let Some(cache) = &mut self.cache else { return };
+        cache.usage.lookups += 1;
+        let lookups = cache.usage.lookups;
         if let Some(items) = self.index.owners.get_mut(owner) {
             items.looked_up = lookups;
-            return items.slots.values().take(1).for_each(|slot| spill.note_use(slot.0 as usize));
+            return items.slots.values().take(1).for_each(|slot| cache.note_use(slot.0 as usize));
         }
-        if spill.is_on_disk {
-            spill.usage.misses += 1;
+        if cache.is_on_disk {
+            cache.usage.misses += 1;
             for (item, value) in
-                spill.shelf.get::<Vec<(I, V)>>(spill.table, owner).unwrap_or_default()
+                cache.disk.get::<Vec<(I, V)>>(cache.table, owner).unwrap_or_default()
             {
                 self.admit(&(owner.clone(), item), value);
             }
-            self.index
-                .owners
-                .get_mut(owner)
-                .into_iter()
-                .for_each(|items| items.looked_up = lookups);
+            if let Some(items) = self.index.owners.get_mut(owner) {
+                items.looked_up = lookups;
+            }
         }
     }
 
@@ -105,11 +103,11 @@ impl<K: Key, I: Key, V: Data> ItemTable<K, I, V> {
     }
 
     fn evict_owner(&mut self, owner: &K, out: &mut Eviction<(K, I), V>) {
-        let (Some(items), Some(spill)) = (self.index.owners.get(owner), &self.spill) else {
+        let (Some(items), Some(cache)) = (self.index.owners.get(owner), &self.cache) else {
             return;
         };
         let is_in_use =
-            items.slots.len() > MANY_ITEMS && spill.usage.lookups - items.looked_up < STAY_LOOKUPS;
+            items.slots.len() > MANY_ITEMS && cache.usage.lookups - items.looked_up < STAY_LOOKUPS;
         if is_in_use || !items.slots.values().all(|&slot| self.may_leave(slot)) {
             return;
         }
@@ -117,11 +115,13 @@ impl<K: Key, I: Key, V: Data> ItemTable<K, I, V> {
             || items.slots.values().any(|slot| self.rows[slot.0 as usize].stamp != CLEAN)
         {
             let record = Some(Vec::from_iter(self.items_held(owner))).filter(|it| !it.is_empty());
-            out.records.extend(spill.shelf.change(spill.table, owner, record.as_ref()));
+            out.records.extend(cache.disk.change(cache.table, owner, record.as_ref()));
         }
         let slots =
             self.index.owners.remove(owner).into_iter().flat_map(|items| items.slots.into_values());
-        slots.for_each(|slot| self.unload(slot, out));
+        for slot in slots {
+            self.unload(slot, out);
+        }
     }
 
     fn evict_emptied(&mut self, out: &mut Eviction<(K, I), V>) {
@@ -210,8 +210,8 @@ impl<K: Key, I: Key> Index<(K, I)> for ByOwner<K, I> {
         most: usize,
         held_too: bool,
     ) -> Option<Vec<((K, I), V)>> {
-        let (spill, mut rows) = (table.on_disk()?, Vec::new());
-        let records = spill.shelf.scan::<K, Vec<(I, V)>>(spill.table, from, most);
+        let (cache, mut rows) = (table.on_disk()?, Vec::new());
+        let records = cache.disk.scan::<K, Vec<(I, V)>>(cache.table, from, most);
         for (owner, stored) in Some(records).filter(|it| !it.is_empty())? {
             let row = |(item, value)| ((owner.clone(), item), value);
             if !table.index.owners.contains_key(&owner) {

@@ -1,11 +1,11 @@
 //! A page of a table's rows, in order of key.
 
-use super::caching::BATCH_ROWS;
+use super::eviction::BATCH_ROWS;
 use super::selection::{Selection, Wanted};
 use super::table::Table;
 use crate::base::data::{Data, Key, key_group};
 use crate::base::error::Result;
-use crate::dataflow::question::page;
+use crate::dataflow::request::page;
 
 impl<K: Key, V: Data> Table<K, V> {
     /// The first `limit` rows that are wanted. Until it can give them, each call
@@ -24,7 +24,9 @@ impl<K: Key, V: Data> Table<K, V> {
         if let Some(mut scan) = selection.scan.take_if(|_| selection.wanted == wanted) {
             let rows = self.copy_piece(&mut scan, BATCH_ROWS);
             let selection = self.selection.as_mut()?;
-            rows.keys().for_each(|key| selection.offer(key));
+            for key in rows.keys() {
+                selection.offer(key);
+            }
             selection.scan = Some(scan).filter(|scan| !scan.is_done());
         }
         let Selection { keys, most, .. } =

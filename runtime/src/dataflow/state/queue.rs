@@ -66,14 +66,16 @@ impl<K: Timed, V: Data> Table<K, V, Queue<K>> {
     /// Returns whether most of its keys were still on disk.
     fn load_block(&mut self, block: &(K, u64)) -> bool {
         self.index.blocks.remove(block);
-        let Some(shelf) = self.spill.as_ref().map(|spill| spill.shelf.clone()) else { return true };
-        let keys = shelf
+        let Some(disk) = self.cache.as_ref().map(|cache| cache.disk.clone()) else { return true };
+        let keys = disk
             .get_block(block.1)
-            .and_then(|it| shelf.noting(codec::decode_data::<Vec<K>>(&it)))
+            .and_then(|it| disk.noting(codec::decode_data::<Vec<K>>(&it)))
             .unwrap_or_default();
         let before = self.held().len();
-        shelf.remove_block(block.1);
-        keys.iter().for_each(|key| self.fetch_row(key));
+        disk.remove_block(block.1);
+        for key in &keys {
+            self.fetch_row(key);
+        }
         Probe::TimersFetched.hit();
         2 * (self.held().len() - before) > keys.len()
     }
@@ -112,12 +114,14 @@ impl<K: Timed> Index<K> for Queue<K> {
         let last = last.filter_map(|key| Some((key, table.slot_of(key)?)));
         let leaving = last.filter(|(_, slot)| table.may_leave(*slot)).take(rows);
         let (keys, slots): (Vec<_>, Vec<_>) = leaving.unzip();
-        let (Some(&first), Some(spill)) = (keys.last(), &table.spill) else { return };
+        let (Some(&first), Some(cache)) = (keys.last(), &table.cache) else { return };
         let block =
-            spill.shelf.put_block(&spill.shelf.noting(codec::encode(&keys)).unwrap_or_default());
+            cache.disk.put_block(&cache.disk.noting(codec::encode(&keys)).unwrap_or_default());
         let first = first.clone();
         table.index.blocks.insert((first, block));
         table.index.new_blocks = table.index.new_blocks.saturating_add(1);
-        slots.into_iter().for_each(|slot| table.evict_row(slot, out));
+        for slot in slots {
+            table.evict_row(slot, out);
+        }
     }
 }

@@ -47,7 +47,12 @@ impl<K: Key, V: Data> Changes<K, V> {
 
     pub(super) fn into_rows(self, table: &'static str) -> Option<Rows> {
         let any = !self.put.is_empty() || !self.delete.is_empty();
-        any.then(|| Rows { table: table.into(), bytes: self.bytes, changes: Packet::new(self) })
+        any.then(|| self.into_any_rows(table))
+    }
+
+    fn into_any_rows(self, table: &'static str) -> Rows {
+        let is_plain = codec::is_plain::<K>() && codec::is_plain::<V>();
+        Rows { table: table.into(), bytes: self.bytes, is_plain, changes: Packet::new(self) }
     }
 }
 
@@ -57,6 +62,9 @@ pub(crate) struct Rows {
     pub(crate) table: Cow<'static, str>,
     pub(crate) bytes: usize,
     pub(super) changes: Packet,
+    /// Whether they are of types that need no check.
+    #[serde(skip)]
+    pub(super) is_plain: bool,
 }
 
 impl Rows {
@@ -66,12 +74,14 @@ impl Rows {
         rows: impl IntoIterator<Item = (K, Option<V>)>,
     ) -> Self {
         let mut changes = Changes::with_capacity(0);
-        rows.into_iter().for_each(|(key, value)| changes.add(&key, value.as_ref()));
-        Self { table: table.into(), bytes: changes.bytes, changes: Packet::new(changes) }
+        for (key, value) in rows {
+            changes.add(&key, value.as_ref());
+        }
+        changes.into_any_rows(table)
     }
 
     pub(crate) fn check_round_trip(&self) -> Result<()> {
-        self.changes.check_round_trip()
+        if self.is_plain { Ok(()) } else { self.changes.check_round_trip() }
     }
 
     fn untyped(&self) -> Result<Changes<rmpv::Value, rmpv::Value>> {
@@ -117,8 +127,8 @@ pub(crate) struct Scan {
 pub(super) enum Rest {
     /// The records from this name on.
     Records(Vec<u8>),
-    /// The keys in the trail from this block on, as far as it went when memory had been read.
-    Trail { from: (u64, u64), below: Option<u64>, only_deleted: bool },
+    /// The keys in the change index from this block on, as far as it went when memory had been read.
+    ChangeIndex { from: (u64, u64), below: Option<u64>, only_deleted: bool },
 }
 
 impl Scan {

@@ -5,19 +5,19 @@
 //!   is on the dirty list. Repeated writes to a row cost one comparison.
 //! - A scan for what has changed passes over whole pages of slots that have not.
 //! - A deleted row stays as a tombstone until a checkpoint holds the deletion.
-//! - Under a budget it may be only a cache. See `caching.rs`.
+//! - Under a budget it may be only a cache. See `eviction.rs`.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 use std::hash::BuildHasher;
 use std::ops::RangeBounds;
 
 use prefetch_index::prefetch_index;
 
+use super::cache::Cache;
 use super::directory::{Directory, KeyHash, Slot};
 use super::order::{Order, within};
 use super::rows::{Changes, Scan};
 use super::selection::Selection;
-use super::spill::Spill;
 use crate::base::codec;
 use crate::base::data::{Data, Key};
 use crate::base::recycling::Recycler;
@@ -35,6 +35,8 @@ pub(super) const CLEAN: u64 = BLANK - 2;
 pub(crate) trait Index<K>: Default + Send + 'static {
     /// What it takes for each row, in bytes.
     const ROW_BYTES: usize = 0;
+    /// Whether the application can scan the table. The code for that is compiled only if so.
+    const IS_SCANNED: bool = false;
 
     fn add(&mut self, key: &K, slot: Slot);
 
@@ -74,7 +76,9 @@ pub(crate) trait Index<K>: Default + Send + 'static {
     where
         K: Key,
     {
-        table.victims(rows).into_iter().for_each(|slot| table.evict_row(slot, out));
+        for slot in table.victims(rows) {
+            table.evict_row(slot, out);
+        }
     }
 
     fn evict_tombstone<V: Data>(table: &mut Table<K, V, Self>, slot: Slot, out: &mut Eviction<K, V>)
@@ -100,6 +104,8 @@ pub(crate) trait Index<K>: Default + Send + 'static {
 }
 
 impl<K> Index<K> for () {
+    const IS_SCANNED: bool = true;
+
     fn add(&mut self, _: &K, _: Slot) {}
 
     fn remove(&mut self, _: &K) {}
@@ -109,7 +115,7 @@ impl<K> Index<K> for () {
 pub(crate) struct Eviction<K, V> {
     pub(super) records: Vec<(Vec<u8>, Option<Vec<u8>>)>,
     /// By the last cut before they were written.
-    pub(super) trail: BTreeMap<u64, Changes<K, V>>,
+    pub(super) changed: Vec<(u64, Changes<K, V>)>,
 }
 
 /// The keys in order.
@@ -169,7 +175,7 @@ pub(crate) struct Table<K, V, X = ()> {
     /// If each row belongs to a key of the operator: that key's group. The owner of such a table asks
     /// for rows only in ways that look on the disk too.
     pub(super) group_of: Option<fn(&K) -> usize>,
-    pub(super) spill: Option<Box<Spill>>,
+    pub(super) cache: Option<Box<Cache>>,
 }
 
 impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
@@ -191,7 +197,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
             order: None,
             selection: None,
             group_of: None,
-            spill: None,
+            cache: None,
         }
     }
 
@@ -263,7 +269,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
 
     /// How many slots there are, in use or not, and at most how many records on disk.
     pub(crate) fn slots(&self) -> usize {
-        self.rows.len() + self.on_disk().map_or(0, |spill| spill.shelf.size().0 as usize)
+        self.rows.len() + self.on_disk().map_or(0, |cache| cache.disk.size().0 as usize)
     }
 
     /// Sets the value of `key`, and returns the old one if that was in memory.
@@ -390,11 +396,13 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
             }
         };
         self.directory.insert(hash, slot);
-        if let Some(selection) = &mut self.selection {
-            selection.offer(&self.rows[slot.0 as usize].key);
-        }
-        if let Some(order) = &mut self.order {
-            order.add(&self.rows[slot.0 as usize].key, slot);
+        if X::IS_SCANNED {
+            if let Some(selection) = &mut self.selection {
+                selection.offer(&self.rows[slot.0 as usize].key);
+            }
+            if let Some(order) = &mut self.order {
+                order.add(&self.rows[slot.0 as usize].key, slot);
+            }
         }
         slot
     }
@@ -404,7 +412,9 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         self.rows[slot.0 as usize].stamp = BLANK;
         if self.directory.remove(self.hash(&self.rows[slot.0 as usize].key), slot) {
             self.free.push(slot);
-            if let Some(order) = &mut self.order {
+            if X::IS_SCANNED
+                && let Some(order) = &mut self.order
+            {
                 order.remove(&self.rows[slot.0 as usize].key);
             }
         }
@@ -493,7 +503,7 @@ impl<K: Key, V: Data> Table<K, V> {
     #[inline(always)]
     pub(crate) fn open(&mut self, key: &K, guess: Slot) -> Slot {
         let slot = self.confirm(key, guess);
-        if self.spill.is_some() {
+        if self.cache.is_some() {
             self.use_row(slot);
         }
         self.preserve(slot);

@@ -60,18 +60,18 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
 
     pub(super) fn set_capture(&mut self, since: Option<u64>) {
         let scan = since.map(|since| self.scan(since, self.stamp >> 1));
-        self.spill
-            .iter_mut()
-            .for_each(|it| it.set_capture(since.map(|since| since..self.stamp >> 1)));
+        if let Some(it) = &mut self.cache {
+            it.set_capture(since.map(|since| since..self.stamp >> 1));
+        }
         self.capture = scan.map(|scan| Capture { scan, rescued: Changes::with_capacity(0) });
     }
 
     /// The next piece, which may be empty. `None` is the end.
     pub(super) fn read_capture(&mut self, most_rows: usize) -> Option<Option<Rows>> {
-        if let Some(spill) = &mut self.spill
-            && let Some(block) = spill.next_captured()
+        if let Some(cache) = &mut self.cache
+            && let Some(block) = cache.next_captured()
         {
-            return Some(spill.read(block, self.name));
+            return Some(cache.read(block, self.name));
         }
         let Capture { mut scan, mut rescued } = self.capture.take()?;
         self.read(&mut scan, most_rows, &mut rescued);

@@ -39,7 +39,7 @@ pub(super) struct Etcd {
     prefix: String,
     /// The store's identity. With a new store, the job is a new one.
     store: u64,
-    patience: Duration,
+    timeout: Duration,
     pub(super) lease_time: Duration,
     /// The lease that this node is listed under, or 0.
     lease: AtomicI64,
@@ -113,7 +113,7 @@ impl Etcd {
             // No name can reach into the keys of another.
             prefix: format!("standfast/{}/", name.replace('%', "%25").replace('/', "%2F")),
             store,
-            patience: (2 * cluster.failure_timeout).max(Duration::from_secs(1)),
+            timeout: (2 * cluster.failure_timeout).max(Duration::from_secs(1)),
             lease_time: Duration::from_secs_f64(lease_seconds),
             lease: AtomicI64::new(0),
         })
@@ -126,10 +126,10 @@ impl Etcd {
     where
         F: Future<Output = Result<T, etcd_client::Error>> + Send,
     {
-        let (connection, patience) = (self.connection.clone(), self.patience);
+        let (connection, timeout) = (self.connection.clone(), self.timeout);
         let running = self.runtime.spawn(async move {
             let attempt = async { call(connection.client().await?).await.map(Ok) };
-            let outcome = tokio::time::timeout(patience, attempt).await;
+            let outcome = tokio::time::timeout(timeout, attempt).await;
             let outcome = outcome.unwrap_or(Ok(Err(io::ErrorKind::TimedOut.into())));
             let outcome = outcome.unwrap_or_else(|error| Err(describe(error)));
             outcome.inspect_err(|_| *connection.client.lock() = None)

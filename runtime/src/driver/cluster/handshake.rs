@@ -34,7 +34,7 @@ pub(super) struct Handshake {
     pub(super) host: HostId,
     pub(super) node: String,
     pub(super) hello: Hello,
-    pub(super) patience: Duration,
+    pub(super) timeout: Duration,
     /// Control connections that wait for their other half.
     pub(super) halves: Mutex<HashMap<u64, oneshot::Sender<Stream>>>,
 }
@@ -51,7 +51,7 @@ impl Handshake {
     }
 
     async fn hear(&self, stream: &mut Stream) -> io::Result<Greeting> {
-        wire::read(stream, (FrameKind::Greeting, LARGEST_GREETING_BYTES), self.patience).await
+        wire::read(stream, (FrameKind::Greeting, LARGEST_GREETING_BYTES), self.timeout).await
     }
 
     pub(super) async fn dial(&self, member: &Member) -> Result<Connected, Miss> {
@@ -59,7 +59,7 @@ impl Handshake {
         let both =
             async { Ok((self.dial_one(member, link).await?, self.dial_one(member, link).await?)) };
         let (control, bulk) =
-            tokio::time::timeout(self.patience, both).await.unwrap_or(Err(Miss::Absent))?;
+            tokio::time::timeout(self.timeout, both).await.unwrap_or(Err(Miss::Absent))?;
         Ok(Connected { host: member.host, node: member.node.clone(), control, bulk })
     }
 
@@ -109,7 +109,7 @@ impl Handshake {
             let (handshake, admitted_to) = (self.clone(), admitted_to.clone());
             oldest_first.push_back(handshakes.spawn(async move {
                 let admitted =
-                    tokio::time::timeout(handshake.patience, handshake.admit(stream)).await;
+                    tokio::time::timeout(handshake.timeout, handshake.admit(stream)).await;
                 match admitted.unwrap_or_else(|late| Err(late.into())) {
                     Ok(connected) => drop(connected.map(|it| admitted_to.send(it))),
                     Err(error) => tracing::debug!(%from, %error, "a connection was refused"),
@@ -117,7 +117,9 @@ impl Handshake {
             }));
             oldest_first.retain(|handshake| !handshake.is_finished());
             let excess = oldest_first.len().saturating_sub(MOST_HANDSHAKES);
-            oldest_first.drain(..excess).for_each(|handshake| handshake.abort());
+            for handshake in oldest_first.drain(..excess) {
+                handshake.abort();
+            }
         }
     }
 

@@ -78,9 +78,9 @@ pub(super) async fn join(plan: &Plan, cluster: &Cluster, store: Arc<dyn Store>) 
         shape: plan.fused_shape(),
         link: 0,
     };
-    let patience = (2 * cluster.failure_timeout).max(Duration::from_secs(1));
+    let timeout = (2 * cluster.failure_timeout).max(Duration::from_secs(1));
     let handshake =
-        Arc::new(Handshake { guard, host, node, hello, patience, halves: Default::default() });
+        Arc::new(Handshake { guard, host, node, hello, timeout, halves: Default::default() });
     Ok(Joined {
         me,
         handshake,

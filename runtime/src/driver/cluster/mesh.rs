@@ -24,7 +24,7 @@ use super::tls::Stream;
 use super::wire;
 use crate::base::codec::{FrameKind, Packet, PacketId};
 use crate::base::error::Result;
-use crate::dataflow::question::{Question, Response, unreadable};
+use crate::dataflow::request::{Request, Response, unreadable};
 use crate::driver::Shared;
 use crate::engine::node::{LARGEST_MESSAGE_BYTES, NodeInput, NodeMessage};
 use crate::engine::replica::{Envelope, Message, ReplicaInput};
@@ -89,10 +89,10 @@ impl Mesh {
         Ok(())
     }
 
-    /// As [`Self::send`]. A question that cannot be encoded is answered here.
-    pub(in crate::driver) fn ask(&self, to: ReplicaId, question: Question) -> Result<(), Response> {
-        let (caller, number) = (question.caller.id, question.number);
-        let sent = self.tell(self.host_of(to), &NodeMessage::Question(to, question));
+    /// As [`Self::send`]. A request that cannot be encoded is answered here.
+    pub(in crate::driver) fn ask(&self, to: ReplicaId, request: Request) -> Result<(), Response> {
+        let (caller, number) = (request.caller.id, request.number);
+        let sent = self.tell(self.host_of(to), &NodeMessage::TaskRequest(to, request));
         sent.map_err(|error| Response { caller, number, outcome: Err(error), bytes: 0 })
     }
 
@@ -121,7 +121,9 @@ impl Mesh {
         let (frame, is_bulk) = (message.frame()?, message.is_bulk());
         let send =
             |link: Arc<Link>, frame| if is_bulk { &link.bulk } else { &link.control }.send(frame);
-        links.for_each(|link| send(link, frame.clone()));
+        for link in links {
+            send(link, frame.clone());
+        }
         send(first, frame);
         Ok(())
     }
@@ -207,10 +209,10 @@ impl Pump {
             let limit = (FrameKind::Message, LARGEST_MESSAGE_BYTES);
             match wire::read(&mut reader, limit, self.failure_timeout * 10).await? {
                 NodeMessage::Nothing => {}
-                NodeMessage::Question(to, question) => {
-                    self.shared.deliver(to, ReplicaInput::Question(question))
+                NodeMessage::TaskRequest(to, request) => {
+                    self.shared.deliver(to, ReplicaInput::Request(request))
                 }
-                NodeMessage::Responses(responses) => self.shared.desk.hear(responses),
+                NodeMessage::Responses(responses) => self.shared.router.hear(responses),
                 NodeMessage::Message(to, envelope) => {
                     carried.note(&envelope.body, Packet::clone);
                     self.deliver(to, envelope);

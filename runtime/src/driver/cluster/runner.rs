@@ -94,7 +94,7 @@ impl<'a> Runner<'a> {
         if self.clocks.is_due(now) {
             self.correct_clock(now);
             self.tell_time(self.node.linked())?;
-            self.handle(NodeInput::Ailing(self.main.plan.graph.scratch.trouble().is_some()))?;
+            self.handle(NodeInput::Ailing(self.main.plan.graph.budget.trouble().is_some()))?;
         }
         for stuck in self.main.workers.watch(now) {
             self.main.workers.spawn_missing(1).map_err(Err)?;
@@ -188,7 +188,7 @@ impl<'a> Runner<'a> {
                 self.main.workers.apply(&record, &deployment, Some(self.me));
             }
             NodeEffect::Deliver(to, input) => shared.deliver(to, input),
-            NodeEffect::AskAgain(replicas) => shared.desk.ask_again(&replicas),
+            NodeEffect::AskAgain(replicas) => shared.router.ask_again(&replicas),
             NodeEffect::Kill(replica) => shared.kill(replica),
             NodeEffect::Call(call) => self.calls.push(shared.start(call)),
             NodeEffect::Event(event) => self.main.bus.announce(event, shared.clock.now()),

@@ -37,14 +37,14 @@ pub(super) struct Hello {
     pub(super) link: u64,
 }
 
-/// Reads one frame. It fails if no byte comes for `patience`, and allocates only for what came.
+/// Reads one frame. It fails if no byte comes for `timeout`, and allocates only for what came.
 pub(super) async fn read<T: DeserializeOwned>(
     stream: &mut (impl AsyncRead + Unpin),
     (kind, most_bytes): (FrameKind, usize),
-    patience: Duration,
+    timeout: Duration,
 ) -> io::Result<T> {
     let mut header = [0; HEADER_BYTES];
-    tokio::time::timeout(patience, stream.read_exact(&mut header)).await??;
+    tokio::time::timeout(timeout, stream.read_exact(&mut header)).await??;
     let length = codec::body_bytes(kind, &header).filter(|&length| length <= most_bytes as u64);
     let invalid = |why: String| io::Error::new(io::ErrorKind::InvalidData, why);
     let length = length.ok_or_else(|| invalid("it does not speak Standfast's protocol".into()))?;
@@ -52,7 +52,7 @@ pub(super) async fn read<T: DeserializeOwned>(
     frame.extend(header);
     let mut body = stream.take(length);
     while body.limit() > 0 {
-        if tokio::time::timeout(patience, body.read_buf(&mut frame)).await?? == 0 {
+        if tokio::time::timeout(timeout, body.read_buf(&mut frame)).await?? == 0 {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
     }

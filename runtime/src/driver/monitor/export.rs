@@ -101,7 +101,9 @@ impl Exporter {
         // Prometheus keeps the label `job` for itself.
         let job = [Label::new("pipeline", snapshot.job.clone())];
         for (name, help, value) in OF_JOB {
-            value(snapshot).into_iter().for_each(|value| take(name, help, &job, value));
+            if let Some(value) = value(snapshot) {
+                take(name, help, &job, value);
+            }
         }
         let labels = |task: &TaskSnapshot| {
             let operator = Label::new("operator", task.name.operator().to_owned());
@@ -110,7 +112,9 @@ impl Exporter {
         let tasks: Vec<_> = snapshot.tasks.iter().map(|task| (task, labels(task))).collect();
         for (name, help, value) in OF_TASK {
             for (task, labels) in &tasks {
-                value(task).into_iter().for_each(|value| take(name, help, labels, value));
+                if let Some(value) = value(task) {
+                    take(name, help, labels, value);
+                }
             }
         }
         for (task, labels) in &tasks {

@@ -79,7 +79,7 @@ impl State {
             if let Some(wait @ Wait::Room) = &task.waits_for {
                 health.problems.push(format!("{} waits for {wait}", task.name));
             }
-            if task.mode.protocol().has_followers() && task.standbys.is_empty() {
+            if task.mode.preset().has_followers() && task.standbys.is_empty() {
                 health.notes.push(format!("{} has no standby in sync", task.name));
             }
         }
@@ -91,7 +91,7 @@ impl State {
         health.problems.extend(self.bottlenecks(tasks, vitals));
         health.notes.extend(self.explain_clocks());
         let graph = &self.plan.graph;
-        health.problems.extend(graph.scratch.trouble());
+        health.problems.extend(graph.budget.trouble());
         // A service goes on without an input, so only a pipeline is stalled by one.
         let list = if graph.has_service() { &mut health.notes } else { &mut health.problems };
         list.extend(graph.ports.iter().filter_map(|port| port.complaint()));

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use standfast_replication::{Backoff, CheckpointId, HostId, JobRecord, ReplicaId, TaskId, Time};
 
-use super::startup::{Mandate, Opened};
+use super::startup::{Authority, Opened};
 use crate::base::error::{Caught, Error, ErrorKind, Result, contain_async};
 use crate::base::event::Event;
 use crate::dataflow::shape::Shape;
@@ -50,7 +50,7 @@ pub enum CoordinatorEffect {
     Started,
     /// The job is over. End every replica.
     Done(Result<()>),
-    /// A rival supervisor has taken over, or this one has no mandate. It must do nothing more.
+    /// A rival supervisor has taken over, or this one has no authority. It must do nothing more.
     Deposed,
 }
 
@@ -78,15 +78,15 @@ impl std::fmt::Debug for StoreReply {
 pub(super) struct CoordinatorContext {
     pub(super) store: Arc<dyn Store>,
     /// Present if another coordinator could take over.
-    pub(super) mandate: Option<Mandate>,
+    pub(super) authority: Option<Authority>,
     pub(super) now: Time,
     effects: Vec<CoordinatorEffect>,
     is_over: bool,
 }
 
 impl CoordinatorContext {
-    pub(super) fn new(store: Arc<dyn Store>, mandate: Option<Mandate>) -> Self {
-        Self { store, mandate, now: Time(0), effects: Vec::new(), is_over: false }
+    pub(super) fn new(store: Arc<dyn Store>, authority: Option<Authority>) -> Self {
+        Self { store, authority, now: Time(0), effects: Vec::new(), is_over: false }
     }
 
     pub(super) fn push(&mut self, effect: CoordinatorEffect) {
@@ -114,7 +114,7 @@ impl CoordinatorContext {
     }
 
     pub(super) fn is_clustered(&self) -> bool {
-        self.mandate.as_ref().is_some_and(|mandate| mandate.cluster.is_some())
+        self.authority.as_ref().is_some_and(|authority| authority.cluster.is_some())
     }
 
     /// Drops what was loaded for a generation that will not begin.
@@ -147,7 +147,7 @@ impl CoordinatorContext {
     }
 
     pub(super) fn step_down(&mut self) {
-        if self.mandate.is_some() {
+        if self.authority.is_some() {
             self.is_over = true;
             self.push(CoordinatorEffect::Deposed);
         } else {

@@ -41,7 +41,9 @@ impl Lifecycle {
         if self.stop_by.is_none() {
             self.stop_by = Some(cx.now + steering.wanted().config.stop_timeout);
             steering.give_up(cx);
-            steering.wanted().graph.ports.iter().for_each(|port| port.stopping());
+            for port in &steering.wanted().graph.ports {
+                port.stopping();
+            }
         }
     }
 

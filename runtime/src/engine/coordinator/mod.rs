@@ -22,10 +22,10 @@ use standfast_replication::{Backoff, HostId, Time};
 
 use self::context::{CoordinatorContext, Outcome};
 pub use self::context::{CoordinatorEffect, StoreReply, Warmup};
-pub use self::requests::{Fault, Request, Responder};
+pub use self::requests::{Fault, JobRequest, Responder};
 pub use self::session::CoordinatorInput;
 use self::session::Session;
-pub use self::startup::{ClusterView, Mandate};
+pub use self::startup::{Authority, ClusterView};
 use crate::base::error::ErrorKind;
 use crate::dataflow::graph::Plan;
 use crate::engine::store::Store;
@@ -60,16 +60,18 @@ impl std::fmt::Debug for Coordinator {
 
 impl Coordinator {
     /// A coordinator that will start `plan` from what `store` holds. `writer` must be random.
-    /// With a `mandate` it makes every decision durable before it acts, so that another
+    /// With a `authority` it makes every decision durable before it acts, so that another
     /// coordinator can take over.
     pub fn new(
         plan: Arc<Plan>,
         store: Arc<dyn Store>,
         writer: u64,
-        mandate: Option<Mandate>,
+        authority: Option<Authority>,
     ) -> Self {
-        plan.graph.ports.iter().for_each(|port| port.configure(&plan.config));
-        let mut cx = CoordinatorContext::new(store, mandate);
+        for port in &plan.graph.ports {
+            port.configure(&plan.config);
+        }
+        let mut cx = CoordinatorContext::new(store, authority);
         cx.push(CoordinatorEffect::NeedHosts(plan.hosts_needed()));
         let (hosts, early, retry) = Default::default();
         Self {
@@ -124,10 +126,10 @@ impl Opening {
             return;
         }
         self.reading = true;
-        let (store, mandate) = (cx.store.clone(), cx.mandate.clone());
+        let (store, authority) = (cx.store.clone(), cx.authority.clone());
         let (plan, writer) = (self.plan.clone(), self.writer);
         cx.call(async move {
-            let opened = startup::open(&*store, plan, writer, mandate).await;
+            let opened = startup::open(&*store, plan, writer, authority).await;
             Outcome::Opened(opened.map(|opened| opened.map(Box::new)))
         });
     }
@@ -150,13 +152,15 @@ impl Opening {
             Outcome::Opened(Ok(Some(opened))) => {
                 let hosts = std::mem::take(&mut self.hosts);
                 let mut session = Session::new(*opened, hosts, cx);
-                self.early.drain(..).for_each(|input| session.take(input, cx));
+                for input in self.early.drain(..) {
+                    session.take(input, cx);
+                }
                 return Some(session);
             }
             Outcome::Opened(Ok(None)) => cx.step_down(),
             // A job that is running must not end over this, but one that is not can just say so.
             Outcome::Opened(Err(error))
-                if cx.mandate.is_some() && error.kind() == ErrorKind::Store =>
+                if cx.authority.is_some() && error.kind() == ErrorKind::Store =>
             {
                 cx.retry_later(&mut self.retry, &error);
             }

@@ -31,7 +31,7 @@ pub enum Fault {
 
 /// A request from the application.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Request {
+pub enum JobRequest {
     /// Take a checkpoint, and perhaps name it.
     Checkpoint(Option<String>),
     /// Inject a fault.
@@ -136,17 +136,21 @@ impl Requests {
         let record = supervisor.record();
         let is_gone = |replica| record.seats().all(|(_, seat)| seat.replica != replica);
         let replaced = self.replaced.extract_if(.., |(replica, _)| is_gone(*replica));
-        replaced.for_each(|(_, responder)| respond(responder, Ok(())));
+        for (_, responder) in replaced {
+            respond(responder, Ok(()));
+        }
         self.protected.retain(|responder| !responder.is_canceled());
         if supervisor.is_protected() && self.replaced.is_empty() && !is_changing {
-            self.protected.drain(..).for_each(|responder| respond(responder, Ok(())));
+            for responder in self.protected.drain(..) {
+                respond(responder, Ok(()));
+            }
         }
     }
 }
 
 /// The replica that `fault` strikes.
 fn aim(fault: Fault, name: &TaskName, task: &TaskRecord) -> Result<(ReplicaId, Cause)> {
-    let has_successor = !task.in_sync.is_empty() || task.spec.has_journal();
+    let has_successor = !task.in_sync.is_empty() || task.protection().journal;
     Ok(match (fault, task.in_sync.first()) {
         (Fault::KillPrimary | Fault::PanicPrimary, _) => (task.primary.replica, Cause::Killed),
         (Fault::KillStandby, Some(standby)) => (standby.replica, Cause::Killed),

@@ -11,7 +11,7 @@ use standfast_replication::{
 use super::change::{Change, Next, Stage};
 use super::context::{CoordinatorContext, CoordinatorEffect, Outcome, StoreReply};
 use super::lifecycle::Lifecycle;
-use super::requests::{Request, Requests, Responder, respond};
+use super::requests::{JobRequest, Requests, Responder, respond};
 use super::startup::{Opened, Start};
 use super::steering::{Due, Helm, Steering};
 use super::storing::Storing;
@@ -29,7 +29,7 @@ pub enum CoordinatorInput {
     /// A call returned.
     Reply(StoreReply),
     /// The application asks for something.
-    Request(Request, Responder),
+    Request(JobRequest, Responder),
     /// Take a last checkpoint, and end.
     Stop,
     /// A replica is gone, or is thought to be.
@@ -66,7 +66,9 @@ impl Session {
         cx: &mut CoordinatorContext,
     ) -> Self {
         let Opened { saved, start, plan, wanted, before, warning } = opened;
-        warning.into_iter().for_each(|reason| cx.emit(Event::NotReconfigured { reason }));
+        if let Some(reason) = warning {
+            cx.emit(Event::NotReconfigured { reason });
+        }
         // A journal may hold the end of a pushed input, which only a new generation opens again.
         let reopens = start == Start::Resume && plan.graph.is_pushed();
         // An older program has no say in what a newer one does.
@@ -81,7 +83,7 @@ impl Session {
             Start::Begin => supervisor.begin(policy, &specs),
             Start::Resume => supervisor.resume(),
             Start::TakeOver => {
-                let is_alive = |seat| cx.mandate.as_ref().is_some_and(|it| (it.is_alive)(seat));
+                let is_alive = |seat| cx.authority.as_ref().is_some_and(|it| (it.is_alive)(seat));
                 supervisor.take_over(is_alive, cx.now);
             }
         }
@@ -117,7 +119,9 @@ impl Session {
             return;
         };
         // These are about the tasks of the old plan.
-        self.supervisor.take_actions().into_iter().for_each(|action| self.perform(action, cx));
+        for action in self.supervisor.take_actions() {
+            self.perform(action, cx);
+        }
         let (Next::Shift(deployment) | Next::Begin(deployment)) = &next;
         let (plan, specs) =
             (&deployment.plan, deployment.plan.layout.specs(&deployment.plan.shape));
@@ -153,7 +157,9 @@ impl Session {
         self.storing.drive(self.steering.is_reading(), cx);
         self.requests.serve(&self.supervisor, self.steering.is_changing());
         let released = self.supervisor.released().filter(|host| self.released.insert(*host));
-        released.for_each(|host| cx.push(CoordinatorEffect::Released(host)));
+        for host in released {
+            cx.push(CoordinatorEffect::Released(host));
+        }
     }
 
     pub(super) fn take(&mut self, input: CoordinatorInput, cx: &mut CoordinatorContext) {
@@ -204,26 +210,26 @@ impl Session {
 
     fn take_request(
         &mut self,
-        request: Request,
+        request: JobRequest,
         responder: Responder,
         cx: &mut CoordinatorContext,
     ) {
         let (requests, supervisor, plan) =
             (&mut self.requests, &mut self.supervisor, &self.deployment.plan);
         match request {
-            Request::Checkpoint(name) => requests.checkpoint(name, responder, supervisor),
-            Request::Reconfigure(config) => self.reconfigure(*config, responder, cx),
-            Request::Retune(tuning) => self.reconfigure(
+            JobRequest::Checkpoint(name) => requests.checkpoint(name, responder, supervisor),
+            JobRequest::Reconfigure(config) => self.reconfigure(*config, responder, cx),
+            JobRequest::Retune(tuning) => self.reconfigure(
                 self.steering.wanted().config.clone().tuned(&tuning),
                 responder,
                 cx,
             ),
-            Request::Inject(fault, task) => {
+            JobRequest::Inject(fault, task) => {
                 requests.inject((fault, task), responder, supervisor, plan, cx)
             }
-            Request::Protected => requests.await_protection(responder),
-            Request::Tasks => respond(responder, Ok(plan.names())),
-            Request::Guarantee => respond(responder, Ok(self.steering.guarantee())),
+            JobRequest::Protected => requests.await_protection(responder),
+            JobRequest::Tasks => respond(responder, Ok(plan.names())),
+            JobRequest::Guarantee => respond(responder, Ok(self.steering.guarantee())),
         }
     }
 
@@ -352,7 +358,9 @@ impl Session {
 }
 
 fn provide_for(plan: &Plan, cx: &mut CoordinatorContext) {
-    plan.graph.ports.iter().for_each(|port| port.configure(&plan.config));
+    for port in &plan.graph.ports {
+        port.configure(&plan.config);
+    }
     cx.push(CoordinatorEffect::NeedHosts(plan.hosts_needed()));
 }
 
@@ -367,8 +375,8 @@ fn policy(plan: &Plan, cx: &CoordinatorContext) -> Policy {
         max_restarts: config.max_restarts,
         restart_window: config.restart_window,
         may_roll_back: plan.shape.at_stake().is_none() || config.accept_rollback,
-        shared: cx.mandate.is_some(),
-        placement: cx.mandate.as_ref().and_then(|it| Some(it.cluster.as_ref()?.placement)),
+        shared: cx.authority.is_some(),
+        placement: cx.authority.as_ref().and_then(|it| Some(it.cluster.as_ref()?.placement)),
         program: plan.shape.program,
     }
 }

@@ -15,7 +15,7 @@ use crate::engine::store::{Journal, Manifest, Saved, Savepoint, Store};
 
 /// What a coordinator may do if others could do the same.
 #[derive(Clone)]
-pub struct Mandate {
+pub struct Authority {
     /// Whether a replica is running, or will be once it hears of the record. If any is, the
     /// coordinator takes over.
     pub is_alive: Arc<dyn Fn(Seat) -> bool + Send + Sync>,
@@ -36,9 +36,9 @@ pub struct ClusterView {
     pub(crate) versions: BTreeSet<u32>,
 }
 
-impl std::fmt::Debug for Mandate {
+impl std::fmt::Debug for Authority {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Mandate")
+        f.write_str("Authority")
     }
 }
 
@@ -64,20 +64,20 @@ pub(super) struct Opened {
     pub(super) warning: Option<String>,
 }
 
-/// `None` means that the mandate does not reach so far.
+/// `None` means that the authority does not reach so far.
 pub(super) async fn open(
     store: &dyn Store,
     own: Arc<Plan>,
     writer: u64,
-    mandate: Option<Mandate>,
+    authority: Option<Authority>,
 ) -> Result<Option<Opened>> {
     let saved = Saved::read_or_rebuild(store, own.config.rebuild_from).await?;
     let mut saved =
         saved.unwrap_or_else(|| Saved::new(writer, own.graph.name.clone(), own.shape.clone()));
     saved.writer = writer;
     saved.check_name(&own.graph.name)?;
-    let cluster = mandate.as_ref().and_then(|mandate| mandate.cluster.clone());
-    let is_running = mandate
+    let cluster = authority.as_ref().and_then(|authority| authority.cluster.clone());
+    let is_running = authority
         .as_ref()
         .is_some_and(|it| saved.record.seats().any(|(_, seat)| (it.is_alive)(seat)));
     if !is_running {
@@ -101,7 +101,7 @@ pub(super) async fn open(
         return Ok(Some(Opened { saved, start: Start::TakeOver, plan, wanted, before, warning }));
     }
     let is_new = saved.version == 0 || saved.record.generation.0 == 0;
-    if mandate.is_some_and(|it| !it.may_restart || (is_new && !it.may_found)) {
+    if authority.is_some_and(|it| !it.may_restart || (is_new && !it.may_found)) {
         return Ok(None);
     }
     let proven = saved.fallback.take().unwrap_or_else(|| saved.shape.clone());

@@ -143,7 +143,9 @@ impl Steering {
 
     /// The job is to stop as it is.
     pub(super) fn give_up(&mut self, cx: &mut CoordinatorContext) {
-        self.change.take().into_iter().for_each(|change| cx.cool(&change.to));
+        if let Some(change) = self.change.take() {
+            cx.cool(&change.to);
+        }
         self.responders.clear();
     }
 
@@ -203,7 +205,7 @@ impl Steering {
         }
         // One process was started with these, and the same plan again has nothing to return to.
         if self.responders.is_empty()
-            && (helm.cx.mandate.is_none() || to.plan.shape == before.shape)
+            && (helm.cx.authority.is_none() || to.plan.shape == before.shape)
         {
             helm.cx.end(Err(error));
             return None;
@@ -215,9 +217,9 @@ impl Steering {
             .map(|(old, tuning)| Wanted { tuning: *tuning, ..old });
         helm.supervisor.save();
         helm.cx.emit(Event::NotReconfigured { reason: error.to_string() });
-        self.responders
-            .drain(..)
-            .for_each(|responder| respond::<()>(responder, Err(error.clone())));
+        for responder in self.responders.drain(..) {
+            respond::<()>(responder, Err(error.clone()));
+        }
         (self.wanted, self.due) = (before.clone(), Due::Nothing);
         Some(before)
     }
@@ -255,7 +257,9 @@ impl Steering {
                 self.change.take().filter(Change::is_upgrade).inspect(|_| Probe::Upgraded.hit());
                 helm.cx.emit(Event::Reconfigured { pause });
                 if self.due == Due::Nothing {
-                    self.responders.drain(..).for_each(|responder| respond(responder, Ok(pause)));
+                    for responder in self.responders.drain(..) {
+                        respond(responder, Ok(pause));
+                    }
                 }
                 self.drive(helm)
             }

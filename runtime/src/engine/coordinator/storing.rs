@@ -172,7 +172,7 @@ impl Storing {
         started: bool,
         cx: &mut CoordinatorContext,
     ) {
-        let is_patient = started || cx.mandate.is_some();
+        let is_patient = started || cx.authority.is_some();
         match outcome {
             Outcome::Swapped(Ok(true)) => {
                 (self.swap, self.has_swapped, self.retry) = (Swap::Done, true, Backoff::default());

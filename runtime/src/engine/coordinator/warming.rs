@@ -61,7 +61,9 @@ impl Warming {
     }
 
     pub(super) fn lose_host(&mut self, host: HostId) {
-        self.loading.iter_mut().for_each(|(_, hosts)| _ = hosts.remove(&host));
+        if let Some((_, hosts)) = &mut self.loading {
+            hosts.remove(&host);
+        }
     }
 
     /// Takes a host's outcome. An error means that the next generation could not start.
@@ -69,14 +71,14 @@ impl Warming {
         &mut self,
         (host, id): (HostId, CheckpointId),
         outcome: Result<()>,
-        patience: Duration,
+        timeout: Duration,
         cx: &mut CoordinatorContext,
     ) -> Result<()> {
         match outcome {
             _ if self.loading.as_ref().is_none_or(|(loading, _)| *loading != id) => {}
             Ok(()) => self.lose_host(host),
             Err(error) if error.kind() == ErrorKind::Store => {
-                match cx.retry_later(&mut self.retry, &error) <= patience {
+                match cx.retry_later(&mut self.retry, &error) <= timeout {
                     true => (self.round, self.loading, self.last_round) = (None, None, None),
                     // That says nothing against the next generation, which can load its rows by itself.
                     false => self.lose_host(host),
@@ -103,10 +105,10 @@ fn load(
         // One process has all of them, and starts the threads that it lacks.
         let hosts =
             if cx.is_clustered() { hosts } else { vec![HostId::default(); 1 + spec.followers] };
-        let with_state = if spec.mode.has_keepers() { 1 } else { hosts.len() };
-        hosts[..with_state]
-            .iter()
-            .for_each(|&host| shares.entry(host).or_default().push(TaskId(task)));
+        let with_state = if spec.protection().has_keepers() { 1 } else { hosts.len() };
+        for &host in &hosts[..with_state] {
+            shares.entry(host).or_default().push(TaskId(task));
+        }
     }
     for (&host, tasks) in &shares {
         let (next, tasks) = (next.clone(), tasks.clone());

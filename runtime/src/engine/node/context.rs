@@ -38,7 +38,7 @@ pub enum NodeEffect {
     Apply(Arc<JobRecord>, Arc<Deployment>),
     /// Hand a replica here an input.
     Deliver(ReplicaId, ReplicaInput),
-    /// Questions for these replicas, or their answers, may have been lost.
+    /// Requests for these replicas, or their answers, may have been lost.
     AskAgain(Vec<ReplicaId>),
     /// End a replica here.
     Kill(ReplicaId),

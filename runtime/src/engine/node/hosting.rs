@@ -69,11 +69,12 @@ impl Hosting {
             Some(known) => known,
             None => self.deploy(shape, job)?,
         };
-        deployment.plan.graph.ports.iter().for_each(|port| port.configure(&deployment.plan.config));
-        self.deployment
-            .iter()
-            .chain(record.settled.then_some(&deployment))
-            .for_each(|it| free(it, cx));
+        for port in &deployment.plan.graph.ports {
+            port.configure(&deployment.plan.config);
+        }
+        for it in self.deployment.iter().chain(record.settled.then_some(&deployment)) {
+            free(it, cx);
+        }
         let seats = record.seats().filter(|(_, seat)| seat.host == cx.me);
         let before = std::mem::replace(&mut self.here, seats.map(|(_, it)| it.replica).collect());
         self.dead.retain(|replica| self.here.contains(replica));

@@ -132,7 +132,9 @@ impl Leadership {
         while let effects = self.coordinator.poll(cx.now)
             && !effects.is_empty()
         {
-            effects.into_iter().for_each(|effect| self.translate(effect, &mut all, cx));
+            for effect in effects {
+                self.translate(effect, &mut all, cx);
+            }
         }
         if self.coordinator.is_published() {
             all.extend(

@@ -9,9 +9,9 @@ use crate::base::codec::{self, FrameKind, Packet};
 use crate::base::error::{Error, ErrorKind, Result, contain, fail};
 use crate::base::event::Event;
 use crate::base::time::Timestamp;
-use crate::dataflow::question::{Question, Response};
+use crate::dataflow::request::{Request, Response};
 use crate::dataflow::shape::Shape;
-use crate::engine::coordinator::{Request, Warmup};
+use crate::engine::coordinator::{JobRequest, Warmup};
 use crate::engine::replica::{Envelope, Message, Notification, Vitals};
 
 pub(crate) const LARGEST_MESSAGE_BYTES: usize = 1 << 30;
@@ -40,7 +40,8 @@ pub enum NodeMessage {
     Message(ReplicaId, Envelope<Message>),
     /// The same, without its batch. The link has carried that in an entry, so many batches ago.
     Again(ReplicaId, Envelope<Message>, usize),
-    Question(ReplicaId, Question),
+    #[serde(rename = "Question")]
+    TaskRequest(ReplicaId, Request),
     Responses(Vec<Response>),
     /// These replicas have started. What was sent to them before was dropped.
     Spawned(Vec<ReplicaId>),
@@ -53,7 +54,7 @@ pub enum NodeMessage {
     Notification(Envelope<Notification>),
     /// These replicas are dead, through the fault of the one named.
     Dead(Vec<ReplicaId>, Option<ReplicaId>),
-    Request(u64, Request),
+    Request(u64, JobRequest),
     Cancel(u64),
     Warmed(CheckpointId, Result<()>),
 
@@ -78,7 +79,9 @@ impl NodeMessage {
     pub fn is_bulk(&self) -> bool {
         match self {
             Self::Message(_, envelope) => envelope.body.is_bulk(),
-            message => matches!(message, Self::Again(..) | Self::Question(..) | Self::Responses(_)),
+            message => {
+                matches!(message, Self::Again(..) | Self::TaskRequest(..) | Self::Responses(_))
+            }
         }
     }
 

@@ -27,13 +27,13 @@ pub(crate) use self::message::LARGEST_MESSAGE_BYTES;
 pub use self::message::{Member, NodeMessage};
 pub use self::peers::Miss;
 use self::peers::Peers;
-use self::requests::OpenRequests;
+use self::requests::OpenJobRequests;
 use crate::base::config::Cluster;
 use crate::base::error::{Error, Result};
 use crate::base::event::Event;
 use crate::dataflow::graph::Plan;
 use crate::engine::coordinator::{
-    ClusterView, Coordinator, CoordinatorInput, Mandate, Request, Responder,
+    Authority, ClusterView, Coordinator, CoordinatorInput, JobRequest, Responder,
 };
 use crate::engine::replica::{Envelope, Notification, ReplicaInput};
 use crate::engine::store::SharedStore;
@@ -56,7 +56,7 @@ pub enum NodeInput {
     /// These replicas here have been given up, because the one named hung.
     Stuck(Vec<ReplicaId>, Option<ReplicaId>),
     /// The application asks for something.
-    Request(Request, Responder),
+    Request(JobRequest, Responder),
     /// The application wants this node, or all, to end.
     Stop(Intent),
     /// Whether this node's disk for state is failing.
@@ -92,7 +92,7 @@ pub struct Node {
     beat: (Beat, Time),
     leadership: Option<Leadership>,
     hosting: Hosting,
-    requests: OpenRequests,
+    requests: OpenJobRequests,
     started: bool,
     ending: Ending,
 }
@@ -107,7 +107,9 @@ impl Node {
     /// A node that knows of no other yet.
     pub fn new(setup: NodeSetup) -> Self {
         let NodeSetup { me, cluster, lease, plan, store, .. } = &setup;
-        plan.graph.ports.iter().for_each(|port| port.configure(&plan.config));
+        for port in &plan.graph.ports {
+            port.configure(&plan.config);
+        }
         let mut node = Self {
             cx: NodeContext::new(me.host),
             peers: Peers::new(me.clone(), cluster.failure_timeout, *lease),
@@ -115,7 +117,7 @@ impl Node {
             beat: Default::default(),
             leadership: None,
             hosting: Hosting::new(plan.clone(), store.clone()),
-            requests: OpenRequests::default(),
+            requests: OpenJobRequests::default(),
             started: false,
             ending: Ending::NotYet { leave_by: None },
             setup,
@@ -150,7 +152,9 @@ impl Node {
             }
             let effects = self.leadership.as_mut().map(|it| it.poll(&mut self.cx));
             let Some(effects) = effects.filter(|effects| !effects.is_empty()) else { break };
-            effects.into_iter().for_each(|effect| self.perform(effect));
+            for effect in effects {
+                self.perform(effect);
+            }
         }
         self.ending.poll(&self.setup.store, &mut self.cx);
         self.cx.take_effects()
@@ -170,7 +174,9 @@ impl Node {
     }
 
     fn keep_time(&mut self) {
-        self.roster.expire(self.cx.now).into_iter().for_each(|host| self.cut(host));
+        for host in self.roster.expire(self.cx.now) {
+            self.cut(host);
+        }
         self.peers.dial(&mut self.cx);
         if self.hosting.share_vitals(|| self.peers.linked(), &mut self.cx) {
             self.requests.prune(&mut self.cx);
@@ -209,13 +215,13 @@ impl Node {
                 self.hosting.bury(&replicas);
                 self.hosting.report_dead(culprit, &mut self.cx);
             }
-            NodeInput::Request(Request::Reconfigure(config), responder) => {
+            NodeInput::Request(JobRequest::Reconfigure(config), responder) => {
                 match config
                     .check_change_from(&self.setup.plan.config)
                     .and_then(|()| config.check())
                 {
                     Ok(()) => self.requests.ask(
-                        Request::Retune(Box::new(config.tuning())),
+                        JobRequest::Retune(Box::new(config.tuning())),
                         responder,
                         &mut self.cx,
                     ),
@@ -264,7 +270,9 @@ impl Node {
                 self.follow();
             }
             NodeMessage::Over(outcome) if self.roster.obeys(from) => {
-                outcome.iter().for_each(|()| self.start());
+                if let Ok(()) = &outcome {
+                    self.start();
+                }
                 self.end(outcome);
             }
             NodeMessage::Notification(_)
@@ -310,7 +318,9 @@ impl Node {
         self.cx.push(NodeEffect::Event(Event::NodeJoined { node }));
         self.cx.tell([host], NodeMessage::Beat(self.roster.beat()));
         let briefing = self.leadership.iter().flat_map(Leadership::briefing);
-        briefing.for_each(|message| self.cx.tell([host], message));
+        for message in briefing {
+            self.cx.tell([host], message);
+        }
         if !Bug::NoRepeatOnNewLink.is_planted() {
             self.hosting.reconnect(|seat| seat.host == host, &mut self.cx);
         }
@@ -349,7 +359,7 @@ impl Node {
         let NodeSetup { cluster, plan, store, seed, .. } = &mut self.setup;
         let (hosts, trusts_all) =
             (self.roster.hosts(self.cx.now), Bug::TakeOverTheDead.is_planted());
-        let mandate = Mandate {
+        let authority = Authority {
             may_restart: self.roster.share(self.cx.now).is_gt(),
             may_found: hosts.len() >= cluster.min_nodes,
             cluster: Some(ClusterView {
@@ -360,7 +370,10 @@ impl Node {
             is_alive: Arc::new(move |seat| trusts_all || hosts.contains_key(&seat.host)),
         };
         *seed = fastrand::Rng::with_seed(*seed).u64(..);
-        Leadership::new(*seed, Coordinator::new(plan.clone(), store.clone(), *seed, Some(mandate)))
+        Leadership::new(
+            *seed,
+            Coordinator::new(plan.clone(), store.clone(), *seed, Some(authority)),
+        )
     }
 
     fn resign(&mut self) {

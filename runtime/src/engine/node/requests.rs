@@ -6,16 +6,16 @@ use super::context::NodeContext;
 use super::message::NodeMessage;
 use crate::base::codec::Packet;
 use crate::base::error::{Error, ErrorKind, Result};
-use crate::engine::coordinator::{Request, Responder};
+use crate::engine::coordinator::{JobRequest, Responder};
 
 #[derive(Default)]
-pub(super) struct OpenRequests {
-    open: BTreeMap<u64, (Request, Responder)>,
+pub(super) struct OpenJobRequests {
+    open: BTreeMap<u64, (JobRequest, Responder)>,
     last: u64,
 }
 
-impl OpenRequests {
-    pub(super) fn ask(&mut self, request: Request, responder: Responder, cx: &mut NodeContext) {
+impl OpenJobRequests {
+    pub(super) fn ask(&mut self, request: JobRequest, responder: Responder, cx: &mut NodeContext) {
         self.last += 1;
         let message = NodeMessage::Request(self.last, request.clone());
         if let Err(error) = message.frame() {
@@ -32,7 +32,7 @@ impl OpenRequests {
     pub(super) fn repeat(&mut self, cx: &mut NodeContext) {
         self.open.retain(|_, (_, responder)| !responder.is_canceled());
         // A fault may have struck already, and a second could roll the job back.
-        let faults = self.open.extract_if(.., |_, (it, _)| matches!(it, Request::Inject(..)));
+        let faults = self.open.extract_if(.., |_, (it, _)| matches!(it, JobRequest::Inject(..)));
         for (_, (_, responder)) in faults {
             let message = "the supervisor changed, so the fault may or may not have struck";
             let _ = responder.send(Err(Error::new(ErrorKind::Request, message)));
@@ -45,6 +45,8 @@ impl OpenRequests {
     /// Withdraws those that the application no longer waits for.
     pub(super) fn prune(&mut self, cx: &mut NodeContext) {
         let cancelled = self.open.extract_if(.., |_, (_, responder)| responder.is_canceled());
-        cancelled.for_each(|(number, _)| cx.tell_leader(NodeMessage::Cancel(number)));
+        for (number, _) in cancelled {
+            cx.tell_leader(NodeMessage::Cancel(number));
+        }
     }
 }

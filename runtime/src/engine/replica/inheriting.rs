@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use standfast_replication::TaskId;
 
-use crate::base::codec::Leeway;
+use crate::base::codec::AllowedLoss;
 use crate::base::data::{KEY_GROUPS, Part};
 use crate::base::error::{Error, ErrorKind, Result, fail};
 use crate::dataflow::graph::Plan;
@@ -17,7 +17,7 @@ use crate::dataflow::operator::REQUEST_KEYS_TABLE;
 use crate::dataflow::shape::{Layout, OperatorShape, Role};
 use crate::dataflow::state::{Rows, Share, StoredKeys};
 use crate::engine::store::{Manifest, Store, TaskPart};
-use crate::engine::task::{Task, apply_rows, check_keys, leeway};
+use crate::engine::task::{Task, allowed_loss, apply_rows, check_keys};
 
 /// A checkpoint of an earlier generation, seen from one new task.
 pub(super) struct Ancestry<'a> {
@@ -75,7 +75,7 @@ impl<'a> Ancestry<'a> {
 
 struct Predecessor {
     part: Part,
-    /// The rows that have to wait for [`Logic::adopt`]. Without it, all go straight to the task.
+    /// The rows that have to wait for `adopt`. Without it, all go straight to the task.
     rest: Option<Box<dyn Logic>>,
     last_file: Option<String>,
     keys: StoredKeys,
@@ -143,8 +143,8 @@ impl Inheritance {
             };
             for file in &files[first..] {
                 for rows in TaskPart::read_rows(store, file).await? {
-                    let leeway = leeway(&plan, self.task.id, from.operator);
-                    if !self.take(rows, index, from, leeway).map_err(misfit(store, file))? {
+                    let allowed_loss = allowed_loss(&plan, self.task.id, from.operator);
+                    if !self.take(rows, index, from, allowed_loss).map_err(misfit(store, file))? {
                         self.are_in_place = false;
                         return Ok(false);
                     }
@@ -158,7 +158,9 @@ impl Inheritance {
     fn predecessor(&self, part: Part, from: &Ancestry<'_>) -> Predecessor {
         let rest = (!from.alike || from.is_by_key()).then(|| {
             let (mut logic, _) = self.task.plan.build(self.task.id, self.task.job);
-            self.task.shelf.iter().for_each(|shelf| drop(logic.attach(shelf.sibling())));
+            if let Some(disk) = &self.task.disk {
+                logic.attach(disk.sibling());
+            }
             logic
         });
         Predecessor { part, rest, last_file: None, keys: StoredKeys::new() }
@@ -170,7 +172,7 @@ impl Inheritance {
         mut rows: Rows,
         index: usize,
         from: &Ancestry<'_>,
-        leeway: Option<Leeway<'_>>,
+        allowed_loss: Option<AllowedLoss<'_>>,
     ) -> Result<bool> {
         let (Task { plan, id, logic, .. }, old) = (&mut *self.task, &mut self.old[index]);
         if from.has_new_keys() && rows.table == REQUEST_KEYS_TABLE {
@@ -182,9 +184,9 @@ impl Inheritance {
             .try_for_each(|it| it.apply_to_rows(&mut rows, is_by_key, &mut self.migrated))?;
         let is_direct = is_by_key && from.is_by_key() && self.are_in_place;
         let logic = old.rest.as_mut().filter(|_| !is_direct).unwrap_or(logic);
-        if let Some(leeway) = leeway {
+        if let Some(allowed_loss) = allowed_loss {
             let table = logic.named_table(&rows.table)?;
-            table.check_fit(&rows, leeway)?;
+            table.check_fit(&rows, allowed_loss)?;
             table.check_keys_apart(&rows, &mut old.keys)?;
         }
         let theirs = if from.has_new_keys() { 0..KEY_GROUPS } else { old.part.groups() };

@@ -49,7 +49,7 @@ impl Loader {
             Some(joiner) => Origin::Rows(joiner.from),
             None => Origin::Whole(cx.record.latest()),
         };
-        let journaled = cx.own().spec.has_journal() && cx.is_primary();
+        let journaled = cx.protection().journal && cx.is_primary();
         Self { origin, journaled, under_way: false, retry: Backoff::default() }
     }
 

@@ -13,7 +13,7 @@ use standfast_replication::{
 use crate::base::error::Error;
 use crate::base::event::DeadLetter;
 use crate::dataflow::flow::Chunk;
-use crate::dataflow::question::Response;
+use crate::dataflow::request::Response;
 use crate::engine::store::TaskPart;
 use crate::engine::task::{Entry, Image};
 

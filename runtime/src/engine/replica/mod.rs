@@ -9,14 +9,14 @@ mod inheriting;
 mod loading;
 mod message;
 mod primary;
-mod questions;
+mod requests;
 mod restoring;
 mod standby;
 
 use std::sync::Arc;
 
 use standfast_replication::{
-    Bug, Cause, CheckpointId, EntryIndex, Fence, JobRecord, Mode, Probe, ReplicaId, TaskId,
+    Bug, Cause, CheckpointId, EntryIndex, Fence, JobRecord, Probe, Protection, ReplicaId, TaskId,
     TaskRecord, Time,
 };
 
@@ -25,13 +25,13 @@ use self::loading::{Loaded, Loader};
 pub use self::message::{Call, Envelope, Message, Notification, ReplicaEffects};
 use self::primary::Primary;
 pub(crate) use self::primary::{Blocker, Vitals};
-use self::questions::Questions;
+use self::requests::WaitingRequests;
 use self::standby::Standby;
 use crate::base::config::Config;
 use crate::base::error::{Caught, Error, ErrorKind, Result, contain, contain_async};
 use crate::base::event::TaskName;
-use crate::dataflow::logic::{Answer, Counters};
-use crate::dataflow::question::Question;
+use crate::dataflow::logic::{CallResult, Counters};
+use crate::dataflow::request::Request;
 use crate::dataflow::shape::TaskLayout;
 use crate::engine::store::Journal;
 use crate::engine::task::{Pace, Task};
@@ -41,7 +41,7 @@ pub struct ReplicaReply(Result<Returned, Caught>);
 
 enum Returned {
     Loaded(Result<Option<Box<Loaded>>>),
-    Logic(Answer),
+    Logic(CallResult),
     Journaled(Result<Option<(Journal, EntryIndex)>>),
     Written(CheckpointId, File, Result<u64>),
     /// Whether the registry still has this primary.
@@ -73,7 +73,7 @@ pub enum ReplicaInput {
     /// Messages to or from this replica, or else the supervisor, may have been lost.
     Reconnected(Option<ReplicaId>),
     /// The application asks something.
-    Question(Question),
+    Request(Request),
     /// An injected fault.
     Panic,
 }
@@ -138,7 +138,7 @@ struct ReplicaContext {
     deployment: Arc<Deployment>,
     record: Arc<JobRecord>,
     now: Time,
-    questions: Questions,
+    requests: WaitingRequests,
     effects: ReplicaEffects,
 }
 
@@ -147,8 +147,8 @@ impl ReplicaContext {
         &self.record.tasks[self.task.0]
     }
 
-    fn mode(&self) -> Mode {
-        self.own().spec.mode
+    fn protection(&self) -> Protection {
+        self.own().protection()
     }
 
     fn layout(&self) -> &TaskLayout {
@@ -161,7 +161,7 @@ impl ReplicaContext {
     }
 
     fn lacks_followers(&self) -> bool {
-        self.mode().has_followers() && self.own().in_sync.len() < self.config().min_in_sync
+        self.protection().has_followers() && self.own().in_sync.len() < self.config().min_in_sync
     }
 
     fn config(&self) -> &Config {
@@ -238,11 +238,11 @@ impl Replica {
         let mut cx = ReplicaContext {
             me,
             task,
-            is_keeper: spec.mode.has_keepers(),
+            is_keeper: spec.protection().has_keepers(),
             deployment,
             record,
             now: Time(0),
-            questions: Questions::default(),
+            requests: WaitingRequests::default(),
             effects: ReplicaEffects::default(),
         };
         let role = ReplicaRole::Following(Standby::new(&mut cx));
@@ -288,7 +288,12 @@ impl Replica {
     pub fn audit(&mut self) -> Result<()> {
         let mut outcome = Ok(());
         if let (Some(task), ReplicaRole::Leading(_)) = (&mut self.task, &self.role) {
-            task.logic.each_table(|table| outcome = outcome.clone().and_then(|()| table.audit()));
+            task.logic.each_table(|table| {
+                let rows = table.rows_in_memory().filter(|_| outcome.is_ok());
+                if let Some(rows) = rows {
+                    outcome = rows.check_round_trip();
+                }
+            });
         }
         outcome
     }
@@ -354,7 +359,7 @@ impl Replica {
                 cx.notify(last_words.clone());
             }
             (_, ReplicaRole::Gone(_), _) => {}
-            (ReplicaInput::Question(question), ..) => cx.questions.add(question, cx.now),
+            (ReplicaInput::Request(request), ..) => cx.requests.add(request, cx.now),
             (ReplicaInput::Panic, ..) => std::panic::resume_unwind(Box::new("an injected fault")),
             (ReplicaInput::Reply(ReplicaReply(Err(caught))), ..) => {
                 return Err(Stop::Unwound(caught));

@@ -5,7 +5,7 @@
 //! again, and stored elements go to the backlog of whichever task now owns them. Both are
 //! deterministic, so replicas that load the same checkpoint are in sync.
 
-use standfast_replication::{CheckpointId, Completed, Probe};
+use standfast_replication::{CheckpointId, Completed, EntryForm, Probe};
 
 use super::inheriting::{Ancestry, Inheritance, misfit};
 use crate::base::data::Part;
@@ -17,7 +17,7 @@ use crate::dataflow::shape::Role;
 use crate::dataflow::state::StoredKeys;
 use crate::engine::store::{InFlight, Manifest, Store, TaskPart};
 use crate::engine::task::{
-    CutMark, EntryForm, Image, Task, apply_rows, check_keys, check_queued, leeway,
+    CutMark, Image, Task, allowed_loss, apply_rows, check_keys, check_queued,
 };
 
 impl Inheritance {
@@ -83,20 +83,22 @@ impl Task {
         manifest: &Manifest,
         id: CheckpointId,
     ) -> Result<()> {
-        // No later checkpoint needs these rows, so those that go to the disk need leave no trail.
+        // No later checkpoint needs these rows, so those that go to the disk need leave no change index.
         self.logic.each_table(|table| _ = table.reclaim(id));
         let plan = self.plan.clone();
-        let leeway = leeway(&plan, self.id, &manifest.shape.operators[plan.task(self.id).operator]);
+        let allowed_loss =
+            allowed_loss(&plan, self.id, &manifest.shape.operators[plan.task(self.id).operator]);
         let mut keys = StoredKeys::new();
         for file in &manifest.tasks[self.id.0].rows {
             for rows in TaskPart::read_rows(store, file).await? {
-                let applied =
-                    apply_rows(&mut *self.logic, &rows, leeway).and_then(|()| match leeway {
+                let applied = apply_rows(&mut *self.logic, &rows, allowed_loss).and_then(|()| {
+                    match allowed_loss {
                         Some(_) => {
                             self.logic.named_table(&rows.table)?.check_keys_apart(&rows, &mut keys)
                         }
                         None => Ok(()),
-                    });
+                    }
+                });
                 applied.map_err(misfit(store, file))?;
             }
         }
@@ -180,7 +182,9 @@ impl Task {
         let keeps_time = self.plan.graph.timed && inner && (keyed || from.alike);
         let mut clock = keeps_time.then(|| part.progress.clock.clone());
         let floors = clock.iter().flat_map(EventClock::as_floors);
-        floors.for_each(|floor| self.clock.observe(usize::MAX, floor));
+        for floor in floors {
+            self.clock.observe(usize::MAX, floor);
+        }
 
         let me = self.plan.task(self.id).part;
         for (channel, queue) in queues {
@@ -188,7 +192,7 @@ impl Task {
             for chunk in queue.runs() {
                 let chunk = self.upgrade(chunk, from, old.part)?;
                 let keep = |group| keeps(me, old.part, keyed, group);
-                let chunk = self.logic.sift(&chunk, &keep, &mut as_floors)?;
+                let chunk = (self.plan.head(self.id).wire.sift)(&chunk, &keep, &mut as_floors)?;
                 self.add_to_backlog(chunk, from.alike);
             }
         }

@@ -104,7 +104,6 @@ impl Standby {
     }
 
     pub(super) fn into_log(self, cx: &ReplicaContext) -> Log<Entry> {
-        self.log
-            .promote(cx.own().in_sync.iter().map(|seat| seat.replica), cx.own().spec.has_journal())
+        self.log.promote(cx.own().in_sync.iter().map(|seat| seat.replica), cx.protection().journal)
     }
 }

@@ -38,7 +38,9 @@ pub(crate) async fn clean_up(
 
 async fn add_savepoints(store: &dyn Store, manifests: &mut Manifests) -> Result<()> {
     let savepoints = Savepoint::all(store).await?;
-    savepoints.strays.iter().for_each(|warning| tracing::warn!("{warning}"));
+    for warning in &savepoints.strays {
+        tracing::warn!("{warning}");
+    }
     if let Some((_, error)) = savepoints.damaged.into_iter().next() {
         return Err(error);
     }

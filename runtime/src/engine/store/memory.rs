@@ -36,7 +36,9 @@ impl Store for Memory {
     }
 
     fn delete<'a>(&'a self, names: &'a [String]) -> StoreFuture<'a, ()> {
-        names.iter().for_each(|name| drop(self.0.lock().remove(name)));
+        for name in names {
+            self.0.lock().remove(name);
+        }
         Box::pin(ready(Ok(())))
     }
 

@@ -78,7 +78,9 @@ impl Channels {
     }
 
     pub(super) fn forget_consumed(&mut self) {
-        self.inboxes.iter_mut().for_each(|inbox| inbox.forget(inbox.consumed()));
+        for inbox in &mut self.inboxes {
+            inbox.forget(inbox.consumed());
+        }
     }
 
     pub(super) fn set_outboxes(&mut self, queues: &[Queue<Chunk>]) {

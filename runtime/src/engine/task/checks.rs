@@ -3,7 +3,7 @@
 use standfast_replication::{CheckpointId, TaskId};
 
 use super::Task;
-use crate::base::codec::Leeway;
+use crate::base::codec::AllowedLoss;
 use crate::base::config::Config;
 use crate::base::data::Part;
 use crate::base::error::{Result, fail};
@@ -76,21 +76,25 @@ impl Task {
 }
 
 /// What `task` may lose of what its operator stored as `old`, unless it is certain to lose nothing.
-pub(crate) fn leeway<'a>(plan: &'a Plan, task: TaskId, old: &OperatorShape) -> Option<Leeway<'a>> {
+pub(crate) fn allowed_loss<'a>(
+    plan: &'a Plan,
+    task: TaskId,
+    old: &OperatorShape,
+) -> Option<AllowedLoss<'a>> {
     let head = plan.head(task);
     let is_certain = old.signature.as_ref().is_some_and(|old| head.signature.has_types_of(old));
     let (dropped, is_lenient) = (&plan.config.drop_state, old.signature.is_none());
-    (!is_certain).then_some(Leeway { operator: &head.name, dropped, is_lenient })
+    (!is_certain).then_some(AllowedLoss { operator: &head.name, dropped, is_lenient })
 }
 
-/// Applies rows that this program wrote, or with a `leeway` another.
+/// Applies rows that this program wrote, or with a `allowed_loss` another.
 pub(crate) fn apply_rows(
     logic: &mut (dyn Logic + 'static),
     rows: &Rows,
-    leeway: Option<Leeway<'_>>,
+    allowed_loss: Option<AllowedLoss<'_>>,
 ) -> Result<()> {
     let table = logic.named_table(&rows.table)?;
-    leeway.map_or(Ok(()), |leeway| table.check_fit(rows, leeway))?;
+    allowed_loss.map_or(Ok(()), |allowed_loss| table.check_fit(rows, allowed_loss))?;
     table.apply(rows)
 }
 
@@ -102,8 +106,8 @@ pub(crate) fn check_queued(
     (old, part): (&OperatorShape, Part),
     chunk: &Chunk,
 ) -> Result<()> {
-    let Some(leeway) = leeway(plan, task, old) else { return Ok(()) };
-    let checked = (plan.head(task).wire.check)(chunk, leeway, part);
+    let Some(allowed_loss) = allowed_loss(plan, task, old) else { return Ok(()) };
+    let checked = (plan.head(task).wire.check)(chunk, allowed_loss, part);
     let checked = checked.and_then(|is_in_place| check_keys(is_in_place, plan, task));
     checked.map_err(|error| error.in_operator(&old.name))
 }

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use standfast_replication::{CheckpointId, Inbox, Position, Queue, ReplicaId, Weigh, invariant};
+use standfast_replication::{
+    CheckpointId, EntryForm, Inbox, Position, Queue, ReplicaId, Weigh, invariant,
+};
 
 use super::{CutMark, Progress, Task};
 use crate::base::codec;
@@ -12,23 +14,6 @@ use crate::base::event::DeadLetter;
 use crate::base::time::Timestamp;
 use crate::dataflow::flow::{Chunk, StepCommand};
 use crate::dataflow::state::Rows;
-
-/// What an entry holds. This is all that the modes differ in, besides the follower.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum EntryForm {
-    #[default]
-    Nothing,
-    Delta,
-    /// Decisions, with the elements that they were about.
-    Mirrored,
-    Decisions,
-}
-
-impl EntryForm {
-    fn has_decisions(self) -> bool {
-        matches!(self, Self::Mirrored | Self::Decisions)
-    }
-}
 
 /// A decision of the runtime.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -45,7 +45,12 @@ impl DeadLetters {
 }
 
 /// Fails, unless the settings say to set such a record aside.
-pub(super) fn check_policy(letter: &DeadLetter, plan: &Plan, role: Role) -> Result<()> {
+pub(super) fn check_policy(
+    letter: &DeadLetter,
+    kind: ErrorKind,
+    plan: &Plan,
+    role: Role,
+) -> Result<()> {
     if plan.config.poison != Poison::Fail {
         return Ok(());
     }
@@ -55,6 +60,5 @@ pub(super) fn check_policy(letter: &DeadLetter, plan: &Plan, role: Role) -> Resu
     let hint = if has_cure { " (to set it aside, set `failure.poison`)" } else { "" };
     let shown = if record.is_empty() { "" } else { "; the record is " };
     let message = format!("{position}: {cause}{shown}{}{hint}", excerpt(record, 200));
-    let is_outside = matches!(role, Role::Source | Role::Sink) && !cause.starts_with("panicked");
-    Err(Error::new(if is_outside { ErrorKind::Connector } else { ErrorKind::Operator }, message))
+    Err(Error::new(kind, message))
 }

@@ -16,16 +16,16 @@ mod serving;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use standfast_replication::{Position, TaskId, Time};
+use standfast_replication::{EntryForm, Position, TaskId, Time};
 
 pub(crate) use self::channels::Channels;
 use self::checks::SpotChecks;
-pub(crate) use self::checks::{apply_rows, check_keys, check_queued, leeway};
+pub(crate) use self::checks::{allowed_loss, apply_rows, check_keys, check_queued};
 pub(crate) use self::cursor::CutMark;
 use self::cursor::EntryCursor;
+pub(crate) use self::entry::Piece;
 use self::entry::{Decision, OpenEntry};
 pub use self::entry::{Entry, Image};
-pub(crate) use self::entry::{EntryForm, Piece};
 use self::letters::DeadLetters;
 pub(crate) use self::replay::Replayed;
 pub use self::rig::Rig;
@@ -36,7 +36,7 @@ use crate::dataflow::flow::{Flow, Mark, StepCommand, StepStates, Suspended};
 use crate::dataflow::graph::{Asked, Plan};
 use crate::dataflow::logic::{Counters, EventClock, Logic};
 use crate::dataflow::shape::Role;
-use crate::dataflow::state::Shelf;
+use crate::dataflow::state::DiskStore;
 
 /// All of a task's state that is neither rows nor elements.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -56,14 +56,14 @@ pub(crate) struct Task {
     pub(crate) job: u64,
     pub(crate) logic: Box<dyn Logic>,
     /// Its way to the disk, under a budget.
-    pub(crate) shelf: Option<Arc<Shelf>>,
+    pub(crate) disk: Option<Arc<DiskStore>>,
     pub(crate) channels: Channels,
     pub(crate) letters: DeadLetters,
     pub(crate) cursor: EntryCursor,
     open: OpenEntry,
     pub(crate) clock: EventClock,
     pub(crate) now: Timestamp,
-    /// The steady clock, when questions were last served.
+    /// The steady clock, when requests were last served.
     steady: Time,
     random: fastrand::Rng,
     pub(crate) counters: Counters,
@@ -78,13 +78,13 @@ impl Task {
     /// A task that has done nothing.
     pub(crate) fn new(plan: Arc<Plan>, id: TaskId, job: u64) -> Self {
         let (mut logic, letters) = plan.build(id, job);
-        let new_shelf =
-            |bytes| Shelf::new(plan.graph.scratch.clone(), bytes, plan.config.check_values);
-        let shelf = plan
+        let new_disk =
+            |bytes| DiskStore::new(plan.graph.budget.clone(), bytes, plan.config.check_values);
+        let disk = plan
             .config
             .row_bytes()
             .filter(|_| plan.may_spill(id))
-            .map(|it| logic.attach(new_shelf(it)));
+            .map(|it| logic.attach(new_disk(it)));
         let (layout, operator) = (plan.task(id), plan.operator(id));
         let (inputs, outputs) = (layout.inputs.len(), layout.outputs.len());
         let is_sink = operator.role == Role::Sink;
@@ -97,12 +97,14 @@ impl Task {
             clock.observe(inputs, Mark::Idle);
         }
         // A table has no say in event time, even before it has said so.
-        plan.awaited(id).channels.for_each(|channel| clock.observe(channel, Mark::Idle));
+        for channel in plan.awaited(id).channels {
+            clock.observe(channel, Mark::Idle);
+        }
         Self {
             id,
             job,
             logic,
-            shelf,
+            disk,
             channels: Channels::new(inputs, outputs, is_sink),
             letters: DeadLetters::new(letters),
             cursor: EntryCursor::default(),
@@ -122,7 +124,7 @@ impl Task {
 
     /// What has gone wrong with its state on disk. If anything has, all that it did since is void.
     pub(crate) fn fault(&self) -> Option<&Error> {
-        self.shelf.as_ref()?.fault()
+        self.disk.as_ref()?.fault()
     }
 
     /// Whether a `flat_map` holds records that it has not expanded in full.
@@ -172,6 +174,6 @@ impl Task {
         let mut suspended = Suspended::default();
         self.command(&mut StepCommand::Survey(&mut suspended));
         self.suspended = suspended;
-        self.clock.set_ceiling(self.logic.ceiling());
+        self.clock.set_ceiling(self.logic.waiting().and_then(|it| it.ceiling()));
     }
 }

@@ -4,8 +4,8 @@ use standfast_replication::{CheckpointId, EntryIndex, Inbox, Queue, ReplicaId};
 
 use super::entry::{Body, Contents};
 use super::run::Intake;
-use super::{Decision, Entry, EntryForm, Image, Pace, Task, apply_rows, leeway};
-use crate::base::error::Result;
+use super::{Decision, Entry, EntryForm, Image, Pace, Task, allowed_loss, apply_rows};
+use crate::base::error::{ErrorKind, Result};
 use crate::dataflow::flow::Chunk;
 
 /// How far [`Task::replay`] came.
@@ -21,7 +21,9 @@ pub(crate) enum Replayed {
 }
 
 fn receive(inbox: &mut Inbox<Chunk>, queue: &Queue<Chunk>) {
-    queue.range(queue.start(), queue.end()).for_each(|(at, chunk)| inbox.receive(at, chunk));
+    for (at, chunk) in queue.range(queue.start(), queue.end()) {
+        inbox.receive(at, chunk);
+    }
 }
 
 impl Task {
@@ -49,24 +51,24 @@ impl Task {
             Body::Delta { rows, progress, admitted, outputs } => {
                 let piece = piece.iter().filter(|piece| piece.to == me).map(|piece| &piece.rows);
                 // A journal may be an earlier program's, and nodes cannot compare all types.
-                let leeway = leeway(&self.plan, self.id, self.plan.operator(self.id));
+                let allowed_loss = allowed_loss(&self.plan, self.id, self.plan.operator(self.id));
                 rows.iter()
                     .chain(piece)
-                    .try_for_each(|rows| apply_rows(&mut *self.logic, rows, leeway))?;
+                    .try_for_each(|rows| apply_rows(&mut *self.logic, rows, allowed_loss))?;
                 self.set_progress(progress)?;
                 receive(self.channels.own().0, admitted);
                 for (outbox, output) in self.channels.outboxes_mut().iter_mut().zip(outputs) {
-                    output.runs().for_each(|chunk| outbox.push(chunk));
+                    for chunk in output.runs() {
+                        outbox.push(chunk);
+                    }
                 }
             }
             Body::Decisions { decisions, inputs, digest } => {
                 if self.cursor.replayed().is_none() {
                     self.begin_entry(EntryForm::Decisions);
-                    self.channels
-                        .inboxes_mut()
-                        .iter_mut()
-                        .zip(inputs)
-                        .for_each(|(to, from)| receive(to, from));
+                    for (to, from) in self.channels.inboxes_mut().iter_mut().zip(inputs) {
+                        receive(to, from);
+                    }
                 }
                 match self.replay_decisions(decisions, pace)? {
                     Replayed::Done => self.flush(),
@@ -110,7 +112,7 @@ impl Task {
                     self.decide(*now, 0);
                     let skipped = self.skip(intake(*channel)).is_some();
                     if skipped {
-                        self.reject((**letter).clone())?;
+                        self.reject((**letter).clone(), ErrorKind::Operator)?;
                     }
                     (*channel, 1, u64::from(skipped))
                 }

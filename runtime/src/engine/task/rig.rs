@@ -13,7 +13,11 @@ use crate::base::sync::Signal;
 use crate::base::time::Timestamp;
 use crate::dataflow::flow::{Chunk, Element, Mark};
 use crate::dataflow::graph::Plan;
-use crate::dataflow::state::{BroadcastState, ListState, MapState, Rows, SharedTable, items_of};
+use crate::dataflow::logic::Served;
+use crate::dataflow::request::Read;
+use crate::dataflow::state::{
+    AnyTable, BroadcastState, ListState, MapState, Rows, SharedTable, items_of,
+};
 
 /// A task with one input channel and one output channel, and nothing at their other ends.
 pub struct Rig {
@@ -27,12 +31,18 @@ impl std::fmt::Debug for Rig {
     }
 }
 
+impl Task {
+    fn open_broadcast(&mut self) -> Option<&mut Option<Box<dyn AnyTable>>> {
+        self.logic.readable()?.open_broadcast()
+    }
+}
+
 impl Rig {
     /// The first task of `operator`.
     pub fn new(plan: Plan, operator: &str) -> Result<Self> {
         let id = TaskId(plan.tasks_of(operator)?.start);
         let mut task = Task::new(Arc::new(plan), id, 0);
-        task.logic.open_broadcast();
+        task.open_broadcast();
         Ok(Self { task, turns: 0 })
     }
 
@@ -66,8 +76,11 @@ impl Rig {
     }
 
     /// The state of `key`.
-    pub fn state<K: Key, S: Data>(&self, key: K) -> Result<Option<S>> {
-        self.task.logic.state(&Packet::new(key))?.first()
+    pub fn state<K: Key, S: Data>(&mut self, key: K) -> Result<Option<S>> {
+        match self.task.read(&Read::State(Packet::new(key))) {
+            Served::Done(found) => found?.first(),
+            _ => Ok(None),
+        }
     }
 
     /// The items that `key` has in `map`.
@@ -102,8 +115,7 @@ impl Rig {
         value: Option<V>,
     ) -> Result<()> {
         let new = || Box::new(SharedTable::<I, V>::new(state.name)) as _;
-        let table =
-            self.task.logic.open_broadcast().map(|place| &mut **place.get_or_insert_with(new));
+        let table = self.task.open_broadcast().map(|place| &mut **place.get_or_insert_with(new));
         let table = table.filter(|table| table.name() == state.name).map(|it| it as &mut dyn Any);
         let Some(table) = table.and_then(|it| it.downcast_mut::<SharedTable<I, V>>()) else {
             fail!(
@@ -136,8 +148,7 @@ impl Rig {
         let stored = codec::encode(&(self.task.image()?, rows))?;
         let (image, rows): (Image, Vec<Rows>) = codec::decode(&stored)?;
         let mut task = Task::new(self.task.plan.clone(), self.task.id, 0);
-        if let Some((old, new)) = self.task.logic.open_broadcast().zip(task.logic.open_broadcast())
-        {
+        if let Some((old, new)) = self.task.open_broadcast().zip(task.open_broadcast()) {
             *new = old.as_ref().map(|table| table.empty());
         }
         rows.iter().try_for_each(|rows| apply_rows(&mut *task.logic, rows, None))?;

@@ -7,12 +7,13 @@ use standfast_replication::{CheckpointId, Probe, Time};
 
 use super::letters::check_policy;
 use super::{Channels, Decision, Task};
-use crate::base::error::{Result, contain};
+use crate::base::error::{ErrorKind, Result, contain};
 use crate::base::event::DeadLetter;
 use crate::base::sync::Signal;
 use crate::base::time::Timestamp;
 use crate::dataflow::flow::{Flow, Mark, StepCommand};
 use crate::dataflow::logic::{IoContext, Logic, LogicStatus, PrimaryView, Turn};
+use crate::dataflow::shape::Role;
 
 /// How much a replica may do before it has to return to its driver.
 #[derive(Clone, Copy, Debug)]
@@ -46,14 +47,15 @@ impl Task {
     }
 
     pub(super) fn logic_is_due(&mut self) -> bool {
-        if self.shelf.is_some()
+        let Some(logic) = self.logic.scheduled() else { return false };
+        if self.disk.is_some()
             && let Some(furthest) = self.clock.furthest_floor()
         {
-            self.logic.reach(furthest);
+            logic.reach(furthest);
         }
         // Nothing may follow the end, so timers on the wall clock stay set for a later run.
         let now = if self.clock.has_ended() { Timestamp::MIN } else { self.now };
-        self.logic.is_due(&self.clock, now)
+        logic.is_due(&self.clock, now)
     }
 
     fn tick_is_due(&self) -> bool {
@@ -89,7 +91,7 @@ impl Task {
         let (position, record) = self.skip(intake).unwrap_or_default();
         let operator = self.plan.operator(self.id).name.clone();
         let letter = DeadLetter { operator, position, record, cause: format!("panicked: {cause}") };
-        self.reject(letter.clone())?;
+        self.reject(letter.clone(), ErrorKind::Operator)?;
         self.record(Decision::Skip { channel, now, letter: Box::new(letter) });
         Ok(units + 1)
     }
@@ -169,7 +171,7 @@ impl Task {
         let news = if due { None } else { self.clock.take_news() };
         let (logic, channels, mut turn) = self.lend(signal);
         let mut units = 1;
-        if due {
+        if due && let Some(logic) = logic.scheduled() {
             logic.fire(&mut turn);
         } else if let Some(mark) = news {
             logic.forward(mark, &mut turn);
@@ -183,7 +185,9 @@ impl Task {
             units = consumed.count as u64;
             self.records_taken += units - u64::from(consumed.mark.is_some());
             self.channels.inboxes_mut()[channel].consume(units);
-            consumed.mark.into_iter().for_each(|mark| self.clock.observe(channel, mark));
+            if let Some(mark) = consumed.mark {
+                self.clock.observe(channel, mark);
+            }
         }
         self.settle_rejected()?;
         self.end_pause().map(|()| units)
@@ -227,7 +231,7 @@ impl Task {
             return Some(("a record inside `flat_map`".to_owned(), record?));
         }
         if self.logic_is_due() {
-            let work = self.logic.skip_due(&self.clock);
+            let work = self.logic.scheduled()?.skip_due(&self.clock);
             return Some(("a timer or a call's result".to_owned(), work));
         }
         let channel = intake.channel?;
@@ -238,16 +242,24 @@ impl Task {
             Some(link) => format!("element {number} from {}", self.plan.name(link.task)),
             None => format!("element {number} of this run"),
         };
-        Some((position, self.logic.describe(&chunk)))
+        Some((position, (self.plan.head(self.id).wire.describe)(&chunk)))
     }
 
     fn settle_rejected(&mut self) -> Result<()> {
-        self.letters.take_rejected().into_iter().try_for_each(|letter| self.reject(letter))
+        for letter in self.letters.take_rejected() {
+            let is_connector =
+                matches!(self.plan.operator(self.id).role, Role::Source | Role::Sink);
+            self.reject(
+                letter,
+                if is_connector { ErrorKind::Connector } else { ErrorKind::Operator },
+            )?;
+        }
+        Ok(())
     }
 
-    /// Applies the policy for poison records.
-    pub(super) fn reject(&mut self, letter: DeadLetter) -> Result<()> {
-        check_policy(&letter, &self.plan, self.plan.operator(self.id).role)?;
+    /// Applies the policy for poison records. If that is to fail, the error is of this `kind`.
+    pub(super) fn reject(&mut self, letter: DeadLetter, kind: ErrorKind) -> Result<()> {
+        check_policy(&letter, kind, &self.plan, self.plan.operator(self.id).role)?;
         self.counters.dead_letters += 1;
         self.letters.set_aside(letter, self.clock.watermark(), &mut self.flow);
         self.survey();

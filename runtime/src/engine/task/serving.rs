@@ -1,25 +1,25 @@
-//! Granting the application's wishes. No replica could repeat that, so only tasks that send
-//! deltas do it.
+//! Serving the application's requests. No replica could repeat them, so only tasks that send
+//! deltas take any.
 
 use standfast_replication::Time;
 
 use super::Task;
-use crate::base::error::{Error, ErrorKind, Result, contain};
+use crate::base::error::{Error, ErrorKind, Result, contain, fail};
 use crate::base::sync::Signal;
 
 use crate::dataflow::flow::Mark;
 use crate::dataflow::graph::Asked;
 use crate::dataflow::logic::Served;
-use crate::dataflow::question::{Question, Read, Wish};
+use crate::dataflow::request::{Operation, Read, Request};
 
 impl Task {
-    /// Sets the clock and the dice for the questions that follow.
+    /// Sets the clock and the dice for the requests that follow.
     pub(crate) fn begin_serving(&mut self, now: Time, seed: u64) {
         self.steady = now;
         self.decide(self.now.max(self.plan.graph.wall.at(now)), seed);
     }
 
-    /// Whether work that was put off has to come before any question.
+    /// Whether work that was put off has to come before any request.
     pub(crate) fn is_behind(&mut self) -> bool {
         self.suspended.any || self.logic_is_due()
     }
@@ -33,18 +33,23 @@ impl Task {
         is_full
     }
 
-    /// Grants a wish that may change state.
-    pub(crate) fn serve(&mut self, question: &Question, signal: &Signal) -> Result<Served> {
+    /// Grants an operation that may change state.
+    pub(crate) fn serve(&mut self, request: &Request, signal: &Signal) -> Result<Served> {
         let has_backlog = !self.channels.backlog().is_drained();
-        let served = match (&question.wish, self.plan.head(self.id).asked) {
-            (Wish::End, Some(Asked::Requests)) if has_backlog => Served::NotYet,
-            (Wish::End, Some(Asked::Requests)) => {
+        let served = match (&request.operation, self.plan.head(self.id).asked) {
+            (Operation::End, Some(Asked::Requests)) if has_backlog => Served::NotYet,
+            (Operation::End, Some(Asked::Requests)) => {
                 self.clock.observe(self.channels.backlog_number(), Mark::End);
                 Served::with(())
             }
             _ => {
                 let (logic, _, mut turn) = self.lend(signal);
-                logic.serve(question, has_backlog, &mut turn)
+                match logic.serving() {
+                    Some(logic) => logic.serve(request, has_backlog, &mut turn),
+                    None => {
+                        Served::Done(Err(Error::new(ErrorKind::Request, "it takes no requests")))
+                    }
+                }
             }
         };
         if matches!(served, Served::Done(_)) {
@@ -58,7 +63,11 @@ impl Task {
     pub(crate) fn read(&mut self, read: &Read) -> Served {
         let panicked =
             |panic| Err(Error::new(ErrorKind::Operator, format!("a read panicked: {panic}")));
-        let outcome = contain(|| self.logic.read(read)).unwrap_or_else(panicked);
+        let outcome = contain(|| match self.logic.readable() {
+            Some(logic) => logic.read(read),
+            None => fail!(Request, "it has no keyed state to query"),
+        })
+        .unwrap_or_else(panicked);
         outcome.unwrap_or_else(|error| Served::Done(Err(error)))
     }
 

@@ -146,7 +146,7 @@ impl Avro {
     }
 
     /// How long to go on asking for schema `id`.
-    fn patience_for(&self, id: u32) -> Duration {
+    fn timeout_for(&self, id: u32) -> Duration {
         let mut missing = self.missing.lock();
         missing.retain(|_, since| since.elapsed() < Duration::from_secs(60));
         match missing.len() {
@@ -157,7 +157,7 @@ impl Avro {
     }
 
     async fn fetch(&self, id: u32) -> Result<(), Failure> {
-        let give_up = Instant::now() + self.patience_for(id);
+        let give_up = Instant::now() + self.timeout_for(id);
         let found = loop {
             match self.call(&["schemas", "ids", &id.to_string()], None).await? {
                 Some(found) => break found,

@@ -27,8 +27,12 @@ where
         let mut state = cx.state();
         let (rows, aggregate) = &mut *state;
         *rows = (*rows + u64::from(new.is_some())).saturating_sub(old.is_some().into());
-        old.iter().for_each(|old| (self.subtract)(aggregate, old));
-        new.iter().for_each(|new| (self.add)(aggregate, new));
+        if let Some(old) = &old {
+            (self.subtract)(aggregate, old);
+        }
+        if let Some(new) = &new {
+            (self.add)(aggregate, new);
+        }
         let value = (*rows > 0).then(|| aggregate.clone());
         if value.is_none() {
             state.discard();

@@ -38,9 +38,13 @@ where
         let (left, entered) = (old.as_ref().map(item), new.as_ref().map(item));
         // A row that is not there has the place after the last, and none counts past `most`.
         let from = left.as_ref().map_or(all.len(), |it| all.range(..it).take(self.most).count());
-        left.iter().for_each(|item| drop(all.remove(item)));
+        if let Some(item) = &left {
+            all.remove(item);
+        }
         let to = entered.as_ref().map_or(all.len(), |it| all.range(..it).take(self.most).count());
-        entered.into_iter().zip(new).for_each(|(item, row)| drop(all.insert(item, row)));
+        for (item, row) in entered.into_iter().zip(new) {
+            all.insert(item, row);
+        }
 
         let moved = from.min(to)..self.most.min(from.max(to) + 1);
         let ranked = all.iter().skip(moved.start.min(self.most)).take(moved.len());

@@ -143,7 +143,9 @@ impl<R: Results<K, T, A>, K: Key, T, A: Data> Panes<R, K, T, A> {
 
     pub(super) fn set_aside<O: Operator<Out = R::Out>>(&self, record: T, cx: &mut Context<'_, O>) {
         cx.count_late();
-        self.results.of_late(record).into_iter().for_each(|late| cx.emit(late));
+        if let Some(late) = self.results.of_late(record) {
+            cx.emit(late);
+        }
     }
 
     /// A record has gone into `window`. See [`Results::note_record`].
@@ -177,13 +179,17 @@ impl<R: Results<K, T, A>, K: Key, T, A: Data> Panes<R, K, T, A> {
         cx: &mut Context<'_, O>,
     ) -> Option<Timestamp> {
         let reached = Some(timer.time()).filter(|_| timer.is_event_time() || self.on_wall_clock);
-        reached.into_iter().for_each(|time| self.close(time, Timing::OnTime, cx));
+        if let Some(time) = reached {
+            self.close(time, Timing::OnTime, cx);
+        }
         let starts = self.results.early_at(timer, cx);
         if !starts.is_empty() {
             let open = cx.map(&panes::<A>());
             let due = open.iter().filter(|(_, pane)| starts.binary_search(&pane.start).is_ok());
             let ends: Vec<_> = due.map(|(end, _)| *end).collect();
-            ends.into_iter().for_each(|end| self.emit_early(end, cx));
+            for end in ends {
+                self.emit_early(end, cx);
+            }
         }
         reached
     }
@@ -194,7 +200,9 @@ impl<R: Results<K, T, A>, K: Key, T, A: Data> Panes<R, K, T, A> {
         cx: &mut Context<'_, O>,
     ) {
         let pane = cx.map(&panes::<A>()).get(&end).cloned();
-        pane.into_iter().for_each(|pane| self.emit(pane, end, Timing::Early, cx));
+        if let Some(pane) = pane {
+            self.emit(pane, end, Timing::Early, cx);
+        }
     }
 
     fn emit<O: Operator<Key = K, Out = R::Out>>(
@@ -241,7 +249,9 @@ impl<R: Results<K, T, A>, K: Key, T, A: Data> Panes<R, K, T, A> {
         if self.on_wall_clock && open.is_empty() {
             cx.cancel_timer(Timer::event(Timestamp::MAX));
         }
-        purge.into_iter().chain(emit).for_each(|next| cx.set_timer(self.timer(next)));
+        for next in purge.into_iter().chain(emit) {
+            cx.set_timer(self.timer(next));
+        }
     }
 }
 

@@ -77,7 +77,9 @@ where
             let mut suffix = None;
             for (its_end, slice) in Self::between(start, end, cx).into_iter().rev() {
                 suffix = self.merge_all([slice].into_iter().chain(suffix));
-                suffix.iter().for_each(|it| drop(cx.map(&suffixes()).insert(its_end, it.clone())));
+                if let Some(it) = &suffix {
+                    cx.map(&suffixes()).insert(its_end, it.clone());
+                }
             }
             Prefix { pivot: end, until: end, merged: None }
         });

@@ -61,12 +61,12 @@ impl Aligning {
         if !task.has_staged() || !waits_for_token(pending, cx) {
             return Ok(());
         }
-        let patience = match pending.alignment {
+        let limit = match pending.alignment {
             Alignment::Aligned | Alignment::Drained => return Err(None),
             _ if pending.last => timeout.saturating_mul(10),
             _ => timeout.max(Duration::from_millis(1)),
         };
-        if cx.now >= arrived + patience { Ok(()) } else { Err(Some(arrived + patience)) }
+        if cx.now >= arrived + limit { Ok(()) } else { Err(Some(arrived + limit)) }
     }
 }
 

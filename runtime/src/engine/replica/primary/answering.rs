@@ -11,7 +11,7 @@ use super::gate::Committed;
 use crate::base::codec::Packet;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::dataflow::logic::Served;
-use crate::dataflow::question::{Question, Response, Wish};
+use crate::dataflow::request::{Operation, Request, Response};
 use crate::engine::replica::{ReplicaContext, Returned, Worked};
 use crate::engine::store::Saved;
 use crate::engine::task::{Entry, Pace, Task};
@@ -29,8 +29,8 @@ struct Held {
 }
 
 impl Held {
-    fn new((question, until): (Question, Time), outcome: Result<Packet>, task: &Task) -> Self {
-        let Question { caller, number, room, .. } = question;
+    fn new((request, until): (Request, Time), outcome: Result<Packet>, task: &Task) -> Self {
+        let Request { caller, number, room, .. } = request;
         let bytes = outcome.as_ref().map_or(0, Packet::weigh);
         let outcome = match room {
             Some(room) if bytes > room => {
@@ -48,7 +48,7 @@ pub(super) struct Answering {
     held: VecDeque<Held>,
     held_bytes: usize,
     /// Reads that have nothing to show yet.
-    parked: Vec<(Question, Time)>,
+    parked: Vec<(Request, Time)>,
     /// Answers that wait for the next look at the registry, and for the one under way.
     unconfirmed: Vec<Held>,
     confirming: Option<Vec<Held>>,
@@ -61,7 +61,7 @@ impl Answering {
         self.held.push_back(held);
     }
 
-    /// Grants some of the wishes that change state. Returns how many.
+    /// Grants some of the operations that change state. Returns how many.
     pub(super) fn serve(
         &mut self,
         task: &mut Task,
@@ -69,8 +69,8 @@ impl Answering {
         cx: &mut ReplicaContext,
         pace: Pace<'_>,
     ) -> Result<u64> {
-        cx.questions.drop_overdue(cx.now);
-        if cx.questions.changes.is_empty()
+        cx.requests.drop_overdue(cx.now);
+        if cx.requests.changes.is_empty()
             || !cx.record.settled
             || cx.record.draining
             || cx.record.holds_output
@@ -82,9 +82,9 @@ impl Answering {
         while served < pace.stride as u64
             && self.held_bytes < cx.config().outbox_bytes
             && !task.is_behind()
-            && let Some((question, _)) = cx.questions.changes.front()
-            && let Served::Done(outcome) = task.serve(question, pace.signal)?
-            && let Some(waiting) = cx.questions.changes.pop_front()
+            && let Some((request, _)) = cx.requests.changes.front()
+            && let Served::Done(outcome) = task.serve(request, pace.signal)?
+            && let Some(waiting) = cx.requests.changes.pop_front()
         {
             let mut held = Held::new(waiting, outcome, task);
             if Bug::LostAnswer.is_planted() {
@@ -108,13 +108,13 @@ impl Answering {
     ) -> Worked {
         // A generation that has not settled, or has stopped, is replaced without a word to its logs.
         let has_witness =
-            cx.record.settled && !is_frozen && (log.has_followers() || cx.own().spec.has_journal());
-        let fresh = cx.questions.reads.len().min(MOST_READS);
-        let (mut busy, mut bytes) = (fresh < cx.questions.reads.len(), 0);
+            cx.record.settled && !is_frozen && (log.has_followers() || cx.protection().journal);
+        let fresh = cx.requests.reads.len().min(MOST_READS);
+        let (mut busy, mut bytes) = (fresh < cx.requests.reads.len(), 0);
         let reads =
-            std::mem::take(&mut self.parked).into_iter().chain(cx.questions.reads.drain(..fresh));
+            std::mem::take(&mut self.parked).into_iter().chain(cx.requests.reads.drain(..fresh));
         for waiting in reads.filter(|(_, until)| cx.now <= *until) {
-            let Wish::Read(read) = &waiting.0.wish else { continue };
+            let Operation::Read(read) = &waiting.0.operation else { continue };
             let served = if bytes < MOST_READ_BYTES { task.read(read) } else { Served::Partly };
             let outcome = match served {
                 Served::Done(outcome) => outcome,

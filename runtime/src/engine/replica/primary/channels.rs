@@ -57,7 +57,9 @@ pub(super) fn hear(envelope: Envelope<Message>, channels: &mut Channels, cx: &Re
     match body {
         Message::Data { channel, barrier, run } if joins(&layout.inputs, channel) => {
             let inbox = &mut inputs[channel];
-            barrier.into_iter().for_each(|barrier| inbox.receive_barrier(barrier));
+            if let Some(barrier) = barrier {
+                inbox.receive_barrier(barrier);
+            }
             match run {
                 Some((at, chunk)) => inbox.receive(at, chunk),
                 None => inbox.repeat(),
@@ -78,7 +80,11 @@ pub(super) fn reconnect(
 ) {
     let (inputs, outputs) = channels.ends();
     let inputs = cx.layout().inputs.iter().zip(inputs);
-    inputs.filter(|(end, _)| is_new(end.task)).for_each(|(_, inbox)| inbox.repeat());
+    for (_, inbox) in inputs.filter(|(end, _)| is_new(end.task)) {
+        inbox.repeat();
+    }
     let outputs = cx.layout().outputs.iter().zip(outputs);
-    outputs.filter(|(end, _)| is_new(end.task)).for_each(|(_, outbox)| outbox.reconnect());
+    for (_, outbox) in outputs.filter(|(end, _)| is_new(end.task)) {
+        outbox.reconnect();
+    }
 }

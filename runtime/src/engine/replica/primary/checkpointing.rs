@@ -106,7 +106,7 @@ impl Checkpointing {
     ) -> Result<Worked> {
         let poisoned = std::mem::take(&mut self.poisoned);
         let (chain, latest) = (cx.own().chain, cx.record.latest_own());
-        let has_spilled = task.shelf.as_ref().is_some_and(|shelf| shelf.has_spilled());
+        let has_spilled = task.disk.as_ref().is_some_and(|disk| disk.has_spilled());
         // The job waits for its last checkpoint, and the next generation writes a base anyway.
         let is_last = cx.record.pending.is_some_and(|pending| pending.last);
         let base = latest.filter(|_| has_spilled || is_last || !chain.is_worn());
@@ -128,7 +128,9 @@ impl Checkpointing {
     }
 
     pub(super) fn announce(&self, committed: &Committed, task: &mut Task) -> Announced<'_> {
-        self.capturing.iter().for_each(|capturing| capturing.announce(committed, task));
+        if let Some(capturing) = &self.capturing {
+            capturing.announce(committed, task);
+        }
         Announced { cut: self.capturing.as_ref().map(Capturing::cut) }
     }
 

@@ -75,7 +75,9 @@ impl CommitGate {
             // The planted bug has to get past this, or it would prove nothing of the simulator.
             invariant!(release.entry <= log.commit() || early, "nothing uncommitted is released");
             let outboxes = task.channels.outboxes_mut().iter_mut();
-            outboxes.zip(&release.outputs).for_each(|(outbox, &to)| outbox.release(to));
+            for (outbox, &to) in outboxes.zip(&release.outputs) {
+                outbox.release(to);
+            }
             (self.released, is_new) = (Some(release), true);
         }
         Committed { entry: self.released.as_ref().map(|release| release.entry), is_new }

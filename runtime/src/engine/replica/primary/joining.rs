@@ -37,7 +37,9 @@ impl Joining {
     pub(super) fn take_record(&mut self, cx: &mut ReplicaContext) {
         let joiners: BTreeSet<_> =
             cx.own().joining.iter().map(|joiner| joiner.seat.replica).collect();
-        joiners.difference(&self.hailed).for_each(|&joiner| cx.send(joiner, Message::Hail));
+        for &joiner in joiners.difference(&self.hailed) {
+            cx.send(joiner, Message::Hail);
+        }
         self.ready.retain(|ready| joiners.contains(ready));
         self.current.take_if(|join| !joiners.contains(&join.follower));
         self.joined.retain(|joined| joiners.contains(joined));
@@ -68,7 +70,7 @@ impl Joining {
         let follower = joiner.seat.replica;
         let mut join =
             Join { follower, image: None, scans: Vec::new(), last_entry: task.cursor.last() };
-        if cx.own().joiners_spec().mode.has_keepers() {
+        if cx.own().joiners_spec().protection().has_keepers() {
             log.wait_for(follower, log.floor());
         } else {
             let since = joiner.from.unwrap_or_default();

@@ -35,7 +35,7 @@ use crate::engine::task::{Entry, Pace, Task};
 
 /// What a task would take in.
 #[derive(Clone, Copy, PartialEq)]
-struct Appetite {
+struct Readiness {
     may_work: bool,
     wants_input: bool,
 }
@@ -45,7 +45,7 @@ struct Computed {
     worked: Worked,
     logic: LogicStatus,
     /// As it was before the work.
-    appetite: Appetite,
+    readiness: Readiness,
 }
 
 /// What was due is sealed, held at the gate, and on its way to the followers.
@@ -59,6 +59,8 @@ pub(super) struct Primary {
     answering: Answering,
     reporting: Reporting,
     delays: Delays,
+    /// What the logic said of itself in the last turn.
+    logic: LogicStatus,
 }
 
 impl Primary {
@@ -72,6 +74,7 @@ impl Primary {
             answering: Answering::default(),
             reporting: Reporting::new(cx.now),
             delays: Delays::default(),
+            logic: LogicStatus::default(),
         }
     }
 
@@ -125,7 +128,7 @@ impl Primary {
         if self.replication.has_replayed() {
             self.gate.hold(task);
             self.cover(task, cx);
-        } else if cx.mode().needs_input_resent() {
+        } else if cx.protection().needs_input_resent() {
             // Any other successor would name a position that upstream may have forgotten.
             channels::send_receipts(&mut task.channels, cx);
         }
@@ -146,15 +149,15 @@ impl Primary {
         cx: &mut ReplicaContext,
         pace: Pace<'_>,
     ) -> Result<Computed> {
-        let (appetite, mut units) = (self.appetite(task, cx), 0);
+        let (readiness, mut units) = (self.readiness(task, cx), 0);
         let is_open = committed.entry().is_some();
-        if is_open && appetite.may_work {
+        if is_open && readiness.may_work {
             units = self.answering.serve(task, || self.scheduler.seed(), cx, pace)?;
         }
-        if pace.stride > 0 && (appetite.may_work || task.is_mid_record()) {
-            // Questions wait for work that was put off, so input must not always make more.
-            let is_owing = units == 0 && !cx.questions.changes.is_empty() && task.is_behind();
-            let takes_input = appetite.may_work && !self.checkpointing.is_aligned() && !is_owing;
+        if pace.stride > 0 && (readiness.may_work || task.is_mid_record()) {
+            // Requests wait for work that was put off, so input must not always make more.
+            let is_owing = units == 0 && !cx.requests.changes.is_empty() && task.is_behind();
+            let takes_input = readiness.may_work && !self.checkpointing.is_aligned() && !is_owing;
             units += self.stride(takes_input, task, cx, pace)?;
         }
         let (logic, changed) = self.drive(&committed, task, cx)?;
@@ -167,7 +170,7 @@ impl Primary {
         Ok(Computed {
             worked: worked.merge(Worked::until(logic.deadline, cx.now)),
             logic,
-            appetite,
+            readiness,
         })
     }
 
@@ -226,7 +229,9 @@ impl Primary {
         for call in requests.calls {
             cx.call(false, async { Returned::Logic(call.await) });
         }
-        requests.retries.into_iter().for_each(|error| cx.notify(Notification::Retrying(error)));
+        for error in requests.retries {
+            cx.notify(Notification::Retrying(error));
+        }
         for letter in task.letters.take_untold() {
             if cx.own().guarded {
                 self.checkpointing.note_poison();
@@ -278,6 +283,7 @@ impl Primary {
         let announced = self.checkpointing.announce(&committed, task);
         channels::pump(&announced, safe, &mut task.channels, cx);
         let released = self.answering.release(&committed, cx);
+        self.logic = computed.logic;
         let covered = self.checkpointing.covered().entry;
         self.reporting.report(
             (&committed, covered),
@@ -287,22 +293,24 @@ impl Primary {
             cx,
         );
         let has_news = committed.is_new()
-            || self.appetite(task, cx) != computed.appetite
+            || self.readiness(task, cx) != computed.readiness
             || (self.replication.awaits_entry(cx) && !task.is_mid_record());
         computed.worked.merge(captured).merge(released).merge(Worked::busy(has_news))
     }
 
-    fn appetite(&self, task: &Task, cx: &ReplicaContext) -> Appetite {
+    fn readiness(&self, task: &Task, cx: &ReplicaContext) -> Readiness {
         let may_work = !is_frozen(task, &cx.record)
             && !self.checkpointing.is_cutting()
             && !self.replication.is_cramped(cx)
             && self.scheduler.has_room(self.replication.log(), &task.channels, cx);
-        Appetite { may_work, wants_input: task.logic.accepts_input() }
+        Readiness { may_work, wants_input: task.logic.accepts_input() }
     }
 
     fn cover(&mut self, task: &Task, cx: &ReplicaContext) {
-        if self.checkpointing.cover(task, &cx.record) {
-            self.replication.journal().into_iter().for_each(|journal| journal.cover());
+        if self.checkpointing.cover(task, &cx.record)
+            && let Some(journal) = self.replication.journal()
+        {
+            journal.cover();
         }
     }
 
@@ -317,7 +325,7 @@ impl Primary {
             ReplicaInput::Message(it) if it.task == cx.task => self.replication.hear(it, cx),
             ReplicaInput::Message(envelope) => channels::hear(envelope, &mut task.channels, cx),
             ReplicaInput::Reply(ReplicaReply(Ok(returned))) => match returned {
-                Returned::Logic(answer) => task.logic.answer(answer),
+                Returned::Logic(result) => task.logic.take_result(result),
                 Returned::Journaled(outcome) => self.replication.take_written(outcome, cx)?,
                 Returned::Written(id, file, outcome) => {
                     self.checkpointing.take_written(id, file, outcome)?

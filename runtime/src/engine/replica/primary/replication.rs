@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use standfast_replication::{
-    Bug, CheckpointId, Entries, EntryIndex, Log, Probe, ReplicaId, Shift, Time, invariant,
+    Bug, CheckpointId, Entries, EntryForm, EntryIndex, Log, Probe, ReplicaId, Shift, Time,
+    invariant,
 };
 
 use super::joining::Joining;
@@ -11,7 +12,7 @@ use super::journaling::Journaling;
 use crate::base::error::Result;
 use crate::engine::replica::{Envelope, Message, ReplicaContext, Stop, Worked};
 use crate::engine::store::Journal;
-use crate::engine::task::{Entry, EntryForm, Pace, Replayed, Task};
+use crate::engine::task::{Entry, Pace, Replayed, Task};
 
 /// A busy task seals at least this often, as long as its followers keep up.
 const ENTRY_SPAN: Duration = Duration::from_millis(1);
@@ -41,7 +42,7 @@ impl Replication {
     pub(super) fn new(log: Log<Entry>, cx: &mut ReplicaContext) -> Self {
         let mut joining = Joining::default();
         joining.take_record(cx);
-        let journal = cx.own().spec.has_journal().then(Journaling::default);
+        let journal = cx.protection().journal.then(Journaling::default);
         Self {
             log,
             journal,
@@ -100,25 +101,20 @@ impl Replication {
         };
         let mut worked = Worked::busy(true);
         match task.replay(entry, cx.me, pace)? {
-            Replayed::Done if cx.mode().has_keepers() => Probe::DecisionsReplayed.hit(),
+            Replayed::Done if cx.protection().has_keepers() => Probe::DecisionsReplayed.hit(),
 
             Replayed::Done => {}
             Replayed::Partly(units) => worked.units = units,
-            Replayed::Starved if cx.mode().needs_input_resent() => worked.busy = false,
+            Replayed::Starved if cx.protection().needs_input_resent() => worked.busy = false,
             Replayed::Starved | Replayed::Diverged => return Err(Stop::diverged()),
         }
         Ok(worked)
     }
 
     fn form(&self, cx: &ReplicaContext) -> EntryForm {
-        match cx.mode() {
-            // Every kind of follower can use these.
-            _ if cx.own().shift.is_some() => EntryForm::Delta,
-            mode if !mode.can_fail_over() => EntryForm::Nothing,
-            mode if !mode.recomputes() || self.joining.is_copying() => EntryForm::Delta,
-            mode if mode.needs_input_resent() => EntryForm::Decisions,
-            _ => EntryForm::Mirrored,
-        }
+        // Every kind of follower can use deltas.
+        let needs_deltas = cx.own().shift.is_some() || self.joining.is_copying();
+        if needs_deltas { EntryForm::Delta } else { cx.protection().entries }
     }
 
     /// Whether a shift or a join could begin, if the open entry were sealed.
@@ -166,7 +162,7 @@ impl Replication {
         }
         if let Some(Shift { to, since }) = self.new_shift(cx) {
             self.shifting = Some(Shifting { since, from: None });
-            if to.has_journal() && self.journal.is_none() {
+            if to.protection().journal && self.journal.is_none() {
                 self.journal = Some(Journaling::beginning_after(task.cursor.last()));
                 self.log.set_journal(true);
             }
@@ -195,7 +191,7 @@ impl Replication {
 
     /// Notes when a new journal is open, and gives up one that is no longer wanted.
     fn tend_journal(&mut self, cx: &ReplicaContext) -> bool {
-        let is_wanted = cx.own().spec.has_journal() || cx.own().next_spec().has_journal();
+        let is_wanted = cx.protection().journal || cx.own().next_spec().protection().journal;
         let dropped = self.journal.take_if(|journal| !is_wanted && !journal.is_calling());
         if let Some(journal) = &dropped {
             self.last_segment = journal.next_segment().saturating_sub(1);

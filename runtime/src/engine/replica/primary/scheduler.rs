@@ -44,7 +44,7 @@ impl Scheduler {
 
     pub(super) fn full_channel(&self, channels: &Channels, cx: &ReplicaContext) -> Option<usize> {
         // A sync takes long, and a window's worth of output per sync would be slow.
-        let windows = if cx.own().spec.has_journal() { 8 } else { 1 };
+        let windows = if cx.protection().journal { 8 } else { 1 };
         let window = cx.config().channel_bytes * windows;
         let is_full = |(channel, outbox): (usize, &Outbox<_>)| {
             let (bytes, credit) = (outbox.unconsumed_bytes(), outbox.credit());

@@ -112,7 +112,7 @@ impl Primary {
         cx: &ReplicaContext,
     ) -> Option<Vitals> {
         let (plan, counters) = (&cx.deployment.plan, self.counters()?);
-        let (mut state_rows, disk_bytes) = task.shelf.as_ref().map_or((0, 0), |shelf| shelf.size());
+        let (mut state_rows, disk_bytes) = task.disk.as_ref().map_or((0, 0), |disk| disk.size());
         let mut usage = Usage { disk_bytes, ..Usage::default() };
         task.logic.each_table(|table| {
             let Usage { memory_bytes, lookups, misses, .. } = table.usage();
@@ -136,9 +136,9 @@ impl Primary {
             queue_bytes: queued.sum::<usize>() as u64,
             outbox_bytes: outboxes.sum::<usize>() as u64,
             state_rows,
-            usage: task.shelf.is_some().then_some(usage),
-            source_lag: task.logic.lag(),
-            progress: task.logic.progress(),
+            usage: task.disk.is_some().then_some(usage),
+            source_lag: self.logic.lag,
+            progress: self.logic.progress,
             uncommitted_entries: task
                 .cursor
                 .last()

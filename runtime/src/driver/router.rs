@@ -1,6 +1,6 @@
-//! Where the application's questions go in, from any thread and any runtime.
+//! Where the application's requests go in, from any thread and any runtime.
 //!
-//! The caller's own thread sends a question, and the thread that gets the answer wakes the caller.
+//! The caller's own thread sends a request, and the thread that gets the answer wakes the caller.
 //! The main thread only keeps time.
 
 use std::hash::{BuildHasher, RandomState};
@@ -20,28 +20,28 @@ use crate::base::blocking;
 use crate::base::codec::Packet;
 use crate::base::error::{Error, ErrorKind, Result, fail};
 use crate::dataflow::graph::Plan;
-use crate::dataflow::question::{Errand, Response, Wish};
-use crate::engine::coordinator::{CoordinatorInput, Request};
-use crate::engine::switchboard::{Asker, Switchboard};
+use crate::dataflow::request::{NewRequest, Operation, Response};
+use crate::engine::coordinator::{CoordinatorInput, JobRequest};
+use crate::engine::open_requests::{OpenRequests, Waiter};
 
 /// How long a caller waits.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Patience {
+pub(crate) enum Timeout {
     /// As `requests.timeout` says.
-    Usual,
-    For(Duration),
-    Endless,
+    Default,
+    After(Duration),
+    Never,
 }
 
-/// A question keeps its room until its caller has the answer, or if that has gone until it is answered
+/// A request keeps its room until its caller has the answer, or if that has gone until it is answered
 /// or given up.
-struct Ticket {
+struct WaitingCall {
     sender: oneshot::Sender<(Result<Packet>, OwnedSemaphorePermit, usize)>,
     permit: OwnedSemaphorePermit,
     answer_bytes: usize,
 }
 
-impl Asker for Ticket {
+impl Waiter for WaitingCall {
     fn is_gone(&self) -> bool {
         self.sender.is_canceled()
     }
@@ -52,8 +52,8 @@ impl Asker for Ticket {
 }
 
 /// Bytes that are set aside for one call of the application, which may ask several tasks in turn.
-pub(crate) struct Room<'a> {
-    desk: &'a Desk,
+pub(crate) struct Reservation<'a> {
+    router: &'a Router,
     operator: Arc<str>,
     budget: &'a Budget,
     /// When the call began, and how long it may take.
@@ -62,34 +62,34 @@ pub(crate) struct Room<'a> {
     permit: Option<OwnedSemaphorePermit>,
 }
 
-impl Room<'_> {
+impl Reservation<'_> {
     /// Asks one task. `None` means that the answer to a read was too large. The room has then been given
     /// back and made anew, so the caller must drop what it has gathered, and begin again.
-    pub(crate) async fn ask(&mut self, mut errand: Errand) -> Result<Option<Packet>> {
-        let (desk, budget) = (self.desk, self.budget);
+    pub(crate) async fn ask(&mut self, mut request: NewRequest) -> Result<Option<Packet>> {
+        let (router, budget) = (self.router, self.budget);
         let permit = match self.permit.take() {
             Some(permit) => permit,
-            None => self.acquire(budget.estimate(&errand.wish, errand.bytes)).await?,
+            None => self.acquire(budget.estimate(&request.operation, request.bytes)).await?,
         };
-        let (held_bytes, sent_bytes) = (permit.num_permits(), errand.bytes);
+        let (held_bytes, sent_bytes) = (permit.num_permits(), request.bytes);
         // With all of the budget, an answer of any size gets through.
         let is_limited = (1..budget.most_bytes).contains(&held_bytes);
         let room = Some(held_bytes.saturating_sub(sent_bytes))
-            .filter(|_| is_limited && matches!(errand.wish, Wish::Read(_)));
-        errand.room = room;
+            .filter(|_| is_limited && matches!(request.operation, Operation::Read(_)));
+        request.room = room;
         let (sender, outcome) = oneshot::channel();
-        desk.update(|inner, now| {
-            if desk.outcome().is_none() {
-                let ticket = Ticket { sender, permit, answer_bytes: 0 };
-                inner.switchboard.ask(
-                    (self.operator.clone(), errand),
+        router.update(|inner, now| {
+            if router.outcome().is_none() {
+                let call = WaitingCall { sender, permit, answer_bytes: 0 };
+                inner.open_requests.ask(
+                    (self.operator.clone(), request),
                     self.timeout,
-                    Some(ticket),
+                    Some(call),
                     now,
                 );
             }
         });
-        let (outcome, permit, bytes) = outcome.await.map_err(|_| desk.reason())?;
+        let (outcome, permit, bytes) = outcome.await.map_err(|_| router.reason())?;
         if held_bytes > 0 {
             budget.note_answer(bytes);
         }
@@ -106,11 +106,11 @@ impl Room<'_> {
         let (free, bytes) = (&self.budget.free, bytes.min(self.budget.most_bytes) as u32);
         let permit = match free.clone().try_acquire_many_owned(bytes) {
             Err(_) if self.may_wait => {
-                let now = self.desk.now()?;
+                let now = self.router.now()?;
                 let left = self.timeout.map(|(since, span)| span.saturating_sub(now - since));
                 match select(
                     pin!(free.clone().acquire_many_owned(bytes)),
-                    pin!(self.desk.sleep(left)),
+                    pin!(self.router.sleep(left)),
                 )
                 .await
                 {
@@ -123,7 +123,7 @@ impl Room<'_> {
         permit.ok_or_else(|| {
             let full = "too many requests wait for their answer, so this one was not sent";
             match free.is_closed() {
-                true => self.desk.reason(),
+                true => self.router.reason(),
                 false => Error::new(ErrorKind::Busy, full).in_operator(&self.operator),
             }
         })
@@ -131,13 +131,13 @@ impl Room<'_> {
 }
 
 struct Inner {
-    switchboard: Switchboard<Ticket>,
+    open_requests: OpenRequests<WaitingCall>,
     timeout: Duration,
     /// When the main thread will next look.
     alarm: Option<Time>,
 }
 
-pub(crate) struct Desk {
+pub(crate) struct Router {
     inner: Mutex<Inner>,
     id: u64,
     budgets: Budgets,
@@ -146,19 +146,19 @@ pub(crate) struct Desk {
     shared: Weak<Shared>,
 }
 
-impl std::fmt::Debug for Desk {
+impl std::fmt::Debug for Router {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Desk").finish_non_exhaustive()
+        f.debug_struct("Router").finish_non_exhaustive()
     }
 }
 
-impl Desk {
+impl Router {
     pub(super) fn new(plan: &Plan, shared: Weak<Shared>) -> Self {
         let id = random_id();
-        let switchboard = Switchboard::new(id, plan);
+        let open_requests = OpenRequests::new(id, plan);
         Self {
             inner: Mutex::new(Inner {
-                switchboard,
+                open_requests,
                 timeout: plan.config.request_timeout,
                 alarm: None,
             }),
@@ -174,34 +174,34 @@ impl Desk {
     pub(crate) async fn ask(
         &self,
         operator: Arc<str>,
-        errand: Errand,
-        patience: Patience,
+        request: NewRequest,
+        timeout: Timeout,
         may_wait: bool,
     ) -> Result<Packet> {
-        let mut room = self.room(operator, &errand.wish, patience, may_wait)?;
+        let mut room = self.reserve(operator, &request.operation, timeout, may_wait)?;
         loop {
-            if let Some(answer) = room.ask(errand.clone()).await? {
+            if let Some(answer) = room.ask(request.clone()).await? {
                 return Ok(answer);
             }
         }
     }
 
-    /// Room for questions like `wish`. It is taken with the first.
-    pub(crate) fn room(
+    /// Room for requests like `operation`. It is taken with the first.
+    pub(crate) fn reserve(
         &self,
         operator: Arc<str>,
-        wish: &Wish,
-        patience: Patience,
+        operation: &Operation,
+        timeout: Timeout,
         may_wait: bool,
-    ) -> Result<Room<'_>> {
+    ) -> Result<Reservation<'_>> {
         self.check_caller()?;
-        let span = match patience {
-            Patience::Usual => Some(self.timeout()),
-            Patience::For(span) => Some(span),
-            Patience::Endless => None,
+        let span = match timeout {
+            Timeout::Default => Some(self.timeout()),
+            Timeout::After(span) => Some(span),
+            Timeout::Never => None,
         };
-        let (timeout, budget) = (Some(self.now()?).zip(span), self.budgets.of(wish));
-        Ok(Room { desk: self, operator, budget, timeout, may_wait, permit: None })
+        let (timeout, budget) = (Some(self.now()?).zip(span), self.budgets.of(operation));
+        Ok(Reservation { router: self, operator, budget, timeout, may_wait, permit: None })
     }
 
     fn now(&self) -> Result<Time> {
@@ -226,7 +226,7 @@ impl Desk {
     }
 
     /// Asks the coordinator.
-    pub(crate) async fn request(&self, request: Request) -> Result<Packet> {
+    pub(crate) async fn ask_coordinator(&self, request: JobRequest) -> Result<Packet> {
         self.check_caller()?;
         let (responder, response) = oneshot::channel();
         // If the job is over, the responder is dropped, which says so.
@@ -256,7 +256,7 @@ impl Desk {
 
     /// Whether all that is committed is also synced.
     pub(crate) fn is_journaled(&self) -> bool {
-        self.inner.lock().switchboard.record().is_some_and(JobRecord::is_journaled)
+        self.inner.lock().open_requests.record().is_some_and(JobRecord::is_journaled)
     }
 
     /// How the job ended, once it has.
@@ -273,25 +273,28 @@ impl Desk {
         }
     }
 
-    /// Changes the switchboard, and then does what that wants, outside the lock.
+    /// Changes the table of open requests, and then does what that wants, outside the lock.
     fn update(&self, change: impl FnOnce(&mut Inner, Time)) {
         let Some(shared) = self.shared.upgrade() else { return };
         let mut inner = self.inner.lock();
         change(&mut inner, shared.clock.now());
-        let (effects, deadline) = (inner.switchboard.take_effects(), inner.switchboard.deadline());
+        let (effects, deadline) =
+            (inner.open_requests.take_effects(), inner.open_requests.deadline());
         if deadline.is_some_and(|at| inner.alarm.is_none_or(|alarm| at < alarm)) {
             inner.alarm = deadline;
             self.sooner.notify_one();
         }
         drop(inner);
-        effects.questions.into_iter().for_each(|(to, question)| shared.ask(to, question));
-        for (Ticket { sender, permit, answer_bytes }, outcome) in effects.outcomes {
+        for (to, request) in effects.requests {
+            shared.ask(to, request);
+        }
+        for (WaitingCall { sender, permit, answer_bytes }, outcome) in effects.outcomes {
             _ = sender.send((outcome, permit, answer_bytes));
         }
     }
 
     pub(super) fn hear(&self, responses: impl IntoIterator<Item = Response>) {
-        self.update(|inner, _| responses.into_iter().for_each(|it| inner.switchboard.hear(it)));
+        self.update(|inner, _| responses.into_iter().for_each(|it| inner.open_requests.hear(it)));
     }
 
     pub(super) fn take_record(
@@ -302,13 +305,13 @@ impl Desk {
     ) {
         self.update(|inner, now| {
             inner.timeout = plan.config.request_timeout;
-            inner.switchboard.take_record((record, plan), node, now);
+            inner.open_requests.take_record((record, plan), node, now);
         });
     }
 
     #[cfg_attr(not(feature = "cluster"), expect(dead_code, reason = "only links lose anything"))]
     pub(super) fn ask_again(&self, replicas: &[ReplicaId]) {
-        self.update(|inner, now| inner.switchboard.ask_again(|it| replicas.contains(&it), now));
+        self.update(|inner, now| inner.open_requests.ask_again(|it| replicas.contains(&it), now));
     }
 
     /// Runs on the main thread.
@@ -316,8 +319,8 @@ impl Desk {
         loop {
             let mut alarm = None;
             self.update(|inner, now| {
-                inner.switchboard.poll(now);
-                inner.alarm = inner.switchboard.deadline();
+                inner.open_requests.poll(now);
+                inner.alarm = inner.open_requests.deadline();
                 alarm = inner.alarm.map(|at| at - now);
             });
             let _ =
@@ -328,7 +331,7 @@ impl Desk {
     pub(super) fn close(&self, failure: Option<&Error>) {
         let _ = self.outcome.set(failure.cloned().map_or(Ok(()), Err));
         self.budgets.close();
-        self.update(|inner, _| inner.switchboard.close(&self.reason()));
+        self.update(|inner, _| inner.open_requests.close(&self.reason()));
     }
 }
 

@@ -4,15 +4,14 @@
 //! - Rows leave only between strides of work, and only once they are in an entry.
 //! - What is in memory changes no result, so each replica may have other rows there.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use standfast_replication::{Bug, Probe};
 
+use super::cache::Cache;
 use super::directory::Slot;
+use super::disk_store::DiskStore;
 use super::rows::{Changes, Rest, Scan};
-use super::shelf::Shelf;
-use super::spill::Spill;
 use super::table::{BLANK, CLEAN, DIRTY, Eviction, Index, Row, Table};
 use crate::base::codec;
 use crate::base::data::{Data, Key};
@@ -35,17 +34,19 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     pub(crate) fn take_all(&mut self) -> Self {
         let mut empty = Self::new(self.name);
         (empty.group_of, empty.stamp) = (self.group_of, self.stamp);
-        self.spill.iter().for_each(|spill| empty.shelve(spill.shelf.clone()));
+        if let Some(cache) = &self.cache {
+            empty.attach_disk(cache.disk.clone());
+        }
         std::mem::replace(self, empty)
     }
 
-    pub(super) fn shelve(&mut self, shelf: Arc<Shelf>) {
-        self.spill = Some(Box::new(Spill::new(shelf)));
+    pub(super) fn attach_disk(&mut self, disk: Arc<DiskStore>) {
+        self.cache = Some(Box::new(Cache::new(disk)));
     }
 
     #[inline]
-    pub(super) fn on_disk(&self) -> Option<&Spill> {
-        self.spill.as_deref().filter(|spill| spill.is_on_disk)
+    pub(super) fn on_disk(&self) -> Option<&Cache> {
+        self.cache.as_deref().filter(|cache| cache.is_on_disk)
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -54,7 +55,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
 
     /// The value of `key`, wherever it is.
     pub(crate) fn load(&mut self, key: &K) -> Option<&V> {
-        if self.spill.is_some() {
+        if self.cache.is_some() {
             X::fetch(self, key);
         }
         self.get(key)
@@ -64,33 +65,35 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     pub(crate) fn peek(&self, key: &K) -> Option<V> {
         match self.slot_of(key) {
             Some(slot) => self.at(slot).cloned(),
-            None => self.on_disk().and_then(|spill| spill.shelf.get(spill.table, key)),
+            None => self.on_disk().and_then(|cache| cache.disk.get(cache.table, key)),
         }
     }
 
     pub(super) fn fetch_row(&mut self, key: &K) {
         let slot = self.slot_of(key);
-        let Some(spill) = &mut self.spill else { return };
-        spill.usage.lookups += 1;
+        let Some(cache) = &mut self.cache else { return };
+        cache.usage.lookups += 1;
         if let Some(slot) = slot {
-            return spill.note_use(slot.0 as usize);
+            return cache.note_use(slot.0 as usize);
         }
-        if spill.is_on_disk {
-            spill.usage.misses += 1;
-            spill.shelf.get(spill.table, key).into_iter().for_each(|value| self.admit(key, value));
+        if cache.is_on_disk {
+            cache.usage.misses += 1;
+            if let Some(value) = cache.disk.get(cache.table, key) {
+                self.admit(key, value);
+            }
         }
     }
 
     /// As [`Self::fetch_row`], for a slot that may just have been made.
     #[inline]
     pub(super) fn use_row(&mut self, slot: Slot) {
-        let (Some(spill), row) = (&mut self.spill, &mut self.rows[slot.0 as usize]) else { return };
-        spill.usage.lookups += 1;
+        let (Some(cache), row) = (&mut self.cache, &mut self.rows[slot.0 as usize]) else { return };
+        cache.usage.lookups += 1;
         if row.stamp != BLANK {
-            spill.note_use(slot.0 as usize);
-        } else if spill.is_on_disk {
-            spill.usage.misses += 1;
-            row.value = spill.shelf.get(spill.table, &row.key);
+            cache.note_use(slot.0 as usize);
+        } else if cache.is_on_disk {
+            cache.usage.misses += 1;
+            row.value = cache.disk.get(cache.table, &row.key);
             if row.value.is_some() {
                 Probe::RowFetched.hit();
                 row.stamp = CLEAN;
@@ -112,7 +115,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     pub(crate) fn put(&mut self, key: &K, value: V) {
         X::prepare(self, key);
         self.insert(key, value);
-        if self.spill.is_some() && self.slots_in_use().is_multiple_of(256) {
+        if self.cache.is_some() && self.slots_in_use().is_multiple_of(256) {
             self.make_room();
         }
     }
@@ -120,20 +123,20 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     /// Its bytes in memory. What rows have on the heap is taken from a few more samples.
     fn estimate(&mut self) -> usize {
         let in_use = self.slots_in_use();
-        let Some(spill) = self.spill.as_mut().filter(|_| in_use > 0) else { return 0 };
+        let Some(cache) = self.cache.as_mut().filter(|_| in_use > 0) else { return 0 };
         let weight = 1.0 / in_use.min(64) as f64;
         for _ in 0..4 {
-            spill.sampled = (spill.sampled + 7919) % self.rows.len();
-            if let Row { key, value: Some(value), .. } = &self.rows[spill.sampled] {
+            cache.sampled = (cache.sampled + 7919) % self.rows.len();
+            if let Row { key, value: Some(value), .. } = &self.rows[cache.sampled] {
                 let heap = [codec::heap_bytes(key), codec::heap_bytes(value)];
                 let heap: usize =
                     heap.iter().filter(|&&it| it > 0).map(|it| it + ALLOCATOR_BYTES).sum();
-                let weight = if spill.heap_bytes == 0.0 { 1.0 } else { weight };
-                spill.heap_bytes += (heap as f64 - spill.heap_bytes) * weight;
+                let weight = if cache.heap_bytes == 0.0 { 1.0 } else { weight };
+                cache.heap_bytes += (heap as f64 - cache.heap_bytes) * weight;
             }
         }
         let row_bytes =
-            size_of::<Row<K, V>>() + DIRECTORY_BYTES + X::ROW_BYTES + spill.heap_bytes as usize;
+            size_of::<Row<K, V>>() + DIRECTORY_BYTES + X::ROW_BYTES + cache.heap_bytes as usize;
         let rescued = self.capture.as_ref().map_or(0, |capture| capture.rescued.bytes());
         in_use * row_bytes + size_of::<(u64, Slot)>() * self.tombstones.len() + rescued
     }
@@ -145,13 +148,13 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         }
         loop {
             let (bytes, in_use) = (self.estimate(), self.slots_in_use());
-            let Some(spill) = &mut self.spill else { return };
-            if !spill.account(bytes) || self.group_of.is_none() || self.undo.is_some() {
+            let Some(cache) = &mut self.cache else { return };
+            if !cache.account(bytes) || self.group_of.is_none() || self.undo.is_some() {
                 return;
             }
-            spill.is_on_disk = true;
+            cache.is_on_disk = true;
             if let Some(capture) = &mut self.capture {
-                spill.leave(
+                cache.leave(
                     capture.scan.last_cut(),
                     std::mem::replace(&mut capture.rescued, Changes::with_capacity(0)),
                 );
@@ -174,13 +177,15 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         &mut self,
         choose: impl FnOnce(&mut Self, &mut Eviction<K, V>) -> R,
     ) -> R {
-        let mut out = Eviction { records: Vec::new(), trail: BTreeMap::new() };
+        let mut out = Eviction { records: Vec::new(), changed: Vec::new() };
         let outcome = choose(self, &mut out);
-        if let Some(spill) = &mut self.spill {
+        if let Some(cache) = &mut self.cache {
             if !out.records.is_empty() {
-                spill.shelf.write(out.records);
+                cache.disk.write(out.records);
             }
-            out.trail.into_iter().for_each(|(cut, changes)| _ = spill.leave(cut, changes));
+            for (cut, changes) in out.changed {
+                cache.leave(cut, changes);
+            }
         }
         outcome
     }
@@ -208,42 +213,45 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     /// Up to so many rows that have not been used since the hand last passed them.
     pub(super) fn victims(&mut self, most: usize) -> Vec<Slot> {
         let (mut victims, slots) = (Vec::new(), self.rows.len());
-        let Some(mut spill) = self.spill.take() else { return victims };
-        spill.used.resize(spill.used.len().max(slots), false);
+        let Some(mut cache) = self.cache.take() else { return victims };
+        cache.used.resize(cache.used.len().max(slots), false);
         for step in 0..2 * slots {
             // A second round is only for when all had been used.
             if victims.len() >= most || (step == slots && !victims.is_empty()) {
                 break;
             }
-            spill.hand = if spill.hand + 1 < slots { spill.hand + 1 } else { 0 };
-            let slot = Slot(spill.hand as u32);
-            if !std::mem::take(&mut spill.used[spill.hand])
+            cache.hand = if cache.hand + 1 < slots { cache.hand + 1 } else { 0 };
+            let slot = Slot(cache.hand as u32);
+            if !std::mem::take(&mut cache.used[cache.hand])
                 && self.at(slot).is_some()
                 && self.may_leave(slot)
             {
                 victims.push(slot);
             }
         }
-        self.spill = Some(spill);
+        self.cache = Some(cache);
         victims
     }
 
     /// Moves a row that is a record by itself out.
     pub(super) fn evict_row(&mut self, slot: Slot, out: &mut Eviction<K, V>) {
         let row = &self.rows[slot.0 as usize];
-        if let Some(spill) = self.spill.as_ref().filter(|_| row.stamp != CLEAN) {
-            out.records.extend(spill.shelf.change(spill.table, &row.key, row.value.as_ref()));
+        if let Some(cache) = self.cache.as_ref().filter(|_| row.stamp != CLEAN) {
+            out.records.extend(cache.disk.change(cache.table, &row.key, row.value.as_ref()));
         }
         self.unload(slot, out);
     }
 
-    /// Frees a row's slot. If it has changed, it goes into the trail.
+    /// Frees a row's slot. If it has changed, it goes into the change index.
     pub(super) fn unload(&mut self, slot: Slot, out: &mut Eviction<K, V>) {
         let row = &mut self.rows[slot.0 as usize];
         if row.stamp != CLEAN {
-            let changes =
-                out.trail.entry(row.stamp >> 1).or_insert_with(|| Changes::with_capacity(0));
-            changes.add(&row.key, row.value.as_ref());
+            let cut = row.stamp >> 1;
+            let place = out.changed.partition_point(|(known, _)| *known < cut);
+            if out.changed.get(place).is_none_or(|(known, _)| *known != cut) {
+                out.changed.insert(place, (cut, Changes::with_capacity(0)));
+            }
+            out.changed[place].1.add(&row.key, row.value.as_ref());
         }
         if row.value.take().is_some() {
             self.index.remove(&row.key);
@@ -258,9 +266,9 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         most: usize,
         held_too: bool,
     ) -> Option<Vec<(K, V)>> {
-        let spill = self.on_disk()?;
+        let cache = self.on_disk()?;
         let records =
-            Some(spill.shelf.scan::<K, V>(spill.table, from, most)).filter(|it| !it.is_empty())?;
+            Some(cache.disk.scan::<K, V>(cache.table, from, most)).filter(|it| !it.is_empty())?;
         let current = |(key, stored)| match self.slot_of(&key) {
             Some(slot) if !Bug::CopyStaleRecord.is_planted() => {
                 Some((key, self.at(slot).filter(|_| held_too)?.clone()))
@@ -274,10 +282,10 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     pub(super) fn start_copy(&self, since: u64) -> Scan {
         let rest = match since {
             0 => Rest::Records(Vec::new()),
-            _ => Rest::Trail { from: (since, 0), below: None, only_deleted: false },
+            _ => Rest::ChangeIndex { from: (since, 0), below: None, only_deleted: false },
         };
         let mut scan = self.scan(since, u64::MAX);
-        scan.rest = Some(rest).filter(|_| self.group_of.is_some() && self.spill.is_some());
+        scan.rest = Some(rest).filter(|_| self.group_of.is_some() && self.cache.is_some());
         scan
     }
 
@@ -305,30 +313,46 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
             Rest::Records(mut from) => {
                 let Some(rows) = X::scan_disk(self, &mut from, most_rows, true) else {
                     // A copy that takes over must put these deletions into its next checkpoint.
-                    return Some(Rest::Trail { from: (0, 0), below: None, only_deleted: true });
+                    return Some(Rest::ChangeIndex {
+                        from: (0, 0),
+                        below: None,
+                        only_deleted: true,
+                    });
                 };
-                rows.iter().for_each(|(key, value)| changes.add(key, Some(value)));
+                for (key, value) in &rows {
+                    changes.add(key, Some(value));
+                }
                 Some(Rest::Records(from))
             }
-            Rest::Trail { from, below, only_deleted } => {
-                let spill = self.on_disk()?;
-                let below = below.unwrap_or_else(|| spill.shelf.next_block());
-                let place = spill.next_block(from, below)?;
-                let (rows, shelf) = (spill.read(place, self.name)?, spill.shelf.clone());
-                let old = shelf.noting(rows.changes.get::<Changes<K, V>>())?;
+            Rest::ChangeIndex { from, below, only_deleted } => {
+                let cache = self.on_disk()?;
+                let below = below.unwrap_or_else(|| cache.disk.next_block());
+                let place = cache.next_block(from, below)?;
+                let (rows, disk) = (cache.read(place, self.name)?, cache.disk.clone());
+                let old = disk.noting(rows.changes.get::<Changes<K, V>>())?;
                 let keys = old.keys().skip(if only_deleted { old.put.len() } else { 0 });
-                keys.for_each(|key| changes.add(key, self.load(key)));
-                Some(Rest::Trail { from: (place.0, place.1 + 1), below: Some(below), only_deleted })
+                for key in keys {
+                    changes.add(key, self.load(key));
+                }
+                Some(Rest::ChangeIndex {
+                    from: (place.0, place.1 + 1),
+                    below: Some(below),
+                    only_deleted,
+                })
             }
         }
     }
 
     /// Shows every row once, in no meaningful order.
     pub(crate) fn each_row(&self, mut visit: impl FnMut(&K, &V)) {
-        self.iter().for_each(|(key, value)| visit(key, value));
+        for (key, value) in self.iter() {
+            visit(key, value);
+        }
         let mut from = Vec::new();
         while let Some(rows) = X::scan_disk(self, &mut from, BATCH_ROWS, false) {
-            rows.iter().for_each(|(key, value)| visit(key, value));
+            for (key, value) in &rows {
+                visit(key, value);
+            }
         }
     }
 
@@ -347,9 +371,11 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     /// As [`Self::sweep`], among the next records on disk.
     pub(super) fn sweep_disk(&mut self, most: usize, is_old: impl Fn(&V) -> bool) -> bool {
         let mut from =
-            self.spill.as_mut().map(|it| std::mem::take(&mut it.swept)).unwrap_or_default();
+            self.cache.as_mut().map(|it| std::mem::take(&mut it.swept)).unwrap_or_default();
         let Some(mut rows) = X::scan_disk(self, &mut from, most, false) else { return false };
-        self.spill.iter_mut().for_each(|spill| spill.swept.clone_from(&from));
+        if let Some(cache) = &mut self.cache {
+            cache.swept.clone_from(&from);
+        }
         rows.retain(|(_, value)| is_old(value));
         for (key, _) in &rows {
             let slot = self.locate(key);

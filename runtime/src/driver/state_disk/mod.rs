@@ -1,9 +1,9 @@
-//! The disk for state that is over its budget: a folder of the job's own, with a volume for each replica.
+//! The disk for state that is over its budget: a folder of the job's own, with a key-value store for each replica.
 
 mod folder;
+mod store;
 mod tree;
 mod trouble;
-mod volume;
 
 use std::io;
 use std::path::PathBuf;
@@ -13,22 +13,22 @@ use lsm_tree::{Cache, DescriptorTable};
 use parking_lot::Mutex;
 
 use self::folder::Claimed;
+use self::store::LsmStore;
 use self::tree::Commons;
-use self::volume::DiskVolume;
 use crate::base::config::Config;
 use crate::base::error::{Result, explain_io, fail};
-use crate::dataflow::state::{ScratchDisk, Volume};
+use crate::dataflow::state::{KeyValueStore, StateDisk};
 
-pub(super) struct ScratchFolder {
+pub(super) struct StateFolder {
     path: PathBuf,
     memory_bytes: u64,
-    /// It lasts for as long as any volume does.
+    /// It lasts for as long as any key-value store does.
     claim: Mutex<Weak<Claimed>>,
     commons: Commons,
     in_cluster: bool,
 }
 
-impl ScratchFolder {
+impl StateFolder {
     /// Under a budget, it checks that the folder can be used, and clears what dead processes have left.
     pub(super) fn new(config: &Config) -> Result<Self> {
         let path = config.state_folder.clone().unwrap_or_else(std::env::temp_dir);
@@ -73,13 +73,13 @@ impl ScratchFolder {
     }
 }
 
-impl ScratchDisk for ScratchFolder {
-    fn open(&self) -> io::Result<Box<dyn Volume>> {
+impl StateDisk for StateFolder {
+    fn open(&self) -> io::Result<Box<dyn KeyValueStore>> {
         self.commons.trouble.outwait(|| {
             let claim = self.claim()?;
             let others = Arc::strong_count(&claim) as u64 - 1;
             let buffer_bytes = (self.memory_bytes / 16 / others.max(2)).clamp(1 << 20, 64 << 20);
-            Ok(Box::new(DiskVolume::new(claim, buffer_bytes, &self.commons)?) as _)
+            Ok(Box::new(LsmStore::new(claim, buffer_bytes, &self.commons)?) as _)
         })
     }
 
@@ -101,15 +101,17 @@ impl ScratchDisk for ScratchFolder {
 mod tests {
     use super::*;
     use crate::base::time::Timestamp;
-    use crate::dataflow::state::{AnyTable, Queue, Scratch, Shelf, Table};
+    use crate::dataflow::state::{AnyTable, DiskStore, MemoryBudget, Queue, Table};
 
     #[test]
     fn timers_that_a_key_group_has_reached_stay_in_memory_over_the_budget() {
-        let scratch = Arc::new(Scratch::default());
-        scratch.mount(Arc::new(ScratchFolder::new(&Config::new()).unwrap()));
+        let budget = Arc::new(MemoryBudget::default());
+        budget.mount(Arc::new(StateFolder::new(&Config::new()).unwrap()));
         let mut timers = Table::<(Timestamp, (), ()), (), Queue<_>>::by_key("timers", |_| 0);
-        timers.attach(Arc::new(Shelf::new(scratch, 1, true)));
-        (0..100).for_each(|time| timers.put(&(Timestamp::from_millis(time), (), ()), ()));
+        timers.attach(Arc::new(DiskStore::new(budget, 1, true)));
+        for time in 0..100 {
+            timers.put(&(Timestamp::from_millis(time), (), ()), ());
+        }
         timers.relieve();
         assert_eq!(timers.held().len(), 1);
         timers.reach(Timestamp::from_millis(49));

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use standfast_replication::HostId;
 
-use crate::base::codec::{self, Leeway, Packet};
+use crate::base::codec::{self, AllowedLoss, Packet};
 use crate::base::data::{Data, Key, LARGEST_RECORD_BYTES, Part, key_group};
 use crate::base::error::{Error, ErrorKind, Result, contain, fail};
 
@@ -25,17 +25,19 @@ pub struct Caller {
     pub host: Option<HostId>,
 }
 
-/// A wish on its way to a primary. It may arrive many times, and at many primaries.
+/// An operation on its way to a primary. It may arrive many times, and at many primaries.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Question {
+pub struct Request {
     pub(crate) caller: Caller,
     pub(crate) number: u64,
     /// It has one if the task must know it again by its number. The caller waits for no such
-    /// question to this operator below the floor.
+    /// request to this operator below the floor.
     pub(crate) floor: Option<u64>,
     /// After this long the caller has given up, or asked again.
-    pub(crate) patience: Duration,
-    pub(crate) wish: Wish,
+    #[serde(rename = "patience")]
+    pub(crate) timeout: Duration,
+    #[serde(rename = "wish")]
+    pub(crate) operation: Operation,
     /// For a read: the largest answer that the caller has room for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) room: Option<usize>,
@@ -44,11 +46,11 @@ pub struct Question {
     pub(crate) is_foreign: bool,
 }
 
-impl Question {
+impl Request {
     /// What `packet` holds, unless another version of the program would take in only part of it.
     pub(crate) fn unpack<'a, T: Data>(&self, packet: &'a Packet) -> Result<&'a T> {
-        let leeway = Leeway { operator: "", dropped: &[], is_lenient: false };
-        if self.is_foreign && packet.check_fit::<T>(leeway).is_err() {
+        let allowed_loss = AllowedLoss { operator: "", dropped: &[], is_lenient: false };
+        if self.is_foreign && packet.check_fit::<T>(allowed_loss).is_err() {
             fail!(
                 Incompatible,
                 "the job runs another version of the program than the node that asks, and cannot read all of this"
@@ -66,7 +68,7 @@ pub(crate) fn check_owner(key: &impl Serialize, part: Part) -> Result<()> {
     Ok(())
 }
 
-/// What became of a [`Question`].
+/// What became of a [`Request`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Response {
     pub(crate) caller: u64,
@@ -79,9 +81,10 @@ pub struct Response {
 
 /// What is asked.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Wish {
+pub enum Operation {
     /// Handle this key and message.
-    Request(Packet, Option<RequestKey>),
+    #[serde(rename = "Request")]
+    Handle(Packet, Option<RequestKey>),
     /// Take these records in.
     Push(Packet),
     /// Take no more requests or records.
@@ -132,21 +135,21 @@ pub(crate) fn bounds<K: Key>(range: impl RangeBounds<K>) -> Packet {
     Packet::new::<Bounds<K>>((range.start_bound().cloned(), range.end_bound().cloned()))
 }
 
-/// A wish, with the key group whose task it is for.
+/// An operation, with the key group whose task it is for.
 #[derive(Clone, Debug)]
-pub struct Errand {
+pub struct NewRequest {
     pub(crate) group: usize,
-    pub(crate) wish: Wish,
+    pub(crate) operation: Operation,
     /// Roughly what it weighs.
     pub(crate) bytes: usize,
-    /// See [`Question::room`].
+    /// See [`Request::room`].
     pub(crate) room: Option<usize>,
 }
 
-impl Errand {
-    /// A wish that weighs next to nothing.
-    pub fn new(group: usize, wish: Wish) -> Self {
-        Self { group, wish, bytes: 0, room: None }
+impl NewRequest {
+    /// An operation that weighs next to nothing.
+    pub fn new(group: usize, operation: Operation) -> Self {
+        Self { group, operation, bytes: 0, room: None }
     }
 
     /// A request. It fails if that could not be sent or kept.
@@ -159,12 +162,17 @@ impl Errand {
         let bytes = measure("the request", &pair, LARGEST_RECORD_BYTES)?;
         let group = key_group(&pair.0);
         let request_key = request_key.map(|it| RequestKey::new(&pair, group, it)).transpose()?;
-        Ok(Self { group, wish: Wish::Request(Packet::new(pair), request_key), bytes, room: None })
+        Ok(Self {
+            group,
+            operation: Operation::Handle(Packet::new(pair), request_key),
+            bytes,
+            room: None,
+        })
     }
 
     /// Records for a pushed input, which have been measured.
     pub fn push<T: Data>(records: Vec<T>) -> Self {
-        Self::new(0, Wish::Push(Packet::new(records)))
+        Self::new(0, Operation::Push(Packet::new(records)))
     }
 
     /// A read of one key's state.
@@ -174,17 +182,17 @@ impl Errand {
 
     pub(crate) fn read<K: Key>(key: K, read: impl FnOnce(Packet) -> Read) -> Result<Self> {
         let bytes = measure("the key", &key, LARGEST_RECORD_BYTES)?;
-        Ok(Self { bytes, ..Self::new(key_group(&key), Wish::Read(read(Packet::new(key)))) })
+        Ok(Self { bytes, ..Self::new(key_group(&key), Operation::Read(read(Packet::new(key)))) })
     }
 }
 
-impl Wish {
+impl Operation {
     /// Whether only its number tells a task that it has had it before. A request key does that
     /// too, unless the caller `may_outlast` the key.
     pub(crate) fn is_numbered(&self, may_outlast: bool) -> bool {
         match self {
-            Self::Request(_, request_key) => request_key.is_none() || may_outlast,
-            wish => matches!(wish, Self::Push(_)),
+            Self::Handle(_, request_key) => request_key.is_none() || may_outlast,
+            operation => matches!(operation, Self::Push(_)),
         }
     }
 

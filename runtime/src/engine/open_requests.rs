@@ -1,6 +1,6 @@
-//! The application's side of its questions, as a pure state machine. Each process has one.
+//! The application's side of its requests, as a pure state machine. Each process has one.
 //!
-//! A question goes straight to the primary that has its key, by the latest job record. It is sent
+//! A request goes straight to the primary that has its key, by the latest job record. It is sent
 //! again whenever it or its answer may have been lost, and the task tells a copy from a new one.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,10 +13,10 @@ use crate::base::codec::Packet;
 use crate::base::error::{Error, ErrorKind, Result, fail};
 use crate::dataflow::graph::Plan;
 use crate::dataflow::migration::Migration;
-use crate::dataflow::question::{Caller, Errand, Question, Read, Response, Wish};
+use crate::dataflow::request::{Caller, NewRequest, Operation, Read, Request, Response};
 
 /// Whoever waits for an outcome.
-pub trait Asker {
+pub trait Waiter {
     /// Whether it has stopped waiting.
     fn is_gone(&self) -> bool;
 
@@ -26,63 +26,63 @@ pub trait Asker {
 
 struct Open<A> {
     operator: Arc<str>,
-    errand: Errand,
+    request: NewRequest,
     /// When to give up, and after how long that is.
     limit: Option<(Time, Duration)>,
     /// When to look at it again.
     due: Time,
     sent_to: Option<ReplicaId>,
-    /// A wish that is repeated for a new generation has none.
-    asker: Option<A>,
+    /// An operation that is repeated for a new generation has none.
+    waiter: Option<A>,
 }
 
-/// What a switchboard wants done.
+/// What a table of open requests wants done.
 #[derive(Debug)]
-pub struct SwitchboardEffects<A> {
-    /// Questions to send.
-    pub questions: Vec<(ReplicaId, Question)>,
+pub struct RequestEffects<A> {
+    /// Requests to send.
+    pub requests: Vec<(ReplicaId, Request)>,
     /// Outcomes to hand over.
     pub outcomes: Vec<(A, Result<Packet>)>,
 }
 
-/// The questions of one process that wait for an answer.
-pub struct Switchboard<A> {
+/// The requests of one process that wait for an answer.
+pub struct OpenRequests<A> {
     caller: Caller,
-    /// The longest that a question waits at a replica. One with more time is then sent again.
-    patience: Duration,
+    /// The longest that a request waits at a replica. One with more time is then sent again.
+    longest_wait: Duration,
     keep_keys: Duration,
     job: Option<(Arc<JobRecord>, Arc<Plan>)>,
     last: u64,
     open: BTreeMap<u64, Open<A>>,
     due: BTreeSet<(Time, u64)>,
-    /// The open questions that tasks know by their number, for each operator.
+    /// The open requests that tasks know by their number, for each operator.
     numbered: BTreeMap<Arc<str>, BTreeSet<u64>>,
-    /// The last standing wish that each operator has granted for a key group.
-    standing: BTreeMap<(Arc<str>, usize), Wish>,
-    effects: SwitchboardEffects<A>,
+    /// The last standing operation that each operator has granted for a key group.
+    standing: BTreeMap<(Arc<str>, usize), Operation>,
+    effects: RequestEffects<A>,
 }
 
-impl<A> std::fmt::Debug for Switchboard<A> {
+impl<A> std::fmt::Debug for OpenRequests<A> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Switchboard").field("open", &self.open.len()).finish_non_exhaustive()
+        f.debug_struct("OpenRequests").field("open", &self.open.len()).finish_non_exhaustive()
     }
 }
 
-impl<A> Default for SwitchboardEffects<A> {
+impl<A> Default for RequestEffects<A> {
     fn default() -> Self {
-        Self { questions: Vec::new(), outcomes: Vec::new() }
+        Self { requests: Vec::new(), outcomes: Vec::new() }
     }
 }
 
-impl<A: Asker> Switchboard<A> {
+impl<A: Waiter> OpenRequests<A> {
     /// One that has yet to hear of the job. `id` must be random.
     pub fn new(id: u64, plan: &Plan) -> Self {
         let (open, due, numbered, standing, effects) = Default::default();
-        let (caller, patience) = (Caller { id, host: None }, plan.config.request_timeout);
+        let (caller, longest_wait) = (Caller { id, host: None }, plan.config.request_timeout);
         let keep_keys = plan.config.keep_request_keys;
         Self {
             caller,
-            patience,
+            longest_wait,
             keep_keys,
             job: None,
             last: 0,
@@ -95,7 +95,7 @@ impl<A: Asker> Switchboard<A> {
     }
 
     /// What it wants done. The driver takes this after each call.
-    pub fn take_effects(&mut self) -> SwitchboardEffects<A> {
+    pub fn take_effects(&mut self) -> RequestEffects<A> {
         std::mem::take(&mut self.effects)
     }
 
@@ -112,25 +112,26 @@ impl<A: Asker> Switchboard<A> {
     /// Asks `operator`. With a `timeout`, the outcome comes within that long from `since`.
     pub fn ask(
         &mut self,
-        (operator, errand): (Arc<str>, Errand),
+        (operator, request): (Arc<str>, NewRequest),
         timeout: Option<(Time, Duration)>,
-        asker: Option<A>,
+        waiter: Option<A>,
         now: Time,
     ) {
         self.last += 1;
-        if errand.wish.is_numbered(timeout.is_none_or(|(_, span)| span > self.keep_keys / 2)) {
+        if request.operation.is_numbered(timeout.is_none_or(|(_, span)| span > self.keep_keys / 2))
+        {
             self.numbered.entry(operator.clone()).or_default().insert(self.last);
         }
         let limit = timeout.map(|(since, span)| (since + span, span));
-        let open = Open { operator, errand, limit, due: now, sent_to: None, asker };
+        let open = Open { operator, request, limit, due: now, sent_to: None, waiter };
         self.open.insert(self.last, open);
         self.send(self.last, now);
     }
 
     fn primary_for(&self, open: &Open<A>) -> Result<Option<ReplicaId>> {
         let Some((record, plan)) = &self.job else { return Ok(None) };
-        let task = plan.owner_of(&open.operator, open.errand.group)?;
-        check_versions(plan, task, &open.errand.wish)?;
+        let task = plan.owner_of(&open.operator, open.request.group)?;
+        check_versions(plan, task, &open.request.operation)?;
         Ok(Some(record.tasks[task.0].primary.replica))
     }
 
@@ -140,7 +141,7 @@ impl<A: Asker> Switchboard<A> {
             Some(Err(error)) => {
                 // The generation that it was sent to before may have handled it.
                 let is_sent = |open: &Open<A>| {
-                    open.sent_to.is_some() && !matches!(open.errand.wish, Wish::Read(_))
+                    open.sent_to.is_some() && !matches!(open.request.operation, Operation::Read(_))
                 };
                 let unknown = |error| Error::new(ErrorKind::Timeout, error).within(UNKNOWN);
                 let was_sent = self.open.get(&number).is_some_and(is_sent);
@@ -149,40 +150,41 @@ impl<A: Asker> Switchboard<A> {
             None => return,
         };
         let Some(open) = self.open.get_mut(&number) else { return };
-        let due = open.limit.map_or(Time(u64::MAX), |(at, _)| at).min(now + self.patience);
+        let due = open.limit.map_or(Time(u64::MAX), |(at, _)| at).min(now + self.longest_wait);
         self.due.remove(&(std::mem::replace(&mut open.due, due), number));
         self.due.insert((due, number));
         open.sent_to = primary;
         let numbers = self.numbered.get(&open.operator).filter(|all| all.contains(&number));
         let floor = numbers.and_then(BTreeSet::first).copied();
-        let (caller, wish, room) = (self.caller, open.errand.wish.clone(), open.errand.room);
+        let (caller, operation, room) =
+            (self.caller, open.request.operation.clone(), open.request.room);
         let is_foreign =
             self.job.as_ref().is_some_and(|(_, plan)| plan.version() != plan.shape.program);
-        let question =
-            Question { caller, number, floor, patience: due - now, wish, room, is_foreign };
-        self.effects.questions.extend(primary.map(|primary| (primary, question)));
+        let request =
+            Request { caller, number, floor, timeout: due - now, operation, room, is_foreign };
+        self.effects.requests.extend(primary.map(|primary| (primary, request)));
     }
 
     fn finish(&mut self, number: u64, outcome: Result<Packet>) {
-        let Some(Open { operator, errand, due, asker, .. }) = self.open.remove(&number) else {
+        let Some(Open { operator, request, due, waiter, .. }) = self.open.remove(&number) else {
             return;
         };
         self.due.remove(&(due, number));
         self.numbered.get_mut(&operator).map(|numbers| numbers.remove(&number));
         let outcome = outcome.map_err(|error| error.in_operator(&operator));
-        if let Some(asker) = asker {
-            if outcome.is_ok() && errand.wish.is_standing() {
-                self.standing.insert((operator, errand.group), errand.wish);
+        if let Some(waiter) = waiter {
+            if outcome.is_ok() && request.operation.is_standing() {
+                self.standing.insert((operator, request.group), request.operation);
             }
-            self.effects.outcomes.push((asker, outcome));
+            self.effects.outcomes.push((waiter, outcome));
         }
     }
 
-    /// Takes a primary's answer. One to a question that is no longer open is dropped.
+    /// Takes a primary's answer. One to a request that is no longer open is dropped.
     pub fn hear(&mut self, response: Response) {
         if response.caller == self.caller.id {
-            if let Some(Open { asker: Some(asker), .. }) = self.open.get_mut(&response.number) {
-                asker.weigh(response.bytes);
+            if let Some(Open { waiter: Some(waiter), .. }) = self.open.get_mut(&response.number) {
+                waiter.weigh(response.bytes);
             }
             self.finish(response.number, response.outcome);
         }
@@ -196,14 +198,14 @@ impl<A: Asker> Switchboard<A> {
         now: Time,
     ) {
         let is_reborn = self.record().is_some_and(|old| old.generation != job.0.generation);
-        (self.caller.host, self.patience) = (host, job.1.config.request_timeout);
+        (self.caller.host, self.longest_wait) = (host, job.1.config.request_timeout);
         self.keep_keys = job.1.config.keep_request_keys;
         self.job = Some(job);
         self.send_each(|this, open| this.primary_for(open).ok() != Some(open.sent_to), now);
-        for ((operator, group), wish) in
+        for ((operator, group), operation) in
             if is_reborn { self.standing.clone() } else { BTreeMap::new() }
         {
-            self.ask((operator, Errand::new(group, wish)), None, None, now);
+            self.ask((operator, NewRequest::new(group, operation)), None, None, now);
         }
     }
 
@@ -219,13 +221,15 @@ impl<A: Asker> Switchboard<A> {
         }
     }
 
-    /// Gives up on the questions that have had their time.
+    /// Gives up on the requests that have had their time.
     pub fn poll(&mut self, now: Time) {
         while let Some(&(_, number)) = self.due.first().filter(|(due, _)| *due <= now) {
             let open = &self.open[&number];
             match open.limit.filter(|(at, _)| *at <= now) {
-                Some((_, span)) => self.finish(number, Err(timed_out(&open.errand.wish, span))),
-                None if open.asker.as_ref().is_some_and(A::is_gone) => {
+                Some((_, span)) => {
+                    self.finish(number, Err(timed_out(&open.request.operation, span)))
+                }
+                None if open.waiter.as_ref().is_some_and(A::is_gone) => {
                     self.finish(number, Err(Error::stopped()))
                 }
                 None => self.send(number, now),
@@ -233,11 +237,11 @@ impl<A: Asker> Switchboard<A> {
         }
     }
 
-    /// Ends every question, as the job is over for this process.
+    /// Ends every request, as the job is over for this process.
     pub fn close(&mut self, reason: &Error) {
         while let Some((&number, open)) = self.open.first_key_value() {
-            let error = match open.errand.wish {
-                Wish::Request(..) => reason.clone().within(UNKNOWN),
+            let error = match open.request.operation {
+                Operation::Handle(..) => reason.clone().within(UNKNOWN),
                 _ => reason.clone(),
             };
             self.finish(number, Err(error));
@@ -246,16 +250,16 @@ impl<A: Asker> Switchboard<A> {
     }
 }
 
-/// A migration lies between this node's program and the job's, and nothing applies it to questions.
-fn check_versions(plan: &Plan, task: TaskId, wish: &Wish) -> Result<()> {
+/// A migration lies between this node's program and the job's, and nothing applies it to requests.
+fn check_versions(plan: &Plan, task: TaskId, operation: &Operation) -> Result<()> {
     let running = plan.operator(task);
     let (state, input) = Migration::versions(plan.graph.migrations.get(&running.name));
-    let differs = match wish {
-        Wish::End | Wish::Acknowledge(_) => false,
-        Wish::Request(..) | Wish::Push(_) | Wish::Read(Read::Output { .. }) => {
+    let differs = match operation {
+        Operation::End | Operation::Acknowledge(_) => false,
+        Operation::Handle(..) | Operation::Push(_) | Operation::Read(Read::Output { .. }) => {
             input != running.input_version
         }
-        Wish::Read(_) => state != running.state_version,
+        Operation::Read(_) => state != running.state_version,
     };
     if differs {
         let (ours, theirs) = (plan.version(), plan.shape.program);
@@ -269,9 +273,9 @@ fn check_versions(plan: &Plan, task: TaskId, wish: &Wish) -> Result<()> {
 
 const UNKNOWN: &str = "the outcome is unknown";
 
-fn timed_out(wish: &Wish, span: Duration) -> Error {
-    let message = match wish {
-        Wish::Read(_) => format!("no answer came within {span:?}"),
+fn timed_out(operation: &Operation, span: Duration) -> Error {
+    let message = match operation {
+        Operation::Read(_) => format!("no answer came within {span:?}"),
         _ => format!("{UNKNOWN}: no answer came within {span:?}"),
     };
     Error::new(ErrorKind::Timeout, message)

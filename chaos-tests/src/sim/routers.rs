@@ -1,4 +1,4 @@
-//! Driving clients, and the production switchboard of each process.
+//! Driving clients, and the production table of open requests of each process.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,19 +7,19 @@ use std::time::Duration;
 use futures::FutureExt;
 use futures::future::join_all;
 use standfast::internal::{
-    self, Errand, NodeMessage, Plan, ReplicaInput, Response, Switchboard, Wish,
+    self, NewRequest, NodeMessage, OpenRequests, Operation, Plan, ReplicaInput, Response,
 };
 use standfast_replication::{HostId, JobRecord, ReplicaId, Time};
 
 use super::calls::Outcome;
 use super::network::Address;
 use super::{Parcel, Step, World};
-use crate::office::{Judge, Office, Order, Ticket};
+use crate::client_io::{ClientIo, Judge, Order, WaitingCall};
 
 /// An end is said again this often, as whoever said it may have died.
 const ENDING_PERIOD: Duration = Duration::from_millis(10);
 
-pub(super) enum DeskStep {
+pub(super) enum RouterStep {
     Order(Order),
     /// Ends every service and input.
     End,
@@ -29,28 +29,28 @@ pub(super) enum DeskStep {
     Alarm,
 }
 
-struct Desk {
-    switchboard: Switchboard<Ticket>,
+struct Router {
+    open_requests: OpenRequests<WaitingCall>,
     plan: Arc<Plan>,
     alarm: Option<Time>,
 }
 
 /// A process is a node, or without a cluster the only one.
-pub(super) struct Desks {
-    open: BTreeMap<Option<HostId>, Desk>,
-    office: Office,
+pub(super) struct Routers {
+    open: BTreeMap<Option<HostId>, Router>,
+    io: ClientIo,
     /// The operators that wait for an end.
     endless: Vec<String>,
     is_used: bool,
     pub(super) judges: Vec<Judge>,
 }
 
-impl Desks {
-    pub(super) fn new(office: Office, endless: Vec<String>) -> Self {
-        Self { open: BTreeMap::new(), office, endless, is_used: false, judges: Vec::new() }
+impl Routers {
+    pub(super) fn new(io: ClientIo, endless: Vec<String>) -> Self {
+        Self { open: BTreeMap::new(), io, endless, is_used: false, judges: Vec::new() }
     }
 
-    /// A process has died, and its questions with it.
+    /// A process has died, and its requests with it.
     pub(super) fn close(&mut self, process: Option<HostId>) {
         self.open.remove(&process);
     }
@@ -62,14 +62,14 @@ fn address(process: Option<HostId>) -> Address {
 
 impl World<'_> {
     pub(super) fn start_clients(&mut self) {
-        self.desks.is_used = !self.suite.casts.is_empty() || !self.desks.endless.is_empty();
+        self.routers.is_used = !self.suite.casts.is_empty() || !self.routers.endless.is_empty();
         let (mut work, mut watch) = (Vec::new(), Vec::new());
-        for cast in self.suite.casts.iter().map(|cast| cast(self.desks.office.clone())) {
+        for cast in self.suite.casts.iter().map(|cast| cast(self.routers.io.clone())) {
             work.push(cast.work);
             watch.push(cast.watch);
-            self.desks.judges.push(cast.judge);
+            self.routers.judges.push(cast.judge);
         }
-        if self.desks.is_used {
+        if self.routers.is_used {
             self.calls.start(
                 Address::Clients,
                 false,
@@ -83,82 +83,85 @@ impl World<'_> {
         }
     }
 
-    pub(super) fn open_desk(&mut self, process: Option<HostId>) {
-        if self.desks.is_used && !self.desks.open.contains_key(&process) {
+    pub(super) fn open_router(&mut self, process: Option<HostId>) {
+        if self.routers.is_used && !self.routers.open.contains_key(&process) {
             let plan = self.control.plan.clone();
-            let switchboard = Switchboard::new(self.random.u64(..), &plan);
-            self.desks.open.insert(process, Desk { switchboard, plan, alarm: None });
+            let open_requests = OpenRequests::new(self.random.u64(..), &plan);
+            self.routers.open.insert(process, Router { open_requests, plan, alarm: None });
         }
     }
 
     pub(super) fn take_orders(&mut self) {
-        self.desks
-            .office
-            .take_orders()
-            .into_iter()
-            .for_each(|it| self.tell_any_desk(DeskStep::Order(it)));
-    }
-
-    pub(super) fn end_services(&mut self) {
-        self.tell_any_desk(DeskStep::End);
-        self.at(self.now + ENDING_PERIOD, Step::EndServices);
-    }
-
-    fn tell_any_desk(&mut self, step: DeskStep) {
-        if let Some(&process) = self.random.choice(self.desks.open.keys()) {
-            self.tell_desk(process, step);
+        for it in self.routers.io.take_orders() {
+            self.tell_any_router(RouterStep::Order(it));
         }
     }
 
-    pub(super) fn step_desk(&mut self, process: Option<HostId>, step: DeskStep) {
-        let Some(Desk { switchboard, plan, alarm }) = self.desks.open.get_mut(&process) else {
+    pub(super) fn end_services(&mut self) {
+        self.tell_any_router(RouterStep::End);
+        self.at(self.now + ENDING_PERIOD, Step::EndServices);
+    }
+
+    fn tell_any_router(&mut self, step: RouterStep) {
+        if let Some(&process) = self.random.choice(self.routers.open.keys()) {
+            self.tell_router(process, step);
+        }
+    }
+
+    pub(super) fn step_router(&mut self, process: Option<HostId>, step: RouterStep) {
+        let Some(Router { open_requests, plan, alarm }) = self.routers.open.get_mut(&process)
+        else {
             return;
         };
         let now = self.now;
         match step {
-            DeskStep::Order(Order { operator, errand, timeout, ticket }) => {
-                switchboard.ask(
-                    (operator, errand),
+            RouterStep::Order(Order { operator, request, timeout, call }) => {
+                open_requests.ask(
+                    (operator, request),
                     timeout.map(|span| (now, span)),
-                    Some(ticket),
+                    Some(call),
                     now,
                 );
             }
-            DeskStep::End => {
-                for name in &self.desks.endless {
+            RouterStep::End => {
+                for name in &self.routers.endless {
                     let tasks = plan.names().iter().filter(|task| task.operator() == name).count();
                     for group in (0..tasks).map(|index| internal::first_group(index, tasks)) {
-                        let end = (name.as_str().into(), Errand::new(group, Wish::End));
-                        switchboard.ask(end, Some((now, 10 * ENDING_PERIOD)), None, now);
+                        let end = (name.as_str().into(), NewRequest::new(group, Operation::End));
+                        open_requests.ask(end, Some((now, 10 * ENDING_PERIOD)), None, now);
                     }
                 }
             }
-            DeskStep::Hear(response) => switchboard.hear(response),
-            DeskStep::Record(record, running) => {
+            RouterStep::Hear(response) => open_requests.hear(response),
+            RouterStep::Record(record, running) => {
                 *plan = running.clone();
-                switchboard.take_record((record, running), process, now);
+                open_requests.take_record((record, running), process, now);
             }
-            DeskStep::AskAgain(replicas) => switchboard.ask_again(|it| replicas.contains(&it), now),
-            DeskStep::Alarm => switchboard.poll(now),
+            RouterStep::AskAgain(replicas) => {
+                open_requests.ask_again(|it| replicas.contains(&it), now)
+            }
+            RouterStep::Alarm => open_requests.poll(now),
         }
         let (effects, alarm) =
-            (switchboard.take_effects(), super::sooner(alarm, switchboard.deadline(), now));
-        alarm.into_iter().for_each(|at| self.at(at, Step::Desk(process)));
-        for (Ticket(sender), outcome) in effects.outcomes {
+            (open_requests.take_effects(), super::sooner(alarm, open_requests.deadline(), now));
+        if let Some(at) = alarm {
+            self.at(at, Step::Router(process));
+        }
+        for (WaitingCall(sender), outcome) in effects.outcomes {
             self.summary.answers += u64::from(outcome.is_ok());
             let _ = sender.send(outcome);
         }
-        for (to, question) in effects.questions {
-            let question = self.carried(question);
+        for (to, request) in effects.requests {
+            let request = self.carried(request);
             let copies = 1 + usize::from(self.network.duplicating > 0 && self.random.bool());
-            for question in std::iter::repeat_n(question, copies) {
+            for request in std::iter::repeat_n(request, copies) {
                 match process.zip(self.nodes.home(to)).filter(|(here, there)| here != there) {
                     Some((here, there)) => {
-                        self.send_afar(here, there, NodeMessage::Question(to, question))
+                        self.send_afar(here, there, NodeMessage::TaskRequest(to, request))
                     }
                     None => self.send(
                         (address(process), Address::Replica(to)),
-                        Parcel::Replica(ReplicaInput::Question(question)),
+                        Parcel::Replica(ReplicaInput::Request(request)),
                     ),
                 }
             }

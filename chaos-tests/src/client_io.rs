@@ -6,22 +6,22 @@ use std::time::Duration;
 use futures::channel::oneshot;
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
-use standfast::internal::{Asker, Errand, Packet};
+use standfast::internal::{NewRequest, Packet, Waiter};
 use standfast::{Error, ErrorKind};
 
-use crate::weather::Weather;
+use crate::conditions::SharedConditions;
 
-/// A question that the simulator has yet to hand to a node.
+/// A request that the simulator has yet to hand to a node.
 pub(crate) struct Order {
     pub(crate) operator: Arc<str>,
-    pub(crate) errand: Errand,
+    pub(crate) request: NewRequest,
     pub(crate) timeout: Option<Duration>,
-    pub(crate) ticket: Ticket,
+    pub(crate) call: WaitingCall,
 }
 
-pub(crate) struct Ticket(pub(crate) oneshot::Sender<Result<Packet, Error>>);
+pub(crate) struct WaitingCall(pub(crate) oneshot::Sender<Result<Packet, Error>>);
 
-impl Asker for Ticket {
+impl Waiter for WaitingCall {
     fn is_gone(&self) -> bool {
         self.0.is_canceled()
     }
@@ -40,14 +40,14 @@ pub(crate) struct Cast {
 }
 
 #[derive(Clone)]
-pub(crate) struct Office {
+pub(crate) struct ClientIo {
     orders: Arc<Mutex<Vec<Order>>>,
-    pub(crate) weather: Weather,
+    pub(crate) conditions: SharedConditions,
 }
 
-impl Office {
-    pub(crate) fn new(weather: Weather) -> Self {
-        Self { orders: Arc::default(), weather }
+impl ClientIo {
+    pub(crate) fn new(conditions: SharedConditions) -> Self {
+        Self { orders: Arc::default(), conditions }
     }
 
     pub(crate) fn take_orders(&self) -> Vec<Order> {
@@ -58,11 +58,12 @@ impl Office {
     pub(crate) async fn ask(
         &self,
         operator: &str,
-        errand: Errand,
+        request: NewRequest,
         timeout: Option<Duration>,
     ) -> Option<Result<Packet, Error>> {
         let (sender, outcome) = oneshot::channel();
-        let order = Order { operator: operator.into(), errand, timeout, ticket: Ticket(sender) };
+        let order =
+            Order { operator: operator.into(), request, timeout, call: WaitingCall(sender) };
         self.orders.lock().push(order);
         let is_unknown =
             |error: &Error| matches!(error.kind(), ErrorKind::Timeout | ErrorKind::Stopped);
@@ -75,11 +76,11 @@ impl Office {
 
     /// A number below `end`.
     pub(crate) fn roll(&self, end: usize) -> usize {
-        self.weather.now().random.usize(..end)
+        self.conditions.now().random.usize(..end)
     }
 
     /// Ends the run, as a promise is broken.
     pub(crate) fn complain(&self, message: String) {
-        self.weather.now().violation.get_or_insert(message);
+        self.conditions.now().violation.get_or_insert(message);
     }
 }

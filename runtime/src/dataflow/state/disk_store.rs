@@ -11,7 +11,7 @@ use std::sync::{Arc, OnceLock};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::scratch::{Record, Scratch, Volume};
+use super::budget::{KeyValueStore, MemoryBudget, Record};
 use crate::base::codec;
 use crate::base::data::Data;
 use crate::base::disk_wait::{Awaited, DiskWait};
@@ -33,29 +33,29 @@ pub(crate) struct Usage {
     pub(crate) misses: u64,
 }
 
-pub(crate) struct Shelf {
-    pub(super) scratch: Arc<Scratch>,
+pub(crate) struct DiskStore {
+    pub(super) budget: Arc<MemoryBudget>,
     /// For the rows of all tables of the process.
     pub(super) limit_bytes: usize,
     pub(super) checks_values: bool,
     /// Opened when the first row has to go.
-    volume: OnceLock<Option<Box<dyn Volume>>>,
+    store: OnceLock<Option<Box<dyn KeyValueStore>>>,
     fault: Arc<OnceLock<Error>>,
     tables: AtomicU64,
     blocks: AtomicU64,
 }
 
-impl Shelf {
-    pub(crate) fn new(scratch: Arc<Scratch>, limit_bytes: usize, checks_values: bool) -> Self {
-        let (volume, fault, tables, blocks) = Default::default();
-        Self { scratch, limit_bytes, checks_values, volume, fault, tables, blocks }
+impl DiskStore {
+    pub(crate) fn new(budget: Arc<MemoryBudget>, limit_bytes: usize, checks_values: bool) -> Self {
+        let (store, fault, tables, blocks) = Default::default();
+        Self { budget, limit_bytes, checks_values, store, fault, tables, blocks }
     }
 
-    /// One with a volume of its own, whose faults are this one's too.
+    /// One with a key-value store of its own, whose faults are this one's too.
     pub(crate) fn sibling(&self) -> Self {
         Self {
             fault: self.fault.clone(),
-            ..Self::new(self.scratch.clone(), self.limit_bytes, self.checks_values)
+            ..Self::new(self.budget.clone(), self.limit_bytes, self.checks_values)
         }
     }
 
@@ -65,12 +65,12 @@ impl Shelf {
     }
 
     pub(crate) fn has_spilled(&self) -> bool {
-        self.volume.get().is_some()
+        self.store.get().is_some()
     }
 
     /// Roughly how many records are on disk, and how many bytes.
     pub(crate) fn size(&self) -> (u64, u64) {
-        self.volume.get().and_then(Option::as_ref).map_or((0, 0), |volume| volume.size())
+        self.store.get().and_then(Option::as_ref).map_or((0, 0), |store| store.size())
     }
 
     /// The value, unless there is an error, which becomes the fault.
@@ -80,16 +80,16 @@ impl Shelf {
             .ok()
     }
 
-    fn call<T>(&self, call: impl FnOnce(&dyn Volume) -> io::Result<T>) -> Option<T> {
-        let disk = self.scratch.disk().filter(|_| self.fault.get().is_none())?;
+    fn call<T>(&self, call: impl FnOnce(&dyn KeyValueStore) -> io::Result<T>) -> Option<T> {
+        let disk = self.budget.disk().filter(|_| self.fault.get().is_none())?;
         let note = |error: io::Error| {
             let message =
                 format!("`state.folder` {} has failed: {}", disk.locate(), explain_io(&error));
             self.fault.get_or_init(|| Error::new(ErrorKind::Store, message));
         };
         DiskWait::during(Awaited::Disk, || {
-            let volume = self.volume.get_or_init(|| disk.open().map_err(note).ok());
-            call(volume.as_deref()?).map_err(note).ok()
+            let store = self.store.get_or_init(|| disk.open().map_err(note).ok());
+            call(store.as_deref()?).map_err(note).ok()
         })
     }
 
@@ -114,7 +114,7 @@ impl Shelf {
 
     pub(super) fn get<V: Data>(&self, table: u16, key: &impl Serialize) -> Option<V> {
         let (name, start) = self.name(table, key)?;
-        let value = self.call(|volume| volume.get(&name))??;
+        let value = self.call(|store| store.get(&name))??;
         self.noting(codec::decode_data(value.get(start.len()..).unwrap_or_default()))
     }
 
@@ -133,7 +133,7 @@ impl Shelf {
 
     pub(super) fn write(&self, mut changes: Vec<(Vec<u8>, Option<Vec<u8>>)>) {
         changes.sort_unstable_by(|a, b| a.0.cmp(&b.0));
-        self.call(|volume| volume.write(changes));
+        self.call(|store| store.write(changes));
     }
 
     /// The next records of `table`, from `from` on, which starts empty and moves on. There are none
@@ -168,7 +168,7 @@ impl Shelf {
     /// Returns its number. Later blocks have greater ones.
     pub(super) fn put_block(&self, bytes: &[u8]) -> u64 {
         let number = self.blocks.fetch_add(1, Relaxed);
-        self.call(|volume| volume.put_block(number, bytes));
+        self.call(|store| store.put_block(number, bytes));
         number
     }
 
@@ -177,10 +177,10 @@ impl Shelf {
     }
 
     pub(super) fn get_block(&self, number: u64) -> Option<Vec<u8>> {
-        self.call(|volume| volume.get_block(number))
+        self.call(|store| store.get_block(number))
     }
 
     pub(super) fn remove_block(&self, number: u64) {
-        self.call(|volume| volume.remove_block(number));
+        self.call(|store| store.remove_block(number));
     }
 }

@@ -7,20 +7,20 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use standfast::internal::{Record, ScratchDisk, Volume};
+use standfast::internal::{KeyValueStore, Record, StateDisk};
 
-use crate::weather::Weather;
+use crate::conditions::SharedConditions;
 
 #[derive(Clone)]
 pub(super) struct SimScratch {
-    weather: Weather,
+    conditions: SharedConditions,
     /// The calls that were slow, and have not been waited for.
     slow_calls: Arc<AtomicU32>,
 }
 
 impl SimScratch {
-    pub(super) fn new(weather: Weather) -> Self {
-        Self { weather, slow_calls: Arc::default() }
+    pub(super) fn new(conditions: SharedConditions) -> Self {
+        Self { conditions, slow_calls: Arc::default() }
     }
 
     /// How long the calls since the last time took. They block, so their replica waits afterwards.
@@ -29,7 +29,7 @@ impl SimScratch {
     }
 
     fn call(&self) -> io::Result<()> {
-        let mut now = self.weather.now();
+        let mut now = self.conditions.now();
         self.slow_calls.fetch_add(now.slow_disk.min(1), Relaxed);
         match now.full_disk > 0 && now.random.u8(..24) == 0 {
             true => Err(io::Error::other("an injected error")),
@@ -38,8 +38,8 @@ impl SimScratch {
     }
 }
 
-impl ScratchDisk for SimScratch {
-    fn open(&self) -> io::Result<Box<dyn Volume>> {
+impl StateDisk for SimScratch {
+    fn open(&self) -> io::Result<Box<dyn KeyValueStore>> {
         self.call()?;
         Ok(Box::new(SimVolume {
             disk: self.clone(),
@@ -59,7 +59,7 @@ struct SimVolume {
     blocks: Mutex<BTreeMap<u64, Vec<u8>>>,
 }
 
-impl Volume for SimVolume {
+impl KeyValueStore for SimVolume {
     fn get(&self, name: &[u8]) -> io::Result<Option<Vec<u8>>> {
         self.disk.call().map(|()| self.records.lock().get(name).cloned())
     }

@@ -21,9 +21,9 @@ pub(crate) struct Conditions {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Weather(Arc<Mutex<Conditions>>);
+pub(crate) struct SharedConditions(Arc<Mutex<Conditions>>);
 
-impl Weather {
+impl SharedConditions {
     pub(crate) fn new(seed: u64) -> Self {
         Self(Arc::new(Mutex::new(Conditions {
             random: fastrand::Rng::with_seed(seed),

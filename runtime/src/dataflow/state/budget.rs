@@ -5,13 +5,13 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
-/// A name in a [`Volume`], and what is kept under it.
+/// A name in a [`KeyValueStore`], and what is kept under it.
 pub type Record = (Vec<u8>, Vec<u8>);
 
 /// Where rows go that do not fit in memory. Nothing there has to outlive the process.
-pub trait ScratchDisk: Send + Sync {
-    /// A new volume, which is deleted when it is dropped.
-    fn open(&self) -> io::Result<Box<dyn Volume>>;
+pub trait StateDisk: Send + Sync {
+    /// A new key-value store, which is deleted when it is dropped.
+    fn open(&self) -> io::Result<Box<dyn KeyValueStore>>;
 
     /// Where it is, for messages.
     fn locate(&self) -> String;
@@ -23,7 +23,7 @@ pub trait ScratchDisk: Send + Sync {
 }
 
 /// One replica's share of the disk: records in order of name, and blocks by number. Calls block.
-pub trait Volume: Send + Sync {
+pub trait KeyValueStore: Send + Sync {
     /// The record of this name.
     fn get(&self, name: &[u8]) -> io::Result<Option<Vec<u8>>>;
 
@@ -56,14 +56,14 @@ struct Ledger {
 
 /// A job's one disk, and its account of memory.
 #[derive(Default)]
-pub struct Scratch {
-    disk: OnceLock<Arc<dyn ScratchDisk>>,
+pub struct MemoryBudget {
+    disk: OnceLock<Arc<dyn StateDisk>>,
     ledger: Mutex<Ledger>,
 }
 
-impl Scratch {
+impl MemoryBudget {
     /// Gives it its disk, unless it has one.
-    pub fn mount(&self, disk: Arc<dyn ScratchDisk>) {
+    pub fn mount(&self, disk: Arc<dyn StateDisk>) {
         self.disk.get_or_init(|| disk);
     }
 
@@ -71,7 +71,7 @@ impl Scratch {
         self.disk()?.trouble()
     }
 
-    pub(super) fn disk(&self) -> Option<&dyn ScratchDisk> {
+    pub(super) fn disk(&self) -> Option<&dyn StateDisk> {
         self.disk.get().map(|disk| &**disk)
     }
 
@@ -89,8 +89,8 @@ impl Scratch {
     }
 }
 
-impl std::fmt::Debug for Scratch {
+impl std::fmt::Debug for MemoryBudget {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Scratch").finish_non_exhaustive()
+        f.debug_struct("MemoryBudget").finish_non_exhaustive()
     }
 }

@@ -29,13 +29,17 @@ impl Activity {
         seen: &mut Distinct<'_, (bool, u8, i64)>,
     ) {
         let Self(bids, bidders, auctions) = self;
-        classes(price).into_iter().for_each(|class| bids[class] += 1);
+        for class in classes(price) {
+            bids[class] += 1;
+        }
         for (counts, is_auction, id) in [(bidders, false, bidder), (auctions, true, auction)] {
             // What its own class has had, the class of all has had too.
             let new = classes(price)
                 .into_iter()
                 .take_while(|&it| seen.insert((is_auction, it as u8, id)));
-            new.for_each(|class| counts[class] += 1);
+            for class in new {
+                counts[class] += 1;
+            }
         }
     }
 }
@@ -78,7 +82,9 @@ impl Total for Prices {
 
 pub(super) fn auctions(events: Feed, zone: Zone) -> Stream<Update<(i64, String), Prices>> {
     let add = |Prices(counts, [least, greatest, mean, sum]): &mut Prices, &price: &i64| {
-        classes(price).into_iter().for_each(|class| counts[class] += 1);
+        for class in classes(price) {
+            counts[class] += 1;
+        }
         *least = if counts[0] == 1 { price } else { price.min(*least) };
         (*greatest, *sum) = (price.max(*greatest), *sum + price);
         *mean = *sum / counts[0];

@@ -10,9 +10,9 @@ use tempfile::TempDir;
 use super::folder::Claimed;
 use super::tree::{Commons, Tree};
 use super::trouble::Trouble;
-use crate::dataflow::state::{Record, Volume};
+use crate::dataflow::state::{KeyValueStore, Record};
 
-pub(super) struct DiskVolume {
+pub(super) struct LsmStore {
     records: Tree,
     block_bytes: AtomicU64,
     trouble: Arc<Trouble>,
@@ -21,7 +21,7 @@ pub(super) struct DiskVolume {
     _claim: Arc<Claimed>,
 }
 
-impl DiskVolume {
+impl LsmStore {
     pub(super) fn new(
         claim: Arc<Claimed>,
         buffer_bytes: u64,
@@ -42,7 +42,7 @@ impl DiskVolume {
     }
 }
 
-impl Volume for DiskVolume {
+impl KeyValueStore for LsmStore {
     fn get(&self, name: &[u8]) -> io::Result<Option<Vec<u8>>> {
         self.trouble.outwait(|| self.records.get(name))
     }
