@@ -10,13 +10,13 @@ servers:
 
 # The tests that start servers. Those with partitions need root
 test-servers *filter:
-    PATH="$PWD/target/servers/bin:$PWD/target/minio/bin:$PATH" cargo test --workspace --all-features --test servers -- --test-threads=3 {{ filter }}
+    PATH="$PWD/target/servers/bin:$PWD/target/minio/bin:$PATH" cargo test --workspace --all-features --test servers -- --test-threads=4 {{ filter }}
 
 # Formatting, lints and docs, with warnings denied
 lint:
     cargo fmt --all --check
     cargo clippy --workspace --all-targets --all-features -- -D warnings
-    cargo clippy -p standfast -- -D warnings
+    cargo clippy -p standfast --no-default-features -- -D warnings
     RUSTDOCFLAGS="-D warnings" cargo doc --workspace --all-features --no-deps --lib
 
 # Format the code

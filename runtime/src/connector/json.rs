@@ -1,10 +1,12 @@
 //! Records as JSON, for the connectors that speak it.
 
+use std::collections::BTreeMap;
+
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::value::RawValue;
 
 use crate::base::codec;
-use crate::base::data::Data;
+use crate::base::data::{Data, without_zero_fraction};
 use crate::base::failure::Failure;
 use crate::dataflow::endpoint::Records;
 
@@ -67,21 +69,27 @@ fn explain(error: &serde_json::Error, text: &[u8]) -> String {
 
 /// `text` with each number like `12.0` written as `12`, if it has any.
 fn with_whole_numbers(text: &[u8]) -> Option<String> {
-    /// Beyond this, a float may not be the number that was written.
-    const EXACT: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
-    let mut value: Value = serde_json::from_slice(text).ok()?;
-    let (mut open, mut has_any) = (vec![&mut value], false);
-    while let Some(value) = open.pop() {
-        match value {
-            Value::Array(items) => open.extend(items),
-            Value::Object(fields) => open.extend(fields.values_mut()),
+    // Only a text that is not nested too deeply, as each level is parsed again.
+    serde_json::from_slice::<serde_json::Value>(text).ok()?;
+    let text = str::from_utf8(text).ok()?;
+    let mut open: Vec<&RawValue> = vec![serde_json::from_str(text).ok()?];
+    let mut fractions = Vec::new();
+    while let Some(value) = open.pop().map(RawValue::get) {
+        match value.as_bytes().first()? {
+            b'[' => open.extend(serde_json::from_str::<Vec<&RawValue>>(value).ok()?),
+            b'{' => open
+                .extend(serde_json::from_str::<BTreeMap<String, &RawValue>>(value).ok()?.values()),
+            b'"' => {}
             _ => {
-                let float = value.as_f64().filter(|_| value.is_f64());
-                if let Some(whole) = float.filter(|it| it.fract() == 0.0 && it.abs() < EXACT) {
-                    (*value, has_any) = (Value::from(whole as i64), true);
-                }
+                let start = value.as_ptr().addr() - text.as_ptr().addr();
+                fractions.push((start + without_zero_fraction(value).len(), start + value.len()));
             }
         }
     }
-    has_any.then(|| value.to_string())
+    fractions.sort_unstable();
+    let (mut whole, mut from) = (String::new(), 0);
+    for (start, end) in fractions {
+        whole += &text[std::mem::replace(&mut from, end)..start];
+    }
+    Some(whole + &text[from..]).filter(|whole| whole.len() < text.len())
 }

@@ -25,7 +25,7 @@ pub struct Caller {
     pub host: Option<HostId>,
 }
 
-/// An operation on its way to a primary. It may arrive many times, and at many primaries.
+/// An operation on its way to a primary, with its caller. It may arrive many times, and at many primaries.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Request {
     pub(crate) caller: Caller,
@@ -201,7 +201,7 @@ impl Operation {
         self.is_standing() || matches!(self, Self::Read(Read::Output { .. }))
     }
 
-    /// Whether it should be granted again in each new generation, which may have forgotten it.
+    /// Whether it should be sent again in each new generation, which may have forgotten it.
     pub(crate) fn is_standing(&self) -> bool {
         matches!(self, Self::End | Self::Acknowledge(_))
     }

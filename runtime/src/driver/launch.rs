@@ -127,7 +127,9 @@ pub(crate) fn launch(
         runtime.shutdown_timeout(timeout);
         shared.board.close(outcome.as_ref().err());
         #[cfg(feature = "monitor")]
-        server.into_iter().for_each(|server| server.stop(Instant::now() + timeout));
+        if let Some(server) = server {
+            server.stop(Instant::now() + timeout);
+        }
         drop(lock);
         for port in &plan.graph.ports {
             port.close(outcome.as_ref().err());

@@ -65,7 +65,9 @@ impl UnstartedRuntime {
 
 impl Drop for UnstartedRuntime {
     fn drop(&mut self) {
-        self.0.take().into_iter().for_each(Runtime::shutdown_background);
+        if let Some(runtime) = self.0.take() {
+            runtime.shutdown_background();
+        }
     }
 }
 

@@ -57,7 +57,7 @@ pub struct OpenRequests<A> {
     due: BTreeSet<(Time, u64)>,
     /// The open requests that tasks know by their number, for each operator.
     numbered: BTreeMap<Arc<str>, BTreeSet<u64>>,
-    /// The last standing operation that each operator has granted for a key group.
+    /// The last standing operation that each operator has carried out for a key group.
     standing: BTreeMap<(Arc<str>, usize), Operation>,
     effects: RequestEffects<A>,
 }

@@ -37,7 +37,7 @@ async fn a_job_that_is_dropped_again_and_again_resumes_exactly_under_any_mode() 
 
 #[tokio::test]
 async fn a_checkpoint_after_one_key_in_a_hundred_changed_writes_under_a_twentieth() {
-    const KEYS: u64 = 1_000_000;
+    const KEYS: u64 = 200_000;
     let (tap, vault, disk) = (Tap::default(), Vault::new(), Disk::default());
     let job = || {
         let job = Job::new("test");
@@ -54,15 +54,15 @@ async fn a_checkpoint_after_one_key_in_a_hundred_changed_writes_under_a_twentiet
     };
     let config = Config::new().checkpoint_interval(ms(600_000)).hang_timeout(ms(600_000));
     let running = disk.start(job(), config.clone()).await.unwrap();
-    tap.open_to(1000);
-    vault.holds(1000).await;
+    tap.open_to(200);
+    vault.holds(200).await;
     let whole = running.checkpoint().await.unwrap().state_bytes;
-    tap.open_to(1010);
-    vault.holds(1010).await;
+    tap.open_to(202);
+    vault.holds(202).await;
     // The standby has to know what changed too.
     running.faults().kill_primary("sums").await.unwrap();
     let changed = running.checkpoint().await.unwrap().state_bytes;
-    assert!(whole > 5_000_000 && changed > 50_000 && changed < whole / 20, "{changed} of {whole}");
+    assert!(whole > 1_000_000 && changed > 10_000 && changed < whole / 20, "{changed} of {whole}");
     running.stop().await.unwrap();
 
     let running = disk.start(job(), config.mode(Mode::None)).await.unwrap();

@@ -115,6 +115,8 @@ fn as_io(error: object_store::Error) -> io::Error {
 impl Drop for S3 {
     fn drop(&mut self) {
         // The last holder may be inside another runtime, where waiting is not allowed.
-        self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
+        if let Some(runtime) = self.runtime.take() {
+            runtime.shutdown_background();
+        }
     }
 }

@@ -161,7 +161,9 @@ impl<T> Lane<T> {
         change(&mut inner);
         let waiters = [inner.readers.take(), inner.writers.take()];
         drop(inner);
-        waiters.into_iter().for_each(Waiters::wake);
+        for waiting in waiters {
+            waiting.wake();
+        }
     }
 }
 

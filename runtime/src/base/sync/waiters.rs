@@ -24,6 +24,8 @@ impl Waiters {
     }
 
     pub(super) fn wake(self) {
-        self.0.into_iter().for_each(Waker::wake);
+        for waker in self.0 {
+            waker.wake();
+        }
     }
 }

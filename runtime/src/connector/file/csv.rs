@@ -298,7 +298,8 @@ impl<T: Data> Syntax<T> for Layout {
                 return Err(Failure::fatal(message).context(passage.place(number)));
             }
             match self.take(row, repeat) {
-                Ok(record) => record.into_iter().for_each(|record| batch.push(record)),
+                Ok(Some(record)) => batch.push(record),
+                Ok(None) => {}
                 Err(cause) => {
                     let text =
                         Vec::from_iter(row).join(&char::from(self.dialect.delimiter).to_string());

@@ -237,7 +237,8 @@ impl<T: Data> KafkaSource<T> {
                     cursor.seen.observe(time, rules);
                     batch.push_at(record, time);
                 }
-                (Ok(record), _) => record.into_iter().for_each(|record| batch.push(record)),
+                (Ok(Some(record)), _) => batch.push(record),
+                (Ok(None), _) => {}
                 (Err(cause), _) => {
                     let at = format_args!("{}[{}]:{offset}", place.0, place.1);
                     messages::reject(batch, at, message.payload().unwrap_or_default(), cause);

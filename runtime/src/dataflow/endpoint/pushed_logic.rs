@@ -45,7 +45,8 @@ impl<S: Source<Position = u64>> PushedLogic<S> {
                 *position += records.len() as u64;
                 self.callers.keep(request, 0, (), now);
             }
-            (None, open) => open.into_iter().for_each(|(batch, _)| batch.end()),
+            (None, Some((batch, _))) => batch.end(),
+            (None, None) => {}
         }
         Ok(Served::with(()))
     }

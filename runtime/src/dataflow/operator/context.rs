@@ -9,7 +9,7 @@ use crate::base::time::Timestamp;
 use crate::dataflow::flow::Next;
 use crate::dataflow::logic::{EventClock, Turn};
 use crate::dataflow::state::{
-    self, AnyTable, BroadcastState, Collection, ListState, ListView, MapState, MapView,
+    self, AnyTable, BroadcastState, ByKey, Collection, ListState, ListView, MapState, MapView,
     SharedTable, Slot, State, Table,
 };
 
@@ -18,10 +18,10 @@ pub(super) struct Tables<O: Operator> {
     pub(super) part: Part,
     pub(super) keyed: bool,
     pub(super) default: O::State,
-    pub(super) values: Table<O::Key, O::State>,
+    pub(super) values: Table<O::Key, O::State, ByKey>,
     pub(super) timers: Timers<O::Key>,
     /// When each key expires. Its timer is moved there only when it fires.
-    pub(super) expiries: Table<O::Key, Timestamp>,
+    pub(super) expiries: Table<O::Key, Timestamp, ByKey>,
     pub(super) shared: Option<Box<dyn AnyTable>>,
     /// Whether that is made when it is first used.
     pub(super) makes_shared: bool,

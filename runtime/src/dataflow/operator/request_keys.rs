@@ -14,7 +14,7 @@ use crate::base::error::{Result, fail};
 use crate::base::time::Timestamp;
 use crate::dataflow::logic::IoContext;
 use crate::dataflow::request::RequestKey;
-use crate::dataflow::state::{AnyTable, Table};
+use crate::dataflow::state::{AnyTable, ByKey, Table};
 
 pub(crate) const REQUEST_KEYS_TABLE: &str = "#request-keys";
 /// The table is swept so many times while a key is kept, so many slots at a time.
@@ -30,7 +30,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 struct Kept<A>(u64, Timestamp, A);
 
 pub(super) struct RequestKeys<A> {
-    kept: Table<(u64, u64), Kept<A>>,
+    kept: Table<(u64, u64), Kept<A>, ByKey>,
     span: Duration,
     /// A recent reading of the task's clock, from which a successor goes on.
     clock: Table<(), Timestamp>,

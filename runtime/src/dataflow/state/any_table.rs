@@ -281,14 +281,15 @@ mod tests {
     use std::collections::BTreeMap;
 
     use super::*;
+    use crate::dataflow::state::ByKey;
 
     type Model = BTreeMap<u8, u32>;
 
-    fn contents(table: &Table<u8, u32>) -> Model {
+    fn contents(table: &Table<u8, u32, ByKey>) -> Model {
         table.iter().map(|(key, value)| (*key, *value)).collect()
     }
 
-    fn write(table: &mut Table<u8, u32>, model: &mut Model, random: &mut fastrand::Rng) {
+    fn write(table: &mut Table<u8, u32, ByKey>, model: &mut Model, random: &mut fastrand::Rng) {
         let (key, value) = (random.u8(..40), random.u32(..));
         match random.u8(..4) {
             0 => assert_eq!(table.remove(&key), model.remove(&key)),
@@ -307,7 +308,7 @@ mod tests {
 
     #[test]
     fn undoing_a_look_at_a_vacant_key_leaves_no_deletion_beside_a_later_write() {
-        let [mut table, mut standby] = [(); 2].map(|()| Table::<u8, u32>::new("test"));
+        let [mut table, mut standby] = [(); 2].map(|()| Table::<u8, u32, ByKey>::new("test"));
         table.insert(&2, 0);
         table.begin_entry(CheckpointId(1), true);
         table.remember(true);
@@ -335,7 +336,7 @@ mod tests {
     fn deltas_and_increments_rebuild_a_table_that_is_written_while_it_is_captured() {
         for seed in 0..200 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let [mut table, mut standby] = [(); 2].map(|()| Table::<u8, u32>::new("test"));
+            let [mut table, mut standby] = [(); 2].map(|()| Table::<u8, u32, ByKey>::new("test"));
             let (mut model, mut files, mut completed) = (Model::new(), Vec::new(), CheckpointId(0));
             for id in (1..10).map(CheckpointId) {
                 table.begin_entry(id, true);
@@ -350,7 +351,7 @@ mod tests {
                     files.extend(pieces);
                     completed = id;
                     table.reclaim(id);
-                    let mut restored = Table::<u8, u32>::new("test");
+                    let mut restored = Table::<u8, u32, ByKey>::new("test");
                     for rows in &files {
                         restored.apply(rows).unwrap();
                     }

@@ -19,7 +19,7 @@ pub(super) type Place = (u64, u64);
 
 pub(super) struct Cache {
     pub(super) disk: Arc<DiskStore>,
-    /// Its number on the disk store.
+    /// The table's number in the disk store.
     pub(super) table: u16,
     /// Whether any row has ever left.
     pub(super) is_on_disk: bool,

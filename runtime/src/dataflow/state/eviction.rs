@@ -25,6 +25,7 @@ const ALLOCATOR_BYTES: usize = 24;
 impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     /// A table whose rows move with key groups, and may leave memory. Its owner must not count on [`Self::get`] or [`Self::iter`].
     pub(crate) fn by_key(name: &'static str, group_of: fn(&K) -> usize) -> Self {
+        const { assert!(X::SPILLS) };
         let mut table = Self::new(name);
         table.group_of = Some(group_of);
         table
@@ -55,7 +56,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
 
     /// The value of `key`, wherever it is.
     pub(crate) fn load(&mut self, key: &K) -> Option<&V> {
-        if self.cache.is_some() {
+        if X::SPILLS && self.cache.is_some() {
             X::fetch(self, key);
         }
         self.get(key)
@@ -143,13 +144,30 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
 
     /// Moves rows out until the process is within its budget, or this table can do no more.
     pub(super) fn make_room(&mut self) {
+        if X::SPILLS {
+            self.evict_until_within_budget();
+        } else {
+            let bytes = self.estimate();
+            if let Some(cache) = &mut self.cache {
+                cache.account(bytes);
+            }
+        }
+    }
+
+    fn evict_until_within_budget(&mut self) {
         if self.undo.is_none() {
             X::tidy(self);
         }
         loop {
             let (bytes, in_use) = (self.estimate(), self.slots_in_use());
             let Some(cache) = &mut self.cache else { return };
-            if !cache.account(bytes) || self.group_of.is_none() || self.undo.is_some() {
+            // Rows that are not in an entry yet must stay, and a search among only those finds too little.
+            let is_mostly_dirty = self.dirty.len() > in_use - in_use / 8;
+            if !cache.account(bytes)
+                || self.group_of.is_none()
+                || self.undo.is_some()
+                || is_mostly_dirty
+            {
                 return;
             }
             cache.is_on_disk = true;
@@ -297,7 +315,9 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         let mut changes = Changes::with_capacity(0);
         if scan.has_slots() {
             self.read(scan, most_rows, &mut changes);
-        } else if let Some(rest) = scan.rest.take() {
+        } else if X::SPILLS
+            && let Some(rest) = scan.rest.take()
+        {
             scan.rest = self.copy_rest(rest, most_rows, &mut changes);
         }
         changes
@@ -349,7 +369,9 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
             visit(key, value);
         }
         let mut from = Vec::new();
-        while let Some(rows) = X::scan_disk(self, &mut from, BATCH_ROWS, false) {
+        while X::SPILLS
+            && let Some(rows) = X::scan_disk(self, &mut from, BATCH_ROWS, false)
+        {
             for (key, value) in &rows {
                 visit(key, value);
             }
@@ -359,7 +381,9 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     pub(crate) fn into_rows(mut self) -> impl Iterator<Item = (K, V)> {
         let mut from = Some(Vec::new());
         let pieces = std::iter::from_fn(move || {
-            let stored = X::scan_disk(&self, from.as_mut()?, BATCH_ROWS, false);
+            let next = from.as_mut()?;
+            let stored =
+                if X::SPILLS { X::scan_disk(&self, next, BATCH_ROWS, false) } else { None };
             from.take_if(|_| stored.is_none());
             let held = if stored.is_none() { std::mem::take(&mut self.rows) } else { Vec::new() };
             let held = held.into_iter().filter_map(|row| Some((row.key, row.value?)));

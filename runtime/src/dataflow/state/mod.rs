@@ -27,5 +27,5 @@ pub(crate) use self::disk_store::{DiskStore, Usage};
 pub(crate) use self::lookahead::Lookahead;
 pub(crate) use self::queue::Queue;
 pub(crate) use self::rows::{Rows, Scan};
-pub(crate) use self::table::{Sorted, Table};
+pub(crate) use self::table::{ByKey, Sorted, Table};
 pub use self::value::State;

@@ -54,7 +54,10 @@ impl<K: Key, I: Key, V: Data> ItemTable<K, I, V> {
         let lookups = cache.usage.lookups;
         if let Some(items) = self.index.owners.get_mut(owner) {
             items.looked_up = lookups;
-            return items.slots.values().take(1).for_each(|slot| cache.note_use(slot.0 as usize));
+            if let Some(first) = items.slots.values().next() {
+                cache.note_use(first.0 as usize);
+            }
+            return;
         }
         if cache.is_on_disk {
             cache.usage.misses += 1;
@@ -135,6 +138,7 @@ impl<K: Key, I: Key, V: Data> ItemTable<K, I, V> {
 }
 
 impl<K: Key, I: Key> Index<(K, I)> for ByOwner<K, I> {
+    const SPILLS: bool = true;
     /// An owner of one item has a whole node of a tree.
     const ROW_BYTES: usize = size_of::<(K, Items<I>)>() + 6 * size_of::<(I, Slot)>();
 
@@ -177,11 +181,14 @@ impl<K: Key, I: Key> Index<(K, I)> for ByOwner<K, I> {
     fn evict<V: Data>(table: &mut ItemTable<K, I, V>, rows: usize, out: &mut Eviction<(K, I), V>) {
         table.evict_emptied(out);
         let target = table.slots_in_use().saturating_sub(rows);
+        let mut whole_rounds = 0;
         // Its first item stands for an owner, and has its mark of use.
         for _ in 0..2 * table.rows.len().div_ceil(rows.max(1)) {
             let victims =
                 if table.slots_in_use() > target { table.victims(rows) } else { Vec::new() };
-            if victims.is_empty() {
+            // With fewer than it asked for, the hand has passed every row. Twice is enough to clear all marks.
+            whole_rounds += usize::from(victims.len() < rows);
+            if victims.is_empty() || whole_rounds > 2 {
                 return;
             }
             for slot in victims {

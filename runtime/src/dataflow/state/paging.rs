@@ -2,12 +2,12 @@
 
 use super::eviction::BATCH_ROWS;
 use super::selection::{Selection, Wanted};
-use super::table::Table;
+use super::table::{ByKey, Table};
 use crate::base::data::{Data, Key, key_group};
 use crate::base::error::Result;
 use crate::dataflow::request::page;
 
-impl<K: Key, V: Data> Table<K, V> {
+impl<K: Key, V: Data> Table<K, V, ByKey> {
     /// The first `limit` rows that are wanted. Until it can give them, each call
     /// does some more of the work.
     pub(crate) fn page(&mut self, wanted: Wanted<K>, limit: usize) -> Option<Result<Vec<(K, V)>>> {

@@ -82,6 +82,7 @@ impl<K: Timed, V: Data> Table<K, V, Queue<K>> {
 }
 
 impl<K: Timed> Index<K> for Queue<K> {
+    const SPILLS: bool = true;
     const ROW_BYTES: usize = 3 * size_of::<K>() / 2;
 
     fn add(&mut self, key: &K, _: Slot) {

@@ -35,7 +35,9 @@ pub(super) const CLEAN: u64 = BLANK - 2;
 pub(crate) trait Index<K>: Default + Send + 'static {
     /// What it takes for each row, in bytes.
     const ROW_BYTES: usize = 0;
-    /// Whether the application can scan the table. The code for that is compiled only if so.
+    /// Whether rows may leave memory, and whether the application can scan them. The code for either
+    /// is compiled only for the tables that need it.
+    const SPILLS: bool = false;
     const IS_SCANNED: bool = false;
 
     fn add(&mut self, key: &K, slot: Slot);
@@ -104,6 +106,16 @@ pub(crate) trait Index<K>: Default + Send + 'static {
 }
 
 impl<K> Index<K> for () {
+    fn add(&mut self, _: &K, _: Slot) {}
+    fn remove(&mut self, _: &K) {}
+}
+
+/// No index, for a table of one row for each key of its operator.
+#[derive(Default)]
+pub(crate) struct ByKey;
+
+impl<K> Index<K> for ByKey {
+    const SPILLS: bool = true;
     const IS_SCANNED: bool = true;
 
     fn add(&mut self, _: &K, _: Slot) {}
@@ -499,7 +511,7 @@ impl<K, V, X> Drop for Table<K, V, X> {
 }
 
 /// Lending a value to user code, which may or may not write it. No index could follow that.
-impl<K: Key, V: Data> Table<K, V> {
+impl<K: Key, V: Data> Table<K, V, ByKey> {
     #[inline(always)]
     pub(crate) fn open(&mut self, key: &K, guess: Slot) -> Slot {
         let slot = self.confirm(key, guess);

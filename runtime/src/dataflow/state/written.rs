@@ -94,7 +94,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
                 let row = &table.rows[slot.0 as usize];
                 if row.value.is_none() && row.last_cut().is_some_and(|written| written < last_cut) {
                     match table.on_disk() {
-                        Some(_) if !Bug::DeletedRowReturns.is_planted() => {
+                        Some(_) if X::SPILLS && !Bug::DeletedRowReturns.is_planted() => {
                             X::evict_tombstone(table, slot, out)
                         }
                         _ => table.release(slot),

@@ -202,7 +202,9 @@ impl Node {
                 Some(error) if !self.started => self.end(Err(error)),
                 Some(error) => self.retry(&error),
                 None => {
-                    self.peers.complaint(host, self.cx.now).iter().for_each(|it| self.retry(it))
+                    if let Some(complaint) = self.peers.complaint(host, self.cx.now) {
+                        self.retry(&complaint);
+                    }
                 }
             },
             NodeInput::Heard(host, link, it) if self.peers.is_current(host, link) => {

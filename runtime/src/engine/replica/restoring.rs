@@ -83,7 +83,7 @@ impl Task {
         manifest: &Manifest,
         id: CheckpointId,
     ) -> Result<()> {
-        // No later checkpoint needs these rows, so those that go to the disk need leave no change index.
+        // No later checkpoint needs these rows, so those that go to the disk need not be in the change index.
         self.logic.each_table(|table| _ = table.reclaim(id));
         let plan = self.plan.clone();
         let allowed_loss =

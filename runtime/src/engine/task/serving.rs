@@ -33,7 +33,7 @@ impl Task {
         is_full
     }
 
-    /// Grants an operation that may change state.
+    /// Serves a request that may change state.
     pub(crate) fn serve(&mut self, request: &Request, signal: &Signal) -> Result<Served> {
         let has_backlog = !self.channels.backlog().is_drained();
         let served = match (&request.operation, self.plan.head(self.id).asked) {

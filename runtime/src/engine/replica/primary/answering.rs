@@ -61,7 +61,7 @@ impl Answering {
         self.held.push_back(held);
     }
 
-    /// Grants some of the operations that change state. Returns how many.
+    /// Serves some of the requests that change state. Returns how many.
     pub(super) fn serve(
         &mut self,
         task: &mut Task,

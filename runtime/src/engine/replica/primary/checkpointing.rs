@@ -168,6 +168,8 @@ impl Checkpointing {
     }
 
     pub(super) fn repeat(&mut self) {
-        self.capturing.iter_mut().for_each(Capturing::repeat);
+        if let Some(capturing) = &mut self.capturing {
+            capturing.repeat();
+        }
     }
 }
