@@ -1,4 +1,4 @@
--- The queries of examples/src/nexmark, with the same columns. Flink SQL cannot run q6, which takes a
+-- The queries of examples/src/bin/bench/queries, with the same columns. Flink SQL cannot run q6, which takes a
 -- moving mean of rows that change.
 create temporary view person as select n1 as id, s1 as name, s2 as city, s3 as state, ts from events where kind = 0;
 

@@ -1,4 +1,4 @@
-//! The queries of `examples/src/nexmark`, with the same columns. Left out are q6, q10, q11 and q12, for
+//! The queries of `examples/src/bin/bench/queries`, with the same columns. Left out are q6, q10, q11 and q12, for
 //! which dbsp has no operator: it has no sink, sessions or clock.
 //!
 //! Input is only ever added, so what can uses `chain_aggregate`, which keeps no history. A window is a

@@ -27,7 +27,7 @@ use crate::dataflow::flow::{Chunk, Element, Stretch};
 /// The `Writer` and `Token` of the built-in sinks and adapters are not part of the API, and may
 /// change in any release. To wrap one, name them as `<S as Sink<T>>::Writer`.
 ///
-/// `cache`spill`cache
+/// ```
 /// use std::sync::{Arc, Mutex};
 ///
 /// use standfast::{BatchId, Config, Failure, IterSource, Job, Records, Recovery, Sink, block_on};
@@ -67,7 +67,7 @@ use crate::dataflow::flow::{Chunk, Element, Stretch};
 /// block_on(block_on(job.start(Config::new()))?.wait())?;
 /// assert_eq!(total.0.lock().unwrap().1, 5050);
 /// # Ok::<(), standfast::Error>(())
-/// `cache`spill`cache
+/// ```
 pub trait Sink<T>: Send + Sync + 'static {
     /// What it takes to write, such as a connection.
     type Writer: Send + 'static;

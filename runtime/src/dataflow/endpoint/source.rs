@@ -20,7 +20,7 @@ use crate::dataflow::flow::Columns;
 /// The `Position` and `Reader` of the built-in sources are not part of the API, and may change in
 /// any release. To wrap one, name them as `<S as Source>::Position`.
 ///
-/// `cache`spill`cache
+/// ```
 /// use standfast::{Batch, Failure, Part, Source};
 ///
 /// struct Countdown(u64);
@@ -45,7 +45,7 @@ use crate::dataflow::flow::Columns;
 ///         Ok(*done)
 ///     }
 /// }
-/// `cache`spill`cache
+/// ```
 pub trait Source: Send + Sync + 'static {
     /// What it gives.
     type Record: Data;

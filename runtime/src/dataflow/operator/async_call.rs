@@ -18,7 +18,7 @@ pub(super) type Fallback<T, U> = Arc<dyn Fn(T, Failure) -> U + Send + Sync>;
 /// the job, a call is repeated until it succeeds or its failure is [fatal](Failure::fatal). The job's
 /// health shows the error meanwhile. Otherwise the default is one attempt, within a minute.
 ///
-/// `cache`spill`cache
+/// ```
 /// # use std::time::Duration;
 /// # use standfast::{AsyncOptions, Config, Failure, IterSource, Job, block_on};
 /// # let job = Job::new("example");
@@ -31,7 +31,7 @@ pub(super) type Fallback<T, U> = Arc<dyn Fn(T, Failure) -> U + Send + Sync>;
 /// # let _running = block_on(job.start(Config::new()))?;
 /// assert_eq!(block_on(scores.into_vec())?, [4, 0]);
 /// # Ok::<(), standfast::Error>(())
-/// `cache`spill`cache
+/// ```
 #[must_use]
 pub struct AsyncOptions<T, U> {
     pub(crate) capacity: usize,

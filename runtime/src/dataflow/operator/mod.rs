@@ -32,7 +32,7 @@ use crate::dataflow::state::Declare;
 /// and saves it. In the modes `active` and `upstream-backup` the same calls must give the same
 /// results, so take time and randomness from the context too.
 ///
-/// `cache`spill`cache
+/// ```
 /// use std::time::Duration;
 /// use standfast::{Context, Operator, Timer};
 ///
@@ -57,7 +57,7 @@ use crate::dataflow::state::Declare;
 ///         cx.emit((cx.key().clone(), clicks));
 ///     }
 /// }
-/// `cache`spill`cache
+/// ```
 pub trait Operator: Sized + Send + Sync + 'static {
     /// What its records are grouped by.
     type Key: Key;
@@ -112,7 +112,7 @@ pub trait Operator: Sized + Send + Sync + 'static {
 /// An operator that also answers requests. Add it with [`Job::serve`](crate::Job::serve), or with
 /// [`Keyed::serve`](crate::Keyed::serve) if it takes a stream too.
 ///
-/// `cache`spill`cache
+/// ```
 /// use standfast::{Config, Context, Handler, Job, Operator};
 ///
 /// /// Sells ten seats for each show, and emits the shows that sell out.
@@ -159,7 +159,7 @@ pub trait Operator: Sized + Send + Sync + 'static {
 /// assert_eq!(sold_out.next().await, Some(Ok("Hamlet".into())));
 /// # Ok(())
 /// # }
-/// `cache`spill`cache
+/// ```
 pub trait Handler: Operator {
     /// What it is asked.
     type Request: Data;

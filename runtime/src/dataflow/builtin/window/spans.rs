@@ -9,7 +9,7 @@ use crate::base::time::{Timestamp, millis};
 
 /// Windows of a fixed size, counted from 1970, or of the calendar. Each holds the times `start..end`.
 ///
-/// `cache`spill`cache
+/// ```
 /// # use standfast::{Config, IterSource, Job, Timestamp, Watermarks, Window, Zone, block_on};
 /// # let job = Job::new("example");
 /// let berlin: Zone = "Europe/Berlin".parse()?;
@@ -25,7 +25,7 @@ use crate::base::time::{Timestamp, millis};
 /// let short_day = ["2024-03-31T00:00:00+01:00", "2024-04-01T00:00:00+02:00"];
 /// assert_eq!(block_on(days.into_vec())?, [short_day]);
 /// # Ok::<(), standfast::Error>(())
-/// `cache`spill`cache
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Window(Kind);
 
