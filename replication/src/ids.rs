@@ -104,3 +104,8 @@ impl Sub for Time {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))
     }
 }
+
+impl HostId {
+    /// Stands for the host of a primary, while a task has none.
+    pub const NOWHERE: Self = Self(u64::MAX);
+}

@@ -9,6 +9,7 @@ mod backoff;
 mod barrier;
 mod bugs;
 mod cut;
+mod disks;
 mod follower;
 mod ids;
 mod inbox;
@@ -27,6 +28,7 @@ pub use backoff::Backoff;
 pub use barrier::Barrier;
 pub use bugs::Bug;
 pub use cut::{Cut, ToStore};
+pub use disks::{HostDisk, JournalCopy, JournalPlace};
 pub use follower::Follower;
 pub use ids::{
     CheckpointId, EntryIndex, Epoch, Fence, Generation, HostId, Position, ReplicaId, TaskId, Term,

@@ -33,7 +33,7 @@ pub use crate::engine::replica::{
     ReplicaReply, Worked,
 };
 pub use crate::engine::store::{
-    Disk, Folder, Memory, Registry, SharedStore, Store, StoreFuture, verify,
+    Disk, Folder, LogDisk, Memory, NodeLog, with_log, Registry, SharedStore, Store, StoreFuture, verify,
 };
 pub use crate::engine::task::{Pace, Rig};
 use crate::{

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Cause, Supervisor};
-use crate::{HostId, Probe, Seat, TaskId, TaskRecord, TaskSpec, Time};
+use crate::{HostId, JournalPlace, Probe, Seat, TaskId, TaskRecord, TaskSpec, Time};
 
 /// How replicas are laid out over the nodes of a cluster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,11 +92,9 @@ impl Supervisor {
                     self.lose(seat.replica, Cause::Planned, now);
                 }
             }
-            let TaskRecord { primary, in_sync, spec, .. } = &self.record.tasks[task];
-            if self.ailing.contains(&primary.host)
-                && (!in_sync.is_empty() || spec.protection().journal)
-            {
-                self.lose(primary.replica, Cause::Planned, now);
+            let record = &self.record.tasks[task];
+if self.ailing.contains(&record.primary.host) && (!record.in_sync.is_empty() || record.has_store_journal()) {
+    self.lose(record.primary.replica, Cause::Planned, now);
             }
         }
     }
@@ -142,7 +140,9 @@ impl Supervisor {
     fn usable(&self, program: u32) -> impl Iterator<Item = HostId> {
         let all_leave = self.staying(program) == 0;
         let fit = self.hosts.iter().filter(move |(_, its)| **its == program).map(|(&host, _)| host);
-        let staying = fit.filter(move |host| all_leave || !self.leaving.contains(host));
+        let needs_disk = self.record.journals == JournalPlace::HostDisks;
+let fit = fit.filter(move |host| !needs_disk || self.disks.contains_key(host));
+let staying = fit.filter(move |host| all_leave || !self.leaving.contains(host));
         let all_ail = staying.clone().all(|host| self.ailing.contains(&host));
         staying.filter(move |host| all_ail || !self.ailing.contains(host))
     }
@@ -170,7 +170,7 @@ impl Supervisor {
         let mut loads = self.no_loads(program);
         let hosts_for = |spec: &TaskSpec| {
             let mut hosts = Vec::new();
-            while hosts.len() <= spec.followers.min(loads.usable.len().saturating_sub(1)) {
+            while hosts.len() <= self.followers_for(*spec).min(loads.usable.len().saturating_sub(1)) {
                 let free = loads.usable.iter().copied().filter(|host| !hosts.contains(host));
                 hosts.push(loads.best(free, hosts.is_empty()).unwrap_or_default());
             }
@@ -198,7 +198,10 @@ impl Supervisor {
             return;
         }
         let most = self.most_followers();
-        let spares = |task: &TaskRecord| task.in_sync.len().cmp(&task.spec.followers.min(most));
+        let spares = |supervisor: &Self, task: TaskId| {
+    let task = &supervisor.record.tasks[task.0];
+    task.in_sync.len().cmp(&supervisor.followers_for(task.spec).min(most))
+};
         let is_idle = |supervisor: &Self, task: TaskId| {
             let watch = &supervisor.watches[task.0];
             let TaskRecord { joining, shift, .. } = &supervisor.record.tasks[task.0];
@@ -216,10 +219,10 @@ impl Supervisor {
             }
         }
         let is_calm =
-            |&task: &TaskId| is_idle(self, task) && spares(&self.record.tasks[task.0]).is_ge();
+            |&task: &TaskId| is_idle(self, task) && spares(self, task).is_ge();
         if tasks.iter().all(is_calm) {
             // A move that has begun is finished first, or the next could take away its point.
-            tasks.sort_by_key(|task| spares(&self.record.tasks[task.0]).is_le());
+            tasks.sort_by_key(|&task| spares(self, task).is_le());
             let loads = self.loads();
             self.arranged = !tasks.into_iter().any(|task| self.improve(task, &loads, now));
         }
@@ -244,7 +247,7 @@ impl Supervisor {
         let heir = loads.best(followers(), true).filter(suits_primary);
         let worst = record.in_sync.iter().max_by_key(|seat| loads.cost(seat.host, false, true));
         let staying = followers().filter(|host| loads.usable.contains(host)).count();
-        let wanted = record.spec.followers.min(self.most_followers());
+        let wanted = self.followers_for(record.spec).min(self.most_followers());
 
         if let Some(heir) = heir.filter(|_| staying > wanted) {
             Probe::PrimaryMoved.hit();

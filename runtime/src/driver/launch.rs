@@ -94,9 +94,9 @@ pub(crate) fn launch(
         MainThread { plan: plan.clone(), shared, workers, bus, queue, started: Some(start) };
     let thread = Thread::spawn("standfast", move || {
         let _span = tracing::info_span!("job", name = plan.graph.name).entered();
-        let (runtime, mut lock) = (runtime.unpack(), None);
+        let (runtime, mut lock) = (runtime.unpack(), Vec::new());
         let live = || {
-            let opened = store.map_or_else(|| store::open(&plan.config), |store| Ok((store, None)));
+            let opened = store.map_or_else(|| store::open_to_run(&plan.config), |store| Ok((store, Vec::new())));
             let store;
             (store, lock) = opened?;
             if plan.config.store.is_some() {

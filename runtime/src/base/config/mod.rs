@@ -50,6 +50,8 @@ pub struct Config {
     pub(crate) catch_up: CatchUp,
     pub(crate) state_memory: Option<usize>,
     pub(crate) state_folder: Option<PathBuf>,
+pub(crate) journal_folder: Option<PathBuf>,
+pub(crate) journal_limit: usize,
     pub(crate) store: Option<PathBuf>,
     pub(crate) checkpoint_interval: Duration,
     pub(crate) alignment: Alignment,
@@ -123,7 +125,7 @@ impl Default for Config {
             min_in_sync: 0,
             catch_up: CatchUp::Primary,
             state_memory: None,
-            state_folder: None,
+            state_folder: None, journal_folder: None, journal_limit: 1 << 30,
             store: None,
             checkpoint_interval: Duration::from_secs(1),
             alignment: Alignment::Auto,
@@ -184,6 +186,9 @@ impl Config {
         /// The bytes that the state of all tasks of this process may take in memory. The rest goes to
         /// [`state_folder`](Self::state_folder). By default all stays in memory.
         state_memory: usize,
+        /// The most bytes that journals take on a node's disk. Each task has an equal share, and with that
+        /// used up it waits for a checkpoint. Default 1 GiB.
+        journal_limit: usize,
         /// The time between checkpoints. Default 1 s.
         checkpoint_interval: Duration,
         /// What checkpoints do about queued records. Default [`Alignment::Auto`].
@@ -255,7 +260,13 @@ impl Config {
         self
     }
 
-    /// Where state goes that is over [`state_memory`](Self::state_memory). Nothing there outlives the
+    /// Keeps this process's journal in `folder`, on a disk of its own, and not in the store. It turns
+/// the [`journal`](Self::journal) on. One process with a store in a folder needs none.
+pub fn journal_folder(self, folder: impl Into<PathBuf>) -> Self {
+    Self { journal_folder: Some(folder.into()), ..self }
+}
+
+/// Where state goes that is over [`state_memory`](Self::state_memory). Nothing there outlives the
     /// process. The default is the system's folder for temporary files.
     pub fn state_folder(self, folder: impl Into<PathBuf>) -> Self {
         Self { state_folder: Some(folder.into()), ..self }
@@ -308,7 +319,7 @@ impl Config {
     /// Whether the job has a journal, given whether it `answers`.
     pub(crate) fn has_journal(&self, answers: bool) -> bool {
         let mut modes = self.operators.values().filter_map(|it| it.mode).chain([self.mode]);
-        let makes_promises = answers || self.commit == Some(Commit::Replicated);
+        let makes_promises = answers || self.journal_folder.is_some() || self.commit == Some(Commit::Replicated);
         self.journal.unwrap_or_else(|| {
             makes_promises && self.store.is_some() && modes.all(|mode| mode != Mode::None)
         })
@@ -353,7 +364,10 @@ impl Config {
 
     /// Checks the store, unless a test has put another in its place.
     pub(crate) fn check_store(&self) -> Result<()> {
-        if self.journal == Some(true) && self.store.is_none() {
+        if self.journal_folder.is_some() && self.store.is_none() {
+    fail!(Config, "`journal.folder` needs `checkpoint.store`, as a journal goes on from a checkpoint");
+}
+if self.journal == Some(true) && self.store.is_none() {
             fail!(
                 Config,
                 "`replication.journal` needs `checkpoint.store`, where the journal is kept"

@@ -34,6 +34,8 @@ const KEYS: &[(&str, Setter<Config>)] = keys! {
     "replication.journal" => journal = flag,
     "replication.min_in_sync" => min_in_sync = count,
     "replication.catch_up" => catch_up = catch_up,
+    "journal.folder" => journal_folder = path,
+    "journal.limit" => journal_limit = bytes,
     "state.memory" => state_memory = bytes,
     "state.folder" => state_folder = path,
     "checkpoint.store" => store = path,

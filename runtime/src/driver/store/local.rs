@@ -19,13 +19,21 @@ pub(crate) struct LocalDisk {
 
 /// Owns a folder.
 #[derive(Debug)]
-pub(crate) struct StoreLock(File);
+pub(crate) struct StoreLock(pub(super) File);
 
 impl Drop for StoreLock {
     /// Closing would not do: a process that the application is just starting has a copy of the file.
     fn drop(&mut self) {
         let _ = self.0.unlock();
     }
+}
+
+/// The room on the disk that has `folder`, if it can tell.
+pub(super) fn free_bytes(folder: &Path) -> Option<u64> {
+    #[cfg(target_os = "linux")]
+    return rustix::fs::statvfs(folder).ok().filter(|it| it.f_blocks > 0).map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize));
+    #[cfg(not(target_os = "linux"))]
+    folder.exists().then_some(u64::MAX)
 }
 
 fn is_store(root: &Path) -> bool {
@@ -138,11 +146,9 @@ impl Disk for LocalDisk {
         ))
     }
 
-    #[cfg(target_os = "linux")]
     fn free_bytes(&self) -> Option<u64> {
-        let disk = rustix::fs::statvfs(&self.root).ok().filter(|it| it.f_blocks > 0)?;
-        Some(disk.f_bavail.saturating_mul(disk.f_frsize))
-    }
+    free_bytes(&self.root)
+}
 
     fn locate(&self, path: &str) -> String {
         self.root.join(path).display().to_string()

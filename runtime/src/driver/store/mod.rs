@@ -5,6 +5,7 @@ mod archive;
 mod bookmarks;
 mod latest;
 mod local;
+mod log;
 #[cfg(feature = "s3")]
 mod s3;
 
@@ -15,9 +16,11 @@ pub use self::archive::{Archive, Listed};
 pub(super) use self::bookmarks::StoredBookmarks;
 pub(crate) use self::latest::LatestRows;
 pub(crate) use self::local::StoreLock;
+use self::log::LogFolder;
+use crate::base::error::{Error, ErrorKind, explain_io};
 use crate::base::config::Config;
 use crate::base::error::{Result, fail};
-use crate::engine::store::{Folder, Memory, Store};
+use crate::engine::store::{NodeLog, with_log, Folder, Memory, Store};
 
 /// The store that the settings name, and the lock by which this job owns it.
 pub(crate) fn open(config: &Config) -> Result<(Arc<dyn Store>, Option<StoreLock>)> {
@@ -55,4 +58,25 @@ fn remote(location: &std::path::Path) -> Result<Option<Arc<dyn Store>>> {
             fail!(Config, "`checkpoint.store` must be a folder or an s3:// URL, not `{scheme}://`")
         }
     }
+}
+
+/// The store of a job that is to run, with the log of this process if it has one, and their locks.
+pub(crate) fn open_to_run(config: &Config) -> Result<(Arc<dyn Store>, Vec<StoreLock>)> {
+    let (store, lock) = open(config)?;
+    let mut locks = Vec::from_iter(lock);
+    let folder = match (&config.journal_folder, &config.store) {
+        (Some(path), _) => {
+            let (folder, lock) = LogFolder::claim(path)?;
+            locks.push(StoreLock(lock));
+            folder
+        }
+        // Only a store in a folder has a lock.
+        (None, Some(path)) if !locks.is_empty() && config.clustered().is_none() => {
+            let cannot = |error| Error::new(ErrorKind::Store, explain_io(&error)).within(path.display());
+            LogFolder::in_store(path).map_err(cannot)?
+        }
+        _ => return Ok((store, locks)),
+    };
+    let log = futures::executor::block_on(NodeLog::open(folder, fastrand::u64(..)))?;
+    Ok((with_log(store, log), locks))
 }

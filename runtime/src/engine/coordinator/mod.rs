@@ -18,7 +18,7 @@ mod warming;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use standfast_replication::{Backoff, HostId, Time};
+use standfast_replication::{Backoff, HostDisk, HostId, Time};
 
 use self::context::{CoordinatorContext, Outcome};
 pub use self::context::{CoordinatorEffect, StoreReply, Warmup};
@@ -34,7 +34,7 @@ use crate::engine::store::Store;
 struct Opening {
     plan: Arc<Plan>,
     writer: u64,
-    hosts: BTreeMap<HostId, u32>,
+    hosts: BTreeMap<HostId, u32>, disks: BTreeMap<HostId, HostDisk>,
     /// What has to wait for that.
     early: Vec<CoordinatorInput>,
     reading: bool,
@@ -73,10 +73,10 @@ impl Coordinator {
         }
         let mut cx = CoordinatorContext::new(store, authority);
         cx.push(CoordinatorEffect::NeedHosts(plan.hosts_needed()));
-        let (hosts, early, retry) = Default::default();
+        let (hosts, disks, early, retry) = Default::default();
         Self {
             cx,
-            phase: Phase::Opening(Opening { plan, writer, hosts, early, reading: false, retry }),
+            phase: Phase::Opening(Opening { plan, writer, hosts, disks, early, reading: false, retry }),
         }
     }
 
@@ -141,7 +141,12 @@ impl Opening {
             CoordinatorInput::HostUp(host, version)
                 if self.hosts.insert(host, version).is_none() => {}
             CoordinatorInput::Reply(StoreReply(outcome)) => return self.take_outcome(outcome, cx),
-            input => self.early.push(input),
+            input => {
+    if let CoordinatorInput::Disk(host, disk) = &input {
+        self.disks.insert(*host, disk.clone());
+    }
+    self.early.push(input);
+}
         }
         None
     }
@@ -151,7 +156,7 @@ impl Opening {
         match outcome {
             Outcome::Opened(Ok(Some(opened))) => {
                 let hosts = std::mem::take(&mut self.hosts);
-                let mut session = Session::new(*opened, hosts, cx);
+                let mut session = Session::new(*opened, (hosts, std::mem::take(&mut self.disks)), cx);
                 for input in self.early.drain(..) {
                     session.take(input, cx);
                 }

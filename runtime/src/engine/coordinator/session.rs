@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use standfast_replication::{
-    Action, Cause, CheckpointId, Halt, HostId, JobRecord, Notice, Policy, ReplicaId, Supervisor,
+    Action, Cause, CheckpointId, Halt, HostDisk, HostId, JobRecord, Notice, Policy, ReplicaId, Supervisor,
     Time,
 };
 
@@ -36,7 +36,9 @@ pub enum CoordinatorInput {
     Lost(ReplicaId),
     /// A host can take replicas of this version of the program.
     HostUp(HostId, u32),
-    /// A node has loaded a checkpoint for the next generation, or cannot.
+    /// A host that is about to be up has a disk for journals.
+Disk(HostId, HostDisk),
+/// A node has loaded a checkpoint for the next generation, or cannot.
     Warmed(HostId, CheckpointId, Result<()>),
     /// A host is gone, because this replica hung if one is named.
     HostDown(HostId, Option<ReplicaId>),
@@ -62,7 +64,7 @@ pub(super) struct Session {
 impl Session {
     pub(super) fn new(
         opened: Opened,
-        hosts: BTreeMap<HostId, u32>,
+        (hosts, disks): (BTreeMap<HostId, u32>, BTreeMap<HostId, HostDisk>),
         cx: &mut CoordinatorContext,
     ) -> Self {
         let Opened { saved, start, plan, wanted, before, warning } = opened;
@@ -78,10 +80,13 @@ impl Session {
         let (policy, specs) = (policy(&plan, cx), plan.layout.specs(&plan.shape));
         let mut supervisor =
             Supervisor::new(policy.clone(), (*saved.record).clone(), hosts, cx.now);
-        supervisor.want(policy.clone(), &specs);
+        for (host, disk) in disks {
+    supervisor.add_disk(host, of_job(disk, saved.job));
+}
+supervisor.want(policy.clone(), &specs);
         match start {
             Start::Begin => supervisor.begin(policy, &specs),
-            Start::Resume => supervisor.resume(),
+            Start::Resume => supervisor.resume(cx.now),
             Start::TakeOver => {
                 let is_alive = |seat| cx.authority.as_ref().is_some_and(|it| (it.is_alive)(seat));
                 supervisor.take_over(is_alive, cx.now);
@@ -188,7 +193,8 @@ impl Session {
             CoordinatorInput::Stop => self.lifecycle.begin_stop(&mut self.steering, cx),
             CoordinatorInput::Lost(replica) => supervisor.lose(replica, Cause::Killed, cx.now),
             CoordinatorInput::HostUp(host, version) => supervisor.add_host(host, version),
-            CoordinatorInput::HostDown(host, culprit) => {
+            CoordinatorInput::Disk(host, disk) => supervisor.add_disk(host, of_job(disk, self.deployment.job)),
+CoordinatorInput::HostDown(host, culprit) => {
                 let program = self.deployment.plan.shape.program;
                 // Then a newer program starts the job from the store, as after a stop of all nodes.
                 if cx.is_clustered()
@@ -333,7 +339,16 @@ impl Session {
             Notice::Recovered(task, gap) => Event::Recovered { task: name(task), gap },
             Notice::Unprotected(task) => Event::Unprotected { task: name(task) },
             Notice::Protected(task) => Event::Protected { task: name(task) },
-            Notice::CheckpointStarted(id) => {
+            Notice::AwaitsDisks { task, nodes } => {
+    let error = format!(
+        "it waits for its journal, which is on the disks of the nodes {}; bring one of them back with its \
+         `journal.folder`, or set `output.accept_rollback` to go back to the last checkpoint",
+        nodes.join(", ")
+    );
+    self.lifecycle.note_retry(task, error.clone());
+    Event::Retrying { task: Some(name(task)), error }
+}
+Notice::CheckpointStarted(id) => {
                 self.storing.begin_checkpoint(id);
                 Event::CheckpointStarted { id: id.0 }
             }
@@ -357,6 +372,11 @@ impl Session {
     }
 }
 
+/// `disk` without its streams, unless those are of this job.
+fn of_job(disk: HostDisk, job: u64) -> HostDisk {
+    if disk.job == job { disk } else { HostDisk { node: disk.node, ..HostDisk::default() } }
+}
+
 fn provide_for(plan: &Plan, cx: &mut CoordinatorContext) {
     for port in &plan.graph.ports {
         port.configure(&plan.config);
@@ -378,7 +398,8 @@ fn policy(plan: &Plan, cx: &CoordinatorContext) -> Policy {
         shared: cx.authority.is_some(),
         placement: cx.authority.as_ref().and_then(|it| Some(it.cluster.as_ref()?.placement)),
         program: plan.shape.program,
-    }
+has_one_disk: !cx.is_clustered() && cx.store.log().is_some(),
+}
 }
 
 fn explain(halt: Halt, plan: &Plan) -> Error {

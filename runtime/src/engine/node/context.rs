@@ -67,7 +67,8 @@ pub(super) enum Returned {
     /// The error that ends the job, unless a rival may have taken the job over.
     Confirmed(u64, Option<Error>),
     Warmed(CheckpointId, Result<()>),
-    Cooled,
+    /// A call whose outcome nobody needs.
+Done,
     Deposited,
 }
 

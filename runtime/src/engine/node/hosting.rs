@@ -179,7 +179,7 @@ fn free(deployment: &Deployment, cx: &mut NodeContext) {
     if let Some(free) = deployment.cool() {
         cx.call(async {
             free.await;
-            Returned::Cooled
+            Returned::Done
         });
     }
 }

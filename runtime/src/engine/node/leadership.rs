@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use futures::channel::oneshot;
-use standfast_replication::{HostId, Intent, JobRecord, ReplicaId, Term, Time};
+use standfast_replication::{HostDisk, HostId, Intent, JobRecord, ReplicaId, Term, Time};
 
 use super::context::{NodeContext, Returned};
 use super::message::NodeMessage;
@@ -67,13 +67,15 @@ impl Leadership {
     /// Tells the coordinator which nodes it has, and what they mean to do.
     pub(super) fn survey(
         &mut self,
-        hosts: BTreeMap<HostId, u32>,
-        intents: impl Iterator<Item = (HostId, Intent)>,
+        hosts: BTreeMap<HostId, u32>, disks: &BTreeMap<HostId, HostDisk>, intents: impl Iterator<Item = (HostId, Intent)>,
         now: Time,
     ) {
         let old = std::mem::take(&mut self.hosts);
         for (&host, &version) in hosts.iter().filter(|(host, _)| !old.contains_key(host)) {
-            self.handle(CoordinatorInput::HostUp(host, version), now);
+            if let Some(disk) = disks.get(&host) {
+    self.handle(CoordinatorInput::Disk(host, disk.clone()), now);
+}
+self.handle(CoordinatorInput::HostUp(host, version), now);
         }
         for host in old.into_keys().filter(|host| !hosts.contains_key(host)) {
             self.handle(CoordinatorInput::HostDown(host, None), now);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use standfast_replication::{Beat, CheckpointId, HostId, JobRecord, ReplicaId, TaskId};
+use standfast_replication::{Beat, CheckpointId, HostDisk, HostId, JobRecord, ReplicaId, TaskId};
 
 use crate::base::codec::{self, FrameKind, Packet};
 use crate::base::error::{Error, ErrorKind, Result, contain, fail};
@@ -49,6 +49,8 @@ pub enum NodeMessage {
     Event(Event),
     /// What the sender's system clock shows.
     Clock(Timestamp),
+/// The sender has this disk for journals. It comes before the first beat.
+Disk(HostDisk),
 
     // To the supervisor.
     Notification(Envelope<Notification>),

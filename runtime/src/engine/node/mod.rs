@@ -5,6 +5,7 @@
 //! themselves, from their links and beats, since that is far quicker than a lease.
 
 mod context;
+mod disk;
 mod ending;
 mod hosting;
 mod leadership;
@@ -19,6 +20,7 @@ use standfast_replication::{Beat, Bug, HostId, Intent, ReplicaId, Roster, Time};
 
 use self::context::{NodeContext, Returned};
 pub use self::context::{NodeEffect, NodeReply, Nodes};
+use self::disk::Disks;
 use self::ending::Ending;
 use self::hosting::Hosting;
 use self::leadership::{Leadership, LeadershipEffect};
@@ -36,7 +38,7 @@ use crate::engine::coordinator::{
     Authority, ClusterView, Coordinator, CoordinatorInput, JobRequest, Responder,
 };
 use crate::engine::replica::{Envelope, Notification, ReplicaInput};
-use crate::engine::store::SharedStore;
+use crate::engine::store::{SharedStore, Store};
 
 /// Something that happened to a node. A link has a number, which no other to that node has.
 #[derive(Debug)]
@@ -91,8 +93,7 @@ pub struct Node {
     /// The last beat that was sent, and when the next is due.
     beat: (Beat, Time),
     leadership: Option<Leadership>,
-    hosting: Hosting,
-    requests: OpenJobRequests,
+    hosting: Hosting, disks: Disks, requests: OpenJobRequests,
     started: bool,
     ending: Ending,
 }
@@ -117,7 +118,7 @@ impl Node {
             beat: Default::default(),
             leadership: None,
             hosting: Hosting::new(plan.clone(), store.clone()),
-            requests: OpenJobRequests::default(),
+            disks: Disks::new(store.log().cloned(), me.host, &me.node), requests: OpenJobRequests::default(),
             started: false,
             ending: Ending::NotYet { leave_by: None },
             setup,
@@ -178,6 +179,7 @@ impl Node {
             self.cut(host);
         }
         self.peers.dial(&mut self.cx);
+self.roster.ail(self.disks.check(&mut self.cx));
         if self.hosting.share_vitals(|| self.peers.linked(), &mut self.cx) {
             self.requests.prune(&mut self.cx);
         }
@@ -233,7 +235,7 @@ impl Node {
             NodeInput::Request(request, responder) => {
                 self.requests.ask(request, responder, &mut self.cx)
             }
-            NodeInput::Ailing(is_ailing) => self.roster.ail(is_ailing),
+            NodeInput::Ailing(is_ailing) => self.disks.has_ailing_state = is_ailing,
             NodeInput::Stop(intent) => {
                 self.roster.intend(intent);
                 // The supervisor's own deadline comes first, as its error says more.
@@ -292,7 +294,8 @@ impl Node {
                 taken.unwrap_or_else(|error| self.end(Err(error)));
             }
             NodeMessage::Spawned(new) => self.hosting.reconnect(|it| new.contains(&it.replica), cx),
-            NodeMessage::Vitals(all) => cx.push(NodeEffect::ShowVitals(all)),
+            NodeMessage::Disk(disk) => _ = self.disks.known.insert(from, disk),
+NodeMessage::Vitals(all) => cx.push(NodeEffect::ShowVitals(all)),
             NodeMessage::Answer(number, answer) => self.requests.answer(number, answer),
             // The rest counts only from the supervisor of the latest term.
             _ if from != cx.me && cx.leader != Some(from) => {}
@@ -318,7 +321,10 @@ impl Node {
         self.peers.link(host, link, node.clone());
         self.show();
         self.cx.push(NodeEffect::Event(Event::NodeJoined { node }));
-        self.cx.tell([host], NodeMessage::Beat(self.roster.beat()));
+        if let Some(disk) = self.disks.known.get(&self.cx.me) {
+    self.cx.tell([host], NodeMessage::Disk(disk.clone()));
+}
+self.cx.tell([host], NodeMessage::Beat(self.roster.beat()));
         let briefing = self.leadership.iter().flat_map(Leadership::briefing);
         for message in briefing {
             self.cx.tell([host], message);
@@ -334,7 +340,7 @@ impl Node {
     }
 
     fn lose(&mut self, host: HostId) {
-        self.roster.lose(host);
+        self.roster.lose(host); self.disks.known.remove(&host);
         if let Some(node) = self.peers.unlink(host) {
             self.cx.push(NodeEffect::Event(Event::NodeLost { node }));
         }
@@ -350,7 +356,7 @@ impl Node {
             self.leadership = Some(self.bid());
         }
         if let Some(leadership) = &mut self.leadership {
-            leadership.survey(self.roster.hosts(now), self.roster.intents(), now);
+            leadership.survey(self.roster.hosts(now), &self.disks.known, self.roster.intents(), now);
             leadership.note_ailing(self.roster.ailing(), now);
         }
         self.send_beat();

@@ -7,6 +7,7 @@
 mod deployment;
 mod inheriting;
 mod loading;
+mod logging;
 mod message;
 mod primary;
 mod requests;
@@ -16,13 +17,14 @@ mod standby;
 use std::sync::Arc;
 
 use standfast_replication::{
-    Bug, Cause, CheckpointId, EntryIndex, Fence, JobRecord, Probe, Protection, ReplicaId, TaskId,
+    Bug, Cause, CheckpointId, Entries, EntryIndex, Fence, JobRecord, Probe, Protection, ReplicaId, TaskId,
     TaskRecord, Time,
 };
 
 pub use self::deployment::Deployment;
 use self::loading::{Loaded, Loader};
 pub use self::message::{Call, Envelope, Message, Notification, ReplicaEffects};
+use self::logging::LogWriter;
 use self::primary::Primary;
 pub(crate) use self::primary::{Blocker, Vitals};
 use self::requests::WaitingRequests;
@@ -34,7 +36,7 @@ use crate::dataflow::logic::{CallResult, Counters};
 use crate::dataflow::request::Request;
 use crate::dataflow::shape::TaskLayout;
 use crate::engine::store::Journal;
-use crate::engine::task::{Pace, Task};
+use crate::engine::task::{Entry, Pace, Task};
 
 /// The outcome of a [`Call`].
 pub struct ReplicaReply(Result<Returned, Caught>);
@@ -43,7 +45,9 @@ enum Returned {
     Loaded(Result<Option<Box<Loaded>>>),
     Logic(CallResult),
     Journaled(Result<Option<(Journal, EntryIndex)>>),
-    Written(CheckpointId, File, Result<u64>),
+    /// The bytes that were added to the node's log.
+Logged(Result<Option<usize>>),
+Written(CheckpointId, File, Result<u64>),
     /// Whether the registry still has this primary.
     Fenced(Result<bool>),
 }
@@ -139,7 +143,9 @@ struct ReplicaContext {
     record: Arc<JobRecord>,
     now: Time,
     requests: WaitingRequests,
-    effects: ReplicaEffects,
+/// Present if it writes a journal to its node's disk.
+writer: Option<LogWriter>,
+effects: ReplicaEffects,
 }
 
 impl ReplicaContext {
@@ -157,14 +163,36 @@ impl ReplicaContext {
 
     /// Whether enough followers are in sync for the task to go on.
     fn is_quorate(&self) -> bool {
-        !self.lacks_followers() || self.record.holds_output
-    }
+        let own = self.own();
+// A listed copy of the journal must have all that is released.
+own.copies.iter().all(|copy| own.writes(copy)) && (!self.lacks_followers() || self.record.holds_output) }
+
+/// Hands the writer, if there is one, what is new in `tail`, and starts its next write.
+fn log(&mut self, fence: Fence, tail: (&Entries<Entry>, EntryIndex)) -> Worked {
+    let Some(mut writer) = self.writer.take() else { return Worked::default() };
+    writer.follow(fence, tail, self.me);
+    let deadline = writer.write(self);
+    self.writer = Some(writer);
+    Worked::until(deadline, self.now)
+}
 
     fn lacks_followers(&self) -> bool {
-        self.protection().has_followers() && self.own().in_sync.len() < self.config().min_in_sync
+        let own = self.own();
+let lacks_disk = self.record.needs_two_disks && own.is_on_disks() && own.in_sync.is_empty();
+let lacks_disk = lacks_disk && !Bug::AnswerFromOneDisk.is_planted();
+let has_unwritten = own.copies.iter().any(|copy| !own.writes(copy));
+lacks_disk || has_unwritten || (self.protection().has_followers() && self.own().in_sync.len() < self.config().min_in_sync)
     }
 
-    fn config(&self) -> &Config {
+    /// Shows the node's log the job record. Where all replicas share a disk, one writes from its promotion on.
+fn meet_log(&mut self) {
+    if let Some(log) = self.deployment.store.log() {
+        log.take_record(self.deployment.job, &self.record);
+        self.writer = self.writer.take().or_else(|| LogWriter::new(self));
+    }
+}
+
+fn config(&self) -> &Config {
         &self.deployment.plan.config
     }
 
@@ -242,9 +270,8 @@ impl Replica {
             deployment,
             record,
             now: Time(0),
-            requests: WaitingRequests::default(),
-            effects: ReplicaEffects::default(),
-        };
+            requests: WaitingRequests::default(), writer: None, effects: ReplicaEffects::default(), };
+cx.meet_log();
         let role = ReplicaRole::Following(Standby::new(&mut cx));
         Self { loader: Loader::new(&cx), cx, role, task: None, seed }
     }
@@ -367,7 +394,13 @@ impl Replica {
             (ReplicaInput::Reply(ReplicaReply(Ok(Returned::Loaded(loaded)))), ..) => {
                 self.take_loaded(loaded)?
             }
-            (input, ReplicaRole::Following(standby), task) => standby.take(input, task, cx)?,
+            (ReplicaInput::Reply(ReplicaReply(Ok(Returned::Logged(outcome)))), ..) => {
+    if let Some(mut writer) = cx.writer.take() {
+        writer.written(outcome, cx)?;
+        cx.writer = Some(writer);
+    }
+}
+(input, ReplicaRole::Following(standby), task) => standby.take(input, task, cx)?,
             (input, ReplicaRole::Leading(primary), Some(task)) => primary.take(input, task, cx)?,
             (_, ReplicaRole::Leading(_), None) => {}
         }
@@ -385,7 +418,7 @@ impl Replica {
             self.role = ReplicaRole::Gone(None);
             return;
         }
-        let old = std::mem::replace(&mut cx.record, record);
+        let old = std::mem::replace(&mut cx.record, record); cx.meet_log();
         match (&mut self.role, &mut self.task) {
             (ReplicaRole::Following(standby), _) => standby.take_record(cx),
             (ReplicaRole::Leading(primary), Some(task)) => primary.take_record(&old, task, cx),
@@ -398,16 +431,16 @@ impl Replica {
 
     fn take_loaded(&mut self, loaded: Result<Option<Box<Loaded>>>) -> Result<(), Stop> {
         let Some(loaded) = self.loader.finish(loaded, &mut self.cx)? else { return Ok(()) };
-        let Loaded { task, journal } = *loaded;
-        let task = self.task.insert(task);
-        match (journal, &mut self.role) {
-            (Some(journal), role) => {
-                let primary = Primary::from_journal(journal, task, &mut self.cx, self.seed);
-                *role = ReplicaRole::Leading(Box::new(primary));
-            }
-            (None, ReplicaRole::Following(standby)) => standby.greet(true, &mut self.cx),
-            (None, _) => {}
-        }
+        let Loaded { task, resumed } = *loaded;
+let task = self.task.insert(task);
+match (resumed, &mut self.role) {
+    (Some(resumed), role) => {
+        let primary = Primary::resumed(resumed, task, &mut self.cx, self.seed);
+        *role = ReplicaRole::Leading(Box::new(primary));
+    }
+    (None, ReplicaRole::Following(standby)) => standby.greet(true, &mut self.cx),
+    (None, _) => {}
+}
         Ok(())
     }
 
@@ -430,7 +463,11 @@ impl Replica {
             _ => return Ok(Worked::default()),
         };
         if let Some(task) = &mut self.task {
-            let horizon = cx.horizon();
+            if let Some(mut writer) = cx.writer.take() {
+    writer.cover(task, cx);
+    cx.writer = Some(writer);
+}
+let horizon = cx.horizon();
             task.logic.each_table(|table| {
                 worked.busy |= table.reclaim(horizon);
                 table.relieve();

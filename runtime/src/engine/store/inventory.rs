@@ -85,7 +85,7 @@ impl Inventory {
             None => Vec::new(),
         };
         let from = |task: TaskId| {
-            record.tasks.get(task.0).filter(|it| it.protection().journal)?;
+            record.tasks.get(task.0).filter(|it| it.has_store_journal())?;
             Some(parts.get(task.0).map_or(0, |part| part.journal_from))
         };
         Journal::verify(store, record.generation, from).await

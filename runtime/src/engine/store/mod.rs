@@ -6,6 +6,7 @@ mod editing;
 mod folder;
 mod inventory;
 mod journal;
+mod log;
 mod manifest;
 mod memory;
 mod record;
@@ -13,6 +14,8 @@ mod record;
 mod shared;
 
 use std::io;
+use std::sync::Arc;
+use std::time::Duration;
 
 use futures::future::BoxFuture;
 use serde::Serialize;
@@ -27,6 +30,8 @@ pub use self::inventory::verify;
 #[cfg(feature = "cli")]
 pub(crate) use self::inventory::{Inventory, Verified};
 pub(crate) use self::journal::{Journal, Segment};
+pub(crate) use self::log::Record as LogRecord;
+pub use self::log::{LogDisk, NodeLog, with_log};
 pub use self::manifest::TaskPart;
 pub(crate) use self::manifest::{InFlight, Manifest, Origin, Savepoint};
 pub use self::memory::Memory;
@@ -70,7 +75,17 @@ pub trait Store: Send + Sync + 'static {
         None
     }
 
-    /// Where the job record is kept, if that is not among the objects.
+    /// The least time from one write of a task's journal to the next.
+fn journal_pace(&self) -> Duration {
+    Duration::ZERO
+}
+
+/// The log on this process's own disk, if it has one.
+fn log(&self) -> Option<&Arc<NodeLog>> {
+    None
+}
+
+/// Where the job record is kept, if that is not among the objects.
     fn registry(&self) -> Option<&dyn Registry> {
         None
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::{Registry, Store, StoreFuture};
+use super::{NodeLog, Registry, Store, StoreFuture};
 
 /// The number by which nodes know that they have the same store. A new store takes `random`.
 #[cfg(feature = "cluster")]
@@ -100,7 +100,15 @@ impl Store for SharedStore {
         self.objects.free_bytes()
     }
 
-    fn registry(&self) -> Option<&dyn Registry> {
+    fn journal_pace(&self) -> std::time::Duration {
+    self.objects.journal_pace()
+}
+
+fn log(&self) -> Option<&Arc<NodeLog>> {
+    self.objects.log()
+}
+
+fn registry(&self) -> Option<&dyn Registry> {
         Some(self)
     }
 }

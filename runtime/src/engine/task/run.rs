@@ -287,7 +287,9 @@ impl Task {
             rejected: self.letters.lend().1,
             requests: view.requests,
         })?;
-        self.cursor.set_changed(self.cursor.has_changed() || view.requests.changed);
+        if view.requests.changed {
+    self.cursor.set_changed(true);
+}
         self.settle_rejected()?;
         if view.requests.ends_letters {
             self.letters.apply(&mut StepCommand::Mark(Mark::End, &mut self.flow));

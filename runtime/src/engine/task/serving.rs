@@ -72,7 +72,6 @@ impl Task {
     }
 
     /// Has another entry sealed, even if nothing changes.
-    pub(crate) fn demand_entry(&mut self) {
-        self.cursor.set_changed(true);
+    pub(crate) fn demand_entry(&mut self) { self.cursor.demand();
     }
 }

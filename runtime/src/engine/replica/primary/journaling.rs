@@ -14,7 +14,7 @@ use crate::engine::store::Journal;
 use crate::engine::task::Entry;
 
 /// Past either of these, the journal asks for a checkpoint, so that recovery stays quick.
-const LONG_BYTES: usize = 256 << 20;
+pub(super) const LONG_BYTES: usize = 256 << 20;
 const LONG_SEGMENTS: u64 = 20_000;
 
 #[derive(Default)]
@@ -26,6 +26,8 @@ pub(super) struct Journaling {
     /// The next segment. Once a write of it has been tried, it must not change.
     segment: Vec<Entry>,
     calling: bool,
+/// The store wants no write before this.
+paced_until: Option<Time>,
     retry: Backoff,
     /// The segments and bytes since the last completed checkpoint.
     uncovered: (u64, usize),
@@ -57,7 +59,7 @@ impl Journaling {
 
     /// Writes all that is ready as one segment, so that one sync serves many entries.
     pub(super) fn write(&mut self, log: &Log<Entry>, cx: &mut ReplicaContext) {
-        if self.calling || !self.retry.is_over(cx.now) {
+        if self.calling || !self.retry.is_over(cx.now) || self.paced_until > Some(cx.now) {
             return;
         }
         let store = cx.deployment.store.clone();
@@ -82,7 +84,8 @@ impl Journaling {
             return;
         }
         self.calling = true;
-        let (entries, checks) = (self.segment.clone(), cx.config().checks_stored_values());
+        self.paced_until = Some(cx.now + store.journal_pace());
+let (entries, checks) = (self.segment.clone(), cx.config().checks_stored_values());
         let append = async move {
             entries.iter().filter(|_| checks).try_for_each(Entry::check_round_trip)?;
             let held = EntryIndex(after.0 + entries.len() as u64);
@@ -130,22 +133,23 @@ impl Journaling {
         self.uncovered.0 > LONG_SEGMENTS || self.uncovered.1 > LONG_BYTES
     }
 
-    /// Whether more entries could take the room that the next checkpoint needs, which alone can free
-    /// the journal's. Other tasks are taken to have as much to store as this one.
     pub(super) fn is_cramped(&self, record: &JobRecord) -> bool {
-        const SPARE_BYTES: u64 = 256 << 10;
-        let Some(free_bytes) = self.hold.and_then(|(journal, _)| journal.free_bytes) else {
-            return false;
-        };
-        let needed = |task: &TaskRecord| {
-            let Chain { base_bytes, added_bytes, .. } = task.chain;
-            let rewritten = if task.chain.is_worn() { base_bytes + added_bytes } else { 0 };
-            rewritten + self.uncovered.1 as u64 + SPARE_BYTES
-        };
-        self.uncovered.1 > 0 && free_bytes < record.tasks.iter().map(needed).sum()
-    }
+    lacks_room(self.hold.and_then(|(journal, _)| journal.free_bytes), self.uncovered.1, record)
+}
 
-    pub(super) fn deadline(&self, now: Time) -> Option<Time> {
-        self.retry.deadline(now)
-    }
+pub(super) fn deadline(&self, now: Time) -> Option<Time> {
+    self.retry.deadline(now).or(self.paced_until.filter(|&at| at > now))
+}
+}
+
+/// Whether more entries could take the room that the next checkpoint needs, which alone can free
+/// the journal's. Other tasks are taken to have as much to store as this one.
+pub(super) fn lacks_room(free_bytes: Option<u64>, uncovered_bytes: usize, record: &JobRecord) -> bool {
+    const SPARE_BYTES: u64 = 256 << 10;
+    let needed = |task: &TaskRecord| {
+        let Chain { base_bytes, added_bytes, .. } = task.chain;
+        let rewritten = if task.chain.is_worn() { base_bytes + added_bytes } else { 0 };
+        rewritten + uncovered_bytes as u64 + SPARE_BYTES
+    };
+    uncovered_bytes > 0 && free_bytes.is_some_and(|free| free < record.tasks.iter().map(needed).sum())
 }

@@ -30,7 +30,7 @@ pub(crate) use self::vitals::{Blocker, Vitals};
 use super::{Notification, ReplicaContext, ReplicaInput, ReplicaReply, Returned, Stop, Worked};
 use crate::base::error::Result;
 use crate::dataflow::logic::{Counters, IoRequests, LogicStatus, PrimaryView};
-use crate::engine::store::Journal;
+use crate::engine::replica::loading::Resumed;
 use crate::engine::task::{Entry, Pace, Task};
 
 /// What a task would take in.
@@ -87,13 +87,12 @@ impl Primary {
         Self::new(Replication::new(log, cx), task, cx, seed)
     }
 
-    pub(super) fn from_journal(
-        journal: Journal,
+    pub(super) fn resumed( journal: Resumed,
         task: &Task,
         cx: &mut ReplicaContext,
         seed: u64,
     ) -> Self {
-        Self::new(Replication::from_journal(journal, task, cx), task, cx, seed)
+        Self::new(Replication::resumed(journal, task, cx), task, cx, seed)
     }
 
     /// The task's record counts, as far as they are committed.
@@ -132,12 +131,12 @@ impl Primary {
             // Any other successor would name a position that upstream may have forgotten.
             channels::send_receipts(&mut task.channels, cx);
         }
-        self.replication.ship(cx);
-        Ok(worked)
+        Ok(worked.merge(self.replication.ship(cx)))
     }
 
     fn commit(&mut self, task: &mut Task, cx: &ReplicaContext) -> Committed {
-        let covered = self.checkpointing.covered().entry;
+        self.replication.note_synced(cx);
+let covered = self.checkpointing.covered().entry;
         self.replication.trim(if cx.own().holds_input() { covered } else { task.cursor.last() });
         self.gate.release(self.replication.log(), task, cx)
     }
@@ -331,7 +330,7 @@ impl Primary {
                     self.checkpointing.take_written(id, file, outcome)?
                 }
                 Returned::Fenced(holds) => self.answering.take_fence(holds, cx.now),
-                Returned::Loaded(_) => {}
+                Returned::Loaded(_) | Returned::Logged(_) => {}
             },
             ReplicaInput::Reconnected(Some(peer)) => {
                 self.replication.reconnect(peer, cx);

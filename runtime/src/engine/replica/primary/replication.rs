@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use standfast_replication::{
-    Bug, CheckpointId, Entries, EntryForm, EntryIndex, Log, Probe, ReplicaId, Shift, Time,
+    Bug, CheckpointId, Entries, EntryForm, EntryIndex, JournalPlace, Log, Probe, ReplicaId, Shift, Time,
     invariant,
 };
 
 use super::joining::Joining;
-use super::journaling::Journaling;
+use super::journaling::{Journaling, LONG_BYTES, lacks_room};
+use crate::engine::replica::loading::Resumed;
 use crate::base::error::Result;
 use crate::engine::replica::{Envelope, Message, ReplicaContext, Stop, Worked};
 use crate::engine::store::Journal;
@@ -18,6 +19,11 @@ use crate::engine::task::{Entry, Pace, Replayed, Task};
 const ENTRY_SPAN: Duration = Duration::from_millis(1);
 /// With this many entries uncommitted, the open one grows instead of being sealed.
 const PIPELINE: u64 = 2;
+
+/// Each task has an equal share of `journal.limit`, so no disk gets more, wherever replicas are.
+fn most_disk_bytes(cx: &ReplicaContext) -> usize {
+    cx.config().journal_limit / cx.record.tasks.len()
+}
 
 /// A primary's part in a shift to another protection.
 struct Shifting {
@@ -42,7 +48,7 @@ impl Replication {
     pub(super) fn new(log: Log<Entry>, cx: &mut ReplicaContext) -> Self {
         let mut joining = Joining::default();
         joining.take_record(cx);
-        let journal = cx.protection().journal.then(Journaling::default);
+        let journal = cx.own().has_store_journal().then(Journaling::default);
         Self {
             log,
             journal,
@@ -54,13 +60,37 @@ impl Replication {
         }
     }
 
-    pub(super) fn from_journal(journal: Journal, task: &Task, cx: &mut ReplicaContext) -> Self {
+    pub(super) fn resumed(resumed: Resumed,  task: &Task, cx: &mut ReplicaContext) -> Self {
         let last = task.cursor.last();
         let in_sync = cx.own().in_sync.iter().map(|seat| seat.replica);
         let mut log = Log::new(Entries::above(last), last, in_sync, true);
+        let journal = match resumed {
+    Resumed::Store(journal) => {
         log.hold_in_journal(last);
-        Self { journal: Some(Journaling::holding(journal, last)), ..Self::new(log, cx) }
+        Some(Journaling::holding(journal, last))
     }
+    Resumed::Disk(bytes) => {
+        if let Some(writer) = &mut cx.writer {
+            writer.uncovered_bytes = bytes;
+        }
+        None
+    }
+};
+Self { journal, ..Self::new(log, cx) } }
+
+/// Counts what the node's own disk has.
+pub(super) fn note_synced(&mut self, cx: &ReplicaContext) {
+    if let Some(held) = cx.writer.as_ref().and_then(|writer| writer.held(cx.fence())) {
+        self.log.hold_in_journal(held);
+    }
+}
+
+/// Whether the journal is so long that a checkpoint should come early.
+pub(super) fn is_long(&self, cx: &ReplicaContext) -> bool {
+    let is_long = |bytes| bytes > LONG_BYTES.min(most_disk_bytes(cx) / 4);
+    cx.writer.as_ref().is_some_and(|writer| is_long(writer.uncovered_bytes))
+        || self.journal.as_ref().is_some_and(Journaling::is_long)
+}
 
     pub(super) fn log(&self) -> &Log<Entry> {
         &self.log
@@ -70,10 +100,15 @@ impl Replication {
         self.journal.as_mut()
     }
 
-    /// Whether the task must wait for a checkpoint, as the store is nearly full.
-    pub(super) fn is_cramped(&self, cx: &ReplicaContext) -> bool {
-        self.journal.as_ref().is_some_and(|journal| journal.is_cramped(&cx.record))
-    }
+    /// Whether the task must wait for a checkpoint, as its journal has no more room.
+pub(super) fn is_cramped(&self, cx: &ReplicaContext) -> bool {
+    let Some(writer) = &cx.writer else {
+        return self.journal.as_ref().is_some_and(|journal| journal.is_cramped(&cx.record));
+    };
+    // The one disk of a process may have the store too.
+    let free_bytes = writer.free_bytes.filter(|_| cx.record.journals == JournalPlace::OneDisk);
+    writer.uncovered_bytes >= most_disk_bytes(cx) || lacks_room(free_bytes, writer.uncovered_bytes, &cx.record)
+}
 
     /// The first segment that a cut made now does not cover. One always stays, so that a later
     /// journal of this generation never uses a number again.
@@ -211,8 +246,8 @@ impl Replication {
             let image = self.joining.image_for(follower).filter(|_| append.whole);
             cx.send(follower, Message::Append { append, image });
         });
-        let has_changed = self.tend_journal(cx);
-        let Some(journal) = &mut self.journal else { return Worked::busy(has_changed) };
+        let logged = cx.log(cx.fence(), (self.log.entries(), self.log.commit()));
+let has_changed = self.tend_journal(cx); let Some(journal) = &mut self.journal else { return logged.merge(Worked::busy(has_changed)) };
         journal.write(&self.log, cx);
         Worked::until(journal.deadline(cx.now), cx.now)
     }

@@ -67,7 +67,7 @@ impl Reporting {
             || is_cramped
             || pinned_bytes >= budget / 2
             || tombstones >= MANY_TOMBSTONES
-            || replication.journal().is_some_and(|journal| journal.is_long());
+            || replication.is_long(cx);
         if pinned_bytes >= budget / 2 {
             Probe::CheckpointAskedFor.hit();
         }

@@ -1,0 +1,82 @@
+//! Which streams a log has, and which segments they need.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use standfast_replication::{EntryIndex, Fence, JobRecord, ReplicaId};
+
+use super::segments::Record;
+
+#[derive(Default)]
+struct Stream {
+    /// The primary that it last followed, and its last entry.
+    end: (Fence, EntryIndex),
+    /// No record of a primary below this is taken.
+    promised: Fence,
+    /// Whether this process has written or read it.
+    is_in_use: bool,
+    /// The segments that it needs, each with the highest entry there. The last always stays.
+    segments: VecDeque<(u64, EntryIndex)>,
+}
+
+#[derive(Default)]
+pub(super) struct Streams(BTreeMap<ReplicaId, Stream>);
+
+impl Streams {
+    /// Shuts out the primaries below `fence`. Returns false if it is one of those itself.
+    pub(super) fn promise(&mut self, name: ReplicaId, fence: Fence, begins: bool) -> bool {
+        let stream = self.0.entry(name).or_default();
+        // A store that is put back to an earlier state gives out the same names again.
+        if begins && !stream.is_in_use {
+            *stream = Stream::default();
+        }
+        (stream.is_in_use, stream.promised) = (true, stream.promised.max(fence));
+        stream.promised == fence
+    }
+
+    /// Notes that `record` is synced in `segment`.
+    pub(super) fn add(&mut self, record: &Record, segment: u64) {
+        let stream = self.0.entry(record.stream).or_default();
+        if record.begins && !stream.is_in_use {
+            *stream = Stream::default();
+        }
+        (stream.end, stream.promised) = ((record.fence, record.last), stream.promised.max(record.fence));
+        match stream.segments.back_mut() {
+            Some((number, highest)) if *number == segment => *highest = record.last.max(*highest),
+            _ => stream.segments.push_back((segment, record.last)),
+        }
+    }
+
+    /// A checkpoint has the entries of a stream up to `entry`.
+    pub(super) fn cover(&mut self, name: ReplicaId, entry: EntryIndex) {
+        let Some(Stream { segments, .. }) = self.0.get_mut(&name) else { return };
+        while segments.len() > 1 && segments[0].1 <= entry {
+            segments.pop_front();
+        }
+    }
+
+    /// Forgets the streams that `record` has given up. An old record knows nothing of later ones.
+    pub(super) fn retain(&mut self, record: &JobRecord) {
+        let copies = record.tasks.iter().flat_map(|task| &task.copies).map(|copy| copy.stream);
+        let mut named: Vec<_> = record.seats().map(|(_, seat)| seat.replica).chain(copies).collect();
+        named.sort_unstable();
+        self.0.retain(|name, stream| {
+            let is_later = *name > record.last_replica && stream.promised.generation >= record.generation;
+            is_later || named.binary_search(name).is_ok()
+        });
+    }
+
+    pub(super) fn segments_of(&self, name: ReplicaId) -> Vec<u64> {
+        self.0.get(&name).iter().flat_map(|stream| &stream.segments).map(|(number, _)| *number).collect()
+    }
+
+    /// The first segment that any stream needs.
+    pub(super) fn oldest(&self) -> Option<u64> {
+        self.0.values().filter_map(|stream| Some(stream.segments.front()?.0)).min()
+    }
+
+    /// Where each stream ends that has any record.
+    pub(super) fn ends(&self) -> BTreeMap<ReplicaId, (Fence, EntryIndex)> {
+        let written = self.0.iter().filter(|(_, stream)| !stream.segments.is_empty());
+        written.map(|(&name, stream)| (name, stream.end)).collect()
+    }
+}
