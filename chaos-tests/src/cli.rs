@@ -42,6 +42,9 @@ struct Arguments {
     /// Give every seed a budget of a few rows of state, instead of one in three
     #[arg(long, conflicts_with = "scenario")]
     spill: bool,
+    /// Keep journals on each process's own disk in every seed, and harm those disks
+    #[arg(long)]
+    disks: bool,
     /// Have every seed change its modes, parallelism or version several times, instead of one in four
     #[arg(long, conflicts_with = "scenario")]
     changes: bool,
@@ -82,6 +85,7 @@ impl Arguments {
         let mut suite = workload::suite(seed, clients)
             .modes(self.mode.map_or(Mode::ALL.to_vec(), |mode| vec![mode]));
         (suite.leanings.spills, suite.leanings.changes) = (self.spill, self.changes);
+        suite.leanings.disks = self.disks;
         suite.is_moot = self.has_failed.clone();
         suite.scenario(seed).map(|scenario| (suite, Scenario { clients, ..scenario }))
     }
@@ -94,6 +98,7 @@ impl Arguments {
         again.extend(self.plant.iter().map(|bug| format!("--plant={bug}")));
         again.extend(self.clients.then(|| "--clients".to_owned()));
         again.extend(self.spill.then(|| "--spill".to_owned()));
+        again.extend(self.disks.then(|| "--disks".to_owned()));
         again.extend(self.changes.then(|| "--changes".to_owned()));
         again.extend(self.threads.then(|| "--threads".to_owned()));
         again.extend(self.processes.then(|| "--processes".to_owned()));

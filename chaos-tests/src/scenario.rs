@@ -36,6 +36,9 @@ pub struct Scenario {
     /// Whether the built-in workload is one with clients.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) clients: bool,
+    /// Whether each process has a disk of its own for journals.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) disks: bool,
     /// Without it, the hosts are the threads of one process.
     pub(crate) cluster: Option<Nodes>,
     #[serde(default)]
@@ -108,6 +111,12 @@ pub(crate) enum Kind {
     AddNode,
     /// One node, or all, cannot reach the registry.
     FailRegistry,
+    /// All machines lose power, and one's disk comes back empty, old, damaged or swapped.
+    LoseDisk,
+    /// One node's disk is full for a while, or fails a sync.
+    FailJournal,
+    /// A node without a disk joins for a while, so that the journals move to the store and back.
+    MoveJournals,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -132,6 +141,8 @@ pub(crate) struct Leanings {
     pub(crate) changes: bool,
     /// An upgrade in every seed.
     pub(crate) upgrades: bool,
+    /// Journals on the processes' own disks, in every seed that can have them.
+    pub(crate) disks: bool,
 }
 
 const KINDS: [(Kind, u32); 19] = [
@@ -165,6 +176,9 @@ const NODE_KINDS: [(Kind, u32); 6] = [
     (Kind::Partition, 8),
 ];
 
+const DISK_KINDS: [(Kind, u32); 3] =
+    [(Kind::LoseDisk, 24), (Kind::FailJournal, 8), (Kind::MoveJournals, 3)];
+
 fn pick<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
     choices[random.usize(..choices.len())]
 }
@@ -175,8 +189,10 @@ impl Scenario {
         let mut random = Rng::with_seed(seed ^ 0x5ce7_a210);
         let can_protect = modes.iter().any(|&mode| mode != Mode::None);
         let replicated = random.u8(..5) < 2 && can_protect;
-        let journal = Rng::with_seed(seed ^ 0x10a2).u8(..6) < if plan.answers() { 3 } else { 1 }
-            && can_protect;
+        let mut dice = Rng::with_seed(seed ^ 0x10a2);
+        let journal =
+            (dice.u8(..6) < if plan.answers() { 3 } else { 1 } || leanings.disks) && can_protect;
+        let disks = journal && (dice.u8(..3) > 0 || leanings.disks);
         let spares_none = can_protect && (replicated || journal || plan.answers());
         let modes =
             &Vec::from_iter(modes.iter().copied().filter(|&it| it != Mode::None || !spares_none));
@@ -189,13 +205,14 @@ impl Scenario {
         };
         let cluster = (random.u8(..3) <= u8::from(plan.answers())).then_some(nodes);
         let kinds = KINDS.iter().chain(NODE_KINDS.iter().filter(|_| cluster.is_some()));
+        let kinds = kinds.chain(DISK_KINDS.iter().filter(|_| disks));
         let kinds: Vec<_> = kinds.filter(|_| random.u8(..4) > 0).collect();
         let weighted: Vec<_> =
             kinds.iter().flat_map(|&&(kind, n)| (0..n).map(move |_| kind)).collect();
         let count = if weighted.is_empty() { 0 } else { random.usize(1..=10) };
         let faults = (0..count).map(|_| maker.fault(pick(&mut random, &weighted))).collect();
         let mut scenario =
-            Self { seed, clients: false, cluster, faults, settings: maker.settings() };
+            Self { seed, clients: false, disks, cluster, faults, settings: maker.settings() };
         if random.u8(..8) == 0 {
             scenario.aim_at_uneven_cuts(&mut maker);
         }
@@ -212,6 +229,12 @@ impl Scenario {
             scenario.set_budgets(&mut random);
         }
         scenario.let_some_changes_shift(&mut maker.random);
+        if disks && dice.u8(..4) == 0 {
+            let later = scenario.faults.iter_mut().filter_map(|fault| fault.settings.as_mut());
+            for settings in later.chain([&mut scenario.settings]) {
+                settings.insert("journal".to_owned(), toml! { limit = "256KiB" }.into());
+            }
+        }
         scenario
     }
 

@@ -56,7 +56,7 @@ impl<'a> Trial<'a> {
         for fault in faults {
             tokio::time::sleep(fault.after).await;
             self.settings = fault.settings.as_ref().unwrap_or(self.settings);
-            if matches!(fault.kind, Kind::LoseEverything | Kind::Restart) {
+            if matches!(fault.kind, Kind::LoseEverything | Kind::LoseDisk | Kind::Restart) {
                 let handle = running.handle();
                 if fault.kind == Kind::Restart {
                     running.stop().await?;

@@ -42,6 +42,11 @@ pub enum Bug {
     SkipLastIncrement,
     InheritOthersKeys,
     ForgetWantedSettings,
+    AnswerBeforeSync,
+    AnswerFromOneDisk,
+    EmptyDiskVouches,
+    TrustOldDisk,
+    DamageTakenForTornTail,
 }
 
 #[cfg(not(feature = "planted-bugs"))]
@@ -61,7 +66,7 @@ thread_local! {
 #[cfg(feature = "planted-bugs")]
 impl Bug {
     /// Every bug, with its name on the command line.
-    pub const ALL: [(Self, &'static str); 36] = [
+    pub const ALL: [(Self, &'static str); 41] = [
         (Self::NoDeduplication, "no-deduplication"),
         (Self::AcknowledgeOnReceipt, "acknowledge-on-receipt"),
         (Self::ReleaseBeforeCommit, "release-before-commit"),
@@ -98,6 +103,11 @@ impl Bug {
         (Self::SkipLastIncrement, "skip-last-increment"),
         (Self::InheritOthersKeys, "inherit-others-keys"),
         (Self::ForgetWantedSettings, "forget-wanted-settings"),
+        (Self::AnswerBeforeSync, "answer-before-sync"),
+        (Self::AnswerFromOneDisk, "answer-from-one-disk"),
+        (Self::EmptyDiskVouches, "empty-disk-vouches"),
+        (Self::TrustOldDisk, "trust-old-disk"),
+        (Self::DamageTakenForTornTail, "damage-taken-for-torn-tail"),
     ];
 
     /// Switches one bug on for this thread, or all of them off.

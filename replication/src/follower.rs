@@ -68,11 +68,11 @@ impl<E: Weigh + Clone> Follower<E> {
     }
 
     /// The entries still held, and the last that is known to be committed.
-pub fn tail(&self) -> (&Entries<E>, EntryIndex) {
-    (&self.entries, self.commit)
-}
+    pub fn tail(&self) -> (&Entries<E>, EntryIndex) {
+        (&self.entries, self.commit)
+    }
 
-/// The entry at `index`, if it is committed. Others may yet be replaced.
+    /// The entry at `index`, if it is committed. Others may yet be replaced.
     pub fn committed(&self, index: EntryIndex) -> Option<&E> {
         self.entries.get(index).filter(|_| index <= self.commit)
     }

@@ -92,6 +92,12 @@ probes! {
     DiskFailed,
     /// Increments alone made a task's older files needless.
     ChainRenewed,
+    /// A task without a replica went on from a node's disk.
+    ResumedFromDisk,
+    /// A node's log was found damaged.
+    LogDamaged,
+    /// A segment of a node's log was used again.
+    SegmentReused,
 }
 
 thread_local! {

@@ -117,11 +117,11 @@ impl TaskSpec {
     }
 
     /// Whether its journal goes to the disks of its replicas, where those have any.
-pub fn suits_disks(self) -> bool {
-    self.journal && self.protection().followers == Some(FollowerKind::Standby)
-}
+    pub fn suits_disks(self) -> bool {
+        self.journal && self.protection().followers == Some(FollowerKind::Standby)
+    }
 
-/// Whether it needs followers of a kind that `old` does not have.
+    /// Whether it needs followers of a kind that `old` does not have.
     pub fn has_other_followers_than(self, old: Self) -> bool {
         let kind = self.protection().followers;
         kind.is_some() && kind != old.protection().followers

@@ -5,8 +5,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Bug, CheckpointId, Epoch, Fence, Generation, HostId, Protection, ReplicaId, TaskId, TaskSpec,
-    Term,
+    Bug, CheckpointId, Epoch, Fence, Generation, HostId, JournalCopy, JournalPlace, Protection,
+    ReplicaId, TaskId, TaskSpec, Term,
 };
 
 /// When a task cuts.
@@ -90,9 +90,9 @@ pub struct TaskRecord {
     /// The protection that it is moving to.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shift: Option<Shift>,
-/// The copies of its journal, if that is on disks.
-#[serde(default, skip_serializing_if = "Vec::is_empty")]
-pub copies: Vec<JournalCopy>,
+    /// The copies of its journal, if that is on disks.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub copies: Vec<JournalCopy>,
 }
 
 impl TaskRecord {
@@ -102,26 +102,26 @@ impl TaskRecord {
     }
 
     /// Whether its journal is on disks.
-pub fn is_on_disks(&self) -> bool {
-    !self.copies.is_empty()
-}
+    pub fn is_on_disks(&self) -> bool {
+        !self.copies.is_empty()
+    }
 
-/// Whether it has a journal in the store.
-pub fn has_store_journal(&self) -> bool {
-    self.protection().journal && !self.is_on_disks()
-}
+    /// Whether it has a journal in the store.
+    pub fn has_store_journal(&self) -> bool {
+        self.protection().journal && !self.is_on_disks()
+    }
 
-/// Whether it has no replica, as no copy of its journal is at hand.
-pub fn awaits_disk(&self) -> bool {
-    self.primary.host == HostId::NOWHERE
-}
+    /// Whether it has no replica, as no copy of its journal is at hand.
+    pub fn awaits_disk(&self) -> bool {
+        self.primary.host == HostId::NOWHERE
+    }
 
-/// Whether one of its replicas writes `copy`.
-pub fn writes(&self, copy: &JournalCopy) -> bool {
-    copy.writer == self.primary || self.in_sync.contains(&copy.writer)
-}
+    /// Whether one of its replicas writes `copy`.
+    pub fn writes(&self, copy: &JournalCopy) -> bool {
+        copy.writer == self.primary || self.in_sync.contains(&copy.writer)
+    }
 
-/// The protection that it is moving to, or else the one that it has.
+    /// The protection that it is moving to, or else the one that it has.
     pub fn next_spec(&self) -> TaskSpec {
         self.shift.map_or(self.spec, |shift| shift.to)
     }
@@ -204,12 +204,12 @@ pub struct JobRecord {
     /// this generation commits no output, so a failed start leaves nothing to take back.
     pub settled: bool,
     /// Where this generation keeps the journals that [suit disks](TaskSpec::suits_disks).
-#[serde(default, skip_serializing_if = "crate::is_default")]
-pub journals: JournalPlace,
-/// Whether a task with such a journal waits until it has two copies.
-#[serde(default, skip_serializing_if = "std::ops::Not::not")]
-pub needs_two_disks: bool,
-/// The tasks.
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    pub journals: JournalPlace,
+    /// Whether a task with such a journal waits until it has two copies.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub needs_two_disks: bool,
+    /// The tasks.
     pub tasks: Vec<TaskRecord>,
     /// The highest replica id given out.
     pub last_replica: ReplicaId,

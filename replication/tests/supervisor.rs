@@ -19,6 +19,7 @@ fn published(supervisor: &mut Supervisor) -> Vec<Arc<JobRecord>> {
 fn policy(placement: Option<Placement>) -> Policy {
     let hour = Duration::from_secs(3600);
     Policy {
+        has_one_disk: false,
         interval: hour,
         timeout: hour,
         alignment: Alignment::Aligned,

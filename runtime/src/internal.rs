@@ -33,7 +33,8 @@ pub use crate::engine::replica::{
     ReplicaReply, Worked,
 };
 pub use crate::engine::store::{
-    Disk, Folder, LogDisk, Memory, NodeLog, with_log, Registry, SharedStore, Store, StoreFuture, verify,
+    Disk, Folder, LogDisk, Memory, NodeLog, Registry, SharedStore, Store, StoreFuture, record_in,
+    verify, with_log,
 };
 pub use crate::engine::task::{Pace, Rig};
 use crate::{
@@ -239,6 +240,7 @@ pub fn decode_everything(bytes: &[u8]) {
     use crate::engine::store::{InFlight, Manifest, Saved, Segment};
 
     let _ = unframe::<rmpv::Value>(FrameKind::Record, bytes);
+    crate::engine::store::read_any_log(bytes);
     let _ = (decode::<rmpv::Value>(bytes), decode::<serde_json::Value>(bytes));
     let _ = (decode::<(String, Saved)>(bytes), decode::<(String, Manifest)>(bytes));
     let _ = (decode::<(String, InFlight)>(bytes), decode::<(String, Vec<Rows>)>(bytes));

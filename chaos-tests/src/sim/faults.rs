@@ -9,6 +9,7 @@ use standfast::internal::{self, CoordinatorInput, JobRequest, NodeInput, Packet,
 use standfast_replication::{HostId, ReplicaId, TaskId, Time};
 
 use super::cluster::NodeStep;
+use super::journals::ONLY;
 use super::network::Address;
 use super::routers::RouterStep;
 use super::{Remedy, Step, World};
@@ -75,6 +76,10 @@ impl World<'_> {
         self.director.next += 1;
         self.director.last_strike = self.now;
         let victim = self.victim(fault);
+        let backs_up = self.journals.are_on_disks && fault.kind != Kind::LoseDisk;
+        if backs_up {
+            self.back_up_disks();
+        }
         if let Some(what) = victim.and_then(|victim| self.inflict(fault, victim)) {
             self.summary.faults += 1;
             self.log(format_args!("FAULT {what}"));
@@ -119,11 +124,21 @@ impl World<'_> {
             | Kind::DrainNode
             | Kind::AddNode
             | Kind::FailRegistry
+            | Kind::FailJournal
+            | Kind::MoveJournals
                 if self.control.cluster.is_some() =>
             {
                 self.inflict_on_node(fault, victim)?
             }
-            Kind::LoseNode | Kind::DrainNode | Kind::AddNode | Kind::FailRegistry => return None,
+            Kind::LoseNode
+            | Kind::DrainNode
+            | Kind::AddNode
+            | Kind::FailRegistry
+            | Kind::MoveJournals => return None,
+            Kind::FailJournal => {
+                self.journals.platter(ONLY)?.lock().fails_syncs = true;
+                "a sync of the journal fails".to_owned()
+            }
             Kind::Kill => {
                 self.kill(victim);
                 format!("the primary of {name} is killed")
@@ -179,12 +194,12 @@ impl World<'_> {
             }
             Kind::Restart if !self.can_stop_without(0) => return None,
             Kind::Upgrade => self.upgrade(lasts)?,
-            Kind::LoseEverything | Kind::Restart | Kind::Reconfigure => {
+            Kind::LoseEverything | Kind::LoseDisk | Kind::Restart | Kind::Reconfigure => {
                 self.start_again(fault, host)?
             }
             kind => {
                 self.change_level(kind, |level| level + 1);
-                self.at(until, Step::Remedy(Remedy::SharedConditions(kind)));
+                self.at(until, Step::Remedy(Remedy::Conditions(kind)));
                 format!("{kind:?} for {lasts:?}")
             }
         })
@@ -263,7 +278,10 @@ impl World<'_> {
     fn start_again(&mut self, fault: &Fault, host: HostId) -> Option<String> {
         let exposed = self.changes.running.as_ref().is_some_and(|it| it.dreads_rollback())
             && !self.control.record.is_journaled();
-        if fault.kind == Kind::LoseEverything && exposed && self.random.u8(..20) > 0 {
+        if matches!(fault.kind, Kind::LoseEverything | Kind::LoseDisk)
+            && exposed
+            && self.random.u8(..20) > 0
+        {
             return None;
         }
         let config = fault.settings.as_ref().and_then(|settings| self.suite.config(settings).ok());
@@ -274,11 +292,14 @@ impl World<'_> {
         }
         let under = if config.is_some() { ", and goes on under other settings" } else { "" };
         match fault.kind {
-            Kind::LoseEverything => {
+            Kind::LoseEverything | Kind::LoseDisk => {
                 self.lose_process();
                 self.disk.crash();
+                self.cut_power(None);
+                let harm = (fault.kind == Kind::LoseDisk).then(|| self.spoil_disk(None)).flatten();
+                let harm = harm.map(|harm| format!(", {harm}")).unwrap_or_default();
                 self.at(self.now + Duration::from_micros(100), Step::Remedy(Remedy::Start));
-                Some(format!("the machine loses power{under}"))
+                Some(format!("the machine loses power{harm}{under}"))
             }
             Kind::Restart => {
                 self.control.restarting = true;
@@ -334,11 +355,12 @@ impl World<'_> {
                 }
             }
             Remedy::AddNode => self.add_node(),
+            Remedy::MendJournal(host) => self.mend_journal(host),
             Remedy::Roll(pace) => self.roll_next(pace),
             Remedy::MendRegistry(outage) => self.nodes.mend_registry(outage),
             Remedy::Start if self.control.cluster.is_none() && self.control.is_running() => {}
             Remedy::Start => self.start(),
-            Remedy::SharedConditions(kind) => self.change_level(kind, |level| level - 1),
+            Remedy::Conditions(kind) => self.change_level(kind, |level| level - 1),
         }
     }
 

@@ -9,6 +9,8 @@ mod cluster;
 mod disk;
 mod faults;
 mod invariants;
+mod journals;
+mod log_disk;
 mod network;
 mod routers;
 
@@ -31,10 +33,11 @@ use self::cluster::{NodeStep, Nodes};
 use self::disk::SimDisk;
 use self::faults::Director;
 use self::invariants::Invariants;
+use self::journals::Journals;
 use self::network::{Address, Link, Network};
 use self::replicas::Occupant;
 use self::routers::{RouterStep, Routers};
-use self::state_disk::SimScratch;
+use self::state_disk::SimStateDisk;
 use self::supervisor::Control;
 pub(crate) use self::supervisor::{NOT_DETERMINISTIC, is_rightful_refusal};
 use crate::client_io::ClientIo;
@@ -82,7 +85,8 @@ enum Remedy {
     /// Replaces the next node that has an older program, and after so long the one after.
     Roll(Duration),
     MendRegistry(Option<HostId>),
-    SharedConditions(Kind),
+    MendJournal(HostId),
+    Conditions(Kind),
 }
 
 enum End {
@@ -110,7 +114,8 @@ struct World<'a> {
     network: Network,
     calls: Calls,
     disk: SimDisk,
-    state_disk: SimScratch,
+    journals: Journals,
+    state_disk: SimStateDisk,
     director: Director<'a>,
     invariants: Invariants,
     /// The longest stride, and whether messages are encoded on their way.
@@ -133,7 +138,7 @@ fn sooner(alarm: &mut Option<Time>, deadline: Option<Time>, now: Time) -> Option
 pub(crate) fn run(suite: &Chaos, scenario: &Scenario) -> Result<Run, Violation> {
     let subject = suite.subject(scenario.seed, None)?;
     let graph = Arc::new(subject.graph.clone());
-    let state_disk = SimScratch::new(subject.conditions.clone());
+    let state_disk = SimStateDisk::new(subject.conditions.clone());
     graph.mount(Arc::new(state_disk.clone()));
     let mut random = Rng::with_seed(scenario.seed);
     let mut world = World {
@@ -147,6 +152,7 @@ pub(crate) fn run(suite: &Chaos, scenario: &Scenario) -> Result<Run, Violation> 
         ),
         changes: Changes::new(subject.upgrade.clone()),
         director: Director::new(scenario),
+        journals: Journals::new(scenario.disks),
         network: Network::new(&mut random),
         stride: [1, 4, 64][random.usize(..3)],
         encodes: random.u8(..8) == 0,

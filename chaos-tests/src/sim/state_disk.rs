@@ -12,13 +12,13 @@ use standfast::internal::{KeyValueStore, Record, StateDisk};
 use crate::conditions::SharedConditions;
 
 #[derive(Clone)]
-pub(super) struct SimScratch {
+pub(super) struct SimStateDisk {
     conditions: SharedConditions,
     /// The calls that were slow, and have not been waited for.
     slow_calls: Arc<AtomicU32>,
 }
 
-impl SimScratch {
+impl SimStateDisk {
     pub(super) fn new(conditions: SharedConditions) -> Self {
         Self { conditions, slow_calls: Arc::default() }
     }
@@ -38,7 +38,7 @@ impl SimScratch {
     }
 }
 
-impl StateDisk for SimScratch {
+impl StateDisk for SimStateDisk {
     fn open(&self) -> io::Result<Box<dyn KeyValueStore>> {
         self.call()?;
         Ok(Box::new(SimVolume {
@@ -54,7 +54,7 @@ impl StateDisk for SimScratch {
 }
 
 struct SimVolume {
-    disk: SimScratch,
+    disk: SimStateDisk,
     records: Mutex<BTreeMap<Vec<u8>, Vec<u8>>>,
     blocks: Mutex<BTreeMap<u64, Vec<u8>>>,
 }

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use standfast::internal::{
-    self, Authority, Coordinator, CoordinatorEffect, CoordinatorInput, Counters, Deployment,
-    Folder, Graph, Plan, ReplicaInput,
+    self, Authority, Coordinator, CoordinatorEffect, CoordinatorInput, Counters, Deployment, Graph, Plan, ReplicaInput,
 };
 use standfast::{Error, Event, Report};
 use standfast_replication::{Fence, Generation, HostId, JobRecord, ReplicaId, TaskId, Time};
 
 use super::calls::Outcome;
+use super::journals::ONLY;
 use super::network::Address;
 use super::routers::RouterStep;
 use super::{End, Parcel, Remedy, Step, World};
@@ -114,7 +114,12 @@ impl Control {
 impl World<'_> {
     pub(super) fn start(&mut self) {
         match self.control.cluster {
-            Some(cluster) => (0..cluster.nodes).for_each(|_| self.add_node()),
+            // Every disk comes back with a node.
+            Some(cluster) => {
+                for _ in 0..cluster.nodes.max(self.journals.count()) {
+                    self.add_node();
+                }
+            }
             None => self.start_coordinator(),
         }
     }
@@ -136,7 +141,7 @@ impl World<'_> {
         self.control.lose();
         self.open_router(None);
         let writer = self.random.u64(..);
-        let store = Arc::new(Folder::new(self.disk.clone(), writer));
+        let store = self.store_for(Some(ONLY), writer);
         let authority = self.control.shared.then(|| self.authority());
         let mut coordinator = Coordinator::new(self.control.plan.clone(), store, writer, authority);
         for &host in &self.control.live_hosts {
@@ -166,6 +171,7 @@ impl World<'_> {
         self.control.lose();
         self.control.restarting = false;
         self.lose_all_nodes();
+        self.journals.end_life(ONLY);
         self.replicas.clear();
         self.control.started.clear();
         self.control.live_hosts.clear();
@@ -197,9 +203,10 @@ impl World<'_> {
             if effects.is_empty() {
                 let alarm =
                     super::sooner(&mut self.control.alarm, coordinator.deadline(), self.now);
-                return alarm
-                    .into_iter()
-                    .for_each(|alarm| self.at(alarm, Step::Alarm(Address::Supervisor)));
+                if let Some(alarm) = alarm {
+                    self.at(alarm, Step::Alarm(Address::Supervisor));
+                }
+                return;
             }
             for effect in effects {
                 self.obey(effect);
@@ -242,6 +249,7 @@ impl World<'_> {
 
     fn publish(&mut self, record: Arc<JobRecord>, deployment: Arc<Deployment>) {
         self.step_router(None, RouterStep::Record(record.clone(), deployment.plan.clone()));
+        self.journals.undamaged = None;
         self.pass_record(&record, |_| true, Self::tell);
         self.adopt(&record, &deployment, |_| true);
         self.observe(record, &deployment);
@@ -297,7 +305,12 @@ impl World<'_> {
                 self.start_coordinator();
             }
             // A start that meets a full disk says so, and is simply tried again.
-            Err(error) if error.kind() == standfast::ErrorKind::Store => {
+            // So is one that has refused a damaged journal, once that is put back.
+            Err(error)
+                if error.kind() == standfast::ErrorKind::Store
+                    || (error.kind() == standfast::ErrorKind::Corrupt
+                        && self.journals.repair()) =>
+            {
                 self.log(format_args!("the start failed: {error}"));
                 self.at(self.now + Duration::from_millis(5), Step::Remedy(Remedy::Start));
             }

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::{Notice, Supervisor};
 use crate::{
-    Bug, Cause, HostDisk, HostId, JournalCopy, JournalPlace, Probe, Seat, Status, TaskId, TaskRecord,
-    TaskSpec, Time,
+    Bug, Cause, HostDisk, HostId, JournalCopy, JournalPlace, Probe, Seat, Status, TaskId,
+    TaskRecord, TaskSpec, Time,
 };
 
 /// A lone copy could be an old backup of its disk. So the others get this long to come and show that.
@@ -88,7 +88,8 @@ impl Supervisor {
         let nobody = self.seat_on(HostId::NOWHERE);
         self.record.tasks[task.0].in_sync.clear();
         self.install(task, nobody);
-        self.watches[task.0].disk_wait = Some(DiskWait { since: now, remind_at: now + REMINDER, cause });
+        self.watches[task.0].disk_wait =
+            Some(DiskWait { since: now, remind_at: now + REMINDER, cause });
     }
 
     pub(super) fn tend_disks(&mut self, now: Time) {
@@ -110,7 +111,8 @@ impl Supervisor {
         let written = record.copies.iter().filter(|copy| record.writes(copy));
         let written: Vec<_> = written.cloned().collect();
         // A primary that is still loading may yet find its copy damaged.
-        let is_proven = |copy: &JournalCopy| copy.stream == copy.writer.replica || *ready || *lacks_followers;
+        let is_proven =
+            |copy: &JournalCopy| copy.stream == copy.writer.replica || *ready || *lacks_followers;
         let are_enough = written.len() >= 2 || (!needs_two && written.iter().any(is_proven));
         if are_enough && written.len() < record.copies.len() {
             record.copies = written;
@@ -137,13 +139,15 @@ impl Supervisor {
             {
                 return (Some((index, host)), true);
             }
-            let holders = disks.by_ref().filter(|(host, _)| is_fit(host)).filter_map(|(&host, disk)| {
-                let end = disk.streams.get(&copy.stream)?;
-                (end.0.generation == self.record.generation).then_some((*end, index, host))
-            });
+            let holders =
+                disks.by_ref().filter(|(host, _)| is_fit(host)).filter_map(|(&host, disk)| {
+                    let end = disk.streams.get(&copy.stream)?;
+                    (end.0.generation == self.record.generation).then_some((*end, index, host))
+                });
             found.extend(holders.max());
         }
-        let best = if Bug::TrustOldDisk.is_planted() { found.iter().min() } else { found.iter().max() };
+        let best =
+            if Bug::TrustOldDisk.is_planted() { found.iter().min() } else { found.iter().max() };
         (best.map(|&(_, index, host)| (index, host)), found.len() >= 2 || are_all_back)
     }
 

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Action, Halt, Notice, Supervisor, Watch};
 use crate::{
-    Backoff, Bug, Chain, Epoch, HostId, Joiner, JournalPlace, Probe, ReplicaId, Seat, Status, TaskId, TaskRecord,
-    Time, invariant,
+    Backoff, Bug, Chain, Epoch, HostId, Joiner, JournalPlace, Probe, ReplicaId, Seat, Status,
+    TaskId, TaskRecord, Time, invariant,
 };
 
 /// Followers that fail more often than this are replaced ever more slowly.
@@ -45,7 +45,8 @@ impl Supervisor {
     /// A host is gone with all its replicas. `culprit` is the one that hung it.
     pub fn lose_host(&mut self, host: HostId, culprit: Option<ReplicaId>, now: Time) {
         self.hosts.remove(&host);
-        self.leaving.remove(&host); self.disks.remove(&host);
+        self.leaving.remove(&host);
+        self.disks.remove(&host);
         self.arranged = false;
         self.lose_all(|seat| seat.host == host, culprit, now);
     }
@@ -133,12 +134,12 @@ impl Supervisor {
         record.guarded |= alerts;
         let successor = if !record.in_sync.is_empty() {
             record.in_sync.remove(0)
-} else if record.is_on_disks() && self.record.journals == JournalPlace::HostDisks {
-    // Otherwise the latest checkpoint has all that counts.
-    return match self.record.settled && !self.record.stopped {
-        true => self.await_disk(task, Some(cause), now),
-        false => self.roll_back(task, cause),
-    };
+        } else if record.is_on_disks() && self.record.journals == JournalPlace::HostDisks {
+            // Otherwise the latest checkpoint has all that counts.
+            return match self.record.settled && !self.record.stopped {
+                true => self.await_disk(task, Some(cause), now),
+                false => self.roll_back(task, cause),
+            };
         } else if record.protection().journal {
             self.seat(&[], true)
         } else {
@@ -172,9 +173,9 @@ impl Supervisor {
         );
         record.epoch = record.epoch.next();
         record.primary = seat;
-if let ([copy], JournalPlace::OneDisk) = (&mut record.copies[..], self.record.journals) {
-    copy.writer = seat;
-}
+        if let ([copy], JournalPlace::OneDisk) = (&mut record.copies[..], self.record.journals) {
+            copy.writer = seat;
+        }
         // A joiner's pieces may hold work that dies with the old primary.
         if !std::mem::take(&mut record.joining).is_empty() {
             Probe::JoinInterrupted.hit();
@@ -211,13 +212,14 @@ if let ([copy], JournalPlace::OneDisk) = (&mut record.copies[..], self.record.jo
         self.record.tasks.clear();
         self.watches = vec![Watch::default(); self.wanted.len()];
         self.record.journals = self.best_place();
-self.count_disks();
-let hosts = self.arrange(&self.wanted, self.policy.program);
+        self.count_disks();
+        let hosts = self.arrange(&self.wanted, self.policy.program);
         for (spec, hosts) in self.wanted.clone().into_iter().zip(hosts) {
             let mut seats: Vec<_> = hosts.into_iter().map(|host| self.seat_on(host)).collect();
             let copies = self.first_copies(spec, &seats);
-self.record.tasks.push(TaskRecord {
-                spec, copies,
+            self.record.tasks.push(TaskRecord {
+                spec,
+                copies,
                 epoch: Epoch(1),
                 primary: seats.remove(0),
                 in_sync: seats,
@@ -238,7 +240,8 @@ self.record.tasks.push(TaskRecord {
             // A follower may share a host with one that it is to replace.
             let is_staying = |seat: &Seat| !(task.swaps_followers() && task.in_sync.contains(seat));
             let seats: Vec<_> = task.seats().filter(is_staying).collect();
-            if !task.awaits_disk() && seats.len() <= self.followers_for(task.joiners_spec()).min(most)
+            if !task.awaits_disk()
+                && seats.len() <= self.followers_for(task.joiners_spec()).min(most)
                 && self.watches[index].joins.is_over(now)
             {
                 let seat = self.seat(&seats, false);
@@ -249,8 +252,9 @@ self.record.tasks.push(TaskRecord {
 
     pub(super) fn join(&mut self, task: TaskId, seat: Seat) {
         // A standby with a disk writes all that it is sent, so that must not be the whole state.
-let writes = self.record.journals == JournalPlace::HostDisks && self.record.tasks[task.0].is_on_disks();
-let from = self.newest_own().filter(|_| self.policy.join_from_checkpoint || writes);
+        let writes = self.record.journals == JournalPlace::HostDisks
+            && self.record.tasks[task.0].is_on_disks();
+        let from = self.newest_own().filter(|_| self.policy.join_from_checkpoint || writes);
         let record = &mut self.record.tasks[task.0];
         let from = from.filter(|_| !record.joiners_spec().protection().has_keepers());
         record.joining.push(Joiner { seat, from });
@@ -273,10 +277,12 @@ let from = self.newest_own().filter(|_| self.policy.join_from_checkpoint || writ
         if record.in_sync.len() == 1 {
             self.notify(Notice::Protected(task));
         }
-if self.record.journals == JournalPlace::HostDisks && self.record.tasks[task.0].is_on_disks() {
-    let copy = self.new_copy(joiner.seat);
-    self.record.tasks[task.0].copies.push(copy);
-}
+        if self.record.journals == JournalPlace::HostDisks
+            && self.record.tasks[task.0].is_on_disks()
+        {
+            let copy = self.new_copy(joiner.seat);
+            self.record.tasks[task.0].copies.push(copy);
+        }
         self.change();
     }
 }

@@ -23,8 +23,8 @@ pub use self::failover::Cause;
 pub use self::placement::Placement;
 use self::publishing::Publishing;
 use crate::{
-    Alignment, Backoff, CheckpointId, Completed, Fence, Generation, HostDisk, HostId, JobRecord, JournalPlace, Probe,
-    ReplicaId, Seat, TaskId, TaskRecord, TaskSpec, Time,
+    Alignment, Backoff, CheckpointId, Completed, Fence, Generation, HostDisk, HostId, JobRecord,
+    JournalPlace, Probe, ReplicaId, Seat, TaskId, TaskRecord, TaskSpec, Time,
 };
 
 /// The settings that decisions depend on.
@@ -52,8 +52,8 @@ pub struct Policy {
     pub placement: Option<Placement>,
     /// The version of the program. Only hosts that have it are given replicas.
     pub program: u32,
-/// Whether all hosts share one disk for journals, as the threads of a process do.
-pub has_one_disk: bool,
+    /// Whether all hosts share one disk for journals, as the threads of a process do.
+    pub has_one_disk: bool,
 }
 
 /// All that a primary has to tell the supervisor. It repeats it to each new one.
@@ -120,8 +120,8 @@ pub enum Notice {
     /// A task has a follower in sync again.
     Protected(TaskId),
     /// A task waits for one of these nodes to come back with its disk.
-AwaitsDisks { task: TaskId, nodes: Vec<String> },
-/// A checkpoint began.
+    AwaitsDisks { task: TaskId, nodes: Vec<String> },
+    /// A checkpoint began.
     CheckpointStarted(CheckpointId),
     /// A checkpoint exists.
     CheckpointCompleted { checkpoint: Completed, took: Duration },
@@ -143,7 +143,8 @@ struct Watch {
     status: Status,
     down_since: Option<Time>,
     joins: Backoff,
-    last_follower_loss: Option<Time>, disk_wait: Option<DiskWait>,
+    last_follower_loss: Option<Time>,
+    disk_wait: Option<DiskWait>,
 }
 
 /// Decides who is primary, when to checkpoint, and when to roll back.
@@ -156,8 +157,8 @@ pub struct Supervisor {
     /// Each with the version of its program.
     hosts: BTreeMap<HostId, u32>,
     /// The hosts that have a disk for journals.
-disks: BTreeMap<HostId, HostDisk>,
-leaving: BTreeSet<HostId>,
+    disks: BTreeMap<HostId, HostDisk>,
+    leaving: BTreeSet<HostId>,
     /// Their disks are failing.
     ailing: BTreeSet<HostId>,
     /// Whether no replica is worth moving, until something changes.
@@ -188,7 +189,8 @@ impl Supervisor {
             policy,
             record,
             hosts,
-            disks: BTreeMap::new(), leaving: BTreeSet::new(),
+            disks: BTreeMap::new(),
+            leaving: BTreeSet::new(),
             ailing: BTreeSet::new(),
             arranged: false,
             restarts: VecDeque::new(),
@@ -203,21 +205,23 @@ impl Supervisor {
     pub fn begin(&mut self, policy: Policy, tasks: &[TaskSpec]) {
         self.want(policy, tasks);
         // A job that was stopped, and is started on one node, is meant to have only that.
-self.record.needs_two_disks &= !(self.record.stopped && self.hosts.len() == 1);
-(self.record.stopped, self.record.draining) = (false, false);
+        self.record.needs_two_disks &= !(self.record.stopped && self.hosts.len() == 1);
+        (self.record.stopped, self.record.draining) = (false, false);
         self.next_generation();
     }
 
     /// Carries on the generation of a dead process: each task takes up its journal.
     pub fn resume(&mut self, now: Time) {
-for task in 0..self.record.tasks.len() {
-    if self.record.journals == JournalPlace::HostDisks && self.record.tasks[task].is_on_disks() {
-        self.await_disk(TaskId(task), None, now);
-        continue;
-    }
-    self.record.tasks[task].in_sync.clear();
-    let seat = self.seat(&[], true);
-    self.install(TaskId(task), seat);
+        for task in 0..self.record.tasks.len() {
+            if self.record.journals == JournalPlace::HostDisks
+                && self.record.tasks[task].is_on_disks()
+            {
+                self.await_disk(TaskId(task), None, now);
+                continue;
+            }
+            self.record.tasks[task].in_sync.clear();
+            let seat = self.seat(&[], true);
+            self.install(TaskId(task), seat);
         }
     }
 
@@ -268,9 +272,9 @@ for task in 0..self.record.tasks.len() {
     /// Whether every primary is ready and has all the followers that it asks for.
     pub fn is_protected(&self) -> bool {
         let followed = |task: &TaskRecord| {
-    let spare = self.followers_for(task.spec).min(self.most_followers());
-    task.in_sync.len() >= task.spec.followers.max(spare)
-};
+            let spare = self.followers_for(task.spec).min(self.most_followers());
+            task.in_sync.len() >= task.spec.followers.max(spare)
+        };
         self.is_ready() && self.record.tasks.iter().all(followed)
     }
 
@@ -289,7 +293,8 @@ for task in 0..self.record.tasks.len() {
     pub fn poll(&mut self, now: Time) -> Vec<Action> {
         self.reopen_if_refused();
         self.drive_shifts();
-        self.evacuate(now); self.tend_disks(now);
+        self.evacuate(now);
+        self.tend_disks(now);
         self.replenish(now);
         self.rearrange(now);
         if !self.record.settled && self.all(|status| status.settled) {
@@ -309,8 +314,9 @@ for task in 0..self.record.tasks.len() {
     /// When to poll again if nothing happens.
     pub fn deadline(&self, now: Time) -> Option<Time> {
         let joins = self.watches.iter().filter_map(|watch| watch.joins.deadline(now));
-        let reminders = self.watches.iter().filter_map(|watch| Some(watch.disk_wait.as_ref()?.remind_at));
-joins.chain(reminders).chain(self.checkpoint_deadline(now)).min()
+        let reminders =
+            self.watches.iter().filter_map(|watch| Some(watch.disk_wait.as_ref()?.remind_at));
+        joins.chain(reminders).chain(self.checkpoint_deadline(now)).min()
     }
 
     /// The generation that the record is in.

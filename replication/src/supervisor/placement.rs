@@ -93,8 +93,10 @@ impl Supervisor {
                 }
             }
             let record = &self.record.tasks[task];
-if self.ailing.contains(&record.primary.host) && (!record.in_sync.is_empty() || record.has_store_journal()) {
-    self.lose(record.primary.replica, Cause::Planned, now);
+            if self.ailing.contains(&record.primary.host)
+                && (!record.in_sync.is_empty() || record.has_store_journal())
+            {
+                self.lose(record.primary.replica, Cause::Planned, now);
             }
         }
     }
@@ -141,8 +143,8 @@ if self.ailing.contains(&record.primary.host) && (!record.in_sync.is_empty() || 
         let all_leave = self.staying(program) == 0;
         let fit = self.hosts.iter().filter(move |(_, its)| **its == program).map(|(&host, _)| host);
         let needs_disk = self.record.journals == JournalPlace::HostDisks;
-let fit = fit.filter(move |host| !needs_disk || self.disks.contains_key(host));
-let staying = fit.filter(move |host| all_leave || !self.leaving.contains(host));
+        let fit = fit.filter(move |host| !needs_disk || self.disks.contains_key(host));
+        let staying = fit.filter(move |host| all_leave || !self.leaving.contains(host));
         let all_ail = staying.clone().all(|host| self.ailing.contains(&host));
         staying.filter(move |host| all_ail || !self.ailing.contains(host))
     }
@@ -170,7 +172,8 @@ let staying = fit.filter(move |host| all_leave || !self.leaving.contains(host));
         let mut loads = self.no_loads(program);
         let hosts_for = |spec: &TaskSpec| {
             let mut hosts = Vec::new();
-            while hosts.len() <= self.followers_for(*spec).min(loads.usable.len().saturating_sub(1)) {
+            while hosts.len() <= self.followers_for(*spec).min(loads.usable.len().saturating_sub(1))
+            {
                 let free = loads.usable.iter().copied().filter(|host| !hosts.contains(host));
                 hosts.push(loads.best(free, hosts.is_empty()).unwrap_or_default());
             }
@@ -199,9 +202,9 @@ let staying = fit.filter(move |host| all_leave || !self.leaving.contains(host));
         }
         let most = self.most_followers();
         let spares = |supervisor: &Self, task: TaskId| {
-    let task = &supervisor.record.tasks[task.0];
-    task.in_sync.len().cmp(&supervisor.followers_for(task.spec).min(most))
-};
+            let task = &supervisor.record.tasks[task.0];
+            task.in_sync.len().cmp(&supervisor.followers_for(task.spec).min(most))
+        };
         let is_idle = |supervisor: &Self, task: TaskId| {
             let watch = &supervisor.watches[task.0];
             let TaskRecord { joining, shift, .. } = &supervisor.record.tasks[task.0];
@@ -218,8 +221,7 @@ let staying = fit.filter(move |host| all_leave || !self.leaving.contains(host));
                 self.improve(task, &self.loads(), now);
             }
         }
-        let is_calm =
-            |&task: &TaskId| is_idle(self, task) && spares(self, task).is_ge();
+        let is_calm = |&task: &TaskId| is_idle(self, task) && spares(self, task).is_ge();
         if tasks.iter().all(is_calm) {
             // A move that has begun is finished first, or the next could take away its point.
             tasks.sort_by_key(|&task| spares(self, task).is_le());

@@ -27,11 +27,12 @@ impl Supervisor {
         // A shift may outlive the supervisor that had reason for it.
         let is_due = is_due || self.record.tasks.iter().any(|task| task.shift.is_some());
         // Going on would give up the other copies of a journal, so a task waits for a standby that can come.
-let can_join = self.most_followers() > 0 && self.record.needs_two_disks;
-let is_served = |(task, watch): (&TaskRecord, &Watch)| {
-    !watch.status.lacks_followers || (can_join && task.is_on_disks() && task.in_sync.is_empty())
-};
-let holds = match self.record.tasks.iter().zip(&self.watches).all(is_served) {
+        let can_join = self.most_followers() > 0 && self.record.needs_two_disks;
+        let is_served = |(task, watch): (&TaskRecord, &Watch)| {
+            !watch.status.lacks_followers
+                || (can_join && task.is_on_disks() && task.in_sync.is_empty())
+        };
+        let holds = match self.record.tasks.iter().zip(&self.watches).all(is_served) {
             true => self.record.holds_output && !self.is_ready(),
             false => self.record.holds_output || is_due,
         };
@@ -79,14 +80,15 @@ let holds = match self.record.tasks.iter().zip(&self.watches).all(is_served) {
     }
 
     fn shift(&mut self, index: usize, to: TaskSpec) {
-let followers = self.followers_for(to);
+        let followers = self.followers_for(to);
         let task = &mut self.record.tasks[index];
         let had_none = task.in_sync.is_empty();
         if task.swaps_followers() {
             Probe::FollowersSwapped.hit();
             task.in_sync = task.joining.drain(..).map(|joiner| joiner.seat).collect();
         }
-        task.in_sync.truncate(followers); task.joining.truncate(followers - task.in_sync.len());
+        task.in_sync.truncate(followers);
+        task.joining.truncate(followers - task.in_sync.len());
         (task.spec, task.shift) = (to, None);
         if had_none && !task.in_sync.is_empty() {
             self.notify(Notice::Protected(TaskId(index)));

@@ -96,7 +96,8 @@ pub(crate) fn launch(
         let _span = tracing::info_span!("job", name = plan.graph.name).entered();
         let (runtime, mut lock) = (runtime.unpack(), Vec::new());
         let live = || {
-            let opened = store.map_or_else(|| store::open_to_run(&plan.config), |store| Ok((store, Vec::new())));
+            let opened = store
+                .map_or_else(|| store::open_to_run(&plan.config), |store| Ok((store, Vec::new())));
             let store;
             (store, lock) = opened?;
             if plan.config.store.is_some() {

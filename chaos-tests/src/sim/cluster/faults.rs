@@ -44,6 +44,24 @@ impl World<'_> {
                 self.at(self.now, Step::Remedy(Remedy::AddNode));
                 "a node joins".to_owned()
             }
+            Kind::FailJournal => {
+                let mut platter =
+                    self.journals.platter(&self.nodes.running.get(&host)?.me.node)?.lock();
+                let is_full = self.random.bool();
+                (platter.is_full, platter.fails_syncs) = (is_full, !is_full);
+                drop(platter);
+                self.at(until, Step::Remedy(Remedy::MendJournal(host)));
+                format!(
+                    "the journal of node {host} {}",
+                    if is_full { "is full" } else { "fails a sync" }
+                )
+            }
+            Kind::MoveJournals => {
+                let guest = self.journals.are_on_disks.then(|| self.start_node(false))??;
+                let leave = NodeStep::Input(Box::new(NodeInput::Stop(Intent::Leave)));
+                self.at(until + lasts, Step::Node(guest, leave));
+                format!("node {guest}, which has no disk, joins for a while")
+            }
             Kind::FailRegistry => {
                 let outage = self.random.bool().then_some(host);
                 self.nodes.registry.lock().outages.push(outage);
@@ -71,12 +89,35 @@ impl World<'_> {
     /// A process that is killed closes its links. A machine that loses power does not.
     fn kill_node(&mut self, host: HostId, replaced_at: Time) -> String {
         let is_silent = self.random.u8(..3) == 0;
+        let name = self.nodes.running.get(&host).map(|it| it.me.node.clone()).unwrap_or_default();
         self.remove_node(
             host,
             if is_silent { 10 * self.nodes.failure_timeout } else { Duration::ZERO },
         );
         self.at(replaced_at, Step::Remedy(Remedy::AddNode));
-        format!("node {host} dies{}", if is_silent { " in silence" } else { "" })
+        if is_silent {
+            self.cut_power(Some(&name));
+        }
+        let is_harmed = self.journals.are_on_disks && self.random.u8(..3) == 0;
+        let harm = is_harmed.then(|| self.spoil_disk(Some(&name))).flatten();
+        let harm = harm.map(|harm| format!(", and {harm}")).unwrap_or_default();
+        format!("node {host} dies{}{harm}", if is_silent { " in silence" } else { "" })
+    }
+
+    /// A full disk gets room. A node whose sync has failed is started again.
+    pub(in crate::sim) fn mend_journal(&mut self, host: HostId) {
+        let Some(process) = self.nodes.running.get(&host) else { return };
+        let Some(mut platter) = self.journals.platter(&process.me.node).map(|it| it.lock()) else {
+            return;
+        };
+        let was_harmless =
+            std::mem::take(&mut platter.is_full) | std::mem::take(&mut platter.fails_syncs);
+        drop(platter);
+        if !was_harmless {
+            self.log(format_args!("node {host} is started again"));
+            self.remove_node(host, Duration::ZERO);
+            self.at(self.now, Step::Remedy(Remedy::AddNode));
+        }
     }
 
     fn drain(&mut self, host: HostId, replaced_at: Time) {

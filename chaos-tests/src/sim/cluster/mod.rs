@@ -57,6 +57,8 @@ pub(super) struct Nodes {
     links: Links,
     registry: Arc<Mutex<registry::Contents>>,
     failure_timeout: Duration,
+    /// The last generation in which every journal on disks had two copies, and needed them since.
+    with_two_disks: Option<Generation>,
 }
 
 impl Nodes {
@@ -75,6 +77,14 @@ impl Nodes {
     pub(super) fn mend_registry(&self, outage: Option<HostId>) {
         let outages = &mut self.registry.lock().outages;
         outages.iter().position(|it| *it == outage).map(|index| outages.remove(index));
+    }
+
+    pub(super) fn registered_record(&self) -> Option<Arc<JobRecord>> {
+        internal::record_in(&self.registry.lock().record.as_ref()?.1).ok()
+    }
+
+    pub(super) fn has_had_two_disks(&self, record: &JobRecord) -> bool {
+        self.with_two_disks == Some(record.generation)
     }
 
     fn lease(&self) -> Duration {
@@ -97,20 +107,28 @@ impl World<'_> {
 
     /// Starts a node, under the first name that is free.
     pub(super) fn add_node(&mut self) {
-        let Some(size) = self.control.cluster.filter(|_| !self.control.restarting) else { return };
+        self.start_node(true);
+    }
+
+    /// A node's name decides which disk it has. One without a disk has another kind of name.
+    fn start_node(&mut self, has_disk: bool) -> Option<HostId> {
+        let size = self.control.cluster.filter(|_| !self.control.restarting)?;
+        let letter = if has_disk { 'n' } else { 'x' };
         let is_free = |name: &String| self.nodes.running.values().all(|it| it.me.node != *name);
-        let name = (1..).map(|number| format!("n{number}")).find(is_free).unwrap_or_default();
+        let name =
+            (1..).map(|number| format!("{letter}{number}")).find(is_free).unwrap_or_default();
         let (host, seed) = (self.new_host(), self.random.u64(..));
         let me = Member { host, node: name, address: String::new(), tls: false };
         let cluster =
             Cluster::new().min_nodes(size.nodes).failure_timeout(self.nodes.failure_timeout);
 
+        let objects = self.store_for(has_disk.then_some(&me.node), seed);
         let node = Node::new(NodeSetup {
             me: me.clone(),
             cluster: size.placement.into_iter().fold(cluster, Cluster::placement),
             lease: self.nodes.lease(),
             plan: self.control.plan.clone(),
-            store: self.shared_store(host, seed),
+            store: self.shared_store(host, objects),
             seed,
         });
         self.log(format_args!("node {host} starts as {}", me.node));
@@ -128,11 +146,12 @@ impl World<'_> {
         self.nodes.running.insert(host, process);
         self.open_router(Some(host));
         self.soon(500, Step::Node(host, NodeStep::Attend));
+        Some(host)
     }
 
-    fn shared_store(&self, host: HostId, writer: u64) -> Arc<SharedStore> {
+    fn shared_store(&self, host: HostId, objects: Arc<dyn Store>) -> Arc<SharedStore> {
         let (contents, conditions) = (self.nodes.registry.clone(), self.conditions.clone());
-        let objects = Arc::new(Folder::new(self.disk.clone(), writer));
+
         Arc::new(SharedStore::new(
             objects,
             Arc::new(registry::Client { contents, host, conditions }),
@@ -142,15 +161,15 @@ impl World<'_> {
     /// The store after the run, with its registry if it has one.
     pub(super) fn store_at_rest(&self) -> Arc<dyn Store> {
         self.nodes.registry.lock().outages.clear();
-        match self.control.cluster {
-            Some(_) => self.shared_store(HostId(0), 0),
-            None => Arc::new(Folder::new(self.disk.clone(), 0)),
-        }
+        let objects = Arc::new(Folder::new(self.disk.clone(), 0));
+        if self.control.cluster.is_some() { self.shared_store(HostId(0), objects) } else { objects }
     }
 
     /// Ends a node with all on it. Its links close after `delay`.
     fn remove_node(&mut self, host: HostId, delay: Duration) {
-        self.nodes.running.remove(&host);
+        if let Some(process) = self.nodes.running.remove(&host) {
+            self.journals.end_life(&process.me.node);
+        }
         self.routers.close(Some(host));
         let replicas = self.replicas.iter().filter(|(_, it)| it.host == host).map(|(&id, _)| id);
         for id in replicas.collect::<Vec<_>>() {
@@ -294,6 +313,11 @@ impl World<'_> {
         if record.supersedes(&self.control.record) {
             if self.control.record.tasks.is_empty() {
                 self.arm();
+            }
+            let needs_two = record.needs_two_disks && !record.holds_output;
+            self.nodes.with_two_disks.take_if(|_| !needs_two);
+            if needs_two && record.tasks.iter().all(|task| task.copies.len() != 1) {
+                self.nodes.with_two_disks = Some(record.generation);
             }
             self.observe(record.clone(), deployment);
         }

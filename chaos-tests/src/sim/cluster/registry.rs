@@ -12,7 +12,7 @@ use crate::conditions::{SharedConditions, pause};
 
 #[derive(Default)]
 pub(super) struct Contents {
-    record: Option<(u64, Vec<u8>)>,
+    pub(super) record: Option<(u64, Vec<u8>)>,
     /// Each with the end of its lease.
     members: BTreeMap<HostId, (Member, Time)>,
     /// One for each fault in force, with the node that it cuts off, or none for all.

@@ -26,7 +26,8 @@ pub(crate) enum FrameKind {
     Member = 8,
     Greeting = 9,
     Message = 10,
-    Bookmark = 11, Log = 12,
+    Bookmark = 11,
+    Log = 12,
 }
 
 impl FrameKind {
@@ -44,7 +45,8 @@ impl FrameKind {
             Self::Member => 1,
             Self::Greeting => 1,
             Self::Message => 3,
-            Self::Bookmark => 1, Self::Log => 1,
+            Self::Bookmark => 1,
+            Self::Log => 1,
         }
     }
 }

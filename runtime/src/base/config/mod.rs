@@ -50,8 +50,8 @@ pub struct Config {
     pub(crate) catch_up: CatchUp,
     pub(crate) state_memory: Option<usize>,
     pub(crate) state_folder: Option<PathBuf>,
-pub(crate) journal_folder: Option<PathBuf>,
-pub(crate) journal_limit: usize,
+    pub(crate) journal_folder: Option<PathBuf>,
+    pub(crate) journal_limit: usize,
     pub(crate) store: Option<PathBuf>,
     pub(crate) checkpoint_interval: Duration,
     pub(crate) alignment: Alignment,
@@ -125,7 +125,9 @@ impl Default for Config {
             min_in_sync: 0,
             catch_up: CatchUp::Primary,
             state_memory: None,
-            state_folder: None, journal_folder: None, journal_limit: 1 << 30,
+            state_folder: None,
+            journal_folder: None,
+            journal_limit: 1 << 30,
             store: None,
             checkpoint_interval: Duration::from_secs(1),
             alignment: Alignment::Auto,
@@ -261,12 +263,12 @@ impl Config {
     }
 
     /// Keeps this process's journal in `folder`, on a disk of its own, and not in the store. It turns
-/// the [`journal`](Self::journal) on. One process with a store in a folder needs none.
-pub fn journal_folder(self, folder: impl Into<PathBuf>) -> Self {
-    Self { journal_folder: Some(folder.into()), ..self }
-}
+    /// the [`journal`](Self::journal) on. One process with a store in a folder needs none.
+    pub fn journal_folder(self, folder: impl Into<PathBuf>) -> Self {
+        Self { journal_folder: Some(folder.into()), ..self }
+    }
 
-/// Where state goes that is over [`state_memory`](Self::state_memory). Nothing there outlives the
+    /// Where state goes that is over [`state_memory`](Self::state_memory). Nothing there outlives the
     /// process. The default is the system's folder for temporary files.
     pub fn state_folder(self, folder: impl Into<PathBuf>) -> Self {
         Self { state_folder: Some(folder.into()), ..self }
@@ -319,7 +321,8 @@ pub fn journal_folder(self, folder: impl Into<PathBuf>) -> Self {
     /// Whether the job has a journal, given whether it `answers`.
     pub(crate) fn has_journal(&self, answers: bool) -> bool {
         let mut modes = self.operators.values().filter_map(|it| it.mode).chain([self.mode]);
-        let makes_promises = answers || self.journal_folder.is_some() || self.commit == Some(Commit::Replicated);
+        let makes_promises =
+            answers || self.journal_folder.is_some() || self.commit == Some(Commit::Replicated);
         self.journal.unwrap_or_else(|| {
             makes_promises && self.store.is_some() && modes.all(|mode| mode != Mode::None)
         })
@@ -365,9 +368,12 @@ pub fn journal_folder(self, folder: impl Into<PathBuf>) -> Self {
     /// Checks the store, unless a test has put another in its place.
     pub(crate) fn check_store(&self) -> Result<()> {
         if self.journal_folder.is_some() && self.store.is_none() {
-    fail!(Config, "`journal.folder` needs `checkpoint.store`, as a journal goes on from a checkpoint");
-}
-if self.journal == Some(true) && self.store.is_none() {
+            fail!(
+                Config,
+                "`journal.folder` needs `checkpoint.store`, as a journal goes on from a checkpoint"
+            );
+        }
+        if self.journal == Some(true) && self.store.is_none() {
             fail!(
                 Config,
                 "`replication.journal` needs `checkpoint.store`, where the journal is kept"

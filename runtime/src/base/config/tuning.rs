@@ -82,9 +82,12 @@ impl Config {
             );
         }
         if (&self.journal_folder, self.journal_limit) != (&old.journal_folder, old.journal_limit) {
-    fail!(Config, "`journal.folder` and `journal.limit` are each process's own; to change them, restart it");
-}
-if self.in_cluster && self.state_memory != old.state_memory {
+            fail!(
+                Config,
+                "`journal.folder` and `journal.limit` are each process's own; to change them, restart it"
+            );
+        }
+        if self.in_cluster && self.state_memory != old.state_memory {
             fail!(Config, "`state.memory` is each node's own; to change it, restart the node");
         }
         if self.journal != old.journal { self.check_store() } else { Ok(()) }

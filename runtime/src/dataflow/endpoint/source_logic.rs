@@ -152,7 +152,7 @@ impl<S: Source> SourceLogic<S> {
     fn report_durable(&mut self, io: &IoContext<'_>) {
         let checkpoint = io.record.latest().map(|latest| latest.id).unwrap_or_default();
         // A job that holds its output may have its journals on one disk only.
-let journaled = io.record.is_journaled() && !io.record.holds_output;
+        let journaled = io.record.is_journaled() && !io.record.holds_output;
         let is_durable = |(entry, last_cut, _): &mut (EntryIndex, CheckpointId, S::Position)| {
             *last_cut < checkpoint
                 || entry.0 == 0

@@ -31,7 +31,10 @@ impl Drop for StoreLock {
 /// The room on the disk that has `folder`, if it can tell.
 pub(super) fn free_bytes(folder: &Path) -> Option<u64> {
     #[cfg(target_os = "linux")]
-    return rustix::fs::statvfs(folder).ok().filter(|it| it.f_blocks > 0).map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize));
+    return rustix::fs::statvfs(folder)
+        .ok()
+        .filter(|it| it.f_blocks > 0)
+        .map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize));
     #[cfg(not(target_os = "linux"))]
     folder.exists().then_some(u64::MAX)
 }
@@ -147,8 +150,8 @@ impl Disk for LocalDisk {
     }
 
     fn free_bytes(&self) -> Option<u64> {
-    free_bytes(&self.root)
-}
+        free_bytes(&self.root)
+    }
 
     fn locate(&self, path: &str) -> String {
         self.root.join(path).display().to_string()

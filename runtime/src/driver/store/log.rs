@@ -37,10 +37,17 @@ impl LogFolder {
         let lock = options.write(true).create(true).truncate(false).open(path.join("journal.lock"));
         let lock = lock.map_err(cannot)?;
         match lock.try_lock() {
-            Ok(()) => Ok((Self { path: path.canonicalize().map_err(cannot)?, open: Mutex::default() }, lock)),
+            Ok(()) => Ok((
+                Self { path: path.canonicalize().map_err(cannot)?, open: Mutex::default() },
+                lock,
+            )),
             Err(TryLockError::Error(error)) => Err(cannot(error)),
             Err(TryLockError::WouldBlock) => {
-                fail!(Config, "`journal.folder` {} is in use by another process; each node needs its own", path.display())
+                fail!(
+                    Config,
+                    "`journal.folder` {} is in use by another process; each node needs its own",
+                    path.display()
+                )
             }
         }
     }
@@ -64,7 +71,14 @@ impl LogFolder {
         let mut open = self.open.lock();
         let file = match &mut *open {
             Some((known, file)) if known == name => file,
-            other => &mut other.insert((name.to_owned(), File::options().write(true).open(self.path.join(name))?)).1,
+            other => {
+                &mut other
+                    .insert((
+                        name.to_owned(),
+                        File::options().write(true).open(self.path.join(name))?,
+                    ))
+                    .1
+            }
         };
         file.seek(SeekFrom::Start(offset as u64))?;
         file.write_all(bytes)?;
@@ -80,7 +94,8 @@ impl LogFolder {
 
 impl LogDisk for LogFolder {
     fn names(&self) -> StoreFuture<'_, Vec<String>> {
-        let name = |entry: io::Result<fs::DirEntry>| Ok(entry?.file_name().to_string_lossy().into());
+        let name =
+            |entry: io::Result<fs::DirEntry>| Ok(entry?.file_name().to_string_lossy().into());
         let names = fs::read_dir(&self.path).and_then(|all| all.map(name).collect());
         Box::pin(ready(tolerate(names, NotFound).map(Option::unwrap_or_default)))
     }

@@ -17,10 +17,10 @@ pub(super) use self::bookmarks::StoredBookmarks;
 pub(crate) use self::latest::LatestRows;
 pub(crate) use self::local::StoreLock;
 use self::log::LogFolder;
-use crate::base::error::{Error, ErrorKind, explain_io};
 use crate::base::config::Config;
+use crate::base::error::{Error, ErrorKind, explain_io};
 use crate::base::error::{Result, fail};
-use crate::engine::store::{NodeLog, with_log, Folder, Memory, Store};
+use crate::engine::store::{Folder, Memory, NodeLog, Store, with_log};
 
 /// The store that the settings name, and the lock by which this job owns it.
 pub(crate) fn open(config: &Config) -> Result<(Arc<dyn Store>, Option<StoreLock>)> {
@@ -72,11 +72,12 @@ pub(crate) fn open_to_run(config: &Config) -> Result<(Arc<dyn Store>, Vec<StoreL
         }
         // Only a store in a folder has a lock.
         (None, Some(path)) if !locks.is_empty() && config.clustered().is_none() => {
-            let cannot = |error| Error::new(ErrorKind::Store, explain_io(&error)).within(path.display());
+            let cannot =
+                |error| Error::new(ErrorKind::Store, explain_io(&error)).within(path.display());
             LogFolder::in_store(path).map_err(cannot)?
         }
         _ => return Ok((store, locks)),
     };
     let log = futures::executor::block_on(NodeLog::open(folder, fastrand::u64(..)))?;
-    Ok((with_log(store, log), locks))
+    Ok((with_log(store, Arc::new(log)), locks))
 }

@@ -58,10 +58,10 @@ impl Bucket {
 }
 
 impl Store for Bucket {
-/// Each write is paid for, however little it holds.
-fn journal_pace(&self) -> std::time::Duration {
-    std::time::Duration::from_millis(100)
-}
+    /// Each write is paid for, however little it holds.
+    fn journal_pace(&self) -> std::time::Duration {
+        std::time::Duration::from_millis(100)
+    }
 
     fn get<'a>(&'a self, name: &'a str) -> StoreFuture<'a, Option<Vec<u8>>> {
         Box::pin(self.call(name, async |client, path| match client.get(&path).await {

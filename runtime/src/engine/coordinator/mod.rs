@@ -34,7 +34,8 @@ use crate::engine::store::Store;
 struct Opening {
     plan: Arc<Plan>,
     writer: u64,
-    hosts: BTreeMap<HostId, u32>, disks: BTreeMap<HostId, HostDisk>,
+    hosts: BTreeMap<HostId, u32>,
+    disks: BTreeMap<HostId, HostDisk>,
     /// What has to wait for that.
     early: Vec<CoordinatorInput>,
     reading: bool,
@@ -76,7 +77,15 @@ impl Coordinator {
         let (hosts, disks, early, retry) = Default::default();
         Self {
             cx,
-            phase: Phase::Opening(Opening { plan, writer, hosts, disks, early, reading: false, retry }),
+            phase: Phase::Opening(Opening {
+                plan,
+                writer,
+                hosts,
+                disks,
+                early,
+                reading: false,
+                retry,
+            }),
         }
     }
 
@@ -142,11 +151,11 @@ impl Opening {
                 if self.hosts.insert(host, version).is_none() => {}
             CoordinatorInput::Reply(StoreReply(outcome)) => return self.take_outcome(outcome, cx),
             input => {
-    if let CoordinatorInput::Disk(host, disk) = &input {
-        self.disks.insert(*host, disk.clone());
-    }
-    self.early.push(input);
-}
+                if let CoordinatorInput::Disk(host, disk) = &input {
+                    self.disks.insert(*host, disk.clone());
+                }
+                self.early.push(input);
+            }
         }
         None
     }
@@ -156,7 +165,8 @@ impl Opening {
         match outcome {
             Outcome::Opened(Ok(Some(opened))) => {
                 let hosts = std::mem::take(&mut self.hosts);
-                let mut session = Session::new(*opened, (hosts, std::mem::take(&mut self.disks)), cx);
+                let mut session =
+                    Session::new(*opened, (hosts, std::mem::take(&mut self.disks)), cx);
                 for input in self.early.drain(..) {
                     session.take(input, cx);
                 }

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use standfast_replication::{
-    Action, Cause, CheckpointId, Halt, HostDisk, HostId, JobRecord, Notice, Policy, ReplicaId, Supervisor,
-    Time,
+    Action, Cause, CheckpointId, Halt, HostDisk, HostId, JobRecord, Notice, Policy, ReplicaId,
+    Supervisor, Time,
 };
 
 use super::change::{Change, Next, Stage};
@@ -37,8 +37,8 @@ pub enum CoordinatorInput {
     /// A host can take replicas of this version of the program.
     HostUp(HostId, u32),
     /// A host that is about to be up has a disk for journals.
-Disk(HostId, HostDisk),
-/// A node has loaded a checkpoint for the next generation, or cannot.
+    Disk(HostId, HostDisk),
+    /// A node has loaded a checkpoint for the next generation, or cannot.
     Warmed(HostId, CheckpointId, Result<()>),
     /// A host is gone, because this replica hung if one is named.
     HostDown(HostId, Option<ReplicaId>),
@@ -81,9 +81,9 @@ impl Session {
         let mut supervisor =
             Supervisor::new(policy.clone(), (*saved.record).clone(), hosts, cx.now);
         for (host, disk) in disks {
-    supervisor.add_disk(host, of_job(disk, saved.job));
-}
-supervisor.want(policy.clone(), &specs);
+            supervisor.add_disk(host, of_job(disk, saved.job));
+        }
+        supervisor.want(policy.clone(), &specs);
         match start {
             Start::Begin => supervisor.begin(policy, &specs),
             Start::Resume => supervisor.resume(cx.now),
@@ -193,8 +193,10 @@ supervisor.want(policy.clone(), &specs);
             CoordinatorInput::Stop => self.lifecycle.begin_stop(&mut self.steering, cx),
             CoordinatorInput::Lost(replica) => supervisor.lose(replica, Cause::Killed, cx.now),
             CoordinatorInput::HostUp(host, version) => supervisor.add_host(host, version),
-            CoordinatorInput::Disk(host, disk) => supervisor.add_disk(host, of_job(disk, self.deployment.job)),
-CoordinatorInput::HostDown(host, culprit) => {
+            CoordinatorInput::Disk(host, disk) => {
+                supervisor.add_disk(host, of_job(disk, self.deployment.job))
+            }
+            CoordinatorInput::HostDown(host, culprit) => {
                 let program = self.deployment.plan.shape.program;
                 // Then a newer program starts the job from the store, as after a stop of all nodes.
                 if cx.is_clustered()
@@ -340,15 +342,15 @@ CoordinatorInput::HostDown(host, culprit) => {
             Notice::Unprotected(task) => Event::Unprotected { task: name(task) },
             Notice::Protected(task) => Event::Protected { task: name(task) },
             Notice::AwaitsDisks { task, nodes } => {
-    let error = format!(
-        "it waits for its journal, which is on the disks of the nodes {}; bring one of them back with its \
+                let error = format!(
+                    "it waits for its journal, which is on the disks of the nodes {}; bring one of them back with its \
          `journal.folder`, or set `output.accept_rollback` to go back to the last checkpoint",
-        nodes.join(", ")
-    );
-    self.lifecycle.note_retry(task, error.clone());
-    Event::Retrying { task: Some(name(task)), error }
-}
-Notice::CheckpointStarted(id) => {
+                    nodes.join(", ")
+                );
+                self.lifecycle.note_retry(task, error.clone());
+                Event::Retrying { task: Some(name(task)), error }
+            }
+            Notice::CheckpointStarted(id) => {
                 self.storing.begin_checkpoint(id);
                 Event::CheckpointStarted { id: id.0 }
             }
@@ -398,8 +400,8 @@ fn policy(plan: &Plan, cx: &CoordinatorContext) -> Policy {
         shared: cx.authority.is_some(),
         placement: cx.authority.as_ref().and_then(|it| Some(it.cluster.as_ref()?.placement)),
         program: plan.shape.program,
-has_one_disk: !cx.is_clustered() && cx.store.log().is_some(),
-}
+        has_one_disk: !cx.is_clustered() && cx.store.log().is_some(),
+    }
 }
 
 fn explain(halt: Halt, plan: &Plan) -> Error {

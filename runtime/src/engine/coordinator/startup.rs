@@ -215,27 +215,32 @@ async fn start(
 
 /// Fails unless every task's journal reaches back to the latest checkpoint.
 async fn check_journals(store: &dyn Store, saved: &Saved, is_clustered: bool) -> Result<()> {
-let record = &saved.record;
-let mut copies = record.tasks.iter().flat_map(|task| &task.copies);
-// The supervisor looks for those that are on the disks of nodes.
-let on_disk = match store.log().filter(|_| !is_clustered) {
-    _ if record.journals != JournalPlace::OneDisk => Ok(()),
-    Some(log) => copies.try_for_each(|copy| log.check_has(saved.job, copy.stream)),
-    None if copies.next().is_none() => Ok(()),
-    None => Err(Error::new(ErrorKind::Corrupt, "the journal is on the disk of the one process that ran last")),
-};
-if let Err(error) = on_disk {
-    fail!(
-        Corrupt,
-        "{error}, and with it what the job has done since its last checkpoint; start one process with \
+    let record = &saved.record;
+    let mut copies = record.tasks.iter().flat_map(|task| &task.copies);
+    // The supervisor looks for those that are on the disks of nodes.
+    let on_disk = match store.log().filter(|_| !is_clustered) {
+        _ if record.journals != JournalPlace::OneDisk => Ok(()),
+        Some(log) => copies.try_for_each(|copy| log.check_has(saved.job, copy.stream)),
+        None if copies.next().is_none() => Ok(()),
+        None => Err(Error::new(
+            ErrorKind::Corrupt,
+            "the journal is on the disk of the one process that ran last",
+        )),
+    };
+    if let Err(error) = on_disk {
+        fail!(
+            Corrupt,
+            "{error}, and with it what the job has done since its last checkpoint; start one process with \
          that journal, or set `output.accept_rollback` to start from that checkpoint"
-    );
-}
+        );
+    }
     let parts = match record.latest_own() {
         Some(id) => Manifest::read(store, id).await?.tasks,
         None => Vec::new(),
     };
-    for task in (0..record.tasks.len()).map(TaskId).filter(|it| record.tasks[it.0].has_store_journal()) {
+    for task in
+        (0..record.tasks.len()).map(TaskId).filter(|it| record.tasks[it.0].has_store_journal())
+    {
         let from = parts.get(task.0).map_or(0, |part| part.journal_from);
         Journal::check_present(store, (task, record.fence(task)), from).await?;
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use standfast_replication::{TaskRecord, CheckpointId, HostId, Probe, Supervisor, Time};
+use standfast_replication::{CheckpointId, HostId, Probe, Supervisor, TaskRecord, Time};
 
 use super::change::{Change, Next, Progress, Stage};
 use super::context::{CoordinatorContext, CoordinatorEffect};
@@ -274,14 +274,17 @@ impl Steering {
                     && has_the_nodes(&self.wanted, &running, helm.supervisor)));
         if is_ripe {
             let is_fresh = std::mem::replace(&mut self.due, Due::Nothing) == Due::Generation;
-let is_fresh = is_fresh || helm.supervisor.must_move_journals(self.wanted.layout.specs(&self.wanted.shape));
+            let is_fresh = is_fresh
+                || helm.supervisor.must_move_journals(self.wanted.layout.specs(&self.wanted.shape));
             return Some(Change::begin(helm.deploy(&self.wanted), running, is_fresh, helm.cx));
         }
         // The same plan again: on the hosts that stay, or with its journals in another place.
-let supervisor = &*helm.supervisor;
-let specs = supervisor.record().tasks.iter().map(TaskRecord::next_spec);
-let moves = supervisor.must_move_journals(specs) && supervisor.is_ready() && !supervisor.is_stopping();
-(moves || supervisor.is_stranded())
+        let supervisor = &*helm.supervisor;
+        let specs = supervisor.record().tasks.iter().map(TaskRecord::next_spec);
+        let moves = supervisor.must_move_journals(specs)
+            && supervisor.is_ready()
+            && !supervisor.is_stopping();
+        (moves || supervisor.is_stranded())
             .then(|| Change::begin(helm.deploy(&running), running.clone(), true, helm.cx))
     }
 }

@@ -68,7 +68,7 @@ pub(super) enum Returned {
     Confirmed(u64, Option<Error>),
     Warmed(CheckpointId, Result<()>),
     /// A call whose outcome nobody needs.
-Done,
+    Done,
     Deposited,
 }
 

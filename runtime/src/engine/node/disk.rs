@@ -41,13 +41,17 @@ impl Disks {
         let is_stuck = self.sync.is_some_and(|(_, since)| cx.now - since > LONGEST_SYNC);
         let trouble = match log.trouble() {
             Some(error) => error.to_string(),
-            None if is_stuck => format!("a sync in {} has taken over {LONGEST_SYNC:?}", log.locate()),
+            None if is_stuck => {
+                format!("a sync in {} has taken over {LONGEST_SYNC:?}", log.locate())
+            }
             None => return self.has_ailing_state,
         };
         if cx.now >= self.next_try {
             self.next_try = cx.now + PERIOD;
             let cure = if log.is_broken() { "; mend the disk, and restart the node" } else { "" };
-            let error = format!("this node's journal takes no writes, so its work goes to others: {trouble}{cure}");
+            let error = format!(
+                "this node's journal takes no writes, so its work goes to others: {trouble}{cure}"
+            );
             cx.push(NodeEffect::Event(Event::Retrying { task: None, error }));
             if !log.is_broken() && self.sync.is_none() {
                 cx.call(async move {

@@ -67,15 +67,17 @@ impl Leadership {
     /// Tells the coordinator which nodes it has, and what they mean to do.
     pub(super) fn survey(
         &mut self,
-        hosts: BTreeMap<HostId, u32>, disks: &BTreeMap<HostId, HostDisk>, intents: impl Iterator<Item = (HostId, Intent)>,
+        hosts: BTreeMap<HostId, u32>,
+        disks: &BTreeMap<HostId, HostDisk>,
+        intents: impl Iterator<Item = (HostId, Intent)>,
         now: Time,
     ) {
         let old = std::mem::take(&mut self.hosts);
         for (&host, &version) in hosts.iter().filter(|(host, _)| !old.contains_key(host)) {
             if let Some(disk) = disks.get(&host) {
-    self.handle(CoordinatorInput::Disk(host, disk.clone()), now);
-}
-self.handle(CoordinatorInput::HostUp(host, version), now);
+                self.handle(CoordinatorInput::Disk(host, disk.clone()), now);
+            }
+            self.handle(CoordinatorInput::HostUp(host, version), now);
         }
         for host in old.into_keys().filter(|host| !hosts.contains_key(host)) {
             self.handle(CoordinatorInput::HostDown(host, None), now);

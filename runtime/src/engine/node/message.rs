@@ -49,8 +49,8 @@ pub enum NodeMessage {
     Event(Event),
     /// What the sender's system clock shows.
     Clock(Timestamp),
-/// The sender has this disk for journals. It comes before the first beat.
-Disk(HostDisk),
+    /// The sender has this disk for journals. It comes before the first beat.
+    Disk(HostDisk),
 
     // To the supervisor.
     Notification(Envelope<Notification>),

@@ -93,7 +93,9 @@ pub struct Node {
     /// The last beat that was sent, and when the next is due.
     beat: (Beat, Time),
     leadership: Option<Leadership>,
-    hosting: Hosting, disks: Disks, requests: OpenJobRequests,
+    hosting: Hosting,
+    disks: Disks,
+    requests: OpenJobRequests,
     started: bool,
     ending: Ending,
 }
@@ -118,7 +120,8 @@ impl Node {
             beat: Default::default(),
             leadership: None,
             hosting: Hosting::new(plan.clone(), store.clone()),
-            disks: Disks::new(store.log().cloned(), me.host, &me.node), requests: OpenJobRequests::default(),
+            disks: Disks::new(store.log().cloned(), me.host, &me.node),
+            requests: OpenJobRequests::default(),
             started: false,
             ending: Ending::NotYet { leave_by: None },
             setup,
@@ -179,7 +182,7 @@ impl Node {
             self.cut(host);
         }
         self.peers.dial(&mut self.cx);
-self.roster.ail(self.disks.check(&mut self.cx));
+        self.roster.ail(self.disks.check(&mut self.cx));
         if self.hosting.share_vitals(|| self.peers.linked(), &mut self.cx) {
             self.requests.prune(&mut self.cx);
         }
@@ -295,7 +298,7 @@ self.roster.ail(self.disks.check(&mut self.cx));
             }
             NodeMessage::Spawned(new) => self.hosting.reconnect(|it| new.contains(&it.replica), cx),
             NodeMessage::Disk(disk) => _ = self.disks.known.insert(from, disk),
-NodeMessage::Vitals(all) => cx.push(NodeEffect::ShowVitals(all)),
+            NodeMessage::Vitals(all) => cx.push(NodeEffect::ShowVitals(all)),
             NodeMessage::Answer(number, answer) => self.requests.answer(number, answer),
             // The rest counts only from the supervisor of the latest term.
             _ if from != cx.me && cx.leader != Some(from) => {}
@@ -322,9 +325,9 @@ NodeMessage::Vitals(all) => cx.push(NodeEffect::ShowVitals(all)),
         self.show();
         self.cx.push(NodeEffect::Event(Event::NodeJoined { node }));
         if let Some(disk) = self.disks.known.get(&self.cx.me) {
-    self.cx.tell([host], NodeMessage::Disk(disk.clone()));
-}
-self.cx.tell([host], NodeMessage::Beat(self.roster.beat()));
+            self.cx.tell([host], NodeMessage::Disk(disk.clone()));
+        }
+        self.cx.tell([host], NodeMessage::Beat(self.roster.beat()));
         let briefing = self.leadership.iter().flat_map(Leadership::briefing);
         for message in briefing {
             self.cx.tell([host], message);
@@ -340,7 +343,8 @@ self.cx.tell([host], NodeMessage::Beat(self.roster.beat()));
     }
 
     fn lose(&mut self, host: HostId) {
-        self.roster.lose(host); self.disks.known.remove(&host);
+        self.roster.lose(host);
+        self.disks.known.remove(&host);
         if let Some(node) = self.peers.unlink(host) {
             self.cx.push(NodeEffect::Event(Event::NodeLost { node }));
         }
@@ -356,7 +360,12 @@ self.cx.tell([host], NodeMessage::Beat(self.roster.beat()));
             self.leadership = Some(self.bid());
         }
         if let Some(leadership) = &mut self.leadership {
-            leadership.survey(self.roster.hosts(now), &self.disks.known, self.roster.intents(), now);
+            leadership.survey(
+                self.roster.hosts(now),
+                &self.disks.known,
+                self.roster.intents(),
+                now,
+            );
             leadership.note_ailing(self.roster.ailing(), now);
         }
         self.send_beat();

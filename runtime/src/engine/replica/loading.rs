@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use standfast_replication::{
-    Backoff, Bug, Cause, CheckpointId, Completed, EntryIndex, Fence, JournalPlace, Probe, ReplicaId, TaskId, Time,
+    Backoff, Bug, Cause, CheckpointId, Completed, EntryIndex, Fence, JournalPlace, Probe,
+    ReplicaId, TaskId, Time,
 };
 
 use super::deployment::Deployment;
@@ -16,7 +17,8 @@ use crate::engine::task::{Pace, Task};
 
 pub(super) struct Loaded {
     pub(super) task: Box<Task>,
-    pub(super) resumed: Option<Resumed>, }
+    pub(super) resumed: Option<Resumed>,
+}
 
 /// The journal of which a task has applied every entry.
 pub(super) enum Resumed {
@@ -38,8 +40,9 @@ enum Origin {
 struct JournalUse {
     /// Whether an earlier primary is known to have written to it.
     has_begun: bool,
-/// Its name in the node's log, if it is there.
-stream: Option<ReplicaId>, }
+    /// Its name in the node's log, if it is there.
+    stream: Option<ReplicaId>,
+}
 
 pub(super) struct Loader {
     /// Fixed by the first record, as the log that a standby is sent begins there.
@@ -56,7 +59,8 @@ impl Loader {
             Some(joiner) => Origin::Rows(joiner.from),
             None => Origin::Whole(cx.record.latest()),
         };
-        let journaled = cx.is_primary() && (cx.own().has_store_journal() || inherited_stream(cx).is_some());
+        let journaled =
+            cx.is_primary() && (cx.own().has_store_journal() || inherited_stream(cx).is_some());
         Self { origin, journaled, under_way: false, retry: Backoff::default() }
     }
 
@@ -69,7 +73,8 @@ impl Loader {
         let origin = if is_keeper { Origin::Whole(cx.record.latest()) } else { self.origin };
         let journaled = self.journaled;
         let reads = journaled || !matches!(origin, Origin::Whole(None) | Origin::Rows(None));
-        let journal = journaled.then_some(JournalUse { has_begun: cx.record.settled, stream: inherited_stream(cx) });
+        let journal = journaled
+            .then_some(JournalUse { has_begun: cx.record.settled, stream: inherited_stream(cx) });
         let load = load(cx.deployment.clone(), cx.task, cx.fence(), origin, journal);
         cx.call(reads, async { Returned::Loaded(load.await) });
     }
@@ -85,11 +90,15 @@ impl Loader {
             Ok(Some(loaded)) => Ok(Some(loaded)),
             Ok(None) => Err(Stop::Crash(Cause::Killed)),
             // Another node may have a better copy.
-Err(error) if cx.record.journals == JournalPlace::HostDisks && self.journaled && is_log_broken(cx) => {
-    cx.notify(Notification::Retrying(error.to_string()));
-    Err(Stop::Crash(Cause::Killed))
-}
-Err(error) => {
+            Err(error)
+                if cx.record.journals == JournalPlace::HostDisks
+                    && self.journaled
+                    && is_log_broken(cx) =>
+            {
+                cx.notify(Notification::Retrying(error.to_string()));
+                Err(Stop::Crash(Cause::Killed))
+            }
+            Err(error) => {
                 let failing_for = self.retry.fail(cx.now);
                 let plan = &cx.deployment.plan;
                 // A start that cannot load says so in the end, even of a service.
@@ -138,7 +147,9 @@ async fn read_stream(
         if has_begun && !Bug::EmptyDiskVouches.is_planted() {
             log.check_has(deployment.job, stream)?;
         }
-        let Some((mut stretch, bytes)) = Stretch::recover(log, (deployment.job, stream), fence).await? else {
+        let Some((mut stretch, bytes)) =
+            Stretch::recover(log, (deployment.job, stream), fence).await?
+        else {
             return Ok(None);
         };
         stretch.body.image.take_if(|_| stretch.after <= cut);
@@ -146,15 +157,27 @@ async fn read_stream(
             Some((_, has_checkpoint)) => Origin::Rows(own.filter(|_| has_checkpoint)),
             None if (stretch.after..=stretch.last()).contains(&cut) => Origin::Whole(latest),
             None if Bug::EmptyDiskVouches.is_planted() => Origin::Whole(latest),
-            None => fail!(Corrupt, "the journal in {} does not follow on from the last checkpoint", log.locate()),
+            None => fail!(
+                Corrupt,
+                "the journal in {} does not follow on from the last checkpoint",
+                log.locate()
+            ),
         };
         Ok(Some((stretch, bytes, origin)))
     };
-    read.await.inspect_err(|error| if error.kind() == ErrorKind::Corrupt { log.condemn(error) })
+    read.await.inspect_err(|error| {
+        if error.kind() == ErrorKind::Corrupt {
+            log.condemn(error)
+        }
+    })
 }
 
 /// Applies the entries of `stream` that `task` lacks.
-fn replay_stream(task: &mut Task, stream: ReplicaId, Stretch { after, body }: Stretch) -> Result<()> {
+fn replay_stream(
+    task: &mut Task,
+    stream: ReplicaId,
+    Stretch { after, body }: Stretch,
+) -> Result<()> {
     // The pieces of a standby that joined count only if it starts from its image.
     let mut holder = ReplicaId(0);
     if let Some((image, _)) = body.image {
@@ -162,7 +185,9 @@ fn replay_stream(task: &mut Task, stream: ReplicaId, Stretch { after, body }: St
         holder = stream;
     }
     let pace = Pace { stride: 0, piece_rows: 0, signal: &Signal::default() };
-    for entry in body.entries.into_iter().skip(task.cursor.last().0.saturating_sub(after.0) as usize) {
+    for entry in
+        body.entries.into_iter().skip(task.cursor.last().0.saturating_sub(after.0) as usize)
+    {
         Probe::JournalReplayed.hit();
         task.replay(&entry, holder, pace)?;
     }
@@ -174,13 +199,17 @@ async fn load(
     deployment: Arc<Deployment>,
     id: TaskId,
     fence: Fence,
-    mut origin: Origin, mut journal: Option<JournalUse>, ) -> Result<Option<Box<Loaded>>> {
-let mut logged = None;
-if let (Some(JournalUse { has_begun, stream: Some(stream) }), Origin::Whole(latest)) = (journal, origin) {
-    let read = read_stream(&deployment, (id, fence), (stream, has_begun), latest).await?;
-    let Some((stretch, bytes, start)) = read else { return Ok(None) };
-    (origin, journal, logged) = (start, None, Some((stream, stretch, bytes)));
-}
+    mut origin: Origin,
+    mut journal: Option<JournalUse>,
+) -> Result<Option<Box<Loaded>>> {
+    let mut logged = None;
+    if let (Some(JournalUse { has_begun, stream: Some(stream) }), Origin::Whole(latest)) =
+        (journal, origin)
+    {
+        let read = read_stream(&deployment, (id, fence), (stream, has_begun), latest).await?;
+        let Some((stretch, bytes, start)) = read else { return Ok(None) };
+        (origin, journal, logged) = (start, None, Some((stream, stretch, bytes)));
+    }
     let (store, plan) = (&*deployment.store, &deployment.plan);
     let mut task = match origin {
         Origin::Whole(Some(earlier)) if earlier.generation != fence.generation => {
@@ -188,16 +217,19 @@ if let (Some(JournalUse { has_begun, stream: Some(stream) }), Origin::Whole(late
         }
         _ => Box::new(Task::new(plan.clone(), id, deployment.job)),
     };
-    let filled = fill(&mut task, store, fence, origin, journal).await.and_then(|held| match logged {
-    Some((stream, stretch, bytes)) => replay_stream(&mut task, stream, stretch).map(|()| Some(Resumed::Disk(bytes))),
-    None => Ok(held.map(Resumed::Store)),
-});
+    let filled =
+        fill(&mut task, store, fence, origin, journal).await.and_then(|held| match logged {
+            Some((stream, stretch, bytes)) => {
+                replay_stream(&mut task, stream, stretch).map(|()| Some(Resumed::Disk(bytes)))
+            }
+            None => Ok(held.map(Resumed::Store)),
+        });
     if let Some(fault) = task.fault() {
         return Err(fault.clone());
     }
     let resumed = filled?;
-let is_fenced = journal.is_some() && resumed.is_none();
-Ok((!is_fenced).then(|| Box::new(Loaded { task, resumed })))
+    let is_fenced = journal.is_some() && resumed.is_none();
+    Ok((!is_fenced).then(|| Box::new(Loaded { task, resumed })))
 }
 
 /// Loads what this generation has stored. Returns its journal, if it is to have one and no later primary has.

@@ -51,7 +51,11 @@ impl Stretch {
 
     /// Reads a stream, and shuts out the primaries below `fence`. Returns it with its size, unless
     /// a later primary has it.
-    pub(super) async fn recover(log: &NodeLog, stream: (u64, ReplicaId), fence: Fence) -> Result<Option<(Self, usize)>> {
+    pub(super) async fn recover(
+        log: &NodeLog,
+        stream: (u64, ReplicaId),
+        fence: Fence,
+    ) -> Result<Option<(Self, usize)>> {
         let (mut all, mut bytes) = (Self::default(), 0);
         let take = |record: LogRecord| {
             let Body { image, entries } = codec::decode(&record.body)?;
@@ -85,8 +89,8 @@ pub(super) struct LogWriter {
     /// The last entry that a checkpoint has, and the bytes written since that was heard.
     covered: EntryIndex,
     pub(super) uncovered_bytes: usize,
-/// The room on the disk after the last write, if it can tell.
-pub(super) free_bytes: Option<u64>,
+    /// The room on the disk after the last write, if it can tell.
+    pub(super) free_bytes: Option<u64>,
 }
 
 impl LogWriter {
@@ -94,7 +98,8 @@ impl LogWriter {
     pub(super) fn new(cx: &ReplicaContext) -> Option<Self> {
         let (log, own) = (cx.deployment.store.log()?.clone(), cx.own());
         let listed = own.copies.iter().find(|copy| copy.writer.replica == cx.me);
-        let is_follower_with_disk = own.is_on_disks() && cx.record.journals == JournalPlace::HostDisks;
+        let is_follower_with_disk =
+            own.is_on_disks() && cx.record.journals == JournalPlace::HostDisks;
         let stream = listed.map(|copy| copy.stream).or(is_follower_with_disk.then_some(cx.me))?;
         Some(Self {
             log,
@@ -108,7 +113,8 @@ impl LogWriter {
             retry: Backoff::default(),
             held: None,
             covered: EntryIndex(0),
-            uncovered_bytes: 0, free_bytes: None,
+            uncovered_bytes: 0,
+            free_bytes: None,
         })
     }
 
@@ -118,12 +124,20 @@ impl LogWriter {
 
     /// A standby that joins starts from `image`, which stands after the entry `after`.
     pub(super) fn begin_at(&mut self, after: EntryIndex, image: Arc<Image>, has_checkpoint: bool) {
-        self.unwritten = Stretch { after, body: Body { image: Some((image, has_checkpoint)), entries: Vec::new() } };
+        self.unwritten = Stretch {
+            after,
+            body: Body { image: Some((image, has_checkpoint)), entries: Vec::new() },
+        };
     }
 
     /// Takes what is new among the entries of the primary that has `fence`. Those up to `commit` are
     /// the same under any primary.
-    pub(super) fn follow(&mut self, fence: Fence, (entries, commit): (&Entries<Entry>, EntryIndex), me: ReplicaId) {
+    pub(super) fn follow(
+        &mut self,
+        fence: Fence,
+        (entries, commit): (&Entries<Entry>, EntryIndex),
+        me: ReplicaId,
+    ) {
         if self.fence.replace(fence) != Some(fence) {
             self.unwritten.rewind(commit);
             self.is_due = true;
@@ -136,7 +150,8 @@ impl LogWriter {
 
     /// The last entry under `fence` that nobody has to wait for any more.
     pub(super) fn held(&self, fence: Fence) -> Option<EntryIndex> {
-        let is_settled = (!self.is_due && self.writing.is_none()) || Bug::AnswerBeforeSync.is_planted();
+        let is_settled =
+            (!self.is_due && self.writing.is_none()) || Bug::AnswerBeforeSync.is_planted();
         match self.held.filter(|(its, _)| *its == fence) {
             Some(_) if is_settled && self.fence == Some(fence) => Some(self.unwritten.last()),
             held => held.map(|(_, entry)| entry),
@@ -147,12 +162,15 @@ impl LogWriter {
     pub(super) fn write(&mut self, cx: &mut ReplicaContext) -> Option<Time> {
         if let Some(fence) = self.fence.filter(|_| self.is_due && self.writing.is_none()) {
             let next = Stretch { after: self.unwritten.last(), body: Body::default() };
-            (self.writing, self.is_due) = (Some((fence, std::mem::replace(&mut self.unwritten, next))), false);
+            (self.writing, self.is_due) =
+                (Some((fence, std::mem::replace(&mut self.unwritten, next))), false);
         }
-        let writing = self.writing.as_ref().filter(|_| !self.is_calling && self.retry.is_over(cx.now));
+        let writing =
+            self.writing.as_ref().filter(|_| !self.is_calling && self.retry.is_over(cx.now));
         let Some((fence, stretch)) = writing.cloned() else { return self.retry.deadline(cx.now) };
         self.is_calling = true;
-        let (log, job, stream, begins) = (self.log.clone(), cx.deployment.job, self.stream, self.begins);
+        let (log, job, stream, begins) =
+            (self.log.clone(), cx.deployment.job, self.stream, self.begins);
         let checks = cx.config().checks_stored_values();
         let append = async move {
             stretch.body.entries.iter().filter(|_| checks).try_for_each(Entry::check_round_trip)?;
@@ -166,7 +184,11 @@ impl LogWriter {
     }
 
     /// Takes a write's outcome, which is `None` if a later primary has the stream.
-    pub(super) fn written(&mut self, outcome: Result<Option<usize>>, cx: &mut ReplicaContext) -> Result<(), Stop> {
+    pub(super) fn written(
+        &mut self,
+        outcome: Result<Option<usize>>,
+        cx: &mut ReplicaContext,
+    ) -> Result<(), Stop> {
         self.is_calling = false;
         // In a cluster the node says that its disk ails, and its replicas are moved.
         let is_hopeless = self.log.is_broken() && cx.record.journals == JournalPlace::OneDisk;
@@ -174,7 +196,8 @@ impl LogWriter {
             Ok(Some(bytes)) => {
                 self.held = self.writing.take().map(|(fence, stretch)| (fence, stretch.last()));
                 (self.begins, self.retry) = (false, Backoff::default());
-                self.uncovered_bytes += bytes; self.free_bytes = self.log.free_bytes();
+                self.uncovered_bytes += bytes;
+                self.free_bytes = self.log.free_bytes();
             }
             Ok(None) => return Err(Stop::Crash(Cause::Killed)),
             Err(error) if error.kind() != ErrorKind::Encoding && !is_hopeless => {

@@ -17,14 +17,14 @@ mod standby;
 use std::sync::Arc;
 
 use standfast_replication::{
-    Bug, Cause, CheckpointId, Entries, EntryIndex, Fence, JobRecord, Probe, Protection, ReplicaId, TaskId,
-    TaskRecord, Time,
+    Bug, Cause, CheckpointId, Entries, EntryIndex, Fence, JobRecord, Probe, Protection, ReplicaId,
+    TaskId, TaskRecord, Time,
 };
 
 pub use self::deployment::Deployment;
 use self::loading::{Loaded, Loader};
-pub use self::message::{Call, Envelope, Message, Notification, ReplicaEffects};
 use self::logging::LogWriter;
+pub use self::message::{Call, Envelope, Message, Notification, ReplicaEffects};
 use self::primary::Primary;
 pub(crate) use self::primary::{Blocker, Vitals};
 use self::requests::WaitingRequests;
@@ -46,8 +46,8 @@ enum Returned {
     Logic(CallResult),
     Journaled(Result<Option<(Journal, EntryIndex)>>),
     /// The bytes that were added to the node's log.
-Logged(Result<Option<usize>>),
-Written(CheckpointId, File, Result<u64>),
+    Logged(Result<Option<usize>>),
+    Written(CheckpointId, File, Result<u64>),
     /// Whether the registry still has this primary.
     Fenced(Result<bool>),
 }
@@ -143,9 +143,9 @@ struct ReplicaContext {
     record: Arc<JobRecord>,
     now: Time,
     requests: WaitingRequests,
-/// Present if it writes a journal to its node's disk.
-writer: Option<LogWriter>,
-effects: ReplicaEffects,
+    /// Present if it writes a journal to its node's disk.
+    writer: Option<LogWriter>,
+    effects: ReplicaEffects,
 }
 
 impl ReplicaContext {
@@ -164,35 +164,40 @@ impl ReplicaContext {
     /// Whether enough followers are in sync for the task to go on.
     fn is_quorate(&self) -> bool {
         let own = self.own();
-// A listed copy of the journal must have all that is released.
-own.copies.iter().all(|copy| own.writes(copy)) && (!self.lacks_followers() || self.record.holds_output) }
+        // A listed copy of the journal must have all that is released.
+        own.copies.iter().all(|copy| own.writes(copy))
+            && (!self.lacks_followers() || self.record.holds_output)
+    }
 
-/// Hands the writer, if there is one, what is new in `tail`, and starts its next write.
-fn log(&mut self, fence: Fence, tail: (&Entries<Entry>, EntryIndex)) -> Worked {
-    let Some(mut writer) = self.writer.take() else { return Worked::default() };
-    writer.follow(fence, tail, self.me);
-    let deadline = writer.write(self);
-    self.writer = Some(writer);
-    Worked::until(deadline, self.now)
-}
+    /// Hands the writer, if there is one, what is new in `tail`, and starts its next write.
+    fn log(&mut self, fence: Fence, tail: (&Entries<Entry>, EntryIndex)) -> Worked {
+        let Some(mut writer) = self.writer.take() else { return Worked::default() };
+        writer.follow(fence, tail, self.me);
+        let deadline = writer.write(self);
+        self.writer = Some(writer);
+        Worked::until(deadline, self.now)
+    }
 
     fn lacks_followers(&self) -> bool {
         let own = self.own();
-let lacks_disk = self.record.needs_two_disks && own.is_on_disks() && own.in_sync.is_empty();
-let lacks_disk = lacks_disk && !Bug::AnswerFromOneDisk.is_planted();
-let has_unwritten = own.copies.iter().any(|copy| !own.writes(copy));
-lacks_disk || has_unwritten || (self.protection().has_followers() && self.own().in_sync.len() < self.config().min_in_sync)
+        let lacks_disk = self.record.needs_two_disks && own.is_on_disks() && own.in_sync.is_empty();
+        let lacks_disk = lacks_disk && !Bug::AnswerFromOneDisk.is_planted();
+        let has_unwritten = own.copies.iter().any(|copy| !own.writes(copy));
+        lacks_disk
+            || has_unwritten
+            || (self.protection().has_followers()
+                && self.own().in_sync.len() < self.config().min_in_sync)
     }
 
     /// Shows the node's log the job record. Where all replicas share a disk, one writes from its promotion on.
-fn meet_log(&mut self) {
-    if let Some(log) = self.deployment.store.log() {
-        log.take_record(self.deployment.job, &self.record);
-        self.writer = self.writer.take().or_else(|| LogWriter::new(self));
+    fn meet_log(&mut self) {
+        if let Some(log) = self.deployment.store.log() {
+            log.take_record(self.deployment.job, &self.record);
+            self.writer = self.writer.take().or_else(|| LogWriter::new(self));
+        }
     }
-}
 
-fn config(&self) -> &Config {
+    fn config(&self) -> &Config {
         &self.deployment.plan.config
     }
 
@@ -270,8 +275,11 @@ impl Replica {
             deployment,
             record,
             now: Time(0),
-            requests: WaitingRequests::default(), writer: None, effects: ReplicaEffects::default(), };
-cx.meet_log();
+            requests: WaitingRequests::default(),
+            writer: None,
+            effects: ReplicaEffects::default(),
+        };
+        cx.meet_log();
         let role = ReplicaRole::Following(Standby::new(&mut cx));
         Self { loader: Loader::new(&cx), cx, role, task: None, seed }
     }
@@ -395,12 +403,12 @@ cx.meet_log();
                 self.take_loaded(loaded)?
             }
             (ReplicaInput::Reply(ReplicaReply(Ok(Returned::Logged(outcome)))), ..) => {
-    if let Some(mut writer) = cx.writer.take() {
-        writer.written(outcome, cx)?;
-        cx.writer = Some(writer);
-    }
-}
-(input, ReplicaRole::Following(standby), task) => standby.take(input, task, cx)?,
+                if let Some(mut writer) = cx.writer.take() {
+                    writer.written(outcome, cx)?;
+                    cx.writer = Some(writer);
+                }
+            }
+            (input, ReplicaRole::Following(standby), task) => standby.take(input, task, cx)?,
             (input, ReplicaRole::Leading(primary), Some(task)) => primary.take(input, task, cx)?,
             (_, ReplicaRole::Leading(_), None) => {}
         }
@@ -418,7 +426,8 @@ cx.meet_log();
             self.role = ReplicaRole::Gone(None);
             return;
         }
-        let old = std::mem::replace(&mut cx.record, record); cx.meet_log();
+        let old = std::mem::replace(&mut cx.record, record);
+        cx.meet_log();
         match (&mut self.role, &mut self.task) {
             (ReplicaRole::Following(standby), _) => standby.take_record(cx),
             (ReplicaRole::Leading(primary), Some(task)) => primary.take_record(&old, task, cx),
@@ -432,15 +441,15 @@ cx.meet_log();
     fn take_loaded(&mut self, loaded: Result<Option<Box<Loaded>>>) -> Result<(), Stop> {
         let Some(loaded) = self.loader.finish(loaded, &mut self.cx)? else { return Ok(()) };
         let Loaded { task, resumed } = *loaded;
-let task = self.task.insert(task);
-match (resumed, &mut self.role) {
-    (Some(resumed), role) => {
-        let primary = Primary::resumed(resumed, task, &mut self.cx, self.seed);
-        *role = ReplicaRole::Leading(Box::new(primary));
-    }
-    (None, ReplicaRole::Following(standby)) => standby.greet(true, &mut self.cx),
-    (None, _) => {}
-}
+        let task = self.task.insert(task);
+        match (resumed, &mut self.role) {
+            (Some(resumed), role) => {
+                let primary = Primary::resumed(resumed, task, &mut self.cx, self.seed);
+                *role = ReplicaRole::Leading(Box::new(primary));
+            }
+            (None, ReplicaRole::Following(standby)) => standby.greet(true, &mut self.cx),
+            (None, _) => {}
+        }
         Ok(())
     }
 
@@ -464,10 +473,10 @@ match (resumed, &mut self.role) {
         };
         if let Some(task) = &mut self.task {
             if let Some(mut writer) = cx.writer.take() {
-    writer.cover(task, cx);
-    cx.writer = Some(writer);
-}
-let horizon = cx.horizon();
+                writer.cover(task, cx);
+                cx.writer = Some(writer);
+            }
+            let horizon = cx.horizon();
             task.logic.each_table(|table| {
                 worked.busy |= table.reclaim(horizon);
                 table.relieve();

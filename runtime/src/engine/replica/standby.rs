@@ -60,10 +60,10 @@ impl Standby {
                         return Ok(());
                     }
                     task.set_image(&image, after)?;
-let has_checkpoint = cx.own().joiner(cx.me).is_some_and(|it| it.from.is_some());
-if let Some(writer) = &mut cx.writer {
-    writer.begin_at(after, image, has_checkpoint);
-}
+                    let has_checkpoint = cx.own().joiner(cx.me).is_some_and(|it| it.from.is_some());
+                    if let Some(writer) = &mut cx.writer {
+                        writer.begin_at(after, image, has_checkpoint);
+                    }
                     self.needs_image = false;
                 } else if !self.log.accept(fence, append) {
                     return Ok(());
@@ -85,9 +85,9 @@ if let Some(writer) = &mut cx.writer {
         pace: Pace<'_>,
     ) -> Result<Worked, Stop> {
         let mut worked = match self.log.held() {
-    Some((fence, _)) => cx.log(fence, self.log.tail()),
-    None => Worked::default(),
-};
+            Some((fence, _)) => cx.log(fence, self.log.tail()),
+            None => Worked::default(),
+        };
         let mut caught_up = cx.is_keeper;
         if let Some(task) = task {
             if let Some(entry) = self.log.committed(task.cursor.last().next()) {
@@ -102,10 +102,11 @@ if let Some(writer) = &mut cx.writer {
         }
         // Speaking only when caught up is what bounds a slow standby's lag.
         let synced = |(fence, last)| match &cx.writer {
-    Some(writer) => Some((fence, writer.held(fence)?)),
-    None => Some((fence, last)),
-};
-let held = self.log.held().and_then(synced).filter(|&held| caught_up && self.told != Some(held));
+            Some(writer) => Some((fence, writer.held(fence)?)),
+            None => Some((fence, last)),
+        };
+        let held =
+            self.log.held().and_then(synced).filter(|&held| caught_up && self.told != Some(held));
         if let (Some((fence, index)), Some(primary)) = (held, self.primary) {
             self.told = held;
             let held = Envelope { fence, ..cx.envelope(Message::Held(index)) };

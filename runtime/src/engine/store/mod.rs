@@ -30,11 +30,12 @@ pub use self::inventory::verify;
 #[cfg(feature = "cli")]
 pub(crate) use self::inventory::{Inventory, Verified};
 pub(crate) use self::journal::{Journal, Segment};
-pub(crate) use self::log::Record as LogRecord;
 pub use self::log::{LogDisk, NodeLog, with_log};
+pub(crate) use self::log::{Record as LogRecord, read_any as read_any_log};
 pub use self::manifest::TaskPart;
 pub(crate) use self::manifest::{InFlight, Manifest, Origin, Savepoint};
 pub use self::memory::Memory;
+pub use self::record::record_in;
 pub(crate) use self::record::{Saved, Wanted};
 pub use self::shared::SharedStore;
 #[cfg(feature = "cluster")]
@@ -76,16 +77,16 @@ pub trait Store: Send + Sync + 'static {
     }
 
     /// The least time from one write of a task's journal to the next.
-fn journal_pace(&self) -> Duration {
-    Duration::ZERO
-}
+    fn journal_pace(&self) -> Duration {
+        Duration::ZERO
+    }
 
-/// The log on this process's own disk, if it has one.
-fn log(&self) -> Option<&Arc<NodeLog>> {
-    None
-}
+    /// The log on this process's own disk, if it has one.
+    fn log(&self) -> Option<&Arc<NodeLog>> {
+        None
+    }
 
-/// Where the job record is kept, if that is not among the objects.
+    /// Where the job record is kept, if that is not among the objects.
     fn registry(&self) -> Option<&dyn Registry> {
         None
     }

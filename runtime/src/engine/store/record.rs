@@ -74,6 +74,12 @@ fn registered(
         .transpose()
 }
 
+/// The job record among the bytes that a registry holds.
+pub fn record_in(registered: &[u8]) -> Result<Arc<JobRecord>> {
+    unframe::<Saved>(FrameKind::Record, FOLDER, "the registry", registered)
+        .map(|saved| saved.record)
+}
+
 async fn latest_manifest(store: &dyn Store) -> Result<Option<u64>> {
     let manifests = list(store, Manifest::FOLDER).await?;
     Ok(manifests.iter().filter_map(|name| numbers(name)).map(|[id]| id).max())

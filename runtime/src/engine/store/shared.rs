@@ -101,14 +101,14 @@ impl Store for SharedStore {
     }
 
     fn journal_pace(&self) -> std::time::Duration {
-    self.objects.journal_pace()
-}
+        self.objects.journal_pace()
+    }
 
-fn log(&self) -> Option<&Arc<NodeLog>> {
-    self.objects.log()
-}
+    fn log(&self) -> Option<&Arc<NodeLog>> {
+        self.objects.log()
+    }
 
-fn registry(&self) -> Option<&dyn Registry> {
+    fn registry(&self) -> Option<&dyn Registry> {
         Some(self)
     }
 }

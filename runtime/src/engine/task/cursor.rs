@@ -17,9 +17,9 @@ pub(crate) struct EntryCursor {
     cut: CutMark,
     /// Whether anything has happened since the last entry.
     changed: bool,
-/// Whether all that has happened is that a read has asked for an entry.
-is_only_demanded: bool,
-/// How far the next entry has been replayed: decisions, and units within one.
+    /// Whether all that has happened is that a read has asked for an entry.
+    is_only_demanded: bool,
+    /// How far the next entry has been replayed: decisions, and units within one.
     replayed: Option<(usize, u64)>,
 }
 
@@ -48,15 +48,16 @@ impl EntryCursor {
     }
 
     pub(super) fn set_changed(&mut self, changed: bool) {
-        (self.changed, self.is_only_demanded) = (changed, false); }
+        (self.changed, self.is_only_demanded) = (changed, false);
+    }
 
-pub(super) fn demand(&mut self) {
-    self.is_only_demanded |= !std::mem::replace(&mut self.changed, true);
-}
+    pub(super) fn demand(&mut self) {
+        self.is_only_demanded |= !std::mem::replace(&mut self.changed, true);
+    }
 
-pub(super) fn is_only_demanded(&self) -> bool {
-    self.is_only_demanded
-}
+    pub(super) fn is_only_demanded(&self) -> bool {
+        self.is_only_demanded
+    }
 
     pub(super) fn move_to(&mut self, entry: EntryIndex) {
         self.last = entry;

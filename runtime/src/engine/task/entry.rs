@@ -59,9 +59,9 @@ pub(super) struct Contents {
     pub(super) cut: Option<CheckpointId>,
     pub(super) piece: Option<Piece>,
     bytes: usize,
-/// Whether it changes nothing, and was sealed only to show a read that the primary is still that.
-#[serde(default, skip_serializing_if = "std::ops::Not::not")]
-is_void: bool,
+    /// Whether it changes nothing, and was sealed only to show a read that the primary is still that.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    is_void: bool,
 }
 
 /// One numbered piece of a primary's work.
@@ -76,18 +76,26 @@ impl Entry {
         };
         let (body, acknowledged, bytes) =
             (body.clone(), acknowledged.clone(), bytes - piece.rows.bytes);
-        Self(Arc::new(Contents { body, acknowledged, cut: *cut, piece: None, bytes, is_void: false })) }
+        Self(Arc::new(Contents {
+            body,
+            acknowledged,
+            cut: *cut,
+            piece: None,
+            bytes,
+            is_void: false,
+        }))
+    }
 
-/// The entry without a piece that is for another replica than `holder`.
-pub(crate) fn as_kept_by(&self, holder: ReplicaId) -> Self {
-    let is_own = self.0.piece.as_ref().is_some_and(|piece| piece.to == holder);
-    if is_own { self.clone() } else { self.without_piece() }
-}
+    /// The entry without a piece that is for another replica than `holder`.
+    pub(crate) fn as_kept_by(&self, holder: ReplicaId) -> Self {
+        let is_own = self.0.piece.as_ref().is_some_and(|piece| piece.to == holder);
+        if is_own { self.clone() } else { self.without_piece() }
+    }
 
-/// Whether nothing is lost with it.
-pub(crate) fn is_void(&self) -> bool {
-    self.0.is_void
-}
+    /// Whether nothing is lost with it.
+    pub(crate) fn is_void(&self) -> bool {
+        self.0.is_void
+    }
 
     /// The output that it holds.
     #[cfg(feature = "cluster")]
@@ -106,7 +114,14 @@ pub(crate) fn is_void(&self) -> bool {
             Box::new(Progress { inputs, clock, now: Timestamp::MIN, steps, counters, cut });
         output.push(chunk);
         let body = Body::Delta { rows, progress, admitted, outputs: vec![output] };
-        Self(Arc::new(Contents { body, acknowledged, cut: None, piece: None, bytes: 0, is_void: false }))
+        Self(Arc::new(Contents {
+            body,
+            acknowledged,
+            cut: None,
+            piece: None,
+            bytes: 0,
+            is_void: false,
+        }))
     }
 
     /// Fails if a value in a delta would not come back from a journal.
@@ -236,8 +251,11 @@ impl Task {
             self.channels.outboxes().iter().map(|outbox| outbox.queue().start()).collect();
         let piece_bytes = piece.as_ref().map_or(0, |piece| piece.rows.bytes);
         let bytes = size_of::<Contents>() + body_bytes + piece_bytes;
-        let is_void = self.cursor.is_only_demanded() && body_bytes == 0 && cut.is_none() && piece.is_none();
-self.channels.forget_consumed(); self.begin_entry(next); Ok(Entry(Arc::new(Contents { body, acknowledged, cut, piece, bytes, is_void })))
+        let is_void =
+            self.cursor.is_only_demanded() && body_bytes == 0 && cut.is_none() && piece.is_none();
+        self.channels.forget_consumed();
+        self.begin_entry(next);
+        Ok(Entry(Arc::new(Contents { body, acknowledged, cut, piece, bytes, is_void })))
     }
 
     fn delta(&mut self) -> Result<(Body, usize)> {

@@ -288,8 +288,8 @@ impl Task {
             requests: view.requests,
         })?;
         if view.requests.changed {
-    self.cursor.set_changed(true);
-}
+            self.cursor.set_changed(true);
+        }
         self.settle_rejected()?;
         if view.requests.ends_letters {
             self.letters.apply(&mut StepCommand::Mark(Mark::End, &mut self.flow));

@@ -72,6 +72,7 @@ impl Task {
     }
 
     /// Has another entry sealed, even if nothing changes.
-    pub(crate) fn demand_entry(&mut self) { self.cursor.demand();
+    pub(crate) fn demand_entry(&mut self) {
+        self.cursor.demand();
     }
 }

@@ -107,8 +107,9 @@ impl Answering {
         cx: &mut ReplicaContext,
     ) -> Worked {
         // A generation that has not settled, or has stopped, is replaced without a word to its logs.
-        let has_witness =
-            cx.record.settled && !is_frozen && (log.has_followers() || cx.own().has_store_journal());
+        let has_witness = cx.record.settled
+            && !is_frozen
+            && (log.has_followers() || cx.own().has_store_journal());
         let fresh = cx.requests.reads.len().min(MOST_READS);
         let (mut busy, mut bytes) = (fresh < cx.requests.reads.len(), 0);
         let reads =

@@ -26,8 +26,8 @@ pub(super) struct Journaling {
     /// The next segment. Once a write of it has been tried, it must not change.
     segment: Vec<Entry>,
     calling: bool,
-/// The store wants no write before this.
-paced_until: Option<Time>,
+    /// The store wants no write before this.
+    paced_until: Option<Time>,
     retry: Backoff,
     /// The segments and bytes since the last completed checkpoint.
     uncovered: (u64, usize),
@@ -85,7 +85,7 @@ impl Journaling {
         }
         self.calling = true;
         self.paced_until = Some(cx.now + store.journal_pace());
-let (entries, checks) = (self.segment.clone(), cx.config().checks_stored_values());
+        let (entries, checks) = (self.segment.clone(), cx.config().checks_stored_values());
         let append = async move {
             entries.iter().filter(|_| checks).try_for_each(Entry::check_round_trip)?;
             let held = EntryIndex(after.0 + entries.len() as u64);
@@ -134,22 +134,27 @@ let (entries, checks) = (self.segment.clone(), cx.config().checks_stored_values(
     }
 
     pub(super) fn is_cramped(&self, record: &JobRecord) -> bool {
-    lacks_room(self.hold.and_then(|(journal, _)| journal.free_bytes), self.uncovered.1, record)
-}
+        lacks_room(self.hold.and_then(|(journal, _)| journal.free_bytes), self.uncovered.1, record)
+    }
 
-pub(super) fn deadline(&self, now: Time) -> Option<Time> {
-    self.retry.deadline(now).or(self.paced_until.filter(|&at| at > now))
-}
+    pub(super) fn deadline(&self, now: Time) -> Option<Time> {
+        self.retry.deadline(now).or(self.paced_until.filter(|&at| at > now))
+    }
 }
 
 /// Whether more entries could take the room that the next checkpoint needs, which alone can free
 /// the journal's. Other tasks are taken to have as much to store as this one.
-pub(super) fn lacks_room(free_bytes: Option<u64>, uncovered_bytes: usize, record: &JobRecord) -> bool {
+pub(super) fn lacks_room(
+    free_bytes: Option<u64>,
+    uncovered_bytes: usize,
+    record: &JobRecord,
+) -> bool {
     const SPARE_BYTES: u64 = 256 << 10;
     let needed = |task: &TaskRecord| {
         let Chain { base_bytes, added_bytes, .. } = task.chain;
         let rewritten = if task.chain.is_worn() { base_bytes + added_bytes } else { 0 };
         rewritten + uncovered_bytes as u64 + SPARE_BYTES
     };
-    uncovered_bytes > 0 && free_bytes.is_some_and(|free| free < record.tasks.iter().map(needed).sum())
+    uncovered_bytes > 0
+        && free_bytes.is_some_and(|free| free < record.tasks.iter().map(needed).sum())
 }

@@ -87,7 +87,8 @@ impl Primary {
         Self::new(Replication::new(log, cx), task, cx, seed)
     }
 
-    pub(super) fn resumed( journal: Resumed,
+    pub(super) fn resumed(
+        journal: Resumed,
         task: &Task,
         cx: &mut ReplicaContext,
         seed: u64,
@@ -136,7 +137,7 @@ impl Primary {
 
     fn commit(&mut self, task: &mut Task, cx: &ReplicaContext) -> Committed {
         self.replication.note_synced(cx);
-let covered = self.checkpointing.covered().entry;
+        let covered = self.checkpointing.covered().entry;
         self.replication.trim(if cx.own().holds_input() { covered } else { task.cursor.last() });
         self.gate.release(self.replication.log(), task, cx)
     }

@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use standfast_replication::{
-    Bug, CheckpointId, Entries, EntryForm, EntryIndex, JournalPlace, Log, Probe, ReplicaId, Shift, Time,
-    invariant,
+    Bug, CheckpointId, Entries, EntryForm, EntryIndex, JournalPlace, Log, Probe, ReplicaId, Shift,
+    Time, invariant,
 };
 
 use super::joining::Joining;
 use super::journaling::{Journaling, LONG_BYTES, lacks_room};
-use crate::engine::replica::loading::Resumed;
 use crate::base::error::Result;
+use crate::engine::replica::loading::Resumed;
 use crate::engine::replica::{Envelope, Message, ReplicaContext, Stop, Worked};
 use crate::engine::store::Journal;
 use crate::engine::task::{Entry, Pace, Replayed, Task};
@@ -60,37 +60,38 @@ impl Replication {
         }
     }
 
-    pub(super) fn resumed(resumed: Resumed,  task: &Task, cx: &mut ReplicaContext) -> Self {
+    pub(super) fn resumed(resumed: Resumed, task: &Task, cx: &mut ReplicaContext) -> Self {
         let last = task.cursor.last();
         let in_sync = cx.own().in_sync.iter().map(|seat| seat.replica);
         let mut log = Log::new(Entries::above(last), last, in_sync, true);
         let journal = match resumed {
-    Resumed::Store(journal) => {
-        log.hold_in_journal(last);
-        Some(Journaling::holding(journal, last))
+            Resumed::Store(journal) => {
+                log.hold_in_journal(last);
+                Some(Journaling::holding(journal, last))
+            }
+            Resumed::Disk(bytes) => {
+                if let Some(writer) = &mut cx.writer {
+                    writer.uncovered_bytes = bytes;
+                }
+                None
+            }
+        };
+        Self { journal, ..Self::new(log, cx) }
     }
-    Resumed::Disk(bytes) => {
-        if let Some(writer) = &mut cx.writer {
-            writer.uncovered_bytes = bytes;
+
+    /// Counts what the node's own disk has.
+    pub(super) fn note_synced(&mut self, cx: &ReplicaContext) {
+        if let Some(held) = cx.writer.as_ref().and_then(|writer| writer.held(cx.fence())) {
+            self.log.hold_in_journal(held);
         }
-        None
     }
-};
-Self { journal, ..Self::new(log, cx) } }
 
-/// Counts what the node's own disk has.
-pub(super) fn note_synced(&mut self, cx: &ReplicaContext) {
-    if let Some(held) = cx.writer.as_ref().and_then(|writer| writer.held(cx.fence())) {
-        self.log.hold_in_journal(held);
+    /// Whether the journal is so long that a checkpoint should come early.
+    pub(super) fn is_long(&self, cx: &ReplicaContext) -> bool {
+        let is_long = |bytes| bytes > LONG_BYTES.min(most_disk_bytes(cx) / 4);
+        cx.writer.as_ref().is_some_and(|writer| is_long(writer.uncovered_bytes))
+            || self.journal.as_ref().is_some_and(Journaling::is_long)
     }
-}
-
-/// Whether the journal is so long that a checkpoint should come early.
-pub(super) fn is_long(&self, cx: &ReplicaContext) -> bool {
-    let is_long = |bytes| bytes > LONG_BYTES.min(most_disk_bytes(cx) / 4);
-    cx.writer.as_ref().is_some_and(|writer| is_long(writer.uncovered_bytes))
-        || self.journal.as_ref().is_some_and(Journaling::is_long)
-}
 
     pub(super) fn log(&self) -> &Log<Entry> {
         &self.log
@@ -101,14 +102,15 @@ pub(super) fn is_long(&self, cx: &ReplicaContext) -> bool {
     }
 
     /// Whether the task must wait for a checkpoint, as its journal has no more room.
-pub(super) fn is_cramped(&self, cx: &ReplicaContext) -> bool {
-    let Some(writer) = &cx.writer else {
-        return self.journal.as_ref().is_some_and(|journal| journal.is_cramped(&cx.record));
-    };
-    // The one disk of a process may have the store too.
-    let free_bytes = writer.free_bytes.filter(|_| cx.record.journals == JournalPlace::OneDisk);
-    writer.uncovered_bytes >= most_disk_bytes(cx) || lacks_room(free_bytes, writer.uncovered_bytes, &cx.record)
-}
+    pub(super) fn is_cramped(&self, cx: &ReplicaContext) -> bool {
+        let Some(writer) = &cx.writer else {
+            return self.journal.as_ref().is_some_and(|journal| journal.is_cramped(&cx.record));
+        };
+        // The one disk of a process may have the store too.
+        let free_bytes = writer.free_bytes.filter(|_| cx.record.journals == JournalPlace::OneDisk);
+        writer.uncovered_bytes >= most_disk_bytes(cx)
+            || lacks_room(free_bytes, writer.uncovered_bytes, &cx.record)
+    }
 
     /// The first segment that a cut made now does not cover. One always stays, so that a later
     /// journal of this generation never uses a number again.
@@ -247,7 +249,10 @@ pub(super) fn is_cramped(&self, cx: &ReplicaContext) -> bool {
             cx.send(follower, Message::Append { append, image });
         });
         let logged = cx.log(cx.fence(), (self.log.entries(), self.log.commit()));
-let has_changed = self.tend_journal(cx); let Some(journal) = &mut self.journal else { return logged.merge(Worked::busy(has_changed)) };
+        let has_changed = self.tend_journal(cx);
+        let Some(journal) = &mut self.journal else {
+            return logged.merge(Worked::busy(has_changed));
+        };
         journal.write(&self.log, cx);
         Worked::until(journal.deadline(cx.now), cx.now)
     }

@@ -52,7 +52,9 @@ impl Files {
     /// Makes an empty segment with room for `bytes`.
     pub(super) async fn create(&mut self, disk: &dyn LogDisk, bytes: usize) -> Result<SegmentName> {
         while let Some(file) = self.foreign.first().map(|name| name.file()) {
-            disk.rename(&file, &format!("{file}.aside")).await.map_err(failed(disk, "move", &file))?;
+            disk.rename(&file, &format!("{file}.aside"))
+                .await
+                .map_err(failed(disk, "move", &file))?;
             tracing::warn!("{}.aside is no longer used, and may be deleted", disk.locate(&file));
             self.foreign.remove(0);
         }
@@ -60,7 +62,9 @@ impl Files {
         let name = self.name(self.last_number);
         let file = name.file();
         let created = match self.spares.pop_if(|_| bytes <= disk.segment_bytes()) {
-            Some(spare) => disk.rename(&spare.file(), &file).await.inspect(|()| Probe::SegmentReused.hit()),
+            Some(spare) => {
+                disk.rename(&spare.file(), &file).await.inspect(|()| Probe::SegmentReused.hit())
+            }
             None => disk.create(&file, bytes.max(disk.segment_bytes())).await,
         };
         created.map(|()| name).map_err(failed(disk, "create", &file))
@@ -77,16 +81,19 @@ impl Files {
         let bodies = records.iter().map(|record| record.body.len() + OVERHEAD_BYTES);
         let most_bytes = OVERHEAD_BYTES + bodies.sum::<usize>();
         // If this call is dropped, the segment stays closed.
-        let open = self.open.take().filter(|it| self.lengths[it] + most_bytes <= disk.segment_bytes());
+        let open =
+            self.open.take().filter(|it| self.lengths[it] + most_bytes <= disk.segment_bytes());
         let segment = match open {
             Some(open) => open,
             None => self.create(disk, most_bytes).await.map_err(Trouble::NoSegment)?.number,
         };
-        let previous = self.lengths.range(..segment).next_back().map(|(&number, &length)| (number, length));
+        let previous =
+            self.lengths.range(..segment).next_back().map(|(&number, &length)| (number, length));
         let oldest = oldest.unwrap_or(segment).min(segment);
         let frame = Frame { salt: self.salt, segment, previous, oldest, job, records };
         let bytes = codec::frame(FrameKind::Log, &frame).map_err(Trouble::Broken)?;
-        let (file, offset) = (self.name(segment).file(), self.lengths.get(&segment).copied().unwrap_or(0));
+        let (file, offset) =
+            (self.name(segment).file(), self.lengths.get(&segment).copied().unwrap_or(0));
         let end = offset + bytes.len();
         let written = disk.write(&file, offset, bytes).await;
         written.map_err(|error| Trouble::Broken(failed(disk, "write", &file)(error)))?;
@@ -99,8 +106,11 @@ impl Files {
     pub(super) async fn free(&mut self, disk: &dyn LogDisk, oldest: u64) {
         while let Some(first) = self.lengths.first_entry().filter(|first| *first.key() < oldest) {
             let (number, length) = first.remove_entry();
-            let (name, is_roomy) = (self.name(number), disk.free_bytes().is_none_or(|free| free > ROOMY_BYTES));
-            if length <= disk.segment_bytes() && self.spares.len() < if is_roomy { MOST_SPARES } else { 1 } {
+            let (name, is_roomy) =
+                (self.name(number), disk.free_bytes().is_none_or(|free| free > ROOMY_BYTES));
+            if length <= disk.segment_bytes()
+                && self.spares.len() < if is_roomy { MOST_SPARES } else { 1 }
+            {
                 self.spares.push(name);
             } else if let Err(error) = disk.remove(&name.file()).await {
                 tracing::warn!("{}", failed(disk, "delete", &name.file())(error));

@@ -7,8 +7,8 @@ use super::super::{Registry, Store, StoreFuture};
 use super::NodeLog;
 
 /// `store`, for a process that has `log`.
-pub fn with_log(store: Arc<dyn Store>, log: NodeLog) -> Arc<dyn Store> {
-    Arc::new(Logged(store, Arc::new(log)))
+pub fn with_log(store: Arc<dyn Store>, log: Arc<NodeLog>) -> Arc<dyn Store> {
+    Arc::new(Logged(store, log))
 }
 
 struct Logged(Arc<dyn Store>, Arc<NodeLog>);

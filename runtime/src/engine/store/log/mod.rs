@@ -5,6 +5,7 @@
 
 mod files;
 mod logged;
+mod memory;
 mod segments;
 mod streams;
 
@@ -15,6 +16,7 @@ use standfast_replication::{EntryIndex, Fence, HostDisk, JobRecord, Probe, Repli
 
 use self::files::{Files, Trouble};
 pub use self::logged::with_log;
+pub(crate) use self::memory::read_any;
 pub use self::segments::LogDisk;
 pub(crate) use self::segments::Record;
 use self::segments::failed;
@@ -32,7 +34,8 @@ struct State {
     queue: Vec<(Record, oneshot::Sender<Result<()>>)>,
     /// How many syncs have begun, and whether the last is under way.
     syncs: (u64, bool),
-    free_bytes: Option<u64>, lacks_segment: Option<Error>,
+    free_bytes: Option<u64>,
+    lacks_segment: Option<Error>,
     broken: Option<Error>,
 }
 
@@ -72,7 +75,8 @@ impl NodeLog {
         match (segments::survey(&*disk, &names).await, names.last()) {
             (Ok(needed), Some(last)) => {
                 (files.salt, files.last_number) = (last.salt, last.number);
-                files.spares = names.iter().copied().filter(|it| !needed.contains_key(&it.number)).collect();
+                files.spares =
+                    names.iter().copied().filter(|it| !needed.contains_key(&it.number)).collect();
                 for (number, (length, frames)) in needed {
                     files.lengths.insert(number, length);
                     for frame in frames {
@@ -180,7 +184,8 @@ impl NodeLog {
         loop {
             match select(&mut outcome, self.files.lock()).await {
                 Either::Left((outcome, _)) => {
-                    let dropped = |_| Error::new(ErrorKind::Store, "a write of the journal was given up");
+                    let dropped =
+                        |_| Error::new(ErrorKind::Store, "a write of the journal was given up");
                     return outcome.map_err(dropped)?.map(|()| true);
                 }
                 Either::Right((mut files, _)) => self.write_queued(&mut files).await,
@@ -198,7 +203,12 @@ impl NodeLog {
                 files.disown();
             }
             state.syncs = (state.syncs.0 + 1, true);
-            (state.job, state.streams.oldest(), std::mem::take(&mut state.queue), state.broken.clone())
+            (
+                state.job,
+                state.streams.oldest(),
+                std::mem::take(&mut state.queue),
+                state.broken.clone(),
+            )
         };
         let (records, waiters): (Vec<_>, Vec<_>) = queued.into_iter().unzip();
         if records.len() > 1 {
@@ -219,9 +229,13 @@ impl NodeLog {
 
     /// Takes in how a write went. Returns the first segment that is still needed.
     fn note(&self, added: Result<segments::Frame, Trouble>) -> Result<u64> {
-        let free_bytes = self.disk.free_bytes().map(|free| free.saturating_sub(self.disk.segment_bytes() as u64));
-let mut state = self.state.lock();
-        (state.syncs.1, state.lacks_segment) = (false, None); state.free_bytes = free_bytes;
+        let free_bytes = self
+            .disk
+            .free_bytes()
+            .map(|free| free.saturating_sub(self.disk.segment_bytes() as u64));
+        let mut state = self.state.lock();
+        (state.syncs.1, state.lacks_segment) = (false, None);
+        state.free_bytes = free_bytes;
         match added {
             Ok(frame) => {
                 for record in &frame.records {
@@ -253,7 +267,8 @@ let mut state = self.state.lock();
         // What waits was taken before the promise, and its writer will be told that it is synced.
         self.write_queued(&mut files).await;
         let numbers = self.state.lock().streams.segments_of(stream);
-        let segments = numbers.iter().filter_map(|it| Some((files.name(*it), *files.lengths.get(it)?)));
+        let segments =
+            numbers.iter().filter_map(|it| Some((files.name(*it), *files.lengths.get(it)?)));
         let segments: Vec<_> = segments.collect();
         drop(files);
         for (name, length) in segments {

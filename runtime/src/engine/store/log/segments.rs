@@ -94,12 +94,12 @@ impl SegmentName {
 
     /// The frame of this segment that `bytes` begin with, and its length.
     fn frame(self, bytes: &[u8]) -> Option<(Frame, usize)> {
-    let bytes = codec::frames(bytes).next()?;
-    let frame = codec::unframe::<Frame>(FrameKind::Log, bytes).ok()?;
-    ((frame.salt, frame.segment) == (self.salt, self.number)).then_some((frame, bytes.len()))
-}
+        let bytes = codec::frames(bytes).next()?;
+        let frame = codec::unframe::<Frame>(FrameKind::Log, bytes).ok()?;
+        ((frame.salt, frame.segment) == (self.salt, self.number)).then_some((frame, bytes.len()))
+    }
 
-/// The good frames at the start of the segment, and where each ends.
+    /// The good frames at the start of the segment, and where each ends.
     pub(super) fn frames(self, bytes: &[u8]) -> Vec<(Frame, usize)> {
         let (mut frames, mut end) = (Vec::new(), 0);
         while let Some((frame, length)) = self.frame(&bytes[end..]) {
@@ -122,7 +122,18 @@ impl SegmentName {
     }
 }
 
-pub(super) fn failed(disk: &dyn LogDisk, verb: &str, name: &str) -> impl FnOnce(std::io::Error) -> Error + use<> {
+/// Whether `segment` begins with a frame of one of the next few versions. Any other number there is damage.
+fn is_of_later_release(segment: &[u8]) -> bool {
+    let later = FrameKind::Log.version() + 1..FrameKind::Log.version() + 8;
+    let version = segment.strip_prefix(&codec::MAGIC).and_then(|rest| rest.first_chunk());
+    version.is_some_and(|&version| later.contains(&u16::from_le_bytes(version)))
+}
+
+pub(super) fn failed(
+    disk: &dyn LogDisk,
+    verb: &str,
+    name: &str,
+) -> impl FnOnce(std::io::Error) -> Error + use<> {
     let context = format!("cannot {verb} {}", disk.locate(name));
     |error| Error::new(ErrorKind::Store, explain_io(&error)).within(context)
 }
@@ -141,8 +152,13 @@ pub(super) async fn read(disk: &dyn LogDisk, name: SegmentName) -> Result<Vec<u8
 
 /// The segments that are still needed, each with its length and with its frames, less the bodies of
 /// their records. It fails if any part of them but a torn tail is bad or missing.
-pub(super) async fn survey(disk: &dyn LogDisk, names: &[SegmentName]) -> Result<BTreeMap<u64, (usize, Vec<Frame>)>> {
-    if let (Some(first), Some(last)) = (names.first(), names.last()) && first.salt != last.salt {
+pub(super) async fn survey(
+    disk: &dyn LogDisk,
+    names: &[SegmentName],
+) -> Result<BTreeMap<u64, (usize, Vec<Frame>)>> {
+    if let (Some(first), Some(last)) = (names.first(), names.last())
+        && first.salt != last.salt
+    {
         fail!(Corrupt, "{} is of another log than {}", disk.locate(&first.file()), last.file());
     }
     let mut needed = BTreeMap::new();
@@ -155,13 +171,14 @@ pub(super) async fn survey(disk: &dyn LogDisk, names: &[SegmentName]) -> Result<
             break;
         }
         let bytes = read(disk, name).await?;
-        if let Some(Err(error)) = codec::frames(&bytes).next().map(|it| codec::unframe::<Frame>(FrameKind::Log, it))
-    && error.kind() == ErrorKind::Incompatible
-    && !name.has_frame(&bytes)
-{
-    return Err(error.within(format_args!("cannot use {}", disk.locate(&name.file()))));
-}
-let mut frames = name.frames(&bytes);
+        let mut frames = name.frames(&bytes);
+        if frames.is_empty() && is_of_later_release(&bytes) {
+            fail!(
+                Incompatible,
+                "{} has a later format than this release reads",
+                disk.locate(&name.file())
+            );
+        }
         frames.retain(|&(_, end)| next.is_none_or(|(_, length, _)| end <= length));
         let end = frames.last().map_or(0, |(_, end)| *end);
         let is_whole = match next {

@@ -39,7 +39,8 @@ impl Streams {
         if record.begins && !stream.is_in_use {
             *stream = Stream::default();
         }
-        (stream.end, stream.promised) = ((record.fence, record.last), stream.promised.max(record.fence));
+        (stream.end, stream.promised) =
+            ((record.fence, record.last), stream.promised.max(record.fence));
         match stream.segments.back_mut() {
             Some((number, highest)) if *number == segment => *highest = record.last.max(*highest),
             _ => stream.segments.push_back((segment, record.last)),
@@ -57,16 +58,23 @@ impl Streams {
     /// Forgets the streams that `record` has given up. An old record knows nothing of later ones.
     pub(super) fn retain(&mut self, record: &JobRecord) {
         let copies = record.tasks.iter().flat_map(|task| &task.copies).map(|copy| copy.stream);
-        let mut named: Vec<_> = record.seats().map(|(_, seat)| seat.replica).chain(copies).collect();
+        let mut named: Vec<_> =
+            record.seats().map(|(_, seat)| seat.replica).chain(copies).collect();
         named.sort_unstable();
         self.0.retain(|name, stream| {
-            let is_later = *name > record.last_replica && stream.promised.generation >= record.generation;
+            let is_later =
+                *name > record.last_replica && stream.promised.generation >= record.generation;
             is_later || named.binary_search(name).is_ok()
         });
     }
 
     pub(super) fn segments_of(&self, name: ReplicaId) -> Vec<u64> {
-        self.0.get(&name).iter().flat_map(|stream| &stream.segments).map(|(number, _)| *number).collect()
+        self.0
+            .get(&name)
+            .iter()
+            .flat_map(|stream| &stream.segments)
+            .map(|(number, _)| *number)
+            .collect()
     }
 
     /// The first segment that any stream needs.
