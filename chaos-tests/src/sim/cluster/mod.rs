@@ -105,7 +105,7 @@ impl World<'_> {
             || self.nodes.running.values().filter(|it| !it.leaving).count() >= 2 + lost
     }
 
-    /// Starts a node, under the first name that is free.
+    /// Starts a node under a name that is free. One whose disk has a journal comes first.
     pub(super) fn add_node(&mut self) {
         self.start_node(true);
     }
@@ -115,8 +115,11 @@ impl World<'_> {
         let size = self.control.cluster.filter(|_| !self.control.restarting)?;
         let letter = if has_disk { 'n' } else { 'x' };
         let is_free = |name: &String| self.nodes.running.values().all(|it| it.me.node != *name);
-        let name =
-            (1..).map(|number| format!("{letter}{number}")).find(is_free).unwrap_or_default();
+        let record = self.nodes.registered_record().filter(|_| has_disk).unwrap_or_default();
+        let copies = record.tasks.iter().flat_map(|task| &task.copies);
+        let names = copies.map(|copy| copy.node.clone());
+        let mut names = names.chain((1..).map(|number| format!("{letter}{number}")));
+        let name = names.find(is_free).unwrap_or_default();
         let (host, seed) = (self.new_host(), self.random.u64(..));
         let me = Member { host, node: name, address: String::new(), tls: false };
         let cluster =

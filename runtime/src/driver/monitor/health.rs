@@ -12,6 +12,9 @@ use crate::engine::replica::{Blocker, Vitals};
 /// Retries come at least once a second, so an error that is older than this has passed.
 const RECENT: Duration = Duration::from_secs(3);
 
+/// A checkpoint that is later than this may mean that the store is away.
+const LATE: Duration = Duration::from_millis(500);
+
 const RETRYING: &str = "is retrying";
 
 /// Writes each problem to the log when it begins.
@@ -69,6 +72,13 @@ impl State {
         if !tasks.is_empty() && self.checkpoint_overdue() > limit {
             let age = (self.now - self.checkpoint.1).as_secs();
             problems.push(format!("no checkpoint has completed for {age} s"));
+        }
+        if self.checkpoint_overdue() > LATE && self.record.tasks.iter().any(|it| it.is_on_disks()) {
+            let age = (self.now - self.checkpoint.1).as_secs_f64();
+            health.notes.push(format!(
+                "no checkpoint has reached the store for {age:.1} s; the job goes on with its journals on disk, \
+                 until they fill `journal.limit`"
+            ));
         }
         let is_slow = self.recovering.is_some_and(|since| self.now - since > limit);
         for (index, task) in tasks.iter().enumerate() {

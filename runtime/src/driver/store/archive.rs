@@ -8,17 +8,20 @@ use serde_json::{Value, json};
 use standfast_replication::CheckpointId;
 
 use super::latest::LatestRows;
+use super::log::LogFolder;
 use super::open_to_read;
 use crate::base::codec;
 use crate::base::error::{Error, ErrorKind, Result, excerpt, fail, suggest};
 use crate::dataflow::logic::Counters;
 use crate::dataflow::shape::{Layout, TaskLayout};
-use crate::engine::store::{Inventory, Manifest, Store, TaskPart, Verified};
+use crate::engine::store::{Inventory, Manifest, Store, TaskPart, Verified, verify_log};
 
 /// A store that is only read. Its job may be running, and may clean up what is being read.
 pub struct Archive {
     store: Arc<dyn Store>,
     inventory: Inventory,
+    /// Where one process keeps its journals, in a store that is a folder.
+    log: Option<LogFolder>,
 }
 
 /// One line of a list of checkpoints.
@@ -48,7 +51,7 @@ impl Archive {
                 location.display()
             );
         };
-        Ok(Self { store, inventory })
+        Ok(Self { store, inventory, log: LogFolder::in_store(location).ok() })
     }
 
     /// What is wrong among the savepoints. Only [`verify`](Self::verify) fails over a damaged one.
@@ -76,7 +79,11 @@ impl Archive {
 
     /// Reads every file of the checkpoints, and the current journals.
     pub async fn verify(&self) -> Result<Verified> {
-        self.inventory.verify(&*self.store).await
+        let mut whole = self.inventory.verify(&*self.store).await?;
+        if let Some(log) = &self.log {
+            whole.segments += verify_log(log).await?;
+        }
+        Ok(whole)
     }
 
     async fn choose(&self, which: Option<&str>) -> Result<(CheckpointId, Manifest, Layout)> {

@@ -109,7 +109,7 @@ pub(super) async fn open(
     // While nodes have the program that ran last, it runs on, and a newer one takes over as ever.
     let first = plan_of(&proven).filter(|_| proven.program != own.version() && has(proven.program));
     let (start, plan) =
-        start(store, &mut saved, first.as_ref().unwrap_or(&wanted), proven.program).await?;
+        start(store, &mut saved, first.as_ref().unwrap_or(&wanted), proven.program, cluster.is_some()).await?;
     // Stored settings that do not fit the state must not keep a cluster from starting.
     let is_unproven = start == Start::Begin
         && saved.wanted.is_some()
@@ -127,6 +127,7 @@ async fn start(
     saved: &mut Saved,
     wanted: &Arc<Plan>,
     last: u32,
+    is_clustered: bool,
 ) -> Result<(Start, Arc<Plan>)> {
     let (config, is_foreign) = (&wanted.config, wanted.shape.program != wanted.version());
     let old_plan =
@@ -150,7 +151,7 @@ async fn start(
     }
     let mut has_journals = interrupted && saved.record.is_journaled();
     if has_journals && savepoint.is_none() {
-        match check_journals(store, saved, wanted.config.clustered().is_some()).await {
+        match check_journals(store, saved, is_clustered).await {
             Err(error) if error.kind() == ErrorKind::Corrupt && config.accept_rollback => {
                 tracing::warn!(%error, "the job goes back to its last checkpoint");
                 has_journals = false;

@@ -30,6 +30,8 @@ pub use self::inventory::verify;
 #[cfg(feature = "cli")]
 pub(crate) use self::inventory::{Inventory, Verified};
 pub(crate) use self::journal::{Journal, Segment};
+#[cfg(feature = "cli")]
+pub(crate) use self::log::verify_log;
 pub use self::log::{LogDisk, NodeLog, with_log};
 pub(crate) use self::log::{Record as LogRecord, read_any as read_any_log};
 pub use self::manifest::TaskPart;

@@ -47,6 +47,12 @@ impl State {
     }
 }
 
+/// Reads the log on `disk` without changing it. Returns how many of its segments are in use.
+#[cfg(feature = "cli")]
+pub(crate) async fn verify_log(disk: &dyn LogDisk) -> Result<usize> {
+    Ok(segments::survey(disk, &segments::list(disk).await?).await?.len())
+}
+
 /// See the module.
 pub struct NodeLog {
     disk: Box<dyn LogDisk>,
