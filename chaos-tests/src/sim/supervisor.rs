@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use standfast::internal::{
-    self, Authority, Coordinator, CoordinatorEffect, CoordinatorInput, Counters, Deployment, Graph, Plan, ReplicaInput,
+    self, Authority, Coordinator, CoordinatorEffect, CoordinatorInput, Counters, Deployment, Graph,
+    Plan, ReplicaInput,
 };
 use standfast::{Error, Event, Report};
 use standfast_replication::{Fence, Generation, HostId, JobRecord, ReplicaId, TaskId, Time};

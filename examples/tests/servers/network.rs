@@ -49,6 +49,16 @@ impl Network {
         scratch.command("ip", &format!("netns exec {} {line}", self.names[machine]))
     }
 
+    /// Starts MinIO on port 9000 of the hub, with the bucket `bucket`.
+    pub fn start_minio(&self, scratch: &Scratch) -> Process {
+        std::fs::create_dir_all(scratch.path("minio/bucket")).unwrap();
+        let mut minio =
+            self.command(HUB, scratch, "minio server minio --address :9000 --certs-dir certs");
+        let minio = Process::start(scratch, "minio", minio.envs(MINIO_SETTINGS));
+        until(|| self.get(HUB, 9000, "/minio/health/cluster").is_some_and(|it| it.0 == 200));
+        minio
+    }
+
     /// Drops every packet between `machine` and `others`, without a word to either.
     pub fn cut(&self, machine: usize, others: impl Iterator<Item = usize>) {
         let nft = |rule: &str| run(&format!("ip netns exec {} nft {rule}", self.names[machine]));

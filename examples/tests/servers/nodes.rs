@@ -40,12 +40,7 @@ impl Rig {
     fn new(mode: Mode, commit: &str, output: &'static str) -> Self {
         let (scratch, network, hub) =
             (Scratch::with_payments(PAYMENTS), Network::new(3), address(HUB));
-        std::fs::create_dir_all(scratch.path("minio/bucket")).unwrap();
-        let mut minio =
-            network.command(HUB, &scratch, "minio server minio --address :9000 --certs-dir certs");
-        minio.envs(MINIO_SETTINGS);
-        let minio = Process::start(&scratch, "minio", &mut minio);
-        until(|| network.get(HUB, 9000, "/minio/health/cluster").is_some_and(|it| it.0 == 200));
+        let minio = network.start_minio(&scratch);
         let settings = format!(
             "parallelism = 2\nreplication = {{ mode = '{mode}', journal = false }}\noutput.commit = '{commit}'\n\
              checkpoint = {{ store = 's3://bucket/ledger', interval = '300ms' }}\n\

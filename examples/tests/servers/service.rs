@@ -142,3 +142,91 @@ async fn a_push_after_the_end_is_an_error_on_its_node() {
     let lost = within(nodes.remove(1).job.stop()).await.unwrap_err();
     assert!(lost.to_string().contains("1 pushed records"), "{lost}");
 }
+
+/// A node with a disk of its own, whose journal no checkpoint trims.
+async fn start_on_disk(rig: &Rig, name: &str, disk: &str, accepts_rollback: bool) -> Node {
+    let (folder, hour) = (rig.scratch.path(disk), std::time::Duration::from_secs(3600));
+    start(rig, name, |config| {
+        config.journal_folder(&folder).checkpoint_interval(hour).accept_rollback(accepts_rollback)
+    })
+    .await
+}
+
+async fn three_on_disks(rig: &Rig, disks: [&str; 3], accepts_rollback: bool) -> Vec<Node> {
+    let names = ["a", "b", "c"].into_iter().zip(disks);
+    let nodes =
+        join_all(names.map(|(name, disk)| start_on_disk(rig, name, disk, accepts_rollback))).await;
+    within(nodes[0].job.protected()).await.unwrap();
+    nodes
+}
+
+/// Goes on with the chain of key 0, whose numbers so far were those below `numbers`.
+async fn extend_chain(nodes: &[Node], numbers: std::ops::Range<u64>) {
+    for number in numbers {
+        let answer = within(nodes[number as usize % nodes.len()].chains.ask(0, number)).await;
+        assert_eq!(answer, Ok((0..=number).fold(0, fold)));
+    }
+}
+
+#[tokio::test]
+async fn disks_that_are_swapped_new_or_old_lose_no_answer() {
+    let rig = Rig::new();
+    let lives =
+        [["1", "2", "3"], ["2", "1", "3"], ["new", "1", "3"], ["new", "2", "3"], ["new", "2", "1"]];
+    for (life, disks) in (0..).zip(lives) {
+        let nodes = three_on_disks(&rig, disks, false).await;
+        extend_chain(&nodes, life * 10..life * 10 + 10).await;
+    }
+    assert_eq!(std::fs::read_dir(rig.scratch.path("store/journal")).unwrap().count(), 0);
+}
+
+#[tokio::test]
+async fn without_any_of_its_disks_a_job_waits_and_names_their_nodes_unless_it_may_roll_back() {
+    let rig = Rig::new();
+    extend_chain(&three_on_disks(&rig, ["1", "2", "3"], false).await, 0..10).await;
+
+    let monitor = format!("127.0.0.1:{}", free_port());
+    let empty = |config: Config| config.journal_folder(rig.scratch.path("empty")).monitor(&monitor);
+    let says_so = soon(async || {
+        let health = get(&monitor, "/healthz").unwrap_or_default().1;
+        let nodes =
+            health.split("on the disks of the nodes ").nth(1).and_then(|it| it.split(';').next());
+        nodes.is_some_and(|nodes| ["a", "b", "c"].iter().all(|it| nodes.contains(it)))
+    });
+    let with_one_disk = async {
+        says_so.await;
+        start_on_disk(&rig, "b", "2", false).await
+    };
+    let nodes: [Node; 2] = tokio::join!(start(&rig, "a", empty), with_one_disk).into();
+    extend_chain(&nodes, 10..20).await;
+    drop(nodes);
+
+    extend_chain(&three_on_disks(&rig, ["4", "5", "6"], true).await, 0..10).await;
+}
+
+#[tokio::test]
+async fn a_rolling_restart_moves_the_journals_from_the_store_to_disks_and_back() {
+    let rig = Rig::new();
+    let (mut nodes, mut sent) = (three(&rig, |config| config).await, 0);
+    for has_disks in [true, false] {
+        for name in ["a", "b", "c"] {
+            within(nodes.remove(0).job.stop()).await.unwrap();
+            let folder = rig.scratch.path(name);
+            let change =
+                |config: Config| if has_disks { config.journal_folder(&folder) } else { config };
+            nodes.push(start(&rig, name, change).await);
+            extend_chain(&nodes, sent..sent + 5).await;
+            sent += 5;
+        }
+        let segments = || std::fs::read_dir(rig.scratch.path("store/journal")).unwrap().count();
+        soon(async || (segments() == 0) == has_disks).await;
+        extend_chain(&nodes, sent..sent + 5).await;
+        sent += 5;
+        nodes.clear();
+        nodes = match has_disks {
+            true => three_on_disks(&rig, ["a", "b", "c"], false).await,
+            false => three(&rig, |config| config).await,
+        };
+    }
+    extend_chain(&nodes, sent..sent + 5).await;
+}

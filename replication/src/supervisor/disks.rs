@@ -83,6 +83,17 @@ impl Supervisor {
         }
     }
 
+    /// Whether the job may need a journal that is on the disk of `host`.
+    pub(super) fn may_have_copy(&self, host: HostId) -> bool {
+        let may_have = |copy: &JournalCopy| {
+            self.disks.get(&host).is_none_or(|disk| disk.streams.contains_key(&copy.stream))
+        };
+        self.record.tasks.iter().any(|task| {
+            let mut copies = task.copies.iter();
+            copies.any(|copy| copy.writer.host == host || (task.awaits_disk() && may_have(copy)))
+        })
+    }
+
     /// Leaves `task` without a replica, until a copy of its journal is at hand.
     pub(super) fn await_disk(&mut self, task: TaskId, cause: Option<Cause>, now: Time) {
         let nobody = self.seat_on(HostId::NOWHERE);

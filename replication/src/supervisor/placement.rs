@@ -135,7 +135,8 @@ impl Supervisor {
     /// The leaving hosts that the job no longer depends on.
     pub fn released(&self) -> impl Iterator<Item = HostId> {
         let is_empty = |host: &HostId| self.record.seats().all(|(_, seat)| seat.host != *host);
-        self.leaving.iter().copied().filter(is_empty).filter(|_| self.is_published())
+        let empty = self.leaving.iter().copied().filter(is_empty);
+        empty.filter(|&host| self.is_published() && !self.may_have_copy(host))
     }
 
     /// The hosts that have this version. Those that want to leave, or that ail, count only if all do.

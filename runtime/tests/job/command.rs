@@ -97,6 +97,22 @@ fn verify_names_a_journal_segment_that_is_damaged_or_missing() {
 }
 
 #[test]
+fn verify_names_a_damaged_segment_of_the_log() {
+    let folder = tempfile::tempdir().unwrap();
+    let sample = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples/service-with-log-3");
+    copy_folder(&sample, &folder.path().join("store"));
+    // Git keeps no empty folder.
+    std::fs::create_dir_all(folder.path().join("store/seals")).unwrap();
+assert_says(run(folder.path(), "verify store").unwrap(), &["1 journal segments are whole"]);
+    let file = std::fs::read_dir(folder.path().join("store/log")).unwrap().next().unwrap().unwrap();
+    let mut bytes = std::fs::read(file.path()).unwrap();
+    bytes[100] ^= 1;
+    std::fs::write(file.path(), bytes).unwrap();
+    let name = file.file_name().into_string().unwrap();
+    assert_says(run(folder.path(), "verify store").unwrap_err(), &[&name, "is damaged"]);
+}
+
+#[test]
 fn a_damaged_savepoint_fails_only_what_needs_it_and_a_stray_file_nothing() {
     let folder = sample();
     let run = |arguments: &str| run(folder.path(), arguments);

@@ -11,21 +11,6 @@ use standfast::{
 
 use crate::support::*;
 
-const HOUR: Duration = Duration::from_secs(3600);
-
-fn stored(folder: &Path) -> Config {
-    Config::new().store(folder).checkpoint_interval(HOUR)
-}
-
-async fn bank(config: Config) -> standfast::Result<(Service<u8, i64, i64>, Running)> {
-    let job = Job::new("bank");
-    let (accounts, _) = job.service("accounts", |amount: i64, mut balance: State<i64>| {
-        *balance += amount;
-        *balance
-    });
-    Ok((accounts, within(job.start(config)).await?))
-}
-
 #[tokio::test]
 async fn answers_since_the_last_checkpoint_outlive_the_process() {
     for accepts_rollback in [false, true] {
@@ -72,12 +57,12 @@ async fn a_journal_that_was_emptied_is_refused() {
             accounts.ask(1, 1).await.unwrap();
         }
         drop(running);
-        std::fs::remove_dir_all(store.path().join("journal")).unwrap();
+        std::fs::remove_dir_all(store.path().join("log")).unwrap();
 
         for _ in 0..2 {
             let error = bank(config()).await.map(drop).unwrap_err();
             assert_eq!(error.kind(), ErrorKind::Corrupt);
-            assert_says(error, &["journal/", "is missing", "`output.accept_rollback`"]);
+            assert_says(error, &["/log", "is missing", "`output.accept_rollback`"]);
         }
         let (accounts, _running) = bank(config().accept_rollback(true)).await.unwrap();
         assert_eq!(accounts.ask(1, 0).await.unwrap(), if has_checkpoint { 100 } else { 0 });

@@ -19,6 +19,7 @@ mod file_support;
 mod files;
 mod folders;
 mod following;
+mod journal;
 mod layout;
 mod live;
 mod migrations;

@@ -117,15 +117,22 @@ async fn start_service(config: Config) -> (Running, Service<u64, u64, u64>, Read
     (job.start(config.checkpoint_interval(ms(600_000))).await.unwrap(), service, reader)
 }
 
-fn service_sample(version: u32) -> PathBuf {
-    sample(version).with_file_name(format!("service-{version}"))
+/// The last has its journal in a log. The others have it among the files of the store.
+const SERVICE_SAMPLES: [&str; 3] = ["service-2", "service-3", "service-with-log-3"];
+
+fn service_sample(name: &str) -> PathBuf {
+    sample(LATEST).with_file_name(name)
 }
 
 #[tokio::test]
 async fn a_service_of_each_format_still_knows_its_request_keys_and_its_output() {
-    for (version, parallelism) in (2..=LATEST).flat_map(|it| [(it, 2), (it, 3)]) {
+    for (name, parallelism) in SERVICE_SAMPLES.into_iter().flat_map(|it| [(it, 2), (it, 3)]) {
         let store = tempfile::tempdir().unwrap();
-        copy_folder(&service_sample(version), store.path());
+        copy_folder(&service_sample(name), store.path());
+        // Git keeps no empty folder.
+        std::fs::create_dir_all(store.path().join("seals")).unwrap();
+        // What one process reads from the store's journal, it goes on with in its log.
+        drop(start_service(Config::new().store(store.path()).parallelism(2)).await);
         let (_running, service, mut reader) =
             start_service(Config::new().store(store.path()).parallelism(parallelism)).await;
         for (number, hash) in expected_chain(0..40) {
@@ -149,9 +156,10 @@ async fn a_service_of_each_format_still_knows_its_request_keys_and_its_output() 
 #[tokio::test]
 #[ignore = "not a test: run it once for each new version of the format"]
 async fn write_the_sample_of_a_service() {
-    assert!(!service_sample(LATEST).exists(), "a released sample must stay as it is");
+    let folder = service_sample(SERVICE_SAMPLES[SERVICE_SAMPLES.len() - 1]);
+    assert!(!folder.exists(), "a released sample must stay as it is");
     let (running, service, mut reader) =
-        start_service(Config::new().store(service_sample(LATEST)).parallelism(2)).await;
+        start_service(Config::new().store(folder).parallelism(2)).await;
     for number in 0..20 {
         service.ask(number % KEYS, number).once(format!("key {number}")).await.unwrap();
         reader.next().await.unwrap();

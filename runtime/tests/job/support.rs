@@ -391,3 +391,21 @@ pub fn copy_folder(from: &std::path::Path, to: &std::path::Path) {
         }
     }
 }
+
+pub const HOUR: Duration = Duration::from_secs(3600);
+
+/// A store in `folder`, and no checkpoint but those that the test asks for.
+pub fn stored(folder: &std::path::Path) -> Config {
+    Config::new().store(folder).checkpoint_interval(HOUR)
+}
+
+pub async fn bank(
+    config: Config,
+) -> standfast::Result<(standfast::Service<u8, i64, i64>, standfast::Running)> {
+    let job = Job::new("bank");
+    let (accounts, _) = job.service("accounts", |amount: i64, mut balance: State<i64>| {
+        *balance += amount;
+        *balance
+    });
+    Ok((accounts, within(job.start(config)).await?))
+}

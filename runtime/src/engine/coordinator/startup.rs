@@ -108,8 +108,14 @@ pub(super) async fn open(
     let has = |version| cluster.as_ref().is_some_and(|it| it.versions.contains(&version));
     // While nodes have the program that ran last, it runs on, and a newer one takes over as ever.
     let first = plan_of(&proven).filter(|_| proven.program != own.version() && has(proven.program));
-    let (start, plan) =
-        start(store, &mut saved, first.as_ref().unwrap_or(&wanted), proven.program, cluster.is_some()).await?;
+    let (start, plan) = start(
+        store,
+        &mut saved,
+        first.as_ref().unwrap_or(&wanted),
+        proven.program,
+        cluster.is_some(),
+    )
+    .await?;
     // Stored settings that do not fit the state must not keep a cluster from starting.
     let is_unproven = start == Start::Begin
         && saved.wanted.is_some()

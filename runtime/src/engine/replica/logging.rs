@@ -14,7 +14,7 @@ use super::{Notification, ReplicaContext, Returned, Stop};
 use crate::base::codec;
 use crate::base::error::{ErrorKind, Result};
 use crate::engine::store::{LogRecord, NodeLog};
-use crate::engine::task::{Entry, Image, Task};
+use crate::engine::task::{CutMark, Entry, Image, Task};
 
 /// So many entries that change nothing are held back, at the most.
 const MOST_UNWRITTEN: usize = 256;
@@ -86,8 +86,10 @@ pub(super) struct LogWriter {
     is_calling: bool,
     retry: Backoff,
     held: Option<(Fence, EntryIndex)>,
-    /// The last entry that a checkpoint has, and the bytes written since that was heard.
-    covered: EntryIndex,
+    /// The task's last two cuts, each with `uncovered_bytes` as it was then. The next checkpoint can
+    /// begin before the last is heard to be complete.
+    cuts: [(CutMark, usize); 2],
+    /// The size of what it has written that no checkpoint is known to have.
     pub(super) uncovered_bytes: usize,
     /// The room on the disk after the last write, if it can tell.
     pub(super) free_bytes: Option<u64>,
@@ -112,7 +114,7 @@ impl LogWriter {
             is_calling: false,
             retry: Backoff::default(),
             held: None,
-            covered: EntryIndex(0),
+            cuts: Default::default(),
             uncovered_bytes: 0,
             free_bytes: None,
         })
@@ -212,9 +214,17 @@ impl LogWriter {
     /// Frees what the latest checkpoint has.
     pub(super) fn cover(&mut self, task: &Task, cx: &ReplicaContext) {
         let cut = task.cursor.cut();
-        if cx.record.latest_own() == Some(cut.id) && self.covered < cut.entry {
-            (self.covered, self.uncovered_bytes) = (cut.entry, 0);
+        if self.cuts[1].0.id != cut.id {
+            self.cuts.swap(0, 1);
+            self.cuts[1] = (cut.clone(), self.uncovered_bytes);
+        }
+        let is_complete = |(cut, _): &&(CutMark, usize)| Some(cut.id) <= cx.record.latest_own();
+        if let Some(&(ref cut, bytes @ 1..)) = self.cuts.iter().rfind(is_complete) {
             self.log.cover(self.stream, cut.entry);
+            self.uncovered_bytes -= bytes;
+            for (_, then) in &mut self.cuts {
+                *then = then.saturating_sub(bytes);
+            }
         }
     }
 }

@@ -1,17 +1,27 @@
 //! Three `bank` processes on three machines, each beside a member of etcd. Clients on a fourth
 //! reach all of them whatever is cut, and Porcupine checks what they saw.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
-use std::time::{Duration, Instant};
+mod clients;
 
-use parking_lot::Mutex;
-use serde_json::{Value, json};
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
+use serde_json::Value;
+
+use self::clients::Clients;
 use crate::network::{HUB, Network, address};
 use crate::support::*;
 
 const NODES: [usize; 3] = [1, 2, 3];
 const CLIENTS: u64 = 16;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Journal {
+    Off,
+    InStore,
+    /// On each node's own disk, with the store in a bucket.
+    OnDisks,
+}
 
 #[derive(Clone, Copy, Debug)]
 enum Fault {
@@ -19,6 +29,8 @@ enum Fault {
     /// With its member of etcd.
     KillMachine,
     KillAll,
+    /// All nodes are killed, and one's disk is wiped. With `true`, the bucket has been frozen for a while.
+    LoseDisk(bool),
     Freeze,
     Cut,
     Leave,
@@ -28,90 +40,10 @@ enum Fault {
     Upgrade(bool),
 }
 
-struct Clients {
-    start: Instant,
-    done: AtomicBool,
-    /// How many payments each node has answered.
-    answered: [AtomicU64; 4],
-    /// One operation a line, as `check-bank` reads them.
-    history: Mutex<Vec<String>>,
-    retries: AtomicU64,
-}
-
-impl Clients {
-    /// One attempt, on any node. Returns the node and its answer.
-    fn attempt(&self, account: &str, payment: Option<(&str, i64)>) -> Option<(usize, Value)> {
-        let (node, patience) =
-            (fastrand::usize(1..=3), Duration::from_millis(fastrand::u64(20..300)));
-        let to = format!("{}:8080", address(node));
-        let answer = match payment {
-            Some((key, amount)) => {
-                let (line, key) = (
-                    format!("POST /accounts/{account}/payments"),
-                    format!("Idempotency-Key: {key}\r\n"),
-                );
-                http(&to, &line, &key, &json!({ "amount": amount }).to_string(), patience)
-            }
-            None => http(&to, &format!("GET /accounts/{account}"), "", "", patience),
-        };
-        std::thread::sleep(Duration::from_millis(u64::from(answer.is_none())));
-        match answer? {
-            (200, body) => Some((node, serde_json::from_str(&body).ok()?)),
-            (404, _) => Some((node, json!({ "n": 0, "balance": 0 }))),
-            (503, _) => None,
-            other => panic!("{other:?}"),
-        }
-    }
-
-    /// Makes an operation, and notes it. A payment is retried until it is answered.
-    fn operate(&self, account: &str, payment: Option<(&str, i64)>) -> Option<Value> {
-        let (call, now) = (self.start.elapsed(), || self.start.elapsed());
-        let (node, answer) = loop {
-            match self.attempt(account, payment) {
-                Some(answer) => break answer,
-                None if payment.is_none() => return None,
-                None => self.retries.fetch_add(1, SeqCst),
-            };
-            assert!(now() - call < Duration::from_secs(120), "a payment is never answered");
-        };
-        let mut line = answer.clone();
-        (line["call"], line["return"]) = (json!(call.as_nanos()), json!(now().as_nanos()));
-        (line["account"], line["amount"]) = (account.into(), payment.map(|it| it.1).into());
-        self.history.lock().push(line.to_string());
-        self.answered[node].fetch_add(payment.is_some().into(), SeqCst);
-        Some(answer)
-    }
-
-    /// Few accounts are in use at a time, so that operations overlap.
-    fn account(&self) -> String {
-        format!("a{}-{}", self.history.lock().len() / 2000, fastrand::u8(..4))
-    }
-
-    fn run(&self, client: u64) {
-        let mut earlier = None;
-        for number in (0..).take_while(|_| !self.done.load(SeqCst)) {
-            std::thread::sleep(Duration::from_millis(2));
-            let (account, key, amount) =
-                (self.account(), format!("{client}-{number}"), fastrand::i64(-100..=95));
-            if client.is_multiple_of(2) {
-                self.operate(&account, None);
-                continue;
-            }
-            let answer = self.operate(&account, Some((&key, amount)));
-            if number % 20 == 0
-                && let Some((account, key, amount, answer)) =
-                    earlier.replace((account, key, amount, answer))
-                && let Some((_, again)) = self.attempt(&account, Some((&key, amount)))
-            {
-                assert_eq!(Some(again), answer, "a late retry of {key}");
-            }
-        }
-    }
-}
-
 struct Rig<'a> {
     banks: [Option<Process>; 4],
     etcds: [Option<Process>; 4],
+    minio: Option<Process>,
     network: &'a Network,
     scratch: &'a Scratch,
     clients: &'a Clients,
@@ -143,6 +75,10 @@ impl Rig<'_> {
         ]);
         bank.env("STANDFAST_CLUSTER_NODE", format!("n{node}"))
             .env("STANDFAST_CLUSTER_LISTEN", format!("{here}:7001"));
+        if self.minio.is_some() {
+            bank.env("STANDFAST_JOURNAL_FOLDER", format!("disk{node}"));
+            bank.env("AWS_ENDPOINT", format!("http://{}:9000", address(HUB))).envs(DUMMY_KEYS);
+        }
         self.etcds[node].get_or_insert_with(|| {
             Process::start(scratch, "etcd", &mut network.command(node, scratch, &etcd))
         });
@@ -177,11 +113,15 @@ impl Rig<'_> {
             is_among(&it["primary"]) && has_standby && it["joining"][0].is_null()
         };
         let is_settled = |tasks: Vec<Value>| !tasks.is_empty() && tasks.iter().all(is_whole);
+        self.answer_on(nodes);
+        self.wait(|rig| nodes.iter().all(|&node| is_settled(rig.tasks(node))));
+    }
+
+    fn answer_on(&mut self, nodes: &[usize]) {
         for &node in nodes {
             let before = self.clients.answered[node].load(SeqCst);
             self.wait(|rig| rig.clients.answered[node].load(SeqCst) > before + 1);
         }
-        self.wait(|rig| nodes.iter().all(|&node| is_settled(rig.tasks(node))));
     }
 
     fn epochs(&self, node: usize) -> u64 {
@@ -233,11 +173,35 @@ impl Rig<'_> {
                 drop(bank);
             }
             self.start(node);
-            let before = self.clients.answered[node].load(SeqCst);
-            self.wait(|rig| rig.clients.answered[node].load(SeqCst) > before + 1);
+            self.answer_on(&[node]);
         }
         self.wait(|rig| NODES.iter().all(|&node| rig.snapshot(node)["version"] == rig.version));
         self.settle(&NODES);
+    }
+
+    fn kill_all(&mut self) {
+        for bank in self.banks.iter().flatten() {
+            signal(&bank.0, Signal::SIGKILL);
+        }
+        self.banks = Default::default();
+    }
+
+    fn signal_bucket(&self, what: Signal) {
+        signal(&self.minio.as_ref().unwrap().0, what);
+    }
+
+    fn lose_disk(&mut self, node: usize, freezes_bucket: bool) {
+        if freezes_bucket {
+            self.signal_bucket(Signal::SIGSTOP);
+            let notes = |rig: &Self| rig.snapshot(node)["health"]["notes"].to_string();
+            self.wait(|rig| notes(rig).contains("no checkpoint has reached the store"));
+            self.answer_on(&NODES);
+        }
+        self.kill_all();
+        let disk = self.scratch.path(&format!("disk{node}"));
+        assert!(std::fs::read_dir(&disk).unwrap().count() > 1, "it has a segment beside its lock");
+        std::fs::remove_dir_all(disk).unwrap();
+        self.signal_bucket(Signal::SIGCONT);
     }
 
     /// Strikes a node that has a primary, or changes the job.
@@ -251,10 +215,8 @@ impl Rig<'_> {
             Fault::Upgrade(kills) => return self.upgrade(kills),
             Fault::Kill => self.banks[victim] = None,
             Fault::KillMachine => (self.etcds[victim], self.banks[victim]) = (None, None),
-            Fault::KillAll => {
-                self.banks.iter().flatten().for_each(|bank| signal(&bank.0, Signal::SIGKILL));
-                self.banks = Default::default();
-            }
+            Fault::KillAll => self.kill_all(),
+            Fault::LoseDisk(freezes_bucket) => self.lose_disk(victim, freezes_bucket),
             Fault::Freeze => signal(&pid.0, Signal::SIGSTOP),
             Fault::Cut => self.network.cut(victim, others.iter().copied()),
             Fault::Leave => {
@@ -262,7 +224,7 @@ impl Rig<'_> {
                 assert!(self.banks[victim].take().unwrap().ends_well());
             }
         }
-        if !matches!(fault, Fault::KillAll) {
+        if !matches!(fault, Fault::KillAll | Fault::LoseDisk(_)) {
             self.settle(&others);
             assert!(
                 self.epochs(others[0]) > epochs || matches!(fault, Fault::Leave),
@@ -301,23 +263,25 @@ fn check(scratch: &Scratch, history: &[String]) -> std::process::Output {
         .expect("`just servers` builds check-bank")
 }
 
-fn stays_linearizable(journal: bool, faults: impl Iterator<Item = Fault>) {
+fn stays_linearizable(journal: Journal, faults: impl Iterator<Item = Fault>) {
     let (scratch, network) = (&Scratch::new(), &Network::new(3));
     let etcd = NODES.map(|node| format!("http://{}:2379", address(node)));
+    let minio = (journal == Journal::OnDisks).then(|| network.start_minio(scratch));
+    let store = if minio.is_some() { "s3://bucket/bank" } else { "store" };
     let settings = format!(
         "monitor.listen = '127.0.0.1:9464'\n\
-         checkpoint = {{ store = 'store', interval = '1s' }}\nrequests.keep_keys = '3min'\n\
+         checkpoint = {{ store = '{store}', interval = '1s' }}\nrequests.keep_keys = '3min'\n\
          cluster = {{ etcd = {etcd:?}, min_nodes = 3, failure_timeout = '1s', allow_plaintext = true }}"
     );
     scratch.write(
         "bank.toml",
-        format!("parallelism = 3\nreplication.journal = {journal}\n{settings}"),
+        format!("parallelism = 3\nreplication.journal = {}\n{settings}", journal != Journal::Off),
     );
-    let (done, answered, history, retries) = Default::default();
-    let clients = &Clients { start: Instant::now(), done, answered, history, retries };
+    let clients = &Clients::new();
     let mut rig = Rig {
         banks: Default::default(),
         etcds: Default::default(),
+        minio,
         network,
         scratch,
         clients,
@@ -358,12 +322,33 @@ const SURVIVED_BY_A_STANDBY: [Fault; 5] =
 
 #[test]
 fn with_a_standby_the_history_is_linearizable() {
-    stays_linearizable(false, SURVIVED_BY_A_STANDBY.repeat(2).into_iter());
+    stays_linearizable(Journal::Off, SURVIVED_BY_A_STANDBY.repeat(2).into_iter());
 }
 
 #[test]
 fn with_a_journal_it_also_is_through_the_death_of_all_nodes() {
-    stays_linearizable(true, SURVIVED_BY_A_STANDBY.into_iter().flat_map(|it| [it, Fault::KillAll]));
+    stays_linearizable(
+        Journal::InStore,
+        [Fault::Kill, Fault::KillAll, Fault::Freeze, Fault::Cut, Fault::KillAll].into_iter(),
+    );
+}
+
+#[test]
+fn with_journals_on_disks_it_also_is_through_the_loss_of_one_disk_and_without_the_bucket() {
+    let others =
+        [Fault::LoseDisk(false), Fault::LoseDisk(true), Fault::Upgrade(true), Fault::KillAll];
+    stays_linearizable(Journal::OnDisks, SURVIVED_BY_A_STANDBY.into_iter().chain(others));
+}
+
+#[test]
+#[ignore = "it is too long for CI; `just long` runs it"]
+fn three_hundred_wiped_disks_leave_a_linearizable_history() {
+    let losses = || (0..100).map(|round| Fault::LoseDisk(round % 5 == 0));
+    std::thread::scope(|scope| {
+        for _ in 0..3 {
+            scope.spawn(|| stays_linearizable(Journal::OnDisks, losses()));
+        }
+    });
 }
 
 #[test]
@@ -376,10 +361,13 @@ fn a_thousand_kills_leave_a_linearizable_history() {
     };
     std::thread::scope(|scope| {
         scope.spawn(|| {
-            stays_linearizable(false, kills(&[Fault::Freeze, Fault::Cut, Fault::KillMachine]))
+            stays_linearizable(
+                Journal::Off,
+                kills(&[Fault::Freeze, Fault::Cut, Fault::KillMachine]),
+            )
         });
         stays_linearizable(
-            true,
+            Journal::InStore,
             kills(&[Fault::KillAll, Fault::Freeze, Fault::Cut, Fault::KillMachine]),
         );
     });
@@ -394,11 +382,11 @@ fn changes(count: usize) -> impl Iterator<Item = Fault> {
 
 #[test]
 fn it_also_is_through_new_settings_and_versions_with_kills_among_them() {
-    stays_linearizable(true, changes(6));
+    stays_linearizable(Journal::InStore, changes(6));
 }
 
 #[test]
 #[ignore = "it is too long for CI; `just long` runs it"]
 fn a_hundred_changes_leave_a_linearizable_history() {
-    stays_linearizable(true, changes(100));
+    stays_linearizable(Journal::InStore, changes(100));
 }
