@@ -1,15 +1,20 @@
 -- wrk script: idempotent payments to 100,000 accounts. Prints one JSON line.
+-- With OPEN=N in the environment, it pays into N accounts in turn instead, and then rests.
 --   wrk -t1 -c64 -d10s -s bank-load.lua http://127.0.0.1:PORT [-- PATH_PATTERN]
 function init(args)
     path = args[1] or "/accounts/%s/payments"
     math.randomseed(os.time())
     run, count = os.time() .. "-" .. math.random(1e9), 0
+    open = tonumber(os.getenv("OPEN"))
 end
 
 function request()
     count = count + 1
     local headers = { ["Content-Type"] = "application/json", ["Idempotency-Key"] = run .. "-" .. count }
-    local account = "customer-" .. math.random(100000)
+    local account = "customer-" .. (open and count or math.random(100000))
+    if open and count > open + 100 then
+        wrk.thread:stop()
+    end
     return wrk.format("POST", path:format(account), headers, '{"amount":' .. math.random(-100, 95) .. "}")
 end
 

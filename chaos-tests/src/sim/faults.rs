@@ -355,6 +355,7 @@ impl World<'_> {
                 }
             }
             Remedy::AddNode => self.add_node(),
+            Remedy::RecallDisk => self.recall_disk(),
             Remedy::MendJournal(host) => self.mend_journal(host),
             Remedy::Roll(pace) => self.roll_next(pace),
             Remedy::MendRegistry(outage) => self.nodes.mend_registry(outage),

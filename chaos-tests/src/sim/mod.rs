@@ -86,6 +86,7 @@ enum Remedy {
     Roll(Duration),
     MendRegistry(Option<HostId>),
     MendJournal(HostId),
+    RecallDisk,
     Conditions(Kind),
 }
 

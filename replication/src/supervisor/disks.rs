@@ -83,8 +83,12 @@ impl Supervisor {
         }
     }
 
-    /// Whether the job may need a journal that is on the disk of `host`.
+    /// Whether the job may need a journal that is on the disk of `host`. With another program, that
+    /// can only help once it has been started again.
     pub(super) fn may_have_copy(&self, host: HostId) -> bool {
+        if self.hosts.get(&host).is_some_and(|&program| program != self.policy.program) {
+            return false;
+        }
         let may_have = |copy: &JournalCopy| {
             self.disks.get(&host).is_none_or(|disk| disk.streams.contains_key(&copy.stream))
         };

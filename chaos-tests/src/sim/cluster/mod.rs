@@ -110,7 +110,30 @@ impl World<'_> {
         self.start_node(true);
     }
 
-    /// A node's name decides which disk it has. One without a disk has another kind of name.
+    /// An operator brings a node back, if a task waits for its disk. If that is back with a newer
+    /// program, the operator finishes the upgrade by force.
+    pub(super) fn recall_disk(&mut self) {
+        let record = self.nodes.registered_record().unwrap_or_default();
+        let awaited = record.tasks.iter().filter(|task| task.awaits_disk()).flat_map(|task| &task.copies);
+        let version_on = |name: &String| {
+            self.nodes.running.values().find(|it| it.me.node == *name).map(|it| it.version)
+        };
+        match awaited.map(|copy| version_on(&copy.node)).min() {
+            None => {}
+            Some(None) => self.add_node(),
+            Some(Some(version)) => {
+                let older = self.nodes.running.iter().filter(|(_, it)| it.version < version);
+                for (host, is_replaced) in Vec::from_iter(older.map(|(&host, it)| (host, it.leaving))) {
+                    self.remove_node(host, Duration::ZERO);
+                    if !is_replaced {
+                        self.add_node();
+                    }
+                }
+            }
+        }
+    }
+
+/// A node's name decides which disk it has. One without a disk has another kind of name.
     fn start_node(&mut self, has_disk: bool) -> Option<HostId> {
         let size = self.control.cluster.filter(|_| !self.control.restarting)?;
         let letter = if has_disk { 'n' } else { 'x' };
@@ -172,6 +195,9 @@ impl World<'_> {
     fn remove_node(&mut self, host: HostId, delay: Duration) {
         if let Some(process) = self.nodes.running.remove(&host) {
             self.journals.end_life(&process.me.node);
+            if self.journals.are_on_disks {
+                self.at(self.now + Duration::from_millis(500), Step::Remedy(Remedy::RecallDisk));
+            }
         }
         self.routers.close(Some(host));
         let replicas = self.replicas.iter().filter(|(_, it)| it.host == host).map(|(&id, _)| id);

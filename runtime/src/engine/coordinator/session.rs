@@ -344,7 +344,7 @@ impl Session {
             Notice::AwaitsDisks { task, nodes } => {
                 let error = format!(
                     "it waits for its journal, which is on the disks of the nodes {}; bring one of them back with its \
-         `journal.folder`, or set `output.accept_rollback` to go back to the last checkpoint",
+         `journal.folder` and the program of the other nodes, or set `output.accept_rollback` to go back to the last checkpoint",
                     nodes.join(", ")
                 );
                 self.lifecycle.note_retry(task, error.clone());
