@@ -119,8 +119,10 @@ impl LogDisk for SimLogDisk {
     fn write<'a>(&'a self, name: &'a str, offset: usize, bytes: Vec<u8>) -> StoreFuture<'a, ()> {
         Box::pin(async move {
             let place = offset..offset + bytes.len();
-            // A start syncs without writing, and the simulator cannot wait for that.
-            if !bytes.is_empty() {
+            // A start writes again what it has read, and the simulator cannot wait for that.
+            let is_new =
+                self.platter()?.files.get(name).is_none_or(|file| file[place.clone()] != bytes);
+            if is_new {
                 {
                     let mut platter = self.platter()?;
                     let file = platter.files.get_mut(name).ok_or(ErrorKind::NotFound)?;
@@ -136,7 +138,7 @@ impl LogDisk for SimLogDisk {
                 platter.dropped.extend(written);
                 return Err(io::Error::other("the sync failed"));
             }
-            if !place.is_empty() {
+            if is_new {
                 platter.last_writes =
                     [platter.last_writes[1].take(), Some((name.to_owned(), place))];
             }

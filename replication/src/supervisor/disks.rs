@@ -16,10 +16,18 @@ const REMINDER: Duration = Duration::from_secs(1);
 /// A task's wait for a copy of its journal.
 #[derive(Clone, Debug)]
 pub(super) struct DiskWait {
+    /// When it began, or when the first copy came.
     since: Time,
+    has_copy: bool,
     pub(super) remind_at: Time,
     /// What became of its primary, if this supervisor saw that.
     cause: Option<Cause>,
+}
+
+impl DiskWait {
+    fn new(now: Time, cause: Option<Cause>) -> Self {
+        Self { since: now, has_copy: false, remind_at: now + REMINDER, cause }
+    }
 }
 
 impl Supervisor {
@@ -103,8 +111,7 @@ impl Supervisor {
         let nobody = self.seat_on(HostId::NOWHERE);
         self.record.tasks[task.0].in_sync.clear();
         self.install(task, nobody);
-        self.watches[task.0].disk_wait =
-            Some(DiskWait { since: now, remind_at: now + REMINDER, cause });
+        self.watches[task.0].disk_wait = Some(DiskWait::new(now, cause));
     }
 
     pub(super) fn tend_disks(&mut self, now: Time) {
@@ -166,10 +173,17 @@ impl Supervisor {
         (best.map(|&(_, index, host)| (index, host)), found.len() >= 2 || are_all_back)
     }
 
+    /// Whether `task` could go on from the disk of a host that is well.
+    pub(super) fn has_fit_copy(&self, task: &TaskRecord) -> bool {
+        self.record.journals == JournalPlace::HostDisks && self.best_copy(task).0.is_some()
+    }
+
     fn find_disk(&mut self, task: TaskId, now: Time) {
         let (best, is_certain) = self.best_copy(&self.record.tasks[task.0]);
-        let fresh = DiskWait { since: now, remind_at: now + REMINDER, cause: None };
-        let wait = self.watches[task.0].disk_wait.get_or_insert(fresh);
+        let wait = self.watches[task.0].disk_wait.get_or_insert(DiskWait::new(now, None));
+        if !std::mem::replace(&mut wait.has_copy, best.is_some()) && best.is_some() {
+            wait.since = now;
+        }
         let is_time = is_certain || now >= wait.since + GRACE;
         match best {
             Some((index, host)) if is_time => {

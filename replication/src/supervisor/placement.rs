@@ -94,7 +94,9 @@ impl Supervisor {
             }
             let record = &self.record.tasks[task];
             if self.ailing.contains(&record.primary.host)
-                && (!record.in_sync.is_empty() || record.has_store_journal())
+                && (!record.in_sync.is_empty()
+                    || record.has_store_journal()
+                    || self.has_fit_copy(record))
             {
                 self.lose(record.primary.replica, Cause::Planned, now);
             }

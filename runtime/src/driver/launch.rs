@@ -73,6 +73,8 @@ pub(crate) fn launch(
     #[cfg(feature = "monitor")]
     let server = super::server::Server::start(plan.config.monitor.as_deref(), &board)?;
     let runtime = UnstartedRuntime::new("standfast-store")?;
+    // Each replica takes at most one of these, so a disk that hangs leaves some for the supervisor.
+    let urgent = UnstartedRuntime::with_pool("standfast-log", 4096)?;
     let (commands, queue) = mpsc::unbounded_channel();
     let shared = Arc::new_cyclic(|shared| Shared {
         router: Arc::new(Router::new(&plan, shared.clone())),
@@ -81,6 +83,7 @@ pub(crate) fn launch(
         board: board.clone(),
         supervisor: commands.clone(),
         blocking: runtime.handle(),
+        urgent: urgent.handle(),
         #[cfg(feature = "cluster")]
         mesh: Default::default(),
     });
@@ -125,6 +128,7 @@ pub(crate) fn launch(
         let timeout =
             plan.config.hang_timeout.clamp(Duration::from_secs(5), Duration::from_secs(60));
         workers.shut_down(Instant::now() + timeout);
+        urgent.unpack().shutdown_timeout(timeout);
         runtime.shutdown_timeout(timeout);
         shared.board.close(outcome.as_ref().err());
         #[cfg(feature = "monitor")]

@@ -68,6 +68,8 @@ struct Shared {
     /// Unbounded in form only: a replica speaks when its status changes, and a caller then waits.
     supervisor: mpsc::UnboundedSender<Command>,
     blocking: tokio::runtime::Handle,
+    /// The pool for [urgent](Call::is_urgent) calls.
+    urgent: tokio::runtime::Handle,
 }
 
 impl Shared {
@@ -140,7 +142,8 @@ impl Shared {
             return call.future;
         }
         let runtime = self.blocking.clone();
-        let running = self.blocking.spawn_blocking(move || runtime.block_on(call.future));
+        let pool = if call.is_urgent { &self.urgent } else { &self.blocking };
+        let running = pool.spawn_blocking(move || runtime.block_on(call.future));
         Box::pin(async {
             match running.await {
                 Ok(outcome) => outcome,

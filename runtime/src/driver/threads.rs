@@ -49,8 +49,12 @@ pub(super) struct UnstartedRuntime(Option<Runtime>);
 
 impl UnstartedRuntime {
     pub(super) fn new(pool_name: &str) -> Result<Self> {
+        Self::with_pool(pool_name, 64)
+    }
+
+    pub(super) fn with_pool(pool_name: &str, most_threads: usize) -> Result<Self> {
         let mut builder = tokio::runtime::Builder::new_current_thread();
-        builder.enable_all().thread_name(pool_name).max_blocking_threads(64);
+        builder.enable_all().thread_name(pool_name).max_blocking_threads(most_threads);
         Ok(Self(Some(builder.build().map_err(refused)?)))
     }
 

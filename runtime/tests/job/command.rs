@@ -103,7 +103,7 @@ fn verify_names_a_damaged_segment_of_the_log() {
     copy_folder(&sample, &folder.path().join("store"));
     // Git keeps no empty folder.
     std::fs::create_dir_all(folder.path().join("store/seals")).unwrap();
-assert_says(run(folder.path(), "verify store").unwrap(), &["1 journal segments are whole"]);
+    assert_says(run(folder.path(), "verify store").unwrap(), &["1 journal segments are whole"]);
     let file = std::fs::read_dir(folder.path().join("store/log")).unwrap().next().unwrap().unwrap();
     let mut bytes = std::fs::read(file.path()).unwrap();
     bytes[100] ^= 1;

@@ -114,7 +114,8 @@ impl World<'_> {
     /// program, the operator finishes the upgrade by force.
     pub(super) fn recall_disk(&mut self) {
         let record = self.nodes.registered_record().unwrap_or_default();
-        let awaited = record.tasks.iter().filter(|task| task.awaits_disk()).flat_map(|task| &task.copies);
+        let awaited =
+            record.tasks.iter().filter(|task| task.awaits_disk()).flat_map(|task| &task.copies);
         let version_on = |name: &String| {
             self.nodes.running.values().find(|it| it.me.node == *name).map(|it| it.version)
         };
@@ -123,7 +124,9 @@ impl World<'_> {
             Some(None) => self.add_node(),
             Some(Some(version)) => {
                 let older = self.nodes.running.iter().filter(|(_, it)| it.version < version);
-                for (host, is_replaced) in Vec::from_iter(older.map(|(&host, it)| (host, it.leaving))) {
+                for (host, is_replaced) in
+                    Vec::from_iter(older.map(|(&host, it)| (host, it.leaving)))
+                {
                     self.remove_node(host, Duration::ZERO);
                     if !is_replaced {
                         self.add_node();
@@ -133,7 +136,7 @@ impl World<'_> {
         }
     }
 
-/// A node's name decides which disk it has. One without a disk has another kind of name.
+    /// A node's name decides which disk it has. One without a disk has another kind of name.
     fn start_node(&mut self, has_disk: bool) -> Option<HostId> {
         let size = self.control.cluster.filter(|_| !self.control.restarting)?;
         let letter = if has_disk { 'n' } else { 'x' };

@@ -195,7 +195,12 @@ impl Rig<'_> {
             self.signal_bucket(Signal::SIGSTOP);
             let notes = |rig: &Self| rig.snapshot(node)["health"]["notes"].to_string();
             self.wait(|rig| notes(rig).contains("no checkpoint has reached the store"));
+            let supervisor =
+                NODES.into_iter().find(|it| self.snapshot(node)["supervisor"] == format!("n{it}"));
             self.answer_on(&NODES);
+            // A new supervisor needs the bucket as little as requests do.
+            self.banks[supervisor.unwrap()] = None;
+            self.answer_on(&Vec::from_iter(NODES.into_iter().filter(|it| Some(*it) != supervisor)));
         }
         self.kill_all();
         let disk = self.scratch.path(&format!("disk{node}"));

@@ -188,7 +188,7 @@ impl Config {
         /// The bytes that the state of all tasks of this process may take in memory. The rest goes to
         /// [`state_folder`](Self::state_folder). By default all stays in memory.
         state_memory: usize,
-        /// The most bytes that journals take on a node's disk. Each task has an equal share, and with that
+        /// How many bytes the journals on a node's disk may grow by between two checkpoints. Each task has an equal share, and with that
         /// used up it waits for a checkpoint. Default 1 GiB.
         journal_limit: usize,
         /// The time between checkpoints. Default 1 s.

@@ -104,7 +104,11 @@ impl CoordinatorContext {
     pub(super) fn call(&mut self, call: impl Future<Output = Outcome> + Send + 'static) {
         let future =
             async { StoreReply(contain_async(call).await.unwrap_or_else(Outcome::Panicked)) };
-        self.push(CoordinatorEffect::Call(Call { blocking: true, future: Box::pin(future) }));
+        self.push(CoordinatorEffect::Call(Call {
+            blocking: true,
+            is_urgent: true,
+            future: Box::pin(future),
+        }));
     }
 
     /// Returns for how long it has been failing.

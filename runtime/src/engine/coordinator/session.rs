@@ -105,7 +105,7 @@ impl Session {
             deployment,
             lifecycle: Lifecycle::default(),
             steering: Steering::new(wanted, due, change),
-            storing: Storing::new(saved),
+            storing: Storing::new(saved, start == Start::TakeOver),
             requests: Requests::default(),
             released: BTreeSet::new(),
         }

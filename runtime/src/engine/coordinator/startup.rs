@@ -71,15 +71,20 @@ pub(super) async fn open(
     writer: u64,
     authority: Option<Authority>,
 ) -> Result<Option<Opened>> {
-    let saved = Saved::read_or_rebuild(store, own.config.rebuild_from).await?;
+    let has_replicas = |saved: &Saved| {
+        let mut seats = saved.record.seats();
+        authority.as_ref().is_some_and(|it| seats.any(|(_, seat)| (it.is_alive)(seat)))
+    };
+    let saved = match Saved::read_unless_stopped(store).await?.filter(has_replicas) {
+        Some(saved) => Some(saved),
+        None => Saved::read_or_rebuild(store, own.config.rebuild_from).await?,
+    };
     let mut saved =
         saved.unwrap_or_else(|| Saved::new(writer, own.graph.name.clone(), own.shape.clone()));
     saved.writer = writer;
     saved.check_name(&own.graph.name)?;
     let cluster = authority.as_ref().and_then(|authority| authority.cluster.clone());
-    let is_running = authority
-        .as_ref()
-        .is_some_and(|it| saved.record.seats().any(|(_, seat)| (it.is_alive)(seat)));
+    let is_running = has_replicas(&saved);
     if !is_running {
         saved = Saved { writer, ..saved.unless_outdated(store, own.config.rebuild_from).await? };
     }

@@ -37,12 +37,13 @@ pub(super) struct Storing {
 }
 
 impl Storing {
-    pub(super) fn new(saved: Saved) -> Self {
+    /// A supervisor that `takes_over` a running job comes after one that has swapped.
+    pub(super) fn new(saved: Saved, takes_over: bool) -> Self {
         let (retry, parts, sizes) = Default::default();
         Self {
+            has_swapped: takes_over && !saved.record.stopped,
             saved,
             swap: Swap::Done,
-            has_swapped: false,
             retry,
             parts,
             sizes,

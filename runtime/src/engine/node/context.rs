@@ -97,7 +97,7 @@ impl NodeContext {
 
     pub(super) fn call(&mut self, call: impl Future<Output = Returned> + Send + 'static) {
         let future = Box::pin(async { NodeReply(call.await) });
-        self.push(NodeEffect::Call(Call { blocking: true, future }));
+        self.push(NodeEffect::Call(Call { blocking: true, is_urgent: false, future }));
     }
 
     pub(super) fn tell(&mut self, hosts: impl IntoIterator<Item = HostId>, message: NodeMessage) {

@@ -75,6 +75,10 @@ impl Hosting {
         for it in self.deployment.iter().chain(record.settled.then_some(&deployment)) {
             free(it, cx);
         }
+        // A node whose disk is full may have no replica to tell its log what can go.
+        if let Some(log) = self.store.log() {
+            log.take_record(job, &record);
+        }
         let seats = record.seats().filter(|(_, seat)| seat.host == cx.me);
         let before = std::mem::replace(&mut self.here, seats.map(|(_, it)| it.replica).collect());
         self.dead.retain(|replica| self.here.contains(replica));

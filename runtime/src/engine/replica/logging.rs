@@ -64,7 +64,7 @@ impl Stretch {
             }
             all.rewind(record.after);
             all.body.entries.extend(entries);
-            bytes += record.body.len();
+            bytes += record.most_bytes();
             Ok(())
         };
         Ok(log.recover(stream, fence, take).await?.then_some((all, bytes)))
@@ -124,6 +124,11 @@ impl LogWriter {
         &self.log
     }
 
+    /// `task` has been loaded from a stream of so many bytes.
+    pub(super) fn resume(&mut self, task: &Task, bytes: usize) {
+        (self.cuts[1], self.uncovered_bytes) = ((task.cursor.cut().clone(), 0), bytes);
+    }
+
     /// A standby that joins starts from `image`, which stands after the entry `after`.
     pub(super) fn begin_at(&mut self, after: EntryIndex, image: Arc<Image>, has_checkpoint: bool) {
         self.unwritten = Stretch {
@@ -177,11 +182,12 @@ impl LogWriter {
         let append = async move {
             stretch.body.entries.iter().filter(|_| checks).try_for_each(Entry::check_round_trip)?;
             let body = codec::encode(&stretch.body)?;
-            let (bytes, after, last) = (body.len(), stretch.after, stretch.last());
+            let (after, last) = (stretch.after, stretch.last());
             let record = LogRecord { stream, begins, fence, after, last, body: body.into() };
+            let bytes = record.most_bytes();
             Ok(log.append(job, record).await?.then_some(bytes))
         };
-        cx.call(true, async { Returned::Logged(append.await) });
+        cx.call_urgently(async { Returned::Logged(append.await) });
         None
     }
 

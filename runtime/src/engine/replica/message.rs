@@ -83,6 +83,8 @@ pub enum Notification {
 pub struct Call<R> {
     /// Whether it may block, or take long, so that it must not run on a worker thread.
     pub blocking: bool,
+    /// Whether answers or failovers wait for it, so that it must not queue behind the store's calls.
+    pub is_urgent: bool,
     /// The work.
     pub future: BoxFuture<'static, R>,
 }

@@ -223,7 +223,12 @@ impl ReplicaContext {
 
     fn call(&mut self, blocking: bool, call: impl Future<Output = Returned> + Send + 'static) {
         let future = Box::pin(async move { ReplicaReply(contain_async(call).await) });
-        self.effects.calls.push(Call { blocking, future });
+        self.effects.calls.push(Call { blocking, is_urgent: false, future });
+    }
+
+    fn call_urgently(&mut self, call: impl Future<Output = Returned> + Send + 'static) {
+        let future = Box::pin(async move { ReplicaReply(contain_async(call).await) });
+        self.effects.calls.push(Call { blocking: true, is_urgent: true, future });
     }
 
     /// The checkpoint before whose cut deleted rows need no longer be remembered. A standby that

@@ -131,6 +131,13 @@ impl Saved {
         Ok(peek(registry).await?.is_some_and(|it| it.record.generation > generation))
     }
 
+    /// The registry's record, unless that is of a stopped job. It asks nothing of the store, which may be away.
+    pub(crate) async fn read_unless_stopped(store: &dyn Store) -> Result<Option<Self>> {
+        let Some(registry) = store.registry() else { return Ok(None) };
+        let saved = registered(registry, registry.read().await.map(|it| Some(it?.1)))?;
+        Ok(saved.filter(|saved| !saved.record.stopped))
+    }
+
     /// A record that is lost is made anew, if `from` is the latest checkpoint.
     pub(crate) async fn read_or_rebuild(
         store: &dyn Store,
@@ -223,7 +230,7 @@ impl Saved {
     }
 
     /// Swaps this version in. Returns false if a rival got there first. It may be retried.
-    /// `first` says that this writer has swapped none in before.
+    /// `first` says that the store may still have the record of a stopped job.
     pub(crate) async fn swap(&self, store: &dyn Store, first: bool) -> Result<bool> {
         let Some(registry) = store.registry() else { return self.swap_object(store).await };
         let found = registry.swap(self.version, frame(FrameKind::Record, FOLDER, self)?).await;

@@ -20,6 +20,11 @@ const ENTRY_SPAN: Duration = Duration::from_millis(1);
 /// With this many entries uncommitted, the open one grows instead of being sealed.
 const PIPELINE: u64 = 2;
 
+/// A checkpoint has entries of its own, so a node's disk must not fill up before one has freed it.
+/// With less room than the reserve, a task writes only the least.
+const RESERVE_BYTES: u64 = 16 << 20;
+const LEAST_BYTES: usize = 256 << 10;
+
 /// Each task has an equal share of `journal.limit`, so no disk gets more, wherever replicas are.
 fn most_disk_bytes(cx: &ReplicaContext) -> usize {
     cx.config().journal_limit / cx.record.tasks.len()
@@ -71,7 +76,7 @@ impl Replication {
             }
             Resumed::Disk(bytes) => {
                 if let Some(writer) = &mut cx.writer {
-                    writer.uncovered_bytes = bytes;
+                    writer.resume(task, bytes);
                 }
                 None
             }
@@ -106,10 +111,13 @@ impl Replication {
         let Some(writer) = &cx.writer else {
             return self.journal.as_ref().is_some_and(|journal| journal.is_cramped(&cx.record));
         };
-        // The one disk of a process may have the store too.
-        let free_bytes = writer.free_bytes.filter(|_| cx.record.journals == JournalPlace::OneDisk);
-        writer.uncovered_bytes >= most_disk_bytes(cx)
-            || lacks_room(free_bytes, writer.uncovered_bytes, &cx.record)
+        let (free_bytes, bytes) = (writer.free_bytes, writer.uncovered_bytes);
+        bytes >= most_disk_bytes(cx)
+            || match cx.record.journals {
+                // The one disk of a process may have the store too.
+                JournalPlace::OneDisk => lacks_room(free_bytes, bytes, &cx.record),
+                _ => bytes > LEAST_BYTES && free_bytes.is_some_and(|free| free < RESERVE_BYTES),
+            }
     }
 
     /// The first segment that a cut made now does not cover. One always stays, so that a later

@@ -4,15 +4,13 @@ use std::collections::BTreeMap;
 
 use standfast_replication::Probe;
 
-use super::segments::{Frame, LogDisk, Record, SegmentName, failed};
+use super::segments::{Frame, LogDisk, OVERHEAD_BYTES, Record, SegmentName, failed};
 use crate::base::codec::{self, FrameKind};
 use crate::base::error::{Error, Result};
 
 /// So many segments are kept for reuse, if the disk has `ROOMY_BYTES` left. Otherwise one is.
 const MOST_SPARES: usize = 64;
 const ROOMY_BYTES: u64 = 1 << 30;
-/// More than a frame takes for each record beside its body, and for itself.
-const OVERHEAD_BYTES: usize = 160;
 
 /// Why a frame was not added.
 pub(super) enum Trouble {
@@ -78,11 +76,12 @@ impl Files {
         records: Vec<Record>,
         oldest: Option<u64>,
     ) -> Result<Frame, Trouble> {
-        let bodies = records.iter().map(|record| record.body.len() + OVERHEAD_BYTES);
-        let most_bytes = OVERHEAD_BYTES + bodies.sum::<usize>();
+        // Each frame leaves room for an empty one, with which a full disk can free its segments.
+        let most_bytes = 2 * OVERHEAD_BYTES + records.iter().map(Record::most_bytes).sum::<usize>();
         // If this call is dropped, the segment stays closed.
         let open =
             self.open.take().filter(|it| self.lengths[it] + most_bytes <= disk.segment_bytes());
+        let open = if records.is_empty() { self.lengths.keys().next_back().copied() } else { open };
         let segment = match open {
             Some(open) => open,
             None => self.create(disk, most_bytes).await.map_err(Trouble::NoSegment)?.number,
@@ -100,6 +99,12 @@ impl Files {
         self.lengths.insert(segment, end);
         self.open = Some(segment);
         Ok(frame)
+    }
+
+    /// Whether any segment could be freed, if no stream needs one before `oldest`.
+    pub(super) fn has_needless(&self, oldest: Option<u64>) -> bool {
+        self.lengths.len() > 1
+            && self.lengths.keys().next().is_some_and(|&first| oldest.is_none_or(|it| first < it))
     }
 
     /// Frees the segments before `oldest`, which a synced frame has named.

@@ -58,7 +58,7 @@ impl LogDisk for MemoryDisk {
     }
 
     fn segment_bytes(&self) -> usize {
-        640
+        800
     }
 
     fn locate(&self, name: &str) -> String {
@@ -173,6 +173,23 @@ mod tests {
         assert!(append(&log, 1, 1));
         assert_eq!(disk.0.lock().keys().filter(|name| name.ends_with(".aside")).count(), left);
         assert_eq!(entries(&open(&disk), 1), [1]);
+    }
+
+    #[test]
+    fn it_frees_its_segments_without_a_new_one() {
+        let disk = MemoryDisk::default();
+        let log = open(&disk);
+        for entry in 1..=20 {
+            append(&log, 1, entry);
+        }
+        let (names, log) = (Vec::from_iter(disk.0.lock().keys().cloned()), open(&disk));
+        log.cover(STREAM, EntryIndex(20));
+        let mut files = log.files.try_lock().unwrap();
+        block_on(log.make_room(&mut files));
+        assert!(disk.0.lock().keys().eq(&names) && names.len() > 2);
+        assert_eq!(files.spares.len(), names.len() - 1);
+        disk.0.lock().retain(|name, _| Some(name) == names.last());
+        assert_eq!(entries(&open(&disk), 1).last(), Some(&20));
     }
 
     #[test]

@@ -100,9 +100,12 @@ impl NodeLog {
             }
             (Err(error), _) => return Err(error),
         }
-        // The last frame may have been read from memory, if its process died before the sync.
-        if let Some(file) = files.lengths.keys().next_back().map(|&last| files.name(last).file()) {
-            disk.write(&file, 0, Vec::new()).await.map_err(failed(&*disk, "sync", &file))?;
+        // The last frame may have been read from memory. If its sync failed, only a new write reaches the disk.
+        if let Some((&last, &length)) = files.lengths.last_key_value() {
+            let (mut bytes, file) =
+                (segments::read(&*disk, files.name(last)).await?, files.name(last).file());
+            bytes.truncate(length);
+            disk.write(&file, 0, bytes).await.map_err(failed(&*disk, "sync", &file))?;
         }
         let found = HostDisk { node: String::new(), job: state.job, streams: state.streams.ends() };
         Ok(Self { disk, found, damage, state: Mutex::new(state), files: files.into() })
@@ -154,11 +157,26 @@ impl NodeLog {
         is_under_way.then_some(number)
     }
 
-    /// Sees whether a disk that was full has room again.
+    /// Frees what it can on a disk that was full, and sees whether that has room again.
     pub(crate) async fn try_again(&self) {
         let mut files = self.files.lock().await;
+        self.make_room(&mut files).await;
         let created = files.create(&*self.disk, 0).await;
         self.state.lock().lacks_segment = created.map(|name| files.spares.push(name)).err();
+    }
+
+    /// Frees the segments that no stream needs. That takes a frame which says so, but no new segment.
+    async fn make_room(&self, files: &mut Files) {
+        let (job, oldest, is_usable) = {
+            let state = self.state.lock();
+            (state.job, state.streams.oldest(), state.broken.is_none() && !state.has_changed_job)
+        };
+        if is_usable
+            && files.has_needless(oldest)
+            && let Ok(oldest) = self.note(files.add(&*self.disk, job, Vec::new(), oldest).await)
+        {
+            files.free(&*self.disk, oldest).await;
+        }
     }
 
     /// A checkpoint has the entries of `stream` up to `entry`.
@@ -200,6 +218,9 @@ impl NodeLog {
     }
 
     async fn write_queued(&self, files: &mut Files) {
+        if self.state.lock().lacks_segment.is_some() {
+            self.make_room(files).await;
+        }
         let (job, oldest, queued, broken) = {
             let mut state = self.state.lock();
             if state.queue.is_empty() {

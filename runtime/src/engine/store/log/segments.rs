@@ -74,6 +74,16 @@ pub(crate) struct Record {
     pub(crate) body: ByteBuf,
 }
 
+/// More than a frame takes for each record beside its body, and for itself.
+pub(super) const OVERHEAD_BYTES: usize = 160;
+
+impl Record {
+    /// The most room that it takes in a frame.
+    pub(crate) fn most_bytes(&self) -> usize {
+        self.body.len() + OVERHEAD_BYTES
+    }
+}
+
 /// A segment's place in its log.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct SegmentName {
@@ -146,8 +156,18 @@ pub(super) async fn list(disk: &dyn LogDisk) -> Result<Vec<SegmentName>> {
     Ok(names)
 }
 
+/// A segment that is gone, or that the device cannot read, is as lost as a damaged one.
 pub(super) async fn read(disk: &dyn LogDisk, name: SegmentName) -> Result<Vec<u8>> {
-    disk.read(&name.file()).await.map_err(failed(disk, "read", &name.file()))
+    const EIO: i32 = 5;
+    match disk.read(&name.file()).await {
+        Err(error)
+            if error.kind() == std::io::ErrorKind::NotFound
+                || error.raw_os_error() == Some(EIO) =>
+        {
+            fail!(Corrupt, "{} cannot be read: {error}", disk.locate(&name.file()))
+        }
+        read => read.map_err(failed(disk, "read", &name.file())),
+    }
 }
 
 /// The segments that are still needed, each with its length and with its frames, less the bodies of
