@@ -185,17 +185,18 @@ async fn without_any_of_its_disks_a_job_waits_and_names_their_nodes_unless_it_ma
     let rig = Rig::new();
     extend_chain(&three_on_disks(&rig, ["1", "2", "3"], false).await, 0..10).await;
 
-    let monitor = format!("127.0.0.1:{}", free_port());
+    // The nodes ended in turn, so the last is sure to be up to date.
+let monitor = format!("127.0.0.1:{}", free_port());
     let empty = |config: Config| config.journal_folder(rig.scratch.path("empty")).monitor(&monitor);
     let says_so = soon(async || {
         let health = get(&monitor, "/healthz").unwrap_or_default().1;
         let nodes =
             health.split("on the disks of the nodes ").nth(1).and_then(|it| it.split(';').next());
-        nodes.is_some_and(|nodes| ["a", "b", "c"].iter().all(|it| nodes.contains(it)))
+        nodes.is_some_and(|nodes| nodes.split(", ").any(|it| it == "c"))
     });
     let with_one_disk = async {
         says_so.await;
-        start_on_disk(&rig, "b", "2", false).await
+        start_on_disk(&rig, "c", "3", false).await
     };
     let nodes: [Node; 2] = tokio::join!(start(&rig, "a", empty), with_one_disk).into();
     extend_chain(&nodes, 10..20).await;

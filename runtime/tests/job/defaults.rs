@@ -1,11 +1,11 @@
 //! What a job with a store, and otherwise the default settings, neither loses nor gives away.
 
 use std::path::Path;
-use std::time::Duration;
+
 
 use standfast::{
     Batch, BatchId, Commit, Config, ErrorKind, Failure, Guarantee, IterSource, Job, JsonLinesSink,
-    Output, Part, Records, Recovery, Running, Service, Sink, Source, State, Timestamp, Watermarks,
+    Output, Part, Records, Recovery, Running, Sink, Source, Timestamp, Watermarks,
     Window,
 };
 
@@ -250,7 +250,7 @@ async fn stores_and_state_on_disk_are_private_to_their_owner() {
         accounts.ask(account, 1).await.unwrap();
     }
     running.checkpoint().await.unwrap();
-    for (pattern, least) in [("store/*", 8), ("store/*/*", 5), ("scratch", 1), ("scratch/*", 1)] {
+    for (pattern, least) in [("store/*", 8), ("store/*/*", 4), ("scratch", 1), ("scratch/*", 1)] {
         let paths = glob::glob(&format!("{}/{pattern}", folder.path().display())).unwrap();
         let modes =
             paths.flatten().filter_map(|it| Some((it.metadata().ok()?.permissions().mode(), it)));

@@ -57,6 +57,8 @@ pub fn config(mode: Mode) -> Config {
 }
 
 pub async fn kill_each_task(job: &Handle) {
+    // A job that has resumed from its journals may have yet to take its new parallelism.
+    within(job.protected()).await.unwrap();
     for task in job.tasks().await.unwrap() {
         within(job.protected()).await.unwrap();
         job.faults().kill_primary(task).await.unwrap();

@@ -73,7 +73,7 @@ impl State {
             let age = (self.now - self.checkpoint.1).as_secs();
             problems.push(format!("no checkpoint has completed for {age} s"));
         }
-        if self.checkpoint_overdue() > LATE && self.record.tasks.iter().any(|it| it.is_on_disks()) {
+        if self.checkpoint_overdue() > LATE && self.recovering.is_none() && self.record.tasks.iter().any(|it| it.is_on_disks()) {
             let age = (self.now - self.checkpoint.1).as_secs_f64();
             health.notes.push(format!(
                 "no checkpoint has reached the store for {age:.1} s; the job goes on with its journals on disk, \
@@ -82,6 +82,10 @@ impl State {
         }
         let is_slow = self.recovering.is_some_and(|since| self.now - since > limit);
         for (index, task) in tasks.iter().enumerate() {
+            if self.record.tasks[index].awaits_disk() {
+                health.notes.push(format!("{} waits for a disk that has its journal", task.name));
+                continue;
+            }
             if !vitals.contains_key(&TaskId(index)) {
                 let list = if is_slow { &mut health.problems } else { &mut health.notes };
                 list.push(format!("{} is starting or recovering on {}", task.name, task.primary));

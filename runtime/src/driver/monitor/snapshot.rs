@@ -184,6 +184,7 @@ impl State {
 
     pub(super) fn host(&self, host: HostId) -> String {
         match &self.nodes {
+            _ if host == HostId::NOWHERE => "no node".to_owned(),
             Some(nodes) => {
                 nodes.names.get(&host).cloned().unwrap_or_else(|| format!("node {host}"))
             }

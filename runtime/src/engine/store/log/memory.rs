@@ -165,7 +165,8 @@ mod tests {
         let disk = used();
         let name = disk.0.lock().keys().rev().nth(1).unwrap().clone();
         disk.0.lock().remove(&name);
-        let (left, log) = (disk.0.lock().len(), open(&disk));
+        let left = disk.0.lock().len();
+        let log = open(&disk);
         assert_eq!(
             log.check_has(JOB, STREAM).unwrap_err().to_string(),
             format!("{name} is missing")
@@ -182,7 +183,8 @@ mod tests {
         for entry in 1..=20 {
             append(&log, 1, entry);
         }
-        let (names, log) = (Vec::from_iter(disk.0.lock().keys().cloned()), open(&disk));
+        let names = Vec::from_iter(disk.0.lock().keys().cloned());
+        let log = open(&disk);
         log.cover(STREAM, EntryIndex(20));
         let mut files = log.files.try_lock().unwrap();
         block_on(log.make_room(&mut files));
