@@ -186,7 +186,7 @@ async fn without_any_of_its_disks_a_job_waits_and_names_their_nodes_unless_it_ma
     extend_chain(&three_on_disks(&rig, ["1", "2", "3"], false).await, 0..10).await;
 
     // The nodes ended in turn, so the last is sure to be up to date.
-let monitor = format!("127.0.0.1:{}", free_port());
+    let monitor = format!("127.0.0.1:{}", free_port());
     let empty = |config: Config| config.journal_folder(rig.scratch.path("empty")).monitor(&monitor);
     let says_so = soon(async || {
         let health = get(&monitor, "/healthz").unwrap_or_default().1;

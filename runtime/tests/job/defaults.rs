@@ -2,11 +2,9 @@
 
 use std::path::Path;
 
-
 use standfast::{
     Batch, BatchId, Commit, Config, ErrorKind, Failure, Guarantee, IterSource, Job, JsonLinesSink,
-    Output, Part, Records, Recovery, Running, Sink, Source, Timestamp, Watermarks,
-    Window,
+    Output, Part, Records, Recovery, Running, Sink, Source, Timestamp, Watermarks, Window,
 };
 
 use crate::support::*;

@@ -73,7 +73,10 @@ impl State {
             let age = (self.now - self.checkpoint.1).as_secs();
             problems.push(format!("no checkpoint has completed for {age} s"));
         }
-        if self.checkpoint_overdue() > LATE && self.recovering.is_none() && self.record.tasks.iter().any(|it| it.is_on_disks()) {
+        if self.checkpoint_overdue() > LATE
+            && self.recovering.is_none()
+            && self.record.tasks.iter().any(|it| it.is_on_disks())
+        {
             let age = (self.now - self.checkpoint.1).as_secs_f64();
             health.notes.push(format!(
                 "no checkpoint has reached the store for {age:.1} s; the job goes on with its journals on disk, \

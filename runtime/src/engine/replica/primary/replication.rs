@@ -178,7 +178,13 @@ impl Replication {
         // Entries that standbys hold gather for the journal's next sync, without holding others up.
         let taken = self.log.replicated().filter(|_| self.log.has_followers());
         let taken = self.log.commit().max(taken.unwrap_or_default());
-        let has_pipeline = task.cursor.last().0.saturating_sub(taken.0) < PIPELINE;
+        // A node's log makes one sync at a time, so a second entry would only halve each sync's share of requests.
+        let depth = if cx.record.journals == JournalPlace::HostDisks && cx.writer.is_some() {
+            1
+        } else {
+            PIPELINE
+        };
+        let has_pipeline = task.cursor.last().0.saturating_sub(taken.0) < depth;
         let is_ripe = !busy || cx.now - self.sealed_at >= ENTRY_SPAN;
         let own_sake = task.cursor.has_changed()
             && ((has_pipeline && is_ripe) || self.awaits_entry(cx) || task.entry_is_large());
