@@ -200,9 +200,12 @@ async fn without_any_of_its_disks_a_job_waits_and_names_their_nodes_unless_it_ma
     };
     let nodes: [Node; 2] = tokio::join!(start(&rig, "a", empty), with_one_disk).into();
     extend_chain(&nodes, 10..20).await;
+    within(nodes[0].job.protected()).await.unwrap();
+    within(nodes[0].job.checkpoint()).await.unwrap();
+    extend_chain(&nodes, 20..25).await;
     drop(nodes);
 
-    extend_chain(&three_on_disks(&rig, ["4", "5", "6"], true).await, 0..10).await;
+    extend_chain(&three_on_disks(&rig, ["4", "5", "6"], true).await, 20..30).await;
 }
 
 #[tokio::test]
