@@ -90,7 +90,7 @@ pub(crate) fn read_any(bytes: &[u8]) {
 
 #[cfg(test)]
 mod tests {
-    use standfast_replication::{EntryIndex, Epoch, Fence, ReplicaId};
+    use standfast_replication::{EntryIndex, Epoch, Fence, JobRecord, ReplicaId};
 
     use super::super::Record;
     use super::*;
@@ -201,6 +201,16 @@ mod tests {
         assert_eq!(entries(&log, 2).last(), Some(&20));
         assert!(!append(&log, 1, 21) && append(&log, 2, 21));
         assert!(!append(&open(&disk), 1, 22));
+    }
+
+    #[test]
+    fn a_stream_that_was_given_up_takes_no_more_records() {
+        let log = open(&used());
+        log.take_record(
+            JOB,
+            &JobRecord { revision: 1, last_replica: STREAM, ..JobRecord::default() },
+        );
+        assert!(!append(&log, 1, 21));
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use standfast_replication::{EntryIndex, Fence, JobRecord, ReplicaId};
+use standfast_replication::{EntryIndex, Fence, Generation, JobRecord, ReplicaId};
 
 use super::segments::Record;
 
@@ -18,13 +18,36 @@ struct Stream {
     segments: VecDeque<(u64, EntryIndex)>,
 }
 
+/// Which streams a job record has not given up.
 #[derive(Default)]
-pub(super) struct Streams(BTreeMap<ReplicaId, Stream>);
+struct Wanted {
+    named: Vec<ReplicaId>,
+    last_replica: ReplicaId,
+    generation: Generation,
+}
+
+impl Wanted {
+    /// An old record knows nothing of later streams.
+    fn has(&self, name: ReplicaId, fence: Fence) -> bool {
+        let is_later = name > self.last_replica && fence.generation >= self.generation;
+        is_later || self.named.binary_search(&name).is_ok()
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Streams {
+    all: BTreeMap<ReplicaId, Stream>,
+    wanted: Wanted,
+}
 
 impl Streams {
-    /// Shuts out the primaries below `fence`. Returns false if it is one of those itself.
+    /// Shuts out the primaries below `fence`. Returns false if it is one of those itself, or if the
+    /// stream has been given up, and its promise forgotten with it.
     pub(super) fn promise(&mut self, name: ReplicaId, fence: Fence, begins: bool) -> bool {
-        let stream = self.0.entry(name).or_default();
+        if !self.wanted.has(name, fence) {
+            return false;
+        }
+        let stream = self.all.entry(name).or_default();
         // A store that is put back to an earlier state gives out the same names again.
         if begins && !stream.is_in_use {
             *stream = Stream::default();
@@ -35,7 +58,7 @@ impl Streams {
 
     /// Notes that `record` is synced in `segment`.
     pub(super) fn add(&mut self, record: &Record, segment: u64) {
-        let stream = self.0.entry(record.stream).or_default();
+        let stream = self.all.entry(record.stream).or_default();
         if record.begins && !stream.is_in_use {
             *stream = Stream::default();
         }
@@ -49,27 +72,25 @@ impl Streams {
 
     /// A checkpoint has the entries of a stream up to `entry`.
     pub(super) fn cover(&mut self, name: ReplicaId, entry: EntryIndex) {
-        let Some(Stream { segments, .. }) = self.0.get_mut(&name) else { return };
+        let Some(Stream { segments, .. }) = self.all.get_mut(&name) else { return };
         while segments.len() > 1 && segments[0].1 <= entry {
             segments.pop_front();
         }
     }
 
-    /// Forgets the streams that `record` has given up. An old record knows nothing of later ones.
+    /// Forgets the streams that `record` has given up.
     pub(super) fn retain(&mut self, record: &JobRecord) {
         let copies = record.tasks.iter().flat_map(|task| &task.copies).map(|copy| copy.stream);
         let mut named: Vec<_> =
             record.seats().map(|(_, seat)| seat.replica).chain(copies).collect();
         named.sort_unstable();
-        self.0.retain(|name, stream| {
-            let is_later =
-                *name > record.last_replica && stream.promised.generation >= record.generation;
-            is_later || named.binary_search(name).is_ok()
-        });
+        self.wanted =
+            Wanted { named, last_replica: record.last_replica, generation: record.generation };
+        self.all.retain(|&name, stream| self.wanted.has(name, stream.promised));
     }
 
     pub(super) fn segments_of(&self, name: ReplicaId) -> Vec<u64> {
-        self.0
+        self.all
             .get(&name)
             .iter()
             .flat_map(|stream| &stream.segments)
@@ -79,12 +100,12 @@ impl Streams {
 
     /// The first segment that any stream needs.
     pub(super) fn oldest(&self) -> Option<u64> {
-        self.0.values().filter_map(|stream| Some(stream.segments.front()?.0)).min()
+        self.all.values().filter_map(|stream| Some(stream.segments.front()?.0)).min()
     }
 
     /// Where each stream ends that has any record.
     pub(super) fn ends(&self) -> BTreeMap<ReplicaId, (Fence, EntryIndex)> {
-        let written = self.0.iter().filter(|(_, stream)| !stream.segments.is_empty());
+        let written = self.all.iter().filter(|(_, stream)| !stream.segments.is_empty());
         written.map(|(&name, stream)| (name, stream.end)).collect()
     }
 }
