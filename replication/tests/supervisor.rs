@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use standfast_replication::{
-    Action, Alignment, Captured, Cause, CheckpointId, HostId, JobRecord, Mode, Placement, Policy,
-    Status, Supervisor, TaskId, TaskSpec, Time,
+    Action, Alignment, Captured, Cause, CheckpointId, EntryIndex, HostDisk, HostId, JobRecord,
+    Mode, Placement, Policy, Status, Supervisor, TaskId, TaskSpec, Time,
 };
 
 const NOW: Time = Time(0);
@@ -140,4 +140,70 @@ fn a_job_that_may_not_roll_back_starts_over_only_while_it_has_promised_nothing()
         let halts = supervisor.poll(NOW).iter().any(|action| matches!(action, Action::Halt(_)));
         assert_eq!(halts, has_settled);
     }
+}
+
+/// A job whose journal has a copy on each of the nodes 1 to 3, all of which have died. Node 4 supervises.
+struct Wreck {
+    supervisor: Supervisor,
+    before: JobRecord,
+}
+
+impl Wreck {
+    fn new() -> Self {
+        let policy = Policy { may_roll_back: false, ..policy(Some(Placement::Spread)) };
+        let hosts = [1, 2, 3].map(|host| (HostId(host), 0));
+        let mut first = Supervisor::new(policy.clone(), JobRecord::default(), hosts.into(), NOW);
+        for (host, _) in hosts {
+            first.add_disk(host, HostDisk { node: format!("n{host}"), ..HostDisk::default() });
+        }
+        first.begin(
+            policy.clone(),
+            &[TaskSpec { mode: Mode::Passive, followers: 1, journal: true }],
+        );
+        let before = JobRecord { settled: true, ..first.record().clone() };
+        assert_eq!(before.tasks[0].copies.len(), 3);
+        let mut supervisor = Supervisor::new(policy, before.clone(), [(HostId(4), 0)].into(), NOW);
+        supervisor.add_disk(HostId(4), HostDisk::default());
+        supervisor.resume(NOW);
+        Self { supervisor, before }
+    }
+
+    /// The node with this copy starts again as `host`, with the entries up to `last`.
+    fn bring_back(&mut self, copy: usize, host: u64, last: u64) {
+        let copy = &self.before.tasks[0].copies[copy];
+        let streams = [(copy.stream, (self.before.fence(TASK), EntryIndex(last)))].into();
+        self.supervisor
+            .add_disk(HostId(host), HostDisk { node: copy.node.clone(), job: 0, streams });
+        self.supervisor.add_host(HostId(host), 0);
+    }
+
+    fn primary_at(&mut self, seconds: u64) -> HostId {
+        let now = NOW + Duration::from_secs(seconds);
+        for _ in 0..3 {
+            self.supervisor.poll(now);
+            self.supervisor.saved(now);
+        }
+        self.supervisor.record().tasks[0].primary.host
+    }
+}
+
+#[test]
+fn a_lone_copy_waits_for_a_second_however_late_it_comes() {
+    let mut wreck = Wreck::new();
+    assert_eq!(wreck.primary_at(60), HostId::NOWHERE);
+    wreck.bring_back(0, 5, 10);
+    assert_eq!([61, 65].map(|seconds| wreck.primary_at(seconds)), [HostId::NOWHERE; 2]);
+    wreck.bring_back(1, 6, 20);
+    assert_eq!(wreck.primary_at(65), HostId(6));
+}
+
+#[test]
+fn a_lone_primary_whose_disk_fails_gives_way_to_another_copy() {
+    let mut wreck = Wreck::new();
+    wreck.bring_back(0, 5, 21);
+    wreck.bring_back(1, 6, 20);
+    wreck.bring_back(2, 7, 19);
+    assert_eq!(wreck.primary_at(0), HostId(5));
+    wreck.supervisor.set_ailing([HostId(5)].into());
+    assert_eq!(wreck.primary_at(1), HostId(6));
 }

@@ -161,6 +161,25 @@ mod tests {
     }
 
     #[test]
+    fn frames_with_good_checksums_and_any_content_are_read_without_a_panic() {
+        let disk = used();
+        let names = block_on(super::super::segments::list(&disk)).unwrap();
+        let frames = names.iter().flat_map(|name| name.frames(&disk.0.lock()[&name.file()]));
+        let whole = codec::encode(&Vec::from_iter(frames.map(|(frame, _)| frame))).unwrap();
+        let (mut random, mut well_formed) = (fastrand::Rng::with_seed(1), 0);
+        let numbers = Vec::from_iter((0..whole.len()).filter(|&at| whole[at] < 32));
+        for _ in 0..500 {
+            let mut bytes = whole.clone();
+            for _ in 0..random.usize(1..6) {
+                bytes[numbers[random.usize(..numbers.len())]] = random.u8(..32);
+            }
+            well_formed += usize::from(codec::decode::<Vec<Frame>>(&bytes).is_ok());
+            read_any(&bytes);
+        }
+        assert!(well_formed > 100, "{well_formed}");
+    }
+
+    #[test]
     fn a_segment_that_is_missing_is_named_and_the_others_are_put_aside() {
         let disk = used();
         let name = disk.0.lock().keys().rev().nth(1).unwrap().clone();
