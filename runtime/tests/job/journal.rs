@@ -136,3 +136,19 @@ async fn a_running_job_moves_it_to_the_store_for_changelog_and_back() {
         assert_eq!(in_store() >= before + 10, mode == Mode::Changelog);
     }
 }
+
+#[tokio::test]
+async fn a_url_for_its_folder_is_refused_and_a_wide_job_works_within_the_least_limit() {
+    let store = tempfile::tempdir().unwrap();
+    let config = stored(store.path());
+    for (wrong, key) in [
+        (config.clone().journal_folder("s3://bucket/journal"), "`journal.folder`"),
+        (config.clone().journal_folder(""), "`journal.folder`"),
+        (config.clone().journal_limit(0), "`journal.limit`"),
+    ] {
+        assert_says(bank(wrong).await.map(drop).unwrap_err(), &[key, "must be"]);
+    }
+    let (accounts, running) = bank(config.journal_limit(64 << 10).parallelism(128)).await.unwrap();
+    pay(&accounts, 1..=10).await;
+    assert!(running.report().checkpoints > 0);
+}

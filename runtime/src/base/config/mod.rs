@@ -177,7 +177,7 @@ impl Config {
         mode: Mode,
         /// Followers per task, in the modes that have them. Default 1.
         standbys: usize,
-        /// Whether each task has a synced journal in the store beside its standbys, so that the
+        /// Whether each task has a synced journal beside its standbys, so that the
         /// death of every process loses nothing that was committed. By default a job with a store has
         /// one if it answers requests, acknowledges pushes in a cluster, or has [`Commit::Replicated`].
         journal: bool,
@@ -188,8 +188,8 @@ impl Config {
         /// The bytes that the state of all tasks of this process may take in memory. The rest goes to
         /// [`state_folder`](Self::state_folder). By default all stays in memory.
         state_memory: usize,
-        /// How many bytes the journals on a node's disk may grow by between two checkpoints. Each task has an equal share, and with that
-        /// used up it waits for a checkpoint. Default 1 GiB.
+        /// How many bytes the journals on a node's disk may grow by between two checkpoints. Each task
+        /// has an equal share, and with that used up it waits for a checkpoint. Default 1 GiB.
         journal_limit: usize,
         /// The time between checkpoints. Default 1 s.
         checkpoint_interval: Duration,
@@ -435,6 +435,7 @@ impl Config {
         within("replication.min_in_sync", self.min_in_sync, 0, 8)?;
         within("checkpoint.retain", self.retain_checkpoints, 1, 1000)?;
         within("state.memory", self.state_memory.unwrap_or(1024), 1024, usize::MAX >> 8)?;
+        within("journal.limit", self.journal_limit, 64 << 10, usize::MAX >> 8)?;
         within("limits.channel_bytes", self.channel_bytes, 64, 1 << 30)?;
         within("limits.outbox_bytes", self.outbox_bytes, 64, 1 << 30)?;
         for (name, operator) in &self.operators {
@@ -456,6 +457,13 @@ impl Config {
         }
         if self.store.as_ref().is_some_and(|store| store.as_os_str().is_empty()) {
             fail!(Config, "`checkpoint.store` is empty; name a folder, or leave the key out");
+        }
+        let journal_folder = self.journal_folder.as_ref().and_then(|folder| folder.to_str());
+        if journal_folder.is_some_and(|folder| folder.is_empty() || folder.contains("://")) {
+            fail!(
+                Config,
+                "`journal.folder` must be a folder on this machine's own disk; name one, or leave the key out"
+            );
         }
         self.cluster.check_ranges()
     }

@@ -27,7 +27,9 @@ const LEAST_BYTES: usize = 256 << 10;
 
 /// Each task has an equal share of `journal.limit`, so no disk gets more, wherever replicas are.
 fn most_disk_bytes(cx: &ReplicaContext) -> usize {
-    cx.config().journal_limit / cx.record.tasks.len()
+    // The entry of a cut must fit, or no checkpoint would make room.
+    let least = 2048 + 128 * (cx.layout().inputs.len() + cx.layout().outputs.len());
+    least.max(cx.config().journal_limit / cx.record.tasks.len())
 }
 
 /// A primary's part in a shift to another protection.
