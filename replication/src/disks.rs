@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{EntryIndex, Fence, ReplicaId, Seat};
+use crate::{EntryIndex, Fence, ReplicaId};
 
 /// Where a generation keeps the journals of its tasks that have standbys.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -20,18 +20,6 @@ pub enum JournalPlace {
     OneDisk,
     /// On each host's own disk. Every replica writes.
     HostDisks,
-}
-
-/// One copy of a task's journal.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct JournalCopy {
-    /// Its name on the disk: the replica that began it. No two have the same, so a disk that is new, or
-    /// that is another node's, cannot be taken for this one.
-    pub stream: ReplicaId,
-    /// The replica that writes it, or last did.
-    pub writer: Seat,
-    /// The node that had it then, for people.
-    pub node: String,
 }
 
 /// What a host found on its disk when it started.

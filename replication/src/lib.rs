@@ -28,7 +28,7 @@ pub use backoff::Backoff;
 pub use barrier::Barrier;
 pub use bugs::Bug;
 pub use cut::{Cut, ToStore};
-pub use disks::{HostDisk, JournalCopy, JournalPlace};
+pub use disks::{HostDisk, JournalPlace};
 pub use follower::Follower;
 pub use ids::{
     CheckpointId, EntryIndex, Epoch, Fence, Generation, HostId, Position, ReplicaId, TaskId, Term,
@@ -42,7 +42,7 @@ pub use probes::Probe;
 pub use protection::{EntryForm, FollowerKind, Mode, Protection, TaskSpec};
 pub use queue::{Queue, Run, Weigh};
 pub use record::{
-    Alignment, Chain, Completed, JobRecord, Joiner, Pending, Seat, Shift, TaskRecord,
+    Alignment, Chain, Completed, JobRecord, Joiner, JournalCopy, Pending, Seat, Shift, TaskRecord,
 };
 pub use roster::{Beat, Intent, Roster, Stance};
 pub use supervisor::{

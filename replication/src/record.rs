@@ -5,8 +5,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Bug, CheckpointId, Epoch, Fence, Generation, HostId, JournalCopy, JournalPlace, Protection,
-    ReplicaId, TaskId, TaskSpec, Term,
+    Bug, CheckpointId, Epoch, Fence, Generation, HostId, JournalPlace, Protection, ReplicaId,
+    TaskId, TaskSpec, Term,
 };
 
 /// When a task cuts.
@@ -68,6 +68,18 @@ pub struct Shift {
     pub to: TaskSpec,
     /// The revision of the record at which it began, which tells it from any other.
     pub since: u64,
+}
+
+/// One copy of a task's journal.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct JournalCopy {
+    /// Its name on the disk: the replica that began it. No two have the same, so a disk that is new, or
+    /// that is another node's, cannot be taken for this one.
+    pub stream: ReplicaId,
+    /// The replica that writes it, or last did.
+    pub writer: Seat,
+    /// The node that had it then, for people.
+    pub node: String,
 }
 
 /// One task's part of the record.

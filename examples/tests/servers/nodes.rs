@@ -43,7 +43,7 @@ impl Rig {
         let minio = network.start_minio(&scratch);
         let settings = format!(
             "parallelism = 2\nreplication = {{ mode = '{mode}', journal = false }}\noutput.commit = '{commit}'\n\
-             checkpoint = {{ store = 's3://bucket/ledger', interval = '300ms' }}\n\
+             checkpoint = {{ store = 's3://bucket/ledger', interval = '700ms' }}\n\
              monitor.listen = '127.0.0.1:9464'\n\
              [cluster]\netcd = ['http://{hub}:2379']\nmin_nodes = 3\nfailure_timeout = '1s'\n\
              allow_plaintext = true"
@@ -116,7 +116,7 @@ impl Rig {
 
     fn wait(&mut self, mut holds: impl FnMut(&Self) -> bool) {
         until(|| {
-            std::thread::sleep(Duration::from_millis(30));
+            std::thread::sleep(Duration::from_millis(100));
             assert_eq!(self.running(), self.nodes.iter().flatten().count(), "a node has ended");
             holds(self)
         });

@@ -102,7 +102,9 @@ fn verify_names_a_damaged_segment_of_the_log() {
     let sample = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples/service-with-log-3");
     copy_folder(&sample, &folder.path().join("store"));
     // Git keeps no empty folder.
-    std::fs::create_dir_all(folder.path().join("store/seals")).unwrap();
+    for empty in ["journal", "savepoints", "seals"] {
+        std::fs::create_dir_all(folder.path().join("store").join(empty)).unwrap();
+    }
     assert_says(run(folder.path(), "verify store").unwrap(), &["1 journal segments are whole"]);
     let file = std::fs::read_dir(folder.path().join("store/log")).unwrap().next().unwrap().unwrap();
     let mut bytes = std::fs::read(file.path()).unwrap();
