@@ -39,6 +39,9 @@ struct Arguments {
     /// Give every seed a job with clients, instead of one in four
     #[arg(long, conflicts_with_all = ["threads", "processes", "scenario"])]
     clients: bool,
+    /// Give every seed a job of actors, instead of one in eight
+    #[arg(long, conflicts_with_all = ["clients", "scenario"])]
+    actors: bool,
     /// Give every seed a budget of a few rows of state, instead of one in three
     #[arg(long, conflicts_with = "scenario")]
     spill: bool,
@@ -80,14 +83,15 @@ struct Arguments {
 impl Arguments {
     fn suite(&self, seed: u64) -> Result<(Chaos, Scenario), Violation> {
         let is_simulated = !self.threads && !self.processes;
-        let clients =
-            self.clients || (seed % 4 == 3 && is_simulated && self.mode != Some(Mode::None));
-        let mut suite = workload::suite(seed, clients)
+        let may_answer = is_simulated && self.mode != Some(Mode::None);
+        let actors = self.actors || (seed % 8 == 5 && may_answer && !self.clients);
+        let clients = self.clients || (seed % 4 == 3 && may_answer && !actors);
+        let mut suite = workload::suite(seed, clients, actors)
             .modes(self.mode.map_or(Mode::ALL.to_vec(), |mode| vec![mode]));
         (suite.leanings.spills, suite.leanings.changes) = (self.spill, self.changes);
         suite.leanings.disks = self.disks;
         suite.is_moot = self.has_failed.clone();
-        suite.scenario(seed).map(|scenario| (suite, Scenario { clients, ..scenario }))
+        suite.scenario(seed).map(|scenario| (suite, Scenario { clients, actors, ..scenario }))
     }
 
     /// The arguments that run `seed` again.
@@ -97,6 +101,7 @@ impl Arguments {
         #[cfg(feature = "planted-bugs")]
         again.extend(self.plant.iter().map(|bug| format!("--plant={bug}")));
         again.extend(self.clients.then(|| "--clients".to_owned()));
+        again.extend(self.actors.then(|| "--actors".to_owned()));
         again.extend(self.spill.then(|| "--spill".to_owned()));
         again.extend(self.disks.then(|| "--disks".to_owned()));
         again.extend(self.changes.then(|| "--changes".to_owned()));
@@ -161,7 +166,11 @@ impl Arguments {
             }
             Ok(())
         })?;
-        let is_soak = count >= SOAK_SEEDS && self.mode.is_none() && !self.clients && is_simulated;
+        let is_soak = count >= SOAK_SEEDS
+            && self.mode.is_none()
+            && !self.clients
+            && !self.actors
+            && is_simulated;
         if is_soak && !missed.is_empty() {
             return Err(Violation::new(format!("no seed reached these rare paths: {missed:?}")));
         }
@@ -201,7 +210,7 @@ fn run_file(file: &Path) -> Result<Summary, Violation> {
     let read = std::fs::File::open(file).and_then(|it| it.take(2 << 20).read_to_string(&mut text));
     let scenario = read.map_err(Violation::new).and_then(|_| text.parse::<Scenario>());
     let outcome = scenario.and_then(|scenario| {
-        workload::suite(scenario.seed, scenario.clients).run_scenario(&scenario)
+        workload::suite(scenario.seed, scenario.clients, scenario.actors).run_scenario(&scenario)
     });
     outcome.map_err(|mut violation| {
         violation.0.message = format!("{}: {}", file.display(), violation.0.message);

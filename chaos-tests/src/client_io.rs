@@ -1,4 +1,4 @@
-//! What simulated clients have of the world: a way to ask some node, and a way to wait.
+//! What clients have of the world: a way to ask some node, and a way to wait.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures::channel::oneshot;
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
-use standfast::internal::{NewRequest, Packet, Waiter};
+use standfast::internal::{self, NewRequest, Packet, Transport, Waiter};
 use standfast::{Error, ErrorKind};
 
 use crate::conditions::SharedConditions;
@@ -24,6 +24,24 @@ pub(crate) struct WaitingCall(pub(crate) oneshot::Sender<Result<Packet, Error>>)
 impl Waiter for WaitingCall {
     fn is_gone(&self) -> bool {
         self.0.is_canceled()
+    }
+}
+
+fn is_unknown(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::Timeout | ErrorKind::Stopped)
+}
+
+/// Repeats `request` while its outcome is unknown, as a careful client does. So give it a request key.
+///
+/// A suite's client meets [`Stopped`](ErrorKind::Stopped) whenever the node that it asked is killed.
+pub async fn retry<T, F: Future<Output = Result<T, Error>>>(
+    mut request: impl FnMut() -> F,
+) -> Result<T, Error> {
+    loop {
+        match request().await {
+            Err(error) if is_unknown(&error) => {}
+            outcome => return outcome,
+        }
     }
 }
 
@@ -61,17 +79,34 @@ impl ClientIo {
         request: NewRequest,
         timeout: Option<Duration>,
     ) -> Option<Result<Packet, Error>> {
+        Some(self.send(operator.into(), request, timeout).await)
+            .filter(|it| !it.as_ref().is_err_and(is_unknown))
+    }
+
+    async fn send(
+        &self,
+        operator: Arc<str>,
+        request: NewRequest,
+        timeout: Option<Duration>,
+    ) -> Result<Packet, Error> {
         let (sender, outcome) = oneshot::channel();
-        let order =
-            Order { operator: operator.into(), request, timeout, call: WaitingCall(sender) };
-        self.orders.lock().push(order);
-        let is_unknown =
-            |error: &Error| matches!(error.kind(), ErrorKind::Timeout | ErrorKind::Stopped);
-        let outcome = outcome.await.ok().filter(|it| !it.as_ref().is_err_and(is_unknown));
-        if outcome.is_none() {
+        self.orders.lock().push(Order { operator, request, timeout, call: WaitingCall(sender) });
+        let outcome = outcome.await.unwrap_or_else(|_| {
+            Err(internal::error(ErrorKind::Stopped, "the node that was asked is gone"))
+        });
+        if outcome.as_ref().is_err_and(is_unknown) {
             tokio::time::sleep(Duration::from_millis(2)).await;
         }
         outcome
+    }
+
+    /// What makes a job's own handles ask in this way.
+    pub(crate) fn transport(&self) -> Transport {
+        let io = self.clone();
+        Arc::new(move |operator, request, timeout| {
+            let io = io.clone();
+            Box::pin(async move { io.send(operator, request, timeout).await })
+        })
     }
 
     /// A number below `end`.

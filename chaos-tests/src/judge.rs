@@ -1,6 +1,8 @@
 //! Starting a suite's runs, and judging their output.
 
 use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::sync::Arc;
 
 use standfast::Mode;
@@ -8,7 +10,7 @@ use standfast::internal::Plan;
 
 use crate::suite::Run;
 use crate::verdict::Details;
-use crate::{Chaos, Outputs, Scenario, Summary, Violation, sim, threads};
+use crate::{Chaos, Outputs, Scenario, Summary, Violation, processes, sim, threads};
 
 impl Chaos {
     /// Runs every seed in the simulator, and stops at the first that fails.
@@ -40,6 +42,39 @@ impl Chaos {
         })
     }
 
+    /// Runs every seed in a process of its own, with a store on disk. That is killed for each fault, and
+    /// started again. Clients and checks run in the calling process, but handlers and effects do not.
+    ///
+    /// The process is the test's own program, which runs the calling test again as far as this call. So
+    /// call it from the test's own thread, as the test's only suite. Sinks write JSON Lines.
+    pub fn run_in_processes(&self) -> Result<Summary, Violation> {
+        const ROLE: &str = "CHAOS_CHILD";
+        if let Ok(role) = std::env::var(ROLE) {
+            let (seed, life, folder): (u64, usize, PathBuf) =
+                serde_json::from_str(&role).map_err(Violation::new)?;
+            let outcome = processes::child(self, &self.scenario(seed)?, &folder, life);
+            std::process::exit(outcome.inspect_err(|error| eprintln!("{error}")).is_err().into());
+        }
+        let (program, thread) =
+            (std::env::current_exe().map_err(Violation::new)?, std::thread::current());
+        let test = thread.name().filter(|&name| name != "main");
+        let clean = self.clean_run()?;
+        self.each_seed(|scenario| {
+            let child = |folder: &Path, life: usize| {
+                let mut command = Command::new(&program);
+                match test {
+                    Some(test) => {
+                        command.args([test, "--exact", "--nocapture", "--include-ignored"])
+                    }
+                    None => command.args(std::env::args_os().skip(1)),
+                };
+                command.env(ROLE, serde_json::json!([scenario.seed, life, folder]).to_string());
+                command
+            };
+            self.judge(&scenario, processes::run(self, &scenario, child)?, clean.as_ref())
+        })
+    }
+
     fn each_seed(
         &self,
         run: impl Fn(Scenario) -> Result<Summary, Violation>,
@@ -53,7 +88,7 @@ impl Chaos {
 
     /// The output that other runs must equal, unless there is a check.
     fn clean_run(&self) -> Result<Option<Outputs>, Violation> {
-        if self.check.is_some() || !self.casts.is_empty() {
+        if self.check.is_some() || !self.casts.is_empty() || self.has_client {
             return Ok(None);
         }
         let outputs = sim::run(self, &Scenario::default())?.outputs;

@@ -26,7 +26,8 @@
 //! ```
 //!
 //! [`Clients`] ask a service meanwhile, and check that what they see is linearizable.
-//! [`Harness`] works one operator by hand. [`check_source`] and [`check_sink`] put a connector of
+//! [`Chaos::with_client`] runs your own client code against a job's actors.
+//! [`Harness`] works one operator by hand, and [`JobHarness`] a job's actors. [`check_source`] and [`check_sink`] put a connector of
 //! your own through what the runtime will ask of it.
 
 #[doc(hidden)]
@@ -37,9 +38,11 @@ mod conditions;
 mod conformance;
 mod feed;
 mod harness;
+mod job_harness;
 mod judge;
 mod linearize;
 mod processes;
+mod real_time;
 mod recorder;
 mod scenario;
 mod sim;
@@ -48,9 +51,11 @@ mod threads;
 mod verdict;
 mod workload;
 
+pub use client_io::retry;
 pub use clients::Clients;
 pub use conformance::{check_sink, check_source};
 pub use harness::Harness;
+pub use job_harness::JobHarness;
 pub use recorder::Outputs;
 pub use scenario::Scenario;
 pub use suite::Chaos;

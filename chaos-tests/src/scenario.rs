@@ -36,6 +36,9 @@ pub struct Scenario {
     /// Whether the built-in workload is one with clients.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) clients: bool,
+    /// Whether it is that of actors.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) actors: bool,
     /// Whether each process has a disk of its own for journals.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) disks: bool,
@@ -211,8 +214,15 @@ impl Scenario {
             kinds.iter().flat_map(|&&(kind, n)| (0..n).map(move |_| kind)).collect();
         let count = if weighted.is_empty() { 0 } else { random.usize(1..=10) };
         let faults = (0..count).map(|_| maker.fault(pick(&mut random, &weighted))).collect();
-        let mut scenario =
-            Self { seed, clients: false, disks, cluster, faults, settings: maker.settings() };
+        let mut scenario = Self {
+            seed,
+            clients: false,
+            actors: false,
+            disks,
+            cluster,
+            faults,
+            settings: maker.settings(),
+        };
         if random.u8(..8) == 0 {
             scenario.aim_at_uneven_cuts(&mut maker);
         }
@@ -229,6 +239,9 @@ impl Scenario {
             scenario.set_budgets(&mut random);
         }
         scenario.let_some_changes_shift(&mut maker.random);
+        if journal && plan.answers() && dice.u8(..3) == 0 {
+            scenario.aim_at_journals(&mut maker);
+        }
         if disks && dice.u8(..4) == 0 {
             let later = scenario.faults.iter_mut().filter_map(|fault| fault.settings.as_mut());
             for settings in later.chain([&mut scenario.settings]) {
@@ -296,6 +309,23 @@ impl Scenario {
         let pair = [(Kind::Delay, Moment::Cut, 0), (Kind::LoseEverything, Moment::Naming, 3)];
         let aimed = pair.repeat(3).into_iter().map(|(kind, moment, after_ms)| Fault {
             during: Some(moment),
+            after: Duration::from_millis(after_ms),
+            lasts: Duration::from_millis(5),
+            settings: None,
+            ..maker.fault(kind)
+        });
+        self.faults.splice(..0, aimed);
+    }
+
+    /// A flaw in a journal shows only if the job goes on from that very journal, and not from a later checkpoint.
+    fn aim_at_journals(&mut self, maker: &mut Maker) {
+        self.settings["checkpoint"]["interval"] = "1h".into();
+        let round: &[_] = match self.disks {
+            true => &[(Kind::LoseDisk, 25)],
+            false => &[(Kind::Delay, 10), (Kind::Kill, 4), (Kind::LoseEverything, 12)],
+        };
+        let aimed = round.repeat(3).into_iter().map(|(kind, after_ms)| Fault {
+            during: None,
             after: Duration::from_millis(after_ms),
             lasts: Duration::from_millis(5),
             settings: None,

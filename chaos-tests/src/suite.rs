@@ -8,6 +8,9 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use parking_lot::Mutex;
 use serde::Serialize;
 use standfast::internal::{self, Graph, Plan};
 use standfast::{Config, Data, Failure, Job, JsonLinesSink, Key, Mode, Transactional};
@@ -27,6 +30,9 @@ type Swap = Box<
         + Send
         + Sync,
 >;
+/// The user's own client, which has the handles of one job.
+type Client = BoxFuture<'static, Result<(), Box<dyn std::error::Error + Send + Sync>>>;
+type Build = Box<dyn Fn() -> (Job, Option<Client>) + Send + Sync>;
 type Check = Box<dyn Fn(&Outputs) -> Result<(), String> + Send + Sync>;
 /// A sink's records as text, by digest.
 type Describe = fn(&Outputs, &str) -> Vec<(u64, String)>;
@@ -39,7 +45,8 @@ type Describe = fn(&Outputs, &str) -> Vec<(u64, String)>;
 #[must_use = "a suite does nothing until it is run"]
 pub struct Chaos {
     /// The job, and perhaps the one that it is upgraded to.
-    builds: Vec<Box<dyn Fn() -> Job + Send + Sync>>,
+    builds: Vec<Build>,
+    pub(crate) has_client: bool,
     swaps: Vec<(String, Swap)>,
     pub(crate) describers: Vec<(String, Describe)>,
     pub(crate) check: Option<Check>,
@@ -67,9 +74,20 @@ pub(crate) struct Subject {
     pub(crate) upgrade: Option<Graph>,
     pub(crate) conditions: SharedConditions,
     sinks: Vec<(String, Collect)>,
+    pub(crate) io: ClientIo,
+    /// The user's client, and after that a wait until the job's actors are idle.
+    client: Mutex<Option<BoxFuture<'static, ()>>>,
 }
 
 impl Subject {
+    /// All clients of the run.
+    pub(crate) fn casts(&self, suite: &Chaos) -> Vec<Cast> {
+        let own = self.client.lock().take();
+        let own =
+            own.map(|work| Cast { work, watch: async {}.boxed(), judge: Box::new(|_| Ok(())) });
+        suite.casts.iter().map(|cast| cast(self.io.clone())).chain(own).collect()
+    }
+
     pub(crate) fn outputs(&self, report: Option<standfast::Report>) -> Result<Outputs, String> {
         let sinks = self.sinks.iter().map(|(name, collect)| Ok((name.clone(), collect()?)));
         Ok(Outputs { sinks: sinks.collect::<Result<_, String>>()?, report })
@@ -86,8 +104,49 @@ pub(crate) struct Run {
 impl Chaos {
     /// A suite for the job that `build` makes. It is called once for each run.
     pub fn new(build: impl Fn() -> Job + Send + Sync + 'static) -> Self {
+        Self::of(Box::new(move || (build(), None)), false)
+    }
+
+    /// A suite for a job with actors or services, and a client of your own. `build` is called once for each
+    /// run. It makes the job, and a future that uses the job's handles while the faults strike.
+    ///
+    /// The run fails if that returns an error or panics, so let it end by checking your invariants. Each request
+    /// goes to another node, and should be [repeated](crate::retry) if its outcome is unknown. Run several clients
+    /// at once by joining their futures. The job ends when the client has, and its actors are idle.
+    ///
+    /// ```
+    /// use standfast::{Job, State};
+    /// use standfast_chaos::{Chaos, retry};
+    ///
+    /// let suite = Chaos::with_client(|| {
+    ///     let job = Job::new("counter");
+    ///     let (counts, _) = job.service("counts", |(): (), mut count: State<u32>| { *count += 1; *count });
+    ///     let client = async move {
+    ///         for n in 1..=20 {
+    ///             assert_eq!(retry(|| counts.ask('a', ()).once(n.to_string())).await?, n);
+    ///         }
+    ///         Ok(())
+    ///     };
+    ///     (job, client)
+    /// });
+    /// suite.seeds(0..5).run()?;
+    /// # Ok::<(), standfast_chaos::Violation>(())
+    /// ```
+    pub fn with_client<F>(build: impl Fn() -> (Job, F) + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<(), Box<dyn std::error::Error + Send + Sync>>> + Send + 'static,
+    {
+        let build = move || {
+            let (job, client) = build();
+            (job, Some(client.boxed()))
+        };
+        Self::of(Box::new(build), true)
+    }
+
+    fn of(build: Build, has_client: bool) -> Self {
         Self {
-            builds: vec![Box::new(build)],
+            builds: vec![build],
+            has_client,
             swaps: Vec::new(),
             describers: Vec::new(),
             check: None,
@@ -191,7 +250,7 @@ impl Chaos {
     /// other results, give a [`check`](Self::check). Only the simulator upgrades.
     pub fn upgrade_to(mut self, build: impl Fn() -> Job + Send + Sync + 'static) -> Self {
         self.builds.truncate(1);
-        self.builds.push(Box::new(build));
+        self.builds.push(Box::new(move || (build(), None)));
         self.leanings.upgrades = true;
         self
     }
@@ -258,8 +317,16 @@ impl Chaos {
     }
 
     pub(crate) fn subject(&self, seed: u64, folder: Option<&Path>) -> Result<Subject, Violation> {
-        let mut graphs: Vec<_> = self.builds.iter().map(|build| internal::graph(build())).collect();
         let (conditions, mut sinks) = (SharedConditions::new(seed), Vec::new());
+        let (io, mut graphs, mut work) = (ClientIo::new(conditions.clone()), Vec::new(), None);
+        for (job, client) in self.builds.iter().map(|build| build()) {
+            let (graph, idle) = internal::graph_with(job, io.transport());
+            // Of two programs, only the first has a client, and only it is sure to run.
+            if graphs.is_empty() && (client.is_some() || graph.has_actors()) {
+                work = Some(run_client(client, io.clone()).then(|()| idle).boxed());
+            }
+            graphs.push(graph);
+        }
         for (name, swap) in &self.swaps {
             sinks.extend(
                 swap(&mut graphs, &conditions, folder)?.map(|collect| (name.clone(), collect)),
@@ -272,7 +339,8 @@ impl Chaos {
                 Err(Violation::new(format!("swap `{name}` too, with `source` or `sink`")))
             }
             None => {
-                Ok(Subject { graph: graphs.remove(0), upgrade: graphs.pop(), conditions, sinks })
+                let (graph, client) = (graphs.remove(0), Mutex::new(work));
+                Ok(Subject { graph, upgrade: graphs.pop(), conditions, sinks, io, client })
             }
         }
     }
@@ -280,6 +348,21 @@ impl Chaos {
     pub(crate) fn config(&self, settings: &toml::Table) -> standfast::Result<Config> {
         let config = Config::from_toml(&settings.to_string())?;
         Ok((self.configure)(config.max_restarts(200)))
+    }
+}
+
+async fn run_client(client: Option<Client>, io: ClientIo) {
+    let Some(client) = client else { return };
+    match std::panic::AssertUnwindSafe(client).catch_unwind().await {
+        Ok(Ok(())) => {}
+        Ok(Err(error)) => io.complain(format!("the client failed: {error}")),
+        Err(panic) => {
+            let text = panic
+                .downcast_ref::<String>()
+                .map(String::as_str)
+                .or_else(|| panic.downcast_ref::<&str>().copied());
+            io.complain(format!("the client panicked: {}", text.unwrap_or_default()));
+        }
     }
 }
 

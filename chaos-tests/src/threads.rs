@@ -2,8 +2,12 @@
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use standfast::internal::{self, Memory, Store};
-use standfast::{Report, Running};
+use standfast::{Handle, Report, Running};
+
+use crate::client_io::Order;
+use crate::real_time::{relay, run_with_clients};
 
 use crate::scenario::{Fault, Kind};
 use crate::sim::is_rightful_refusal;
@@ -14,6 +18,8 @@ struct Trial<'a> {
     suite: &'a Chaos,
     subject: &'a Subject,
     store: Arc<dyn Store>,
+    /// The job as it last started.
+    job: &'a Mutex<Option<Handle>>,
     settings: &'a toml::Table,
     random: fastrand::Rng,
     summary: Summary,
@@ -22,10 +28,9 @@ struct Trial<'a> {
 
 pub(crate) fn run(suite: &Chaos, scenario: &Scenario) -> Result<Run, Violation> {
     let subject = suite.subject(scenario.seed, None)?;
-    if !subject.graph.services().is_empty() {
-        return Err(Violation::new("a job with a service runs only in the simulator; use `run`"));
-    }
+    let job = Mutex::default();
     let mut trial = Trial {
+        job: &job,
         suite,
         subject: &subject,
         store: Arc::new(Memory::default()),
@@ -34,19 +39,22 @@ pub(crate) fn run(suite: &Chaos, scenario: &Scenario) -> Result<Run, Violation> 
         summary: Summary { seeds: 1, ..Summary::default() },
         timeline: Vec::new(),
     };
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build();
-    let timeout = std::time::Duration::from_secs(120);
-    let limited = async { tokio::time::timeout(timeout, trial.run(&scenario.faults)).await };
-    let outputs = match runtime.map_err(Violation::new)?.block_on(limited) {
-        Ok(Ok(report)) => subject.outputs(Some(report)),
-        Ok(Err(error)) if is_rightful_refusal(&error) => {
-            trial.summary.refused += 1;
-            subject.outputs(None)
+    let send = |Order { operator, request, timeout, call }| {
+        if let Some(job) = job.lock().clone() {
+            tokio::spawn(async move { call.0.send(relay(&job, operator, request, timeout).await) });
         }
-        Ok(Err(error)) => Err(format!("the job failed: {error}")),
-        Err(_) => Err(format!("the job did not finish in {timeout:?}")),
     };
-    let outputs = subject.conditions.now().violation.take().map_or(outputs, Err);
+    let outputs =
+        match run_with_clients((suite, &subject), send, trial.run(&scenario.faults), Result::is_ok)
+        {
+            Ok(Ok(report)) => subject.outputs(Some(report)),
+            Ok(Err(error)) if is_rightful_refusal(&error) => {
+                trial.summary.refused += 1;
+                subject.outputs(None)
+            }
+            Ok(Err(error)) => Err(format!("the job failed: {error}")),
+            Err(message) => Err(message),
+        };
     Ok(Run { summary: trial.summary, outputs, timeline: trial.timeline })
 }
 
@@ -80,7 +88,10 @@ impl<'a> Trial<'a> {
 
     async fn start(&self) -> standfast::Result<Running> {
         let (graph, store) = (self.subject.graph.clone(), self.store.clone());
-        internal::start(graph, self.suite.config(self.settings)?, Some(store)).await
+        let running =
+            internal::start(graph, self.suite.config(self.settings)?, Some(store)).await?;
+        *self.job.lock() = Some(running.handle());
+        Ok(running)
     }
 
     fn count(&mut self, report: Report) {

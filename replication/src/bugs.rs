@@ -47,6 +47,11 @@ pub enum Bug {
     EmptyDiskVouches,
     TrustOldDisk,
     DamageTakenForTornTail,
+    LostMessage,
+    DoubledMessage,
+    ReorderedMessages,
+    RepeatedStep,
+    EffectBeforeCommit,
 }
 
 #[cfg(not(feature = "planted-bugs"))]
@@ -66,7 +71,7 @@ thread_local! {
 #[cfg(feature = "planted-bugs")]
 impl Bug {
     /// Every bug, with its name on the command line.
-    pub const ALL: [(Self, &'static str); 41] = [
+    pub const ALL: [(Self, &'static str); 46] = [
         (Self::NoDeduplication, "no-deduplication"),
         (Self::AcknowledgeOnReceipt, "acknowledge-on-receipt"),
         (Self::ReleaseBeforeCommit, "release-before-commit"),
@@ -108,6 +113,11 @@ impl Bug {
         (Self::EmptyDiskVouches, "empty-disk-vouches"),
         (Self::TrustOldDisk, "trust-old-disk"),
         (Self::DamageTakenForTornTail, "damage-taken-for-torn-tail"),
+        (Self::LostMessage, "lost-message"),
+        (Self::DoubledMessage, "doubled-message"),
+        (Self::ReorderedMessages, "reordered-messages"),
+        (Self::RepeatedStep, "repeated-step"),
+        (Self::EffectBeforeCommit, "effect-before-commit"),
     ];
 
     /// Switches one bug on for this thread, or all of them off.

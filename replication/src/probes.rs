@@ -98,6 +98,14 @@ probes! {
     LogDamaged,
     /// A segment of a node's log was used again.
     SegmentReused,
+    /// A handler was run again from its start, on the outcomes in its log.
+    HandlerReplayed,
+    /// Calls were found to wait for each other.
+    CycleFound,
+    /// An actor's task took in no new work, as the job had too much mail.
+    MailOverBudget,
+    /// A standby served a request as its primary had.
+    RequestMirrored,
 }
 
 thread_local! {

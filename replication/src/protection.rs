@@ -12,6 +12,8 @@ pub enum EntryForm {
     Delta,
     /// The primary's decisions, and the input that they were about.
     Mirrored,
+    /// As `Mirrored`, and a delta beside that for the journal, which a later program may have to read.
+    MirroredAndDelta,
     /// The decisions alone. A successor starts from the last checkpoint, and has its input sent
     /// again. So input is acknowledged, and the log is trimmed, only up to that checkpoint.
     Decisions,
@@ -20,7 +22,17 @@ pub enum EntryForm {
 impl EntryForm {
     /// Whether a successor computes again, where others apply deltas.
     pub fn has_decisions(self) -> bool {
-        matches!(self, Self::Mirrored | Self::Decisions)
+        self.is_mirrored() || self == Self::Decisions
+    }
+
+    /// Whether it holds the input.
+    pub fn is_mirrored(self) -> bool {
+        matches!(self, Self::Mirrored | Self::MirroredAndDelta)
+    }
+
+    /// Whether it holds every changed row.
+    pub fn has_delta(self) -> bool {
+        matches!(self, Self::Delta | Self::MirroredAndDelta)
     }
 }
 
@@ -113,7 +125,11 @@ impl TaskSpec {
     /// The mode's preset, with the journal that is asked for beside it.
     pub fn protection(self) -> Protection {
         let preset = self.mode.preset();
-        Protection { journal: preset.journal || self.journal, ..preset }
+        let entries = match preset.entries {
+            EntryForm::Mirrored if self.journal => EntryForm::MirroredAndDelta,
+            entries => entries,
+        };
+        Protection { entries, journal: preset.journal || self.journal, ..preset }
     }
 
     /// Whether its journal goes to the disks of its replicas, where those have any.

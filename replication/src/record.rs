@@ -234,6 +234,11 @@ pub struct JobRecord {
 }
 
 impl JobRecord {
+    /// Whether requests and effects may go ahead: nothing can replace this generation unasked.
+    pub fn may_act(&self) -> bool {
+        self.settled && !self.draining && !self.holds_output
+    }
+
     /// The fence of `task`'s primary.
     pub fn fence(&self, task: TaskId) -> Fence {
         Fence { generation: self.generation, epoch: self.tasks[task.0].epoch }

@@ -9,6 +9,7 @@ use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use standfast_replication::{Completed, Fence, Position};
 
+pub use crate::api::router_cell::Transport;
 pub use crate::base::codec::Packet;
 use crate::base::error::{Result, fail, suggest};
 pub use crate::base::sync::Signal;
@@ -19,6 +20,7 @@ use crate::dataflow::operator::Function;
 pub use crate::dataflow::request::{Fetched, NewRequest, Operation, Read, Request, Response};
 use crate::dataflow::shape::Role;
 pub use crate::dataflow::state::{KeyValueStore, MemoryBudget, Record, StateDisk};
+use crate::driver::Timeout;
 #[cfg(feature = "cli")]
 pub use crate::driver::{Archive, Listed};
 pub use crate::engine::coordinator::{
@@ -36,7 +38,7 @@ pub use crate::engine::store::{
     Disk, Folder, LogDisk, Memory, NodeLog, Registry, SharedStore, Store, StoreFuture, record_in,
     verify, with_log,
 };
-pub use crate::engine::task::{Pace, Rig};
+pub use crate::engine::task::{JobRig, Pace, Rig};
 use crate::{
     AsyncCall, BatchId, Config, Data, Failure, Job, Part, Records, Recovery, Report, Running, Sink,
     Source,
@@ -45,6 +47,30 @@ use crate::{
 /// The graph that `job` has built.
 pub fn graph(job: Job) -> Graph {
     job.take_graph()
+}
+
+/// The same, with the job's handles working through `transport`. The future ends when its actors are idle.
+pub fn graph_with(job: Job, transport: Transport) -> (Graph, BoxFuture<'static, ()>) {
+    let (router, graph) = (job.router().clone(), job.take_graph());
+    router.divert(transport);
+    let actors = graph.vertices.iter().filter(|it| it.is_actor).map(|it| it.name.as_str().into());
+    let actors: Vec<_> = actors.collect();
+    (graph, Box::pin(async move { while router.until_idle(&actors).await.is_err() {} }))
+}
+
+/// Asks a job that runs on real threads.
+pub async fn ask(
+    job: &crate::Handle,
+    operator: Arc<str>,
+    request: NewRequest,
+    timeout: Option<std::time::Duration>,
+) -> Result<Packet> {
+    job.router().ask(operator, request, timeout.map_or(Timeout::Never, Timeout::After), true).await
+}
+
+/// An error of this kind.
+pub fn error(kind: crate::ErrorKind, message: impl std::fmt::Display) -> crate::Error {
+    crate::Error::new(kind, message)
 }
 
 /// Starts `graph` on real threads, with `store` in place of the one that `config` names.
@@ -104,6 +130,20 @@ impl Graph {
         self.budget.mount(disk);
     }
 
+    /// Has each handler run from its start after every wait.
+    pub fn always_replay(&self) {
+        self.directory.lock().always_replays = true;
+    }
+
+    /// Puts `fake` in the place of the effects of this name, in tasks that are made from now on.
+    pub fn fake_effect<T: Data>(
+        &self,
+        name: &str,
+        fake: impl Fn(AsyncCall) -> Result<T, Failure> + Send + Sync + 'static,
+    ) {
+        self.directory.lock().fake(name, fake);
+    }
+
     /// The same program, under another version.
     pub fn with_version(&self, version: u32) -> Self {
         Self { version, ..self.clone() }
@@ -114,12 +154,17 @@ impl Graph {
         self.vertices.iter().any(|vertex| vertex.name == name)
     }
 
+    /// Whether any part is an actor.
+    pub fn has_actors(&self) -> bool {
+        self.vertices.iter().any(|vertex| vertex.is_actor)
+    }
+
     /// The version that it states.
     pub fn version(&self) -> u32 {
         self.version
     }
 
-    /// The names of all services.
+    /// The names of all services and actors.
     pub fn services(&self) -> Vec<String> {
         let services = self.vertices.iter().filter(|it| it.asked == Some(Asked::Requests));
         services.map(|vertex| vertex.name.clone()).collect()

@@ -1,7 +1,7 @@
-//! Stateful stream pipelines that run inside your application, and keep running when parts of
+//! Actors and stream pipelines that run inside your application, and keep running when parts of
 //! them die.
 //!
-//! Build a [`Job`], start it with a [`Config`], and talk to it through an [`Input`], an
+//! Build a [`Job`] of [`Actor`]s and streams, start it with a [`Config`], and talk to it through [`Actors`], an [`Input`], an
 //! [`Output`] and a [`Handle`]. Each task has a standby that takes over in milliseconds, and
 //! output is exactly once.
 //!
@@ -30,11 +30,13 @@
 //! # }
 //! ```
 //!
-//! # The ten types that most programs need
+//! # The types that most programs need
 //!
 //! | Type | Is |
 //! |---|---|
-//! | [`Job`] | what you build: sources, operators, services and sinks |
+//! | [`Job`] | what you build: actors, sources, operators, services and sinks |
+//! | [`Actor`], [`Handles`], [`Cx`] | an actor's state, its handler for one type of message, and what that handler can do |
+//! | [`Actors`], [`Addr`] | how the application reaches instances, and how other actors do |
 //! | [`Stream`], [`Keyed`] | records on their way, before and after [`key_by`](Stream::key_by) |
 //! | [`State`] | what an operator or a service keeps for one key |
 //! | [`Service`] | how you send requests to a job |
@@ -46,6 +48,7 @@
 //!
 //! | To | see |
 //! |---|---|
+//! | do more with actors | [`ActorBuilder`], [`Step`], [`When`], [`Cron`], [`Emits`], [`Watch`] |
 //! | write an operator or a handler | [`Operator`], [`Handler`], [`Context`], [`MapState`], [`ListState`], [`BroadcastState`], [`Expiry`] |
 //! | work in event time | [`Timestamp`], [`Watermarks`], [`Window`], [`Windows`], [`SessionWindows`], [`Timer`] |
 //! | join, rank, and keep results up to date | [`Table`], [`Join`], [`Keyed::top`], [`Update`], [`Regrouped`] |
@@ -75,12 +78,17 @@ pub mod internal;
 
 #[cfg(feature = "actix")]
 pub use api::bridge;
-pub use api::builder::{Job, Join, Keyed, Regrouped, SessionWindows, Stream, Table, Windows};
-pub use api::handles::{Ask, Input, Output, Reader, SendError, SendErrorKind, Service};
+pub use api::builder::{
+    ActorBuilder, Job, Join, Keyed, Regrouped, SessionWindows, Stream, Table, Windows,
+};
+pub use api::handles::{
+    Actors, Ask, Input, Output, Reader, SendError, SendErrorKind, Service, Watch,
+};
 pub use api::running::{Events, Faults, Handle, Running};
 pub use api::savepoints::{Savepoint, SavepointBuilder};
 pub use base::calendar::Zone;
 pub use base::config::{Alignment, CatchUp, Cluster, Commit, Config, Mode, Placement, Poison, Tls};
+pub use base::cron::Cron;
 pub use base::data::{Data, Key, Part};
 pub use base::error::{Error, ErrorKind, Result};
 pub use base::event::{Cause, Checkpoint, DeadLetter, Event, Report, TaskName};
@@ -102,11 +110,13 @@ pub use connector::{JetStreamSink, JetStreamSource, Nats};
 pub use connector::{Kafka, KafkaEnvelope, KafkaMessage, KafkaSink, KafkaSource, KafkaStart};
 #[cfg(feature = "postgres")]
 pub use connector::{PostgresSink, PostgresUpdates};
+pub use dataflow::actor::{Actor, Addr, Cx, Emits, Handles, Step, When};
 pub use dataflow::builtin::{Distinct, Revision, Timing, Window, Windowed};
 pub use dataflow::endpoint::{
     Batch, BatchId, Guarantee, JobGuarantee, RecordId, Records, Recovery, Sink, Source,
 };
 pub use dataflow::flow::Watermarks;
+pub use dataflow::logic::{ActorSnapshot, WaitingHandler};
 pub use dataflow::operator::{
     AsyncCall, AsyncOptions, Context, Either, Expiry, Handler, Operator, Timer,
 };

@@ -40,7 +40,7 @@ use self::routers::{RouterStep, Routers};
 use self::state_disk::SimStateDisk;
 use self::supervisor::Control;
 pub(crate) use self::supervisor::{NOT_DETERMINISTIC, is_rightful_refusal};
-use crate::client_io::ClientIo;
+use crate::client_io::Cast;
 use crate::conditions::SharedConditions;
 use crate::scenario::Kind;
 use crate::suite::{Chaos, Run};
@@ -148,7 +148,7 @@ pub(crate) fn run(suite: &Chaos, scenario: &Scenario) -> Result<Run, Violation> 
             scenario.cluster.and_then(|it| it.failure_timeout).unwrap_or(suite.failure_timeout),
         ),
         routers: Routers::new(
-            ClientIo::new(subject.conditions.clone()),
+            subject.io.clone(),
             [graph.services(), suite.pushed.clone()].concat(),
         ),
         changes: Changes::new(subject.upgrade.clone()),
@@ -177,7 +177,7 @@ pub(crate) fn run(suite: &Chaos, scenario: &Scenario) -> Result<Run, Violation> 
     let mut builder = tokio::runtime::Builder::new_current_thread();
     let runtime = builder.enable_time().start_paused(true).build().map_err(Violation::new)?;
     // A replica reports a broken invariant. That of a coordinator unwinds to its driver.
-    let run = || runtime.block_on(tokio::task::unconstrained(world.run()));
+    let run = || runtime.block_on(tokio::task::unconstrained(world.run(subject.casts(suite))));
     let end = catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|panic| {
         match panic.downcast::<BrokenInvariant>() {
             Ok(broken) => End::Broken(broken.to_string()),
@@ -198,9 +198,9 @@ pub(crate) fn run(suite: &Chaos, scenario: &Scenario) -> Result<Run, Violation> 
 }
 
 impl World<'_> {
-    async fn run(&mut self) -> End {
+    async fn run(&mut self, casts: Vec<Cast>) -> End {
         let origin = tokio::time::Instant::now();
-        self.start_clients();
+        self.start_clients(casts);
         self.start();
         // A cluster takes a while to form, so there the faults count from its first job record.
         if self.control.cluster.is_none() {

@@ -14,7 +14,7 @@ use standfast_replication::{HostId, JobRecord, ReplicaId, Time};
 use super::calls::Outcome;
 use super::network::Address;
 use super::{Parcel, Step, World};
-use crate::client_io::{ClientIo, Judge, Order, WaitingCall};
+use crate::client_io::{Cast, ClientIo, Judge, Order, WaitingCall};
 
 /// An end is said again this often, as whoever said it may have died.
 const ENDING_PERIOD: Duration = Duration::from_millis(10);
@@ -61,10 +61,10 @@ fn address(process: Option<HostId>) -> Address {
 }
 
 impl World<'_> {
-    pub(super) fn start_clients(&mut self) {
-        self.routers.is_used = !self.suite.casts.is_empty() || !self.routers.endless.is_empty();
+    pub(super) fn start_clients(&mut self, casts: Vec<Cast>) {
+        self.routers.is_used = !casts.is_empty() || !self.routers.endless.is_empty();
         let (mut work, mut watch) = (Vec::new(), Vec::new());
-        for cast in self.suite.casts.iter().map(|cast| cast(self.routers.io.clone())) {
+        for cast in casts {
             work.push(cast.work);
             watch.push(cast.watch);
             self.routers.judges.push(cast.judge);

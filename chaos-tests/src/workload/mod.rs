@@ -3,8 +3,10 @@
 //! Each record gathers a trail of the steps that it made in the state of the operators that it
 //! passed. So the output alone says whether all of it came from one unbroken history.
 
+mod actors;
 mod model;
 mod service;
+mod tours;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -91,8 +93,12 @@ struct Blueprint {
 }
 
 /// The suite for the workload of `seed`.
-pub(crate) fn suite(seed: u64, has_clients: bool) -> Chaos {
-    let mut suite = if has_clients { service::suite(seed) } else { pipeline(seed) };
+pub(crate) fn suite(seed: u64, has_clients: bool, has_actors: bool) -> Chaos {
+    let mut suite = match (has_actors, has_clients) {
+        (true, _) => tours::suite(seed),
+        (_, true) => service::suite(seed),
+        _ => pipeline(seed),
+    };
     (suite.checks_partial_output, suite.timeout) = (true, Duration::from_secs(8));
     suite.failure_timeout = Duration::from_millis(20);
     suite

@@ -157,7 +157,8 @@ impl Supervisor {
             let mut disks = self.disks.iter().filter(|(host, _)| self.hosts.contains_key(host));
             are_all_back &= disks.clone().any(|(_, disk)| disk.node == copy.node);
             if Bug::EmptyDiskVouches.is_planted()
-                && let Some((&host, _)) = disks.clone().find(|(_, disk)| disk.node == copy.node)
+                && let Some((&host, _)) =
+                    disks.clone().find(|(host, disk)| disk.node == copy.node && is_fit(host))
             {
                 return (Some((index, host)), true);
             }

@@ -5,6 +5,6 @@ pub mod bridge;
 pub(crate) mod builder;
 pub(crate) mod handles;
 mod reads;
-mod router_cell;
+pub(crate) mod router_cell;
 pub(crate) mod running;
 pub(crate) mod savepoints;

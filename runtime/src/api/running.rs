@@ -229,7 +229,7 @@ impl Handle {
         });
     }
 
-    pub(super) fn router(&self) -> &Arc<Router> {
+    pub(crate) fn router(&self) -> &Arc<Router> {
         &self.0.router
     }
 

@@ -61,6 +61,10 @@ impl Zone {
         }
     }
 
+    pub(super) fn rules(self) -> &'static TimeZone {
+        self.0
+    }
+
     fn date_at(self, time: Timestamp) -> Option<Date> {
         Some(self.0.to_datetime(jiff::Timestamp::from_millisecond(time.as_millis()).ok()?).date())
     }

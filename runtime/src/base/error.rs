@@ -19,7 +19,7 @@ pub enum ErrorKind {
     Config,
     /// An operator panicked, hung, or broke the rules of its mode.
     Operator,
-    /// A source or a sink failed for good.
+    /// A source, a sink or an effect failed for good.
     Connector,
     /// The store cannot be read or written. Trying again may help.
     Store,
@@ -41,6 +41,10 @@ pub enum ErrorKind {
     Conflict,
     /// A queue is full. The request had no effect.
     Busy,
+    /// An actor's handler was cancelled from outside.
+    Cancelled,
+    /// A call between actors was withdrawn, as it would have waited for ever. It had no effect.
+    Deadlock,
 }
 
 /// Why a job did not start, or did not go on, or refused a request.

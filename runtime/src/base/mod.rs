@@ -4,6 +4,7 @@ pub(crate) mod blocking;
 pub(crate) mod calendar;
 pub(crate) mod codec;
 pub(crate) mod config;
+pub(crate) mod cron;
 pub(crate) mod data;
 pub(crate) mod disk_wait;
 pub(crate) mod error;

@@ -2,6 +2,7 @@
 //!
 //! Nothing here knows of replicas or failures.
 
+pub(crate) mod actor;
 pub(crate) mod builtin;
 pub(crate) mod endpoint;
 pub(crate) mod flow;

@@ -115,6 +115,11 @@ pub enum Read {
     /// The first keys within `range`, with their state, of the groups from `group` on. The
     /// answer also names the first group that the task does not have.
     Scan { range: Packet, group: usize, limit: usize },
+    /// The state of an actor's instance as for `State`, with its digest, once that is not the one `seen`.
+    Watch { key: Packet, seen: Option<u64> },
+    /// Once an actor's task has nothing to do: a digest of all mail that it has had and sent, and the first
+    /// key group that it does not have.
+    Idle,
     /// Output from this offset on, once there is some. The reader has acknowledged so much.
     Output { from: Option<u64>, acknowledged: u64 },
 }
@@ -136,7 +141,7 @@ pub(crate) fn bounds<K: Key>(range: impl RangeBounds<K>) -> Packet {
 }
 
 /// An operation, with the key group whose task it is for.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct NewRequest {
     pub(crate) group: usize,
     pub(crate) operation: Operation,
@@ -161,13 +166,19 @@ impl NewRequest {
         let pair = (key, message);
         let bytes = measure("the request", &pair, LARGEST_RECORD_BYTES)?;
         let group = key_group(&pair.0);
-        let request_key = request_key.map(|it| RequestKey::new(&pair, group, it)).transpose()?;
+        let request_key =
+            request_key.map(|it| RequestKey::new((&pair.0, &pair.1), group, it)).transpose()?;
         Ok(Self {
             group,
             operation: Operation::Handle(Packet::new(pair), request_key),
             bytes,
             room: None,
         })
+    }
+
+    /// Whether it ends a service.
+    pub fn is_end(&self) -> bool {
+        matches!(self.operation, Operation::End)
     }
 
     /// Records for a pushed input, which have been measured.
@@ -198,7 +209,7 @@ impl Operation {
 
     /// Whether backpressure may wait for it, so that it must not wait for backpressure.
     pub(crate) fn makes_room(&self) -> bool {
-        self.is_standing() || matches!(self, Self::Read(Read::Output { .. }))
+        self.is_standing() || matches!(self, Self::Read(Read::Output { .. } | Read::Idle))
     }
 
     /// Whether it should be sent again in each new generation, which may have forgotten it.
@@ -208,7 +219,11 @@ impl Operation {
 }
 
 impl RequestKey {
-    fn new<K: Key, M: Data>((key, message): &(K, M), group: usize, text: &[u8]) -> Result<Self> {
+    pub(crate) fn new(
+        (key, message): (&impl Serialize, &impl Serialize),
+        group: usize,
+        text: &[u8],
+    ) -> Result<Self> {
         if !(1..=LONGEST_REQUEST_KEY_BYTES).contains(&text.len()) {
             fail!(
                 Request,

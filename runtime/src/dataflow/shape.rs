@@ -50,6 +50,9 @@ pub(crate) struct OperatorShape {
     pub(crate) standbys: usize,
     /// Stored format 1 has none.
     pub(crate) signature: Option<Signature>,
+    /// Whether it sends mail to all other actors and to itself, beside its edges.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) is_actor: bool,
 }
 
 impl OperatorShape {
@@ -114,6 +117,11 @@ impl Shape {
         self.operators.iter().position(|operator| operator.name == name)
     }
 
+    /// The operators that are actors.
+    pub(crate) fn actors(&self) -> impl Iterator<Item = usize> {
+        (0..self.operators.len()).filter(|&index| self.operators[index].is_actor)
+    }
+
     /// Whether the two differ in nothing but parallelism, modes, standbys and signatures.
     pub(crate) fn has_graph_of(&self, other: &Self) -> bool {
         self.first_difference(other).is_none()
@@ -144,9 +152,11 @@ impl Shape {
     /// Whether this shape has the edge that is input `edge` of `other`'s operator `to`.
     pub(crate) fn has_edge(&self, other: &Self, to: usize, edge: usize) -> bool {
         let theirs = &other.operators[to];
-        let from = &other.operators[theirs.inputs[edge]].name;
         let Some(ours) = self.find(&theirs.name).map(|to| &self.operators[to]) else {
             return false;
+        };
+        let Some(from) = theirs.inputs.get(edge).map(|&from| &other.operators[from].name) else {
+            return ours.is_actor;
         };
         let twins = theirs.inputs[..edge].iter().filter(|&&input| input == theirs.inputs[edge]);
         let mut edges = ours.inputs.iter().filter(|&&input| self.operators[input].name == *from);
@@ -160,8 +170,9 @@ pub(crate) struct ChannelEnd {
     pub(crate) task: TaskId,
     /// The channel's number at that end.
     pub(crate) channel: usize,
-    /// Which of the receiving operator's inputs this is.
+    /// Which of the receiving operator's inputs this is. Those for mail come after the others.
     pub(crate) edge: usize,
+    pub(crate) is_mail: bool,
 }
 
 #[derive(Debug)]
@@ -195,13 +206,18 @@ impl Layout {
         }
         for (index, operator) in shape.operators.iter().enumerate() {
             for (edge, &from) in operator.inputs.iter().enumerate() {
-                layout.wire(from, index, edge, operator.routing);
+                layout.wire(from, index, (edge, false), operator.routing);
+            }
+            for (edge, from) in
+                (operator.inputs.len()..).zip(shape.actors()).filter(|_| operator.is_actor)
+            {
+                layout.wire(from, index, (edge, true), Routing::Keyed);
             }
         }
         layout
     }
 
-    fn wire(&mut self, from: usize, to: usize, edge: usize, routing: Routing) {
+    fn wire(&mut self, from: usize, to: usize, (edge, is_mail): (usize, bool), routing: Routing) {
         let (senders, receivers) = (self.ranges[from].clone(), self.ranges[to].clone());
         let fewer = senders.len().min(receivers.len());
         for (i, sender) in senders.enumerate() {
@@ -209,7 +225,8 @@ impl Layout {
                 if routing != Routing::Forward || i % fewer == j % fewer {
                     let output = self.tasks[sender].outputs.len();
                     let input = self.tasks[receiver].inputs.len();
-                    let link = |task, channel| ChannelEnd { task: TaskId(task), channel, edge };
+                    let link =
+                        |task, channel| ChannelEnd { task: TaskId(task), channel, edge, is_mail };
                     self.tasks[sender].outputs.push(link(receiver, input));
                     self.tasks[receiver].inputs.push(link(sender, output));
                 }

@@ -30,6 +30,8 @@ impl Budget {
     pub(super) fn estimate(&self, operation: &Operation, bytes: usize) -> usize {
         let page_bytes = match operation {
             operation if operation.makes_room() => return 0,
+            // It may wait for long, so it takes room for a large answer only once there is one.
+            Operation::Read(Read::Watch { .. }) => return OVERHEAD_BYTES + bytes,
             Operation::Read(Read::Items { limit, .. } | Read::Scan { limit, .. }) => {
                 limit * ROW_BYTES
             }
@@ -52,24 +54,26 @@ pub(super) struct Budgets {
     changes: Budget,
     lookups: Budget,
     pages: Budget,
+    watches: Budget,
 }
 
 impl Budgets {
     pub(super) fn new(outbox_bytes: usize) -> Self {
         let share = |parts| Budget::new(outbox_bytes / parts);
-        Self { changes: share(2), lookups: share(4), pages: share(4) }
+        Self { changes: share(2), lookups: share(4), pages: share(4), watches: share(2) }
     }
 
     pub(super) fn of(&self, operation: &Operation) -> &Budget {
         match operation {
             Operation::Read(Read::State(_)) => &self.lookups,
+            Operation::Read(Read::Watch { .. }) => &self.watches,
             Operation::Read(_) => &self.pages,
             _ => &self.changes,
         }
     }
 
     pub(super) fn close(&self) {
-        for budget in [&self.changes, &self.lookups, &self.pages] {
+        for budget in [&self.changes, &self.lookups, &self.pages, &self.watches] {
             budget.free.close();
         }
     }

@@ -48,7 +48,9 @@ impl Meter {
         self.due = end + PERIOD;
         let (task, mut vitals) = replica.vitals()?;
         (vitals.at, vitals.busy, vitals.blocked) = (end, self.busy, self.blocked);
-        let keeps_changing = self.blocked_since.is_some() || vitals.outbox_bytes > 0;
+        let keeps_changing = self.blocked_since.is_some()
+            || vitals.outbox_bytes > 0
+            || vitals.actors.as_ref().is_some_and(|it| it.waiting > 0);
         board.update(task, vitals.fence, |known| *known = vitals);
         keeps_changing.then_some(self.due)
     }

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use super::operators::add_service;
 use super::{Draft, Stream};
 use crate::api::handles::{Input, Service};
+use crate::api::router_cell::RouterCell;
 use crate::api::running::{Feeder, Running};
 use crate::base::config::Config;
 use crate::base::data::{Data, Key};
@@ -22,9 +23,9 @@ use crate::dataflow::shape::Role;
 use crate::dataflow::state::State;
 use crate::driver::Hook;
 
-/// A pipeline, before it starts.
+/// Actors and pipelines, before they start.
 ///
-/// Every source, operator and sink has a name, which identifies its state across restarts.
+/// Every actor, source, operator and sink has a name, which identifies its state across restarts.
 ///
 /// ```
 /// use standfast::{Config, IterSource, Job, block_on};
@@ -159,6 +160,10 @@ impl Job {
         );
         let closing = |error: &_| graph.ports.iter().for_each(|port| port.close(Some(error)));
         launched.inspect_err(closing)?.started().await
+    }
+
+    pub(crate) fn router(&self) -> &RouterCell {
+        &self.draft.1
     }
 
     pub(crate) fn take_graph(&self) -> Graph {

@@ -1,5 +1,6 @@
 //! The typed builder. It only records a graph; nothing runs until the job starts.
 
+mod actors;
 mod job;
 mod joins;
 mod keyed;
@@ -17,6 +18,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+pub use self::actors::ActorBuilder;
 pub use self::job::Job;
 pub use self::joins::Join;
 pub use self::keyed::Keyed;

@@ -1,5 +1,6 @@
 //! The application's ends of a job.
 
+mod actors;
 mod delivery;
 mod input;
 mod output;
@@ -7,6 +8,7 @@ mod pushed;
 mod reader;
 mod service;
 
+pub use self::actors::{Actors, Watch};
 pub use self::input::{Input, SendError, SendErrorKind};
 pub use self::output::Output;
 pub use self::reader::Reader;

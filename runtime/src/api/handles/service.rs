@@ -66,9 +66,12 @@ impl<K: Key, M: Data, A: Data> Service<K, M, A> {
     }
 
     fn prepare(&self, key: K, message: M, may_wait: bool) -> Ask<K, M, A> {
-        let (service, timeout) = (self.clone(), Timeout::Default);
-        let unsent = Unsent { service, key, message, request_key: None, timeout, may_wait };
-        Ask { unsent: Some(unsent), answer: None }
+        Ask::new(
+            (self.name.clone(), self.router.clone()),
+            (key, message),
+            NewRequest::request,
+            may_wait,
+        )
     }
 }
 
@@ -84,8 +87,12 @@ impl<K, M, A> fmt::Debug for Service<K, M, A> {
     }
 }
 
+/// Makes a request of a key, a message and a request key.
+type Make<K, M> = fn(K, M, Option<&[u8]>) -> Result<NewRequest>;
+
 struct Unsent<K, M, A> {
     service: Service<K, M, A>,
+    make: Make<K, M>,
     key: K,
     message: M,
     request_key: Option<Vec<u8>>,
@@ -96,9 +103,9 @@ struct Unsent<K, M, A> {
 impl<K: Key, M: Data, A: Data> Unsent<K, M, A> {
     async fn send(self) -> Result<A> {
         let Self { service: Service { name, router, .. }, key, message, request_key, .. } = self;
-        let request = NewRequest::request(key, message, request_key.as_deref());
+        let request = (self.make)(key, message, request_key.as_deref());
         let request = request.map_err(|error| error.in_operator(&name))?;
-        let router = router.get().await?;
+
         let answer = router.ask(name.clone(), request, self.timeout, self.may_wait).await?;
         answer.get().cloned().map_err(|error| unreadable(error).in_operator(&name))
     }
@@ -112,7 +119,8 @@ impl<K: Key, M: Data, A: Data> Unsent<K, M, A> {
 ///
 /// | [`Error::kind`](crate::Error::kind) | cause | effect on state |
 /// |---|---|---|
-/// | `Operator` | the handler panicked | none |
+/// | `Operator` | the handler panicked | none, but for what an actor's handler sent before it last waited |
+/// | `Cancelled` | an actor's handler was [cancelled](crate::Actors::cancel) outright | the same |
 /// | `Conflict` | the request key was used with another message | none |
 /// | `Request`, `Encoding` | a key, message or answer is over its limit, or cannot be encoded | none |
 /// | `Busy` | there was no room in time | none |
@@ -129,6 +137,25 @@ pub struct Ask<K, M, A> {
 }
 
 impl<K, M, A> Ask<K, M, A> {
+    pub(super) fn new(
+        (name, router): (Arc<str>, RouterCell),
+        (key, message): (K, M),
+        make: Make<K, M>,
+        may_wait: bool,
+    ) -> Self {
+        let service = Service { name, router, types: PhantomData };
+        let unsent = Unsent {
+            service,
+            make,
+            key,
+            message,
+            request_key: None,
+            timeout: Timeout::Default,
+            may_wait,
+        };
+        Self { unsent: Some(unsent), answer: None }
+    }
+
     /// Gives it a request key, of 1 to 256 bytes. A later request to the same key of the operator,
     /// with this request key, gets the first one's outcome and changes nothing. That holds for
     /// [`Config::keep_request_keys`](crate::Config::keep_request_keys), from the first answer.

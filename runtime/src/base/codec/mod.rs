@@ -7,6 +7,7 @@
 //! `writer` and `reader`, which give the same bytes; `docs/performance.md` has what that gains.
 
 mod addresses;
+mod encoded;
 mod fit;
 mod frame;
 mod outline;
@@ -20,6 +21,7 @@ mod writer;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub(crate) use self::encoded::{Encoded, SmallBytes, preview_encoded, with_encoding};
 pub(crate) use self::fit::AllowedLoss;
 #[cfg(feature = "cluster")]
 pub(crate) use self::frame::body_bytes;

@@ -68,6 +68,12 @@ pub(crate) fn is_finite<T: Serialize + ?Sized>(value: &T) -> bool {
     walk.is_finite
 }
 
+/// A hash of `bytes` that ignores their order.
+pub(super) fn sum_of(bytes: &[u8]) -> u64 {
+    let mixed = |&byte: &u8| finish((u64::from(byte) + 1).wrapping_mul(MULTIPLIER));
+    bytes.iter().map(mixed).fold(0, u64::wrapping_add)
+}
+
 const SEED: u64 = 0x243f_6a88_85a3_08d3;
 const MULTIPLIER: u64 = 0x9e37_79b9_7f4a_7c15;
 
@@ -107,6 +113,8 @@ struct Walk<const HASH: bool> {
     bytes: usize,
     levels_left: usize,
     any_order: bool,
+    /// Whether the next bytes are those of an [`Encoded`](super::Encoded).
+    is_in_encoded: bool,
     is_finite: bool,
     prefetches: bool,
 }
@@ -119,6 +127,7 @@ impl<const HASH: bool> Walk<HASH> {
             bytes: 0,
             levels_left,
             any_order: false,
+            is_in_encoded: false,
             is_finite: true,
             prefetches: false,
         }
@@ -277,6 +286,9 @@ impl<'a, const HASH: bool> ser::Serializer for &'a mut Walk<HASH> {
 
     #[inline]
     fn serialize_bytes(self, value: &[u8]) -> Walked {
+        if HASH && std::mem::take(&mut self.is_in_encoded) {
+            return self.word(sum_of(value), value.len() + 8);
+        }
         if !HASH && self.prefetches {
             // An allocator's own notes lie just before.
             for at in [0usize.wrapping_sub(8), value.len() / 2, value.len()] {
@@ -316,7 +328,8 @@ impl<'a, const HASH: bool> ser::Serializer for &'a mut Walk<HASH> {
     }
 
     #[inline]
-    fn serialize_newtype_struct<T: Serialize + ?Sized>(self, _: Name, value: &T) -> Walked {
+    fn serialize_newtype_struct<T: Serialize + ?Sized>(self, name: Name, value: &T) -> Walked {
+        self.is_in_encoded = HASH && name == "$unordered";
         self.wrap("", value)
     }
 

@@ -312,6 +312,16 @@ impl Config {
         (self.channel_bytes / 8).min(128 << 10)
     }
 
+    /// While an actor's task holds more mail than this, the job takes in no new work for actors.
+    pub(crate) fn mail_budget_bytes(&self) -> usize {
+        self.outbox_bytes / 4
+    }
+
+    /// With more than this, its handlers must be multiplying mail without end.
+    pub(crate) fn most_mail_bytes(&self) -> usize {
+        self.outbox_bytes.saturating_mul(16).max(1 << 20)
+    }
+
     /// The part of `state.memory` that is for rows. The rest is for the store on disk, and for what
     /// the estimate of rows misses.
     pub(crate) fn row_bytes(&self) -> Option<usize> {

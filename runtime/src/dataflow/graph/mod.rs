@@ -1,5 +1,6 @@
 //! A job's graph, as the builder leaves it, and the plan that settings make of it.
 
+mod checks;
 mod plan;
 mod vertex;
 mod waiting;
@@ -11,6 +12,7 @@ pub use self::plan::Plan;
 pub(crate) use self::vertex::{Asked, MakeLogic, MakeStep, Vertex, VertexId, VertexKind, Wire};
 use crate::base::error::Error;
 use crate::base::time::WallClock;
+use crate::dataflow::actor::Directory;
 use crate::dataflow::endpoint::Port;
 use crate::dataflow::migration::Migration;
 use crate::dataflow::state::MemoryBudget;
@@ -28,6 +30,7 @@ pub struct Graph {
     /// For each operator: how to read each older version of its state.
     pub(crate) migrations: BTreeMap<String, BTreeMap<u32, Migration>>,
     pub(crate) ports: Vec<Arc<dyn Port>>,
+    pub(crate) directory: Arc<parking_lot::Mutex<Directory>>,
     pub(crate) budget: Arc<MemoryBudget>,
     pub(crate) wall: Arc<WallClock>,
     /// Misuse that the builder met, to be reported at the start.

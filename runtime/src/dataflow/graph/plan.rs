@@ -6,19 +6,18 @@ use std::time::Duration;
 
 use standfast_replication::{JobRecord, ReplicaId, Seat, TaskId};
 
-use super::waiting::may_block;
+use super::checks::check_graph;
+use super::waiting::{may_block, reach};
 use super::{Asked, Graph, Vertex, VertexId, VertexKind};
 use crate::base::config::{Commit, Config, Mode, Overrides, variable_form};
 use crate::base::data::Part;
-use crate::base::error::{Error, ErrorKind, Result, excerpt, fail, suggest};
+use crate::base::error::{Result, excerpt, fail, suggest};
 use crate::base::event::{DeadLetter, TaskName};
 use crate::dataflow::endpoint::{Guarantee, JobGuarantee};
 use crate::dataflow::flow::{AnyNext, Next, Tee, Timeless};
 use crate::dataflow::logic::{Awaited, Logic, Setup};
 use crate::dataflow::migration::Migration;
 use crate::dataflow::shape::{ChannelEnd, Layout, OperatorShape, Role, Routing, Shape, TaskLayout};
-
-const LONGEST_NAME_BYTES: usize = 200;
 
 /// Where a vertex's output goes.
 #[derive(Clone, Copy, Debug)]
@@ -162,6 +161,7 @@ impl Plan {
                 mode: config.mode,
                 standbys: 0,
                 signature: Some(vertex.signature.clone()),
+                is_actor: vertex.is_actor,
             });
             heads.push(VertexId(index));
             operator_of.push(operator);
@@ -226,6 +226,13 @@ impl Plan {
         {
             fail!(Graph, "it keeps no state by key, so `migrate_keys` would do nothing");
         }
+        if operator.is_actor && migrations().any(|it| it.keys.is_some() || it.records.is_some()) {
+            fail!(
+                Graph,
+                "other actors hold its keys and messages, so those cannot be migrated; for a message that \
+                 changes, add a new type, and keep the handler of the old"
+            );
+        }
         if migrations().any(|it| it.is_for_windows) && !vertex.signature.traits.has_panes {
             fail!(
                 Graph,
@@ -246,12 +253,17 @@ impl Plan {
             );
         }
 
-        // What touches the outside world cannot be computed again from its input. Nor does a
-        // journal hold anything but deltas.
-        let outside = matches!(operator.role, Role::Source | Role::Async | Role::Sink);
-        let needs_deltas = outside || vertex.asked.is_some() || self.shape.journal;
+        // What touches the outside world cannot be computed again from its input. Nothing could send
+        // requests again to a successor that has only decisions, and a journal cannot do with those alone.
+        let outside = matches!(operator.role, Role::Source | Role::Async | Role::Sink)
+            || vertex.asked.is_some_and(|asked| asked != Asked::Requests);
         let mode = match overrides.mode.unwrap_or(config.mode) {
-            mode if needs_deltas && mode.preset().entries.has_decisions() => Mode::Passive,
+            mode if outside && mode.preset().entries.has_decisions() => Mode::Passive,
+            mode if mode.preset().needs_input_resent()
+                && (vertex.asked.is_some() || self.shape.journal) =>
+            {
+                Mode::Passive
+            }
             mode => mode,
         };
         let standbys = overrides.standbys.unwrap_or(config.standbys);
@@ -279,6 +291,30 @@ impl Plan {
             (None, _) => Commit::Checkpoint,
         };
         Ok(())
+    }
+
+    /// Logs the operators that run in another mode than the one that is set for them.
+    pub(crate) fn log_modes(&self) {
+        let overrides = if self.heads.is_empty() { Ok(Vec::new()) } else { self.overrides() };
+        for (operator, overrides) in self.shape.operators.iter().zip(overrides.unwrap_or_default())
+        {
+            let (set, name) = (overrides.mode.unwrap_or(self.config.mode), &operator.name);
+            if set.preset().entries.has_decisions() && operator.mode == Mode::Passive {
+                let message =
+                    format!("`{name}` cannot run in the mode `{set}`, and runs as `passive`");
+                match operator.is_keyed() || overrides.mode.is_some() {
+                    true => tracing::warn!("{message}"),
+                    false => tracing::info!("{message}"),
+                }
+            }
+        }
+    }
+
+    /// Whether the records of `task` may come from an actor.
+    pub(crate) fn follows_actor(&self, task: TaskId) -> bool {
+        let operators = &self.shape.operators;
+        let upstream = reach(vec![self.task(task).operator], |it| operators[it].inputs.clone());
+        upstream.into_iter().any(|it| operators[it].is_actor)
     }
 
     /// Whether going back to a checkpoint could take back output or answers.
@@ -433,6 +469,11 @@ impl Plan {
             idle_after: vertex.idle_after,
             part: layout.part,
             outputs: layout.outputs.len(),
+            mail: self
+                .shape
+                .actors()
+                .map(|to| self.channels(layout, |end| end.is_mail, to))
+                .collect(),
             loses_letters: self.graph.letters.is_some() && self.operator(task).signature.is_none(),
             job,
             job_name: &self.graph.name,
@@ -476,10 +517,20 @@ impl Plan {
     }
 
     fn edge(&self, task: &TaskLayout, operator: usize, edge: usize) -> AnyNext {
-        let key = |link: &ChannelEnd| (self.task(link.task).operator, link.edge);
-        let first = task.outputs.partition_point(|link| key(link) < (operator, edge));
-        let end = task.outputs.partition_point(|link| key(link) <= (operator, edge));
-        (self.graph.vertices[self.heads[operator].0].wire.edge)(first..end)
+        let channels = self.channels(task, |end| end.edge == edge, operator);
+        (self.graph.vertices[self.heads[operator].0].wire.edge)(channels)
+    }
+
+    /// The output channels of `task` that lead to `operator`, and that `pick` picks. They are consecutive.
+    fn channels(
+        &self,
+        task: &TaskLayout,
+        pick: impl Fn(&ChannelEnd) -> bool,
+        operator: usize,
+    ) -> std::ops::Range<usize> {
+        let is_one = |end: &ChannelEnd| self.task(end.task).operator == operator && pick(end);
+        let first = task.outputs.iter().position(is_one).unwrap_or_default();
+        first..first + task.outputs[first..].iter().take_while(|end| is_one(end)).count()
     }
 }
 
@@ -495,45 +546,6 @@ fn wire_letters(shape: &mut Shape, collector: usize) {
         }
     }
     shape.operators[collector].inputs = senders;
-}
-
-fn check_graph(graph: &Graph) -> Result<()> {
-    const MOST_VERTICES: usize = 2000;
-    if let Some(mistake) = graph.mistakes.first() {
-        return Err(mistake.clone());
-    }
-    let is_fed = |it: &Vertex| it.role() == Some(Role::Source) || it.asked == Some(Asked::Requests);
-    if !graph.vertices.iter().any(is_fed) {
-        fail!(Graph, "the job `{}` has no source or input, and no service", graph.name);
-    }
-    if graph.vertices.len() > MOST_VERTICES {
-        fail!(Graph, "a job may have at most {MOST_VERTICES} operators and steps");
-    }
-    let used: BTreeSet<_> =
-        graph.vertices.iter().flat_map(|vertex| &vertex.inputs).map(|id| id.0).collect();
-    let mut names = BTreeSet::new();
-    for (index, vertex) in graph.vertices.iter().enumerate() {
-        let is_head = matches!(vertex.kind, VertexKind::Head(..));
-        let too_long = is_head && vertex.name.len() > LONGEST_NAME_BYTES;
-        let problem =
-            if vertex.name.is_empty() || too_long || vertex.name.contains(char::is_control) {
-                "a name must have 1 to 200 bytes, and no control character"
-            } else if !names.insert(&vertex.name) {
-                "the name is used twice; names identify state, so each must be unique"
-            } else if vertex.inputs.is_empty()
-                && vertex.asked == Some(Asked::Requests)
-                && vertex.idle_after.is_some()
-            {
-                "a service is never idle, so `idle_after` and `advance_after` would do nothing"
-            } else if !used.contains(&index) && !vertex.discarded {
-                "its output goes nowhere; end the stream with `sink`, `output` or `discard`"
-            } else {
-                continue;
-            };
-        let name = excerpt(&vertex.name.escape_debug().to_string(), LONGEST_NAME_BYTES);
-        return Err(Error::new(ErrorKind::Graph, problem).in_operator(&name));
-    }
-    Ok(())
 }
 
 #[cfg(test)]

@@ -51,7 +51,7 @@ impl Wire {
         Self::new::<T, ByKey<T::Key>>(Routing::Keyed)
     }
 
-    fn new<T: Data, R: Route<T>>(routing: Routing) -> Self {
+    pub(crate) fn new<T: Data, R: Route<T>>(routing: Routing) -> Self {
         let edge = |channels| AnyNext::new(Edge::<T, R>::new(channels));
         let check = |chunk: &Chunk, allowed_loss: AllowedLoss<'_>, part: Part| {
             let mut groups = chunk.stretch::<T>()?.records.iter().filter_map(R::group);
@@ -113,6 +113,7 @@ pub(crate) struct Vertex {
     /// For a sink: whether a checkpoint leaves its batch open.
     pub(crate) spans_checkpoints: bool,
     pub(crate) asked: Option<Asked>,
+    pub(crate) is_actor: bool,
     pub(crate) guarantee: Guarantee,
     pub(crate) signature: Signature,
     /// For an async operator: its function, which a test may replace.
@@ -143,6 +144,7 @@ impl Vertex {
             awaited: 0,
             spans_checkpoints: false,
             asked: None,
+            is_actor: false,
             guarantee: Guarantee::ExactlyOnce,
             signature: Signature::opaque(),
             function: None,

@@ -8,7 +8,10 @@ use std::collections::BTreeSet;
 use crate::dataflow::shape::Shape;
 
 /// All that can be reached from `starts`, and those.
-fn reach<I: IntoIterator<Item = usize>>(starts: I, next: impl Fn(usize) -> I) -> BTreeSet<usize> {
+pub(super) fn reach<I: IntoIterator<Item = usize>>(
+    starts: I,
+    next: impl Fn(usize) -> I,
+) -> BTreeSet<usize> {
     let (mut found, mut open) = (BTreeSet::new(), Vec::from_iter(starts));
     while let Some(one) = open.pop() {
         if found.insert(one) {

@@ -69,6 +69,17 @@ impl<A: Data> Callers<A> {
         self.outcomes.insert(&(caller, request.number), (group, outcome));
     }
 
+    pub(crate) fn outcome(&self, number: Number) -> Option<&A> {
+        self.outcomes.get(&number).map(|(_, outcome)| outcome)
+    }
+
+    /// Replaces an outcome, if that is still kept.
+    pub(crate) fn replace(&mut self, number: Number, outcome: impl FnOnce() -> A) {
+        if let Some(&(group, _)) = self.outcomes.get(&number) {
+            self.outcomes.insert(&number, (group, outcome()));
+        }
+    }
+
     fn forget(&mut self, caller: u64, below: u64) {
         while let Some(&oldest) = self.outcomes.index().range((caller, 0)..(caller, below)).next() {
             self.outcomes.remove(&oldest);

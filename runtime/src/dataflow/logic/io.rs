@@ -44,6 +44,7 @@ pub(crate) struct IoContext<'a> {
 
 /// The part of [`IoContext`] that only the primary knows.
 pub(crate) struct PrimaryView<'a> {
+    pub(crate) fence: Fence,
     pub(crate) now: Time,
     pub(crate) record: &'a JobRecord,
     pub(crate) committed: EntryIndex,

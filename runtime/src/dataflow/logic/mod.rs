@@ -1,9 +1,11 @@
 //! What heads a task: a source, an operator, an async call, a sink, or nothing at all.
 
+mod acting;
 mod callers;
 mod clock;
 mod counters;
 mod io;
+mod parked;
 
 use std::any::Any;
 use std::ops::Range;
@@ -12,10 +14,13 @@ use std::time::Duration;
 
 use standfast_replication::Time;
 
+pub(crate) use self::acting::Acting;
+pub use self::acting::{ActorSnapshot, WaitingHandler};
 pub(crate) use self::callers::Callers;
 pub(crate) use self::clock::EventClock;
 pub use self::counters::Counters;
 pub(crate) use self::io::{CallResult, IoContext, IoRequests, LogicStatus, PrimaryView};
+pub(crate) use self::parked::{Parked, Ticket};
 use crate::base::codec::{self, Packet};
 use crate::base::config::{Commit, Config};
 use crate::base::data::{Data, Part};
@@ -41,6 +46,8 @@ pub(crate) struct Setup<'a> {
     pub(crate) part: Part,
     /// How many output channels the task has.
     pub(crate) outputs: usize,
+    /// For an actor: those that lead to each actor of the job.
+    pub(crate) mail: Vec<Range<usize>>,
     /// Whether it runs in a shape of stored format 1, where a sink has no way to `dead_letters`.
     pub(crate) loses_letters: bool,
     pub(crate) job: u64,
@@ -70,8 +77,8 @@ pub(crate) struct Turn<'a> {
     pub(crate) counters: &'a mut Counters,
     pub(crate) clock: &'a EventClock,
     pub(crate) now: Timestamp,
-    /// Only while requests are served: the primary's steady clock.
-    pub(crate) steady: Time,
+    /// Only a primary has any.
+    pub(crate) parked: &'a mut Parked,
     pub(crate) random: &'a mut fastrand::Rng,
     pub(crate) signal: &'a Signal,
     pub(crate) batch_bytes: usize,
@@ -138,6 +145,8 @@ pub(crate) enum Served {
     Partly,
     /// Ask again when something has happened.
     NotYet,
+    /// Keep it aside until this has happened.
+    Later(Ticket),
 }
 
 impl Served {
@@ -188,6 +197,10 @@ pub(crate) trait Logic: Restore + Any + Send {
         None
     }
 
+    fn acting(&mut self) -> Option<&mut dyn Acting> {
+        None
+    }
+
     fn waiting(&self) -> Option<&dyn Waiting> {
         None
     }
@@ -225,8 +238,25 @@ pub(crate) trait Scheduled {
     fn skip_due(&mut self, clock: &EventClock) -> String;
 }
 
-/// Logic whose state the application may change, on a primary and between records.
+/// What only a primary knows when a request comes.
+#[derive(Clone, Copy)]
+pub(crate) struct Screening {
+    /// Whether older input is waiting.
+    pub(crate) has_backlog: bool,
+    /// Whether the job's actors have more mail than their budget.
+    pub(crate) is_congested: bool,
+    /// On the steady clock.
+    pub(crate) now: Time,
+}
+
+/// Logic whose state the application may change, between records.
 pub(crate) trait Serving {
+    /// Only on a primary: deals with a request that is not to be served now, such as a retry. A standby
+    /// that computes is sent the others, and serves them too.
+    fn screen(&mut self, _request: &Request, _screening: Screening) -> Option<Served> {
+        None
+    }
+
     /// With `has_backlog`, older input is waiting.
     fn serve(&mut self, request: &Request, has_backlog: bool, turn: &mut Turn<'_>) -> Served;
 }

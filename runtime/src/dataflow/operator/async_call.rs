@@ -98,9 +98,9 @@ impl<T, U> AsyncOptions<T, U> {
 
 /// The options on time, with their defaults filled in.
 #[derive(Clone, Copy)]
-pub(super) struct RetryPolicy {
+pub(crate) struct RetryPolicy {
     pub(super) timeout: Duration,
-    pub(super) attempt_timeout: Option<Duration>,
+    pub(crate) attempt_timeout: Option<Duration>,
     pub(super) retries: u32,
     backoff: Duration,
 }
@@ -111,7 +111,7 @@ impl RetryPolicy {
     /// As good as for ever, and far from any overflow.
     const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
-    pub(super) fn new<T, U>(options: &AsyncOptions<T, U>, poison: Poison) -> Self {
+    pub(crate) fn new<T, U>(options: &AsyncOptions<T, U>, poison: Poison) -> Self {
         let AsyncOptions { timeout, attempt_timeout, retries, backoff, .. } = *options;
         let persists = options.fallback.is_none() && poison == Poison::Fail;
         Self {
@@ -124,7 +124,7 @@ impl RetryPolicy {
     }
 
     /// How long to wait after the failure of `call`.
-    pub(super) fn wait_after(self, call: AsyncCall) -> Duration {
+    pub(crate) fn wait_after(self, call: AsyncCall) -> Duration {
         let doubled = self.backoff.saturating_mul(1 << (call.attempt - 1).min(20));
         let full = doubled.min(Self::LONGEST_BACKOFF.max(self.backoff));
         let jitter = fastrand::Rng::with_seed(call.key[0] ^ u64::from(call.attempt)).u32(..512);
@@ -155,7 +155,7 @@ impl<T, U> fmt::Debug for AsyncOptions<T, U> {
     }
 }
 
-/// Which call this is.
+/// Which call this is, of an async operator or of an actor's effect.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct AsyncCall {
     pub(super) key: [u64; 2],
@@ -163,7 +163,11 @@ pub struct AsyncCall {
 }
 
 impl AsyncCall {
-    /// 32 hexadecimal digits that stand for this record, for the other side to deduplicate by.
+    pub(crate) fn new(key: [u64; 2], attempt: u32) -> Self {
+        Self { key, attempt }
+    }
+
+    /// 32 hexadecimal digits that stand for this record or effect, for the other side to deduplicate by.
     ///
     /// It stays the same through retries, failovers and restores. After a rollback it stays the
     /// same if the task meets its records in the same order as before.

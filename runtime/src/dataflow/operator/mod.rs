@@ -5,6 +5,7 @@ mod async_logic;
 mod context;
 mod expiring;
 mod logic;
+mod outcomes;
 mod reading;
 mod request_keys;
 mod service_logic;
@@ -13,11 +14,14 @@ mod waiting_logic;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::async_call::RetryPolicy;
 pub use self::async_call::{AsyncCall, AsyncOptions};
 pub(crate) use self::async_logic::{AsyncLogic, Function};
 pub use self::context::Context;
 pub(crate) use self::logic::{Broadcast, OperatorLogic, STATE_TABLE, Wired};
-pub(crate) use self::request_keys::REQUEST_KEYS_TABLE;
+pub(crate) use self::outcomes::{Origin, Outcomes};
+pub(crate) use self::reading::{own_key, scan};
+pub(crate) use self::request_keys::{CLOCKED_TABLES, REQUEST_KEYS_TABLE};
 pub(crate) use self::service_logic::ServiceLogic;
 pub use self::timers::{Expiry, Timer};
 pub(crate) use self::waiting_logic::{WaitingLogic, Waits};

@@ -17,6 +17,8 @@ use crate::dataflow::request::RequestKey;
 use crate::dataflow::state::{AnyTable, ByKey, Table};
 
 pub(crate) const REQUEST_KEYS_TABLE: &str = "#request-keys";
+/// These follow the primary's steady clock. So even a standby that computes is sent their rows.
+pub(crate) const CLOCKED_TABLES: [&str; 2] = [REQUEST_KEYS_TABLE, "#request-clock"];
 /// The table is swept so many times while a key is kept, so many slots at a time.
 const SWEEPS: u32 = 16;
 const STEP: usize = 1024;
@@ -48,7 +50,7 @@ impl<A: Data> RequestKeys<A> {
         Self {
             kept: Table::by_key(REQUEST_KEYS_TABLE, |name| RequestKey::group_of(*name)),
             span,
-            clock: Table::new("#request-clock"),
+            clock: Table::new(CLOCKED_TABLES[1]),
             anchor: None,
             now: Timestamp::default(),
             sweep: Default::default(),
@@ -97,8 +99,19 @@ impl<A: Data> RequestKeys<A> {
         }
     }
 
-    pub(super) fn keep(&mut self, key: RequestKey, answer: A) {
-        self.kept.insert(&key.name, Kept(key.message, self.now, answer));
+    pub(super) fn peek(&mut self, key: RequestKey) -> Option<&A> {
+        self.kept.load(&key.name).map(|kept| &kept.2)
+    }
+
+    pub(super) fn keep(&mut self, key: RequestKey, answer: A, ages: bool) {
+        if self.anchor.is_none() {
+            // A new primary can end a handler before it has read its clock, which will go on from here.
+            self.now = self.clock.get(&()).copied().unwrap_or_default();
+        }
+        self.kept.insert(
+            &key.name,
+            Kept(key.message, if ages { self.now } else { Timestamp::MAX }, answer),
+        );
         self.save_clock((self.span / SWEEPS).min(LONGEST_PAUSE));
         self.empty_steps = 0;
     }
@@ -132,11 +145,7 @@ impl<A: Data> RequestKeys<A> {
         if let Some(slowest) = slowest {
             self.clock.insert(&(), slowest);
         }
-        for (name, kept) in old.kept.into_rows() {
-            if part.groups().contains(&RequestKey::group_of(name)) {
-                self.kept.put(&name, kept);
-            }
-        }
+        self.kept.adopt(old.kept, part);
     }
 }
 
@@ -146,6 +155,6 @@ mod tests {
 
     #[test]
     fn its_names_are_pinned() {
-        crate::base::codec::assert_pinned::<Kept<Result<u8>>>("request-key-1");
+        crate::base::codec::assert_pinned::<Kept<Result<u8>>>("request-key-3");
     }
 }

@@ -2,14 +2,14 @@
 
 use super::Handler;
 use super::logic::OperatorLogic;
-use super::request_keys::RequestKeys;
+use super::outcomes::Outcomes;
 use crate::base::codec::Packet;
 use crate::base::data::{LARGEST_RECORD_BYTES, Part, key_group};
 use crate::base::error::{Error, Result, fail};
 
 use crate::dataflow::flow::{Chunk, Mark, Outlet};
 use crate::dataflow::logic::{
-    CallResult, Callers, Consumed, IoContext, Logic, LogicStatus, Readable, Restore, Scheduled,
+    CallResult, Consumed, IoContext, Logic, LogicStatus, Readable, Restore, Scheduled, Screening,
     Served, Serving, Setup, Turn, predecessors,
 };
 use crate::dataflow::request::{Operation, Request, check_owner, measure};
@@ -22,30 +22,19 @@ type Outcome<H> = Result<<H as Handler>::Answer, Box<Error>>;
 pub(crate) struct ServiceLogic<H: Handler> {
     operator: OperatorLogic<H, (H::Key, H::In)>,
     part: Part,
-    keys: RequestKeys<Outcome<H>>,
-    callers: Callers<Outcome<H>>,
+    outcomes: Outcomes<Outcome<H>>,
 }
 
 impl<H: Handler> ServiceLogic<H> {
     pub(crate) fn new(operator: OperatorLogic<H, (H::Key, H::In)>, setup: &Setup<'_>) -> Self {
-        let keys = RequestKeys::new(setup.config.keep_request_keys);
-        Self { operator, part: setup.part, keys, callers: Callers::new() }
+        Self { operator, part: setup.part, outcomes: Outcomes::new(setup.config.keep_request_keys) }
     }
 
     fn respond(&mut self, request: &Request, turn: &mut Turn<'_>) -> Result<Outcome<H>> {
-        let Operation::Handle(pair, request_key) = &request.operation else {
+        let Operation::Handle(pair, _) = &request.operation else {
             fail!(Request, "it takes requests, and nothing else");
         };
-        if self.callers.is_stale(request) {
-            fail!(Timeout, "nobody waits for this");
-        }
-        let known = match (self.callers.recall(request), *request_key) {
-            (None, Some(key)) => self.keys.recall(key)?,
-            (known, _) => known,
-        };
-        if let Some(known) = known {
-            return Ok(known.clone());
-        }
+
         if turn.clock.has_ended() {
             return Err(Error::stopped());
         }
@@ -57,20 +46,14 @@ impl<H: Handler> ServiceLogic<H> {
         });
         let outcome = outcome.map_err(Box::new);
         turn.counters.records_in += 1;
-        if let Some(request_key) = *request_key {
-            self.keys.keep(request_key, outcome.clone());
-        }
-        if request.floor.is_some() {
-            self.callers.keep(request, key_group(key), outcome.clone(), turn.now);
-        }
+        self.outcomes.keep(request, key_group(key), (outcome.clone(), true), turn.now);
         Ok(outcome)
     }
 }
 
 impl<H: Handler> Logic for ServiceLogic<H> {
     fn table(&mut self, index: usize) -> Option<&mut dyn AnyTable> {
-        let own = self.keys.tables().into_iter().chain(self.callers.tables());
-        own.into_iter().nth(index).or_else(|| self.operator.table(index - 4))
+        self.outcomes.tables().into_iter().nth(index).or_else(|| self.operator.table(index - 4))
     }
 
     fn outlet(&mut self) -> &mut dyn Outlet {
@@ -91,7 +74,7 @@ impl<H: Handler> Logic for ServiceLogic<H> {
 
     fn drive(&mut self, io: &mut IoContext<'_>) -> Result<LogicStatus> {
         let status = self.operator.drive(io)?;
-        let deadline = status.deadline.into_iter().chain(self.keys.sweep(io)).min();
+        let deadline = status.deadline.into_iter().chain(self.outcomes.sweep(io)).min();
         Ok(LogicStatus { deadline, ..status })
     }
 
@@ -113,22 +96,28 @@ impl<H: Handler> Logic for ServiceLogic<H> {
 }
 
 impl<H: Handler> Serving for ServiceLogic<H> {
-    fn serve(&mut self, request: &Request, has_backlog: bool, turn: &mut Turn<'_>) -> Served {
-        self.keys.tick(turn.steady);
-        if has_backlog || !self.accepts_input() {
-            return Served::NotYet;
+    fn screen(&mut self, request: &Request, screening: Screening) -> Option<Served> {
+        self.outcomes.tick(screening.now);
+        if screening.has_backlog || !self.accepts_input() {
+            return Some(Served::NotYet);
         }
-        let outcome = self.respond(request, turn).and_then(|it| it.map_err(|error| *error));
-        Served::Done(outcome.map(Packet::new))
+        self.outcomes.recall(request).map(|known| known.cloned()).transpose().map(served::<H>)
     }
+
+    fn serve(&mut self, request: &Request, _: bool, turn: &mut Turn<'_>) -> Served {
+        served::<H>(self.respond(request, turn))
+    }
+}
+
+fn served<H: Handler>(outcome: Result<Outcome<H>>) -> Served {
+    Served::Done(outcome.and_then(|it| it.map_err(|error| *error)).map(Packet::new))
 }
 
 impl<H: Handler> Restore for ServiceLogic<H> {
     fn adopt(&mut self, old: Vec<(Part, Box<dyn Logic>)>) -> Result<()> {
         let mut operators = Vec::new();
         for (part, old) in predecessors::<Self>(old) {
-            self.keys.adopt(old.keys, self.part);
-            self.callers.adopt(old.callers, self.part);
+            self.outcomes.adopt(old.outcomes, self.part);
             operators.push((part, Box::new(old.operator) as Box<dyn Logic>));
         }
         self.operator.adopt(operators)

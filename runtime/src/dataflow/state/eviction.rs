@@ -14,7 +14,7 @@ use super::disk_store::DiskStore;
 use super::rows::{Changes, Rest, Scan};
 use super::table::{BLANK, CLEAN, DIRTY, Eviction, Index, Row, Table};
 use crate::base::codec;
-use crate::base::data::{Data, Key};
+use crate::base::data::{Data, Key, Part};
 
 /// So many rows go to or from the disk in one call, at the most.
 pub(super) const BATCH_ROWS: usize = 2048;
@@ -118,6 +118,14 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         self.insert(key, value);
         if self.cache.is_some() && self.slots_in_use().is_multiple_of(256) {
             self.make_room();
+        }
+    }
+
+    /// Takes over those rows of an old task's table that belong to `part`.
+    pub(crate) fn adopt(&mut self, old: Self, part: Part) {
+        let (groups, group_of) = (part.groups(), self.group_of.unwrap_or(|_| usize::MAX));
+        for (key, value) in old.into_rows().filter(|(key, _)| groups.contains(&group_of(key))) {
+            self.put(&key, value);
         }
     }
 

@@ -243,6 +243,17 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         self.rows.iter().filter_map(|row| Some((&row.key, row.value.as_ref()?)))
     }
 
+    /// The rows among so many slots from `next` on. It moves `next` on, round and round.
+    pub(crate) fn some_rows(
+        &self,
+        next: &mut usize,
+        slots: usize,
+    ) -> impl Iterator<Item = (&K, &V)> {
+        let rows = self.rows.iter().skip(*next).take(slots);
+        *next = if *next + slots < self.rows.len() { *next + slots } else { 0 };
+        rows.filter_map(|row| Some((&row.key, row.value.as_ref()?)))
+    }
+
     /// The rows within `range`, in order. Until it can give them, each call sorts some more.
     pub(super) fn in_order(
         &mut self,

@@ -51,7 +51,9 @@ const OF_TASK: &[Metric<TaskSnapshot>] = table! {
     "task_state_memory_bytes", "Under a budget: state in memory.", |it| it.state_memory_bytes.map(|it| it as f64);
     "task_state_disk_bytes", "Under a budget: state on disk.", |it| it.state_disk_bytes.map(|it| it as f64);
     "task_state_hit_ratio", "The share of lookups that needed no disk.", |it| it.state_hit_rate;
-    "task_standbys", "Followers in sync.", |it| it.standbys.len() as f64;
+    "task_mailbox_bytes", "For an actor: messages that wait for busy instances.", |it| it.actors.as_ref().map(|it| it.mailbox_bytes as f64);
+    "task_waiting_handlers", "For an actor: handlers that wait for a step.", |it| it.actors.as_ref().map(|it| it.waiting as f64);
+"task_standbys", "Followers in sync.", |it| it.standbys.len() as f64;
     "task_standby_lag_entries", "Entries that followers lack.", |it| it.standby_lag as f64;
     "task_epoch", "Rises with each failover.", |it| it.epoch as f64;
 };

@@ -63,9 +63,11 @@ impl State {
         for (task, (_, error)) in self.retries.iter().filter(|(_, (at, _))| self.now - *at < RECENT)
         {
             let who = task.as_ref().map_or("the job".to_owned(), ToString::to_string);
-            // An async operator works on while some of its calls are repeated.
+            // An async operator or an actor works on while some of its calls are repeated.
             let id = task.as_ref().and_then(|name| self.plan.find(name).ok());
-            let is_routine = id.is_some_and(|id| self.plan.operator(id).role == Role::Async);
+            let is_routine = id
+                .map(|id| self.plan.operator(id))
+                .is_some_and(|it| it.role == Role::Async || it.is_actor);
             let list = if is_routine { &mut health.notes } else { &mut *problems };
             list.push(format!("{who} {RETRYING}: {error}"));
         }
@@ -95,6 +97,22 @@ impl State {
             }
             if let Some(wait @ Wait::Room) = &task.waits_for {
                 health.problems.push(format!("{} waits for {wait}", task.name));
+            }
+            let waiting = task.actors.iter().flat_map(|it| &it.longest_waiting);
+            health.problems.extend(waiting.filter_map(|it| {
+                let (actor, reason) = (task.name.operator(), it.held.as_ref()?);
+                Some(format!(
+                    "{actor} {} is held, as the program does not fit its handler of `{}`: {reason}",
+                    it.key, it.message
+                ))
+            }));
+            if let Some(actors) = &task.actors
+                && actors.mailbox_bytes >= self.plan.config.mail_budget_bytes() as u64
+            {
+                health.notes.push(format!(
+                    "the mailboxes of {} are full, so new work for all actors waits",
+                    task.name
+                ));
             }
             if task.mode.preset().has_followers() && task.standbys.is_empty() {
                 health.notes.push(format!("{} has no standby in sync", task.name));

@@ -34,7 +34,7 @@ const MOST_SAMPLES: usize = 300;
 const MOST_EVENTS: usize = 200;
 
 /// How a task changed over the last sample period.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 struct Trend {
     last: Vitals,
     records_per_second: f64,
@@ -125,7 +125,7 @@ impl Board {
 
     /// The latest vitals of the tasks that `wanted` picks.
     pub(crate) fn vitals(&self, wanted: impl Fn(TaskId, &Vitals) -> bool) -> Vec<(TaskId, Vitals)> {
-        let all = self.vitals.iter().map(|entry| (*entry.key(), *entry.value()));
+        let all = self.vitals.iter().map(|entry| (*entry.key(), entry.value().clone()));
         all.filter(|(task, vitals)| wanted(*task, vitals)).collect()
     }
 
@@ -196,9 +196,8 @@ impl Board {
         }
         state.sampled = now;
         let old = std::mem::take(&mut state.trends);
-        let trend = |(&task, &vitals): (&TaskId, &Vitals)| {
-            (task, Trend::after(old.get(&task), vitals, now))
-        };
+        let trend =
+            |(&task, vitals): (&TaskId, &Vitals)| (task, Trend::after(old.get(&task), vitals, now));
         state.trends = vitals.iter().map(trend).collect();
         if is_whole || !state.slack.is_empty() {
             let slack = state.slack_now(&vitals);
@@ -248,8 +247,8 @@ impl Board {
 }
 
 impl Trend {
-    fn after(old: Option<&Self>, last: Vitals, now: Time) -> Self {
-        let mut trend = Self { last, advanced: now, ..Self::default() };
+    fn after(old: Option<&Self>, last: &Vitals, now: Time) -> Self {
+        let mut trend = Self { last: last.clone(), advanced: now, ..Self::default() };
         let Some(old) = old else { return trend };
         if old.last.watermark == last.watermark {
             trend.advanced = old.advanced;

@@ -6,7 +6,10 @@
  * @typedef {string | number} Moment
  * @typedef {{secs: number, nanos: number}} Span
  * @typedef {{operator: string, index: number}} Name
- * @typedef {{name: Name, inputs: string[], mode: string, epoch: number, primary: string,
+ * @typedef {{key: string, message: string, since: Moment, waits_for: string[], held: string | null,
+ *   mailbox_messages: number}} Waiting
+ * @typedef {{mailbox_messages: number, mailbox_bytes: number, waiting: number, longest_waiting: Waiting[]}} Actors
+ * @typedef {{name: Name, actors: Actors | null, inputs: string[], mode: string, epoch: number, primary: string,
  *   standbys: string[], joining: string[], standby_lag: number, records_per_second: number,
  *   busy: number, backpressured: number, waits_for: null | string | {Task: Name},
  *   queue_bytes: number, outbox_bytes: number, watermark: Moment | null, late: number,
@@ -64,7 +67,10 @@ function moment(at) {
 }
 
 /** @type {Record<string, string>} */
-const WAITS = { Standby: "its standby", Checkpoint: "a checkpoint", Outside: "the outside world", Table: "its table" };
+const WAITS = {
+  Standby: "its standby", Checkpoint: "a checkpoint", Outside: "the outside world", Table: "its table",
+  Room: "a full store", Mail: "too much mail",
+};
 
 /** @type {(task: Task) => HTMLElement} */
 function taskRow(task) {
@@ -147,6 +153,8 @@ const COLUMNS = [
   ["Blocked", (task) => percent(task.backpressured)],
   ["Queue", (task) => bytes(task.queue_bytes)],
   ["Outbox", (task) => bytes(task.outbox_bytes)],
+  ["Mailboxes", ({ actors }) => (actors ? `${count(actors.mailbox_messages)}, ${bytes(actors.mailbox_bytes)}` : "")],
+  ["Waiting", ({ actors }) => (actors ? count(actors.waiting) : "")],
   ["State", (task) => `${count(task.state_rows)} rows, ${bytes(task.state_bytes)}`],
   ["Memory", (task) => (task.state_memory_bytes === null ? "" : bytes(task.state_memory_bytes))],
   ["Disk", (task) => (task.state_disk_bytes === null ? "" : bytes(task.state_disk_bytes))],
@@ -156,6 +164,18 @@ const COLUMNS = [
   ["Late", (task) => count(task.late)],
   ["Dead letters", (task) => count(task.dead_letters)],
 ];
+
+/** @type {(snapshot: Snapshot) => void} */
+function drawWaiting({ time, tasks }) {
+  const lines = tasks.flatMap(({ name, actors }) => (actors?.longest_waiting ?? []).map((it) => {
+    const span = duration(Math.max(0, millis(time) - millis(it.since)) / 1000);
+    const cause = it.held === null ? `waits for ${it.waits_for.join(", and ")}` : `is held: ${it.held}`;
+    const about = make("span", "faint", ` ${it.message} for ${span}, ${count(it.mailbox_messages)} behind it: `);
+    return make("li", it.held === null ? "" : "bad", make("b", "", `${name.operator} ${it.key}`), about, cause);
+  }));
+  fill("waiting", ...lines);
+  document.getElementById("handlers")?.toggleAttribute("hidden", lines.length === 0);
+}
 
 /** @type {(snapshot: Snapshot, told: string[]) => void} */
 function draw(snapshot, told) {
@@ -175,6 +195,7 @@ function draw(snapshot, told) {
   ];
   fill("figures", ...figures.map(([name, value]) => make("div", "", make("span", "faint", name), make("b", "", value))));
   drawGraph(tasks);
+  drawWaiting(snapshot);
   drawHistory(snapshot, told);
   const rows = tasks.map((task) => make("tr", "", ...COLUMNS.map(([, value]) => make("td", "", value(task)))));
   fill("tasks", make("tr", "", ...COLUMNS.map(([name]) => make("th", "", name))), ...rows);

@@ -11,6 +11,7 @@ use super::State;
 use crate::base::config::Mode;
 use crate::base::event::{Checkpoint, Event, Report, TaskName};
 use crate::base::time::Timestamp;
+use crate::dataflow::logic::ActorSnapshot;
 use crate::dataflow::shape::Role;
 use crate::engine::replica::{Blocker, Vitals};
 
@@ -72,7 +73,7 @@ pub struct TaskSnapshot {
     pub name: TaskName,
     /// The operators that feed its operator.
     pub inputs: Vec<String>,
-    /// How it is protected.
+    /// How it is protected. This is the mode in force, which is `passive` if the task cannot run in the one that was set.
     pub mode: Mode,
     /// It rises with each failover.
     pub epoch: u64,
@@ -117,6 +118,8 @@ pub struct TaskSnapshot {
     pub state_disk_bytes: Option<u64>,
     /// And the share of its lookups, from 0 to 1, that did not have to ask the disk, if it made any.
     pub state_hit_rate: Option<f64>,
+    /// For an actor: its mailboxes, and the handlers that wait.
+    pub actors: Option<ActorSnapshot>,
 }
 
 /// Why a task takes no input.
@@ -135,6 +138,8 @@ pub enum Wait {
     Table,
     /// The store is nearly full, and what is left is kept for the next checkpoint.
     Room,
+    /// The job's actors hold more mail than their budget. The task handles mail, and takes no new work.
+    Mail,
 }
 
 impl fmt::Display for Wait {
@@ -145,6 +150,7 @@ impl fmt::Display for Wait {
             Self::Checkpoint => f.write_str("a checkpoint"),
             Self::Outside => f.write_str("the world outside the job"),
             Self::Room => f.write_str("room in the store, which is nearly full"),
+            Self::Mail => f.write_str("the job's actors to work off their mail"),
             Self::Table => {
                 f.write_str("the end of its table (one without an end must be `changing`)")
             }
@@ -154,7 +160,7 @@ impl fmt::Display for Wait {
 
 impl State {
     pub(super) fn snapshot(&self, report: Report, vitals: &BTreeMap<TaskId, Vitals>) -> Snapshot {
-        let task = |task| self.task(task, vitals.get(&task).copied().unwrap_or_default());
+        let task = |task| self.task(task, vitals.get(&task).cloned().unwrap_or_default());
         let tasks: Vec<_> = (0..self.record.tasks.len()).map(TaskId).map(task).collect();
         let mut timeline: Vec<_> =
             self.checkpoints.iter().chain(&self.incidents).cloned().collect();
@@ -195,7 +201,7 @@ impl State {
     fn task(&self, task: TaskId, vitals: Vitals) -> TaskSnapshot {
         let (plan, record) = (&self.plan, &self.record.tasks[task.0]);
         let (operator, trend) =
-            (plan.operator(task), self.trends.get(&task).copied().unwrap_or_default());
+            (plan.operator(task), self.trends.get(&task).cloned().unwrap_or_default());
         let wait = |blocker| match blocker {
             Blocker::Task(task) => Wait::Task(plan.name(task)),
             Blocker::Followers => Wait::Standby,
@@ -203,6 +209,7 @@ impl State {
             Blocker::Outside => Wait::Outside,
             Blocker::Table => Wait::Table,
             Blocker::Room => Wait::Room,
+            Blocker::Mail => Wait::Mail,
         };
         TaskSnapshot {
             name: plan.name(task),
@@ -233,6 +240,7 @@ impl State {
             source_lag: vitals.source_lag,
             progress: vitals.progress,
             state_bytes: record.chain.base_bytes + record.chain.added_bytes,
+            actors: vitals.actors,
         }
     }
 }

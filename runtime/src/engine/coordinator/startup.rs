@@ -356,7 +356,7 @@ fn check_operator(
                 .to_owned()
         });
     };
-    if (new.role, new.is_keyed()) != (old.role, old.is_keyed()) {
+    if (new.role, new.is_keyed(), new.is_actor) != (old.role, old.is_keyed(), old.is_actor) {
         return Err(
             "the checkpoint holds the state of another kind of operator by this name".into()
         );

@@ -29,6 +29,7 @@ impl std::fmt::Debug for Deployment {
 
 impl Deployment {
     pub(crate) fn new(plan: Arc<Plan>, store: Arc<dyn Store>, job: u64) -> Arc<Self> {
+        plan.log_modes();
         Arc::new(Self { plan, store, job, warm: Mutex::new(Some(BTreeMap::new())) })
     }
 

@@ -151,7 +151,7 @@ impl LogWriter {
         }
         while let Some(entry) = entries.get(self.unwritten.last().next()) {
             self.is_due |= !entry.is_void() || self.unwritten.body.entries.len() >= MOST_UNWRITTEN;
-            self.unwritten.body.entries.push(entry.as_kept_by(me));
+            self.unwritten.body.entries.push(entry.for_journal(Some(me)));
         }
     }
 

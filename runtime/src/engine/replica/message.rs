@@ -15,7 +15,7 @@ use crate::base::event::DeadLetter;
 use crate::dataflow::flow::Chunk;
 use crate::dataflow::request::Response;
 use crate::engine::store::TaskPart;
-use crate::engine::task::{Entry, Image};
+use crate::engine::task::{Entry, Image, Pressure};
 
 /// A message, with who sent it and under which primary.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -37,7 +37,12 @@ pub enum Message {
     /// Elements for the receiver's input `channel`. Without any, it asks for a receipt.
     Data { channel: usize, barrier: Option<Barrier>, run: Option<(Position, Chunk)> },
     /// The answer, for the sender's output `channel`.
-    Receipt { channel: usize, receipt: Receipt },
+    Receipt {
+        channel: usize,
+        receipt: Receipt,
+        #[serde(default, skip_serializing_if = "standfast_replication::is_default")]
+        pressure: Pressure,
+    },
     /// Entries for a follower, and for a joining standby the image that they start from.
     Append { append: Append<Entry>, image: Option<Arc<Image>> },
     /// A follower holds the log up to here.
@@ -52,6 +57,11 @@ impl Message {
     /// Whether it should cut short the receiver's work. Plain data and credit can wait a turn.
     pub fn is_urgent(&self) -> bool {
         matches!(self, Self::Data { run: None, .. })
+    }
+
+    /// Whether it is between the two ends of a channel. Those of an actor may be the same task.
+    pub(super) fn is_of_channel(&self) -> bool {
+        matches!(self, Self::Data { .. } | Self::Receipt { .. })
     }
 
     /// Whether it carries records or state. Other messages may overtake those that do.

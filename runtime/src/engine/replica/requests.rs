@@ -21,10 +21,21 @@ pub(super) struct WaitingRequests {
 impl WaitingRequests {
     pub(super) fn add(&mut self, request: Request, now: Time) {
         self.drop_overdue(now);
-        let is_read = matches!(request.operation, Operation::Read(_));
-        let (queue, until) =
-            (if is_read { &mut self.reads } else { &mut self.changes }, now + request.timeout);
-        queue.push_back((request, until));
+        let until = now + request.timeout;
+        self.queue_for(&request).push_back((request, until));
+    }
+
+    /// Adds one that has had its turn before.
+    pub(super) fn put_back(&mut self, waiting: Waiting) {
+        self.queue_for(&waiting.0).push_front(waiting);
+    }
+
+    fn queue_for(&mut self, request: &Request) -> &mut VecDeque<Waiting> {
+        if matches!(request.operation, Operation::Read(_)) {
+            &mut self.reads
+        } else {
+            &mut self.changes
+        }
     }
 
     pub(super) fn drop_overdue(&mut self, now: Time) {

@@ -5,7 +5,7 @@
 //! again, and stored elements go to the backlog of whichever task now owns them. Both are
 //! deterministic, so replicas that load the same checkpoint are in sync.
 
-use standfast_replication::{CheckpointId, Completed, EntryForm, Probe};
+use standfast_replication::{Bug, CheckpointId, Completed, EntryForm, Probe};
 
 use super::inheriting::{Ancestry, Inheritance, misfit};
 use crate::base::data::Part;
@@ -169,7 +169,8 @@ impl Task {
         let mut queues: Vec<_> = staged.chain([backlog]).map(|own| (usize::MAX, own)).collect();
         for (channel, link) in old.inputs.iter().enumerate() {
             let sender = &from.manifest.tasks[link.task.0];
-            if sender.stored_channels.contains(&link.channel) {
+            let is_lost = link.is_mail && Bug::LostMessage.is_planted();
+            if sender.stored_channels.contains(&link.channel) && !is_lost {
                 let mut stored = sender.read_in_flight(store).await?.outputs;
                 queues.push((channel, stored.swap_remove(link.channel)));
             }

@@ -1,8 +1,18 @@
 //! A task's ends of its channels, and the two queues that are its own.
 
+use serde::{Deserialize, Serialize};
 use standfast_replication::{Inbox, Outbox, Position, Queue};
 
 use crate::dataflow::flow::Chunk;
+
+/// What an actor's task tells all that send it mail.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pressure {
+    /// It holds more mail than its budget.
+    pub(crate) is_congested: bool,
+    /// It does no work, as its stream has no room.
+    pub(crate) is_stalled: bool,
+}
 
 /// Entries and checkpoints list queues in this order: the task's own after those of its channels.
 pub(crate) struct Channels {
@@ -11,13 +21,22 @@ pub(crate) struct Channels {
     /// One for each output channel. A sink has one more, for what it has staged.
     outboxes: Vec<Outbox<Chunk>>,
     is_sink: bool,
+    /// Only on a primary: its own, and that of the task at the end of each output channel.
+    pub(crate) pressure: Pressure,
+    pub(crate) pressures: Vec<Pressure>,
 }
 
 impl Channels {
     pub(super) fn new(inputs: usize, outputs: usize, is_sink: bool) -> Self {
         let outboxes = (0..outputs + usize::from(is_sink)).map(|_| Outbox::new(Queue::default()));
         let inboxes = (0..=inputs).map(|_| Inbox::at(Position(0)));
-        Self { inboxes: inboxes.collect(), outboxes: outboxes.collect(), is_sink }
+        Self {
+            inboxes: inboxes.collect(),
+            outboxes: outboxes.collect(),
+            is_sink,
+            pressure: Pressure::default(),
+            pressures: vec![Pressure::default(); outputs],
+        }
     }
 
     /// The inboxes of the input channels.

@@ -13,13 +13,24 @@ use crate::base::error::Result;
 use crate::base::event::DeadLetter;
 use crate::base::time::Timestamp;
 use crate::dataflow::flow::{Chunk, StepCommand};
+use crate::dataflow::operator::CLOCKED_TABLES;
+use crate::dataflow::request::{Operation, Request};
 use crate::dataflow::state::Rows;
 
 /// A decision of the runtime.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum Decision {
     /// Do so many units of work: whatever is due, or else the next element of `channel`.
-    Work { channel: Option<usize>, units: u64, now: Timestamp, seed: u64 },
+    Work {
+        channel: Option<usize>,
+        units: u64,
+        now: Timestamp,
+        seed: u64,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_congested: bool,
+    },
+    /// Serve this request.
+    Serve { request: Box<Request>, now: Timestamp, seed: u64 },
     /// Pass over the next unit, which panicked.
     Skip { channel: Option<usize>, now: Timestamp, letter: Box<DeadLetter> },
 }
@@ -37,14 +48,18 @@ pub(super) enum Body {
     Decisions {
         #[serde(rename = "steps")]
         decisions: Vec<Decision>,
+        /// What each channel gave, and then what was added to the backlog.
         inputs: Vec<Queue<Chunk>>,
+        /// The rows that no standby could compute.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        rows: Vec<Rows>,
         /// Of the output, so that a replica knows if it computed something else.
         digest: u64,
     },
 }
 
 /// Part of the state, for one joining standby.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Piece {
     pub(crate) to: ReplicaId,
     pub(crate) rows: Rows,
@@ -53,6 +68,9 @@ pub(crate) struct Piece {
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Contents {
     pub(super) body: Body,
+    /// What a journal keeps in place of decisions.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    delta: Option<Body>,
     /// What downstream has acknowledged, so that followers trim their outboxes too.
     pub(super) acknowledged: Vec<Position>,
     /// The task cut for this checkpoint at the end of the entry.
@@ -69,27 +87,22 @@ pub(super) struct Contents {
 pub struct Entry(pub(super) Arc<Contents>);
 
 impl Entry {
-    /// The entry without what is only for a joining standby.
-    pub(crate) fn without_piece(&self) -> Self {
-        let Contents { body, acknowledged, cut, piece: Some(piece), bytes, .. } = &*self.0 else {
+    /// The entry as a journal keeps it: a delta, with a piece only if that is for `holder`.
+    pub(crate) fn for_journal(&self, holder: Option<ReplicaId>) -> Self {
+        let Contents { body, delta, acknowledged, cut, piece, bytes, is_void } = &*self.0;
+        let foreign = piece.as_ref().filter(|piece| Some(piece.to) != holder);
+        if delta.is_none() && foreign.is_none() {
             return self.clone();
-        };
-        let (body, acknowledged, bytes) =
-            (body.clone(), acknowledged.clone(), bytes - piece.rows.bytes);
+        }
         Self(Arc::new(Contents {
-            body,
-            acknowledged,
+            body: delta.as_ref().unwrap_or(body).clone(),
+            delta: None,
+            acknowledged: acknowledged.clone(),
             cut: *cut,
-            piece: None,
-            bytes,
-            is_void: false,
+            piece: piece.clone().filter(|_| foreign.is_none()),
+            bytes: bytes - foreign.map_or(0, |piece| piece.rows.bytes),
+            is_void: *is_void,
         }))
-    }
-
-    /// The entry without a piece that is for another replica than `holder`.
-    pub(crate) fn as_kept_by(&self, holder: ReplicaId) -> Self {
-        let is_own = self.0.piece.as_ref().is_some_and(|piece| piece.to == holder);
-        if is_own { self.clone() } else { self.without_piece() }
     }
 
     /// Whether nothing is lost with it.
@@ -116,6 +129,7 @@ impl Entry {
         let body = Body::Delta { rows, progress, admitted, outputs: vec![output] };
         Self(Arc::new(Contents {
             body,
+            delta: None,
             acknowledged,
             cut: None,
             piece: None,
@@ -157,6 +171,7 @@ pub(super) struct OpenEntry {
     pub(super) digests: Vec<u64>,
 
     output_bytes: usize,
+    request_bytes: usize,
     /// Where the outboxes and the backlog ended when it was opened.
     outputs: Vec<Position>,
     backlog: Position,
@@ -166,7 +181,11 @@ impl Task {
     /// Opens the next entry. The one before must be sealed or applied.
     pub(crate) fn begin_entry(&mut self, form: EntryForm) {
         let last_cut = self.cursor.cut().id;
-        self.logic.each_table(|table| table.begin_entry(last_cut, form == EntryForm::Delta));
+        self.logic.each_table(|table| {
+            let is_sent =
+                form.has_delta() || (form.is_mirrored() && CLOCKED_TABLES.contains(&table.name()));
+            table.begin_entry(last_cut, is_sent);
+        });
         self.cursor.set_changed(false);
         self.open = OpenEntry {
             form,
@@ -191,13 +210,33 @@ impl Task {
         const MOST_ROWS: usize = 32 << 10;
         let mut rows = self.open.decisions.len();
         self.logic.each_table(|table| rows += table.dirty_rows());
-        rows >= MOST_ROWS || self.open.output_bytes >= self.plan.config.channel_bytes / 4
+        rows >= MOST_ROWS
+            || self.open.output_bytes + self.open.request_bytes
+                >= self.plan.config.channel_bytes / 4
     }
 
     pub(super) fn record(&mut self, decision: Decision) {
         self.cursor.set_changed(true);
         if self.open.form.has_decisions() {
             self.open.decisions.push(decision);
+        }
+    }
+
+    /// Notes that `request` is served, from when the dice had `seed`.
+    pub(super) fn record_request(&mut self, request: &Request, seed: u64) {
+        self.cursor.set_changed(true);
+        if self.open.form.has_decisions() {
+            let bytes = if let Operation::Handle(packet, _) = &request.operation {
+                packet.weigh()
+            } else {
+                0
+            };
+            self.open.request_bytes += size_of::<Request>() + bytes;
+            self.record(Decision::Serve {
+                request: Box::new(request.clone()),
+                now: self.now,
+                seed,
+            });
         }
     }
 
@@ -243,9 +282,16 @@ impl Task {
         self.flush();
         self.spot_check()?;
         self.end_entry(cut);
-        let (body, body_bytes) = match self.open.form {
-            EntryForm::Delta => self.delta()?,
-            _ => self.decisions(),
+        let mut rows = Vec::new();
+        self.logic.each_table(|table| rows.extend(table.take_delta()));
+        let (body, delta, body_bytes) = match self.open.form {
+            EntryForm::Delta => self.delta(rows).map(|(body, bytes)| (body, None, bytes))?,
+            form => {
+                let (body, bytes) = self.decisions(&rows);
+                let (delta, delta_bytes) =
+                    form.has_delta().then(|| self.delta(rows)).transpose()?.unzip();
+                (body, delta, bytes + delta_bytes.unwrap_or(0))
+            }
         };
         let acknowledged =
             self.channels.outboxes().iter().map(|outbox| outbox.queue().start()).collect();
@@ -255,12 +301,10 @@ impl Task {
             self.cursor.is_only_demanded() && body_bytes == 0 && cut.is_none() && piece.is_none();
         self.channels.forget_consumed();
         self.begin_entry(next);
-        Ok(Entry(Arc::new(Contents { body, acknowledged, cut, piece, bytes, is_void })))
+        Ok(Entry(Arc::new(Contents { body, delta, acknowledged, cut, piece, bytes, is_void })))
     }
 
-    fn delta(&mut self) -> Result<(Body, usize)> {
-        let mut rows = Vec::new();
-        self.logic.each_table(|table| rows.extend(table.take_delta()));
+    fn delta(&mut self, rows: Vec<Rows>) -> Result<(Body, usize)> {
         let admitted = self.channels.backlog().waiting(self.open.backlog);
         let outputs = self.channels.outboxes().iter().zip(&self.open.outputs);
         let outputs =
@@ -271,13 +315,20 @@ impl Task {
         Ok((Body::Delta { rows, progress: Box::new(self.progress()?), admitted, outputs }, bytes))
     }
 
-    fn decisions(&mut self) -> (Body, usize) {
-        let mirrored =
-            if self.open.form == EntryForm::Mirrored { self.channels.inputs() } else { &[] };
-        let inputs: Vec<_> = mirrored.iter().map(Inbox::recent).collect();
+    fn decisions(&mut self, changed: &[Rows]) -> (Body, usize) {
+        let mut inputs = Vec::new();
+        if self.open.form.is_mirrored() {
+            let backlog = self.channels.backlog().queue();
+            inputs.extend(self.channels.inputs().iter().map(Inbox::recent));
+            inputs.push(backlog.part(self.open.backlog, backlog.end()));
+        }
+        let rows: Vec<_> =
+            changed.iter().filter(|it| CLOCKED_TABLES.contains(&&*it.table)).cloned().collect();
         let decisions = std::mem::take(&mut self.open.decisions);
-        let bytes = size_of_val(&decisions[..]) + inputs.iter().map(Queue::bytes).sum::<usize>();
-        (Body::Decisions { decisions, inputs, digest: self.digest() }, bytes)
+        let bytes =
+            inputs.iter().map(Queue::bytes).chain(rows.iter().map(|it| it.bytes)).sum::<usize>();
+        let bytes = bytes + size_of_val(&decisions[..]) + self.open.request_bytes;
+        (Body::Decisions { decisions, inputs, rows, digest: self.digest() }, bytes)
     }
 
     /// The task as it stands. No change may be unsealed.

@@ -7,7 +7,9 @@ mod channels;
 mod checks;
 mod cursor;
 mod entry;
+mod job_rig;
 mod letters;
+mod mail;
 mod replay;
 mod rig;
 mod run;
@@ -19,6 +21,7 @@ use serde::{Deserialize, Serialize};
 use standfast_replication::{EntryForm, Position, TaskId, Time};
 
 pub(crate) use self::channels::Channels;
+pub use self::channels::Pressure;
 use self::checks::SpotChecks;
 pub(crate) use self::checks::{allowed_loss, apply_rows, check_keys, check_queued};
 pub(crate) use self::cursor::CutMark;
@@ -26,6 +29,7 @@ use self::cursor::EntryCursor;
 pub(crate) use self::entry::Piece;
 use self::entry::{Decision, OpenEntry};
 pub use self::entry::{Entry, Image};
+pub use self::job_rig::JobRig;
 use self::letters::DeadLetters;
 pub(crate) use self::replay::Replayed;
 pub use self::rig::Rig;
@@ -34,7 +38,7 @@ use crate::base::error::{Error, Result};
 use crate::base::time::Timestamp;
 use crate::dataflow::flow::{Flow, Mark, StepCommand, StepStates, Suspended};
 use crate::dataflow::graph::{Asked, Plan};
-use crate::dataflow::logic::{Counters, EventClock, Logic};
+use crate::dataflow::logic::{Counters, EventClock, Logic, Parked};
 use crate::dataflow::shape::Role;
 use crate::dataflow::state::DiskStore;
 
@@ -65,6 +69,9 @@ pub(crate) struct Task {
     pub(crate) now: Timestamp,
     /// The steady clock, when requests were last served.
     steady: Time,
+    pub(crate) parked: Parked,
+    /// Whether the job's actors have more mail than their budget.
+    is_congested: bool,
     random: fastrand::Rng,
     pub(crate) counters: Counters,
     /// For monitoring alone: the records that this replica has processed.
@@ -93,8 +100,12 @@ impl Task {
         let has_both = inputs > 0 && plan.head(id).asked == Some(Asked::Requests);
         let channels = inputs.max(1) + usize::from(has_both);
         let mut clock = EventClock::new(channels, operator.groups(layout.part));
-        if has_both {
+        if has_both && layout.inputs.iter().any(|end| !end.is_mail) {
             clock.observe(inputs, Mark::Idle);
+        }
+        // Mail has no say in event time, and keeps no task from ending.
+        for channel in (0..inputs).filter(|&channel| layout.inputs[channel].is_mail) {
+            clock.observe(channel, Mark::End);
         }
         // A table has no say in event time, even before it has said so.
         for channel in plan.awaited(id).channels {
@@ -112,6 +123,8 @@ impl Task {
             clock,
             now: Timestamp::MIN,
             steady: Time(0),
+            parked: Parked::default(),
+            is_congested: false,
             random: fastrand::Rng::with_seed(0),
             counters: Counters::default(),
             records_taken: 0,

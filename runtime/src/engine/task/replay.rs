@@ -1,6 +1,6 @@
 //! Applying a primary's entries, on a standby or on its successor.
 
-use standfast_replication::{CheckpointId, EntryIndex, Inbox, Queue, ReplicaId};
+use standfast_replication::{CheckpointId, EntryIndex, Inbox, Probe, Queue, ReplicaId};
 
 use super::entry::{Body, Contents};
 use super::run::Intake;
@@ -63,7 +63,7 @@ impl Task {
                     }
                 }
             }
-            Body::Decisions { decisions, inputs, digest } => {
+            Body::Decisions { decisions, inputs, rows, digest } => {
                 if self.cursor.replayed().is_none() {
                     self.begin_entry(EntryForm::Decisions);
                     for (to, from) in self.channels.inboxes_mut().iter_mut().zip(inputs) {
@@ -79,6 +79,7 @@ impl Task {
                 if self.digest() != *digest {
                     return Ok(Replayed::Diverged);
                 }
+                rows.iter().try_for_each(|rows| apply_rows(&mut *self.logic, rows, None))?;
             }
         }
         for (outbox, &position) in self.channels.outboxes_mut().iter_mut().zip(acknowledged) {
@@ -101,7 +102,15 @@ impl Task {
                 return Ok(Replayed::Partly(spent));
             }
             let (channel, units, ran) = match decision {
-                &Decision::Work { channel, units, now, seed } => {
+                Decision::Serve { request, now, seed } => {
+                    Probe::RequestMirrored.hit();
+                    self.decide(*now, *seed);
+                    self.carry_out(request, pace.signal)?;
+                    self.flush_if_full();
+                    (None, 1, 1)
+                }
+                &Decision::Work { channel, units, now, seed, is_congested } => {
+                    self.set_congested(is_congested);
                     if done == 0 {
                         self.decide(now, seed);
                     }

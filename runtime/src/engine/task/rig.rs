@@ -138,22 +138,31 @@ impl Rig {
 
     /// Replaces the task with one that is built from its encoded state.
     pub fn restore(&mut self) -> Result<()> {
+        self.task.reload()
+    }
+}
+
+impl Task {
+    /// Replaces it with one that is built from its encoded state.
+    pub(super) fn reload(&mut self) -> Result<()> {
         let mut rows = Vec::new();
-        self.task.logic.each_table(|table| {
+        self.logic.each_table(|table| {
             let mut scan = table.begin_copy(CheckpointId(0));
             while !scan.is_done() {
                 rows.extend(table.copy(&mut scan, 1024));
             }
         });
-        let stored = codec::encode(&(self.task.image()?, rows))?;
+        let stored = codec::encode(&(self.image()?, rows))?;
         let (image, rows): (Image, Vec<Rows>) = codec::decode(&stored)?;
-        let mut task = Task::new(self.task.plan.clone(), self.task.id, 0);
-        if let Some((old, new)) = self.task.open_broadcast().zip(task.open_broadcast()) {
-            *new = old.as_ref().map(|table| table.empty());
+        let mut task = Task::new(self.plan.clone(), self.id, 0);
+        if let Some(old) = self.open_broadcast().and_then(|it| it.as_ref()).map(|it| it.empty()) {
+            task.open_broadcast().map(|new| new.insert(old));
+        } else {
+            task.open_broadcast();
         }
         rows.iter().try_for_each(|rows| apply_rows(&mut *task.logic, rows, None))?;
-        task.set_image(&image, self.task.cursor.last())?;
-        self.task = task;
+        task.set_image(&image, self.cursor.last())?;
+        *self = task;
         Ok(())
     }
 }

@@ -84,7 +84,13 @@ impl Task {
             true => self.run_guarded(intake, pace)?,
         };
         if units > 0 {
-            self.record(Decision::Work { channel, units, now, seed });
+            self.record(Decision::Work {
+                channel,
+                units,
+                now,
+                seed,
+                is_congested: self.is_congested,
+            });
         }
         let Some(cause) = panic else { return Ok(units) };
         Probe::PoisonUndone.hit();
@@ -207,7 +213,7 @@ impl Task {
             counters: &mut self.counters,
             clock: &self.clock,
             now: self.now,
-            steady: self.steady,
+            parked: &mut self.parked,
             random: &mut self.random,
             signal,
             batch_bytes,
@@ -245,8 +251,13 @@ impl Task {
         Some((position, (self.plan.head(self.id).wire.describe)(&chunk)))
     }
 
-    fn settle_rejected(&mut self) -> Result<()> {
+    pub(super) fn settle_rejected(&mut self) -> Result<()> {
         for letter in self.letters.take_rejected() {
+            // One bad message must not end all other instances, whatever the policy.
+            if self.is_actor() {
+                self.set_aside(letter);
+                continue;
+            }
             let is_connector =
                 matches!(self.plan.operator(self.id).role, Role::Source | Role::Sink);
             self.reject(
@@ -260,10 +271,14 @@ impl Task {
     /// Applies the policy for poison records. If that is to fail, the error is of this `kind`.
     pub(super) fn reject(&mut self, letter: DeadLetter, kind: ErrorKind) -> Result<()> {
         check_policy(&letter, kind, &self.plan, self.plan.operator(self.id).role)?;
+        self.set_aside(letter);
+        Ok(())
+    }
+
+    fn set_aside(&mut self, letter: DeadLetter) {
         self.counters.dead_letters += 1;
         self.letters.set_aside(letter, self.clock.watermark(), &mut self.flow);
         self.survey();
-        Ok(())
     }
 
     /// Lets the logic of a primary deal with the outside world.
@@ -273,7 +288,7 @@ impl Task {
             now: view.now,
             wall: &self.plan.graph.wall,
             record: view.record,
-            fence: view.record.fence(self.id),
+            fence: view.fence,
             open_entry: self.cursor.last().next(),
             last_change: self.cursor.last_change(),
             committed: view.committed,

@@ -1,5 +1,5 @@
-//! Serving the application's requests. No replica could repeat them, so only tasks that send
-//! deltas take any.
+//! Serving the application's requests. Nothing upstream could send one again, so an entry holds either
+//! what it changed, or the request itself.
 
 use standfast_replication::Time;
 
@@ -9,7 +9,7 @@ use crate::base::sync::Signal;
 
 use crate::dataflow::flow::Mark;
 use crate::dataflow::graph::Asked;
-use crate::dataflow::logic::Served;
+use crate::dataflow::logic::{Screening, Served};
 use crate::dataflow::request::{Operation, Read, Request};
 
 impl Task {
@@ -36,8 +36,31 @@ impl Task {
     /// Serves a request that may change state.
     pub(crate) fn serve(&mut self, request: &Request, signal: &Signal) -> Result<Served> {
         let has_backlog = !self.channels.backlog().is_drained();
+        let screening =
+            Screening { has_backlog, is_congested: self.is_congested, now: self.steady };
+        let screened = match (&request.operation, self.plan.head(self.id).asked) {
+            (Operation::End, Some(Asked::Requests)) => has_backlog.then_some(Served::NotYet),
+            _ => self.logic.serving().and_then(|logic| logic.screen(request, screening)),
+        };
+        if let Some(served) = screened {
+            if matches!(served, Served::Done(_)) {
+                self.cursor.set_changed(true);
+            }
+            return Ok(served);
+        }
+        let seed = self.random.get_seed();
+        let served = self.carry_out(request, signal)?;
+        if matches!(served, Served::Done(_) | Served::Later(_)) {
+            self.records_taken += 1;
+            self.record_request(request, seed);
+        }
+        Ok(served)
+    }
+
+    /// The part of serving that a standby can repeat.
+    pub(super) fn carry_out(&mut self, request: &Request, signal: &Signal) -> Result<Served> {
+        let has_backlog = !self.channels.backlog().is_drained();
         let served = match (&request.operation, self.plan.head(self.id).asked) {
-            (Operation::End, Some(Asked::Requests)) if has_backlog => Served::NotYet,
             (Operation::End, Some(Asked::Requests)) => {
                 self.clock.observe(self.channels.backlog_number(), Mark::End);
                 Served::with(())
@@ -52,10 +75,7 @@ impl Task {
                 }
             }
         };
-        if matches!(served, Served::Done(_)) {
-            self.records_taken += 1;
-            self.cursor.set_changed(true);
-        }
+        self.settle_rejected()?;
         self.end_pause().map(|()| served)
     }
 

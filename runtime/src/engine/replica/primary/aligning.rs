@@ -76,7 +76,9 @@ pub(super) fn waits_for_token(pending: Pending, cx: &ReplicaContext) -> bool {
         || (plan.shape.commit == Commit::Checkpoint && !plan.head(cx.task).spans_checkpoints)
 }
 
+/// Mail goes round in circles, so an actor's task waits for no barrier.
 pub(super) fn is_aligned(id: CheckpointId, task: &Task) -> bool {
     let channels = task.channels.inputs();
-    channels.iter().all(|inbox| inbox.barrier(id).is_some_and(|at| inbox.consumed() >= at))
+    task.is_actor()
+        || channels.iter().all(|inbox| inbox.barrier(id).is_some_and(|at| inbox.consumed() >= at))
 }

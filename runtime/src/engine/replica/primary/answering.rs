@@ -11,7 +11,7 @@ use super::gate::Committed;
 use crate::base::codec::Packet;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::dataflow::logic::Served;
-use crate::dataflow::request::{Operation, Request, Response};
+use crate::dataflow::request::{Operation, Read, Request, Response};
 use crate::engine::replica::{ReplicaContext, Returned, Worked};
 use crate::engine::store::Saved;
 use crate::engine::task::{Entry, Pace, Task};
@@ -70,11 +70,7 @@ impl Answering {
         pace: Pace<'_>,
     ) -> Result<u64> {
         cx.requests.drop_overdue(cx.now);
-        if cx.requests.changes.is_empty()
-            || !cx.record.settled
-            || cx.record.draining
-            || cx.record.holds_output
-        {
+        if cx.requests.changes.is_empty() || !cx.record.may_act() {
             return Ok(0);
         }
         task.begin_serving(cx.now, seed());
@@ -83,20 +79,41 @@ impl Answering {
             && self.held_bytes < cx.config().outbox_bytes
             && !task.is_behind()
             && let Some((request, _)) = cx.requests.changes.front()
-            && let Served::Done(outcome) = task.serve(request, pace.signal)?
+            && let outcome @ (Served::Done(_) | Served::Later(_)) =
+                task.serve(request, pace.signal)?
             && let Some(waiting) = cx.requests.changes.pop_front()
         {
-            let mut held = Held::new(waiting, outcome, task);
-            if Bug::LostAnswer.is_planted() {
-                held.entry = EntryIndex(0);
+            match outcome {
+                Served::Done(outcome) => self.answer(waiting, outcome, task),
+                Served::Later(ticket) => task.parked.add(ticket, waiting, cx.now),
+                Served::Partly | Served::NotYet => {}
             }
-            self.hold(held);
             served += 1;
             if task.flush_if_full() || pace.signal.is_raised() {
                 break;
             }
         }
         Ok(served)
+    }
+
+    fn answer(&mut self, waiting: (Request, Time), outcome: Result<Packet>, task: &Task) {
+        let mut held = Held::new(waiting, outcome, task);
+        if Bug::LostAnswer.is_planted() {
+            held.entry = EntryIndex(0);
+        }
+        self.hold(held);
+    }
+
+    /// Takes back the requests for which the task has had what they waited for.
+    pub(super) fn unpark(&mut self, task: &mut Task, cx: &mut ReplicaContext) -> Worked {
+        for (waiting, outcome) in std::mem::take(&mut task.parked.answered) {
+            self.answer(waiting, outcome, task);
+        }
+        let is_any = !task.parked.woken.is_empty();
+        for waiting in task.parked.woken.drain(..).rev().filter(|(_, until)| cx.now <= *until) {
+            cx.requests.put_back(waiting);
+        }
+        Worked::busy(is_any)
     }
 
     /// Looks up some reads. A task that `is_frozen` seals no more entries.
@@ -116,9 +133,17 @@ impl Answering {
             std::mem::take(&mut self.parked).into_iter().chain(cx.requests.reads.drain(..fresh));
         for waiting in reads.filter(|(_, until)| cx.now <= *until) {
             let Operation::Read(read) = &waiting.0.operation else { continue };
-            let served = if bytes < MOST_READ_BYTES { task.read(read) } else { Served::Partly };
+            let served = match read {
+                _ if bytes >= MOST_READ_BYTES => Served::Partly,
+                Read::Idle => task.read_idle(cx.record.generation),
+                read => task.read(read),
+            };
             let outcome = match served {
                 Served::Done(outcome) => outcome,
+                Served::Later(ticket) => {
+                    task.parked.add(ticket, waiting, cx.now);
+                    continue;
+                }
                 unfinished => {
                     busy |= matches!(unfinished, Served::Partly);
                     self.parked.push(waiting);

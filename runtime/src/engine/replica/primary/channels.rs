@@ -32,11 +32,11 @@ pub(super) fn pump(
 }
 
 pub(super) fn send_receipts(channels: &mut Channels, cx: &mut ReplicaContext) {
-    let plan = cx.deployment.plan.clone();
+    let (plan, pressure) = (cx.deployment.plan.clone(), channels.pressure);
     for (end, inbox) in plan.task(cx.task).inputs.iter().zip(channels.ends().0) {
         if let Some(receipt) = inbox.receipt() {
             let to = cx.record.tasks[end.task.0].primary.replica;
-            cx.send(to, Message::Receipt { channel: end.channel, receipt });
+            cx.send(to, Message::Receipt { channel: end.channel, receipt, pressure });
         }
     }
 }
@@ -65,8 +65,9 @@ pub(super) fn hear(envelope: Envelope<Message>, channels: &mut Channels, cx: &Re
                 None => inbox.repeat(),
             }
         }
-        Message::Receipt { channel, receipt } if joins(&layout.outputs, channel) => {
+        Message::Receipt { channel, receipt, pressure } if joins(&layout.outputs, channel) => {
             outputs[channel].receive(receipt);
+            channels.pressures[channel] = pressure;
         }
         _ => {}
     }

@@ -78,7 +78,7 @@ impl Journaling {
             let ready = if is_hasty { Some(log.entries().last()) } else { log.replicated() };
             let ready = (after.0 + 1..=ready.unwrap_or_default().0).map(EntryIndex);
             self.segment
-                .extend(ready.map_while(|it| log.entries().get(it)).map(Entry::without_piece));
+                .extend(ready.map_while(|it| log.entries().get(it)).map(|it| it.for_journal(None)));
         }
         if self.segment.is_empty() {
             return;

@@ -149,6 +149,11 @@ impl Primary {
         cx: &mut ReplicaContext,
         pace: Pace<'_>,
     ) -> Result<Computed> {
+        if task.is_actor() {
+            self.scheduler
+                .gauge_mail(task, cx)
+                .map_err(|error| error.in_operator(&task.plan.operator(task.id).name))?;
+        }
         let (readiness, mut units) = (self.readiness(task, cx), 0);
         let is_open = committed.entry().is_some();
         if is_open && readiness.may_work {
@@ -163,6 +168,7 @@ impl Primary {
         let (logic, changed) = self.drive(&committed, task, cx)?;
         let mut worked = Worked { units, busy: units > 0 || changed, deadline: None };
         if is_open {
+            worked = worked.merge(self.answering.unpark(task, cx));
             let seals_none = is_frozen(task, &cx.record) || self.replication.is_cramped(cx);
             let log = (self.replication.log(), seals_none);
             worked = worked.merge(self.answering.read(task, log, cx));
@@ -219,6 +225,7 @@ impl Primary {
         };
         let mut requests = IoRequests::default();
         let logic = task.drive(PrimaryView {
+            fence: cx.fence(),
             now: cx.now,
             record: &cx.record,
             committed,
@@ -299,7 +306,9 @@ impl Primary {
     }
 
     fn readiness(&self, task: &Task, cx: &ReplicaContext) -> Readiness {
+        // Reads would show what handlers have done in a generation that may yet be given up.
         let may_work = !is_frozen(task, &cx.record)
+            && (!task.is_actor() || (cx.record.settled && !cx.record.draining))
             && !self.checkpointing.is_cutting()
             && !self.replication.is_cramped(cx)
             && self.scheduler.has_room(self.replication.log(), &task.channels, cx);
@@ -322,7 +331,9 @@ impl Primary {
         cx: &mut ReplicaContext,
     ) -> Result<(), Stop> {
         match input {
-            ReplicaInput::Message(it) if it.task == cx.task => self.replication.hear(it, cx),
+            ReplicaInput::Message(it) if it.task == cx.task && !it.body.is_of_channel() => {
+                self.replication.hear(it, cx)
+            }
             ReplicaInput::Message(envelope) => channels::hear(envelope, &mut task.channels, cx),
             ReplicaInput::Reply(ReplicaReply(Ok(returned))) => match returned {
                 Returned::Logic(result) => task.logic.take_result(result),

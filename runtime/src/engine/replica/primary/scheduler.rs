@@ -1,21 +1,87 @@
 //! Soft backpressure, and which input goes next.
+//!
+//! A task with a full channel takes no input. Mail goes round in circles, where that would deadlock. So an
+//! actor's task always takes mail, and while any such task holds too much, none takes new work: requests,
+//! timers, or the records of streams.
 
-use standfast_replication::{CheckpointId, Log, Outbox, Throttle};
+use crate::base::error::{Result, fail};
+use standfast_replication::{Bug, CheckpointId, Log, Outbox, Probe, Throttle};
 
 use crate::dataflow::shape::ChannelEnd;
 use crate::engine::replica::ReplicaContext;
-use crate::engine::task::{Channels, Entry, Task};
+use crate::engine::task::{Channels, Entry, Pressure, Task};
+
+/// Which inputs a task takes. Each kind of input is taken from its own level up.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Intake {
+    Mail,
+    /// Also streams that come from an actor. That actor may have to get rid of its records, before it can take the mail that waits here.
+    Loops,
+    All,
+}
 
 pub(super) struct Scheduler {
     next_channel: usize,
     throttles: Vec<Throttle>,
     random: fastrand::Rng,
+    intake: Intake,
+    /// The least intake at which each input channel is taken.
+    levels: Vec<Intake>,
 }
 
 impl Scheduler {
     pub(super) fn new(cx: &ReplicaContext, seed: u64) -> Self {
         let throttles = vec![Throttle::default(); cx.layout().outputs.len()];
-        Self { next_channel: 0, throttles, random: fastrand::Rng::with_seed(seed) }
+        let plan = &cx.deployment.plan;
+        let level = |end: &ChannelEnd| match end.is_mail {
+            true => Intake::Mail,
+            false if plan.operator(cx.task).is_actor && plan.follows_actor(end.task) => {
+                Intake::Loops
+            }
+            false => Intake::All,
+        };
+        let levels = cx.layout().inputs.iter().map(level).collect();
+        Self {
+            next_channel: 0,
+            throttles,
+            random: fastrand::Rng::with_seed(seed),
+            intake: Intake::All,
+            levels,
+        }
+    }
+
+    /// For an actor's task: decides what work it takes in, and has the other actors told how it fares.
+    pub(super) fn gauge_mail(&mut self, task: &mut Task, cx: &ReplicaContext) -> Result<()> {
+        let (bytes, config) = (task.mail_bytes(), cx.config());
+        if bytes > config.most_mail_bytes() {
+            fail!(
+                Operator,
+                "its mailboxes and the messages that it has sent hold over {}, though the job takes no new work, so \
+                 handlers multiply messages without end; to start again, mend them and raise `limits.outbox_bytes`",
+                bytesize::ByteSize(config.most_mail_bytes() as u64)
+            );
+        }
+        let is_stalled = self.full_channel(&task.channels, cx).is_some();
+        let own = Pressure { is_congested: bytes >= config.mail_budget_bytes(), is_stalled };
+        if std::mem::replace(&mut task.channels.pressure, own) != own {
+            for inbox in task.channels.ends().0 {
+                inbox.repeat();
+            }
+        }
+        let ends = cx.layout().outputs.iter().zip(&task.channels.pressures);
+        let others = ends.filter(|(end, _)| end.is_mail && end.task != cx.task).map(|(_, it)| it);
+        let is_congested = own.is_congested || others.clone().any(|it| it.is_congested);
+        let holds_streams = is_congested || self.find_full(&task.channels, true, cx).is_some();
+        self.intake = match holds_streams {
+            false => Intake::All,
+            true if others.clone().any(|it| it.is_stalled) => Intake::Loops,
+            true => Intake::Mail,
+        };
+        if is_congested && !task.is_congested() {
+            Probe::MailOverBudget.hit();
+        }
+        task.set_congested(is_congested);
+        Ok(())
     }
 
     /// The seed of the next stretch of work.
@@ -42,7 +108,12 @@ impl Scheduler {
             && cx.is_quorate()
     }
 
+    /// A channel that keeps the task from working.
     pub(super) fn full_channel(&self, channels: &Channels, cx: &ReplicaContext) -> Option<usize> {
+        self.find_full(channels, false, cx)
+    }
+
+    fn find_full(&self, channels: &Channels, is_mail: bool, cx: &ReplicaContext) -> Option<usize> {
         // A sync takes long, and a window's worth of output per sync would be slow.
         let windows = if cx.protection().journal { 8 } else { 1 };
         let window = cx.config().channel_bytes * windows;
@@ -52,7 +123,8 @@ impl Scheduler {
             // A journal and a sink's destination take their time whatever they are given, so for them
             // less would only be slower.
             let throttle = self.throttles.get(channel).filter(|_| windows == 1);
-            bytes >= window || (bytes >= window / 32 && throttle.is_some_and(is_slow))
+            (bytes >= window || (bytes >= window / 32 && throttle.is_some_and(is_slow)))
+                && cx.layout().outputs.get(channel).is_some_and(|end| end.is_mail) == is_mail
         };
         channels.outboxes().iter().enumerate().position(is_full)
     }
@@ -60,14 +132,20 @@ impl Scheduler {
     /// The backlog goes before all live input. Channels then take turns.
     pub(super) fn pick_channel(&mut self, task: &Task, past: CheckpointId) -> Option<usize> {
         let channels = &task.channels;
-        if !channels.backlog().is_drained() {
-            return Some(channels.backlog_number());
+        let backlog = Some(channels.backlog_number()).filter(|_| !channels.backlog().is_drained());
+        if backlog.is_some()
+            && !(Bug::ReorderedMessages.is_planted() && task.is_actor() && self.random.u8(..8) > 0)
+        {
+            return backlog;
         }
         let inputs = channels.inputs();
         let open = task.logic.loading().unwrap_or(0..inputs.len());
         let turns = (self.next_channel..inputs.len()).chain(0..self.next_channel);
-        let mut turns = turns.filter(|channel| open.contains(channel));
-        let channel = turns.find(|&channel| inputs[channel].peek(past).is_some())?;
+        let mut turns =
+            turns.filter(|channel| open.contains(channel) && self.levels[*channel] <= self.intake);
+        let Some(channel) = turns.find(|&channel| inputs[channel].peek(past).is_some()) else {
+            return backlog;
+        };
         self.next_channel = channel + 1;
         Some(channel)
     }

@@ -9,7 +9,7 @@ use standfast_replication::{Fence, Outbox, Position, TaskId, Time, Weigh};
 use super::Primary;
 use super::scheduler::pinned_bytes;
 use crate::base::time::Timestamp;
-use crate::dataflow::logic::Counters;
+use crate::dataflow::logic::{ActorSnapshot, Counters};
 use crate::dataflow::shape::Role;
 use crate::dataflow::state::Usage;
 use crate::engine::replica::ReplicaContext;
@@ -27,10 +27,11 @@ pub(crate) enum Blocker {
     Outside,
     Table,
     Room,
+    Mail,
 }
 
 /// One reading of a primary. The totals count from when it took over.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Vitals {
     pub(crate) fence: Fence,
     pub(crate) counters: Counters,
@@ -54,6 +55,8 @@ pub struct Vitals {
     pub(crate) slowest: Option<(TaskId, bool)>,
     /// How long its oldest output that is not consumed has waited.
     pub(crate) delay: Duration,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) actors: Option<ActorSnapshot>,
 }
 
 /// Where the outboxes ended at earlier readings, for as long as that is not consumed.
@@ -91,7 +94,10 @@ impl Primary {
             Some(Blocker::Room)
         } else if self.scheduler.has_room(log, &task.channels, cx) {
             let loading = task.logic.loading().map(|_| Blocker::Table);
-            (!task.logic.accepts_input()).then_some(Blocker::Outside).or(loading)
+            (!task.logic.accepts_input())
+                .then_some(Blocker::Outside)
+                .or(loading)
+                .or(task.is_congested().then_some(Blocker::Mail))
         } else if !cx.is_quorate() {
             Some(Blocker::Followers)
         } else if let Some(channel) = self.scheduler.full_channel(&task.channels, cx) {
@@ -121,6 +127,7 @@ impl Primary {
             usage.lookups += lookups;
             usage.misses += misses;
         });
+        let actors = task.logic.acting().map(|it| it.snapshot(plan.graph.wall.at(cx.now)));
         let queued =
             task.channels.inboxes().iter().map(|inbox| inbox.queue().bytes_from(inbox.consumed()));
         let outboxes = task.channels.outboxes().iter().map(|outbox| outbox.queue().bytes());
@@ -135,6 +142,7 @@ impl Primary {
             blocker: self.blocker(task, cx),
             queue_bytes: queued.sum::<usize>() as u64,
             outbox_bytes: outboxes.sum::<usize>() as u64,
+            actors,
             state_rows,
             usage: task.disk.is_some().then_some(usage),
             source_lag: self.logic.lag,

@@ -1,0 +1,349 @@
+//! Running the handlers of one task's instances, each one message at a time.
+
+use std::sync::Arc;
+
+use futures::future::BoxFuture;
+use standfast_replication::{Bug, Probe};
+
+use super::Actor;
+use super::bookkeeping::{Bookkeeping, change_of, room_in};
+use super::effects::EffectId;
+use super::live::{Ending, Handler, Live, Lives};
+use super::mail::{Address, Content, Letter, Mail, Message, Outcome, StepId};
+use super::mailboxes::{GO_ON, Queued};
+use super::run::{Intent, Moment, Run};
+use super::script::{Deeds, Halt};
+use crate::base::codec::Encoded;
+use crate::base::error::{Error, ErrorKind, Result, contain, fail};
+use crate::base::failure::Failure;
+use crate::base::time::Timestamp;
+use crate::dataflow::logic::Turn;
+use crate::dataflow::operator::AsyncCall;
+use crate::dataflow::state::{ByKey, Table};
+
+pub(super) struct Instances<A: Actor> {
+    pub(super) states: Table<A::Key, A, ByKey>,
+    pub(super) handlers: Arc<[Handler<A>]>,
+    pub(super) lives: Lives<A>,
+    pub(super) books: Bookkeeping,
+    /// Those of the last moment that was played.
+    pub(super) deeds: Deeds,
+}
+
+fn find<'a, A: Actor>(handlers: &'a [Handler<A>], message: &Message) -> Result<&'a Handler<A>> {
+    match handlers.iter().find(|handler| handler.name == message.name) {
+        Some(handler) => Ok(handler),
+        None => {
+            fail!(Incompatible, "the actor was not added with `.handles::<{}>()`", message.name)
+        }
+    }
+}
+
+/// Runs a user's `Clone` or `Deserialize`.
+#[inline]
+fn guarded<T>(run: impl FnOnce() -> Result<T>) -> Result<T> {
+    contain(run).unwrap_or_else(|panic| fail!(Operator, "reading it panicked: {panic}"))
+}
+
+impl<A: Actor> Instances<A> {
+    /// Fails unless the program can read what a request names.
+    pub(super) fn check(&self, to: &Address, message: Option<&Message>) -> Result<()> {
+        guarded(|| {
+            if to.key::<A::Key>().and_then(|key| Address::of(&key)).ok().as_ref() != Some(to) {
+                fail!(Incompatible, "it was asked with another type of key than it has");
+            }
+            let Some(message) = message else { return Ok(()) };
+            let checked = (find(&self.handlers, message)?.check)(
+                &message.body,
+                self.lives.surroundings.allowed_loss(),
+            );
+            checked.map_err(|error| {
+                Error::new(ErrorKind::Incompatible, error).within("it cannot read the message")
+            })
+        })
+    }
+
+    #[inline]
+    pub(super) fn take(
+        &mut self,
+        Mail { to, content }: &Mail,
+        time: Timestamp,
+        turn: &mut Turn<'_>,
+    ) {
+        match content {
+            Content::Letter(letter) => self.deliver(to, letter.clone(), time, turn),
+            Content::Outcome(step, outcome) => self.complete(to, *step, outcome.clone(), turn),
+            Content::Probe(probe) => self.books.chase(turn).take(to, (**probe).clone()),
+            Content::Withdraw(call, error) => {
+                if let Some(caller) =
+                    self.books.mailboxes.withdraw(to, *call).and_then(|it| it.caller)
+                {
+                    self.books.answer(*caller, Err(error.clone()), turn);
+                }
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn deliver(
+        &mut self,
+        to: &Address,
+        letter: Letter,
+        time: Timestamp,
+        turn: &mut Turn<'_>,
+    ) {
+        // Nothing may be emitted after the end of input, so mail then waits for a later run of the job.
+        match self.books.mailboxes.is_busy(to) || turn.clock.has_ended() {
+            true => self.books.enqueue(to, letter, turn),
+            false => self.start(to, letter, time, turn),
+        }
+    }
+
+    #[inline]
+    fn start(&mut self, to: &Address, letter: Letter, time: Timestamp, turn: &mut Turn<'_>) {
+        let run = Run::new(turn.random.u64(..), letter, turn.now);
+        self.go_on(to, run, Some(Moment::new(turn.now, None)), time, turn);
+    }
+
+    /// Gives a step its outcome, if the instance still waits for that.
+    fn complete(&mut self, of: &Address, id: StepId, outcome: Outcome, turn: &mut Turn<'_>) {
+        let mailboxes = &mut self.books.mailboxes;
+        let Some(step) = mailboxes.runs.load(of).and_then(|run| run.awaited(id)) else { return };
+        let Some(mut run) = mailboxes.take_run(of) else { return };
+        self.books.end_wait(of, &mut run, step);
+        let moment = Moment::new(turn.now, Some((step, outcome)));
+        if turn.clock.has_ended() {
+            self.books.mailboxes.log(of, &mut run, moment);
+            self.books.mailboxes.put_run(of, run);
+            return self.books.wake(of, turn);
+        }
+        self.go_on(of, run, Some(moment), Timestamp::MIN, turn);
+    }
+
+    /// Acts on an alarm of `mailboxes`.
+    pub(super) fn wake(&mut self, of: &Address, step: u32, turn: &mut Turn<'_>) {
+        let mailboxes = &mut self.books.mailboxes;
+        match mailboxes.runs.load(of).map(|run| (run.step_id(step), run.acted < run.logged)) {
+            Some((id, _)) if step != GO_ON => self.complete(of, id, Ok(Encoded::unit()), turn),
+            Some((_, true)) => {
+                if let Some(run) = mailboxes.take_run(of) {
+                    self.go_on(of, run, None, Timestamp::MIN, turn);
+                }
+            }
+            Some((_, false)) => {}
+            None => {
+                let Some(queued) = mailboxes.pop(of) else { return };
+                turn.parked.wake(|| room_in(of));
+                match queued {
+                    Queued::Letter(letter) => self.start(of, letter, Timestamp::MIN, turn),
+                    Queued::Timer => self.fire(of, turn),
+                }
+            }
+        }
+    }
+
+    /// Starts on the instance's first timer, if that is due. The instance has no run.
+    pub(super) fn fire(&mut self, of: &Address, turn: &mut Turn<'_>) {
+        match self.books.timers.fire(of, turn) {
+            Some(message) => self.start(of, Letter { message, caller: None }, Timestamp::MIN, turn),
+            None if self.books.mailboxes.is_busy(of) => self.books.wake(of, turn),
+            None => {}
+        }
+    }
+
+    /// Fails the steps that the instance waits for. A run that cannot hear of that, or has before, is ended.
+    pub(super) fn cancel(&mut self, of: &Address, turn: &mut Turn<'_>) -> bool {
+        let Some(mut run) = self.books.mailboxes.take_run(of) else { return false };
+        let cancelled =
+            || Err(Box::new(Error::new(ErrorKind::Cancelled, "the handler was cancelled")));
+        if std::mem::replace(&mut run.is_cancelled, true) || run.held.is_some() {
+            self.lives.take(of, (run.id, run.acted));
+            self.books.end(of, run, cancelled(), turn);
+            return true;
+        }
+        let steps: Vec<_> = run.waits.iter().map(|wait| run.step_id(wait.0)).collect();
+        self.books.mailboxes.put_run(of, run);
+        for step in steps {
+            self.complete(of, step, cancelled(), turn);
+        }
+        true
+    }
+
+    /// Plays the moments of `run` that have not been acted on, and then the `fresh` one.
+    #[inline]
+    fn go_on(
+        &mut self,
+        of: &Address,
+        mut run: Run,
+        mut fresh: Option<Moment>,
+        time: Timestamp,
+        turn: &mut Turn<'_>,
+    ) {
+        let time =
+            if time == Timestamp::MIN { turn.clock.watermark_of(|| of.group()) } else { time };
+        match self.advance((of, &mut run), &mut fresh, time, turn) {
+            Ok(Some(answer)) => self.books.end(of, run, Ok(answer), turn),
+            Ok(None) => self.books.suspend(of, run, None, turn),
+            Err(Halt::Misfit(error)) if !run.is_cancelled => {
+                if let Some(moment) = fresh {
+                    self.books.mailboxes.log(of, &mut run, moment);
+                }
+                self.books.suspend(of, run, Some(error), turn);
+            }
+            Err(Halt::Misfit(error)) => {
+                let error = Error::new(ErrorKind::Cancelled, error)
+                    .within("the handler was cancelled, and cannot go on");
+                self.books.end(of, run, Err(Box::new(error)), turn);
+            }
+            Err(Halt::Failed(error)) => self.books.end(of, run, Err(Box::new(error)), turn),
+        }
+    }
+
+    /// Returns the answer, if the handler ends.
+    #[inline]
+    fn advance(
+        &mut self,
+        (of, run): (&Address, &mut Run),
+        fresh: &mut Option<Moment>,
+        time: Timestamp,
+        turn: &mut Turn<'_>,
+    ) -> Result<Option<Encoded>, Halt> {
+        let mut live = self
+            .revive(of, (run.id, run.acted), &run.letter.message, Some(turn))
+            .map_err(Halt::Misfit)?;
+        loop {
+            let is_logged = run.acted < run.logged;
+            let moment = if is_logged {
+                Some(self.moment(of, run.acted).map_err(Halt::Misfit)?)
+            } else {
+                fresh.clone()
+            };
+            let Some(mut moment) = moment else { break };
+            if let Some(ending) = live.play(&moment, &mut self.deeds)? {
+                self.lives.end(live, &ending);
+                return self.commit((of, run), ending, time, turn).map(Some).map_err(Halt::Failed);
+            }
+            moment.intents = self
+                .books
+                .perform((of, run), (&mut self.deeds, false), time, turn)
+                .map_err(Halt::Failed)?;
+            moment.dropped.clone_from(&self.deeds.dropped);
+            self.books.mailboxes.moments.insert(&(of.clone(), run.acted.into()), moment);
+            run.acted += 1;
+            if !is_logged {
+                (run.logged, *fresh) = (run.acted, None);
+            }
+        }
+        self.lives.keep(of, live);
+        Ok(None)
+    }
+
+    #[inline]
+    fn commit(
+        &mut self,
+        (of, run): (&Address, &mut Run),
+        Ending { key, state, answer, timers, .. }: Ending<A>,
+        time: Timestamp,
+        turn: &mut Turn<'_>,
+    ) -> Result<Encoded> {
+        let timers = match &state {
+            None => Some(Vec::new()),
+            Some(_) if timers.is_empty() => None,
+            Some(_) => Some(self.books.timers.with(of, timers)?),
+        };
+        self.books.perform((of, run), (&mut self.deeds, true), time, turn)?;
+        if let Some(timers) = timers {
+            self.books.timers.set(of, timers, turn);
+        }
+        match state {
+            Some(state) => self.states.insert(&key, state),
+            None => self.states.remove(&key),
+        };
+        turn.parked.wake(|| change_of(of));
+        Ok(answer)
+    }
+
+    fn moment(&mut self, of: &Address, number: u32) -> Result<Moment> {
+        match self.books.mailboxes.moments.load(&(of.clone(), number.into())) {
+            Some(moment) => Ok(moment.clone()),
+            None => fail!(Corrupt, "a part of its log is missing"),
+        }
+    }
+
+    /// The future of the run `id`, after so many moments. If it was not kept, the handler is run again.
+    #[inline]
+    fn revive(
+        &mut self,
+        of: &Address,
+        (id, moments): (u64, u32),
+        message: &Message,
+        mut turn: Option<&mut Turn<'_>>,
+    ) -> Result<Live<A>> {
+        if moments > 0
+            && let Some(live) = self.lives.take(of, (id, moments))
+        {
+            return Ok(live);
+        }
+        let mut live = guarded(|| {
+            let key = of.key().map_err(|error| error.within("its key cannot be read"))?;
+            let (handler, state) =
+                (find(&self.handlers, message)?, self.states.load(&key).cloned());
+            let live = self.lives.begin(handler, (id, &message.body), (key, state));
+            live.map_err(|error| error.within("its message cannot be read"))
+        })?;
+        for number in 0..moments {
+            Probe::HandlerReplayed.hit();
+            let moment = self.moment(of, number)?;
+            let ending = live
+                .play(&moment, &mut self.deeds)
+                .map_err(|(Halt::Misfit(it) | Halt::Failed(it))| it)?;
+            guarded(|| self.deeds.compare(&moment))?;
+            if ending.is_some() {
+                fail!(Incompatible, "it now ends where it first went on waiting");
+            }
+            if let Some(turn) = &mut turn {
+                self.repeat_if_planted(moment, turn);
+            }
+        }
+        Ok(live)
+    }
+
+    fn repeat_if_planted(&mut self, moment: Moment, turn: &mut Turn<'_>) {
+        for intent in moment.intents {
+            let (to, message) = match intent {
+                Intent::Tell(to, message) if Bug::DoubledMessage.is_planted() => (to, message),
+                Intent::Call(to, message) if Bug::RepeatedStep.is_planted() => (to, message),
+                _ => continue,
+            };
+            self.books.post.send(&to, Content::Letter(Letter { message, caller: None }), turn.flow);
+        }
+    }
+
+    /// An attempt at an effect. Only its handler's future knows how to make one.
+    pub(super) fn attempt(
+        &mut self,
+        (of, id): &EffectId,
+        call: AsyncCall,
+    ) -> BoxFuture<'static, Result<Encoded, Failure>> {
+        let mut attempt = || {
+            let run =
+                self.books.mailboxes.runs.load(of).and_then(|run| Some((run.awaited(*id)?, run)));
+            let Some((step, run)) = run else { fail!(Corrupt, "no handler waits for it") };
+            let (place, message) = ((run.id, run.acted), run.letter.message.clone());
+            let live = self.revive(of, place, &message, None)?;
+            let attempt = guarded(|| {
+                Ok(live.script().notes.lock().attempt(step).map(|attempt| attempt(call)))
+            });
+            self.lives.keep(of, live);
+            attempt?.ok_or_else(|| {
+                Error::new(ErrorKind::Incompatible, "it no longer waits for this effect")
+            })
+        };
+        attempt().unwrap_or_else(|error| {
+            let held = Failure::transient(format_args!(
+                "it is held, as the program does not fit its handler: {error}"
+            ));
+            Box::pin(std::future::ready(Err(held)))
+        })
+    }
+}

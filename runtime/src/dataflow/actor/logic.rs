@@ -1,0 +1,323 @@
+//! The head of an actor's task.
+
+use std::sync::Arc;
+
+use super::Actor;
+use super::bookkeeping::{Bookkeeping, change_of, room_in, to_response};
+use super::directory::Directory;
+use super::effects::Effects;
+use super::inspecting::Inspector;
+use super::instances::Instances;
+use super::live::{Handler, Lives};
+use super::mail::{Address, Caller, Command, Letter, Mail, Name};
+use super::mailboxes::{Mailboxes, Queued};
+use super::post::Post;
+use super::script::{Deeds, Surroundings};
+use super::timers::Timers;
+use crate::base::codec::{self, Encoded};
+use crate::base::data::{Data, Part, key_group};
+use crate::base::error::{Error, Result, fail};
+use crate::base::time::Timestamp;
+use crate::dataflow::flow::{Chunk, Next, Outlet};
+use crate::dataflow::logic::{
+    Acting, ActorSnapshot, CallResult, Consumed, EventClock, IoContext, Logic, LogicStatus,
+    Readable, Restore, Scheduled, Screening, Served, Serving, Setup, Ticket, Turn, predecessors,
+};
+use crate::dataflow::operator::{Origin, Outcomes, STATE_TABLE, own_key, scan};
+use crate::dataflow::request::{Operation, Read, Request};
+use crate::dataflow::signature::Signature;
+use crate::dataflow::state::{AnyTable, Table};
+
+/// A request waits while its instance has this share of what all mailboxes of a task may hold.
+const MAILBOX_SHARE: usize = 16;
+
+pub(crate) struct ActorLogic<A: Actor> {
+    instances: Instances<A>,
+    part: Part,
+    most_mailbox_bytes: u64,
+    holds_timers: bool,
+    inspector: Inspector,
+}
+
+impl<A: Actor> ActorLogic<A> {
+    pub(crate) fn new<T: Data>(
+        handlers: Arc<[Handler<A>]>,
+        directory: Directory,
+        setup: &Setup<'_>,
+        stream: Next<T>,
+    ) -> Self {
+        let books = Bookkeeping {
+            actor: Name::new(setup.name.as_bytes()),
+            mailboxes: Mailboxes::new(),
+            timers: Timers::new(),
+            effects: Effects::new(setup.job),
+            outcomes: Outcomes::new(setup.config.keep_request_keys),
+            post: Post::new(&directory, &setup.mail, stream),
+            newly_held: Vec::new(),
+        };
+        let lives = Lives::new(Arc::new(Surroundings {
+            directory,
+            actor: setup.name.to_owned(),
+            dropped: setup.config.drop_state.clone(),
+            most_mail_bytes: setup.config.most_mail_bytes(),
+        }));
+        let states = Table::by_key(STATE_TABLE, key_group);
+        Self {
+            instances: Instances { states, handlers, lives, books, deeds: Deeds::default() },
+            part: setup.part,
+            most_mailbox_bytes: (setup.config.mail_budget_bytes() / MAILBOX_SHARE).max(1) as u64,
+            holds_timers: false,
+            inspector: Inspector::default(),
+        }
+    }
+
+    fn next_alarm(&self) -> Option<Timestamp> {
+        self.instances.books.mailboxes.alarms.held().first().map(|alarm| alarm.0)
+    }
+
+    fn next_timer(&self) -> Option<Timestamp> {
+        self.instances.books.timers.next().filter(|_| !self.holds_timers)
+    }
+
+    /// What is known of `request`, if it has been taken in.
+    fn recall(&mut self, request: &Request) -> Result<Option<Served>> {
+        Ok(self.instances.books.outcomes.recall(request)?.map(|outcome| match outcome {
+            Some(outcome) => Served::Done(to_response(outcome)),
+            None => Served::Later(Origin::of(request).ticket()),
+        }))
+    }
+
+    fn admit(&mut self, request: &Request, screening: Screening) -> Result<Option<Served>> {
+        let (to, command) = unpack(request)?;
+        if let known @ Some(_) = self.recall(request)? {
+            return Ok(known);
+        }
+        let (Command::Ask(message) | Command::Tell(message)) = command else {
+            return self.instances.check(to, None).map(|()| None);
+        };
+        self.instances.check(to, Some(message))?;
+        let is_full = self.instances.books.mailboxes.extent(to).bytes >= self.most_mailbox_bytes;
+        Ok(screening
+            .is_congested
+            .then_some(Ticket::Relief)
+            .or_else(|| is_full.then(|| room_in(to)))
+            .map(Served::Later))
+    }
+
+    fn carry_out(&mut self, request: &Request, turn: &mut Turn<'_>) -> Result<Served> {
+        if turn.clock.has_ended() {
+            return Err(Error::stopped());
+        }
+        let ((to, command), instances) = (unpack(request)?, &mut self.instances);
+        turn.counters.records_in += 1;
+        let answer = match command {
+            Command::Ask(message) => {
+                let origin = Origin::of(request);
+                let letter = Letter {
+                    message: message.clone(),
+                    caller: Some(Box::new(Caller::Request(origin))),
+                };
+                instances.books.outcomes.keep(request, to.group(), (None, false), turn.now);
+                instances.deliver(to, letter, Timestamp::MIN, turn);
+                let outcome = instances.books.outcomes.peek(origin).and_then(Option::as_ref);
+                return Ok(outcome
+                    .map_or(Served::Later(origin.ticket()), |it| Served::Done(to_response(it))));
+            }
+            Command::Tell(message) => {
+                instances.deliver(
+                    to,
+                    Letter { message: message.clone(), caller: None },
+                    Timestamp::MIN,
+                    turn,
+                );
+                Encoded::unit()
+            }
+            Command::Cancel => Encoded::of(&instances.cancel(to, turn))?,
+        };
+        instances.books.outcomes.keep(
+            request,
+            to.group(),
+            (Some(Ok(answer.clone())), true),
+            turn.now,
+        );
+        Ok(Served::Done(Ok(answer.to_packet())))
+    }
+}
+
+fn unpack(request: &Request) -> Result<&(Address, Command)> {
+    let Operation::Handle(packet, _) = &request.operation else {
+        fail!(Request, "it takes messages, and nothing else")
+    };
+    packet.get()
+}
+
+impl<A: Actor> Logic for ActorLogic<A> {
+    fn table(&mut self, index: usize) -> Option<&mut dyn AnyTable> {
+        match index.checked_sub(1) {
+            None => Some(&mut self.instances.states),
+            Some(index) => self.instances.books.table(index),
+        }
+    }
+
+    fn outlet(&mut self) -> &mut dyn Outlet {
+        &mut self.instances.books.post
+    }
+
+    fn consume(&mut self, chunk: &Chunk, limit: usize, turn: &mut Turn<'_>) -> Result<Consumed> {
+        turn.each(chunk, limit, |mail: &Mail, time, turn| self.instances.take(mail, time, turn))
+    }
+
+    fn drive(&mut self, io: &mut IoContext<'_>) -> Result<LogicStatus> {
+        self.instances.books.outcomes.tick(io.now);
+        let mut deadline = self.instances.books.outcomes.sweep(io);
+        if io.record.may_act() && !io.frozen && !io.ended {
+            for (id, call) in self.instances.books.effects.drive(io) {
+                let attempt = self.instances.attempt(&id, call);
+                self.instances.books.effects.launch(id, attempt, io);
+            }
+            deadline = deadline.into_iter().chain(self.instances.books.effects.deadline()).min();
+        }
+        let due = self.next_alarm().into_iter().chain(self.next_timer()).map(|at| io.wall.when(at));
+        Ok(LogicStatus {
+            deadline: due.filter(|&at| at > io.now).chain(deadline).min(),
+            ..LogicStatus::default()
+        })
+    }
+
+    fn take_result(&mut self, result: CallResult) {
+        self.instances.books.effects.take_result(result);
+    }
+
+    fn scheduled(&mut self) -> Option<&mut dyn Scheduled> {
+        Some(self)
+    }
+
+    fn serving(&mut self) -> Option<&mut dyn Serving> {
+        Some(self)
+    }
+
+    fn readable(&mut self) -> Option<&mut dyn Readable> {
+        Some(self)
+    }
+
+    fn acting(&mut self) -> Option<&mut dyn Acting> {
+        Some(self)
+    }
+}
+
+impl<A: Actor> Scheduled for ActorLogic<A> {
+    fn is_due(&self, _: &EventClock, now: Timestamp) -> bool {
+        self.next_alarm().is_some_and(|at| at <= now)
+            || self.next_timer().is_some_and(|at| at <= now)
+    }
+
+    fn fire(&mut self, turn: &mut Turn<'_>) {
+        let books = &mut self.instances.books;
+        if let Some(alarm) =
+            books.mailboxes.alarms.held().first().filter(|it| it.0 <= turn.now).cloned()
+        {
+            books.mailboxes.alarms.remove(&alarm);
+            self.instances.wake(&alarm.1, alarm.2, turn);
+        } else if let Some(of) = books.timers.take_next() {
+            match books.mailboxes.is_busy(&of) {
+                true => books.mailboxes.push(&of, Queued::Timer),
+                false => self.instances.fire(&of, turn),
+            }
+        }
+    }
+
+    /// A panic of the user's ends its handler, and never gets this far.
+    fn skip_due(&mut self, _: &EventClock) -> String {
+        String::new()
+    }
+}
+
+impl<A: Actor> Serving for ActorLogic<A> {
+    fn screen(&mut self, request: &Request, screening: Screening) -> Option<Served> {
+        self.instances.books.outcomes.tick(screening.now);
+        if screening.has_backlog {
+            return Some(Served::NotYet);
+        }
+        self.admit(request, screening).unwrap_or_else(|error| Some(Served::Done(Err(error))))
+    }
+
+    fn serve(&mut self, request: &Request, _: bool, turn: &mut Turn<'_>) -> Served {
+        self.carry_out(request, turn).unwrap_or_else(|error| Served::Done(Err(error)))
+    }
+}
+
+impl<A: Actor> Readable for ActorLogic<A> {
+    fn read(&mut self, read: &Read) -> Result<Served> {
+        let states = &mut self.instances.states;
+        match read {
+            Read::State(key) => {
+                Ok(Served::with(Vec::from_iter(states.peek(own_key(key, self.part)?))))
+            }
+            Read::Watch { key, seen } => {
+                let key = own_key(key, self.part)?;
+                let state = Vec::from_iter(states.peek(key));
+                let digest = codec::digest(&state);
+                Ok(match Some(digest) == *seen {
+                    true => Served::Later(change_of(&Address::of(key)?)),
+                    false => Served::with((digest, state)),
+                })
+            }
+            Read::Scan { range, group, limit } => {
+                Ok(match scan(states, self.part, (range, *group, *limit))? {
+                    Some((rows, _)) => Served::with((rows, self.part.groups().end)),
+                    None => Served::Partly,
+                })
+            }
+            _ => fail!(Request, "an actor has no maps, lists or output to read"),
+        }
+    }
+}
+
+impl<A: Actor> Acting for ActorLogic<A> {
+    fn mailbox_bytes(&self) -> usize {
+        self.instances.books.mailboxes.totals().bytes as usize
+    }
+
+    fn is_idle(&self) -> bool {
+        let totals = self.instances.books.mailboxes.totals();
+        totals.runs == 0 && totals.messages == 0
+    }
+
+    fn hold_timers(&mut self, holds: bool) {
+        self.holds_timers = holds;
+    }
+
+    fn next_due(&self) -> Option<Timestamp> {
+        let retry = self
+            .instances
+            .books
+            .effects
+            .deadline()
+            .map(|at| Timestamp::of(at) + std::time::Duration::from_millis(1));
+        [self.next_alarm(), self.next_timer(), retry].into_iter().flatten().min()
+    }
+
+    fn snapshot(&mut self, now: Timestamp) -> ActorSnapshot {
+        self.inspector.snapshot(&mut self.instances.books, now)
+    }
+}
+
+impl<A: Actor> Restore for ActorLogic<A> {
+    fn adopt(&mut self, old: Vec<(Part, Box<dyn Logic>)>) -> Result<()> {
+        for (_, old) in predecessors::<Self>(old) {
+            self.instances.states.adopt(old.instances.states, self.part);
+            self.instances.books.adopt(old.instances.books, self.part);
+        }
+        Ok(())
+    }
+
+    fn restart(&mut self, _: bool, _: Option<&Signature>) {
+        self.instances.books.mailboxes.recount();
+    }
+
+    fn has_only_keys_of(&self, part: Part) -> bool {
+        let mut has_others = false;
+        self.instances.states.each_row(|key, _| has_others |= !part.owns_key(key));
+        !has_others
+    }
+}

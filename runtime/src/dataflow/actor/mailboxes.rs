@@ -1,0 +1,210 @@
+//! The instances that are busy: the run that each has under way, and the messages that wait behind it.
+
+use serde::{Deserialize, Serialize};
+
+use super::mail::{Address, Letter, StepId};
+use super::run::{Moment, Run};
+use crate::base::codec;
+use crate::base::data::Part;
+use crate::base::time::Timestamp;
+use crate::dataflow::logic::Turn;
+use crate::dataflow::state::{AnyTable, ByKey, Queue, Table};
+
+/// In an alarm, in place of the number of a sleep: the instance should see whether it can go on.
+pub(super) const GO_ON: u32 = u32::MAX;
+
+pub(super) type Alarm = (Timestamp, Address, u32);
+type Place = (Address, u64);
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) enum Queued {
+    Letter(Letter),
+    /// The place of the instance's first timer, if that is still due when its turn comes.
+    Timer,
+}
+
+impl Queued {
+    fn bytes(&self) -> u64 {
+        (size_of::<(Place, Self)>() + codec::heap_bytes(self)) as u64
+    }
+}
+
+/// The places that a mailbox has in use, and what they weigh.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(super) struct Extent {
+    first: u64,
+    end: u64,
+    pub(super) bytes: u64,
+}
+
+impl Extent {
+    pub(super) fn len(&self) -> u64 {
+        self.end - self.first
+    }
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(super) struct Totals {
+    pub(super) runs: u64,
+    pub(super) messages: u64,
+    pub(super) bytes: u64,
+}
+
+pub(super) struct Mailboxes {
+    pub(super) runs: Table<Address, Run, ByKey>,
+    pub(super) moments: Table<Place, Moment, ByKey>,
+    extents: Table<Address, Extent, ByKey>,
+    queued: Table<Place, Queued, ByKey>,
+    /// Where each call lies in its mailbox.
+    calls: Table<(Address, StepId), u64, ByKey>,
+    pub(super) alarms: Table<Alarm, (), Queue<Alarm>>,
+    totals: Table<(), Totals>,
+}
+
+impl Mailboxes {
+    #[inline]
+    pub(super) fn new() -> Self {
+        Self {
+            runs: Table::by_key("#handlers", Address::group),
+            moments: Table::by_key("#moments", |place| place.0.group()),
+            extents: Table::by_key("#mailboxes", Address::group),
+            queued: Table::by_key("#mail", |place| place.0.group()),
+            calls: Table::by_key("#calls", |place| place.0.group()),
+            alarms: Table::by_key("#alarms", |alarm| alarm.1.group()),
+            totals: Table::new("#mail-totals"),
+        }
+    }
+
+    #[inline]
+    pub(super) fn tables(&mut self) -> [&mut dyn AnyTable; 7] {
+        let Self { runs, moments, extents, queued, calls, alarms, totals } = self;
+        [runs, moments, extents, queued, calls, alarms, totals]
+    }
+
+    pub(super) fn totals(&self) -> Totals {
+        self.totals.get(&()).copied().unwrap_or_default()
+    }
+
+    fn count(&mut self, change: impl FnOnce(&mut Totals)) {
+        let mut totals = self.totals();
+        change(&mut totals);
+        self.totals.insert(&(), totals);
+    }
+
+    /// Whether a new message for the instance has to wait.
+    #[inline]
+    pub(super) fn is_busy(&mut self, of: &Address) -> bool {
+        (!self.runs.is_empty() && self.runs.load(of).is_some()) || self.extent(of).len() > 0
+    }
+
+    #[inline]
+    pub(super) fn extent(&mut self, of: &Address) -> Extent {
+        if self.extents.is_empty() {
+            Extent::default()
+        } else {
+            self.extents.load(of).copied().unwrap_or_default()
+        }
+    }
+
+    pub(super) fn take_run(&mut self, of: &Address) -> Option<Run> {
+        self.runs.remove(of).inspect(|_| self.count(|totals| totals.runs -= 1))
+    }
+
+    pub(super) fn put_run(&mut self, of: &Address, run: Run) {
+        self.runs.insert(of, run);
+        self.count(|totals| totals.runs += 1);
+    }
+
+    /// Stores the next moment of `run`.
+    pub(super) fn log(&mut self, of: &Address, run: &mut Run, moment: Moment) {
+        self.moments.insert(&(of.clone(), run.logged.into()), moment);
+        run.logged += 1;
+    }
+
+    pub(super) fn set_alarm(&mut self, alarm: &Alarm, turn: &mut Turn<'_>) {
+        turn.flow.pause |= alarm.0 <= turn.now;
+        if self.alarms.load(alarm).is_none() {
+            self.alarms.insert(alarm, ());
+        }
+    }
+
+    pub(super) fn push(&mut self, to: &Address, queued: Queued) {
+        let (mut extent, bytes) = (self.extent(to), queued.bytes());
+        if let Queued::Letter(letter) = &queued
+            && let Some(call) = letter.call()
+        {
+            self.calls.insert(&(to.clone(), call), extent.end);
+        }
+        self.queued.insert(&(to.clone(), extent.end), queued);
+        (extent.end, extent.bytes) = (extent.end + 1, extent.bytes + bytes);
+        self.extents.insert(to, extent);
+        self.count(|totals| {
+            (totals.messages, totals.bytes) = (totals.messages + 1, totals.bytes + bytes)
+        });
+    }
+
+    pub(super) fn pop(&mut self, of: &Address) -> Option<Queued> {
+        let mut extent = self.extents.remove(of)?;
+        let queued = self.queued.remove(&(of.clone(), extent.first))?;
+        if let Queued::Letter(letter) = &queued
+            && let Some(call) = letter.call()
+        {
+            self.calls.remove(&(of.clone(), call));
+        }
+        extent.first += 1;
+        // The last takes all that is left, which is more than its own weight if a call was withdrawn.
+        let bytes = if extent.len() > 0 { queued.bytes().min(extent.bytes) } else { extent.bytes };
+        extent.bytes -= bytes;
+        if extent.len() > 0 {
+            self.extents.insert(of, extent);
+        }
+        self.count(|totals| {
+            (totals.messages, totals.bytes) = (totals.messages - 1, totals.bytes - bytes)
+        });
+        Some(queued)
+    }
+
+    pub(super) fn has_call(&mut self, to: &Address, call: StepId) -> bool {
+        self.calls.load(&(to.clone(), call)).is_some()
+    }
+
+    /// Takes a call out of the mailbox. Its place becomes one for a timer, which does no harm.
+    pub(super) fn withdraw(&mut self, to: &Address, call: StepId) -> Option<Letter> {
+        let place = (to.clone(), self.calls.remove(&(to.clone(), call))?);
+        self.queued.load(&place)?;
+        let Queued::Letter(letter) = self.queued.insert(&place, Queued::Timer)? else {
+            return None;
+        };
+        Some(letter)
+    }
+
+    pub(super) fn adopt(&mut self, old: Self, part: Part) {
+        self.runs.adopt(old.runs, part);
+        self.moments.adopt(old.moments, part);
+        self.extents.adopt(old.extents, part);
+        self.queued.adopt(old.queued, part);
+        self.calls.adopt(old.calls, part);
+        self.alarms.adopt(old.alarms, part);
+    }
+
+    /// Works the totals out anew, as the task may have other instances now.
+    pub(super) fn recount(&mut self) {
+        let mut totals = Totals::default();
+        self.runs.each_row(|_, _| totals.runs += 1);
+        self.extents.each_row(|_, extent| {
+            (totals.messages, totals.bytes) =
+                (totals.messages + extent.len(), totals.bytes + extent.bytes);
+        });
+        self.totals.insert(&(), totals);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn its_names_are_pinned() {
+        codec::assert_pinned::<(Queued, Extent, Totals, Alarm)>("mailbox-1");
+    }
+}

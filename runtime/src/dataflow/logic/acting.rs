@@ -1,0 +1,53 @@
+//! What the engine asks of the logic of an actor.
+
+use serde::{Deserialize, Serialize};
+
+use crate::base::time::Timestamp;
+
+pub(crate) trait Acting {
+    fn mailbox_bytes(&self) -> usize;
+
+    /// Whether no handler is under way, and no mailbox holds anything.
+    fn is_idle(&self) -> bool;
+
+    /// Timers bring new work, so they wait while the job has too much.
+    fn hold_timers(&mut self, holds: bool);
+
+    /// For the test harness: when it next has something to do.
+    fn next_due(&self) -> Option<Timestamp>;
+
+    fn snapshot(&mut self, now: Timestamp) -> ActorSnapshot;
+}
+
+/// The instances of one task of an actor, in a [`TaskSnapshot`](crate::TaskSnapshot).
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ActorSnapshot {
+    /// The messages that wait for instances which are busy.
+    pub mailbox_messages: u64,
+    /// Roughly what those weigh.
+    pub mailbox_bytes: u64,
+    /// How many handlers wait for a call, a sleep or an effect.
+    pub waiting: u64,
+    /// Up to ten that have waited for a second or more. Those that are held come first, then those with a
+    /// failing effect, and then the oldest. The task looks at 20,000 a second, among those in memory.
+    pub longest_waiting: Vec<WaitingHandler>,
+}
+
+/// A handler that has not ended.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct WaitingHandler {
+    /// The key of its instance, as JSON.
+    pub key: String,
+    /// The name of its message.
+    pub message: String,
+    /// When it began.
+    pub since: Timestamp,
+    /// The first ten of the steps that it waits for, in words.
+    pub waits_for: Vec<String>,
+    /// If the program no longer fits what it has done so far: how.
+    pub held: Option<String>,
+    /// The messages that wait behind it.
+    pub mailbox_messages: u64,
+}
