@@ -43,13 +43,14 @@ chaos seeds="2000" *flags:
 planted:
     cargo test --profile quick -p standfast-chaos --features planted-bugs --test planted -- --nocapture
 
-# The runs that are too long for CI: 250,000 seeds, 1,520 kills, chaos in real time, the soak, and the fuzzers
+# The runs that are too long for CI: 300,000 seeds, 2,000 kills, chaos in real time, the soak, and the fuzzers
 long:
     just chaos 100000
     just chaos 50000 --clients
     just chaos 50000 --spill --changes
     just chaos 50000 --disks
-    just test-servers --ignored wiped_disks thousand_kills 200_kills hundred_changes
+    just chaos 50000 --actors
+    just test-servers --ignored lose_no_seat every_fault wiped_disks thousand_kills 200_kills hundred_changes
     just chaos 50 --threads
     just chaos 50 --processes
     just bench soak

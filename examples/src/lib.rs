@@ -7,11 +7,16 @@ pub mod listener;
 pub mod paced;
 mod print;
 mod progress;
+pub mod serving;
+pub mod shop;
 
 /// The examples in the manual are compiled and run as tests.
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/getting-started.md")]
+#[doc = include_str!("../../docs/tutorial.md")]
+#[doc = include_str!("../../docs/actors.md")]
+#[doc = include_str!("../../docs/from-actix.md")]
 #[doc = include_str!("../../docs/services.md")]
 #[doc = include_str!("../../docs/operators.md")]
 #[doc = include_str!("../../docs/connectors.md")]

@@ -151,7 +151,7 @@ async fn client(stations: Stations, tours: Vec<Tour>, till: Till) -> Outcome {
         let done = try_join_all((0..CLIENTS).map(lane)).await?.concat();
         // What timers, streams and the watcher have yet to do, they must do in the end.
         let mut lacking = String::new();
-        for pause_ms in (0..150).map(|round| 5 + round) {
+        for pause_ms in (0..80).map(|round| 5 + round) {
             retry(|| stations.left.idle()).await?;
             let logs = stations.logs().await?;
             match check(&done, &logs, &till, stations.keys) {

@@ -1,5 +1,6 @@
 //! The chaos suite, as its users meet it.
 
+mod actors;
 mod command;
 #[path = "../common/mod.rs"]
 mod common;

@@ -6,23 +6,20 @@
 //! curl 'localhost:8080/accounts?prefix=a&limit=10'
 //! ```
 
-use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use axum::body::Bytes;
-use axum::extract::{DefaultBodyLimit, Path, Query, State};
+use axum::extract::{Path, Query, State};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Result};
 use axum::routing::{get, post};
-use axum::serve::Listener as _;
 use axum::{Json, Router};
 use clap::Parser;
-use futures::FutureExt;
 use serde::{Deserialize, Serialize};
-use standfast::{Config, ErrorKind, Handle, Job, Service};
+use standfast::{Handle, Job, Service};
 use standfast_examples::cli;
-use standfast_examples::listener::Listener;
+use standfast_examples::serving::{Server, checked, explain};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -120,67 +117,21 @@ async fn list(State(app): State<App>, Query(page): Query<Page>) -> Result<impl I
     Ok(([("content-type", "application/json")], Bytes::from_owner(Sending { json, _turn })))
 }
 
-fn checked(account: String) -> Result<String, (StatusCode, &'static str)> {
-    let too_long = (StatusCode::BAD_REQUEST, "an account's name may have at most 256 bytes");
-    if account.len() <= 256 { Ok(account) } else { Err(too_long) }
-}
-
-fn explain(error: standfast::Error) -> (StatusCode, String) {
-    let status = match error.kind() {
-        ErrorKind::Request => StatusCode::BAD_REQUEST,
-        ErrorKind::Conflict => StatusCode::UNPROCESSABLE_ENTITY,
-        // The caller retries with the same key, on any node.
-        _ => StatusCode::SERVICE_UNAVAILABLE,
-    };
-    (status, error.to_string())
-}
-
 /// Serves accounts that accept each payment which leaves them at zero or more.
 #[derive(Parser)]
 struct Arguments {
-    /// Where to listen
-    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8080")]
-    listen: String,
-    /// A TOML file of settings, read again on SIGHUP. Without a store there, the bank keeps one
-    /// in ./bank-store
-    #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
-    /// The version that this program claims to be, for trying a rolling upgrade
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    program_version: u32,
+    #[command(flatten)]
+    server: Server,
 }
 
-fn settings(file: Option<&std::path::Path>) -> standfast::Result<Config> {
-    let config = cli::settings(file)?;
-    Ok(if config.has_store() { config } else { config.store("bank-store") })
-}
-
-async fn serve(Arguments { listen, config, program_version }: Arguments) -> cli::Outcome {
-    let (stop, file) = (cli::stop_signal()?.shared(), config.clone());
-    let reload = cli::reloading(move || settings(file.as_deref()))?;
-    let job = Job::new("bank").version(program_version);
+async fn serve(Arguments { server }: Arguments) -> cli::Outcome {
+    let job = Job::new("bank");
     let (accounts, _) = job.service("accounts", post_payment);
-    job.on_event(cli::narrate);
-    let listener = Listener::bind(&listen).await.map_err(|it| format!("{listen}: {it}"))?;
-    let running = tokio::select! {
-        running = job.start(settings(config.as_deref())?) => running?,
-        () = stop.clone() => return Ok(()),
-    };
-    println!("listening on {}", listener.local_addr()?);
-
     let routes = Router::new()
         .route("/accounts", get(list))
         .route("/accounts/{account}", get(show))
-        .route("/accounts/{account}/payments", post(pay))
-        .layer(DefaultBodyLimit::max(4096))
-        .with_state(App { accounts, job: running.handle() });
-    tokio::spawn(reload(running.handle()));
-    tokio::select! {
-        served = axum::serve(listener, routes).with_graceful_shutdown(stop.clone()) => served?,
-        () = stop.then(|()| tokio::time::sleep(Duration::from_secs(3))) => {}
-        ended = running.wait() => ended.map(drop)?,
-    }
-    Ok(running.stop().await.map(drop)?)
+        .route("/accounts/{account}/payments", post(pay));
+    server.run(job, "bank-store", |job| routes.with_state(App { accounts, job })).await
 }
 
 fn main() -> ExitCode {

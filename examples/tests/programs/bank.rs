@@ -1,41 +1,18 @@
 //! The bank as one process, with no settings.
 
-use std::io::{BufRead, BufReader};
-use std::process::Child;
-
 use serde_json::json;
 
 use crate::*;
 
-struct Bank(Child, String);
+fn start(scratch: &Scratch, flags: &str) -> Served {
+    Served::start(scratch, env!("CARGO_BIN_EXE_bank"), flags)
+}
 
-impl Bank {
-    fn start(scratch: &Scratch, flags: &str) -> Self {
-        let flags = format!("--listen 127.0.0.1:0 {flags}");
-        let mut child = scratch.command(env!("CARGO_BIN_EXE_bank"), &flags).spawn().unwrap();
-        let line = BufReader::new(child.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap();
-        Self(child, line.strip_prefix("listening on ").unwrap().to_owned())
-    }
-
-    fn send(&self, line: &str, headers: &str, body: &str) -> (u16, Value) {
-        let (status, body) = http(&self.1, line, headers, body, Duration::from_secs(120)).unwrap();
-        (status, serde_json::from_str(&body).unwrap_or(body.into()))
-    }
-
+impl Served {
     fn pay(&self, account: &str, key: &str, amount: impl std::fmt::Display) -> (u16, Value) {
         let (line, body) =
             (format!("POST /accounts/{account}/payments"), format!(r#"{{"amount":{amount}}}"#));
         self.send(&line, &format!("Idempotency-Key: {key}\r\n"), &body)
-    }
-
-    fn get(&self, path: &str) -> (u16, Value) {
-        self.send(&format!("GET {path}"), "", "")
-    }
-}
-
-impl Drop for Bank {
-    fn drop(&mut self) {
-        let _ = (self.0.kill(), self.0.wait());
     }
 }
 
@@ -43,7 +20,7 @@ impl Drop for Bank {
 fn what_was_answered_survives_kill_9_and_a_retry_gets_the_first_answer() {
     let (scratch, mut balance, mut answers) = (Scratch::new(), 0, Vec::new());
     for life in 0..4 {
-        let mut bank = Bank::start(&scratch, "");
+        let mut bank = start(&scratch, "");
         for n in life * 10 + 1..=life * 10 + 10 {
             let amount = n * 37 % 101 - 55;
             let accepted = balance + amount >= 0;
@@ -64,8 +41,8 @@ fn what_was_answered_survives_kill_9_and_a_retry_gets_the_first_answer() {
             (200, json!({ "n": life * 10 + 10, "balance": balance }))
         );
         if life == 2 {
-            signal(&bank.0, Signal::SIGTERM);
-            assert!(bank.0.wait().unwrap().success());
+            signal(&bank.child, Signal::SIGTERM);
+            assert!(bank.child.wait().unwrap().success());
         }
     }
     assert!(answers.iter().any(|(.., answer)| answer["accepted"] == false));
@@ -74,7 +51,7 @@ fn what_was_answered_survives_kill_9_and_a_retry_gets_the_first_answer() {
 #[test]
 fn bad_requests_get_a_4xx_that_names_the_cause_and_change_nothing() {
     let scratch = Scratch::new();
-    let (bank, long) = (Bank::start(&scratch, ""), "x".repeat(257));
+    let (bank, long) = (start(&scratch, ""), "x".repeat(257));
     assert_eq!(bank.pay("ada", "first", i64::MAX).0, 200);
     let refusals = [
         (bank.pay("ada", "first", 1), 422, "another message"),
@@ -101,16 +78,16 @@ fn bad_requests_get_a_4xx_that_names_the_cause_and_change_nothing() {
 fn accounts_are_listed_in_pages_and_sighup_takes_new_settings() {
     let scratch = Scratch::new();
     scratch.write("bank.toml", "parallelism = 1");
-    let mut bank = Bank::start(&scratch, "--config bank.toml");
+    let mut bank = start(&scratch, "--config bank.toml");
     for account in ["b", "a%2F2", "a", "a%C3%A9", "c", "a1"] {
         assert_eq!(bank.pay(account, "same", 5).1["n"], 1, "a key counts within one account");
     }
-    let mut said = BufReader::new(bank.0.stderr.take().unwrap()).lines().map(Result::unwrap);
+    let mut said = BufReader::new(bank.child.stderr.take().unwrap()).lines().map(Result::unwrap);
     for (settings, outcome) in
         [("paralelism = 3", "the settings stay"), ("parallelism = 3", "paus")]
     {
         scratch.write("bank.toml", settings);
-        signal(&bank.0, Signal::SIGHUP);
+        signal(&bank.child, Signal::SIGHUP);
         assert!(said.any(|line| line.contains(outcome)));
     }
     let names = |query| {

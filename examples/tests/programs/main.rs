@@ -7,8 +7,10 @@ mod common;
 mod flights;
 mod ledger;
 mod nexmark;
+mod shop;
 mod web;
 
+use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -18,6 +20,37 @@ use self::common::*;
 
 fn data(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("data").join(name)
+}
+
+/// A program that serves HTTP. It is killed when this is dropped.
+struct Served {
+    child: std::process::Child,
+    address: String,
+}
+
+impl Served {
+    fn start(scratch: &Scratch, program: &str, flags: &str) -> Self {
+        let mut child =
+            scratch.command(program, &format!("--listen 127.0.0.1:0 {flags}")).spawn().unwrap();
+        let line = BufReader::new(child.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap();
+        Self { child, address: line.strip_prefix("listening on ").unwrap().to_owned() }
+    }
+
+    fn send(&self, line: &str, headers: &str, body: &str) -> (u16, Value) {
+        let (status, body) =
+            http(&self.address, line, headers, body, Duration::from_secs(120)).unwrap();
+        (status, serde_json::from_str(&body).unwrap_or(body.into()))
+    }
+
+    fn get(&self, path: &str) -> (u16, Value) {
+        self.send(&format!("GET {path}"), "", "")
+    }
+}
+
+impl Drop for Served {
+    fn drop(&mut self) {
+        let _ = (self.child.kill(), self.child.wait());
+    }
 }
 
 #[test]

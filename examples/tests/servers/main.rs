@@ -19,4 +19,5 @@ mod nodes;
 mod parquet;
 mod postgres;
 mod service;
+mod shop;
 mod support;

@@ -9,7 +9,8 @@ use crate::network::{HUB, Network, address};
 use crate::support::*;
 
 const NODES: [usize; 3] = [1, 2, 3];
-const PAYMENTS: u32 = 12_000;
+/// Enough for five minutes at the rate at which faults strike.
+const PAYMENTS: u32 = 6000;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Fault {
@@ -28,6 +29,7 @@ struct Rig {
     scratch: Scratch,
     mode: Mode,
     output: &'static str,
+    payments: u32,
     /// What has been published so far.
     seen: Vec<String>,
 }
@@ -38,8 +40,12 @@ fn name(node: usize) -> String {
 
 impl Rig {
     fn new(mode: Mode, commit: &str, output: &'static str) -> Self {
+        Self::with_payments(PAYMENTS, mode, commit, output)
+    }
+
+    fn with_payments(payments: u32, mode: Mode, commit: &str, output: &'static str) -> Self {
         let (scratch, network, hub) =
-            (Scratch::with_payments(PAYMENTS), Network::new(3), address(HUB));
+            (Scratch::with_payments(payments), Network::new(3), address(HUB));
         let minio = network.start_minio(&scratch);
         let settings = format!(
             "parallelism = 2\nreplication = {{ mode = '{mode}', journal = false }}\noutput.commit = '{commit}'\n\
@@ -58,6 +64,7 @@ impl Rig {
             mode,
             output,
             seen: Vec::new(),
+            payments,
         };
         rig.start_etcd();
         NODES.into_iter().for_each(|node| rig.start(node, "--rate 20"));
@@ -173,9 +180,24 @@ impl Rig {
 
     /// Strikes each node in turn, the supervisor's first.
     fn strike_each(&mut self, fault: Fault) {
-        let (first, incidents) =
-            (self.supervisor(), self.said("failed over") + self.said("rolled back"));
-        for victim in NODES.into_iter().cycle().skip(first - 1).take(3) {
+        self.strike(fault, NODES.into_iter().cycle().skip(self.supervisor() - 1).take(3));
+    }
+
+    /// A node that has a primary: the supervisor's if `is_supervisor`, or else another, as far as there is one.
+    fn busy_node(&self, is_supervisor: bool) -> usize {
+        let (tasks, supervisor) = (self.snapshot(1)["tasks"].take(), self.supervisor());
+        let is_busy =
+            |node: &usize| tasks.as_array().unwrap().iter().any(|it| it["primary"] == name(*node));
+        NODES
+            .into_iter()
+            .filter(is_busy)
+            .max_by_key(|&node| (node == supervisor) == is_supervisor)
+            .unwrap()
+    }
+
+    fn strike(&mut self, fault: Fault, victims: impl IntoIterator<Item = usize>) {
+        let incidents = self.said("failed over") + self.said("rolled back");
+        for victim in victims {
             let others: Vec<_> = NODES.into_iter().filter(|&node| node != victim).collect();
             match fault {
                 Fault::Kill => self.nodes[victim] = None,
@@ -223,7 +245,7 @@ impl Rig {
         for node in NODES {
             assert_eq!(self.nodes[node].take().unwrap().ends_well(), how == Signal::SIGTERM);
         }
-        assert!(self.published().len() < 3 * PAYMENTS as usize, "the input ran out too soon");
+        assert!(self.published().len() < 3 * self.payments as usize, "the input ran out too soon");
         NODES.into_iter().for_each(|node| self.start(node, ""));
         // However long it takes, it is not stuck while its output grows.
         while self.running() > 0 {
@@ -253,15 +275,34 @@ impl Drop for Rig {
     }
 }
 
+const FAULTS: [Fault; 4] = [Fault::Kill, Fault::Freeze, Fault::CutFromNodes, Fault::CutFromAll];
+
+/// Each fault strikes one node. Among the modes, each strikes a supervisor too.
 fn survives_everything(mode: Mode) {
     let mut rig = Rig::new(mode, "checkpoint", "out");
-    for fault in [Fault::Kill, Fault::Freeze, Fault::CutFromNodes, Fault::CutFromAll] {
-        rig.strike_each(fault);
+    for (turn, fault) in FAULTS.into_iter().enumerate() {
+        rig.strike(fault, [rig.busy_node((turn + mode as usize).is_multiple_of(2))]);
     }
-    assert_eq!(rig.said("rolled back") > 0, mode == Mode::None);
+    survives_restarts(rig);
+}
+
+fn survives_restarts(mut rig: Rig) {
+    assert_eq!(rig.said("rolled back") > 0, rig.mode == Mode::None);
     rig.restart_etcd();
     rig.restart_in_turn();
     rig.finish(Signal::SIGKILL);
+}
+
+#[test]
+#[ignore = "it is too long for CI; `just long` runs it"]
+fn every_mode_survives_every_fault_on_every_node() {
+    for mode in Mode::ALL {
+        let mut rig = Rig::with_payments(2 * PAYMENTS, mode, "checkpoint", "out");
+        for fault in FAULTS {
+            rig.strike_each(fault);
+        }
+        survives_restarts(rig);
+    }
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Jobs on real threads, through the public API. No test here measures time: each waits for what
 //! it needs, and fails if that never comes.
 
+mod actors;
 mod async_wait;
 mod backpressure;
 mod borrowing;

@@ -28,11 +28,16 @@ pub async fn idle(config: Config) -> Outcome<Value> {
         .stateful_map("count", |_, mut count: State<u64>| *count += 1)
         .for_each("end", drop);
     let _running = job.start(config).await?;
+    Ok(json!({ "bench": "idle", "percent_of_a_core": idle_percent().await? }))
+}
+
+/// The share of a core that the process takes over the next 10 s.
+pub async fn idle_percent() -> Outcome<f64> {
     sleep(Duration::from_secs(1)).await;
     let (start, before) = (Instant::now(), processor_time()?);
     sleep(Duration::from_secs(10)).await;
     let share = (processor_time()? - before).div_duration_f64(start.elapsed());
-    Ok(json!({ "bench": "idle", "percent_of_a_core": (share * 1e4).round() / 100.0 }))
+    Ok((share * 1e4).round() / 100.0)
 }
 
 /// A running sum at 100,000 records a second, with a primary killed every 200 ms. The result must

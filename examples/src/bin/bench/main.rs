@@ -1,5 +1,6 @@
 //! Benchmarks. Each prints one JSON line; `docs/performance.md` says how its figures are taken.
 
+mod actors;
 mod changes;
 mod checkpoints;
 mod endurance;
@@ -72,6 +73,18 @@ enum Workload {
         #[arg(long, default_value_t = 20, value_parser = value_parser!(u64).range(1..100_000))]
         minutes: u64,
     },
+    /// Messages a second between actors, beside plain actix
+    Tell {
+        #[arg(long, default_value_t = 20_000_000)]
+        messages: u64,
+    },
+    /// The memory and processor time of instances that each wait on a timer
+    Timers {
+        #[arg(long, default_value_t = 1000, value_parser = value_parser!(u64).range(1..))]
+        thousands: u64,
+    },
+    /// Not a benchmark: serves payments through actors, for `examples/tools/actor-calls`
+    Tellers(standfast_examples::serving::Server),
     /// Throughput of a Nexmark query
     Nexmark {
         #[arg(long, default_value = "q5")]
@@ -129,6 +142,13 @@ async fn run(arguments: Arguments) -> cli::Outcome {
                 Config::new().parallelism(2).checkpoint_interval(Duration::from_millis(100));
             return nexmark_rows::print(config.with_env()?, query, input.events(), &output).await;
         }
+        Workload::Tell { messages } => {
+            actors::tell(settings("store", Config::new().journal(false))?, messages).await?
+        }
+        Workload::Timers { thousands } => {
+            actors::timers(settings("store", Config::new())?, thousands).await?
+        }
+        Workload::Tellers(server) => return actors::serve(server).await,
         Workload::Idle => endurance::idle(settings("store", Config::new())?).await?,
         Workload::Reconfigure { keys } => changes::reconfigure(prompt()?, keys).await?,
         Workload::Soak { minutes } => {

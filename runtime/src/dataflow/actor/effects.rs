@@ -67,6 +67,8 @@ pub(super) struct Effects {
     deadlines: BTreeSet<(Time, EffectId)>,
     returned: Vec<Returned>,
     next_report: Time,
+    /// The instances whose handlers could not be run again, to make an attempt.
+    pub(super) misfits: Vec<Address>,
 }
 
 impl Effects {
@@ -88,6 +90,7 @@ impl Effects {
             deadlines,
             returned,
             next_report,
+            misfits: Vec::new(),
         }
     }
 
@@ -171,7 +174,13 @@ impl Effects {
             }
         }
         let returned = std::mem::take(&mut self.returned).into_iter();
-        let results: Vec<_> = returned.filter_map(|returned| self.settle(returned, io)).collect();
+        let mut results: Vec<_> =
+            returned.filter_map(|returned| self.settle(returned, io)).collect();
+        results.extend(
+            self.misfits
+                .drain(..)
+                .map(|to| Element::Record(Mail { to, content: Content::Check }, Timestamp::MIN)),
+        );
         if !results.is_empty() {
             io.backlog.receive(io.backlog.queue().end(), Chunk::of(results));
             io.requests.changed = true;

@@ -73,6 +73,7 @@ impl<A: Actor> Instances<A> {
         match content {
             Content::Letter(letter) => self.deliver(to, letter.clone(), time, turn),
             Content::Outcome(step, outcome) => self.complete(to, *step, outcome.clone(), turn),
+            Content::Check => self.check_fit(to, turn),
             Content::Probe(probe) => self.books.chase(turn).take(to, (**probe).clone()),
             Content::Withdraw(call, error) => {
                 if let Some(caller) =
@@ -123,13 +124,13 @@ impl<A: Actor> Instances<A> {
     /// Acts on an alarm of `mailboxes`.
     pub(super) fn wake(&mut self, of: &Address, step: u32, turn: &mut Turn<'_>) {
         let mailboxes = &mut self.books.mailboxes;
-        match mailboxes.runs.load(of).map(|run| (run.step_id(step), run.acted < run.logged)) {
+        match mailboxes
+            .runs
+            .load(of)
+            .map(|run| (run.step_id(step), run.acted < run.logged || run.held.is_some()))
+        {
             Some((id, _)) if step != GO_ON => self.complete(of, id, Ok(Encoded::unit()), turn),
-            Some((_, true)) => {
-                if let Some(run) = mailboxes.take_run(of) {
-                    self.go_on(of, run, None, Timestamp::MIN, turn);
-                }
-            }
+            Some((_, true)) => self.check_fit(of, turn),
             Some((_, false)) => {}
             None => {
                 let Some(queued) = mailboxes.pop(of) else { return };
@@ -139,6 +140,15 @@ impl<A: Actor> Instances<A> {
                     Queued::Timer => self.fire(of, turn),
                 }
             }
+        }
+    }
+
+    /// Has the instance's run go on as far as its log does. That holds it, or ends its hold.
+    fn check_fit(&mut self, of: &Address, turn: &mut Turn<'_>) {
+        if !turn.clock.has_ended()
+            && let Some(run) = self.books.mailboxes.take_run(of)
+        {
+            self.go_on(of, run, None, Timestamp::MIN, turn);
         }
     }
 
@@ -340,10 +350,10 @@ impl<A: Actor> Instances<A> {
             })
         };
         attempt().unwrap_or_else(|error| {
-            let held = Failure::transient(format_args!(
-                "it is held, as the program does not fit its handler: {error}"
-            ));
-            Box::pin(std::future::ready(Err(held)))
+            self.books.effects.misfits.push(of.clone());
+            Box::pin(std::future::ready(Err(Failure::transient(
+                error.within("its handler cannot go on"),
+            ))))
         })
     }
 }

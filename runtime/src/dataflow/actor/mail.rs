@@ -120,6 +120,8 @@ pub(super) struct CycleProbe {
 pub(super) enum Content {
     Letter(Letter),
     Outcome(StepId, Outcome),
+    /// From the primary itself: the program may not fit the instance's run.
+    Check,
     Probe(Box<CycleProbe>),
     /// Take this call out of the mailbox, and answer it with the error.
     Withdraw(StepId, Box<Error>),

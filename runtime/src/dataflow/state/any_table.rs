@@ -12,7 +12,7 @@ use standfast_replication::{Bug, CheckpointId};
 
 use super::disk_store::{DiskStore, Usage};
 use super::lookahead::Lookahead;
-use super::rows::{Changes, Rows, Scan};
+use super::rows::{Changes, Rest, Rows, Scan};
 use super::table::{Index, Table};
 use crate::base::codec::{self, AllowedLoss};
 use crate::base::data::{Data, Key};
@@ -196,6 +196,8 @@ impl<K: Key, V: Data, X: Index<K>> AnyTable for Table<K, V, X> {
 
     fn renew(&mut self, scan: &mut Scan, most_rows: usize) -> usize {
         let (changes, last_cut) = (self.copy_piece(scan, most_rows), self.stamp >> 1);
+        // Only deletions are left then. If they were stored again, each renewal would find those of the last.
+        scan.rest.take_if(|rest| matches!(rest, Rest::ChangeIndex { .. }));
         self.cache.as_mut().map_or(0, |cache| cache.leave(last_cut, changes))
     }
 

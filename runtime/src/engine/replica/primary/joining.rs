@@ -13,6 +13,8 @@ use crate::dataflow::state::Scan;
 use crate::engine::replica::{Message, ReplicaContext};
 use crate::engine::task::{Entry, Image, Piece, Task};
 
+const MOST_EMPTY_PIECES: usize = 16;
+
 struct Join {
     follower: ReplicaId,
     /// Kept until the follower is known to have it.
@@ -90,10 +92,16 @@ impl Joining {
     /// The piece for the entry that is about to be sealed.
     pub(super) fn next_piece(&mut self, task: &mut Task, most_rows: usize) -> Option<Piece> {
         let join = self.current.as_mut()?;
-        let (index, scan) = join.scans.iter_mut().enumerate().find(|(_, scan)| !scan.is_done())?;
-        join.last_entry = task.cursor.last().next();
-        let rows = task.logic.table(index)?.copy(scan, most_rows)?;
-        Some(Piece { to: join.follower, rows })
+        // Each entry waits for a follower, so one is not spent on every table that has nothing to send.
+        for _ in 0..MOST_EMPTY_PIECES {
+            let (index, scan) =
+                join.scans.iter_mut().enumerate().find(|(_, scan)| !scan.is_done())?;
+            join.last_entry = task.cursor.last().next();
+            if let Some(rows) = task.logic.table(index)?.copy(scan, most_rows) {
+                return Some(Piece { to: join.follower, rows });
+            }
+        }
+        None
     }
 
     pub(super) fn image_for(&self, follower: ReplicaId) -> Option<Arc<Image>> {
