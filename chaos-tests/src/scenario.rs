@@ -321,7 +321,8 @@ impl Scenario {
     fn aim_at_journals(&mut self, maker: &mut Maker) {
         self.settings["checkpoint"]["interval"] = "1h".into();
         let round: &[_] = match self.disks {
-            true => &[(Kind::LoseDisk, 25)],
+            // The copy from which a disk may be put back is made at the fault before.
+            true => &[(Kind::Duplicate, 15), (Kind::LoseDisk, 10)],
             false => &[(Kind::Delay, 10), (Kind::Kill, 4), (Kind::LoseEverything, 12)],
         };
         let aimed = round.repeat(3).into_iter().map(|(kind, after_ms)| Fault {

@@ -93,8 +93,10 @@ impl<A: Actor> Instances<A> {
         time: Timestamp,
         turn: &mut Turn<'_>,
     ) {
+        let mailboxes = &mut self.books.mailboxes;
+        let overtakes = Bug::ReorderedMessages.is_planted() && mailboxes.runs.load(to).is_none();
         // Nothing may be emitted after the end of input, so mail then waits for a later run of the job.
-        match self.books.mailboxes.is_busy(to) || turn.clock.has_ended() {
+        match (mailboxes.is_busy(to) && !overtakes) || turn.clock.has_ended() {
             true => self.books.enqueue(to, letter, turn),
             false => self.start(to, letter, time, turn),
         }

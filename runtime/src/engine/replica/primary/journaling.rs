@@ -107,8 +107,7 @@ impl Journaling {
                 if self.hold.replace((journal, held)).is_none() && self.begins_after.is_none() {
                     Probe::JournalTakenOver.hit();
                     let is_prefix = (log.floor()..=log.entries().last()).contains(&held);
-                    let is_excused = Bug::JournalBeforeStandby.is_planted();
-                    invariant!(is_prefix || is_excused, "a journal ends within a standby's log");
+                    invariant!(is_prefix, "a journal ends within a standby's log");
                 }
                 self.uncovered.0 += 1;
                 self.uncovered.1 += self.segment.drain(..).map(|it| it.bytes()).sum::<usize>();

@@ -133,9 +133,7 @@ impl Scheduler {
     pub(super) fn pick_channel(&mut self, task: &Task, past: CheckpointId) -> Option<usize> {
         let channels = &task.channels;
         let backlog = Some(channels.backlog_number()).filter(|_| !channels.backlog().is_drained());
-        if backlog.is_some()
-            && !(Bug::ReorderedMessages.is_planted() && task.is_actor() && self.random.u8(..8) > 0)
-        {
+        if backlog.is_some() {
             return backlog;
         }
         let inputs = channels.inputs();
