@@ -39,6 +39,7 @@ enum Do {
     TellFriend(Vec<Do>),
     Call(char, Vec<Do>),
     Both(Vec<Do>, char, char),
+    Fan(Vec<char>),
     Within(u64, char, Vec<Do>),
     Sleep(u64),
     Timer(String, When, u32),
@@ -69,6 +70,12 @@ impl Handles<Vec<Do>> for Clerk {
                         [one, other].map(|it| cx.call(&Self::at(it), program.clone()));
                     let (one, other) = join(one, other).await;
                     one?.and(other?)?;
+                }
+                Do::Fan(others) => {
+                    try_join_all(
+                        others.into_iter().map(|it| cx.call(&Self::at(it), Vec::<Do>::new())),
+                    )
+                    .await?;
                 }
                 Do::Within(seconds, other, program) => {
                     cx.timeout(Duration::from_secs(seconds), cx.call(&Self::at(other), program))
@@ -211,6 +218,28 @@ fn a_call_that_could_never_return_fails_at_once_and_names_the_cycle() {
     let failed = [one, other].map(|it| office.0.run(it).unwrap().err().map(|error| error.kind()));
     assert!(failed.contains(&None) && failed.contains(&Some(ErrorKind::Deadlock)), "{failed:?}");
     assert_eq!(office.notes('x').len() + office.notes('y').len(), 1);
+}
+
+#[test]
+fn every_cycle_is_broken_where_one_call_closes_several() {
+    // Which call gives way is random.
+    for round in 0..12 {
+        let (mut office, note) = (Office::new(), || vec![Do::Note(1)]);
+        for _ in 0..round {
+            office.tell('z', note());
+        }
+
+        let calls = match round % 3 {
+            0 => Do::Both(note(), 'x', 'x'),
+            1 => Do::Both(vec![Do::Call('x', note())], 'b', 'c'),
+            _ => Do::Fan(('A'..='Z').chain(['x']).collect()),
+        };
+        office.tell('x', [Do::Sleep(1), Do::Call('a', note())]);
+        office.tell('a', [calls]);
+        office.pass(2);
+        office.0.run(office.1.idle()).unwrap();
+        assert!(office.0.dead_letters().iter().any(|it| it.cause.contains("could never return")));
+    }
 }
 
 #[test]

@@ -317,6 +317,11 @@ impl Config {
         self.outbox_bytes / 4
     }
 
+    /// The same holds while its handlers that wait weigh more than this.
+    pub(crate) fn waiting_budget_bytes(&self) -> usize {
+        self.outbox_bytes.saturating_mul(2)
+    }
+
     /// With more than this, its handlers must be multiplying mail without end.
     pub(crate) fn most_mail_bytes(&self) -> usize {
         self.outbox_bytes.saturating_mul(16).max(1 << 20)

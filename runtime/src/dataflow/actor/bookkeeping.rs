@@ -54,23 +54,18 @@ impl Bookkeeping {
         self.outcomes.adopt(old.outcomes, part);
     }
 
-    pub(super) fn chase<'a>(&'a mut self, turn: &'a mut Turn<'_>) -> Chase<'a> {
-        Chase {
-            actor: &self.actor,
-            mailboxes: &mut self.mailboxes,
-            post: &mut self.post,
-            flow: turn.flow,
-        }
+    pub(super) fn chase<'a, 'b>(&'a mut self, turn: &'a mut Turn<'b>) -> Chase<'a, 'b> {
+        Chase { actor: &self.actor, mailboxes: &mut self.mailboxes, post: &mut self.post, turn }
     }
 
     pub(super) fn enqueue(&mut self, to: &Address, letter: Letter, turn: &mut Turn<'_>) {
-        let call = letter.call();
+        let is_call = letter.call().is_some();
         if !self.mailboxes.is_busy(to) {
             self.wake(to, turn);
         }
         self.mailboxes.push(to, Queued::Letter(letter));
-        if let Some(call) = call {
-            self.chase(turn).begin(to, call);
+        if is_call {
+            self.chase(turn).plan(to);
         }
     }
 

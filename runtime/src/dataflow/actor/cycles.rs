@@ -1,81 +1,98 @@
 //! Finding calls that wait for each other, by Chandy, Misra and Haas's chasing of edges.
 //!
-//! The last thing to close such a cycle is always a call that arrives at a busy instance. So that sends a
-//! probe after the calls of the instance's handler, which each instance passes on in turn. If the probe comes back,
-//! one call is withdrawn. All probes of a cycle choose the same.
+//! The last thing to close such a cycle is always a call that arrives at a busy instance. So that sends a wave of
+//! probes after the calls of the instance's handler, which each instance passes on once. If a probe comes back,
+//! one call is withdrawn. All probes of a cycle choose the same. Another wave follows, for the cycles that are left.
 
 use standfast_replication::Probe;
 
-use super::mail::{Address, Content, CycleProbe, Instance, Name, StepId};
-use super::mailboxes::Mailboxes;
+use super::mail::{Address, Content, CycleProbe, Instance, Name};
+use super::mailboxes::{Mailboxes, PROBE};
 use super::post::Post;
-use super::run::Wait;
+use super::run::{Run, Wait};
 use crate::base::error::{Error, ErrorKind};
-use crate::dataflow::flow::Flow;
+use crate::base::time::Timestamp;
+use crate::dataflow::logic::Turn;
 
 /// So many instances of a cycle are named.
 const MOST_NAMED: usize = 16;
 
-pub(super) struct Chase<'a> {
+/// A handler with more calls than this is *wide*. Its own waves stand for all that reach it, and are so far apart
+/// that it sends about this many probes a millisecond, however many instances wait for it.
+const WIDE: usize = 16;
+
+pub(super) struct Chase<'a, 'b> {
     pub(super) actor: &'a Name,
     pub(super) mailboxes: &'a mut Mailboxes,
     pub(super) post: &'a mut Post,
-    pub(super) flow: &'a mut Flow,
+    pub(super) turn: &'a mut Turn<'b>,
 }
 
-impl Chase<'_> {
-    /// `call` has been put into the mailbox of `at`.
-    pub(super) fn begin(mut self, at: &Address, call: StepId) {
-        let here = Instance { actor: self.actor.clone(), address: at.clone() };
-        self.pass_on(
-            &here,
-            &CycleProbe { origin: call, path: Vec::new(), victim: (call, here.clone()) },
-        );
+fn count_calls(run: &Run) -> usize {
+    run.waits.iter().filter(|wait| matches!(wait.1, Wait::Call(..))).count()
+}
+
+impl Chase<'_, '_> {
+    /// Has a wave begin at `at` soon, if that waits for any call.
+    pub(super) fn plan(&mut self, at: &Address) {
+        let calls = self.mailboxes.runs.load(at).map_or(0, count_calls);
+        if calls > 0 {
+            let (now, period) = (self.turn.now.as_millis(), calls.div_ceil(WIDE) as i64);
+            let due = Timestamp::from_millis(now + (-now).rem_euclid(period));
+            self.mailboxes.set_alarm(&(due, at.clone(), PROBE), self.turn);
+        }
+    }
+
+    pub(super) fn begin(mut self, at: &Address) {
+        let is_wide = self.mailboxes.runs.load(at).is_some_and(|run| count_calls(run) > WIDE);
+        let wave = self.turn.random.u64(..);
+        self.pass_on(at, &CycleProbe { wave, is_wide, path: Vec::new(), victim: None });
     }
 
     pub(super) fn take(mut self, at: &Address, mut probe: CycleProbe) {
-        let (Some((first, first_call)), Some(&(_, call))) = (probe.path.first(), probe.path.last())
-        else {
-            return;
-        };
+        let Some(&(_, call)) = probe.path.last() else { return };
         let here = Instance { actor: self.actor.clone(), address: at.clone() };
         let is_queued = self.mailboxes.has_call(at, call);
         let Some(run) = self.mailboxes.runs.load(at) else { return };
-        if *first == here {
-            if call == probe.origin && is_queued && run.awaited(*first_call).is_some() {
-                Probe::CycleFound.hit();
-                let withdraw = Content::Withdraw(probe.victim.0, Box::new(describe(&probe)));
-                self.post.send(&probe.victim.1, withdraw, self.flow);
-            }
-            return;
+        if is_queued && probe.victim.as_ref().is_none_or(|victim| call > victim.0) {
+            probe.victim = Some((call, here.clone()));
         }
-        let is_new = run.probed != Some(probe.origin) && probe.path.iter().all(|it| it.0 != here);
-        if is_new && (is_queued || run.letter.call() == Some(call)) {
-            if is_queued && call > probe.victim.0 {
-                probe.victim = (call, here.clone());
-            }
-            if self.pass_on(&here, &probe)
-                && let Some(mut run) = self.mailboxes.take_run(at)
+        let (is_waiting, (first, first_call)) =
+            (is_queued || run.letter.call() == Some(call), &probe.path[0]);
+        if *first == here {
+            if let Some((victim, holder)) = &probe.victim
+                && is_waiting
+                && run.awaited(*first_call).is_some()
             {
-                run.probed = Some(probe.origin);
-                self.mailboxes.put_run(at, run);
+                Probe::CycleFound.hit();
+                let withdraw = Content::Withdraw(*victim, Box::new(describe(&probe)));
+                self.post.send(holder, withdraw, self.turn.flow);
+            }
+            return self.plan(at);
+        }
+        let is_new = run.probed != Some(probe.wave) && probe.path.iter().all(|it| it.0 != here);
+        match count_calls(run) {
+            calls if calls == 0 || !is_new || !is_waiting => {}
+            calls if calls > WIDE && !probe.is_wide => self.plan(at),
+            _ => {
+                self.pass_on(at, &probe);
+                if let Some(run) = self.mailboxes.take_run(at) {
+                    self.mailboxes.put_run(at, Run { probed: Some(probe.wave), ..run });
+                }
             }
         }
     }
 
-    /// Returns whether the instance waits for any call.
-    fn pass_on(&mut self, here: &Instance, probe: &CycleProbe) -> bool {
-        let Some(run) = self.mailboxes.runs.load(&here.address) else { return false };
-        let mut any = false;
+    fn pass_on(&mut self, at: &Address, probe: &CycleProbe) {
+        let Some(run) = self.mailboxes.runs.load(at) else { return };
+        let here = Instance { actor: self.actor.clone(), address: at.clone() };
         for (step, wait) in &run.waits {
             if let Wait::Call(to, _) = wait {
                 let mut probe = Box::new(probe.clone());
                 probe.path.push((here.clone(), run.step_id(*step)));
-                self.post.send(to, Content::Probe(probe), self.flow);
-                any = true;
+                self.post.send(to, Content::Probe(probe), self.turn.flow);
             }
         }
-        any
     }
 }
 

@@ -44,6 +44,7 @@ impl Inspector {
             mailbox_messages: totals.messages,
             mailbox_bytes: totals.bytes,
             waiting: totals.runs,
+            waiting_bytes: totals.run_bytes,
             longest_waiting: self.shown.iter().filter_map(|of| describe(of, books)).collect(),
         }
     }

@@ -10,7 +10,7 @@ use super::bookkeeping::{Bookkeeping, change_of, room_in};
 use super::effects::EffectId;
 use super::live::{Ending, Handler, Live, Lives};
 use super::mail::{Address, Content, Letter, Mail, Message, Outcome, StepId};
-use super::mailboxes::{GO_ON, Queued};
+use super::mailboxes::{GO_ON, PROBE, Queued};
 use super::run::{Intent, Moment, Run};
 use super::script::{Deeds, Halt};
 use crate::base::codec::Encoded;
@@ -125,6 +125,9 @@ impl<A: Actor> Instances<A> {
 
     /// Acts on an alarm of `mailboxes`.
     pub(super) fn wake(&mut self, of: &Address, step: u32, turn: &mut Turn<'_>) {
+        if step == PROBE {
+            return self.books.chase(turn).begin(of);
+        }
         let mailboxes = &mut self.books.mailboxes;
         match mailboxes
             .runs
@@ -240,7 +243,7 @@ impl<A: Actor> Instances<A> {
                 .perform((of, run), (&mut self.deeds, false), time, turn)
                 .map_err(Halt::Failed)?;
             moment.dropped.clone_from(&self.deeds.dropped);
-            self.books.mailboxes.moments.insert(&(of.clone(), run.acted.into()), moment);
+            self.books.mailboxes.store(of, run.acted, run, moment);
             run.acted += 1;
             if !is_logged {
                 (run.logged, *fresh) = (run.acted, None);

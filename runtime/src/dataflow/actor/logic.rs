@@ -12,6 +12,7 @@ use super::live::{Handler, Lives};
 use super::mail::{Address, Caller, Command, Letter, Mail, Name};
 use super::mailboxes::{Mailboxes, Queued};
 use super::post::Post;
+use super::run::Wait;
 use super::script::{Deeds, Surroundings};
 use super::timers::Timers;
 use crate::base::codec::{self, Encoded};
@@ -235,9 +236,7 @@ impl<A: Actor> Scheduled for ActorLogic<A> {
 impl<A: Actor> Serving for ActorLogic<A> {
     fn screen(&mut self, request: &Request, screening: Screening) -> Option<Served> {
         self.instances.books.outcomes.tick(screening.now);
-        if screening.has_backlog {
-            return Some(Served::NotYet);
-        }
+
         self.admit(request, screening).unwrap_or_else(|error| Some(Served::Done(Err(error))))
     }
 
@@ -278,6 +277,10 @@ impl<A: Actor> Acting for ActorLogic<A> {
         self.instances.books.mailboxes.totals().bytes as usize
     }
 
+    fn waiting_bytes(&self) -> usize {
+        self.instances.books.mailboxes.totals().run_bytes as usize
+    }
+
     fn is_idle(&self) -> bool {
         let totals = self.instances.books.mailboxes.totals();
         totals.runs == 0 && totals.messages == 0
@@ -312,7 +315,16 @@ impl<A: Actor> Restore for ActorLogic<A> {
     }
 
     fn restart(&mut self, _: bool, _: Option<&Signature>) {
-        self.instances.books.mailboxes.recount();
+        let Bookkeeping { mailboxes, post, effects, .. } = &mut self.instances.books;
+        mailboxes.recount();
+        // An actor that has been dropped from the job never answers, so nothing else would wake its callers.
+        let is_lost =
+            |wait: &(u32, Wait)| matches!(&wait.1, Wait::Call(to, _) if !post.reaches(to));
+        mailboxes.runs.each_row(|of, run| {
+            if run.waits.iter().any(is_lost) {
+                effects.misfits.push(of.clone());
+            }
+        });
     }
 
     fn has_only_keys_of(&self, part: Part) -> bool {

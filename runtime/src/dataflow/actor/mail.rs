@@ -108,12 +108,14 @@ impl Letter {
 /// Follows calls from handler to handler, to see whether they come back to where it began.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct CycleProbe {
-    /// The call whose wait in a mailbox began it.
-    pub(super) origin: StepId,
+    /// Random, and the same in all probes that began together.
+    pub(super) wave: u64,
+    /// Whether it began at a handler with many calls.
+    pub(super) is_wide: bool,
     /// Each instance that it has passed, with the call that it followed from there.
     pub(super) path: Vec<(Instance, StepId)>,
     /// The greatest of those calls that wait in a mailbox, and whose mailbox that is.
-    pub(super) victim: (StepId, Instance),
+    pub(super) victim: Option<(StepId, Instance)>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -159,6 +161,17 @@ impl Route<Mail> for ByAddress {
 
     fn group(mail: &Mail) -> Option<usize> {
         Some(mail.to.group())
+    }
+
+    /// The general way takes a tenth of the time of a `tell`.
+    #[inline]
+    fn heap_bytes(mail: &Mail) -> usize {
+        match &mail.content {
+            Content::Letter(Letter { message, caller: None }) => {
+                mail.to.0.len() + message.name.len() + message.body.len()
+            }
+            _ => codec::heap_bytes(mail),
+        }
     }
 }
 

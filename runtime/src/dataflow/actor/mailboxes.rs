@@ -12,6 +12,8 @@ use crate::dataflow::state::{AnyTable, ByKey, Queue, Table};
 
 /// In an alarm, in place of the number of a sleep: the instance should see whether it can go on.
 pub(super) const GO_ON: u32 = u32::MAX;
+/// The same: it should look for a cycle of calls.
+pub(super) const PROBE: u32 = u32::MAX - 1;
 
 pub(super) type Alarm = (Timestamp, Address, u32);
 type Place = (Address, u64);
@@ -46,8 +48,16 @@ impl Extent {
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(super) struct Totals {
     pub(super) runs: u64,
+    pub(super) run_bytes: u64,
     pub(super) messages: u64,
     pub(super) bytes: u64,
+}
+
+impl Totals {
+    fn add_run(&mut self, run: &Run) {
+        self.runs += 1;
+        self.run_bytes += run.bytes();
+    }
 }
 
 pub(super) struct Mailboxes {
@@ -107,18 +117,28 @@ impl Mailboxes {
     }
 
     pub(super) fn take_run(&mut self, of: &Address) -> Option<Run> {
-        self.runs.remove(of).inspect(|_| self.count(|totals| totals.runs -= 1))
+        self.runs.remove(of).inspect(|run| {
+            self.count(|totals| {
+                totals.runs -= 1;
+                totals.run_bytes = totals.run_bytes.saturating_sub(run.bytes());
+            })
+        })
     }
 
     pub(super) fn put_run(&mut self, of: &Address, run: Run) {
+        self.count(|totals| totals.add_run(&run));
         self.runs.insert(of, run);
-        self.count(|totals| totals.runs += 1);
     }
 
     /// Stores the next moment of `run`.
     pub(super) fn log(&mut self, of: &Address, run: &mut Run, moment: Moment) {
-        self.moments.insert(&(of.clone(), run.logged.into()), moment);
+        self.store(of, run.logged, run, moment);
         run.logged += 1;
+    }
+
+    pub(super) fn store(&mut self, of: &Address, number: u32, run: &mut Run, moment: Moment) {
+        run.moment_bytes += (size_of::<(Place, Moment)>() + codec::heap_bytes(&moment)) as u64;
+        self.moments.insert(&(of.clone(), number.into()), moment);
     }
 
     pub(super) fn set_alarm(&mut self, alarm: &Alarm, turn: &mut Turn<'_>) {
@@ -190,7 +210,7 @@ impl Mailboxes {
     /// Works the totals out anew, as the task may have other instances now.
     pub(super) fn recount(&mut self) {
         let mut totals = Totals::default();
-        self.runs.each_row(|_, _| totals.runs += 1);
+        self.runs.each_row(|_, run| totals.add_run(run));
         self.extents.each_row(|_, extent| {
             (totals.messages, totals.bytes) =
                 (totals.messages + extent.len(), totals.bytes + extent.bytes);

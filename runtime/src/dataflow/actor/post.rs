@@ -63,6 +63,10 @@ impl Post {
         }
     }
 
+    pub(super) fn reaches(&self, to: &Instance) -> bool {
+        self.edges.iter().any(|(name, _)| *name == to.actor)
+    }
+
     pub(super) fn emit(&mut self, record: Box<dyn Any + Send>, time: Timestamp, flow: &mut Flow) {
         self.stream.emit(record, time, flow);
     }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::mail::{Instance, Letter, Message, Name, Outcome, StepId};
+use crate::base::codec::heap_bytes;
 use crate::base::time::Timestamp;
 
 /// One run of a handler, for one message.
@@ -22,15 +23,23 @@ pub(super) struct Run {
     pub(super) waits: Vec<(u32, Wait)>,
     pub(super) held: Option<Held>,
     pub(super) is_cancelled: bool,
-    /// The origin of the last probe for a cycle that it passed on.
-    pub(super) probed: Option<StepId>,
+    /// The wave of the last probe for a cycle that it passed on.
+    pub(super) probed: Option<u64>,
+    /// What its moments weigh.
+    pub(super) moment_bytes: u64,
 }
 
 impl Run {
     #[inline]
     pub(super) fn new(id: u64, letter: Letter, since: Timestamp) -> Self {
-        let (waits, held, probed) = (Vec::new(), None, None);
-        Self { id, letter, since, logged: 0, acted: 0, waits, held, is_cancelled: false, probed }
+        let (waits, held, probed, is_cancelled) = (Vec::new(), None, None, false);
+        let (logged, acted, moment_bytes) = (0, 0, 0);
+        Self { id, letter, since, logged, acted, waits, held, is_cancelled, probed, moment_bytes }
+    }
+
+    /// Roughly what it weighs, with its rows in other tables.
+    pub(super) fn bytes(&self) -> u64 {
+        (2 * size_of::<Self>() + heap_bytes(&self.letter)) as u64 + self.moment_bytes
     }
 
     pub(super) fn step_id(&self, step: u32) -> StepId {

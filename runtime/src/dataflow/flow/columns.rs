@@ -38,8 +38,13 @@ impl<T: Serialize> Columns<T> {
     /// Adds a record, and returns its weight.
     #[inline(always)]
     pub(crate) fn push(&mut self, record: T, time: Timestamp) -> usize {
+        self.push_weighed(codec::heap_bytes(&record), record, time)
+    }
+
+    #[inline(always)]
+    pub(super) fn push_weighed(&mut self, heap_bytes: usize, record: T, time: Timestamp) -> usize {
         // Even a record of no size costs time, so it has to fill a batch.
-        let mut bytes = size_of::<T>().max(8) + codec::heap_bytes(&record);
+        let mut bytes = size_of::<T>().max(8) + heap_bytes;
         if time != Timestamp::MIN {
             bytes += self.push_time(time);
         }

@@ -69,7 +69,8 @@ impl<T: Data, R: Route<T>> Edge<T, R> {
                 }
                 0
             });
-        flow.bytes += self.batches[channel].columns.push(record, time);
+        flow.bytes +=
+            self.batches[channel].columns.push_weighed(R::heap_bytes(&record), record, time);
     }
 }
 
@@ -78,7 +79,7 @@ impl<T: Data, R: Route<T>> Emit<T> for Edge<T, R> {
     fn emit(&mut self, record: T, time: Timestamp, flow: &mut Flow) {
         self.recycler.free_one();
         match &mut self.batches[..] {
-            [only] => flow.bytes += only.columns.push(record, time),
+            [only] => flow.bytes += only.columns.push_weighed(R::heap_bytes(&record), record, time),
             _ => self.route(record, time, flow),
         }
     }

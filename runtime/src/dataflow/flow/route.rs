@@ -40,6 +40,15 @@ pub(crate) trait Route<T>: Default + Send + 'static {
     fn group(_record: &T) -> Option<usize> {
         None
     }
+
+    /// What `record` holds beyond its own size.
+    #[inline(always)]
+    fn heap_bytes(record: &T) -> usize
+    where
+        T: Data,
+    {
+        codec::heap_bytes(record)
+    }
 }
 
 #[derive(Default)]

@@ -317,6 +317,13 @@ impl Plan {
         upstream.into_iter().any(|it| operators[it].is_actor)
     }
 
+    /// Whether the records that `task` takes may end at an actor.
+    pub(crate) fn leads_to_actor(&self, task: TaskId) -> bool {
+        let operators = &self.shape.operators;
+        let actors = Vec::from_iter((0..operators.len()).filter(|&it| operators[it].is_actor));
+        reach(actors, |it| operators[it].inputs.clone()).contains(&self.task(task).operator)
+    }
+
     /// Whether going back to a checkpoint could take back output or answers.
     pub fn dreads_rollback(&self) -> bool {
         self.shape.at_stake().is_some()

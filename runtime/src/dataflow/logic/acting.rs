@@ -7,6 +7,9 @@ use crate::base::time::Timestamp;
 pub(crate) trait Acting {
     fn mailbox_bytes(&self) -> usize;
 
+    /// What the handlers that wait weigh.
+    fn waiting_bytes(&self) -> usize;
+
     /// Whether no handler is under way, and no mailbox holds anything.
     fn is_idle(&self) -> bool;
 
@@ -29,6 +32,8 @@ pub struct ActorSnapshot {
     pub mailbox_bytes: u64,
     /// How many handlers wait for a call, a sleep or an effect.
     pub waiting: u64,
+    /// Roughly what those weigh, with their messages and the results of their steps.
+    pub waiting_bytes: u64,
     /// Up to ten that have waited for a second or more. Those that are held come first, then those with a
     /// failing effect, and then the oldest. The task looks at 20,000 a second, among those in memory.
     pub longest_waiting: Vec<WaitingHandler>,

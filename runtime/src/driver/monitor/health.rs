@@ -107,10 +107,11 @@ impl State {
                 ))
             }));
             if let Some(actors) = &task.actors
-                && actors.mailbox_bytes >= self.plan.config.mail_budget_bytes() as u64
+                && (actors.mailbox_bytes >= self.plan.config.mail_budget_bytes() as u64
+                    || actors.waiting_bytes >= self.plan.config.waiting_budget_bytes() as u64)
             {
                 health.notes.push(format!(
-                    "the mailboxes of {} are full, so new work for all actors waits",
+                    "{} has too much mail or too many waiting handlers, so new work for all actors waits",
                     task.name
                 ));
             }

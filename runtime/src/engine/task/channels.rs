@@ -8,9 +8,9 @@ use crate::dataflow::flow::Chunk;
 /// What an actor's task tells all that send it mail.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Pressure {
-    /// It holds more mail than its budget.
+    /// It holds more mail, or more waiting handlers, than its budget.
     pub(crate) is_congested: bool,
-    /// It does no work, as its stream has no room.
+    /// It does no work, as a stream that leads to an actor has no room.
     pub(crate) is_stalled: bool,
 }
 

@@ -28,6 +28,8 @@ pub(super) enum Decision {
         seed: u64,
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         is_congested: bool,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_yielding: bool,
     },
     /// Serve this request.
     Serve { request: Box<Request>, now: Timestamp, seed: u64 },

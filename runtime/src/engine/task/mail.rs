@@ -23,6 +23,10 @@ impl Task {
         sent + self.logic.acting().map_or(0, |it| it.mailbox_bytes())
     }
 
+    pub(crate) fn waiting_bytes(&mut self) -> usize {
+        self.logic.acting().map_or(0, |it| it.waiting_bytes())
+    }
+
     pub(crate) fn is_congested(&self) -> bool {
         self.is_congested
     }

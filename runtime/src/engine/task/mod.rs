@@ -72,6 +72,8 @@ pub(crate) struct Task {
     pub(crate) parked: Parked,
     /// Whether the job's actors have more mail than their budget.
     is_congested: bool,
+    /// Whether an actor's timers and sleeps are passed over for one turn.
+    pub(crate) is_yielding: bool,
     random: fastrand::Rng,
     pub(crate) counters: Counters,
     /// For monitoring alone: the records that this replica has processed.
@@ -125,6 +127,7 @@ impl Task {
             steady: Time(0),
             parked: Parked::default(),
             is_congested: false,
+            is_yielding: false,
             random: fastrand::Rng::with_seed(0),
             counters: Counters::default(),
             records_taken: 0,

@@ -109,13 +109,16 @@ impl Task {
                     self.flush_if_full();
                     (None, 1, 1)
                 }
-                &Decision::Work { channel, units, now, seed, is_congested } => {
+                &Decision::Work { channel, units, now, seed, is_congested, is_yielding } => {
                     self.set_congested(is_congested);
                     if done == 0 {
                         self.decide(now, seed);
                     }
                     let limit = (units - done).min(pace.stride as u64 - spent);
-                    (channel, units, self.run(intake(channel), limit, pace.signal)?)
+                    self.is_yielding = is_yielding;
+                    let ran = self.run(intake(channel), limit, pace.signal);
+                    self.is_yielding = false;
+                    (channel, units, ran?)
                 }
                 Decision::Skip { channel, now, letter } => {
                     self.decide(*now, 0);

@@ -47,7 +47,9 @@ impl Task {
     }
 
     pub(super) fn logic_is_due(&mut self) -> bool {
-        let Some(logic) = self.logic.scheduled() else { return false };
+        let Some(logic) = self.logic.scheduled().filter(|_| !self.is_yielding) else {
+            return false;
+        };
         if self.disk.is_some()
             && let Some(furthest) = self.clock.furthest_floor()
         {
@@ -90,6 +92,7 @@ impl Task {
                 now,
                 seed,
                 is_congested: self.is_congested,
+                is_yielding: self.is_yielding,
             });
         }
         let Some(cause) = panic else { return Ok(units) };

@@ -62,6 +62,53 @@ async fn a_source_waits_while_the_mail_that_it_causes_piles_up_elsewhere() {
     assert_eq!(notes(&actors, 0).await, Vec::from_iter(0..3000));
 }
 
+#[tokio::test]
+async fn a_source_waits_while_too_many_handlers_wait_for_an_outage() {
+    let (job, outside, tap) = (Job::new("test"), Outside::default(), Tap::default());
+    job.share(outside.clone());
+    let errands = job.source("numbers", tap.clone()).map(|n| (n as u32, Do::Errand(Vec::new(), 0)));
+    job.actor::<Node>("nodes").takes(errands.keyed()).add();
+    let running = within(job.start(tight())).await.unwrap();
+    outside.down.set(true);
+    tap.open_to(5000);
+    until(|| running.snapshot().health.notes.concat().contains("too many waiting handlers")).await;
+    assert!(plateau(|| outside.begun.get()).await < 1000);
+    outside.down.set(false);
+    until(|| outside.begun.get() == 5000).await;
+}
+
+/// Its timer is always due again by the time that its handler ends.
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Hurried(u32);
+
+impl Actor for Hurried {
+    type Key = ();
+}
+
+impl Handles<bool> for Hurried {
+    type Answer = u32;
+
+    async fn handle(&mut self, is_tick: bool, cx: &Cx<Self>) -> u32 {
+        if is_tick {
+            cx.set_timer("tick", When::After(ms(1)), true);
+            std::thread::sleep(ms(3));
+            self.0 += 1;
+        }
+        self.0
+    }
+}
+
+#[tokio::test]
+async fn timers_that_are_never_done_leave_room_for_requests() {
+    for mode in [standfast::Mode::Passive, standfast::Mode::Active] {
+        let job = Job::new("test");
+        let hurried = job.actor::<Hurried>("hurried").handles::<bool>().add();
+        let _running = within(job.start(config(mode))).await.unwrap();
+        within(hurried.tell((), true)).await.unwrap();
+        while within(hurried.ask((), false)).await.unwrap() < 20 {}
+    }
+}
+
 /// The first emits into a stream, which feeds the second, which tells the first.
 #[derive(Clone, Default, Serialize, Deserialize)]
 struct Relay<const IS_FIRST: bool>(u32);

@@ -91,6 +91,41 @@ async fn a_program_that_does_not_fit_a_waiting_handler_holds_only_that_instance_
     }
 }
 
+/// It calls a node, whose errand waits.
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Client;
+
+impl Actor for Client {
+    type Key = ();
+}
+
+impl Handles<()> for Client {
+    type Answer = ();
+
+    async fn handle(&mut self, (): (), cx: &Cx<Self>) {
+        let _ = cx.call(&Node::at(0), Do::Errand(Vec::new(), 0)).await;
+    }
+}
+
+#[tokio::test]
+async fn a_handler_that_waits_for_an_actor_which_was_dropped_is_held() {
+    let (store, outside) = (tempfile::tempdir().unwrap(), Outside::default());
+    outside.down.set(true);
+    let job = nodes(&outside).0;
+    let client = job.actor::<Client>("client").handles::<()>().add();
+    let running = within(job.start(stored(store.path()))).await.unwrap();
+    within(client.tell((), ())).await.unwrap();
+    until(|| !outside.keys.lock().is_empty()).await;
+    within(running.stop()).await.unwrap();
+
+    let job = Job::new("test").version(1);
+    let client = job.actor::<Client>("client").handles::<()>().add();
+    let running = within(job.start(stored(store.path()).drop_state("nodes"))).await.unwrap();
+    until(|| running.snapshot().health.problems.concat().contains("is held")).await;
+    assert_eq!(within(client.cancel(())).await, Ok(true));
+    within(client.idle()).await.unwrap();
+}
+
 #[tokio::test]
 async fn a_sample_with_waiting_handlers_mail_and_a_timer_opens_whole() {
     let sample = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples/actors-3");

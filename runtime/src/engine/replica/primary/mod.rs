@@ -156,6 +156,7 @@ impl Primary {
         }
         let (readiness, mut units) = (self.readiness(task, cx), 0);
         let is_open = committed.entry().is_some();
+        task.is_yielding = self.scheduler.should_yield(cx.now);
         if is_open && readiness.may_work {
             units = self.answering.serve(task, || self.scheduler.seed(), cx, pace)?;
         }
@@ -164,9 +165,13 @@ impl Primary {
             let is_owing = units == 0 && !cx.requests.changes.is_empty() && task.is_behind();
             let takes_input = readiness.may_work && !self.checkpointing.is_aligned() && !is_owing;
             units += self.stride(takes_input, task, cx, pace)?;
+            let is_behind = task.is_actor() && (is_owing || task.is_behind());
+            self.scheduler.note_behind(is_behind && !task.is_yielding, cx.now);
         }
+        let has_yielded = std::mem::take(&mut task.is_yielding) && readiness.may_work;
         let (logic, changed) = self.drive(&committed, task, cx)?;
-        let mut worked = Worked { units, busy: units > 0 || changed, deadline: None };
+        let mut worked =
+            Worked { units, busy: units > 0 || changed || has_yielded, deadline: None };
         if is_open {
             worked = worked.merge(self.answering.unpark(task, cx));
             let seals_none = is_frozen(task, &cx.record) || self.replication.is_cramped(cx);

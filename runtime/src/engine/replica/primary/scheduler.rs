@@ -4,12 +4,17 @@
 //! actor's task always takes mail, and while any such task holds too much, none takes new work: requests,
 //! timers, or the records of streams.
 
+use std::time::Duration;
+
 use crate::base::error::{Result, fail};
-use standfast_replication::{Bug, CheckpointId, Log, Outbox, Probe, Throttle};
+use standfast_replication::{CheckpointId, Log, Outbox, Probe, Throttle, Time};
 
 use crate::dataflow::shape::ChannelEnd;
 use crate::engine::replica::ReplicaContext;
 use crate::engine::task::{Channels, Entry, Pressure, Task};
+
+/// An actor's timers go before its other work for no longer than this, as they may never be done.
+const MOST_BEHIND: Duration = Duration::from_millis(10);
 
 /// Which inputs a task takes. Each kind of input is taken from its own level up.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -27,6 +32,10 @@ pub(super) struct Scheduler {
     intake: Intake,
     /// The least intake at which each input channel is taken.
     levels: Vec<Intake>,
+    /// For an actor: whether each output channel leads to an actor.
+    loops: Vec<bool>,
+    /// Since when its timers and sleeps have kept other work waiting.
+    behind_since: Option<Time>,
 }
 
 impl Scheduler {
@@ -47,6 +56,10 @@ impl Scheduler {
             random: fastrand::Rng::with_seed(seed),
             intake: Intake::All,
             levels,
+            loops: Vec::from_iter(cx.layout().outputs.iter().map(|end| {
+                plan.operator(cx.task).is_actor && !end.is_mail && plan.leads_to_actor(end.task)
+            })),
+            behind_since: None,
         }
     }
 
@@ -61,8 +74,11 @@ impl Scheduler {
                 bytesize::ByteSize(config.most_mail_bytes() as u64)
             );
         }
-        let is_stalled = self.full_channel(&task.channels, cx).is_some();
-        let own = Pressure { is_congested: bytes >= config.mail_budget_bytes(), is_stalled };
+        let own = Pressure {
+            is_congested: bytes >= config.mail_budget_bytes()
+                || task.waiting_bytes() >= config.waiting_budget_bytes(),
+            is_stalled: self.all_full(&task.channels, false, cx).any(|channel| self.loops[channel]),
+        };
         if std::mem::replace(&mut task.channels.pressure, own) != own {
             for inbox in task.channels.ends().0 {
                 inbox.repeat();
@@ -71,7 +87,8 @@ impl Scheduler {
         let ends = cx.layout().outputs.iter().zip(&task.channels.pressures);
         let others = ends.filter(|(end, _)| end.is_mail && end.task != cx.task).map(|(_, it)| it);
         let is_congested = own.is_congested || others.clone().any(|it| it.is_congested);
-        let holds_streams = is_congested || self.find_full(&task.channels, true, cx).is_some();
+        let holds_streams =
+            is_congested || self.all_full(&task.channels, true, cx).next().is_some();
         self.intake = match holds_streams {
             false => Intake::All,
             true if others.clone().any(|it| it.is_stalled) => Intake::Loops,
@@ -82,6 +99,16 @@ impl Scheduler {
         }
         task.set_congested(is_congested);
         Ok(())
+    }
+
+    /// For an actor's task: notes whether what is due has kept requests or input waiting in this turn.
+    pub(super) fn note_behind(&mut self, is_behind: bool, now: Time) {
+        self.behind_since = is_behind.then(|| self.behind_since.unwrap_or(now));
+    }
+
+    /// Whether that has gone on for so long that they should have a turn of their own.
+    pub(super) fn should_yield(&self, now: Time) -> bool {
+        self.behind_since.is_some_and(|since| now >= since + MOST_BEHIND)
     }
 
     /// The seed of the next stretch of work.
@@ -110,14 +137,19 @@ impl Scheduler {
 
     /// A channel that keeps the task from working.
     pub(super) fn full_channel(&self, channels: &Channels, cx: &ReplicaContext) -> Option<usize> {
-        self.find_full(channels, false, cx)
+        self.all_full(channels, false, cx).next()
     }
 
-    fn find_full(&self, channels: &Channels, is_mail: bool, cx: &ReplicaContext) -> Option<usize> {
+    fn all_full(
+        &self,
+        channels: &Channels,
+        is_mail: bool,
+        cx: &ReplicaContext,
+    ) -> impl Iterator<Item = usize> {
         // A sync takes long, and a window's worth of output per sync would be slow.
         let windows = if cx.protection().journal { 8 } else { 1 };
         let window = cx.config().channel_bytes * windows;
-        let is_full = |(channel, outbox): (usize, &Outbox<_>)| {
+        let is_full = move |&(channel, outbox): &(usize, &Outbox<_>)| {
             let (bytes, credit) = (outbox.unconsumed_bytes(), outbox.credit());
             let is_slow = |it: &Throttle| outbox.queue().end() - credit > it.allowance(credit);
             // A journal and a sink's destination take their time whatever they are given, so for them
@@ -126,7 +158,7 @@ impl Scheduler {
             (bytes >= window || (bytes >= window / 32 && throttle.is_some_and(is_slow)))
                 && cx.layout().outputs.get(channel).is_some_and(|end| end.is_mail) == is_mail
         };
-        channels.outboxes().iter().enumerate().position(is_full)
+        channels.outboxes().iter().enumerate().filter(is_full).map(|(channel, _)| channel)
     }
 
     /// The backlog goes before all live input. Channels then take turns.
