@@ -297,7 +297,7 @@ fn survives_restarts(mut rig: Rig) {
 #[ignore = "it is too long for CI; `just long` runs it"]
 fn every_mode_survives_every_fault_on_every_node() {
     for mode in Mode::ALL {
-        let mut rig = Rig::with_payments(2 * PAYMENTS, mode, "checkpoint", "out");
+        let mut rig = Rig::with_payments(2 * PAYMENTS, *mode, "checkpoint", "out");
         for fault in FAULTS {
             rig.strike_each(fault);
         }
