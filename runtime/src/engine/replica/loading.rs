@@ -144,8 +144,13 @@ async fn read_stream(
         None => EntryIndex(0),
     };
     let read = async {
-        if has_begun && !Bug::EmptyDiskVouches.is_planted() {
-            log.check_has(deployment.job, stream)?;
+        if has_begun
+            && !Bug::EmptyDiskVouches.is_planted()
+            && let Err(missing) = log.check_has(deployment.job, stream)
+        {
+            // A replica that has hung may look for a stream which the job has long left behind.
+            let is_needed = log.is_wanted((deployment.job, stream), fence);
+            return if is_needed { Err(missing) } else { Ok(None) };
         }
         let Some((mut stretch, bytes)) =
             Stretch::recover(log, (deployment.job, stream), fence).await?

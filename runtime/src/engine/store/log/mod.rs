@@ -130,7 +130,13 @@ impl NodeLog {
         }
     }
 
-    /// The room on its disk after the last write, less what the next segment takes.
+    /// Whether no record of the job has given `stream` up.
+    pub(crate) fn is_wanted(&self, (job, stream): (u64, ReplicaId), fence: Fence) -> bool {
+        let state = self.state.lock();
+        state.job != job || state.streams.is_wanted(stream, fence)
+    }
+
+/// The room on its disk after the last write, less what the next segment takes.
     pub(crate) fn free_bytes(&self) -> Option<u64> {
         self.state.lock().free_bytes
     }

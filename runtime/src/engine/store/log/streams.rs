@@ -56,7 +56,11 @@ impl Streams {
         stream.promised == fence
     }
 
-    /// Notes that `record` is synced in `segment`.
+    pub(super) fn is_wanted(&self, name: ReplicaId, fence: Fence) -> bool {
+        self.wanted.has(name, fence)
+    }
+
+/// Notes that `record` is synced in `segment`.
     pub(super) fn add(&mut self, record: &Record, segment: u64) {
         let stream = self.all.entry(record.stream).or_default();
         if record.begins && !stream.is_in_use {
