@@ -101,6 +101,14 @@ fn a_job_that_all_nodes_leave_goes_on_with_one_that_joins_meanwhile() {
 }
 
 #[test]
+fn a_job_neither_trusts_an_old_journal_nor_misses_one_that_it_gave_up() {
+    for (name, faults) in [("old-disk-and-full-disk", 9), ("hung-loader-wakes", 3)] {
+        let file = format!("{}/scenarios/{name}.toml", env!("CARGO_MANIFEST_DIR"));
+        assert_eq!(passes(&["--scenario", &file])["faults"], faults);
+    }
+}
+
+#[test]
 fn a_refusal_gets_its_checkpoint_though_a_sink_is_full() {
     for (name, faults) in [("refusal-holds-up-a-start", 2), ("refusal-is-inherited", 3)] {
         let file = format!("{}/scenarios/{name}.toml", env!("CARGO_MANIFEST_DIR"));

@@ -155,7 +155,10 @@ impl Supervisor {
         let (mut found, mut are_all_back) = (Vec::new(), true);
         for (index, copy) in task.copies.iter().enumerate() {
             let mut disks = self.disks.iter().filter(|(host, _)| self.hosts.contains_key(host));
-            are_all_back &= disks.clone().any(|(_, disk)| disk.node == copy.node);
+            // A disk that ails shows nothing of what it has, until its node is started again.
+            are_all_back &= disks
+                .clone()
+                .any(|(host, disk)| disk.node == copy.node && !self.ailing.contains(host));
             if Bug::EmptyDiskVouches.is_planted()
                 && let Some((&host, _)) =
                     disks.clone().find(|(host, disk)| disk.node == copy.node && is_fit(host))

@@ -99,10 +99,17 @@ fn is_for_the_driver(message: &NodeMessage) -> bool {
 
 impl World<'_> {
     /// Whether so many nodes could be lost, and the rest still stop the job. None joins a job that
-    /// is being stopped, and `min_in_sync` may need a standby for the last checkpoint.
+    /// is being stopped, and `min_in_sync` may need a standby for the last checkpoint. Each task needs
+    /// a node that has its journal.
     pub(super) fn can_stop_without(&self, lost: usize) -> bool {
+        let stays = |host: &HostId| self.nodes.running.get(host).is_some_and(|it| !it.leaving);
+        let keeps_journal = |task: &standfast_replication::TaskRecord| {
+            task.copies.is_empty()
+                || task.copies.iter().filter(|copy| stays(&copy.writer.host)).count() > lost
+        };
         self.control.cluster.is_none()
-            || self.nodes.running.values().filter(|it| !it.leaving).count() >= 2 + lost
+            || (self.nodes.running.keys().filter(|host| stays(host)).count() >= 2 + lost
+                && self.control.record.tasks.iter().all(keeps_journal))
     }
 
     /// Starts a node under a name that is free. One whose disk has a journal comes first.

@@ -136,7 +136,7 @@ impl NodeLog {
         state.job != job || state.streams.is_wanted(stream, fence)
     }
 
-/// The room on its disk after the last write, less what the next segment takes.
+    /// The room on its disk after the last write, less what the next segment takes.
     pub(crate) fn free_bytes(&self) -> Option<u64> {
         self.state.lock().free_bytes
     }

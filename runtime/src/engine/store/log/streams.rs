@@ -60,7 +60,7 @@ impl Streams {
         self.wanted.has(name, fence)
     }
 
-/// Notes that `record` is synced in `segment`.
+    /// Notes that `record` is synced in `segment`.
     pub(super) fn add(&mut self, record: &Record, segment: u64) {
         let stream = self.all.entry(record.stream).or_default();
         if record.begins && !stream.is_in_use {
