@@ -51,7 +51,7 @@ fn no_seat_is_lost_or_sold_twice_and_no_order_is_charged_under_two_keys() {
                 tokio::time::sleep(Duration::from_millis(4 * u64::from(n))).await;
                 let mut status =
                     retry(|| orders.ask(order.clone(), wanted(seats, (n / 3).into()))).await?.ok();
-                if n % 4 > 0 {
+                if !n.is_multiple_of(4) {
                     retry(|| orders.ask(order.clone(), Pay)).await?.unwrap();
                 }
                 while status == Some(Status::Held) {
