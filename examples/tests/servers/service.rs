@@ -205,7 +205,11 @@ async fn without_any_of_its_disks_a_job_waits_and_names_their_nodes_unless_it_ma
     extend_chain(&nodes, 20..25).await;
     drop(nodes);
 
-    extend_chain(&three_on_disks(&rig, ["4", "5", "6"], true).await, 20..30).await;
+    // The job goes back to its last checkpoint, which may be a later one than was asked for.
+    let nodes = three_on_disks(&rig, ["4", "5", "6"], true).await;
+    let hash = within(nodes[0].job.get("chains", 0u64)).await.unwrap();
+    let kept = (20..=25).find(|&kept| hash == Some((0..kept).fold(0, fold))).unwrap();
+    extend_chain(&nodes, kept..30).await;
 }
 
 #[tokio::test]
