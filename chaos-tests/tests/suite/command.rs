@@ -109,6 +109,14 @@ fn a_job_neither_trusts_an_old_journal_nor_misses_one_that_it_gave_up() {
 }
 
 #[test]
+fn a_job_goes_on_after_a_frozen_supervisor_wakes_and_while_all_its_old_nodes_leave() {
+    for name in ["frozen-supervisor-wakes", "no-node-to-load-on"] {
+        let file = format!("{}/scenarios/{name}.toml", env!("CARGO_MANIFEST_DIR"));
+        assert_ne!(passes(&["--scenario", &file])["failovers"], 0);
+    }
+}
+
+#[test]
 fn a_refusal_gets_its_checkpoint_though_a_sink_is_full() {
     for (name, faults) in [("refusal-holds-up-a-start", 2), ("refusal-is-inherited", 3)] {
         let file = format!("{}/scenarios/{name}.toml", env!("CARGO_MANIFEST_DIR"));

@@ -26,7 +26,7 @@ impl World<'_> {
                 self.freeze(host, until)?;
                 format!("node {host} freezes for {lasts:?}")
             }
-            Kind::LoseNode | Kind::LoseSupervisor | Kind::DrainNode
+            Kind::LoseNode | Kind::LoseSupervisor | Kind::DrainNode | Kind::FailJournal
                 if self.control.restarting && !self.can_stop_without(1) =>
             {
                 return None;

@@ -48,6 +48,9 @@ impl Lifecycle {
     }
 
     pub(super) fn drive(&mut self, steering: &mut Steering, helm: &mut Helm<'_>) -> Option<Next> {
+        if steering.has_failed(self.stop_by.is_some(), helm) {
+            return None;
+        }
         if helm.supervisor.is_deserted() {
             self.begin_stop(steering, helm.cx);
         }

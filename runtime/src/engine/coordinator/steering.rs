@@ -48,11 +48,13 @@ pub(super) struct Steering {
     responders: Vec<Responder>,
     /// A version that cannot take the job over, until its nodes have been told why.
     refused: Option<(u32, Error)>,
+    failure: Option<Error>,
 }
 
 impl Steering {
     pub(super) fn new(wanted: Arc<Plan>, due: Due, change: Option<Change>) -> Self {
-        Self { wanted, due, change, trial: Trial::default(), responders: Vec::new(), refused: None }
+        let (trial, responders, refused, failure) = Default::default();
+        Self { wanted, due, change, trial, responders, refused, failure }
     }
 
     pub(super) fn wanted(&self) -> &Plan {
@@ -187,10 +189,26 @@ impl Steering {
         if error.kind() == ErrorKind::System
             || !matches!(self.change, Some(Change { stage: Stage::Starting, .. }))
         {
-            helm.cx.end(Err(error));
+            // A node that was frozen may hear this from a task whose successor has fenced it out. Saving
+            // the record shows whether it is still the supervisor.
+            if helm.cx.is_clustered() && error.kind() == ErrorKind::Connector {
+                self.failure.get_or_insert(error);
+                helm.supervisor.save();
+            } else {
+                helm.cx.end(Err(error));
+            }
             return None;
         }
         self.refuse(error, helm).map(|before| Next::Begin(helm.deploy(&before)))
+    }
+
+    /// Whether a task has failed for good. That ends the job once the record is saved, or if it `is_stopping`.
+    pub(super) fn has_failed(&mut self, is_stopping: bool, helm: &mut Helm<'_>) -> bool {
+        let Some(error) = &self.failure else { return false };
+        if is_stopping || helm.supervisor.is_published() {
+            helm.cx.end(Err(error.clone()));
+        }
+        true
     }
 
     /// Ends the change under way. Returns the plan that the job stays in, unless it ends too.

@@ -110,6 +110,8 @@ fn load(
             shares.entry(host).or_default().push(TaskId(task));
         }
     }
+    // If all nodes with that program are leaving, a task has no place yet, and nobody would answer for it.
+    shares.retain(|host, _| !cx.is_clustered() || supervisor.hosts().contains_key(host));
     for (&host, tasks) in &shares {
         let (next, tasks) = (next.clone(), tasks.clone());
         match cx.is_clustered() {
