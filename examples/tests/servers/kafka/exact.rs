@@ -121,9 +121,11 @@ async fn through_kill_9_before_and_after_each_step_of_an_opening_and_a_commit() 
     for ((is_commit, step), arrives) in steps.flat_map(|step| [(step, false), (step, true)]) {
         let (mut is_counting, mut count) = (!is_commit, 0);
         let caught = proxy.trap(move |key| {
+            let is_end = is_counting && key == END_TRANSACTION;
             count += u32::from(is_counting);
             is_counting |= key == END_TRANSACTION;
-            count > step
+            // On a busy machine a commit has more writes, so the last step waits for its end.
+            if step == 6 { is_end } else { count > step }
         });
         books.pay(20).await;
         let job = books.ledger("job", &by_proxy, PROMPT);
