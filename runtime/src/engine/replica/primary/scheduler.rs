@@ -164,18 +164,15 @@ impl Scheduler {
     /// The backlog goes before all live input. Channels then take turns.
     pub(super) fn pick_channel(&mut self, task: &Task, past: CheckpointId) -> Option<usize> {
         let channels = &task.channels;
-        let backlog = Some(channels.backlog_number()).filter(|_| !channels.backlog().is_drained());
-        if backlog.is_some() {
-            return backlog;
+        if !channels.backlog().is_drained() {
+            return Some(channels.backlog_number());
         }
         let inputs = channels.inputs();
         let open = task.logic.loading().unwrap_or(0..inputs.len());
         let turns = (self.next_channel..inputs.len()).chain(0..self.next_channel);
         let mut turns =
             turns.filter(|channel| open.contains(channel) && self.levels[*channel] <= self.intake);
-        let Some(channel) = turns.find(|&channel| inputs[channel].peek(past).is_some()) else {
-            return backlog;
-        };
+        let channel = turns.find(|&channel| inputs[channel].peek(past).is_some())?;
         self.next_channel = channel + 1;
         Some(channel)
     }
