@@ -39,8 +39,9 @@ pub(super) fn free_bytes(folder: &Path) -> Option<u64> {
     folder.exists().then_some(u64::MAX)
 }
 
+/// A copy that was made by way of git or a bucket has lost its empty folders.
 fn is_store(root: &Path) -> bool {
-    root.join("job").is_dir() && root.join("seals").is_dir()
+    root.join("job").is_dir() && (root.join("seals").is_dir() || root.join("lock").is_file())
 }
 
 impl Folder<LocalDisk> {
