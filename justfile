@@ -50,7 +50,8 @@ long:
     just chaos 50000 --spill --changes
     just chaos 50000 --disks
     just chaos 50000 --actors
-    just test-servers --ignored lose_no_seat every_fault wiped_disks thousand_kills 200_kills hundred_changes
+    just chaos 50000 --transactions
+    just test-servers --ignored lose_no_seat every_fault wiped_disks kills_and_freezes thousand_kills 200_kills hundred_changes
     just chaos 50 --threads
     just chaos 50 --processes
     just bench soak

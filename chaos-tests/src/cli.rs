@@ -42,6 +42,9 @@ struct Arguments {
     /// Give every seed a job of actors, instead of one in eight
     #[arg(long, conflicts_with_all = ["clients", "scenario"])]
     actors: bool,
+    /// Give every seed a job with transactions, instead of one in eight
+    #[arg(long, conflicts_with_all = ["clients", "actors", "scenario"])]
+    transactions: bool,
     /// Give every seed a budget of a few rows of state, instead of one in three
     #[arg(long, conflicts_with = "scenario")]
     spill: bool,
@@ -84,14 +87,19 @@ impl Arguments {
     fn suite(&self, seed: u64) -> Result<(Chaos, Scenario), Violation> {
         let is_simulated = !self.threads && !self.processes;
         let may_answer = is_simulated && self.mode != Some(Mode::None);
-        let actors = self.actors || (seed % 8 == 5 && may_answer && !self.clients);
-        let clients = self.clients || (seed % 4 == 3 && may_answer && !actors);
-        let mut suite = workload::suite(seed, clients, actors)
+        let (clients, actors, transactions) = match (self.clients, self.actors, self.transactions) {
+            (false, false, false) if may_answer => (seed % 4 == 3, seed % 8 == 5, seed % 8 == 1),
+            asked => asked,
+        };
+        let workload = Scenario { seed, clients, actors, transactions, ..Scenario::default() };
+        let mut suite = workload::suite(&workload)
             .modes(self.mode.map_or(Mode::ALL.to_vec(), |mode| vec![mode]));
         (suite.leanings.spills, suite.leanings.changes) = (self.spill, self.changes);
         suite.leanings.disks = self.disks;
         suite.is_moot = self.has_failed.clone();
-        suite.scenario(seed).map(|scenario| (suite, Scenario { clients, actors, ..scenario }))
+        suite
+            .scenario(seed)
+            .map(|scenario| (suite, Scenario { clients, actors, transactions, ..scenario }))
     }
 
     /// The arguments that run `seed` again.
@@ -102,6 +110,7 @@ impl Arguments {
         again.extend(self.plant.iter().map(|bug| format!("--plant={bug}")));
         again.extend(self.clients.then(|| "--clients".to_owned()));
         again.extend(self.actors.then(|| "--actors".to_owned()));
+        again.extend(self.transactions.then(|| "--transactions".to_owned()));
         again.extend(self.spill.then(|| "--spill".to_owned()));
         again.extend(self.disks.then(|| "--disks".to_owned()));
         again.extend(self.changes.then(|| "--changes".to_owned()));
@@ -170,6 +179,7 @@ impl Arguments {
             && self.mode.is_none()
             && !self.clients
             && !self.actors
+            && !self.transactions
             && is_simulated;
         if is_soak && !missed.is_empty() {
             return Err(Violation::new(format!("no seed reached these rare paths: {missed:?}")));
@@ -209,9 +219,7 @@ fn run_file(file: &Path) -> Result<Summary, Violation> {
     let mut text = String::new();
     let read = std::fs::File::open(file).and_then(|it| it.take(2 << 20).read_to_string(&mut text));
     let scenario = read.map_err(Violation::new).and_then(|_| text.parse::<Scenario>());
-    let outcome = scenario.and_then(|scenario| {
-        workload::suite(scenario.seed, scenario.clients, scenario.actors).run_scenario(&scenario)
-    });
+    let outcome = scenario.and_then(|scenario| workload::suite(&scenario).run_scenario(&scenario));
     outcome.map_err(|mut violation| {
         violation.0.message = format!("{}: {}", file.display(), violation.0.message);
         violation.0.repeat = format!("standfast-chaos --scenario {}", file.display());

@@ -27,7 +27,7 @@ impl Waiter for WaitingCall {
     }
 }
 
-fn is_unknown(error: &Error) -> bool {
+pub(crate) fn is_unknown(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::Timeout | ErrorKind::Stopped)
 }
 

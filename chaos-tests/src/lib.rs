@@ -26,7 +26,7 @@
 //! ```
 //!
 //! [`Clients`] ask a service meanwhile, and check that what they see is linearizable.
-//! [`Chaos::with_client`] runs your own client code against a job's actors.
+//! [`Chaos::with_client`] runs your own client code against a job's actors, and [`History`] checks what that sees of transactions.
 //! [`Harness`] works one operator by hand, and [`JobHarness`] a job's actors. [`check_source`] and [`check_sink`] put a connector of
 //! your own through what the runtime will ask of it.
 
@@ -38,6 +38,7 @@ mod conditions;
 mod conformance;
 mod feed;
 mod harness;
+mod history;
 mod job_harness;
 mod judge;
 mod linearize;
@@ -55,6 +56,7 @@ pub use client_io::retry;
 pub use clients::Clients;
 pub use conformance::{check_sink, check_source};
 pub use harness::Harness;
+pub use history::History;
 pub use job_harness::JobHarness;
 pub use recorder::Outputs;
 pub use scenario::Scenario;

@@ -39,6 +39,9 @@ pub struct Scenario {
     /// Whether it is that of actors.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) actors: bool,
+    /// Whether it is that of transactions.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) transactions: bool,
     /// Whether each process has a disk of its own for journals.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) disks: bool,
@@ -218,6 +221,7 @@ impl Scenario {
             seed,
             clients: false,
             actors: false,
+            transactions: false,
             disks,
             cluster,
             faults,

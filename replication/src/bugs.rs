@@ -52,6 +52,9 @@ pub enum Bug {
     ReorderedMessages,
     RepeatedStep,
     EffectBeforeCommit,
+    HalfCommit,
+    ReadOfLentRow,
+    RowReturnedTwice,
 }
 
 #[cfg(not(feature = "planted-bugs"))]
@@ -71,7 +74,7 @@ thread_local! {
 #[cfg(feature = "planted-bugs")]
 impl Bug {
     /// Every bug, with its name on the command line.
-    pub const ALL: [(Self, &'static str); 46] = [
+    pub const ALL: [(Self, &'static str); 49] = [
         (Self::NoDeduplication, "no-deduplication"),
         (Self::AcknowledgeOnReceipt, "acknowledge-on-receipt"),
         (Self::ReleaseBeforeCommit, "release-before-commit"),
@@ -118,6 +121,9 @@ impl Bug {
         (Self::ReorderedMessages, "reordered-messages"),
         (Self::RepeatedStep, "repeated-step"),
         (Self::EffectBeforeCommit, "effect-before-commit"),
+        (Self::HalfCommit, "half-commit"),
+        (Self::ReadOfLentRow, "read-of-lent-row"),
+        (Self::RowReturnedTwice, "row-returned-twice"),
     ];
 
     /// Switches one bug on for this thread, or all of them off.

@@ -102,6 +102,14 @@ probes! {
     HandlerReplayed,
     /// Calls were found to wait for each other.
     CycleFound,
+    /// The sequencer committed a transaction.
+    Sequenced,
+    /// An instance was lent to a transaction while another had it.
+    LoanShared,
+    /// A transaction gave its instances back, as it had to wait for a handler.
+    SteppedAside,
+    /// A read waited for a transaction to return an instance.
+    ReadAwaitedReturn,
     /// An actor's task took in no new work, as the job had too much mail.
     MailOverBudget,
     /// A standby served a request as its primary had.

@@ -82,7 +82,7 @@ pub use api::builder::{
     ActorBuilder, Job, Join, Keyed, Regrouped, SessionWindows, Stream, Table, Windows,
 };
 pub use api::handles::{
-    Actors, Ask, Input, Output, Reader, SendError, SendErrorKind, Service, Watch,
+    Actors, Ask, Input, Output, Reader, SendError, SendErrorKind, Service, Transactions, Watch,
 };
 pub use api::running::{Events, Faults, Handle, Running};
 pub use api::savepoints::{Savepoint, SavepointBuilder};
@@ -110,7 +110,9 @@ pub use connector::{JetStreamSink, JetStreamSource, Nats};
 pub use connector::{Kafka, KafkaEnvelope, KafkaMessage, KafkaSink, KafkaSource, KafkaStart};
 #[cfg(feature = "postgres")]
 pub use connector::{PostgresSink, PostgresUpdates};
-pub use dataflow::actor::{Actor, Addr, Cx, Emits, Handles, Step, When};
+pub use dataflow::actor::{
+    Actor, Addr, Addrs, Cx, Emits, Handles, IfExists, States, Step, Transaction, Tx, When,
+};
 pub use dataflow::builtin::{Distinct, Revision, Timing, Window, Windowed};
 pub use dataflow::endpoint::{
     Batch, BatchId, Guarantee, JobGuarantee, RecordId, Records, Recovery, Sink, Source,

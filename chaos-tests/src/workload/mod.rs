@@ -5,8 +5,10 @@
 
 mod actors;
 mod model;
+mod purses;
 mod service;
 mod tours;
+mod transfers;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -92,11 +94,13 @@ struct Blueprint {
     fuse: bool,
 }
 
-/// The suite for the workload of `seed`.
-pub(crate) fn suite(seed: u64, has_clients: bool, has_actors: bool) -> Chaos {
-    let mut suite = match (has_actors, has_clients) {
-        (true, _) => tours::suite(seed),
-        (_, true) => service::suite(seed),
+/// The suite for the workload that `scenario` names.
+pub(crate) fn suite(scenario: &crate::Scenario) -> Chaos {
+    let seed = scenario.seed;
+    let mut suite = match scenario {
+        it if it.transactions => transfers::suite(seed),
+        it if it.actors => tours::suite(seed),
+        it if it.clients => service::suite(seed),
         _ => pipeline(seed),
     };
     (suite.checks_partial_output, suite.timeout) = (true, Duration::from_secs(8));

@@ -10,5 +10,6 @@ mod operators;
 mod rankings;
 mod reference;
 mod tables;
+mod transactions;
 mod user_jobs;
 mod windows;

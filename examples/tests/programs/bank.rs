@@ -14,6 +14,11 @@ impl Served {
             (format!("POST /accounts/{account}/payments"), format!(r#"{{"amount":{amount}}}"#));
         self.send(&line, &format!("Idempotency-Key: {key}\r\n"), &body)
     }
+
+    fn transfer(&self, key: &str, from: &str, to: &str, amount: i64) -> (u16, Value) {
+        let body = json!({ "from": from, "to": to, "amount": amount }).to_string();
+        self.send("POST /transfers", &format!("Idempotency-Key: {key}\r\n"), &body)
+    }
 }
 
 #[test]
@@ -49,10 +54,35 @@ fn what_was_answered_survives_kill_9_and_a_retry_gets_the_first_answer() {
 }
 
 #[test]
+fn a_transfer_moves_all_or_nothing_once_through_kills_and_rescales() {
+    let (scratch, book) =
+        (Scratch::new(), |n: u64, balance: i64| json!({ "n": n, "balance": balance }));
+    for parallelism in [1, 4, 2] {
+        scratch.write("bank.toml", format!("parallelism = {parallelism}"));
+        let bank = start(&scratch, "--config bank.toml");
+        assert_eq!((bank.pay("a", "1", 120).0, bank.pay("rich", "1", i64::MAX).0), (200, 200));
+        let moved = json!({ "accepted": true, "from": book(2, 90), "to": book(1, 30) });
+        assert_eq!(bank.transfer("1", "a", "b", 30), (200, moved));
+        let refused = json!({ "accepted": false, "from": book(2, 30), "to": book(1, 0) });
+        assert_eq!(bank.transfer("2", "b", "c", 31), (200, refused));
+        let (other, overflow) =
+            (bank.transfer("1", "a", "c", 30), bank.transfer("3", "a", "rich", 1));
+        assert_eq!((other.0, overflow.0), (422, 422));
+        let all = json!({ "a": book(2, 90), "b": book(2, 30), "c": book(1, 0), "d": book(0, 0) });
+        assert_eq!(bank.get("/balances?accounts=a,b,c,d,a"), (200, all));
+        assert_eq!(
+            (bank.get("/accounts/d").0, bank.get("/balances?accounts=")),
+            (404, (200, json!({})))
+        );
+    }
+}
+
+#[test]
 fn bad_requests_get_a_4xx_that_names_the_cause_and_change_nothing() {
     let scratch = Scratch::new();
     let (bank, long) = (start(&scratch, ""), "x".repeat(257));
     assert_eq!(bank.pay("ada", "first", i64::MAX).0, 200);
+    let many = Vec::from_iter((0..=1000).map(|it| it.to_string()));
     let refusals = [
         (bank.pay("ada", "first", 1), 422, "another message"),
         (bank.pay("ada", "second", 1), 422, "overflow"),
@@ -64,6 +94,17 @@ fn bad_requests_get_a_4xx_that_names_the_cause_and_change_nothing() {
         (bank.pay("ada", "", 1), 400, "1 to 256 bytes"),
         (bank.pay(&long, "third", 1), 400, "at most 256 bytes"),
         (bank.send("POST /accounts/ada/payments", "", r#"{"amount":1}"#), 400, "Idempotency-Key"),
+        (bank.transfer("t", "ada", "ada", 1), 400, "twice"),
+        (bank.transfer("t", "ada", "bob", 0), 422, "positive"),
+        (bank.transfer("t", "ada", "bob", i64::MIN), 422, "positive"),
+        (bank.transfer("t", "ada", &long, 1), 400, "at most 256 bytes"),
+        (
+            bank.send("POST /transfers", "", r#"{"from":"a","to":"b","amount":1}"#),
+            400,
+            "Idempotency-Key",
+        ),
+        (bank.get(&format!("/balances?accounts={}", many.join(","))), 400, "at most 1000"),
+        (bank.get("/balances"), 400, "accounts"),
         (bank.get("/accounts?limit=10001"), 400, "at most 10000"),
         (bank.get("/accounts?limit=few"), 400, "limit"),
         (bank.get("/accounts/bob"), 404, "no payment"),

@@ -1,12 +1,15 @@
-// Check-bank says whether a history of the bank's clients is linearizable, by Porcupine.
+// Check-bank says whether a history of the bank's clients is strictly serializable, by Porcupine.
 //
-// It reads one operation a line from standard input, as JSON. One without an amount is a read.
+// It reads one operation a line from standard input, as JSON. One without an amount is a read of its accounts. With
+// an amount it is a payment to its one account, or a transfer from the first to the second. Accounts that
+// operations connect are checked together, as one linearizable object.
 package main
 
 import (
 	"encoding/json"
 	"fmt"
 	"os"
+	"reflect"
 	"time"
 
 	"github.com/anishathalye/porcupine"
@@ -16,26 +19,60 @@ type book struct {
 	N, Balance int64
 }
 
+type books = map[string]book
+
 type operation struct {
-	Account      string
+	Accounts     []string
 	Call, Return int64
 	Amount       *int64
 	Accepted     bool
-	book
+	// What the client saw of each account.
+	Books []book
+}
+
+// apply gives the books of an operation's accounts after it, and whether it was accepted.
+func apply(before books, it operation) ([]book, bool) {
+	after := make([]book, len(it.Accounts))
+	for place, account := range it.Accounts {
+		after[place] = before[account]
+	}
+	if it.Amount == nil {
+		return after, false
+	}
+	changes := []int64{*it.Amount}
+	if len(after) == 2 {
+		changes = []int64{-*it.Amount, *it.Amount}
+	}
+	accepted := after[0].Balance+changes[0] >= 0
+	for place, change := range changes {
+		after[place].N++
+		if accepted {
+			after[place].Balance += change
+		}
+	}
+	return after, accepted
 }
 
 var model = porcupine.Model{
-	Init: func() any { return book{} },
+	Init:  func() any { return books{} },
+	Equal: reflect.DeepEqual,
 	Step: func(state, input, _ any) (bool, any) {
-		after, seen := state.(book), input.(operation)
-		accepted := seen.Amount != nil && after.Balance+*seen.Amount >= 0
-		if seen.Amount != nil {
-			after.N++
+		before, seen := state.(books), input.(operation)
+		changed, accepted := apply(before, seen)
+		if accepted != seen.Accepted || !reflect.DeepEqual(changed, seen.Books) {
+			return false, before
 		}
-		if accepted {
-			after.Balance += *seen.Amount
+		if seen.Amount == nil {
+			return true, before
 		}
-		return seen.book == after && seen.Accepted == accepted, after
+		after := books{}
+		for account, it := range before {
+			after[account] = it
+		}
+		for place, account := range seen.Accounts {
+			after[account] = changed[place]
+		}
+		return true, after
 	},
 }
 
@@ -44,23 +81,44 @@ func fail(format string, values ...any) {
 	os.Exit(1)
 }
 
+// groups leads from each account towards the one that stands for all those it is connected with.
+type groups map[string]string
+
+func (all groups) root(account string) string {
+	if next, found := all[account]; found && next != account {
+		all[account] = all.root(next)
+		return all[account]
+	}
+	return account
+}
+
 func main() {
-	accounts, count := map[string][]porcupine.Operation{}, 0
-	for lines := json.NewDecoder(os.Stdin); lines.More(); count++ {
+	operations, connected := []operation{}, groups{}
+	for lines := json.NewDecoder(os.Stdin); lines.More(); {
 		var seen operation
 		if err := lines.Decode(&seen); err != nil {
-			fail("operation %d: %v", count+1, err)
+			fail("operation %d: %v", len(operations)+1, err)
 		}
-		timed := porcupine.Operation{Input: seen, Call: seen.Call, Return: seen.Return}
-		accounts[seen.Account] = append(accounts[seen.Account], timed)
+		if len(seen.Accounts) == 0 || (seen.Amount != nil && len(seen.Accounts) > 2) {
+			fail("operation %d: it cannot have %d accounts", len(operations)+1, len(seen.Accounts))
+		}
+		for _, account := range seen.Accounts {
+			connected[connected.root(account)] = connected.root(seen.Accounts[0])
+		}
+		operations = append(operations, seen)
 	}
-	for account, history := range accounts {
+	histories := map[string][]porcupine.Operation{}
+	for _, seen := range operations {
+		group := connected.root(seen.Accounts[0])
+		histories[group] = append(histories[group], porcupine.Operation{Input: seen, Call: seen.Call, Return: seen.Return})
+	}
+	for account, history := range histories {
 		switch porcupine.CheckOperationsTimeout(model, history, time.Minute) {
 		case porcupine.Illegal:
-			fail("the history of %q is not linearizable", account)
+			fail("the history around %q is not strictly serializable", account)
 		case porcupine.Unknown:
-			fail("the history of %q took too long to check", account)
+			fail("the history around %q took too long to check", account)
 		}
 	}
-	fmt.Printf("linearizable: %d operations on %d accounts\n", count, len(accounts))
+	fmt.Printf("strictly serializable: %d operations on %d accounts\n", len(operations), len(connected))
 }

@@ -13,7 +13,7 @@ use crate::dataflow::graph::Plan;
 use crate::dataflow::operator::STATE_TABLE;
 use crate::dataflow::shape::Layout;
 use crate::driver::{self, LatestRows};
-use crate::engine::store::{self, Editor, Manifest, Store, TaskPart};
+use crate::engine::store::{self, Editor, Manifest, Store, TaskPart, returning_rows};
 
 fn location(config: &Config) -> Result<&Path> {
     match &config.store {
@@ -39,7 +39,7 @@ impl Savepoint {
     }
 
     /// Each key of `operator` with its [`State`](crate::State), in no meaningful order. They need not
-    /// fit in memory.
+    /// fit in memory. The states of all actors are those of one instant, with each transaction whole or not at all.
     pub async fn state<K: Key, S: Data>(
         &self,
         operator: &str,
@@ -69,6 +69,9 @@ impl Savepoint {
                         .map_err(failed)?;
                 }
             }
+        }
+        for (key, state) in returning_rows(&*self.store, &self.manifest, index).await? {
+            latest.set((String::new(), key.into()), state.map(Into::into)).map_err(failed)?;
         }
         Ok(latest.into_rows().map_err(failed)?.map(move |row| {
             let ((_, key), state) = row.map_err(failed)?;

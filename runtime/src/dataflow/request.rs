@@ -44,6 +44,9 @@ pub struct Request {
     /// Whether the caller has another version of the program than runs the job.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) is_foreign: bool,
+    /// For a read that has waited at a primary: see [`Acting::hold_read`](crate::dataflow::logic::Acting::hold_read).
+    #[serde(skip)]
+    pub(crate) awaited: Option<u64>,
 }
 
 impl Request {
@@ -236,6 +239,11 @@ impl RequestKey {
         let word = |bytes: &[u8]| bytes.iter().fold(0, |word, &byte| word << 8 | u64::from(byte));
         let name = ((group as u64) << 56 | word(&hash[..7]), word(&hash[7..15]));
         Ok(Self { name, message: codec::digest(message) })
+    }
+
+    /// Adds `salt` to the digest of the message, or takes it out again.
+    pub(crate) fn salted(self, salt: u64) -> Self {
+        Self { message: self.message ^ salt, ..self }
     }
 
     pub(crate) fn group_of(name: (u64, u64)) -> usize {

@@ -56,6 +56,11 @@ pub(crate) struct OperatorShape {
 }
 
 impl OperatorShape {
+    /// Whether it is a service that no stream leads to. An actor of its name goes on from its state and request keys.
+    pub(crate) fn may_become_actor(&self) -> bool {
+        !self.is_actor && self.role == Role::Operator && self.is_keyed() && self.inputs.is_empty()
+    }
+
     pub(crate) fn is_keyed(&self) -> bool {
         self.routing == Routing::Keyed
     }
@@ -117,6 +122,11 @@ impl Shape {
         self.operators.iter().position(|operator| operator.name == name)
     }
 
+    /// Whether the operator at `index` is the sequencer.
+    pub(crate) fn is_sequencer(&self, index: usize) -> bool {
+        index + 1 == self.operators.len() && self.operators[index].is_actor
+    }
+
     /// The operators that are actors.
     pub(crate) fn actors(&self) -> impl Iterator<Item = usize> {
         (0..self.operators.len()).filter(|&index| self.operators[index].is_actor)
@@ -163,6 +173,9 @@ impl Shape {
         edges.nth(twins.count()).is_some()
     }
 }
+
+/// The operator that every job with actors has for its transactions. It is the last.
+pub(crate) const SEQUENCER: &str = "sequencer";
 
 /// The other end of a channel.
 #[derive(Clone, Copy, Debug)]

@@ -160,8 +160,16 @@ impl<A: Waiter> OpenRequests<A> {
             (self.caller, open.request.operation.clone(), open.request.room);
         let is_foreign =
             self.job.as_ref().is_some_and(|(_, plan)| plan.version() != plan.shape.program);
-        let request =
-            Request { caller, number, floor, timeout: due - now, operation, room, is_foreign };
+        let request = Request {
+            caller,
+            number,
+            floor,
+            timeout: due - now,
+            operation,
+            room,
+            is_foreign,
+            awaited: None,
+        };
         self.effects.requests.extend(primary.map(|primary| (primary, request)));
     }
 

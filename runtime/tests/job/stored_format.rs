@@ -129,8 +129,6 @@ async fn a_service_of_each_format_still_knows_its_request_keys_and_its_output() 
     for (name, parallelism) in SERVICE_SAMPLES.into_iter().flat_map(|it| [(it, 2), (it, 3)]) {
         let store = tempfile::tempdir().unwrap();
         copy_folder(&service_sample(name), store.path());
-        // Git keeps no empty folder.
-        std::fs::create_dir_all(store.path().join("seals")).unwrap();
         // What one process reads from the store's journal, it goes on with in its log.
         drop(start_service(Config::new().store(store.path()).parallelism(2)).await);
         let (_running, service, mut reader) =
@@ -150,6 +148,52 @@ async fn a_service_of_each_format_still_knows_its_request_keys_and_its_output() 
         let expected = expected.chain([(KEYS, fold(0, 1))]).skip(5);
         assert_eq!(sorted(output.iter().map(|it| it.1).collect()), sorted(expected.collect()));
         assert_eq!(output[0].0, 5);
+    }
+}
+
+/// The service of the samples, as an actor.
+#[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
+struct Chain(u64);
+
+impl standfast::Actor for Chain {
+    type Key = u64;
+}
+
+impl standfast::Emits for Chain {
+    type Record = Link;
+}
+
+impl standfast::Handles<u64> for Chain {
+    type Answer = u64;
+
+    async fn handle(&mut self, number: u64, cx: &standfast::Cx<Self>) -> u64 {
+        self.0 = fold(self.0, number);
+        cx.emit((*cx.key(), self.0));
+        self.0
+    }
+}
+
+#[tokio::test]
+async fn an_actor_goes_on_from_a_service_of_its_name_even_after_a_crash() {
+    for (name, parallelism) in SERVICE_SAMPLES.into_iter().flat_map(|it| [(it, 2), (it, 3)]) {
+        let store = tempfile::tempdir().unwrap();
+        copy_folder(&service_sample(name), store.path());
+        for _life in 0..2 {
+            let job = Job::new("sample");
+            let (chains, answers) = job.actor::<Chain>("chains").handles::<u64>().add_with_stream();
+            let _reader = answers.reader("answers");
+            let config =
+                stored(store.path()).commit(Commit::Replicated).keep_request_keys(Duration::MAX);
+            let _running = within(job.start(config.parallelism(parallelism))).await.unwrap();
+            // The first 20 are retries of what the service has answered.
+            for (number, hash) in expected_chain(0..40) {
+                let answer = chains.ask(number % KEYS, number).once(format!("key {number}"));
+                assert_eq!(within(answer).await, Ok(hash), "{name}");
+            }
+            let other = within(chains.ask(0, 1).once("key 0")).await;
+            assert_eq!(other.unwrap_err().kind(), standfast::ErrorKind::Conflict);
+            assert_eq!(within(chains.get_many(0..=KEYS)).await.unwrap().len() as u64, KEYS + 1);
+        }
     }
 }
 
@@ -183,8 +227,6 @@ async fn an_output_of_each_format_goes_on_after_the_last_record_that_was_read() 
     for version in 3..=LATEST {
         let store = tempfile::tempdir().unwrap();
         copy_folder(&sample(version).with_file_name(format!("output-{version}")), store.path());
-        // Git keeps no empty folder.
-        std::fs::create_dir(store.path().join("seals")).unwrap();
         let (running, mut output) = start_output(store.path()).await;
         for number in 7..20 {
             assert_eq!(within(output.next()).await, Some(Ok(number)));

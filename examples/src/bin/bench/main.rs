@@ -9,6 +9,7 @@ mod nexmark;
 mod nexmark_rows;
 mod nodes;
 mod queries;
+mod smallbank;
 mod throughput;
 mod workload;
 
@@ -83,6 +84,8 @@ enum Workload {
         #[arg(long, default_value_t = 1000, value_parser = value_parser!(u64).range(1..))]
         thousands: u64,
     },
+    /// Transactions a second in SmallBank, with a check that money is conserved
+    Smallbank(smallbank::SmallBank),
     /// Not a benchmark: serves payments through actors, for `examples/tools/actor-calls`
     Tellers(standfast_examples::serving::Server),
     /// Throughput of a Nexmark query
@@ -144,6 +147,9 @@ async fn run(arguments: Arguments) -> cli::Outcome {
         }
         Workload::Tell { messages } => {
             actors::tell(settings("store", Config::new().journal(false))?, messages).await?
+        }
+        Workload::Smallbank(options) => {
+            smallbank::run(settings("store", Config::new())?, options).await?
         }
         Workload::Timers { thousands } => {
             actors::timers(settings("store", Config::new())?, thousands).await?

@@ -152,8 +152,9 @@ impl Rig<'_> {
             self.banks[victim] = None;
             self.start(victim);
         }
-        let is_changed =
-            |found: Vec<Value>| found.len() == tasks && found.iter().all(|it| it["mode"] == mode);
+        let is_changed = |found: Vec<Value>| {
+            found.len() == tasks + 1 && found.iter().all(|it| it["mode"] == mode)
+        };
         self.wait(|rig| {
             said(rig, node, "reconfigured, ") > before[1]
                 && NODES.iter().all(|&it| is_changed(rig.tasks(it)))
@@ -268,7 +269,7 @@ fn check(scratch: &Scratch, history: &[String]) -> std::process::Output {
         .expect("`just servers` builds check-bank")
 }
 
-fn stays_linearizable(journal: Journal, faults: impl Iterator<Item = Fault>) {
+fn stays_serializable(journal: Journal, faults: impl Iterator<Item = Fault>) {
     let (scratch, network) = (&Scratch::new(), &Network::new(3));
     let etcd = NODES.map(|node| format!("http://{}:2379", address(node)));
     let minio = (journal == Journal::OnDisks).then(|| network.start_minio(scratch));
@@ -302,22 +303,18 @@ fn stays_linearizable(journal: Journal, faults: impl Iterator<Item = Fault>) {
         faults.for_each(|fault| rig.strike(fault));
         clients.done.store(true, SeqCst);
         threads.into_iter().for_each(|thread| _ = thread.join().unwrap());
-        // An answer that was lost with its account's last payment shows only in a later read.
-        let eras = 0..=clients.history.lock().len() / 2000;
-        let accounts = eras.flat_map(|era| (0..4).map(move |it| format!("a{era}-{it}")));
-        let read = |account: String| until(|| clients.operate(&account, None).is_some());
-        scope.spawn(move || (network.enter(HUB), accounts.for_each(read))).join().unwrap();
+        scope.spawn(move || (network.enter(HUB), clients.read_all())).join().unwrap();
     });
     let said = NODES.map(|node| scratch.read(&format!("n{node}.log"))).concat();
     assert!(!said.contains("rolled back") && clients.retries.load(SeqCst) > 0);
     let mut history = std::mem::take(&mut *clients.history.lock());
     print!("{} retries; {}", clients.retries.load(SeqCst), succeeded(check(scratch, &history)));
 
-    let first = history.iter().position(|line| line.contains(r#""accepted""#)).unwrap();
+    let first = history.iter().position(|line| line.contains(r#""accepted":true"#)).unwrap();
     history.remove(first);
     let complaint = check(scratch, &history).stderr;
     assert!(
-        String::from_utf8_lossy(&complaint).contains("not linearizable"),
+        String::from_utf8_lossy(&complaint).contains("not strictly serializable"),
         "the checker can fail"
     );
 }
@@ -326,13 +323,13 @@ const SURVIVED_BY_A_STANDBY: [Fault; 5] =
     [Fault::Kill, Fault::Freeze, Fault::Cut, Fault::KillMachine, Fault::Leave];
 
 #[test]
-fn with_a_standby_the_history_is_linearizable() {
-    stays_linearizable(Journal::Off, SURVIVED_BY_A_STANDBY.repeat(2).into_iter());
+fn with_a_standby_the_history_is_strictly_serializable() {
+    stays_serializable(Journal::Off, SURVIVED_BY_A_STANDBY.repeat(2).into_iter());
 }
 
 #[test]
 fn with_a_journal_it_also_is_through_the_death_of_all_nodes() {
-    stays_linearizable(
+    stays_serializable(
         Journal::InStore,
         [Fault::Kill, Fault::KillAll, Fault::Freeze, Fault::Cut, Fault::KillAll].into_iter(),
     );
@@ -342,23 +339,23 @@ fn with_a_journal_it_also_is_through_the_death_of_all_nodes() {
 fn with_journals_on_disks_it_also_is_through_the_loss_of_one_disk_and_without_the_bucket() {
     let others =
         [Fault::LoseDisk(false), Fault::LoseDisk(true), Fault::Upgrade(true), Fault::KillAll];
-    stays_linearizable(Journal::OnDisks, SURVIVED_BY_A_STANDBY.into_iter().chain(others));
+    stays_serializable(Journal::OnDisks, SURVIVED_BY_A_STANDBY.into_iter().chain(others));
 }
 
 #[test]
 #[ignore = "it is too long for CI; `just long` runs it"]
-fn three_hundred_wiped_disks_leave_a_linearizable_history() {
+fn three_hundred_wiped_disks_leave_a_strictly_serializable_history() {
     let losses = || (0..100).map(|round| Fault::LoseDisk(round % 5 == 0));
     std::thread::scope(|scope| {
         for _ in 0..3 {
-            scope.spawn(|| stays_linearizable(Journal::OnDisks, losses()));
+            scope.spawn(|| stays_serializable(Journal::OnDisks, losses()));
         }
     });
 }
 
 #[test]
 #[ignore = "it is too long for CI; `just long` runs it"]
-fn a_thousand_kills_leave_a_linearizable_history() {
+fn a_thousand_kills_leave_a_strictly_serializable_history() {
     let kills = |rare: &'static [Fault]| {
         (0..10).flat_map(move |round| {
             std::iter::repeat_n(Fault::Kill, 50).chain([rare[round % rare.len()]])
@@ -366,15 +363,31 @@ fn a_thousand_kills_leave_a_linearizable_history() {
     };
     std::thread::scope(|scope| {
         scope.spawn(|| {
-            stays_linearizable(
+            stays_serializable(
                 Journal::Off,
                 kills(&[Fault::Freeze, Fault::Cut, Fault::KillMachine]),
             )
         });
-        stays_linearizable(
+        stays_serializable(
             Journal::InStore,
             kills(&[Fault::KillAll, Fault::Freeze, Fault::Cut, Fault::KillMachine]),
         );
+    });
+}
+
+#[test]
+#[ignore = "it is too long for CI; `just long` runs it"]
+fn five_hundred_kills_and_freezes_leave_a_strictly_serializable_history() {
+    let faults = || {
+        (1..=250).map(|turn| match turn % 10 {
+            0 => Fault::KillAll,
+            5 => Fault::Freeze,
+            _ => Fault::Kill,
+        })
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| stays_serializable(Journal::InStore, faults()));
+        stays_serializable(Journal::OnDisks, faults());
     });
 }
 
@@ -387,11 +400,11 @@ fn changes(count: usize) -> impl Iterator<Item = Fault> {
 
 #[test]
 fn it_also_is_through_new_settings_and_versions_with_kills_among_them() {
-    stays_linearizable(Journal::InStore, changes(6));
+    stays_serializable(Journal::InStore, changes(6));
 }
 
 #[test]
 #[ignore = "it is too long for CI; `just long` runs it"]
-fn a_hundred_changes_leave_a_linearizable_history() {
-    stays_linearizable(Journal::InStore, changes(100));
+fn a_hundred_changes_leave_a_strictly_serializable_history() {
+    stays_serializable(Journal::InStore, changes(100));
 }

@@ -5,15 +5,14 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::{Job, Keyed, Stream};
-use crate::api::handles::Actors;
-use crate::base::codec::SmallBytes;
+use crate::api::handles::{Actors, Transactions};
 use crate::base::data::Data;
 use crate::dataflow::actor::{
     Actor, ActorLogic, Address, ByAddress, Directory, Emits, Handler, Handles, Mail, Message,
-    message_name,
+    ReadMany, SequencerActor, Transaction, add_transaction, message_name,
 };
 use crate::dataflow::graph::{Asked, MakeLogic, Vertex, VertexKind, Wire};
-use crate::dataflow::shape::{Role, Routing};
+use crate::dataflow::shape::{Role, Routing, SEQUENCER};
 use crate::dataflow::signature::Signature;
 
 /// A type of message, and how to enter it in the directory.
@@ -40,11 +39,42 @@ impl Job {
         let signature = signature.with::<A::Key>().with::<A>();
         ActorBuilder {
             name: name.to_owned(),
-            handlers: Vec::new(),
+            handlers: vec![Handler::starting()],
             routes: Vec::new(),
             signature,
             input,
         }
+    }
+
+    /// Lets the job run transactions of the type `T`, from handlers and through the handle that this gives. See
+    /// [`Transaction`] for an example.
+    pub fn transaction<T: Transaction>(&self) -> Transactions<T> {
+        let directory = self.draft.0.lock().directory.clone();
+        let added = add_transaction::<T>(&mut directory.lock(), None);
+        if let Err(name) = added {
+            let mistake =
+                format!("two transactions are named `{name}`; give one a `Transaction::NAME`");
+            self.draft.mistake(SEQUENCER, mistake);
+        }
+        Transactions::new(self.draft.1.clone(), directory)
+    }
+
+    /// Completes a job that has actors.
+    pub(super) fn add_sequencer(&self) {
+        let directory = self.draft.0.lock().directory.clone();
+        if directory.lock().actors.is_empty() {
+            return;
+        }
+        if self.draft.0.lock().vertices.iter().any(|it| it.name == SEQUENCER) {
+            self.draft.mistake(
+                SEQUENCER,
+                "in a job with actors, this name is kept for the task that orders transactions",
+            );
+        }
+        self.actor::<SequencerActor>(SEQUENCER).add();
+        let (mut graph, mut directory) = (self.draft.0.lock(), directory.lock());
+        directory.set_migrations(&graph.migrations);
+        graph.actor_count = directory.actors.len();
     }
 
     /// Gives handlers `value`, such as an HTTP client, through [`Cx::shared`](crate::Cx::shared). It replaces
@@ -113,7 +143,7 @@ impl<A: Actor> ActorBuilder<A> {
         let Self { name, handlers, routes, signature, input } = self;
         let (draft, handlers) = (&input.draft, Arc::<[_]>::from(handlers));
         let directory = draft.0.lock().directory.clone();
-        if directory.lock().actors.iter().any(|(id, _)| *id == TypeId::of::<A>()) {
+        if directory.lock().actors.iter().any(|it| it.id == TypeId::of::<A>()) {
             draft.mistake(
                 &name,
                 format_args!(
@@ -125,7 +155,10 @@ impl<A: Actor> ActorBuilder<A> {
         for (_, add_route) in routes {
             add_route(&mut directory.lock());
         }
-        directory.lock().actors.push((TypeId::of::<A>(), SmallBytes::new(name.as_bytes())));
+        directory.lock().add_actor::<A>(&name);
+        // Only a name that is used twice can fail this, and the start reports that.
+        let _ =
+            add_transaction::<ReadMany<A>>(&mut directory.lock(), Some(&format!("#read {name}")));
         let actors = Actors::new(&name, draft.1.clone(), directory.clone());
         let logic: MakeLogic = Arc::new(move |setup, next| {
             Box::new(ActorLogic::new(

@@ -167,6 +167,7 @@ impl Job {
     }
 
     pub(crate) fn take_graph(&self) -> Graph {
+        self.add_sequencer();
         let mut graph = self.draft.0.lock();
         // Streams may outlive the start. What is done with them then goes nowhere.
         let husk = Graph { vertices: graph.vertices.clone(), ..Graph::default() };

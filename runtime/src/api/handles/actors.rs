@@ -1,5 +1,6 @@
 //! Reaching an actor's instances from the application.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -8,12 +9,16 @@ use futures::future::BoxFuture;
 use parking_lot::Mutex;
 
 use super::service::Ask;
+use super::transactions::Transactions;
 use crate::api::router_cell::RouterCell;
 use crate::base::codec::{self, Packet};
 use crate::base::data::{Data, LARGEST_RECORD_BYTES};
 use crate::base::error::Result;
-use crate::dataflow::actor::{Actor, Address, Command, Directory, Handles, Message, message_name};
-use crate::dataflow::request::{NewRequest, Operation, Read, RequestKey, measure};
+use crate::dataflow::actor::{
+    Actor, Address, Command, Directory, Handles, Message, ReadMany, message_name,
+};
+use crate::dataflow::request::{NewRequest, Read, measure};
+use crate::dataflow::shape::SEQUENCER;
 use crate::driver::Timeout;
 
 /// A handle to all instances of the actor `A`. See [`Actor`] for an example.
@@ -27,37 +32,21 @@ pub struct Actors<A> {
     actor: PhantomData<fn() -> A>,
 }
 
-/// A request for `command`. `digested` tells it from another with the same request key.
-fn request<A: Actor>(
-    key: &A::Key,
-    command: Command,
-    digested: &impl serde::Serialize,
-    request_key: Option<&[u8]>,
-) -> Result<NewRequest> {
-    measure("the key", key, LARGEST_RECORD_BYTES)?;
-    let pair = (Address::of(key)?, command);
-    let (group, bytes) = (pair.0.group(), codec::weigh(&pair));
-    let request_key =
-        request_key.map(|it| RequestKey::new((key, digested), group, it)).transpose()?;
-    Ok(NewRequest {
-        bytes,
-        ..NewRequest::new(group, Operation::Handle(Packet::new(pair), request_key))
-    })
-}
-
-fn send<A: Handles<M>, M: Data, const ASKS: bool>(
-    key: A::Key,
-    message: M,
-    request_key: Option<&[u8]>,
-) -> Result<NewRequest> {
-    measure("the message", &message, LARGEST_RECORD_BYTES)?;
-    let name = message_name::<A, M>();
-    let encoded = Message::new(name.clone(), &message)?;
-    let command = if ASKS { Command::Ask(encoded) } else { Command::Tell(encoded) };
-    request::<A>(&key, command, &(ASKS, name, &message), request_key)
-}
-
 impl<A: Actor> Actors<A> {
+    fn send<M: Data, T>(
+        &self,
+        key: A::Key,
+        message: M,
+        command: fn(&M) -> Result<Command>,
+    ) -> Ask<A::Key, M, T> {
+        let make = move |_: &mut Arc<str>, request_key: Option<&[u8]>| {
+            measure("the key", &key, LARGEST_RECORD_BYTES)?;
+            measure("the message", &message, LARGEST_RECORD_BYTES)?;
+            command(&message)?.into_request(Address::of(&key)?, (&key, &message), request_key)
+        };
+        Ask::new(self.way(), make, true)
+    }
+
     pub(crate) fn new(name: &str, router: RouterCell, directory: Arc<Mutex<Directory>>) -> Self {
         Self { name: name.into(), router, directory, actor: PhantomData }
     }
@@ -73,7 +62,7 @@ impl<A: Actor> Actors<A> {
     where
         A: Handles<M>,
     {
-        Ask::new(self.way(), (key, message), send::<A, M, true>, true)
+        self.send(key, message, |it| Message::new(message_name::<A, M>(), it).map(Command::Ask))
     }
 
     /// Sends `message`, and returns once no failure can lose it. Its handler may not have begun.
@@ -81,7 +70,7 @@ impl<A: Actor> Actors<A> {
     where
         A: Handles<M>,
     {
-        Ask::new(self.way(), (key, message), send::<A, M, false>, true)
+        self.send(key, message, |it| Message::new(message_name::<A, M>(), it).map(Command::Tell))
     }
 
     /// Cancels the handler that the instance has under way, and says whether it had one.
@@ -89,12 +78,7 @@ impl<A: Actor> Actors<A> {
     /// Each step that the handler waits for fails with [`Cancelled`](crate::ErrorKind::Cancelled), so that it can clear
     /// up. A handler that was cancelled before, or that is held, is ended outright, as by a panic.
     pub fn cancel(&self, key: A::Key) -> Ask<A::Key, (), bool> {
-        Ask::new(
-            self.way(),
-            (key, ()),
-            |key, (), request_key| request::<A>(&key, Command::Cancel, &(), request_key),
-            true,
-        )
+        self.send(key, (), |()| Ok(Command::Cancel))
     }
 
     /// The state of the instance, if it exists. It is linearizable, and does not wait for a handler that is under way.
@@ -105,6 +89,16 @@ impl<A: Actor> Actors<A> {
             .first()
     }
 
+    /// The states of those among up to 1,000 instances that exist, all at one instant. It is a
+    /// [transaction](crate::Transaction) that changes nothing, so it waits its turn with each instance.
+    pub async fn get_many(
+        &self,
+        keys: impl IntoIterator<Item = A::Key>,
+    ) -> Result<BTreeMap<A::Key, A>> {
+        let reads = Transactions::new(self.router.clone(), self.directory.clone());
+        Ok(reads.run(ReadMany(keys.into_iter().collect())).await?.unwrap_or_default())
+    }
+
     /// Follows the state of the instance.
     pub fn watch(&self, key: A::Key) -> Watch<A> {
         Watch { way: self.way(), key, seen: None, asking: None }
@@ -113,8 +107,11 @@ impl<A: Actor> Actors<A> {
     /// Waits for a moment at which no actor of the job has a message or a handler under way, and each stream
     /// that feeds one has ended if it is sure to. Timers do not count.
     pub async fn idle(&self) -> Result<()> {
-        let names: Vec<_> =
-            self.directory.lock().actors.iter().map(|(_, name)| name.to_string().into()).collect();
+        let names =
+            Vec::from_iter(self.directory.lock().actors.iter().map(|it| it.name.to_string()));
+        // The directory has the sequencer only once the job has started.
+        let others = names.iter().map(String::as_str).filter(|&name| name != SEQUENCER);
+        let names: Vec<_> = others.chain([SEQUENCER]).map(Arc::from).collect();
         self.router.until_idle(&names).await
     }
 }

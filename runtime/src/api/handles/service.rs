@@ -66,12 +66,8 @@ impl<K: Key, M: Data, A: Data> Service<K, M, A> {
     }
 
     fn prepare(&self, key: K, message: M, may_wait: bool) -> Ask<K, M, A> {
-        Ask::new(
-            (self.name.clone(), self.router.clone()),
-            (key, message),
-            NewRequest::request,
-            may_wait,
-        )
+        let way = (self.name.clone(), self.router.clone());
+        Ask::new(way, |_, request_key| NewRequest::request(key, message, request_key), may_wait)
     }
 }
 
@@ -87,24 +83,23 @@ impl<K, M, A> fmt::Debug for Service<K, M, A> {
     }
 }
 
-/// Makes a request of a key, a message and a request key.
-type Make<K, M> = fn(K, M, Option<&[u8]>) -> Result<NewRequest>;
+/// Makes a request with a request key, and may choose another operator for it.
+type Make = Box<dyn FnOnce(&mut Arc<str>, Option<&[u8]>) -> Result<NewRequest> + Send>;
 
-struct Unsent<K, M, A> {
-    service: Service<K, M, A>,
-    make: Make<K, M>,
-    key: K,
-    message: M,
+struct Unsent {
+    way: (Arc<str>, RouterCell),
+    make: Make,
     request_key: Option<Vec<u8>>,
     timeout: Timeout,
     may_wait: bool,
 }
 
-impl<K: Key, M: Data, A: Data> Unsent<K, M, A> {
-    async fn send(self) -> Result<A> {
-        let Self { service: Service { name, router, .. }, key, message, request_key, .. } = self;
-        let request = (self.make)(key, message, request_key.as_deref());
-        let request = request.map_err(|error| error.in_operator(&name))?;
+impl Unsent {
+    async fn send<A: Data>(self) -> Result<A> {
+        let (mut name, router) = self.way;
+        let request = (self.make)(&mut name, self.request_key.as_deref());
+        let request = request
+            .map_err(|error| if name.is_empty() { error } else { error.in_operator(&name) })?;
 
         let answer = router.ask(name.clone(), request, self.timeout, self.may_wait).await?;
         answer.get().cloned().map_err(|error| unreadable(error).in_operator(&name))
@@ -119,7 +114,7 @@ impl<K: Key, M: Data, A: Data> Unsent<K, M, A> {
 ///
 /// | [`Error::kind`](crate::Error::kind) | cause | effect on state |
 /// |---|---|---|
-/// | `Operator` | the handler panicked | none, but for what an actor's handler sent before it last waited |
+/// | `Operator` | the handler or transaction panicked | none, but for what an actor's handler sent before it last waited |
 /// | `Cancelled` | an actor's handler was [cancelled](crate::Actors::cancel) outright | the same |
 /// | `Conflict` | the request key was used with another message | none |
 /// | `Request`, `Encoding` | a key, message or answer is over its limit, or cannot be encoded | none |
@@ -132,28 +127,20 @@ impl<K: Key, M: Data, A: Data> Unsent<K, M, A> {
 /// After an unknown outcome, retry with the same [request key](Self::once), on any node.
 #[must_use = "a request is sent only when it is awaited"]
 pub struct Ask<K, M, A> {
-    unsent: Option<Unsent<K, M, A>>,
+    unsent: Option<Unsent>,
     answer: Option<BoxFuture<'static, Result<A>>>,
+    types: PhantomData<fn(K, M)>,
 }
 
 impl<K, M, A> Ask<K, M, A> {
     pub(super) fn new(
-        (name, router): (Arc<str>, RouterCell),
-        (key, message): (K, M),
-        make: Make<K, M>,
+        way: (Arc<str>, RouterCell),
+        make: impl FnOnce(&mut Arc<str>, Option<&[u8]>) -> Result<NewRequest> + Send + 'static,
         may_wait: bool,
     ) -> Self {
-        let service = Service { name, router, types: PhantomData };
-        let unsent = Unsent {
-            service,
-            make,
-            key,
-            message,
-            request_key: None,
-            timeout: Timeout::Default,
-            may_wait,
-        };
-        Self { unsent: Some(unsent), answer: None }
+        let (make, request_key, timeout) = (Box::new(make), None, Timeout::Default);
+        let unsent = Some(Unsent { way, make, request_key, timeout, may_wait });
+        Self { unsent, answer: None, types: PhantomData }
     }
 
     /// Gives it a request key, of 1 to 256 bytes. A later request to the same key of the operator,

@@ -44,6 +44,8 @@ pub(crate) fn with_encoding<R>(
 }
 
 impl SmallBytes {
+    pub(crate) const EMPTY: Self = Self::Inline(0, [0; INLINE_BYTES]);
+
     #[inline]
     pub(crate) fn new(bytes: &[u8]) -> Self {
         let mut inline = [0; INLINE_BYTES];
@@ -139,6 +141,10 @@ impl Encoded {
 
     pub(crate) fn len(&self) -> usize {
         self.0.len()
+    }
+
+    pub(crate) fn bytes(&self) -> &[u8] {
+        &self.0
     }
 
     /// The value, unless a `T` would read only part of it.

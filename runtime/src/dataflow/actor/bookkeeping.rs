@@ -4,15 +4,18 @@ use std::time::Duration;
 
 use super::cycles::Chase;
 use super::effects::Effects;
-use super::mail::{Address, Caller, Content, Instance, Letter, Mail, Name, Outcome};
+use super::kept::Kept;
+use super::mail::{
+    Address, Caller, Content, Instance, Letter, Mail, Message, Name, Order, Outcome, Sequenced,
+};
 use super::mailboxes::{GO_ON, Mailboxes, Queued};
 use super::post::Post;
 use super::run::{Held, Intent, Run, Wait};
 use super::script::{Deed, Deeds, Detail};
 use super::timers::Timers;
-use crate::base::codec;
+use crate::base::codec::{self, Encoded};
 use crate::base::data::Part;
-use crate::base::error::{Error, Result, contain, excerpt, fail};
+use crate::base::error::{Error, ErrorKind, Result, contain, excerpt, fail};
 use crate::base::event::DeadLetter;
 use crate::base::time::Timestamp;
 use crate::dataflow::flow::{Outlet, StepCommand};
@@ -28,21 +31,22 @@ pub(super) struct Bookkeeping {
     pub(super) mailboxes: Mailboxes,
     pub(super) timers: Timers,
     pub(super) effects: Effects,
-    /// A request whose handler has not ended has none yet.
-    pub(super) outcomes: Outcomes<Option<Outcome>>,
+    pub(super) outcomes: Outcomes<Kept>,
     pub(super) post: Post,
     /// For monitoring alone: some instances that have lately been held.
     pub(super) newly_held: Vec<Address>,
 }
 
 impl Bookkeeping {
+    pub(super) const TABLES: usize = 15;
+
     #[inline]
     pub(super) fn table(&mut self, index: usize) -> Option<&mut dyn AnyTable> {
         match index {
             0..4 => self.outcomes.tables().into_iter().nth(index),
-            4..11 => self.mailboxes.tables().into_iter().nth(index - 4),
-            11..13 => self.timers.tables().into_iter().nth(index - 11),
-            13 => Some(self.effects.table()),
+            4..12 => self.mailboxes.tables().into_iter().nth(index - 4),
+            12..14 => self.timers.tables().into_iter().nth(index - 12),
+            14 => Some(self.effects.table()),
             _ => None,
         }
     }
@@ -58,14 +62,28 @@ impl Bookkeeping {
         Chase { actor: &self.actor, mailboxes: &mut self.mailboxes, post: &mut self.post, turn }
     }
 
-    pub(super) fn enqueue(&mut self, to: &Address, letter: Letter, turn: &mut Turn<'_>) {
-        let is_call = letter.call().is_some();
+    pub(super) fn instance(&self, address: &Address) -> Instance {
+        Instance { actor: self.actor.clone(), address: address.clone() }
+    }
+
+    pub(super) fn enqueue(&mut self, to: &Address, queued: Queued, turn: &mut Turn<'_>) {
+        let (is_call, is_borrow) = (queued.call().is_some(), matches!(queued, Queued::Borrow(_)));
         if !self.mailboxes.is_busy(to) {
             self.wake(to, turn);
         }
-        self.mailboxes.push(to, Queued::Letter(letter));
+        self.mailboxes.push(to, queued);
         if is_call {
             self.chase(turn).plan(to);
+        }
+        if is_borrow && self.mailboxes.runs.load(to).is_some() {
+            self.warn_borrowers(to, turn);
+        }
+    }
+
+    /// Tells the sequencer of the transactions that now wait for the instance's handler.
+    fn warn_borrowers(&mut self, of: &Address, turn: &mut Turn<'_>) {
+        for serial in self.mailboxes.take_unwarned(of) {
+            self.post.sequence(Sequenced::Busy(serial), turn.flow);
         }
     }
 
@@ -84,7 +102,17 @@ impl Bookkeeping {
         turn: &mut Turn<'_>,
     ) -> Result<Vec<Intent>> {
         if deeds.list.iter().any(|deed| matches!(deed.intent, Intent::Emit)) {
-            self.emit(deeds, time, turn)?;
+            self.guard_stream(turn, |post, turn| {
+                for deed in deeds.list.iter_mut().filter(|deed| matches!(deed.intent, Intent::Emit))
+                {
+                    if let Detail::Record(record) =
+                        std::mem::replace(&mut deed.detail, Detail::None)
+                    {
+                        post.emit(record, time, turn.flow);
+                    }
+                }
+                Ok(())
+            })?;
         }
         let mut intents = Vec::new();
         if !has_ended {
@@ -97,13 +125,20 @@ impl Bookkeeping {
                     continue;
                 }
                 (Intent::Call(to, message), _) => {
-                    let (name, here) = (
-                        message.name.clone(),
-                        Instance { actor: self.actor.clone(), address: of.clone() },
-                    );
+                    let (name, here) = (message.name.clone(), self.instance(of));
                     let caller = Some(Box::new(Caller::Handler(here, run.step_id(step))));
                     self.post.send(&to, Content::Letter(Letter { message, caller }), turn.flow);
                     Wait::Call(to, name)
+                }
+                (Intent::Submit(order), _) => {
+                    self.post.sequence(Sequenced::Order(order, None), turn.flow);
+                    continue;
+                }
+                (Intent::Transact(order), _) => {
+                    let wait = Wait::Transaction(order.named(), order.name());
+                    let caller = Caller::Handler(self.instance(of), run.step_id(step));
+                    self.post.sequence(Sequenced::Order(order, Some(caller)), turn.flow);
+                    wait
                 }
                 (Intent::Sleep, Detail::Until(until)) => {
                     // One that ended at once could keep the task from ever taking input.
@@ -126,27 +161,37 @@ impl Bookkeeping {
     }
 
     /// The steps that are fused to the actor are the user's code too.
-    fn emit(&mut self, deeds: &mut Deeds, time: Timestamp, turn: &mut Turn<'_>) -> Result<()> {
+    fn guard_stream(
+        &mut self,
+        turn: &mut Turn<'_>,
+        emit: impl FnOnce(&mut Post, &mut Turn<'_>) -> Result<()>,
+    ) -> Result<()> {
         self.post.apply(&mut StepCommand::Remember);
-        let emitted = contain(|| {
-            for deed in deeds.list.iter_mut().filter(|deed| matches!(deed.intent, Intent::Emit)) {
-                if let Detail::Record(record) = std::mem::replace(&mut deed.detail, Detail::None) {
-                    self.post.emit(record, time, turn.flow);
-                }
-            }
-        });
-        if let Err(panic) = emitted {
+        contain(|| emit(&mut self.post, turn)).unwrap_or_else(|panic| {
             self.post.apply(&mut StepCommand::Undo);
             turn.flow.pause = true;
-            fail!(Operator, "a step of its stream panicked: {}", excerpt(&panic.to_string(), 1000));
+            fail!(Operator, "a step of its stream panicked: {}", excerpt(&panic.to_string(), 1000))
+        })
+    }
+
+    /// Emits a record of a transaction that has committed.
+    pub(super) fn emit_encoded(&mut self, of: &Address, record: &Encoded, turn: &mut Turn<'_>) {
+        if turn.clock.has_ended() {
+            return self.enqueue(of, Queued::Record(record.clone()), turn);
         }
-        Ok(())
+        let time = turn.clock.watermark_of(|| of.group());
+        if let Err(error) =
+            self.guard_stream(turn, |post, turn| post.emit_encoded(record, time, turn.flow))
+        {
+            let position = format!("a record that a transaction emitted for {of}");
+            self.set_aside(position, record, error.to_string(), turn);
+        }
     }
 
     pub(super) fn end_wait(&mut self, of: &Address, run: &mut Run, step: u32) {
         let Ok(place) = run.waits.binary_search_by_key(&step, |wait| wait.0) else { return };
         match run.waits.remove(place).1 {
-            Wait::Call(..) => {}
+            Wait::Call(..) | Wait::Transaction(..) => {}
             Wait::Sleep(until) => drop(self.mailboxes.alarms.remove(&(until, of.clone(), step))),
             Wait::Effect(_) => self.effects.remove(&(of.clone(), run.step_id(step))),
         }
@@ -171,6 +216,7 @@ impl Bookkeeping {
             }
         }
         self.mailboxes.put_run(of, run);
+        self.warn_borrowers(of, turn);
     }
 
     #[inline]
@@ -196,16 +242,9 @@ impl Bookkeeping {
         for number in 0..run.logged {
             self.mailboxes.moments.remove(&(of.clone(), number.into()));
         }
-        match &outcome {
-            Err(error) => self.set_aside(of, &run.letter, error.to_string(), turn),
-            Ok(answer) if run.letter.caller.is_none() && answer.is_err() => {
-                let cause = format!(
-                    "nobody waits for its answer, which is {}",
-                    excerpt(&answer.preview(), 1000)
-                );
-                self.set_aside(of, &run.letter, cause, turn);
-            }
-            Ok(_) => {}
+        if let Some(cause) = complaint(&outcome, run.letter.caller.is_some()) {
+            let Message { name, body } = &run.letter.message;
+            self.set_aside(format!("the message `{name}` to {of}"), body, cause, turn);
         }
         if let Some(caller) = run.letter.caller {
             self.answer(*caller, outcome, turn);
@@ -215,10 +254,28 @@ impl Bookkeeping {
         }
     }
 
+    pub(super) fn end_transaction(
+        &mut self,
+        order: &Order,
+        caller: Option<Caller>,
+        outcome: Outcome,
+        turn: &mut Turn<'_>,
+    ) {
+        let is_refused = outcome.as_ref().is_err_and(|error| error.kind() != ErrorKind::Operator);
+        if !(is_refused && caller.is_some())
+            && let Some(cause) = complaint(&outcome, caller.is_some())
+        {
+            let Message { name, body } = &order.message;
+            self.set_aside(format!("the transaction `{name}`"), body, cause, turn);
+        }
+        if let Some(caller) = caller {
+            self.answer(caller, outcome, turn);
+        }
+    }
+
     #[cold]
-    fn set_aside(&self, of: &Address, letter: &Letter, cause: String, turn: &mut Turn<'_>) {
-        let (operator, record) = (self.actor.to_string(), letter.message.body.preview());
-        let position = format!("the message `{}` to {of}", letter.message.name);
+    fn set_aside(&self, position: String, body: &Encoded, cause: String, turn: &mut Turn<'_>) {
+        let (operator, record) = (self.actor.to_string(), body.preview());
         turn.rejected.push(DeadLetter { operator, position, record, cause });
         turn.flow.pause = true;
     }
@@ -230,15 +287,40 @@ impl Bookkeeping {
                 self.post.send(&to, Content::Outcome(step, outcome), turn.flow)
             }
             Caller::Request(origin) => {
-                turn.parked.answer(origin.ticket(), || to_response(&outcome));
-                self.outcomes.finish(origin, Some(outcome));
+                let kept = Kept::of(outcome);
+                turn.parked.answer(origin.ticket(), || {
+                    kept.response().unwrap_or_else(|| Err(Error::stopped()))
+                });
+                self.outcomes.finish(origin, kept);
+            }
+            Caller::Home(home, origin) => {
+                self.post.send(&home, Content::Settled(Box::new(origin), outcome), turn.flow)
+            }
+            Caller::Borrower(serial) => {
+                if let Err(error) = outcome {
+                    self.post.sequence(Sequenced::Refused(serial, error), turn.flow);
+                }
             }
         }
     }
 }
 
-pub(super) fn to_response(outcome: &Outcome) -> Result<codec::Packet> {
-    outcome.as_ref().map(codec::Encoded::to_packet).map_err(|error| Error::clone(error))
+/// Why a message or a transaction that has ended so becomes a dead letter, if it does.
+#[inline]
+fn complaint(outcome: &Outcome, has_caller: bool) -> Option<String> {
+    match outcome {
+        Err(error) => Some(error.to_string()),
+        Ok(answer) if !has_caller && answer.is_err() => Some(format!(
+            "nobody waits for its answer, which is {}",
+            excerpt(&answer.preview(), 1000)
+        )),
+        Ok(_) => None,
+    }
+}
+
+/// What a read of the instance waits for while that is lent.
+pub(super) fn return_of(address: &Address) -> Ticket {
+    Ticket::Return(codec::digest(address))
 }
 
 /// What a watcher of the instance waits for.

@@ -1,6 +1,5 @@
 //! All that a handler may do beside changing its state.
 
-use std::any::{TypeId, type_name};
 use std::fmt;
 use std::pin::pin;
 use std::sync::Arc;
@@ -9,10 +8,11 @@ use std::time::Duration;
 use futures::future::{Either, select};
 
 use super::addr::Addr;
-use super::mail::{Address, Instance, Message, Name, encode};
+use super::mail::{Address, Instance, Message, Name, Order, encode};
 use super::run::Intent;
 use super::script::{Attempt, Detail, Script, Step};
 use super::timers::{TimerChange, When};
+use super::transaction::Transaction;
 use super::{Actor, Emits, Handles};
 use crate::base::codec::{self, AllowedLoss, Encoded};
 use crate::base::data::Data;
@@ -62,9 +62,7 @@ impl<A: Actor> Cx<A> {
     /// # Panics
     /// If none was.
     pub fn shared<T: Send + Sync + 'static>(&self) -> Arc<T> {
-        let shared = self.script.surroundings.directory.shared.get(&TypeId::of::<T>());
-        let shared = shared.and_then(|it| it.clone().downcast().ok());
-        shared.unwrap_or_else(|| panic!("no `{}` was given to `Job::share`", type_name::<T>()))
+        self.script.surroundings.directory.shared()
     }
 
     #[inline]
@@ -75,8 +73,10 @@ impl<A: Actor> Cx<A> {
     ) -> Result<(Instance, Message, Detail)> {
         let directory = &self.script.surroundings.directory;
         let (place, name) = directory.route::<B, M>()?;
-        let to =
-            Instance { actor: directory.actors[place].1.clone(), address: Address::of(to.key())? };
+        let to = Instance {
+            actor: directory.actors[place].name.clone(),
+            address: Address::of(to.key())?,
+        };
         Ok((to, Message::new(name, message)?, Detail::Message(place, are_equal::<M>)))
     }
 
@@ -97,6 +97,40 @@ impl<A: Actor> Cx<A> {
     pub fn call<B: Handles<M>, M: Data>(&self, to: &Addr<B>, message: M) -> Step<'_, B::Answer> {
         let call = |(to, message, detail)| (Intent::Call(to, message), detail);
         self.script.step(self.address(to, &message).map(call), None)
+    }
+
+    /// Runs a transaction, and gives what it returned.
+    ///
+    /// It fails with [`Deadlock`](crate::ErrorKind::Deadlock), and has no effect, if it names this instance, or one that
+    /// waits for this. To include this instance, [submit](Self::submit) it. Over a limit, it fails with
+    /// [`Request`](crate::ErrorKind::Request).
+    pub async fn transact<T: Transaction>(
+        &self,
+        transaction: T,
+    ) -> Result<Result<T::Answer, T::Error>> {
+        let surroundings = &self.script.surroundings;
+        let order = Order::of(&transaction, &surroundings.directory)?;
+        let here =
+            Instance { actor: surroundings.own().name.clone(), address: Address::of(&self.key)? };
+        if order.instances.iter().any(|it| it.0 == here) {
+            fail!(
+                Deadlock,
+                "the transaction `{}` names {here}, whose handler would wait for it; use `Cx::submit`, which does not wait",
+                order.name()
+            );
+        }
+        self.script
+            .step(Ok((Intent::Transact(order), Detail::Message(0, are_equal::<T>))), None)
+            .await
+    }
+
+    /// Has a transaction run exactly once, and does not wait. It may name this instance, and then runs after this
+    /// handler has ended. If it returns an error, it becomes a dead letter.
+    pub fn submit<T: Transaction>(&self, transaction: T) {
+        match Order::of(&transaction, &self.script.surroundings.directory) {
+            Ok(order) => self.script.add(Intent::Submit(order), Detail::Message(0, are_equal::<T>)),
+            Err(error) => self.script.fail(error),
+        }
     }
 
     /// Waits for `span`. The instance takes no message meanwhile, so for long waits [set a timer](Self::set_timer).

@@ -3,13 +3,15 @@
 //! The last thing to close such a cycle is always a call that arrives at a busy instance. So that sends a wave of
 //! probes after the calls of the instance's handler, which each instance passes on once. If a probe comes back,
 //! one call is withdrawn. All probes of a cycle choose the same. Another wave follows, for the cycles that are left.
+//!
+//! A transaction that a handler waits for counts as a call to each of its instances.
 
 use standfast_replication::Probe;
 
 use super::mail::{Address, Content, CycleProbe, Instance, Name};
 use super::mailboxes::{Mailboxes, PROBE};
 use super::post::Post;
-use super::run::{Run, Wait};
+use super::run::Run;
 use crate::base::error::{Error, ErrorKind};
 use crate::base::time::Timestamp;
 use crate::dataflow::logic::Turn;
@@ -29,7 +31,7 @@ pub(super) struct Chase<'a, 'b> {
 }
 
 fn count_calls(run: &Run) -> usize {
-    run.waits.iter().filter(|wait| matches!(wait.1, Wait::Call(..))).count()
+    run.waits.iter().map(|wait| wait.1.instances().len()).sum()
 }
 
 impl Chase<'_, '_> {
@@ -87,7 +89,7 @@ impl Chase<'_, '_> {
         let Some(run) = self.mailboxes.runs.load(at) else { return };
         let here = Instance { actor: self.actor.clone(), address: at.clone() };
         for (step, wait) in &run.waits {
-            if let Wait::Call(to, _) = wait {
+            for to in wait.instances() {
                 let mut probe = Box::new(probe.clone());
                 probe.path.push((here.clone(), run.step_id(*step)));
                 self.post.send(to, Content::Probe(probe), self.turn.flow);

@@ -8,9 +8,9 @@ use super::run::{Run, Wait};
 use crate::base::time::Timestamp;
 use crate::dataflow::logic::{ActorSnapshot, WaitingHandler};
 
-const MOST_SHOWN: usize = 10;
+pub(super) const MOST_SHOWN: usize = 10;
 const SLOTS_AT_A_TIME: usize = 4096;
-const LONG: Duration = Duration::from_secs(1);
+pub(super) const LONG: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Inspector {
@@ -54,6 +54,7 @@ fn describe(of: &Address, books: &mut Bookkeeping) -> Option<WaitingHandler> {
     let run = books.mailboxes.runs.peek(of)?;
     let describe = |(step, wait): &(u32, Wait)| match wait {
         Wait::Call(to, message) => format!("the call of `{message}` to {to}"),
+        Wait::Transaction(_, name) => format!("the transaction `{name}`"),
         Wait::Sleep(until) => format!("a sleep until {until}"),
         Wait::Effect(name) => match books.effects.trouble(&(of.clone(), run.step_id(*step))) {
             Some((attempts, error)) => {

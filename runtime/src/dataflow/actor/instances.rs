@@ -9,10 +9,11 @@ use super::Actor;
 use super::bookkeeping::{Bookkeeping, change_of, room_in};
 use super::effects::EffectId;
 use super::live::{Ending, Handler, Live, Lives};
-use super::mail::{Address, Content, Letter, Mail, Message, Outcome, StepId};
-use super::mailboxes::{GO_ON, PROBE, Queued};
-use super::run::{Intent, Moment, Run};
+use super::mail::{Address, Caller, Content, Letter, Mail, Message, Outcome, StepId};
+use super::mailboxes::{DEADLINE, GO_ON, PROBE, Queued};
+use super::run::{Intent, Moment, Run, Wait};
 use super::script::{Deeds, Halt};
+use super::sequencer::{Sequencer, Sequencing};
 use crate::base::codec::Encoded;
 use crate::base::error::{Error, ErrorKind, Result, contain, fail};
 use crate::base::failure::Failure;
@@ -28,6 +29,9 @@ pub(super) struct Instances<A: Actor> {
     pub(super) books: Bookkeeping,
     /// Those of the last moment that was played.
     pub(super) deeds: Deeds,
+    /// How often this replica has had an instance back from a transaction.
+    pub(super) returns: u64,
+    pub(super) sequencer: Option<Box<Sequencer>>,
 }
 
 fn find<'a, A: Actor>(handlers: &'a [Handler<A>], message: &Message) -> Result<&'a Handler<A>> {
@@ -41,7 +45,7 @@ fn find<'a, A: Actor>(handlers: &'a [Handler<A>], message: &Message) -> Result<&
 
 /// Runs a user's `Clone` or `Deserialize`.
 #[inline]
-fn guarded<T>(run: impl FnOnce() -> Result<T>) -> Result<T> {
+pub(super) fn guarded<T>(run: impl FnOnce() -> Result<T>) -> Result<T> {
     contain(run).unwrap_or_else(|panic| fail!(Operator, "reading it panicked: {panic}"))
 }
 
@@ -76,13 +80,39 @@ impl<A: Actor> Instances<A> {
             Content::Check => self.check_fit(to, turn),
             Content::Probe(probe) => self.books.chase(turn).take(to, (**probe).clone()),
             Content::Withdraw(call, error) => {
-                if let Some(caller) =
-                    self.books.mailboxes.withdraw(to, *call).and_then(|it| it.caller)
-                {
-                    self.books.answer(*caller, Err(error.clone()), turn);
+                let caller = match self.books.mailboxes.withdraw(to, *call) {
+                    Some(Queued::Letter(letter)) => letter.caller.map(|it| *it),
+                    Some(Queued::Borrow(borrow)) => Some(Caller::Borrower(borrow.serial)),
+                    _ => None,
+                };
+                if let Some(caller) = caller {
+                    self.books.answer(caller, Err(error.clone()), turn);
                 }
             }
+            Content::Sequenced(mail) => {
+                self.sequencing(turn).into_iter().for_each(|it| it.take(mail))
+            }
+            Content::Borrow(borrow) => self.borrow(to, *borrow, turn),
+            Content::Return(changed) => self.take_back(to, changed.as_ref(), turn),
+            Content::Emit(record) => self.books.emit_encoded(to, record, turn),
+            Content::Settled(origin, outcome) => {
+                self.books.answer(Caller::Request(**origin), outcome.clone(), turn)
+            }
+            Content::Revised(step, order) => {
+                let Some(mut run) = self.books.mailboxes.take_run(to) else { return };
+                let step = run.awaited(*step);
+                for (_, wait) in run.waits.iter_mut().filter(|wait| Some(wait.0) == step) {
+                    *wait = Wait::Transaction(order.named(), order.name());
+                }
+                self.books.mailboxes.put_run(to, run);
+                self.books.chase(turn).plan(to);
+            }
         }
+    }
+
+    fn sequencing<'a, 'b>(&'a mut self, turn: &'a mut Turn<'b>) -> Option<Sequencing<'a, 'b>> {
+        let (books, surroundings) = (&mut self.books, &self.lives.surroundings);
+        Some(Sequencing { own: self.sequencer.as_mut()?, books, surroundings, turn })
     }
 
     #[inline]
@@ -97,13 +127,19 @@ impl<A: Actor> Instances<A> {
         let overtakes = Bug::ReorderedMessages.is_planted() && mailboxes.runs.load(to).is_none();
         // Nothing may be emitted after the end of input, so mail then waits for a later run of the job.
         match (mailboxes.is_busy(to) && !overtakes) || turn.clock.has_ended() {
-            true => self.books.enqueue(to, letter, turn),
+            true => self.books.enqueue(to, Queued::Letter(letter), turn),
             false => self.start(to, letter, time, turn),
         }
     }
 
     #[inline]
-    fn start(&mut self, to: &Address, letter: Letter, time: Timestamp, turn: &mut Turn<'_>) {
+    pub(super) fn start(
+        &mut self,
+        to: &Address,
+        letter: Letter,
+        time: Timestamp,
+        turn: &mut Turn<'_>,
+    ) {
         let run = Run::new(turn.random.u64(..), letter, turn.now);
         self.go_on(to, run, Some(Moment::new(turn.now, None)), time, turn);
     }
@@ -125,8 +161,10 @@ impl<A: Actor> Instances<A> {
 
     /// Acts on an alarm of `mailboxes`.
     pub(super) fn wake(&mut self, of: &Address, step: u32, turn: &mut Turn<'_>) {
-        if step == PROBE {
-            return self.books.chase(turn).begin(of);
+        match step {
+            PROBE => return self.books.chase(turn).begin(of),
+            DEADLINE => return self.sequencing(turn).into_iter().for_each(|it| it.wake(of)),
+            _ => {}
         }
         let mailboxes = &mut self.books.mailboxes;
         match mailboxes
@@ -137,13 +175,23 @@ impl<A: Actor> Instances<A> {
             Some((id, _)) if step != GO_ON => self.complete(of, id, Ok(Encoded::unit()), turn),
             Some((_, true)) => self.check_fit(of, turn),
             Some((_, false)) => {}
-            None => {
-                let Some(queued) = mailboxes.pop(of) else { return };
-                turn.parked.wake(|| room_in(of));
-                match queued {
-                    Queued::Letter(letter) => self.start(of, letter, Timestamp::MIN, turn),
-                    Queued::Timer => self.fire(of, turn),
-                }
+            None => self.take_next(of, turn),
+        }
+    }
+
+    /// Starts on what is first in the mailbox of an instance that has no run.
+    fn take_next(&mut self, of: &Address, turn: &mut Turn<'_>) {
+        if self.lend_next(of, turn) || self.books.mailboxes.is_lent(of) {
+            return;
+        }
+        let Some(queued) = self.books.mailboxes.pop(of) else { return };
+        turn.parked.wake(|| room_in(of));
+        match queued {
+            Queued::Letter(letter) => self.start(of, letter, Timestamp::MIN, turn),
+            Queued::Timer | Queued::Borrow(_) => self.fire(of, turn),
+            Queued::Record(record) => {
+                self.books.emit_encoded(of, &record, turn);
+                self.books.wake(of, turn);
             }
         }
     }

@@ -9,7 +9,7 @@ use futures::future::BoxFuture;
 
 use super::context::Cx;
 use super::directory::message_name;
-use super::mail::{Address, Name, encode};
+use super::mail::{Address, Message, Name, encode};
 use super::run::Moment;
 use super::script::{Deeds, Halt, Script, Surroundings};
 use super::timers::TimerChange;
@@ -59,6 +59,19 @@ impl<A: Actor> Handler<A> {
         let check =
             |body: &Encoded, allowed_loss: AllowedLoss<'_>| body.read::<M>(allowed_loss).map(drop);
         Self { name: message_name::<A, M>(), check, begin }
+    }
+
+    /// The one that only starts an instance, for a transaction.
+    pub(crate) fn starting() -> Self {
+        let begin: Begin<A> = |state, _, cx| {
+            Ok(Box::pin(async move {
+                let mut state = state.unwrap_or_default();
+                state.started(&cx).await;
+                cx.script.notes.lock().deletes = false;
+                (cx.key, state, Ok(Encoded::unit()))
+            }))
+        };
+        Self { name: Message::start().name, check: |_, _| Ok(()), begin }
     }
 }
 

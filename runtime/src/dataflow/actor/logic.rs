@@ -1,20 +1,24 @@
 //! The head of an actor's task.
 
+use std::any::TypeId;
 use std::sync::Arc;
 
 use super::Actor;
-use super::bookkeeping::{Bookkeeping, change_of, room_in, to_response};
+use super::bookkeeping::{Bookkeeping, change_of, room_in};
 use super::directory::Directory;
 use super::effects::Effects;
-use super::inspecting::Inspector;
-use super::instances::Instances;
+use super::inspecting::{Inspector, LONG, MOST_SHOWN};
+use super::instances::{Instances, guarded};
+use super::kept::Kept;
 use super::live::{Handler, Lives};
-use super::mail::{Address, Caller, Command, Letter, Mail, Name};
+use super::mail::{Address, Caller, Command, Letter, Mail, Message, Name};
 use super::mailboxes::{Mailboxes, Queued};
 use super::post::Post;
 use super::run::Wait;
 use super::script::{Deeds, Surroundings};
+use super::sequencer::{Sequencer, SequencerActor};
 use super::timers::Timers;
+use super::transaction::check_order;
 use crate::base::codec::{self, Encoded};
 use crate::base::data::{Data, Part, key_group};
 use crate::base::error::{Error, Result, fail};
@@ -57,14 +61,18 @@ impl<A: Actor> ActorLogic<A> {
             newly_held: Vec::new(),
         };
         let lives = Lives::new(Arc::new(Surroundings {
+            place: directory.place::<A>().unwrap_or_default(),
             directory,
             actor: setup.name.to_owned(),
             dropped: setup.config.drop_state.clone(),
             most_mail_bytes: setup.config.most_mail_bytes(),
         }));
         let states = Table::by_key(STATE_TABLE, key_group);
+        let is_sequencer = TypeId::of::<A>() == TypeId::of::<SequencerActor>();
+        let (deeds, sequencer) =
+            (Deeds::default(), is_sequencer.then(|| Box::new(Sequencer::new())));
         Self {
-            instances: Instances { states, handlers, lives, books, deeds: Deeds::default() },
+            instances: Instances { states, handlers, lives, books, deeds, returns: 0, sequencer },
             part: setup.part,
             most_mailbox_bytes: (setup.config.mail_budget_bytes() / MAILBOX_SHARE).max(1) as u64,
             holds_timers: false,
@@ -81,22 +89,36 @@ impl<A: Actor> ActorLogic<A> {
     }
 
     /// What is known of `request`, if it has been taken in.
-    fn recall(&mut self, request: &Request) -> Result<Option<Served>> {
-        Ok(self.instances.books.outcomes.recall(request)?.map(|outcome| match outcome {
-            Some(outcome) => Served::Done(to_response(outcome)),
-            None => Served::Later(Origin::of(request).ticket()),
-        }))
+    fn recall(&mut self, request: &Request, command: &Command) -> Result<Option<Served>> {
+        let (outcomes, origin) = (&mut self.instances.books.outcomes, Origin::of(request));
+        let served =
+            |kept: &Kept| kept.response().map_or(Served::Later(origin.ticket()), Served::Done);
+        outcomes.recall(request, origin).map(|kept| kept.map(served)).or_else(|error| {
+            let is_of_service = matches!(command, Command::Ask(_))
+                && outcomes.peek(origin).is_some_and(Kept::is_of_service);
+            match is_of_service {
+                true => Ok(outcomes.recall(request, origin.salted(command.salt()))?.map(served)),
+                false => Err(error),
+            }
+        })
     }
 
     fn admit(&mut self, request: &Request, screening: Screening) -> Result<Option<Served>> {
         let (to, command) = unpack(request)?;
-        if let known @ Some(_) = self.recall(request)? {
+        if let known @ Some(_) = self.recall(request, command)? {
             return Ok(known);
         }
-        let (Command::Ask(message) | Command::Tell(message)) = command else {
-            return self.instances.check(to, None).map(|()| None);
-        };
-        self.instances.check(to, Some(message))?;
+        match command {
+            Command::Cancel => return self.instances.check(to, None).map(|()| None),
+            Command::Ask(message) | Command::Tell(message) => {
+                self.instances.check(to, Some(message))?
+            }
+            Command::Transact(order) if request.is_foreign => {
+                self.instances.check(to, None)?;
+                guarded(|| check_order(order, &self.instances.lives.surroundings))?;
+            }
+            Command::Transact(_) => {}
+        }
         let is_full = self.instances.books.mailboxes.extent(to).bytes >= self.most_mailbox_bytes;
         Ok(screening
             .is_congested
@@ -111,37 +133,41 @@ impl<A: Actor> ActorLogic<A> {
         }
         let ((to, command), instances) = (unpack(request)?, &mut self.instances);
         turn.counters.records_in += 1;
+        let (origin, group) = (Origin::of(request), to.group());
+        let letter = |message: &Message, caller| Letter { message: message.clone(), caller };
+        if matches!(command, Command::Ask(_) | Command::Transact(_)) {
+            instances.books.outcomes.keep(request, group, (Kept::Waiting, false), turn.now);
+        }
         let answer = match command {
             Command::Ask(message) => {
-                let origin = Origin::of(request);
-                let letter = Letter {
-                    message: message.clone(),
-                    caller: Some(Box::new(Caller::Request(origin))),
-                };
-                instances.books.outcomes.keep(request, to.group(), (None, false), turn.now);
-                instances.deliver(to, letter, Timestamp::MIN, turn);
-                let outcome = instances.books.outcomes.peek(origin).and_then(Option::as_ref);
-                return Ok(outcome
-                    .map_or(Served::Later(origin.ticket()), |it| Served::Done(to_response(it))));
+                let caller = Some(Box::new(Caller::Request(origin)));
+                instances.deliver(to, letter(message, caller), Timestamp::MIN, turn);
+                None
+            }
+            Command::Transact(order) => {
+                instances.transact((to, self.part), order, origin, turn);
+                None
             }
             Command::Tell(message) => {
-                instances.deliver(
-                    to,
-                    Letter { message: message.clone(), caller: None },
-                    Timestamp::MIN,
-                    turn,
-                );
-                Encoded::unit()
+                instances.deliver(to, letter(message, None), Timestamp::MIN, turn);
+                Some(Encoded::unit())
             }
-            Command::Cancel => Encoded::of(&instances.cancel(to, turn))?,
+            Command::Cancel => Some(Encoded::of(&instances.cancel(to, turn))?),
         };
-        instances.books.outcomes.keep(
-            request,
-            to.group(),
-            (Some(Ok(answer.clone())), true),
-            turn.now,
-        );
-        Ok(Served::Done(Ok(answer.to_packet())))
+        let outcomes = &mut instances.books.outcomes;
+        let response = match answer {
+            Some(answer) => {
+                outcomes.keep(request, group, (Kept::Answer(answer.clone()), true), turn.now);
+                Some(Ok(answer.to_packet()))
+            }
+            None => outcomes.peek(origin).and_then(Kept::response),
+        };
+        Ok(response.map_or(Served::Later(origin.ticket()), Served::Done))
+    }
+
+    /// How many transactions wait here, and what they weigh.
+    fn transactions(&self) -> (u64, u64) {
+        self.instances.sequencer.as_ref().map_or((0, 0), |it| it.totals())
     }
 }
 
@@ -156,7 +182,14 @@ impl<A: Actor> Logic for ActorLogic<A> {
     fn table(&mut self, index: usize) -> Option<&mut dyn AnyTable> {
         match index.checked_sub(1) {
             None => Some(&mut self.instances.states),
-            Some(index) => self.instances.books.table(index),
+            Some(index @ ..Bookkeeping::TABLES) => self.instances.books.table(index),
+            Some(index) => self
+                .instances
+                .sequencer
+                .as_mut()?
+                .tables()
+                .into_iter()
+                .nth(index - Bookkeeping::TABLES),
         }
     }
 
@@ -278,12 +311,23 @@ impl<A: Actor> Acting for ActorLogic<A> {
     }
 
     fn waiting_bytes(&self) -> usize {
-        self.instances.books.mailboxes.totals().run_bytes as usize
+        (self.instances.books.mailboxes.totals().run_bytes + self.transactions().1) as usize
     }
 
     fn is_idle(&self) -> bool {
         let totals = self.instances.books.mailboxes.totals();
-        totals.runs == 0 && totals.messages == 0
+        totals.runs + totals.messages + totals.loans + self.transactions().0 == 0
+    }
+
+    fn hold_read(&mut self, read: &Read, awaited: &mut Option<u64>) -> Option<Ticket> {
+        let of = match read {
+            _ if self.instances.books.mailboxes.totals().loans == 0 => return None,
+            Read::State(key) | Read::Watch { key, .. } => {
+                Some(Address::of(key.get::<A::Key>().ok()?).ok()?)
+            }
+            _ => None,
+        };
+        self.instances.hold_read(of.as_ref(), awaited)
     }
 
     fn hold_timers(&mut self, holds: bool) {
@@ -301,7 +345,12 @@ impl<A: Actor> Acting for ActorLogic<A> {
     }
 
     fn snapshot(&mut self, now: Timestamp) -> ActorSnapshot {
-        self.inspector.snapshot(&mut self.instances.books, now)
+        let Some(sequencer) = &self.instances.sequencer else {
+            return self.inspector.snapshot(&mut self.instances.books, now);
+        };
+        let ((waiting, waiting_bytes), longest_waiting) =
+            (sequencer.totals(), sequencer.oldest(now - LONG, MOST_SHOWN));
+        ActorSnapshot { waiting, waiting_bytes, longest_waiting, ..ActorSnapshot::default() }
     }
 }
 
@@ -310,11 +359,19 @@ impl<A: Actor> Restore for ActorLogic<A> {
         for (_, old) in predecessors::<Self>(old) {
             self.instances.states.adopt(old.instances.states, self.part);
             self.instances.books.adopt(old.instances.books, self.part);
+            if let Some((ours, theirs)) =
+                self.instances.sequencer.as_mut().zip(old.instances.sequencer)
+            {
+                ours.adopt(*theirs, self.part);
+            }
         }
         Ok(())
     }
 
     fn restart(&mut self, _: bool, _: Option<&Signature>) {
+        if let Some(sequencer) = &mut self.instances.sequencer {
+            sequencer.restart(&mut self.instances.books);
+        }
         let Bookkeeping { mailboxes, post, effects, .. } = &mut self.instances.books;
         mailboxes.recount();
         // An actor that has been dropped from the job never answers, so nothing else would wake its callers.

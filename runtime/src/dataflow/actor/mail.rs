@@ -4,11 +4,13 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::base::codec::{self, Encoded, SmallBytes};
+use crate::base::codec::{self, Encoded, Packet, SmallBytes};
 use crate::base::data::{Data, Key, LARGEST_RECORD_BYTES, Part, key_group};
 use crate::base::error::{Error, Result, excerpt, fail};
 use crate::dataflow::flow::{Flow, Route};
 use crate::dataflow::operator::Origin;
+use crate::dataflow::request::{NewRequest, Operation, RequestKey};
+use crate::dataflow::shape::SEQUENCER;
 
 /// That of an actor, a type of message or an effect.
 pub(crate) type Name = SmallBytes;
@@ -22,9 +24,26 @@ pub(super) type Outcome = Result<Encoded, Box<Error>>;
 pub(crate) struct Address(SmallBytes);
 
 impl Address {
+    pub(super) const NOBODY: Self = Self(SmallBytes::EMPTY);
+
     pub(crate) fn of<K: Key>(key: &K) -> Result<Self> {
         let bytes = codec::with_encoding(&[key_group(key) as u8], key, SmallBytes::new)?;
         check_size("the key", bytes.len()).map(|()| Self(bytes))
+    }
+
+    /// That of a `u64` in the sequencer, which has all groups.
+    pub(super) fn of_number(number: u64) -> Self {
+        const GROUP_AND_TYPE: [u8; 2] = [0, 0xcf];
+        Self(SmallBytes::new(&[&GROUP_AND_TYPE[..], &number.to_be_bytes()].concat()))
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// The key, as it is encoded.
+    pub(crate) fn encoded_key(&self) -> &[u8] {
+        self.0.get(1..).unwrap_or_default()
     }
 
     #[inline]
@@ -33,13 +52,13 @@ impl Address {
     }
 
     pub(super) fn key<K: Key>(&self) -> Result<K> {
-        codec::decode_data(self.0.get(1..).unwrap_or_default())
+        codec::decode_data(self.encoded_key())
     }
 }
 
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&excerpt(&codec::preview_encoded(self.0.get(1..).unwrap_or_default()), 100))
+        f.write_str(&excerpt(&codec::preview_encoded(self.encoded_key()), 100))
     }
 }
 
@@ -67,10 +86,15 @@ impl Message {
     pub(crate) fn new<M: Data>(name: Name, message: &M) -> Result<Self> {
         Ok(Self { name, body: encode("the message", message)? })
     }
+
+    /// The one that has an instance do nothing but start.
+    pub(super) fn start() -> Self {
+        Self { name: Name::new(b"#start"), body: Encoded::unit() }
+    }
 }
 
 /// An instance of any actor.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(super) struct Instance {
     pub(super) actor: Name,
     pub(super) address: Address,
@@ -89,6 +113,75 @@ pub(super) type StepId = u64;
 pub(super) enum Caller {
     Handler(Instance, StepId),
     Request(Origin),
+    /// A request that came to the task of this instance, which has passed it on.
+    Home(Instance, Origin),
+    /// A transaction that waits for the instance to start.
+    Borrower(Serial),
+}
+
+/// Tells a transaction in the sequencer from all others. It is random.
+pub(super) type Serial = u64;
+
+/// A transaction, and its instances, each with whether it has to start if it does not exist.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Order {
+    pub(super) message: Message,
+    pub(super) instances: Vec<(Instance, bool)>,
+    pub(super) revisions: u32,
+}
+
+impl Order {
+    pub(crate) fn name(&self) -> Name {
+        self.message.name.clone()
+    }
+
+    /// The actor and the instance that keep its request key.
+    pub(crate) fn home(&self) -> Result<(Name, Address)> {
+        Ok(match self.instances.first() {
+            Some((first, _)) => (first.actor.clone(), first.address.clone()),
+            None => (Name::new(SEQUENCER.as_bytes()), Address::of(&0u64)?),
+        })
+    }
+
+    pub(super) fn named(&self) -> Vec<Instance> {
+        self.instances.iter().map(|it| it.0.clone()).collect()
+    }
+}
+
+/// The state of an instance on its way, and the version that it has. It is `None` if the instance does not exist.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Row {
+    pub(crate) version: u32,
+    pub(crate) state: Option<Encoded>,
+}
+
+/// The sequencer's request for an instance, which has this `place` in a transaction.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Borrow {
+    pub(super) serial: Serial,
+    pub(super) place: u32,
+    pub(super) starts: bool,
+    /// The step that waits for the transaction, if a handler does.
+    pub(super) call: Option<StepId>,
+    pub(super) most_bytes: u32,
+}
+
+/// Mail for the sequencer.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) enum Sequenced {
+    Order(Order, Option<Caller>),
+    /// It has no row if the instance is lent already.
+    Granted {
+        serial: Serial,
+        place: u32,
+        of: Instance,
+        row: Option<Row>,
+    },
+    /// An instance will be granted, but its handler waits.
+    Busy(Serial),
+    Refused(Serial, Box<Error>),
+    /// All that borrowed the instance have returned it.
+    Ended(Instance),
 }
 
 /// A message, and who waits for its answer.
@@ -127,6 +220,16 @@ pub(super) enum Content {
     Probe(Box<CycleProbe>),
     /// Take this call out of the mailbox, and answer it with the error.
     Withdraw(StepId, Box<Error>),
+    Sequenced(Box<Sequenced>),
+    Borrow(Borrow),
+    /// One transaction is done with the instance, and may have changed it.
+    Return(Option<Row>),
+    /// A record that a transaction emits.
+    Emit(Encoded),
+    /// The outcome of a request that the instance's task passed on.
+    Settled(Box<Origin>, Outcome),
+    /// The transaction for which this step waits has other instances now.
+    Revised(StepId, Box<Order>),
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -140,6 +243,11 @@ impl Mail {
     pub(crate) fn told(to: Address, message: Message) -> Self {
         Self { to, content: Content::Letter(Letter { message, caller: None }) }
     }
+
+    /// The instance and its new row, if this brings one from a transaction.
+    pub(crate) fn returned_row(&self) -> Option<(&Address, &Row)> {
+        if let Content::Return(Some(row)) = &self.content { Some((&self.to, row)) } else { None }
+    }
 }
 
 /// What the application asks of an instance.
@@ -148,6 +256,36 @@ pub(crate) enum Command {
     Ask(Message),
     Tell(Message),
     Cancel,
+    Transact(Order),
+}
+
+impl Command {
+    /// What the digest in its request key has beside that of the message, which is all that a service's has.
+    pub(super) fn salt(&self) -> u64 {
+        match self {
+            Self::Ask(message) => codec::digest(&(true, &message.name)),
+            Self::Tell(message) => codec::digest(&(false, &message.name)),
+            Self::Cancel | Self::Transact(_) => 1,
+        }
+    }
+
+    /// A request to the instance `to`. Its request key holds within `scope`, and for this `message` alone.
+    pub(crate) fn into_request(
+        self,
+        to: Address,
+        (scope, message): (&impl Serialize, &impl Serialize),
+        request_key: Option<&[u8]>,
+    ) -> Result<NewRequest> {
+        let group = to.group();
+        let request_key = request_key.map(|it| RequestKey::new((scope, message), group, it));
+        let request_key = request_key.transpose()?.map(|it| it.salted(self.salt()));
+        let pair = (to, self);
+        let bytes = codec::weigh(&pair);
+        Ok(NewRequest {
+            bytes,
+            ..NewRequest::new(group, Operation::Handle(Packet::new(pair), request_key))
+        })
+    }
 }
 
 #[derive(Default)]

@@ -4,6 +4,7 @@
 //! was told. Any replica can run it again from the instance's state, which changes only when it ends.
 
 mod addr;
+mod addrs;
 mod bookkeeping;
 mod context;
 mod cycles;
@@ -11,6 +12,8 @@ mod directory;
 mod effects;
 mod inspecting;
 mod instances;
+mod kept;
+mod lending;
 mod live;
 mod logic;
 mod mail;
@@ -18,16 +21,27 @@ mod mailboxes;
 mod post;
 mod run;
 mod script;
+mod sequencer;
 mod timers;
+mod transaction;
 
 pub use self::addr::Addr;
+use std::any::TypeId;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+pub use self::addrs::{Addrs, IfExists};
 pub use self::context::Cx;
 pub(crate) use self::directory::{Directory, message_name};
 pub(crate) use self::live::Handler;
 pub(crate) use self::logic::ActorLogic;
-pub(crate) use self::mail::{Address, ByAddress, Command, Mail, Message};
+pub(crate) use self::mail::{Address, ByAddress, Command, Mail, Message, Order};
+pub(crate) use self::mailboxes::LOANS_TABLE;
 pub use self::script::Step;
+pub(crate) use self::sequencer::SequencerActor;
 pub use self::timers::When;
+pub(crate) use self::transaction::{ReadMany, add_transaction};
+pub use self::transaction::{States, Transaction, Tx};
 use crate::base::data::{Data, Key};
 
 /// A type of actor. The struct is the state of one instance, and each key has an instance from its first
@@ -70,15 +84,35 @@ pub trait Actor: Data + Default {
     type Key: Key;
 
     /// Runs when an instance that does not exist gets a message, as the first part of that message's handler.
+    /// If a transaction names it first, this runs before that as a handler of its own, whether or not that commits.
     fn started(&mut self, cx: &Cx<Self>) -> impl Future<Output = ()> + Send {
         let _ = cx;
-        async {}
+        NoHook
     }
 
     /// The address of the instance that has `key`.
     fn at(key: Self::Key) -> Addr<Self> {
         Addr::new(key)
     }
+}
+
+/// What [`Actor::started`] gives by default.
+struct NoHook;
+
+impl Future for NoHook {
+    type Output = ();
+
+    fn poll(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<()> {
+        Poll::Ready(())
+    }
+}
+
+/// Whether `A` has an [`Actor::started`] of its own.
+fn has_hook<A: Actor>() -> bool {
+    fn future_of<A: Actor, F: 'static>(_: fn(&'static mut A, &'static Cx<A>) -> F) -> TypeId {
+        TypeId::of::<F>()
+    }
+    future_of(A::started) != TypeId::of::<NoHook>()
 }
 
 /// An actor's handler for messages of the type `M`.

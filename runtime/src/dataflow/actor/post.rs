@@ -1,17 +1,20 @@
 //! What leaves an actor's task: mail for any actor, and records for its stream.
 
-use std::any::Any;
+use std::any::{Any, TypeId};
 use std::ops::Range;
 
 use super::directory::Directory;
-use super::mail::{ByAddress, Content, Instance, Mail, Name};
+use super::mail::{Address, ByAddress, Content, Instance, Mail, Name, Sequenced};
+use crate::base::codec::{AllowedLoss, Encoded};
 use crate::base::data::Data;
+use crate::base::error::Result;
 use crate::base::time::Timestamp;
 use crate::dataflow::flow::{Edge, Emit, Flow, Next, Outlet, StepCommand};
 
 /// A stream whose type of record only the handlers know.
 trait AnyStream: Outlet {
     fn emit(&mut self, record: Box<dyn Any + Send>, time: Timestamp, flow: &mut Flow);
+    fn emit_encoded(&mut self, record: &Encoded, time: Timestamp, flow: &mut Flow) -> Result<()>;
 }
 
 struct TypedStream<T>(Next<T>);
@@ -29,6 +32,14 @@ impl<T: Data> AnyStream for TypedStream<T> {
             self.0.emit(*record, time, flow);
         }
     }
+
+    fn emit_encoded(&mut self, record: &Encoded, time: Timestamp, flow: &mut Flow) -> Result<()> {
+        match record.read(AllowedLoss { operator: "", dropped: &[], is_lenient: false }) {
+            Err(_) if TypeId::of::<T>() == TypeId::of::<()>() => {}
+            record => self.0.emit(record?, time, flow),
+        }
+        Ok(())
+    }
 }
 
 pub(super) struct Post {
@@ -43,7 +54,7 @@ impl Post {
         channels: &[Range<usize>],
         stream: Next<T>,
     ) -> Self {
-        let names = directory.actors.iter().map(|(_, name)| name.clone());
+        let names = directory.actors.iter().map(|actor| actor.name.clone());
         Self {
             edges: names.zip(channels.iter().cloned().map(Edge::new)).collect(),
             stream: Box::new(TypedStream(stream)),
@@ -61,6 +72,21 @@ impl Post {
         if let Some(place) = self.edges.iter().position(|(name, _)| *name == to.actor) {
             self.send_at(place, Mail { to: to.address.clone(), content }, flow);
         }
+    }
+
+    /// Sends to the sequencer.
+    pub(super) fn sequence(&mut self, mail: Sequenced, flow: &mut Flow) {
+        let mail = Mail { to: Address::NOBODY, content: Content::Sequenced(Box::new(mail)) };
+        self.send_at(self.edges.len() - 1, mail, flow);
+    }
+
+    pub(super) fn emit_encoded(
+        &mut self,
+        record: &Encoded,
+        time: Timestamp,
+        flow: &mut Flow,
+    ) -> Result<()> {
+        self.stream.emit_encoded(record, time, flow)
     }
 
     pub(super) fn reaches(&self, to: &Instance) -> bool {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::mail::{Instance, Letter, Message, Name, Outcome, StepId};
+use super::mail::{Instance, Letter, Message, Name, Order, Outcome, StepId};
 use crate::base::codec::heap_bytes;
 use crate::base::time::Timestamp;
 
@@ -67,6 +67,18 @@ pub(super) enum Wait {
     Call(Instance, Name),
     Sleep(Timestamp),
     Effect(Name),
+    Transaction(Vec<Instance>, Name),
+}
+
+impl Wait {
+    /// The instances that must come to it, for it to end.
+    pub(super) fn instances(&self) -> &[Instance] {
+        match self {
+            Self::Call(to, _) => std::slice::from_ref(to),
+            Self::Transaction(all, _) => all,
+            Self::Sleep(_) | Self::Effect(_) => &[],
+        }
+    }
 }
 
 /// A handler's work from its start or an outcome, until it waits again.
@@ -93,6 +105,8 @@ pub(super) enum Intent {
     Sleep,
     Effect(Name),
     Emit,
+    Transact(Order),
+    Submit(Order),
 }
 
 impl fmt::Display for Intent {
@@ -104,6 +118,9 @@ impl fmt::Display for Intent {
             }
             Self::Call(to, message) => {
                 write!(f, "a call of `{}` {} to {to}", message.name, body(message))
+            }
+            Self::Transact(order) | Self::Submit(order) => {
+                write!(f, "the transaction `{}` {}", order.message.name, body(&order.message))
             }
             Self::Sleep => f.write_str("a sleep"),
             Self::Effect(name) => write!(f, "the effect `{name}`"),

@@ -11,7 +11,7 @@ use std::task::{Context, Poll, Waker};
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 
-use super::directory::Directory;
+use super::directory::{Directory, KnownActor};
 use super::mail::Outcome;
 use super::run::{Intent, Moment};
 use super::timers::TimerChange;
@@ -68,6 +68,11 @@ impl Deeds {
                 to == now_to
                     && old.name == new.name
                     && (old.body == new.body || are_equal(&old.body, &new.body))
+            }
+            (Intent::Transact(old), Intent::Transact(new), Detail::Message(_, are_equal))
+            | (Intent::Submit(old), Intent::Submit(new), Detail::Message(_, are_equal)) => {
+                let (old, new) = (&old.message, &new.message);
+                old.name == new.name && (old.body == new.body || are_equal(&old.body, &new.body))
             }
             (Intent::Effect(old), Intent::Effect(new), _) => old == new,
             (Intent::Sleep, Intent::Sleep, _) | (Intent::Emit, Intent::Emit, _) => true,
@@ -146,12 +151,18 @@ impl Notes {
 pub(super) struct Surroundings {
     pub(super) directory: Directory,
     pub(super) actor: String,
+    /// That of the actor in the directory.
+    pub(super) place: usize,
     /// The setting `checkpoint.drop_state`.
     pub(super) dropped: Vec<String>,
     pub(super) most_mail_bytes: usize,
 }
 
 impl Surroundings {
+    pub(super) fn own(&self) -> &KnownActor {
+        &self.directory.actors[self.place]
+    }
+
     #[inline]
     pub(super) fn allowed_loss(&self) -> AllowedLoss<'_> {
         AllowedLoss { operator: &self.actor, dropped: &self.dropped, is_lenient: false }
@@ -185,9 +196,13 @@ impl Script {
     #[inline]
     fn note(&self, notes: &mut Notes, deed: Deed) {
         notes.bytes += size_of::<Deed>();
-        if let Intent::Tell(_, message) | Intent::Call(_, message) = &deed.intent {
-            notes.bytes += message.body.len();
-        }
+        notes.bytes += match &deed.intent {
+            Intent::Tell(_, message) | Intent::Call(_, message) => message.body.len(),
+            Intent::Transact(order) | Intent::Submit(order) => {
+                crate::base::codec::heap_bytes(order)
+            }
+            Intent::Sleep | Intent::Effect(_) | Intent::Emit => 0,
+        };
         if notes.bytes <= self.surroundings.most_mail_bytes {
             notes.deeds.list.push(deed);
         } else if notes.halt.is_none() {
@@ -227,10 +242,10 @@ impl Script {
     }
 }
 
-/// A call, a sleep or an effect of a handler, as a future of its outcome.
+/// A call, a transaction, a sleep or an effect of a handler, as a future of its outcome.
 ///
 /// It is under way from the handler's next wait on, so several can run at once. Dropping it ends a
-/// sleep, and the attempts at an effect. A call is still handled, and its answer is ignored.
+/// sleep, and the attempts at an effect. A call is still handled and a transaction still runs, and the answer is ignored.
 ///
 /// Each fails with [`Cancelled`](crate::ErrorKind::Cancelled) if the handler is cancelled from outside.
 #[must_use = "a step is given up when it is dropped"]

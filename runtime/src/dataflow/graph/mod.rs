@@ -31,6 +31,8 @@ pub struct Graph {
     pub(crate) migrations: BTreeMap<String, BTreeMap<u32, Migration>>,
     pub(crate) ports: Vec<Arc<dyn Port>>,
     pub(crate) directory: Arc<parking_lot::Mutex<Directory>>,
+    /// With the sequencer.
+    pub(crate) actor_count: usize,
     pub(crate) budget: Arc<MemoryBudget>,
     pub(crate) wall: Arc<WallClock>,
     /// Misuse that the builder met, to be reported at the start.

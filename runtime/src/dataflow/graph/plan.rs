@@ -99,11 +99,33 @@ impl Plan {
             operators[collector].inputs =
                 senders.filter(|&it| operators[it].role != Role::Sink).collect();
         }
+        plan.restore_services(shape);
         plan.shape.has_graph_of(shape).then(|| {
             plan.shape = Shape { program: self.graph.version, ..shape.clone() };
             plan.layout = Layout::new(shape);
             plan
         })
+    }
+
+    /// Gives the actors that are services in `old` the channels that they have there, so that their journals
+    /// can be replayed.
+    fn restore_services(&mut self, old: &Shape) {
+        for (ours, theirs) in self.shape.operators.iter_mut().zip(&old.operators) {
+            ours.is_actor &= !theirs.may_become_actor();
+        }
+        let last = self.shape.operators.len().saturating_sub(1);
+        if self.shape.actors().eq([last]) {
+            self.shape.operators.pop();
+            self.heads.pop();
+            for operator in &mut self.shape.operators {
+                operator.inputs.retain(|&input| input != last);
+            }
+        }
+    }
+
+    /// Whether `task` is an actor's, and some actor has the shape of a service. It then only waits for the next generation.
+    pub(crate) fn is_stopgap_for(&self, task: TaskId) -> bool {
+        self.head(task).is_actor && self.shape.actors().count() < self.graph.actor_count
     }
 
     /// The graph in a form that does not depend on any setting.
@@ -211,6 +233,7 @@ impl Plan {
         let upstream = vertex.inputs.iter().zip(&operator.inputs);
         let usual = match (operator.role, operator.routing) {
             (Role::Source, _) if vertex.parallel => config.parallelism,
+            _ if self.shape.is_sequencer(index) => 1,
             _ if vertex.asked == Some(Asked::Output) || vertex.orders_updates => 1,
             // Staying as narrow as its input keeps each sender's records in order.
             (_, Routing::Forward) => {
@@ -244,6 +267,9 @@ impl Plan {
         }
         if vertex.asked == Some(Asked::Output) && parallelism > 1 {
             fail!(Config, "a reader has one order of records, so its parallelism must be 1");
+        }
+        if self.shape.is_sequencer(index) && parallelism > 1 {
+            fail!(Config, "it gives transactions their one order, so its parallelism must be 1");
         }
         if vertex.orders_updates && parallelism > 1 {
             fail!(
@@ -344,8 +370,11 @@ impl Plan {
 
     /// The operators whose parallelism may be set freely.
     pub fn scalable(&self) -> Vec<String> {
-        let scalable = self.shape.operators.iter().filter(|it| it.routing != Routing::Forward);
-        scalable.map(|operator| operator.name.clone()).collect()
+        let is_scalable = |&(index, it): &(usize, &OperatorShape)| {
+            it.routing != Routing::Forward && !self.shape.is_sequencer(index)
+        };
+        let scalable = self.shape.operators.iter().enumerate().filter(is_scalable);
+        scalable.map(|(_, operator)| operator.name.clone()).collect()
     }
 
     /// How many hosts it takes to keep a task's replicas apart.

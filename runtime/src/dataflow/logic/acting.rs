@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::parked::Ticket;
 use crate::base::time::Timestamp;
+use crate::dataflow::request::Read;
 
 pub(crate) trait Acting {
     fn mailbox_bytes(&self) -> usize;
@@ -12,6 +14,10 @@ pub(crate) trait Acting {
 
     /// Whether no handler is under way, and no mailbox holds anything.
     fn is_idle(&self) -> bool;
+
+    /// What `read` has to wait for, if a transaction may have changed what it asks for. The read keeps `awaited`
+    /// between calls.
+    fn hold_read(&mut self, read: &Read, awaited: &mut Option<u64>) -> Option<Ticket>;
 
     /// Timers bring new work, so they wait while the job has too much.
     fn hold_timers(&mut self, holds: bool);
@@ -30,7 +36,7 @@ pub struct ActorSnapshot {
     pub mailbox_messages: u64,
     /// Roughly what those weigh.
     pub mailbox_bytes: u64,
-    /// How many handlers wait for a call, a sleep or an effect.
+    /// How many handlers wait for a step. In the sequencer, it is the transactions that wait for their instances.
     pub waiting: u64,
     /// Roughly what those weigh, with their messages and the results of their steps.
     pub waiting_bytes: u64,
@@ -39,11 +45,11 @@ pub struct ActorSnapshot {
     pub longest_waiting: Vec<WaitingHandler>,
 }
 
-/// A handler that has not ended.
+/// A handler that has not ended, or a transaction that has not run.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct WaitingHandler {
-    /// The key of its instance, as JSON.
+    /// The key of its instance, as JSON. A transaction has a random number.
     pub key: String,
     /// The name of its message.
     pub message: String,

@@ -20,6 +20,9 @@ pub(crate) enum Ticket {
     /// A change of the instance with this digest, or room in its mailbox.
     Change(u64),
     Room(u64),
+    /// That a transaction returns the instance with this digest, or any.
+    Return(u64),
+    AnyReturn,
     /// That the job's mailboxes are within their budget again.
     Relief,
 }

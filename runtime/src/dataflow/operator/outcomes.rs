@@ -27,6 +27,10 @@ impl Origin {
         Self { number: (request.caller.id, request.number), key }
     }
 
+    pub(crate) fn salted(self, salt: u64) -> Self {
+        Self { key: self.key.map(|key| key.salted(salt)), ..self }
+    }
+
     pub(crate) fn ticket(self) -> Ticket {
         self.key.map_or(Ticket::Number(self.number), |key| Ticket::Key(key.name))
     }
@@ -57,12 +61,12 @@ impl<A: Data> Outcomes<A> {
         self.keys.sweep(io)
     }
 
-    /// What was kept of `request`, if it has come before.
-    pub(crate) fn recall(&mut self, request: &Request) -> Result<Option<&A>> {
+    /// What was kept of `request`, if it has come before under these names.
+    pub(crate) fn recall(&mut self, request: &Request, origin: Origin) -> Result<Option<&A>> {
         if self.callers.is_stale(request) {
             fail!(Timeout, "nobody waits for this");
         }
-        match (self.callers.recall(request), Origin::of(request).key) {
+        match (self.callers.recall(request), origin.key) {
             (None, Some(key)) => self.keys.recall(key),
             (known, _) => Ok(known),
         }

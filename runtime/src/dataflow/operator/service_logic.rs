@@ -2,7 +2,7 @@
 
 use super::Handler;
 use super::logic::OperatorLogic;
-use super::outcomes::Outcomes;
+use super::outcomes::{Origin, Outcomes};
 use crate::base::codec::Packet;
 use crate::base::data::{LARGEST_RECORD_BYTES, Part, key_group};
 use crate::base::error::{Error, Result, fail};
@@ -101,7 +101,11 @@ impl<H: Handler> Serving for ServiceLogic<H> {
         if screening.has_backlog || !self.accepts_input() {
             return Some(Served::NotYet);
         }
-        self.outcomes.recall(request).map(|known| known.cloned()).transpose().map(served::<H>)
+        self.outcomes
+            .recall(request, Origin::of(request))
+            .map(|known| known.cloned())
+            .transpose()
+            .map(served::<H>)
     }
 
     fn serve(&mut self, request: &Request, _: bool, turn: &mut Turn<'_>) -> Served {

@@ -356,7 +356,8 @@ fn check_operator(
                 .to_owned()
         });
     };
-    if (new.role, new.is_keyed(), new.is_actor) != (old.role, old.is_keyed(), old.is_actor) {
+    let is_actor = old.is_actor || (new.is_actor && old.may_become_actor());
+    if (new.role, new.is_keyed(), new.is_actor) != (old.role, old.is_keyed(), is_actor) {
         return Err(
             "the checkpoint holds the state of another kind of operator by this name".into()
         );

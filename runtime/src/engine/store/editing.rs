@@ -1,14 +1,15 @@
 //! Making a savepoint without running the job: an empty or a stored one, with rows added.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use standfast_replication::{CheckpointId, Completed, Fence, Generation, TaskId};
 
-use super::{Manifest, Saved, Savepoint, Store, TaskPart};
+use super::{Manifest, Saved, Savepoint, Store, TaskPart, loans};
 use crate::base::codec;
 use crate::base::data::{Data, Key, Part, key_group};
 use crate::base::error::{Result, fail};
+use crate::dataflow::actor::Address;
 use crate::dataflow::graph::Plan;
 use crate::dataflow::operator::STATE_TABLE;
 use crate::dataflow::shape::{Layout, Role};
@@ -24,6 +25,8 @@ pub(crate) struct Editor {
     manifest: Manifest,
     checkpoint: Completed,
     files: usize,
+    /// For each operator that has been changed: the instances that transactions have.
+    lent: HashMap<String, HashSet<Address>>,
 }
 
 impl Editor {
@@ -57,7 +60,7 @@ impl Editor {
         if may_run || !saved.swap(&*store, true).await? {
             fail!(Incompatible, "a job may be running on the store; stop it first");
         }
-        Ok(Self { plan, store, manifest, checkpoint, files: 0 })
+        Ok(Self { plan, store, manifest, checkpoint, files: 0, lent: HashMap::new() })
     }
 
     /// Sets or deletes the state of these keys of `operator`.
@@ -67,11 +70,28 @@ impl Editor {
         rows: impl Iterator<Item = (K, Option<S>)>,
     ) -> Result<()> {
         let tasks = self.prepare::<K, S>(operator).map_err(|error| error.in_operator(operator))?;
+        if let Some(index) =
+            self.manifest.shape.find(operator).filter(|_| !self.lent.contains_key(operator))
+        {
+            self.lent.insert(
+                operator.to_owned(),
+                loans::lent(&*self.store, &self.manifest, index).await?,
+            );
+        }
         let (mut rows, mut batches) =
             (rows.peekable(), Vec::from_iter(tasks.clone().map(|_| HashMap::new())));
         while rows.peek().is_some() {
             let mut bytes = 0;
             while let Some((key, state)) = rows.next_if(|_| bytes < BATCH_BYTES) {
+                if let Some(lent) = self.lent.get(operator).filter(|lent| !lent.is_empty())
+                    && let Some(of) = lent.get(&Address::of(&key)?)
+                {
+                    fail!(
+                        Incompatible,
+                        "in this savepoint a transaction has {operator} {of}, and would undo the change; take one \
+                         while that instance is quiet"
+                    );
+                }
                 bytes += size_of::<(K, S)>().max(8)
                     + codec::heap_bytes(&key)
                     + codec::heap_bytes(&state);

@@ -6,6 +6,7 @@ mod editing;
 mod folder;
 mod inventory;
 mod journal;
+mod loans;
 mod log;
 mod manifest;
 mod memory;
@@ -30,6 +31,7 @@ pub use self::inventory::verify;
 #[cfg(feature = "cli")]
 pub(crate) use self::inventory::{Inventory, Verified};
 pub(crate) use self::journal::{Journal, Segment};
+pub(crate) use self::loans::returning_rows;
 #[cfg(feature = "cli")]
 pub(crate) use self::log::verify_log;
 pub use self::log::{LogDisk, NodeLog, with_log};

@@ -70,8 +70,16 @@ impl JobRig {
         let (task, caller) = (self.plan.owner_of(operator, group)?, Caller { id: 0, host: None });
         self.numbered += 1;
         let (number, floor, timeout) = (self.numbered, Some(0), Duration::MAX);
-        let request =
-            Request { caller, number, floor, timeout, operation, room: None, is_foreign: false };
+        let request = Request {
+            caller,
+            number,
+            floor,
+            timeout,
+            operation,
+            room: None,
+            is_foreign: false,
+            awaited: None,
+        };
         self.open.insert(number, (task, request, false));
         Ok(number)
     }
@@ -122,7 +130,7 @@ impl JobRig {
             let served = match &request.operation {
                 _ if task.is_behind() => Served::Partly,
                 Operation::Read(Read::Idle) => task.read_idle(Default::default()),
-                Operation::Read(read) => task.read(read),
+                Operation::Read(read) => task.read(read, &mut request.awaited),
                 _ => task.serve(request, pace.signal)?,
             };
             has_worked |= !matches!(served, Served::NotYet);

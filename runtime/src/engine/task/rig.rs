@@ -77,7 +77,7 @@ impl Rig {
 
     /// The state of `key`.
     pub fn state<K: Key, S: Data>(&mut self, key: K) -> Result<Option<S>> {
-        match self.task.read(&Read::State(Packet::new(key))) {
+        match self.task.read(&Read::State(Packet::new(key)), &mut None) {
             Served::Done(found) => found?.first(),
             _ => Ok(None),
         }

@@ -80,12 +80,17 @@ impl Task {
     }
 
     /// Looks at state. That runs the user's code too, but changes nothing.
-    pub(crate) fn read(&mut self, read: &Read) -> Served {
+    pub(crate) fn read(&mut self, read: &Read, awaited: &mut Option<u64>) -> Served {
         let panicked =
             |panic| Err(Error::new(ErrorKind::Operator, format!("a read panicked: {panic}")));
-        let outcome = contain(|| match self.logic.readable() {
-            Some(logic) => logic.read(read),
-            None => fail!(Request, "it has no keyed state to query"),
+        let outcome = contain(|| {
+            if let Some(ticket) = self.logic.acting().and_then(|it| it.hold_read(read, awaited)) {
+                return Ok(Served::Later(ticket));
+            }
+            match self.logic.readable() {
+                Some(logic) => logic.read(read),
+                None => fail!(Request, "it has no keyed state to query"),
+            }
         })
         .unwrap_or_else(panicked);
         outcome.unwrap_or_else(|error| Served::Done(Err(error)))

@@ -19,7 +19,7 @@ async fn a_waiting_handler_goes_on_through_a_failover_a_crash_and_a_rescale_in_e
         until(|| !outside.keys.lock().is_empty()).await;
         within(actors.tell(0, Do::Note(7))).await.unwrap();
         kill_each_task(&running).await;
-        assert!(running.report().failovers == 2 && notes(&actors, 0).await.is_empty(), "{mode}");
+        assert!(running.report().failovers == 3 && notes(&actors, 0).await.is_empty(), "{mode}");
         drop(running);
         assert_eq!(first.await.unwrap().unwrap_err().kind(), ErrorKind::Stopped);
 

@@ -3,6 +3,7 @@
 mod failures;
 mod load;
 mod programs;
+mod transactions;
 
 use futures::future::try_join_all;
 use serde::{Deserialize, Serialize};

@@ -131,12 +131,12 @@ impl Answering {
         let (mut busy, mut bytes) = (fresh < cx.requests.reads.len(), 0);
         let reads =
             std::mem::take(&mut self.parked).into_iter().chain(cx.requests.reads.drain(..fresh));
-        for waiting in reads.filter(|(_, until)| cx.now <= *until) {
+        for mut waiting in reads.filter(|(_, until)| cx.now <= *until) {
             let Operation::Read(read) = &waiting.0.operation else { continue };
             let served = match read {
                 _ if bytes >= MOST_READ_BYTES => Served::Partly,
                 Read::Idle => task.read_idle(cx.record.generation),
-                read => task.read(read),
+                read => task.read(read, &mut waiting.0.awaited),
             };
             let outcome = match served {
                 Served::Done(outcome) => outcome,

@@ -314,6 +314,7 @@ impl Primary {
         // Reads would show what handlers have done in a generation that may yet be given up.
         let may_work = !is_frozen(task, &cx.record)
             && (!task.is_actor() || (cx.record.settled && !cx.record.draining))
+            && !task.plan.is_stopgap_for(task.id)
             && !self.checkpointing.is_cutting()
             && !self.replication.is_cramped(cx)
             && self.scheduler.has_room(self.replication.log(), &task.channels, cx);
