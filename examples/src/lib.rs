@@ -16,6 +16,7 @@ pub mod shop;
 #[doc = include_str!("../../docs/getting-started.md")]
 #[doc = include_str!("../../docs/tutorial.md")]
 #[doc = include_str!("../../docs/actors.md")]
+#[doc = include_str!("../../docs/transactions.md")]
 #[doc = include_str!("../../docs/from-actix.md")]
 #[doc = include_str!("../../docs/services.md")]
 #[doc = include_str!("../../docs/operators.md")]

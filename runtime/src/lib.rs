@@ -49,6 +49,7 @@
 //! | To | see |
 //! |---|---|
 //! | do more with actors | [`ActorBuilder`], [`Step`], [`When`], [`Cron`], [`Emits`], [`Watch`] |
+//! | change several instances at once | [`Transaction`], [`Transactions`], [`Tx`], [`States`], [`Addrs`], [`IfExists`] |
 //! | write an operator or a handler | [`Operator`], [`Handler`], [`Context`], [`MapState`], [`ListState`], [`BroadcastState`], [`Expiry`] |
 //! | work in event time | [`Timestamp`], [`Watermarks`], [`Window`], [`Windows`], [`SessionWindows`], [`Timer`] |
 //! | join, rank, and keep results up to date | [`Table`], [`Join`], [`Keyed::top`], [`Update`], [`Regrouped`] |

@@ -338,6 +338,69 @@ fn an_instance_starts_before_a_transaction_has_it_unless_that_asks_whether_it_ex
     assert_eq!(cellar.harness.run(cellar.mint.get(())), Ok(Some(Mint(3))));
 }
 
+/// Its stored form is never negative, and a state of 13 panics when it is dropped.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(try_from = "i32")]
+struct Fussy(i32);
+
+impl TryFrom<i32> for Fussy {
+    type Error = &'static str;
+
+    fn try_from(number: i32) -> Result<Self, Self::Error> {
+        if number < 0 { Err("it is negative") } else { Ok(Self(number)) }
+    }
+}
+
+impl Drop for Fussy {
+    fn drop(&mut self) {
+        if self.0 == 13 {
+            std::panic::resume_unwind(Box::new("unlucky"));
+        }
+    }
+}
+
+impl Actor for Fussy {
+    type Key = u8;
+}
+
+/// Sets two of those, by way of the sequencer. With 13 it fails, and with 99 it is revised for ever.
+#[derive(Clone, Serialize, Deserialize)]
+struct Upset(i32);
+
+impl Transaction for Upset {
+    type Instances = (Addr<Fussy>, Addr<Fussy>, Addr<Jar>);
+    type Answer = ();
+    type Error = ();
+
+    fn instances(&self) -> Self::Instances {
+        (Fussy::at(1), Fussy::at(2), Jar::at(1))
+    }
+
+    fn revise(&self, _: States<Self>) -> Option<Self> {
+        (self.0 == 99).then(|| self.clone())
+    }
+
+    fn run(self, (one, other, _): States<Self>, _: &mut Tx) -> Result<(), ()> {
+        (one.0, other.0) = (self.0, self.0);
+        if self.0 == 13 { Err(()) } else { Ok(()) }
+    }
+}
+
+#[test]
+fn unreadable_states_panicking_drops_and_endless_revisions_fail_only_their_transaction() {
+    let job = Job::new("fuss");
+    let (fussy, _) = (job.actor::<Fussy>("fussy").add(), job.actor::<Jar>("jars").add());
+    let upsets = job.transaction::<Upset>();
+    let mut harness = JobHarness::new(job).unwrap();
+    assert_eq!(harness.run(upsets.run(Upset(5))), Ok(Ok(())));
+    assert_eq!(harness.run(upsets.run(Upset(13))), Ok(Err(())));
+    for (number, cause) in [(-1, "it is negative"), (99, "revised 1000 times")] {
+        let error = harness.run(upsets.run(Upset(number))).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+    assert_eq!(harness.run(fussy.get(2)).unwrap().map(|it| it.0), Some(5));
+}
+
 #[test]
 fn one_over_a_limit_is_refused_with_the_cause_and_changes_nothing() {
     let mut cellar = Cellar::new();

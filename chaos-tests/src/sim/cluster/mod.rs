@@ -118,7 +118,7 @@ impl World<'_> {
     }
 
     /// An operator brings a node back, if a task waits for its disk. If that is back with a newer
-    /// program, the operator finishes the upgrade by force.
+    /// program, the operator finishes the upgrade by force. So too a stop that waits for it.
     pub(super) fn recall_disk(&mut self) {
         let record = self.nodes.registered_record().unwrap_or_default();
         let awaited =
@@ -128,6 +128,7 @@ impl World<'_> {
         };
         match awaited.map(|copy| version_on(&copy.node)).min() {
             None => {}
+            Some(None) if self.control.restarting => self.lose_all_nodes(),
             Some(None) => self.add_node(),
             Some(Some(version)) => {
                 let older = self.nodes.running.iter().filter(|(_, it)| it.version < version);

@@ -96,7 +96,7 @@ impl<A: Actor> Actors<A> {
         keys: impl IntoIterator<Item = A::Key>,
     ) -> Result<BTreeMap<A::Key, A>> {
         let reads = Transactions::new(self.router.clone(), self.directory.clone());
-        Ok(reads.run(ReadMany(keys.into_iter().collect())).await?.unwrap_or_default())
+        Ok(reads.run(ReadMany(keys.into_iter().collect())).await?.err().unwrap_or_default())
     }
 
     /// Follows the state of the instance.

@@ -10,7 +10,7 @@ use super::directory::Directory;
 use super::mail::{Address, Instance, Row, encode};
 use super::script::Surroundings;
 use crate::base::codec::Encoded;
-use crate::base::error::{Result, fail};
+use crate::base::error::{Result, contain, fail};
 
 /// What can be a transaction's [`Instances`](crate::Transaction::Instances): an [`Addr`], an [`IfExists`], or
 /// a `Vec`, an `Option` or a tuple of up to six of these. You cannot implement it.
@@ -70,7 +70,16 @@ pub struct Slot {
     /// An `Option` of the actor.
     state: Box<dyn Any>,
     encode: fn(&dyn Any) -> Result<Option<Encoded>>,
-    before: Row,
+    version: u32,
+    /// If the instance does not exist: what stands in for it, encoded.
+    absent: Option<Option<Encoded>>,
+}
+
+/// If two states panicked as they were dropped together, the process would abort.
+impl Drop for Slot {
+    fn drop(&mut self) {
+        let _ = contain(|| self.state = Box::new(()));
+    }
 }
 
 impl fmt::Debug for Naming<'_> {
@@ -114,15 +123,16 @@ fn load<A: Actor>(named: &Named, row: &Row, surroundings: &Surroundings) -> Resu
         let state = state.downcast_ref::<Option<A>>().and_then(Option::as_ref);
         state.map(|state| encode("its state", state)).transpose()
     };
-    // Encoding the same object again gives the same bytes, even if it has a hash map.
-    let before = Row { version: actor.version, state: encode(&state)? };
-    Ok(Slot { state: Box::new(state), encode, before })
+    let absent = row.state.is_none().then(|| encode(&state)).transpose()?;
+    Ok(Slot { state: Box::new(state), encode, version: actor.version, absent })
 }
 
 impl Slot {
-    pub(super) fn changed_row(&self) -> Result<Option<Row>> {
+    /// The row to store, unless the instance still does not exist. One that does always counts as changed, as
+    /// the bytes of equal hash maps would differ on one replica and not on another.
+    pub(super) fn new_row(&self) -> Result<Option<Row>> {
         let state = (self.encode)(&*self.state)?;
-        Ok((state != self.before.state).then_some(Row { version: self.before.version, state }))
+        Ok((self.absent.as_ref() != Some(&state)).then_some(Row { version: self.version, state }))
     }
 }
 

@@ -16,7 +16,7 @@ use super::mail::{
 use super::mailboxes::Queued;
 use super::transaction::{Verdict, check_share, execute};
 use crate::base::data::Part;
-use crate::base::error::Result;
+use crate::base::error::{Result, contain};
 use crate::base::time::Timestamp;
 use crate::dataflow::logic::{Ticket, Turn};
 use crate::dataflow::operator::Origin;
@@ -40,13 +40,14 @@ impl<A: Actor> Instances<A> {
     }
 
     fn store(&mut self, of: &Address, (key, state): (A::Key, Option<A>), turn: &mut Turn<'_>) {
-        match state {
-            Some(state) => drop(self.states.insert(&key, state)),
+        let old = match state {
+            Some(state) => self.states.insert(&key, state),
             None => {
-                self.states.remove(&key);
                 self.books.timers.set(of, Vec::new(), turn);
+                self.states.remove(&key)
             }
-        }
+        };
+        let _ = contain(|| drop(old));
         turn.parked.wake(|| change_of(of));
     }
 

@@ -128,6 +128,8 @@ pub(crate) struct Order {
     pub(super) message: Message,
     pub(super) instances: Vec<(Instance, bool)>,
     pub(super) revisions: u32,
+    /// The digest of its first instance's row when it was last revised.
+    pub(super) seen: Option<u64>,
 }
 
 impl Order {

@@ -250,7 +250,7 @@ impl Sequencing<'_, '_> {
     fn ask(&mut self, serial: Serial, progress: &mut Progress) {
         let Some(Pending { order, caller, .. }) = self.own.pending.load(&serial) else { return };
         let call = if let Some(Caller::Handler(_, step)) = caller { Some(*step) } else { None };
-        let most_bytes = share_of(order.instances.len()) as u32;
+        let most_bytes = share_of(order.instances.len(), self.surroundings) as u32;
         for (place, (claim, (of, starts))) in
             (0..).zip(progress.claims.iter_mut().zip(&order.instances))
         {

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 
+use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 
 use super::addr::Addr;
@@ -12,14 +13,13 @@ use super::directory::{Directory, short_name};
 use super::mail::{Address, Content, Mail, Message, Name, Order, Outcome, Row, encode};
 use super::script::Surroundings;
 use super::{Actor, Emits, Handles};
-use crate::base::codec::Encoded;
+use crate::base::codec::{self, Encoded};
 use crate::base::data::Data;
 use crate::base::error::{Error, ErrorKind, Result, contain, excerpt, fail};
 use crate::base::time::Timestamp;
 
 /// A transaction's own value may weigh so much, with the keys that it names.
 const MOST_ORDER_BYTES: usize = 1 << 20;
-/// The states of its instances share this equally. What it tells and emits may weigh as much again.
 const MOST_BYTES: usize = 64 << 20;
 const MOST_REVISIONS: u32 = 1000;
 
@@ -142,9 +142,10 @@ impl Tx {
 
     fn send(&mut self, mail: Result<(usize, Mail)>) {
         let added = mail.and_then(|mail| {
-            self.bytes += size_of::<Mail>() + crate::base::codec::heap_bytes(&mail.1);
-            if self.bytes > MOST_BYTES {
-                fail!(Request, "a transaction may tell and emit at most {} MiB", MOST_BYTES >> 20);
+            self.bytes += size_of::<Mail>() + codec::heap_bytes(&mail.1);
+            let most = most_bytes(&self.surroundings);
+            if self.bytes > most {
+                fail!(Request, "a transaction may tell and emit at most {}", ByteSize(most as u64));
             }
             self.mail.push(mail);
             Ok(())
@@ -161,23 +162,23 @@ impl fmt::Debug for Tx {
     }
 }
 
-/// The transaction behind [`Actors::get_many`](crate::Actors::get_many).
+/// The transaction behind [`Actors::get_many`](crate::Actors::get_many). It gives the states as its error, so that it stores nothing.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(bound = "")]
 pub(crate) struct ReadMany<A: Actor>(pub(crate) BTreeSet<A::Key>);
 
 impl<A: Actor> Transaction for ReadMany<A> {
     type Instances = Vec<IfExists<A>>;
-    type Answer = BTreeMap<A::Key, A>;
-    type Error = ();
+    type Answer = ();
+    type Error = BTreeMap<A::Key, A>;
 
     fn instances(&self) -> Self::Instances {
         self.0.iter().map(|key| A::at(key.clone()).if_exists()).collect()
     }
 
-    fn run(self, states: States<'_, Self>, _: &mut Tx) -> Result<Self::Answer, ()> {
+    fn run(self, states: States<'_, Self>, _: &mut Tx) -> Result<(), Self::Error> {
         let pairs = self.0.into_iter().zip(states);
-        Ok(pairs.filter_map(|(key, state)| Some((key, state.clone()?))).collect())
+        Err(pairs.filter_map(|(key, state)| Some((key, state.take()?))).collect())
     }
 }
 
@@ -193,17 +194,21 @@ pub(crate) fn add_transaction<T: Transaction>(
     is_new.then_some(()).ok_or(name)
 }
 
+/// The states of a transaction share this equally. What it tells and emits may weigh as much again.
+fn most_bytes(surroundings: &Surroundings) -> usize {
+    MOST_BYTES.min(surroundings.most_mail_bytes / 4)
+}
+
 /// The most that each state may weigh, in a transaction of so many instances.
-pub(super) fn share_of(instances: usize) -> usize {
-    MOST_BYTES / instances.max(1)
+pub(super) fn share_of(instances: usize, surroundings: &Surroundings) -> usize {
+    most_bytes(surroundings) / instances.max(1)
 }
 
 pub(super) fn check_share(row: &Row, share: usize) -> Result<()> {
     match row.state.as_ref().map_or(0, Encoded::len) {
         bytes if bytes > share => fail!(
             Request,
-            "its state holds {bytes} bytes, and may hold {share}: the instances of a transaction share {} MiB equally",
-            MOST_BYTES >> 20
+            "its state holds {bytes} bytes, and in a transaction of so many instances each may hold {share}"
         ),
         _ => Ok(()),
     }
@@ -224,7 +229,7 @@ impl Order {
         {
             fail!(Request, "a transaction and the keys that it names may hold at most 1 MiB");
         }
-        Ok(Self { message: Message { name, body }, instances, revisions: 0 })
+        Ok(Self { message: Message { name, body }, instances, revisions: 0, seen: None })
     }
 }
 
@@ -272,8 +277,24 @@ pub(super) fn execute(
     verdict.unwrap_or_else(|error| Verdict::Dropped(Err(Box::new(error))))
 }
 
+/// Counts a revision of `order` into `next`. The count starts again if others have changed its first instance,
+/// so that only a transaction that would never settle comes to the limit.
+fn follow(order: &Order, rows: &[Row], next: Order) -> Result<Order> {
+    let seen = rows.first().map(codec::digest);
+    let is_overtaken = order.seen.is_some() && order.seen != seen;
+    let revisions = if is_overtaken { 1 } else { order.revisions + 1 };
+    if revisions > MOST_REVISIONS {
+        fail!(Operator, "the transaction was revised {MOST_REVISIONS} times, and never ran");
+    }
+    Ok(Order {
+        revisions,
+        seen: seen.filter(|_| next.instances.first() == order.instances.first()),
+        ..next
+    })
+}
+
 fn run<T: Transaction>(order: &Order, rows: &[Row], mut tx: Tx) -> Result<Verdict> {
-    let (surroundings, share) = (tx.surroundings.clone(), share_of(rows.len()));
+    let (surroundings, share) = (tx.surroundings.clone(), share_of(rows.len(), &tx.surroundings));
     let transaction = read::<T>(order, &surroundings)?;
     let addrs = transaction.instances();
     let named = name_instances(&addrs, &surroundings.directory)?;
@@ -288,11 +309,8 @@ fn run<T: Transaction>(order: &Order, rows: &[Row], mut tx: Tx) -> Result<Verdic
     let mut slots = named.iter().zip(rows).map(load).collect::<Result<Vec<Slot>>>()?;
 
     if let Some(revised) = transaction.revise(addrs.pick(&mut slots.iter_mut())) {
-        if order.revisions == MOST_REVISIONS {
-            fail!(Operator, "the transaction was revised {MOST_REVISIONS} times, and never ran");
-        }
-        let next = Order::of(&revised, &surroundings.directory)?;
-        return Ok(Verdict::Revised(Order { revisions: order.revisions + 1, ..next }));
+        return follow(order, rows, Order::of(&revised, &surroundings.directory)?)
+            .map(Verdict::Revised);
     }
     let result = transaction.run(addrs.pick(&mut slots.iter_mut()), &mut tx);
     let answer = encode("the answer", &result)?;
@@ -301,10 +319,9 @@ fn run<T: Transaction>(order: &Order, rows: &[Row], mut tx: Tx) -> Result<Verdic
     }
     tx.failure.map_or(Ok(()), Err)?;
     let save = |(named, slot): (&Named, &Slot)| {
-        let changed = slot
-            .changed_row()
-            .and_then(|row| row.iter().try_for_each(|row| check_share(row, share)).map(|()| row));
-        changed.map_err(|error| error.within(&named.instance))
+        let row = slot.new_row().map_err(|error| error.within(&named.instance))?;
+        // Once it has committed, its owner could not refuse a state that it cannot read.
+        row.iter().try_for_each(|row| load((named, row)).map(drop)).map(|()| row)
     };
     let changes = named.iter().zip(&slots).map(save).collect::<Result<_>>()?;
     Ok(Verdict::Committed(answer, changes, tx.mail))

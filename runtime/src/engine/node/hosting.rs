@@ -45,6 +45,12 @@ impl Hosting {
         self.here.len() == self.dead.len()
     }
 
+    /// Whether a task waits for a journal that may be on the disk of `node`.
+    pub(super) fn awaits_disk_of(&self, node: &str) -> bool {
+        let waiting = self.record.tasks.iter().filter(|task| task.awaits_disk());
+        waiting.flat_map(|task| &task.copies).any(|copy| copy.node == node)
+    }
+
     pub(super) fn take_record(
         &mut self,
         record: Arc<JobRecord>,

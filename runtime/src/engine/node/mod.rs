@@ -186,7 +186,8 @@ impl Node {
         if self.hosting.share_vitals(|| self.peers.linked(), &mut self.cx) {
             self.requests.prune(&mut self.cx);
         }
-        let is_idle = self.hosting.is_empty() || Bug::LeaveWithoutHandover.is_planted();
+        let is_idle = self.hosting.is_empty() && !self.hosting.awaits_disk_of(&self.setup.me.node);
+        let is_idle = is_idle || Bug::LeaveWithoutHandover.is_planted();
         let limit = self.hosting.stop_timeout();
         self.ending.check_leave(self.cx.leader.is_none() && is_idle, limit, &mut self.cx);
     }

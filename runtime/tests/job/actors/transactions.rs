@@ -152,6 +152,36 @@ async fn a_savepoint_among_transfers_has_the_right_total_and_is_migrated_with_th
     }
 }
 
+/// Adds a note to node 0, by way of the sequencer.
+#[derive(Clone, Serialize, Deserialize)]
+struct Grow(usize);
+
+impl Transaction for Grow {
+    type Instances = (Addr<Account<1>>, Addr<Node>);
+    type Answer = ();
+    type Error = ();
+
+    fn instances(&self) -> Self::Instances {
+        (Account::at(0), Node::at(0))
+    }
+
+    fn run(self, (_, node): States<Self>, _: &mut Tx) -> Result<(), ()> {
+        node.notes.extend(std::iter::repeat_n(u32::MAX, self.0));
+        Ok(())
+    }
+}
+
+#[tokio::test]
+async fn the_rows_that_many_transactions_return_stay_within_the_bound_of_mail() {
+    let (job, actors) = nodes(&Outside::default());
+    let (_, grows) = (job.actor::<Account<1>>("accounts").add(), job.transaction::<Grow>());
+    let _running = within(job.start(Config::new().outbox_bytes(256 << 10))).await.unwrap();
+    // Each of these returns 25 kB, and all together are twice what a task may hold.
+    within(grows.run(Grow(5000))).await.unwrap().unwrap();
+    within(try_join_all((0..350).map(|_| grows.run(Grow(1)).timeout(HOUR)))).await.unwrap();
+    assert_eq!(notes(&actors, 0).await.len(), 5350);
+}
+
 /// Notes the same in a node and in an account.
 #[derive(Clone, Serialize, Deserialize)]
 struct Both(u32);

@@ -133,6 +133,20 @@ impl Scheduler {
         self.full_channel(channels, cx).is_none()
             && kept_bytes(log, channels) < cx.config().outbox_bytes
             && cx.is_quorate()
+            && !Self::is_ahead(channels, cx)
+    }
+
+    /// Whether it is the sequencer, and has sent too much. It can wait for that to be taken, as no actor waits for it so.
+    fn is_ahead(channels: &Channels, cx: &ReplicaContext) -> bool {
+        let to_others = cx
+            .layout()
+            .outputs
+            .iter()
+            .zip(channels.outboxes())
+            .filter(|(end, _)| end.task != cx.task);
+        cx.deployment.plan.shape.is_sequencer(cx.layout().operator)
+            && to_others.map(|(_, it)| it.unconsumed_bytes()).sum::<usize>()
+                >= cx.config().mail_budget_bytes()
     }
 
     /// A channel that keeps the task from working.
