@@ -128,7 +128,7 @@ impl World<'_> {
         };
         match awaited.map(|copy| version_on(&copy.node)).min() {
             None => {}
-            Some(None) if self.control.restarting => self.lose_all_nodes(),
+            Some(_) if self.control.restarting => self.lose_all_nodes(),
             Some(None) => self.add_node(),
             Some(Some(version)) => {
                 let older = self.nodes.running.iter().filter(|(_, it)| it.version < version);

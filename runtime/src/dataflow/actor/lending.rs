@@ -14,7 +14,7 @@ use super::mail::{
     Address, Borrow, Caller, Content, Instance, Letter, Message, Order, Row, Sequenced, encode,
 };
 use super::mailboxes::Queued;
-use super::transaction::{Verdict, check_share, execute};
+use super::transaction::{Verdict, check_share, execute, share_of};
 use crate::base::data::Part;
 use crate::base::error::{Result, contain};
 use crate::base::time::Timestamp;
@@ -148,7 +148,8 @@ impl<A: Actor> Instances<A> {
     }
 
     fn lend(&mut self, of: &Address, borrow: Borrow, turn: &mut Turn<'_>) {
-        let Borrow { serial, place, starts, most_bytes, .. } = borrow;
+        let Borrow { serial, place, starts, among, .. } = borrow;
+        let share = share_of(among as usize, &self.lives.surroundings);
         if starts && !self.exists(of) {
             self.books.mailboxes.push_front(of, Queued::Borrow(Borrow { starts: false, ..borrow }));
             let caller = Some(Box::new(Caller::Borrower(serial)));
@@ -161,9 +162,7 @@ impl<A: Actor> Instances<A> {
         }
         let row = match self.books.mailboxes.is_lent(of) {
             true => Ok(None),
-            false => self
-                .row(of)
-                .and_then(|row| check_share(&row, most_bytes as usize).map(|()| Some(row))),
+            false => self.row(of).and_then(|row| check_share(&row, share).map(|()| Some(row))),
         };
         let here = self.books.instance(of);
         let reply = match row {

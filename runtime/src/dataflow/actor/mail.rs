@@ -165,7 +165,8 @@ pub(super) struct Borrow {
     pub(super) starts: bool,
     /// The step that waits for the transaction, if a handler does.
     pub(super) call: Option<StepId>,
-    pub(super) most_bytes: u32,
+    /// How many instances the transaction has.
+    pub(super) among: u32,
 }
 
 /// Mail for the sequencer.

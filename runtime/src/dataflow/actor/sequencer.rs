@@ -20,7 +20,7 @@ use super::mail::{
 };
 use super::mailboxes::DEADLINE;
 use super::script::Surroundings;
-use super::transaction::{Verdict, execute, share_of};
+use super::transaction::{Verdict, execute};
 use crate::base::codec;
 use crate::base::data::Part;
 use crate::base::error::{Error, ErrorKind};
@@ -250,13 +250,13 @@ impl Sequencing<'_, '_> {
     fn ask(&mut self, serial: Serial, progress: &mut Progress) {
         let Some(Pending { order, caller, .. }) = self.own.pending.load(&serial) else { return };
         let call = if let Some(Caller::Handler(_, step)) = caller { Some(*step) } else { None };
-        let most_bytes = share_of(order.instances.len(), self.surroundings) as u32;
+        let among = order.instances.len() as u32;
         for (place, (claim, (of, starts))) in
             (0..).zip(progress.claims.iter_mut().zip(&order.instances))
         {
             if *claim == Claim::GivenBack {
                 (*claim, progress.awaited) = (Claim::Asked, progress.awaited + 1);
-                let borrow = Borrow { serial, place, starts: *starts, call, most_bytes };
+                let borrow = Borrow { serial, place, starts: *starts, call, among };
                 self.books.post.send(of, Content::Borrow(borrow), self.turn.flow);
             }
         }
