@@ -197,6 +197,22 @@ fn a_lone_copy_waits_for_a_second_however_late_it_comes() {
     assert_eq!(wreck.primary_at(65), HostId(6));
 }
 
+/// The one copy at hand may be an old backup. A disk that ails cannot show that it has a newer.
+#[test]
+fn a_lone_copy_is_not_trusted_at_once_while_another_disk_ails() {
+    for (ailing, primary) in [(None, HostId(5)), (Some(HostId(6)), HostId::NOWHERE)] {
+        let mut wreck = Wreck::new();
+        wreck.bring_back(0, 5, 10);
+        for (copy, host) in [(1, HostId(6)), (2, HostId(7))] {
+            let node = wreck.before.tasks[0].copies[copy].node.clone();
+            wreck.supervisor.add_disk(host, HostDisk { node, ..HostDisk::default() });
+            wreck.supervisor.add_host(host, 0);
+        }
+        wreck.supervisor.set_ailing(ailing.into_iter().collect());
+        assert_eq!(wreck.primary_at(1), primary);
+    }
+}
+
 #[test]
 fn a_lone_primary_whose_disk_fails_gives_way_to_another_copy() {
     let mut wreck = Wreck::new();

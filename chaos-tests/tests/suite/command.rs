@@ -101,8 +101,8 @@ fn a_job_that_all_nodes_leave_goes_on_with_one_that_joins_meanwhile() {
 }
 
 #[test]
-fn a_job_neither_trusts_an_old_journal_nor_misses_one_that_it_gave_up() {
-    for (name, faults) in [("old-disk-and-full-disk", 9), ("hung-loader-wakes", 3)] {
+fn a_job_misses_no_journal_that_it_gave_up_or_that_a_leaving_node_has() {
+    for (name, faults) in [("hung-loader-wakes", 3), ("leaver-has-the-journal", 7)] {
         let file = format!("{}/scenarios/{name}.toml", env!("CARGO_MANIFEST_DIR"));
         assert_eq!(passes(&["--scenario", &file])["faults"], faults);
     }

@@ -117,21 +117,20 @@ impl World<'_> {
         self.start_node(true);
     }
 
-    /// An operator brings a node back, if a task waits for its disk. If that is back with a newer
-    /// program, the operator finishes the upgrade by force. So too a stop that waits for it.
+    /// An operator brings a node back, if a task waits for its disk. If that is there already, its program
+    /// is not the job's, so the operator finishes the upgrade by force. So too a stop that waits for the disk.
     pub(super) fn recall_disk(&mut self) {
         let record = self.nodes.registered_record().unwrap_or_default();
         let awaited =
             record.tasks.iter().filter(|task| task.awaits_disk()).flat_map(|task| &task.copies);
-        let version_on = |name: &String| {
-            self.nodes.running.values().find(|it| it.me.node == *name).map(|it| it.version)
-        };
-        match awaited.map(|copy| version_on(&copy.node)).min() {
+        let is_there = |name: &String| self.nodes.running.values().any(|it| it.me.node == *name);
+        match awaited.map(|copy| is_there(&copy.node)).min() {
             None => {}
             Some(_) if self.control.restarting => self.lose_all_nodes(),
-            Some(None) => self.add_node(),
-            Some(Some(version)) => {
-                let older = self.nodes.running.iter().filter(|(_, it)| it.version < version);
+            Some(false) => self.add_node(),
+            Some(true) => {
+                let older =
+                    self.nodes.running.iter().filter(|(_, it)| it.version < self.graph.version());
                 for (host, is_replaced) in
                     Vec::from_iter(older.map(|(&host, it)| (host, it.leaving)))
                 {

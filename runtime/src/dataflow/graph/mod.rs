@@ -1,6 +1,7 @@
 //! A job's graph, as the builder leaves it, and the plan that settings make of it.
 
 mod checks;
+mod generations;
 mod plan;
 mod vertex;
 mod waiting;

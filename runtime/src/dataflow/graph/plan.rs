@@ -21,7 +21,7 @@ use crate::dataflow::shape::{ChannelEnd, Layout, OperatorShape, Role, Routing, S
 
 /// Where a vertex's output goes.
 #[derive(Clone, Copy, Debug)]
-enum Consumer {
+pub(super) enum Consumer {
     Fused(VertexId),
     Edge { operator: usize, edge: usize },
 }
@@ -34,8 +34,8 @@ pub struct Plan {
     pub(crate) shape: Shape,
     pub(crate) layout: Layout,
     /// The vertex that heads each operator.
-    heads: Vec<VertexId>,
-    consumers: Vec<Vec<Consumer>>,
+    pub(super) heads: Vec<VertexId>,
+    pub(super) consumers: Vec<Vec<Consumer>>,
 }
 
 impl Plan {
@@ -57,75 +57,9 @@ impl Plan {
         Ok(plan)
     }
 
-    fn config_for(&self, shape: &Shape) -> Config {
-        shape
-            .tuning
-            .iter()
-            .fold(self.config.clone().fuse(shape.fuse), |config, it| config.tuned(it))
-    }
-
-    /// The plan of a generation that has `shape`. If another version of the program runs that, no
-    /// task can be built from it.
-    pub(crate) fn of_generation(&self, shape: &Shape) -> Option<Self> {
-        if shape.program == self.graph.version {
-            return self.in_shape(shape);
-        }
-        let (graph, config, layout) =
-            (self.graph.clone(), self.config_for(shape), Layout::new(shape));
-        Some(Self {
-            graph,
-            config,
-            shape: shape.clone(),
-            layout,
-            heads: Vec::new(),
-            consumers: Vec::new(),
-        })
-    }
-
     /// The version of the program that this process has.
     pub fn version(&self) -> u32 {
         self.graph.version
-    }
-
-    /// This program with the settings of `shape`, if that is a shape of the same graph.
-    pub(crate) fn in_shape(&self, shape: &Shape) -> Option<Self> {
-        let mut plan = Self::group(self.graph.clone(), self.config_for(shape));
-        // In stored format 1, sinks had no dead letters.
-        if let Some(collector) =
-            plan.collector().filter(|_| shape.operators.iter().any(|it| it.signature.is_none()))
-        {
-            let operators = &mut plan.shape.operators;
-            let senders = operators[collector].inputs.iter().copied();
-            operators[collector].inputs =
-                senders.filter(|&it| operators[it].role != Role::Sink).collect();
-        }
-        plan.restore_services(shape);
-        plan.shape.has_graph_of(shape).then(|| {
-            plan.shape = Shape { program: self.graph.version, ..shape.clone() };
-            plan.layout = Layout::new(shape);
-            plan
-        })
-    }
-
-    /// Gives the actors that are services in `old` the channels that they have there, so that their journals
-    /// can be replayed.
-    fn restore_services(&mut self, old: &Shape) {
-        for (ours, theirs) in self.shape.operators.iter_mut().zip(&old.operators) {
-            ours.is_actor &= !theirs.may_become_actor();
-        }
-        let last = self.shape.operators.len().saturating_sub(1);
-        if self.shape.actors().eq([last]) {
-            self.shape.operators.pop();
-            self.heads.pop();
-            for operator in &mut self.shape.operators {
-                operator.inputs.retain(|&input| input != last);
-            }
-        }
-    }
-
-    /// Whether `task` is an actor's, and some actor has the shape of a service. It then only waits for the next generation.
-    pub(crate) fn is_stopgap_for(&self, task: TaskId) -> bool {
-        self.head(task).is_actor && self.shape.actors().count() < self.graph.actor_count
     }
 
     /// The graph in a form that does not depend on any setting.
@@ -135,7 +69,7 @@ impl Plan {
     }
 
     /// Groups vertices into operators: each a head, with steps fused to it.
-    fn group(graph: Arc<Graph>, config: Config) -> Self {
+    pub(super) fn group(graph: Arc<Graph>, config: Config) -> Self {
         let answers = |vertex: &Vertex| match vertex.asked {
             Some(Asked::Requests) => true,
             Some(Asked::Pushes) => config.clustered().is_some(),
@@ -415,7 +349,7 @@ impl Plan {
     }
 
     /// The operator that dead letters go to.
-    fn collector(&self) -> Option<usize> {
+    pub(super) fn collector(&self) -> Option<usize> {
         self.heads.iter().position(|&head| Some(head) == self.graph.letters)
     }
 
