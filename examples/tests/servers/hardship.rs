@@ -96,7 +96,7 @@ impl Bank {
         self.snapshot()["health"].to_string().contains(what)
     }
 
-    /// Whether there are so many tasks, each with a standby, and none with a replica on `avoided`.
+    /// Whether there are so many tasks with the sequencer, each with a standby, and none with a replica on `avoided`.
     fn is_protected(&self, count: usize, avoided: &str) -> bool {
         let is_whole = |task: &Value| {
             task["standbys"][0].is_string()
@@ -279,10 +279,10 @@ fn replicas_leave_a_node_whose_disk_for_state_is_full() {
     let banks = [("a", &roomy), ("b", &roomy), ("full", &settings)]
         .map(|(name, settings)| Bank::start(&scratch, name, settings));
     assert_eq!(banks[0].open_accounts(1000, 200, "first"), [1; 1000]);
-    until(|| banks[0].is_protected(3, "full"));
+    until(|| banks[0].is_protected(3 + 1, "full"));
     scratch.write("a", scratch.read("a").replace("parallelism = 3", "parallelism = 4"));
     signal(&banks[0].process.0, Signal::SIGHUP);
-    until(|| banks[0].is_protected(4, "full"));
+    until(|| banks[0].is_protected(4 + 1, "full"));
     assert_eq!(banks[2].open_accounts(1000, 200, "second"), [2; 1000]);
 }
 

@@ -32,10 +32,18 @@ impl Clients {
         Self { start: Instant::now(), done, answered, history, retries }
     }
 
-    /// One attempt, on any node. Returns the node, and its answer as `check-bank` reads it.
-    fn attempt(&self, accounts: &[String], change: Option<(&str, i64)>) -> Option<(usize, Value)> {
+    /// One attempt on any node, after so many `failures`. Returns the node, and its answer as `check-bank` reads it.
+    fn attempt(
+        &self,
+        accounts: &[String],
+        change: Option<(&str, i64)>,
+        failures: u32,
+    ) -> Option<(usize, Value)> {
+        // A read of several accounts is carried out even if it is given up, so haste would swamp a slow machine.
+        let doublings =
+            if change.is_none() && accounts.len() > 1 { 5 } else { (failures / 4).min(3) };
         let (node, patience) =
-            (fastrand::usize(1..=3), Duration::from_millis(fastrand::u64(20..300)));
+            (fastrand::usize(1..=3), Duration::from_millis(fastrand::u64(20..300) << doublings));
         let (line, body) = match (accounts, change.map(|it| it.1)) {
             ([one], Some(amount)) => {
                 (format!("POST /accounts/{one}/payments"), Some(json!({ "amount": amount })))
@@ -68,8 +76,9 @@ impl Clients {
     /// Makes an operation, and notes it. One that changes anything is retried until it is answered.
     fn operate(&self, accounts: &[String], change: Option<(&str, i64)>) -> Option<Value> {
         let (call, now) = (self.start.elapsed(), || self.start.elapsed());
+        let mut failures = 0..;
         let (node, answer) = loop {
-            match self.attempt(accounts, change) {
+            match self.attempt(accounts, change, failures.next()?) {
                 Some(answer) => break answer,
                 None if change.is_none() => return None,
                 None => self.retries.fetch_add(1, SeqCst),
@@ -91,17 +100,17 @@ impl Clients {
             let mut accounts = accounts_of(self.history.lock().len() / ERA);
             fastrand::shuffle(&mut accounts);
             if client.is_multiple_of(2) {
-                self.operate(&accounts[..[1, 1, 2, 4][number % 4]], None);
+                self.operate(&accounts[..[1, 1, 1, 2, 1, 1, 1, 4][number % 8]], None);
                 continue;
             }
-            accounts.truncate(fastrand::usize(1..=2));
+            accounts.truncate([1, 1, 2][fastrand::usize(..3)]);
             let least = if accounts.len() == 1 { -100 } else { 1 };
             let (key, amount) = (format!("{client}-{number}"), fastrand::i64(least..=95));
             let answer = self.operate(&accounts, Some((&key, amount)));
             if number % 20 == 0
                 && let Some((accounts, key, amount, answer)) =
                     earlier.replace((accounts, key, amount, answer))
-                && let Some((_, again)) = self.attempt(&accounts, Some((&key, amount)))
+                && let Some((_, again)) = self.attempt(&accounts, Some((&key, amount)), 0)
             {
                 assert_eq!(Some(again), answer, "a late retry of {key}");
             }
