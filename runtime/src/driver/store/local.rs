@@ -39,9 +39,13 @@ pub(super) fn free_bytes(folder: &Path) -> Option<u64> {
     folder.exists().then_some(u64::MAX)
 }
 
-/// A copy that was made by way of git or a bucket has lost its empty folders.
+/// A copy that was made by way of git or a bucket has lost its empty folders, and is known by its job record.
 fn is_store(root: &Path) -> bool {
-    root.join("job").is_dir() && (root.join("seals").is_dir() || root.join("lock").is_file())
+    let is_record = |name: &[u8]| name.len() == 12 && name.iter().all(u8::is_ascii_digit);
+    fs::read_dir(root.join("job")).is_ok_and(|files| {
+        root.join("seals").is_dir()
+            || files.flatten().any(|it| is_record(it.file_name().as_encoded_bytes()))
+    })
 }
 
 impl Folder<LocalDisk> {
