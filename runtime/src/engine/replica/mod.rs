@@ -434,7 +434,7 @@ impl Replica {
         let old = std::mem::replace(&mut cx.record, record);
         cx.meet_log();
         match (&mut self.role, &mut self.task) {
-            (ReplicaRole::Following(standby), _) => standby.take_record(cx),
+            (ReplicaRole::Following(standby), _) => standby.take_record(&old, cx),
             (ReplicaRole::Leading(primary), Some(task)) => primary.take_record(&old, task, cx),
             (ReplicaRole::Gone(Some(last_words)), _) if old.term != cx.record.term => {
                 cx.notify(last_words.clone());

@@ -1,6 +1,6 @@
 //! A replica while it follows: a standby applies committed entries, and a keeper only holds them.
 
-use standfast_replication::{EntryIndex, Fence, Follower, Log, ReplicaId};
+use standfast_replication::{EntryIndex, Fence, Follower, JobRecord, Log, ReplicaId};
 
 use super::{Envelope, Message, ReplicaContext, ReplicaInput, Stop, Worked};
 use crate::engine::task::{Entry, Pace, Replayed, Task};
@@ -32,8 +32,12 @@ impl Standby {
         }
     }
 
-    pub(super) fn take_record(&mut self, cx: &ReplicaContext) {
+    pub(super) fn take_record(&mut self, old: &JobRecord, cx: &ReplicaContext) {
         self.log.promise(cx.fence());
+        // It may have answered this primary already. If that link broke, its node knew of nobody to tell.
+        if old.fence(cx.task) != cx.fence() {
+            self.told = None;
+        }
     }
 
     pub(super) fn take(
