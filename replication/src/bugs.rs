@@ -34,6 +34,8 @@ pub enum Bug {
     DeletedRowReturns,
     CopyStaleRecord,
     LoseSpilledTimers,
+    LoseSpilledItems,
+    DropDeletionEarly,
     IgnoreFailedRead,
     DropFilesEarly,
     AcknowledgeWhileShifting,
@@ -74,7 +76,7 @@ thread_local! {
 #[cfg(feature = "planted-bugs")]
 impl Bug {
     /// Every bug, with its name on the command line.
-    pub const ALL: [(Self, &'static str); 49] = [
+    pub const ALL: [(Self, &'static str); 51] = [
         (Self::NoDeduplication, "no-deduplication"),
         (Self::AcknowledgeOnReceipt, "acknowledge-on-receipt"),
         (Self::ReleaseBeforeCommit, "release-before-commit"),
@@ -103,6 +105,8 @@ impl Bug {
         (Self::DeletedRowReturns, "deleted-row-returns"),
         (Self::CopyStaleRecord, "copy-stale-record"),
         (Self::LoseSpilledTimers, "lose-spilled-timers"),
+        (Self::LoseSpilledItems, "lose-spilled-items"),
+        (Self::DropDeletionEarly, "drop-deletion-early"),
         (Self::IgnoreFailedRead, "ignore-failed-read"),
         (Self::DropFilesEarly, "drop-files-early"),
         (Self::AcknowledgeWhileShifting, "acknowledge-while-shifting"),

@@ -86,8 +86,14 @@ probes! {
     Upgraded,
     /// A row came back from the disk.
     RowFetched,
-    /// A block of timers did.
+    /// Some timers did.
     TimersFetched,
+    /// Some of a key's items did, and others stayed.
+    OwnerLoadedInPart,
+    /// Runs of rows on disk were merged.
+    RunsMerged,
+    /// A generation's first checkpoint built on the files of an earlier one.
+    FilesInherited,
     /// A replica gave up, as its disk had failed.
     DiskFailed,
     /// Increments alone made a task's older files needless.

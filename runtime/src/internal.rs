@@ -19,7 +19,7 @@ pub use crate::dataflow::logic::Counters;
 use crate::dataflow::operator::Function;
 pub use crate::dataflow::request::{Fetched, NewRequest, Operation, Read, Request, Response};
 use crate::dataflow::shape::Role;
-pub use crate::dataflow::state::{KeyValueStore, MemoryBudget, Record, StateDisk};
+pub use crate::dataflow::state::{BlockStore, MemoryBudget, Sizes, StateDisk};
 use crate::driver::Timeout;
 #[cfg(feature = "cli")]
 pub use crate::driver::{Archive, Listed};

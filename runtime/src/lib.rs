@@ -66,7 +66,7 @@
 //! releases may add fields and variants to those forms.
 
 // Files and the other connectors share helpers, which are not each gated.
-#![cfg_attr(not(all(feature = "disk", feature = "files")), allow(dead_code))]
+#![cfg_attr(not(feature = "files"), allow(dead_code))]
 
 mod api;
 mod base;

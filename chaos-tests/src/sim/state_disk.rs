@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use standfast::internal::{KeyValueStore, Record, StateDisk};
+use standfast::internal::{BlockStore, Sizes, StateDisk};
 
 use crate::conditions::SharedConditions;
 
@@ -39,13 +39,13 @@ impl SimStateDisk {
 }
 
 impl StateDisk for SimStateDisk {
-    fn open(&self) -> io::Result<Box<dyn KeyValueStore>> {
+    fn open(&self) -> io::Result<Box<dyn BlockStore>> {
         self.call()?;
-        Ok(Box::new(SimVolume {
-            disk: self.clone(),
-            records: Mutex::default(),
-            blocks: Mutex::default(),
-        }))
+        Ok(Box::new(SimVolume { disk: self.clone(), blocks: Mutex::default() }))
+    }
+
+    fn sizes(&self) -> Sizes {
+        Sizes { page_bytes: 32, segment_bytes: 128, rows: 2 }
     }
 
     fn locate(&self) -> String {
@@ -55,51 +55,26 @@ impl StateDisk for SimStateDisk {
 
 struct SimVolume {
     disk: SimStateDisk,
-    records: Mutex<BTreeMap<Vec<u8>, Vec<u8>>>,
-    blocks: Mutex<BTreeMap<u64, Vec<u8>>>,
+    /// The last address that was given out, and the blocks.
+    blocks: Mutex<(u64, BTreeMap<u64, Vec<u8>>)>,
 }
 
-impl KeyValueStore for SimVolume {
-    fn get(&self, name: &[u8]) -> io::Result<Option<Vec<u8>>> {
-        self.disk.call().map(|()| self.records.lock().get(name).cloned())
+impl BlockStore for SimVolume {
+    fn put(&self, bytes: &[u8]) -> io::Result<u64> {
+        self.disk.call()?;
+        let (last, blocks) = &mut *self.blocks.lock();
+        *last += 1;
+        blocks.insert(*last, bytes.to_vec());
+        Ok(*last)
     }
 
-    fn write(&self, changes: Vec<(Vec<u8>, Option<Vec<u8>>)>) -> io::Result<()> {
-        assert!(changes.is_sorted_by(|a, b| a.0 < b.0), "a name comes twice in one write");
+    fn read(&self, block: u64, offset: usize, buffer: &mut [u8]) -> io::Result<()> {
         self.disk.call()?;
-        let mut records = self.records.lock();
-        for (name, value) in changes {
-            match value {
-                Some(value) => records.insert(name, value),
-                None => records.remove(&name),
-            };
-        }
+        buffer.copy_from_slice(&self.blocks.lock().1[&block][offset..][..buffer.len()]);
         Ok(())
     }
 
-    fn scan(&self, from: &[u8], most: usize, _: usize) -> io::Result<Vec<Record>> {
-        self.disk.call()?;
-        let records = self.records.lock();
-        Ok(records
-            .range(from.to_vec()..)
-            .take(most.min(3))
-            .map(|(name, value)| (name.clone(), value.clone()))
-            .collect())
-    }
-
-    fn put_block(&self, number: u64, bytes: &[u8]) -> io::Result<()> {
-        self.disk.call().map(|()| drop(self.blocks.lock().insert(number, bytes.to_vec())))
-    }
-
-    fn get_block(&self, number: u64) -> io::Result<Vec<u8>> {
-        self.disk.call().map(|()| self.blocks.lock()[&number].clone())
-    }
-
-    fn remove_block(&self, number: u64) -> io::Result<()> {
-        self.disk.call().map(|()| drop(self.blocks.lock().remove(&number)))
-    }
-
-    fn size(&self) -> (u64, u64) {
-        (self.records.lock().len() as u64, 0)
+    fn remove(&self, block: u64, _: usize) {
+        self.blocks.lock().1.remove(&block);
     }
 }

@@ -22,9 +22,23 @@ pub struct Captured {
     pub row_bytes: u64,
     /// Whether the task has caught up with its input and met no poison record.
     pub calm: bool,
-    /// If it makes older files needless without being a base: what is left of the chain before it.
+    /// The chain that it builds on, if it has made older files needless or has inherited an earlier generation's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub renewed: Option<Chain>,
+}
+
+impl Captured {
+    /// What the chain `before` it becomes.
+    pub fn extend(&self, before: Chain) -> Chain {
+        let mut chain = self.renewed.unwrap_or(before);
+        if self.is_base {
+            chain = Chain { base_bytes: self.row_bytes, ..Chain::default() };
+        } else if self.row_bytes > 0 {
+            chain.added_bytes += self.row_bytes;
+            chain.increments += 1;
+        }
+        chain
+    }
 }
 
 /// A checkpoint whose files are all synced. It can no longer be aborted, as the save that names
@@ -53,13 +67,7 @@ impl Naming {
         let taken = self.snapshots.values().zip(&self.epochs);
         for (task, (snapshot, &epoch)) in record.tasks.iter_mut().zip(taken) {
             task.guarded &= !(snapshot.calm && task.epoch == epoch);
-            task.chain = snapshot.renewed.unwrap_or(task.chain);
-            if snapshot.is_base {
-                task.chain = Chain { base_bytes: snapshot.row_bytes, ..Chain::default() };
-            } else if snapshot.row_bytes > 0 {
-                task.chain.added_bytes += snapshot.row_bytes;
-                task.chain.increments += 1;
-            }
+            task.chain = snapshot.extend(task.chain);
         }
     }
 }

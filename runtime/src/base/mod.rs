@@ -1,5 +1,6 @@
 //! What every layer uses: errors, encoding, time, events and settings.
 
+pub(crate) mod allowance;
 pub(crate) mod blocking;
 pub(crate) mod calendar;
 pub(crate) mod codec;

@@ -3,6 +3,7 @@
 //! A batch is let go last on any thread. To free its strings there, thousands at a time, is an
 //! allocator's worst case. To free one, and ask for one like it on the same thread, is its best.
 
+use std::cell::OnceCell;
 use std::mem::{needs_drop, take};
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Weak};
@@ -11,6 +12,7 @@ use parking_lot::Mutex;
 use prefetch_index::prefetch_index;
 use serde::{Deserialize, Serialize};
 
+use super::allowance::{Allowance, Taken};
 use super::codec;
 
 /// What would go past this is freed where it is let go. It has room for a sink's batch, which is let
@@ -21,13 +23,28 @@ const FEWEST_ITEMS: usize = 32;
 /// One list in so many is freed whole. Otherwise as many items as a burst once left would stay for ever.
 const SHED_EVERY: usize = 256;
 
+thread_local!(static ALLOWANCE: OnceCell<Arc<Allowance>> = const { OnceCell::new() });
+
+/// From now on, what comes back to the makers on this thread must fit in `allowance` too.
+pub(crate) fn limit_to(allowance: Arc<Allowance>) {
+    ALLOWANCE.with(|own| _ = own.set(allowance));
+}
+
+type Spent<T> = (Vec<T>, Option<Taken>);
+
 /// Lists that have come back, and their weight.
-struct Bin<T>(Mutex<(Vec<Vec<T>>, usize)>);
+struct Bin<T>(Mutex<(Vec<Spent<T>>, usize)>);
+
+struct Home<T> {
+    bin: Weak<Bin<T>>,
+    bytes: usize,
+    allowance: Option<Arc<Allowance>>,
+}
 
 /// The maker's end. It does nothing for a type that owns no memory.
 pub(crate) struct Recycler<T> {
     bin: Arc<Bin<T>>,
-    spent: Vec<Vec<T>>,
+    spent: Vec<Spent<T>>,
     lists: usize,
 }
 
@@ -47,8 +64,8 @@ impl<T> Recycler<T> {
         if !needs_drop::<T>() {
             return;
         }
-        match self.spent.last_mut().filter(|list| !list.is_empty()) {
-            Some(list) => {
+        match self.spent.last_mut().filter(|(list, _)| !list.is_empty()) {
+            Some((list, _)) => {
                 prefetch_index(&list[..], list.len().wrapping_sub(2 * codec::AHEAD));
                 codec::prefetch(list.get(list.len().wrapping_sub(codec::AHEAD)));
                 list.truncate(list.len() - 1);
@@ -67,13 +84,14 @@ impl<T> Recycler<T> {
             self.lists = 0;
             self.spent.pop();
         }
-        self.spent.last_mut().and_then(Vec::pop);
+        self.spent.last_mut().and_then(|(list, _)| list.pop());
     }
 
     /// Has `items`, which weigh `bytes`, come back here.
     pub(crate) fn claim(&self, items: &mut Returnable<T>, bytes: usize) {
         if needs_drop::<T>() && items.len() >= FEWEST_ITEMS {
-            items.home = Some((Arc::downgrade(&self.bin), bytes));
+            let allowance = ALLOWANCE.try_with(|own| own.get().cloned()).ok().flatten();
+            items.home = Some(Home { bin: Arc::downgrade(&self.bin), bytes, allowance });
         }
     }
 }
@@ -84,7 +102,7 @@ impl<T> Recycler<T> {
 pub(crate) struct Returnable<T> {
     items: Vec<T>,
     #[serde(skip, default = "Option::default")]
-    home: Option<(Weak<Bin<T>>, usize)>,
+    home: Option<Home<T>>,
 }
 
 impl<T> From<Vec<T>> for Returnable<T> {
@@ -121,11 +139,12 @@ impl<T> IntoIterator for Returnable<T> {
 
 impl<T> Drop for Returnable<T> {
     fn drop(&mut self) {
-        let Some((home, bytes)) = self.home.take() else { return };
-        let Some(bin) = home.upgrade() else { return };
+        let Some(Home { bin, bytes, allowance }) = self.home.take() else { return };
+        let Some(bin) = bin.upgrade() else { return };
+        let Ok(taken) = allowance.map(|it| it.take(bytes, 0).ok_or(())).transpose() else { return };
         let (lists, held) = &mut *bin.0.lock();
         if *held + bytes <= MOST_BYTES {
-            lists.push(take(&mut self.items));
+            lists.push((take(&mut self.items), taken));
             *held += bytes;
         }
     }
@@ -155,6 +174,23 @@ mod tests {
         assert_eq!(alive(), 100);
         drop(late);
         assert_eq!(alive(), 0);
+    }
+
+    #[test]
+    fn the_makers_of_a_job_share_its_allowance() {
+        let (item, allowance) = (Arc::new(()), Arc::<Allowance>::default());
+        allowance.set_limit(250);
+        let items = item.clone();
+        let make_and_drop = move || {
+            limit_to(allowance);
+            [(); 5].map(|()| {
+                let (recycler, mut list) = (Recycler::default(), vec![items.clone(); 100].into());
+                recycler.claim(&mut list, 100);
+                recycler
+            })
+        };
+        let _recyclers = std::thread::spawn(make_and_drop).join().unwrap();
+        assert_eq!(Arc::strong_count(&item) - 1, 200);
     }
 
     #[test]

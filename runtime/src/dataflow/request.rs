@@ -1,5 +1,6 @@
 //! What an application asks of one task, from any node, and what it gets back.
 
+use std::borrow::Borrow;
 use std::ops::{Bound, RangeBounds};
 use std::time::Duration;
 
@@ -270,16 +271,17 @@ pub(crate) fn measure(what: &str, value: &impl Serialize, most_bytes: usize) -> 
 }
 
 /// Copies of `rows`, unless they are too many bytes for one answer.
-pub(crate) fn page<'a, K: Key, V: Data>(
-    rows: impl Iterator<Item = (&'a K, &'a V)>,
+pub(crate) fn page<K: Key, V: Data>(
+    rows: impl Iterator<Item = (impl Borrow<K>, impl Borrow<V>)>,
 ) -> Result<Vec<(K, V)>> {
-    let mut bytes = 0;
-    let copy = |(key, value): (&K, &V)| {
+    let (mut page, mut bytes) = (Vec::new(), 0);
+    for (key, value) in rows {
+        let (key, value) = (key.borrow(), value.borrow());
         bytes += measure("a row", &(key, value), LARGEST_PAGE_BYTES)?;
         if bytes > LARGEST_PAGE_BYTES {
             fail!(Request, "the page holds more than 64 MiB; ask for fewer rows");
         }
-        Ok((key.clone(), value.clone()))
-    };
-    rows.map(copy).collect()
+        page.push((key.clone(), value.clone()));
+    }
+    Ok(page)
 }

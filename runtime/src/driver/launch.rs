@@ -47,9 +47,7 @@ fn check_fit(Plan { config, .. }: &Plan) -> Result<()> {
             "the settings have a `[cluster]` section, which needs the cargo feature `cluster`"
         );
     }
-    if config.state_memory.is_some() && !cfg!(feature = "disk") {
-        fail!(Config, "`state.memory` needs the cargo feature `disk`");
-    }
+
     if config.monitor.is_some() && !cfg!(feature = "monitor") {
         fail!(Config, "`monitor.listen` needs the cargo feature `monitor`");
     }
@@ -66,7 +64,7 @@ pub(crate) fn launch(
     if store.is_none() {
         plan.config.check_store()?;
     }
-    #[cfg(feature = "disk")]
+
     plan.graph.budget.mount(Arc::new(super::state_disk::StateFolder::new(&plan.config)?));
     let (plan, clock) = (Arc::new(plan), Clock::new());
     let board = Arc::new(Board::new(plan.clone(), clock.now()));
@@ -79,6 +77,7 @@ pub(crate) fn launch(
     let shared = Arc::new_cyclic(|shared| Shared {
         router: Arc::new(Router::new(&plan, shared.clone())),
         clock,
+        spent: plan.graph.budget.spent.clone(),
         addresses: DashMap::new(),
         board: board.clone(),
         supervisor: commands.clone(),
@@ -99,8 +98,8 @@ pub(crate) fn launch(
         let _span = tracing::info_span!("job", name = plan.graph.name).entered();
         let (runtime, mut lock) = (runtime.unpack(), Vec::new());
         let live = || {
-            let opened = store
-                .map_or_else(|| store::open_to_run(&plan.config), |store| Ok((store, Vec::new())));
+            let opened =
+                store.map_or_else(|| store::open_to_run(&plan), |store| Ok((store, Vec::new())));
             let store;
             (store, lock) = opened?;
             if plan.config.store.is_some() {

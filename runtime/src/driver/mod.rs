@@ -11,6 +11,7 @@ mod cluster;
 mod events;
 mod launch;
 mod main_thread;
+mod memory;
 mod meter;
 pub(crate) mod monitor;
 mod pool;
@@ -18,7 +19,7 @@ mod router;
 #[cfg(feature = "monitor")]
 mod server;
 mod solo;
-#[cfg(feature = "disk")]
+
 mod state_disk;
 mod store;
 mod threads;
@@ -65,6 +66,8 @@ struct Shared {
     mesh: cluster::Mesh,
     board: Arc<Board>,
     router: Arc<Router>,
+    /// For records and rows that wait to be freed.
+    spent: Arc<crate::base::allowance::Allowance>,
     /// Unbounded in form only: a replica speaks when its status changes, and a caller then waits.
     supervisor: mpsc::UnboundedSender<Command>,
     blocking: tokio::runtime::Handle,

@@ -103,8 +103,11 @@ impl WorkerPool {
             }
             let thread = if node.is_some() { self.idlest() } else { seat.host };
             // If no thread can be had, it shares one.
-            let own =
-                deployment.plan.may_spill(task).then(|| Worker::spawn(&self.shared).ok()).flatten();
+            let own = deployment
+                .plan
+                .will_spill(task)
+                .then(|| Worker::spawn(&self.shared).ok())
+                .flatten();
             self.hosted
                 .insert(seat.replica, Hosted { thread, name: deployment.plan.name(task), own });
             let seed = fastrand::u64(..);

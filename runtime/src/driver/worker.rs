@@ -9,10 +9,10 @@ use tokio::sync::{mpsc, oneshot};
 use super::Shared;
 use super::actor::{Address, Mailbox, ReplicaActor, WorkerState};
 use super::threads::{Thread, UnstartedRuntime};
-use crate::base::blocking;
 use crate::base::disk_wait::{Awaited, DiskWait};
 use crate::base::error::Result;
 use crate::base::sync::Raised;
+use crate::base::{blocking, recycling};
 use crate::engine::replica::Replica;
 
 enum WorkerCommand {
@@ -46,6 +46,7 @@ impl Worker {
         let its_disk = disk.clone();
         let thread = Thread::spawn("standfast-work", move || {
             its_disk.adopt();
+            recycling::limit_to(shared.spent.clone());
             blocking::work_for(shared.router.id());
             let runtime = || runtime.take().expect("a system asks for one runtime").unpack();
             actix_rt::System::with_tokio_rt(runtime).block_on(async {

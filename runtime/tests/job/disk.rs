@@ -5,7 +5,7 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use standfast::internal::{self, KeyValueStore, StateDisk};
+use standfast::internal::{self, BlockStore, StateDisk};
 use standfast::{
     CatchUp, Config, Context, Declare, Event, Expiry, IterSource, Job, ListState, MapState, Mode,
     Operator, State, Timer, Timestamp, Watermarks,
@@ -80,6 +80,17 @@ fn with_budget(config: Config, scratch: &Path) -> Config {
 fn folders(scratch: &Path) -> Vec<String> {
     let entries = std::fs::read_dir(scratch.join("spill")).unwrap();
     sorted(entries.map(|it| it.unwrap().file_name().into_string().unwrap()).collect())
+}
+
+/// What the files in `folder` hold.
+fn bytes_in(folder: &Path) -> u64 {
+    let files = std::fs::read_dir(folder).unwrap().flatten();
+    files.filter_map(|file| file.metadata().ok()).map(|it| it.len()).sum()
+}
+
+/// The files of rows that are over the budget.
+fn row_files(scratch: &Path) -> Vec<std::path::PathBuf> {
+    glob::glob(&format!("{}/spill/*/rows-*", scratch.display())).unwrap().flatten().collect()
 }
 
 #[tokio::test]
@@ -162,10 +173,14 @@ async fn request_keys_are_kept_on_disk_and_forgotten_there() {
     }
     // If they had only seemed old, they would count again under the longer time.
     running.reconfigure(config.clone().keep_request_keys(ms(1))).await.unwrap();
-    let tombstones = async || running.checkpoint().await.unwrap().state_bytes;
-    within(async { while tombstones().await == 0 {} }).await;
-    within(async { while tombstones().await + tombstones().await + tombstones().await > 0 {} })
-        .await;
+    let stored_bytes = || bytes_in(&scratch.path().join("store/state"));
+    let before = stored_bytes();
+    within(async {
+        while stored_bytes() > before / 3 {
+            running.checkpoint().await.unwrap();
+        }
+    })
+    .await;
     running.reconfigure(config).await.unwrap();
     assert_eq!(counts.ask(0, ()).once("0").await.unwrap(), 4);
 }
@@ -223,7 +238,10 @@ async fn a_failing_disk_fails_a_replica_over_and_then_the_job_and_nothing_is_los
     let running = job(&tap, &vault).start(config.clone()).await.unwrap();
     tap.open_to(3 * MANY);
     vault.holds(MANY as usize).await;
-    // Nothing can be written below a file.
+    // What is there cannot be read, and nothing can be written below a file.
+    for file in row_files(scratch.path()) {
+        std::fs::write(file, "").unwrap();
+    }
     std::fs::rename(&spill, scratch.path().join("moved")).unwrap();
     std::fs::write(&spill, "").unwrap();
     tap.open_to(4 * MANY).end();
@@ -241,6 +259,100 @@ async fn a_failing_disk_fails_a_replica_over_and_then_the_job_and_nothing_is_los
     std::fs::remove_file(&spill).unwrap();
     within(job(&tap, &vault).start(config).await.unwrap().wait()).await.unwrap();
     assert_eq!(sorted(vault.visible()), expected(4 * MANY));
+}
+
+#[tokio::test]
+async fn damage_to_a_file_of_rows_costs_a_failover_and_no_result() {
+    let (scratch, tap, vault) = (tempfile::tempdir().unwrap(), Tap::default(), Vault::new());
+    let config = config(Mode::Changelog).store(scratch.path().join("store"));
+    let running = job(&tap, &vault).start(with_budget(config, scratch.path())).await.unwrap();
+    tap.open_to(3 * MANY);
+    vault.holds(MANY as usize).await;
+    for file in row_files(scratch.path()) {
+        let noise = vec![0x55; file.metadata().unwrap().len() as usize];
+        std::io::Write::write_all(
+            &mut std::fs::File::options().write(true).open(file).unwrap(),
+            &noise,
+        )
+        .unwrap();
+    }
+    tap.open_to(4 * MANY).end();
+    assert!(within(running.wait()).await.unwrap().failovers > 0);
+    assert_eq!(sorted(vault.visible()), expected(4 * MANY));
+}
+
+fn sums(tap: &Tap) -> Job {
+    let (job, add) = (Job::new("test"), |n: u64, mut sum: State<u64>| *sum += n);
+    job.source("numbers", tap.clone())
+        .key_by(|n| n * 7919 % 20_000)
+        .stateful_map("sums", add)
+        .discard();
+    job
+}
+
+async fn assert_sums(running: &standfast::Running, count: u64) {
+    let mut sums = BTreeMap::new();
+    (0..count).for_each(|n| *sums.entry(n * 7919 % 20_000).or_default() += n);
+    assert_eq!(
+        running.scan::<u64, u64>("sums", ..10_000, 10_000).await.unwrap(),
+        Vec::from_iter(sums.into_iter().take(10_000))
+    );
+}
+
+#[tokio::test]
+async fn a_start_writes_only_what_has_changed_since_the_last_run() {
+    let (scratch, tap) = (tempfile::tempdir().unwrap(), Tap::default());
+    let plain = Config::new().store(scratch.path().join("store")).retain_checkpoints(1);
+    let plain = plain.checkpoint_interval(ms(3_600_000)).alignment(standfast::Alignment::Aligned);
+    let mut sizes = Vec::new();
+    for (run, count) in (20_000..20_400).step_by(100).enumerate() {
+        let config =
+            if run % 2 == 0 { with_budget(plain.clone(), scratch.path()) } else { plain.clone() };
+        let running = sums(&tap).start(config).await.unwrap();
+        tap.open_to(count);
+        until(|| running.report().records_in == count).await;
+        running.faults().kill_primary("sums").await.unwrap();
+        sizes.push(within(running.checkpoint()).await.unwrap().state_bytes);
+        assert_sums(&running, count).await;
+        within(running.stop()).await.unwrap();
+    }
+    assert!(sizes[1..].iter().all(|&size| size < sizes[0] / 20), "{sizes:?}");
+}
+
+#[tokio::test]
+async fn without_a_store_checkpoints_go_to_the_disk_too() {
+    let (scratch, tap) = (tempfile::tempdir().unwrap(), Tap::default());
+    let config = with_budget(config(Mode::None), scratch.path()).checkpoint_interval(ms(3_600_000));
+    let running = sums(&tap).start(config.alignment(standfast::Alignment::Aligned)).await.unwrap();
+    tap.open_to(30_000);
+    until(|| running.report().records_in == 30_000).await;
+    within(running.checkpoint()).await.unwrap();
+    assert_eq!(row_files(scratch.path()).len(), 2);
+    running.faults().kill_primary("sums").await.unwrap();
+    within(running.protected()).await.unwrap();
+    within(running.checkpoint()).await.unwrap();
+    assert_eq!(running.report().rollbacks, 1);
+    assert_sums(&running, 30_000).await;
+}
+
+#[tokio::test]
+async fn a_task_that_deletes_and_deletes_waits_while_checkpoints_fail() {
+    let (job, tap, store) = (Job::new("test"), Tap::default(), Disk::default());
+    let pass =
+        |n: u64, mut state: State<u64>| if n % 2 == 0 { *state = n } else { _ = state.discard() };
+    job.source("numbers", tap.clone()).key_by(|n| n / 2).stateful_map("brief", pass).discard();
+    let config =
+        Config::new().outbox_bytes(16 << 10).channel_bytes(4 << 10).checkpoint_interval(ms(20));
+    let running = store.start(job, config).await.unwrap();
+    store.full_of_state.set(true);
+    tap.open_to(200_000).end();
+    let waits = |task: &standfast::TaskSnapshot| {
+        task.name.operator() == "brief" && task.waits_for == Some(standfast::Wait::Checkpoint)
+    };
+    until(|| running.snapshot().tasks.iter().any(|it| waits(it) && it.state_rows > 8192)).await;
+    assert!(running.report().records_in < 50_000);
+    store.full_of_state.set(false);
+    assert_eq!(within(running.wait()).await.unwrap().records_in, 200_000);
 }
 
 #[tokio::test]
@@ -269,7 +381,7 @@ async fn only_what_dead_processes_have_left_is_removed() {
 struct Slow(Flag, Counter);
 
 impl StateDisk for Slow {
-    fn open(&self) -> io::Result<Box<dyn KeyValueStore>> {
+    fn open(&self) -> io::Result<Box<dyn BlockStore>> {
         self.1.add(1);
         self.0.block_while_set();
         Err(io::ErrorKind::StorageFull.into())

@@ -131,16 +131,25 @@ async fn a_handler_that_blocks_on_its_own_job_gets_an_error_at_once() {
     assert_eq!(running.report().failovers, 0);
 }
 
+/// A file may have holes.
+fn taken_bytes(file: &std::fs::Metadata) -> u64 {
+    #[cfg(unix)]
+    return 512 * std::os::unix::fs::MetadataExt::blocks(file);
+    #[cfg(not(unix))]
+    file.len()
+}
+
 #[tokio::test]
 async fn request_keys_that_expire_on_disk_give_their_space_back() {
     let (scratch, job) = (tempfile::tempdir().unwrap(), Job::new("test"));
     let (echo, _) = job.service("echo", |bytes: usize, _: State<()>| "x".repeat(bytes));
     let config = Config::new().state_memory(64 << 10).state_folder(scratch.path());
+    let config = config.store(scratch.path().join("store"));
     let running =
         job.start(config.keep_request_keys(ms(4000)).checkpoint_interval(ms(100))).await.unwrap();
     let stored_bytes = || {
-        let tables = glob::glob(&format!("{}/**/tables/*", scratch.path().display())).unwrap();
-        tables.flatten().filter_map(|it| it.metadata().ok()).map(|it| it.len()).sum::<u64>()
+        let tables = glob::glob(&format!("{}/*/rows-*", scratch.path().display())).unwrap();
+        tables.flatten().filter_map(|it| it.metadata().ok()).map(|it| taken_bytes(&it)).sum::<u64>()
     };
     for round in 0.. {
         let ask = |number: u32| echo.ask((), 20_000).once((round * 100 + number).to_be_bytes());

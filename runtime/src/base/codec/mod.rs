@@ -65,6 +65,11 @@ pub(crate) fn decode_data<T: Storable>(bytes: &[u8]) -> Result<T> {
     }
 }
 
+/// Fails unless `value` is what `bytes`, its encoding, decode to.
+pub(crate) fn check_round_trip<T: Storable>(value: &T, bytes: &[u8]) -> Result<()> {
+    round_trip::check(value, bytes)
+}
+
 /// A short, readable form of a value, for messages and dead letters.
 pub(crate) fn preview(value: &impl Serialize) -> String {
     let text = measure(value)

@@ -186,7 +186,7 @@ impl Config {
         /// Where a new standby gets its state. Default [`CatchUp::Primary`].
         catch_up: CatchUp,
         /// The bytes that the state of all tasks of this process may take in memory. The rest goes to
-        /// [`state_folder`](Self::state_folder). By default all stays in memory.
+        /// [`state_folder`](Self::state_folder). The default is a third of what the process may have, for all its jobs together.
         state_memory: usize,
         /// How many bytes the journals on a node's disk may grow by between two checkpoints. Each task
         /// has an equal share, and with that used up it waits for a checkpoint. Default 1 GiB.
@@ -269,7 +269,7 @@ impl Config {
     }
 
     /// Where state goes that is over [`state_memory`](Self::state_memory). Nothing there outlives the
-    /// process. The default is the system's folder for temporary files.
+    /// process. The default is the system's folder for temporary files, or another if that is itself in memory.
     pub fn state_folder(self, folder: impl Into<PathBuf>) -> Self {
         Self { state_folder: Some(folder.into()), ..self }
     }
@@ -322,15 +322,14 @@ impl Config {
         self.outbox_bytes.saturating_mul(2)
     }
 
+    /// A task that has to remember more deletions than this waits for a checkpoint.
+    pub(crate) fn most_tombstones(&self) -> u64 {
+        self.outbox_bytes as u64 / 2
+    }
+
     /// With more than this, its handlers must be multiplying mail without end.
     pub(crate) fn most_mail_bytes(&self) -> usize {
         self.outbox_bytes.saturating_mul(16).max(1 << 20)
-    }
-
-    /// The part of `state.memory` that is for rows. The rest is for the store on disk, and for what
-    /// the estimate of rows misses.
-    pub(crate) fn row_bytes(&self) -> Option<usize> {
-        self.state_memory.map(|bytes| bytes / 8 * 5)
     }
 
     /// Whether the job has a journal, given whether it `answers`.
@@ -350,8 +349,7 @@ impl Config {
 
     /// Whether a value that would not come back is refused.
     pub(crate) fn checks_stored_values(&self) -> bool {
-        // A row that a checkpoint has goes to disk without another look.
-        self.check_values && (self.store.is_some() || self.state_memory.is_some())
+        self.check_values && self.store.is_some()
     }
 
     fn overrides(&mut self, operator: &str) -> &mut Overrides {
@@ -364,12 +362,6 @@ impl Config {
             fail!(
                 Config,
                 "a cluster needs `checkpoint.store`: a folder that all nodes share, or an s3:// URL"
-            );
-        }
-        if self.state_folder.is_some() && self.state_memory.is_none() {
-            fail!(
-                Config,
-                "`state.folder` does nothing without `state.memory`, the budget above which it is used"
             );
         }
         self.check_ranges()

@@ -193,6 +193,10 @@ impl<A: Actor> Logic for ActorLogic<A> {
         }
     }
 
+    fn expire(&mut self) {
+        self.instances.books.outcomes.expire();
+    }
+
     fn outlet(&mut self) -> &mut dyn Outlet {
         &mut self.instances.books.post
     }
@@ -203,7 +207,7 @@ impl<A: Actor> Logic for ActorLogic<A> {
 
     fn drive(&mut self, io: &mut IoContext<'_>) -> Result<LogicStatus> {
         self.instances.books.outcomes.tick(io.now);
-        let mut deadline = self.instances.books.outcomes.sweep(io);
+        let mut deadline = self.instances.books.outcomes.keep_time(io);
         if io.record.may_act() && !io.frozen && !io.ended {
             for (id, call) in self.instances.books.effects.drive(io) {
                 let attempt = self.instances.attempt(&id, call);

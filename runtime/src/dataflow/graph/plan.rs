@@ -343,9 +343,15 @@ impl Plan {
         }
     }
 
-    /// Whether `task` may come to wait for the disk.
+    /// Whether `task` has rows that could go to the disk.
     pub(crate) fn may_spill(&self, task: TaskId) -> bool {
-        self.config.state_memory.is_some() && self.operator(task).role == Role::Operator
+        self.operator(task).role == Role::Operator
+    }
+
+    /// Whether it is likely to. The default budget is seldom reached.
+    pub(crate) fn will_spill(&self, task: TaskId) -> bool {
+        self.may_spill(task)
+            && (self.config.state_memory.is_some() || self.graph.budget.has_spilled())
     }
 
     /// The operator that dead letters go to.

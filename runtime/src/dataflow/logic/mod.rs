@@ -163,6 +163,9 @@ pub(crate) trait Logic: Restore + Any + Send {
         None
     }
 
+    /// Between strides, on every replica: tells its tables which rows have expired.
+    fn expire(&mut self) {}
+
     fn outlet(&mut self) -> &mut dyn Outlet;
 
     fn accepts_input(&self) -> bool {
@@ -287,10 +290,15 @@ impl dyn Logic {
     }
 
     /// Puts its tables under a budget.
-    pub(crate) fn attach(&mut self, disk: DiskStore) -> Arc<DiskStore> {
-        let disk = Arc::new(disk);
+    pub(crate) fn attach(&mut self, disk: &Arc<DiskStore>) {
         self.each_table(|table| table.attach(disk.clone()));
-        disk
+    }
+
+    /// The sum of what `count` gives for each table.
+    pub(crate) fn total(&mut self, count: impl Fn(&dyn AnyTable) -> u64) -> u64 {
+        let mut total = 0;
+        self.each_table(|table| total += count(table));
+        total
     }
 
     pub(crate) fn named_table(&mut self, name: &str) -> Result<&mut dyn AnyTable> {

@@ -56,9 +56,14 @@ impl<A: Data> Outcomes<A> {
         self.keys.tick(steady);
     }
 
-    /// Drops some request keys that have had their time. Returns when to go on.
-    pub(crate) fn sweep(&mut self, io: &mut IoContext<'_>) -> Option<Time> {
-        self.keys.sweep(io)
+    /// Moves that clock on. Returns when to do so again.
+    pub(crate) fn keep_time(&mut self, io: &mut IoContext<'_>) -> Option<Time> {
+        self.keys.keep_time(io)
+    }
+
+    /// Drops the request keys that have had their time. Every replica does.
+    pub(crate) fn expire(&mut self) {
+        self.keys.expire();
     }
 
     /// What was kept of `request`, if it has come before under these names.

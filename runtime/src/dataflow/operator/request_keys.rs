@@ -3,7 +3,6 @@
 //! A key's age is measured on a clock of the task's own, which only the passing of time moves. It
 //! stands still while no primary runs. So no wall clock, however wrong, makes a key expire early.
 
-use std::cell::Cell;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -19,17 +18,21 @@ use crate::dataflow::state::{AnyTable, ByKey, Table};
 pub(crate) const REQUEST_KEYS_TABLE: &str = "#request-keys";
 /// These follow the primary's steady clock. So even a standby that computes is sent their rows.
 pub(crate) const CLOCKED_TABLES: [&str; 2] = [REQUEST_KEYS_TABLE, "#request-clock"];
-/// The table is swept so many times while a key is kept, so many slots at a time.
+/// Expired keys are dropped so many times while a key is kept.
 const SWEEPS: u32 = 16;
-const STEP: usize = 1024;
 
-/// The pause in a sweep. The table may grow much while a long one lasts.
-const SHORTEST_PAUSE: Duration = Duration::from_micros(100);
+/// The time between two looks at the clock, and what its stored reading may lag by while keys come.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 /// The message's digest, when it was answered, and how. It is a tuple because there are many.
 #[derive(Clone, Serialize, Deserialize)]
 struct Kept<A>(u64, Timestamp, A);
+
+/// A time as a table counts it, for which 0 is never.
+fn birth(time: Timestamp) -> u64 {
+    if time == Timestamp::MAX { 0 } else { time.as_millis().max(0) as u64 + 1 }
+}
 
 pub(super) struct RequestKeys<A> {
     kept: Table<(u64, u64), Kept<A>, ByKey>,
@@ -39,22 +42,20 @@ pub(super) struct RequestKeys<A> {
     /// On a primary: a reading, and when it was taken on the steady clock.
     anchor: Option<(Timestamp, Time)>,
     now: Timestamp,
-    /// Where the sweep goes on, and when.
-    sweep: (usize, Time),
-    /// How many steps of the sweep in a row have met no key.
-    empty_steps: usize,
+    /// When the clock is next looked at, if no request comes.
+    next_look: Time,
 }
 
 impl<A: Data> RequestKeys<A> {
     pub(super) fn new(span: Duration) -> Self {
         Self {
-            kept: Table::by_key(REQUEST_KEYS_TABLE, |name| RequestKey::group_of(*name)),
+            kept: Table::by_key(REQUEST_KEYS_TABLE, |name| RequestKey::group_of(*name))
+                .aging(|kept| birth(kept.1)),
             span,
             clock: Table::new(CLOCKED_TABLES[1]),
             anchor: None,
             now: Timestamp::default(),
-            sweep: Default::default(),
-            empty_steps: 0,
+            next_look: Time::default(),
         }
     }
 
@@ -113,31 +114,30 @@ impl<A: Data> RequestKeys<A> {
             Kept(key.message, if ages { self.now } else { Timestamp::MAX }, answer),
         );
         self.save_clock((self.span / SWEEPS).min(LONGEST_PAUSE));
-        self.empty_steps = 0;
     }
 
-    /// Drops some keys that have had their time. Returns when to go on.
-    pub(super) fn sweep(&mut self, io: &mut IoContext<'_>) -> Option<Time> {
+    /// On a primary: moves the stored clock on. Returns when to do so again.
+    pub(super) fn keep_time(&mut self, io: &mut IoContext<'_>) -> Option<Time> {
         if io.frozen || io.ended || (self.kept.is_empty() && self.clock.is_empty()) {
             return None;
         }
-        if io.now >= self.sweep.1 {
+        if io.now >= self.next_look {
             self.tick(io.now);
-            let met = Cell::new(false);
-            io.requests.changed |= self.kept.sweep(&mut self.sweep.0, STEP, |kept| {
-                met.set(true);
-                kept.1 + self.span < self.now
-            });
-            self.empty_steps = if met.get() { 0 } else { self.empty_steps + 1 };
-            let is_empty = self.empty_steps > self.kept.slots_in_memory().div_ceil(STEP);
-            let steps = self.kept.slots().div_ceil(STEP).max(1) as u32;
-            let pause = if is_empty { LONGEST_PAUSE } else { self.span / SWEEPS / steps };
-            self.sweep.1 = io.now + pause.clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
             // A task without keys keeps its clock too, since a rescale goes on from the slowest.
-            let least_lag = if is_empty { Duration::from_secs(600) } else { Duration::ZERO };
-            io.requests.changed |= self.save_clock((self.span / SWEEPS).max(least_lag));
+            let least_lag = Duration::from_secs(if self.kept.is_empty() { 600 } else { 0 });
+            let lag = (self.span / SWEEPS).max(least_lag);
+            io.requests.changed |= self.save_clock(lag);
+            self.next_look = io.now + lag.clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
         }
-        Some(self.sweep.1)
+        Some(self.next_look)
+    }
+
+    /// On every replica: drops the keys that have had their time by the stored clock.
+    pub(super) fn expire(&mut self) {
+        if let Some(&now) = self.clock.get(&()) {
+            let step = (self.span / SWEEPS).as_millis().try_into().unwrap_or(u64::MAX / 2);
+            self.kept.expire(birth(now - self.span), step);
+        }
     }
 
     pub(super) fn adopt(&mut self, old: Self, part: Part) {

@@ -56,6 +56,10 @@ impl<H: Handler> Logic for ServiceLogic<H> {
         self.outcomes.tables().into_iter().nth(index).or_else(|| self.operator.table(index - 4))
     }
 
+    fn expire(&mut self) {
+        self.outcomes.expire();
+    }
+
     fn outlet(&mut self) -> &mut dyn Outlet {
         self.operator.outlet()
     }
@@ -74,7 +78,7 @@ impl<H: Handler> Logic for ServiceLogic<H> {
 
     fn drive(&mut self, io: &mut IoContext<'_>) -> Result<LogicStatus> {
         let status = self.operator.drive(io)?;
-        let deadline = status.deadline.into_iter().chain(self.outcomes.sweep(io)).min();
+        let deadline = status.deadline.into_iter().chain(self.outcomes.keep_time(io)).min();
         Ok(LogicStatus { deadline, ..status })
     }
 

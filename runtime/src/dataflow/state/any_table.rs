@@ -11,9 +11,10 @@ use serde::Serialize;
 use standfast_replication::{Bug, CheckpointId};
 
 use super::disk_store::{DiskStore, Usage};
+use super::index::Index;
 use super::lookahead::Lookahead;
-use super::rows::{Changes, Rest, Rows, Scan};
-use super::table::{Index, Table};
+use super::rows::{Changes, Rows, Scan};
+use super::table::{DIRTY, Table};
 use crate::base::codec::{self, AllowedLoss};
 use crate::base::data::{Data, Key};
 use crate::base::error::{Error, ErrorKind, Result};
@@ -49,6 +50,9 @@ pub(crate) trait AnyTable: Any + Send {
     fn take_delta(&mut self) -> Option<Rows>;
     fn apply(&mut self, rows: &Rows) -> Result<()>;
 
+    /// Deletes every key that `rows` have.
+    fn bury(&mut self, rows: &Rows) -> Result<()>;
+
     /// Whether each row belongs to a key of the operator.
     fn is_by_key(&self) -> bool;
 
@@ -78,19 +82,21 @@ pub(crate) trait AnyTable: Any + Send {
     /// Puts it under a budget.
     fn attach(&mut self, disk: Arc<DiskStore>);
 
-    /// Between strides: moves rows to the disk, if the process is over its budget.
-    fn relieve(&mut self);
+    /// Between strides: frees some of what `checkpoint` has made needless, and moves rows to the disk if the
+    /// process is over its budget. Returns whether there is more to do.
+    fn tidy(&mut self, checkpoint: CheckpointId) -> bool;
 
     /// Has the next piece of a copy stored again, as if it had just been written. Returns its size.
     fn renew(&mut self, scan: &mut Scan, most_rows: usize) -> usize;
 
     fn usage(&self) -> Usage;
 
-    /// How many are in memory.
-    fn rows(&self) -> usize;
+    /// Roughly how many there are, and what they would weigh in a checkpoint.
+    fn size(&self) -> (u64, u64);
+    /// How many deletions it has to remember until a checkpoint has them.
     fn tombstones(&self) -> usize;
-    /// Frees some of the tombstones that `checkpoint` holds, and returns whether there are more.
-    fn reclaim(&mut self, checkpoint: CheckpointId) -> bool;
+    /// How many rows have expired since the last base. Checkpoints may still have them.
+    fn lapsed(&self) -> usize;
 
     /// A copy of all rows that are in memory, for the simulator to check.
     fn rows_in_memory(&self) -> Option<Rows>;
@@ -124,6 +130,14 @@ impl<K: Key, V: Data, X: Index<K>> AnyTable for Table<K, V, X> {
 
     fn apply(&mut self, rows: &Rows) -> Result<()> {
         self.apply_where(rows, |_| true)
+    }
+
+    fn bury(&mut self, rows: &Rows) -> Result<()> {
+        for key in rows.changes.get::<Changes<K, V>>()?.keys() {
+            let slot = self.locate(key);
+            self.replace(slot, None);
+        }
+        Ok(())
     }
 
     fn is_by_key(&self) -> bool {
@@ -190,32 +204,36 @@ impl<K: Key, V: Data, X: Index<K>> AnyTable for Table<K, V, X> {
         self.attach_disk(disk);
     }
 
-    fn relieve(&mut self) {
+    fn tidy(&mut self, checkpoint: CheckpointId) -> bool {
+        self.lent.take();
         self.make_room();
+        self.reclaim_some(checkpoint.0)
     }
 
     fn renew(&mut self, scan: &mut Scan, most_rows: usize) -> usize {
-        let (changes, last_cut) = (self.copy_piece(scan, most_rows), self.stamp >> 1);
-        // Only deletions are left then. If they were stored again, each renewal would find those of the last.
-        scan.rest.take_if(|rest| matches!(rest, Rest::ChangeIndex { .. }));
-        self.cache.as_mut().map_or(0, |cache| cache.leave(last_cut, changes))
+        self.restamp_piece(scan, most_rows)
     }
 
     fn usage(&self) -> Usage {
-        self.cache.as_ref().map(|cache| cache.usage).unwrap_or_default()
+        let mut usage = self.cache.as_ref().map(|cache| cache.usage).unwrap_or_default();
+        usage.memory_bytes += self.on_disk().map_or(0, |cache| cache.runs.held_bytes() as u64);
+        usage
     }
 
-    fn rows(&self) -> usize {
-        self.slots_in_use()
+    fn size(&self) -> (u64, u64) {
+        let held = self.slots_in_use() as u64;
+        match self.on_disk().map(|cache| cache.runs.size()) {
+            Some((rows, bytes)) if rows > 0 => (held + rows, held * (bytes / rows) + bytes),
+            _ => (held, self.usage().memory_bytes),
+        }
     }
 
     fn tombstones(&self) -> usize {
-        self.tombstones.len()
+        self.tombstones.len() + self.on_disk().map_or(0, |it| it.runs.unsaved_deletions() as usize)
     }
 
-    fn reclaim(&mut self, checkpoint: CheckpointId) -> bool {
-        let has_more = self.cache.as_mut().is_some_and(|cache| cache.trim(checkpoint.0));
-        self.free_tombstones(checkpoint.0) || has_more
+    fn lapsed(&self) -> usize {
+        self.lapsed
     }
 
     fn rows_in_memory(&self) -> Option<Rows> {
@@ -242,18 +260,28 @@ const REUSED_BYTES: usize = 256;
 impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     fn apply_where(&mut self, rows: &Rows, mut is_ours: impl FnMut(&K) -> bool) -> Result<()> {
         let changes = rows.changes.get::<Changes<K, V>>()?;
+        // Rows in order come from another table's disk, and can go to this one's as they are.
+        let is_bulk = self.on_disk().is_some_and(|it| changes.put.len() >= it.disk.sizes.rows)
+            && self.stamp & DIRTY == 0
+            && changes.put.is_sorted_by(|a, b| a.0 < b.0);
+        let mut passing = Vec::new();
         let mut ahead = Lookahead::new(&changes.put, |(key, _)| Some(key), self);
-        for (index, (key, value)) in changes.put.iter().enumerate() {
+        for (index, row @ (key, value)) in changes.put.iter().enumerate() {
             codec::prefetch(changes.put.get(index + codec::AHEAD).map(|(_, value)| value));
             let guess = ahead.guess(self);
             if !is_ours(key) {
                 continue;
             }
-            X::prepare(self, key);
+            if is_bulk && self.slot_of(key).is_none() {
+                passing.push(row);
+                continue;
+            }
+            self.index.overwrite(key, true);
             let slot = self.confirm(key, guess);
             // What is written again and again stays, so that it is warm after a failover.
-            if let Some(cache) =
-                self.cache.as_mut().filter(|_| self.rows[slot.0 as usize].value.is_some())
+            if self.is_on_disk
+                && self.rows[slot.0 as usize].value.is_some()
+                && let Some(cache) = &mut self.cache
             {
                 cache.note_use(slot.0 as usize);
             }
@@ -266,9 +294,15 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
                 self.replace(slot, Some(value.clone()));
             }
         }
+        if let Some(disk) = self.on_disk().filter(|_| is_bulk).map(|cache| &cache.disk) {
+            if disk.checks_values {
+                disk.noting(rows.check_round_trip());
+            }
+            self.write_through(&passing);
+        }
         // A tombstone is made even for an unknown key: our next checkpoint may have to delete it.
         for key in changes.delete.iter().filter(|key| is_ours(key)) {
-            X::prepare(self, key);
+            self.index.overwrite(key, true);
             let slot = self.locate(key);
             self.replace(slot, None);
         }
@@ -352,7 +386,7 @@ mod tests {
                 if random.u8(..3) > 0 {
                     files.extend(pieces);
                     completed = id;
-                    table.reclaim(id);
+                    table.tidy(id);
                     let mut restored = Table::<u8, u32, ByKey>::new("test");
                     for rows in &files {
                         restored.apply(rows).unwrap();

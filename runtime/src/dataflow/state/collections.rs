@@ -1,17 +1,17 @@
 //! Maps and lists under a key. Each item is a row of its own, so a delta holds only what changed.
 
 use std::any::Any;
-use std::collections::BTreeMap;
+
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::RangeBounds;
 
 use super::AnyTable;
 use super::directory::Slot;
-use super::order::within;
+use super::index::Sorted;
 use super::owners::ItemTable;
-use super::selection::Wanted;
-use super::table::{Sorted, Table};
+use super::paging::Wanted;
+use super::table::Table;
 use crate::base::codec::Packet;
 use crate::base::data::{Data, Key, Part, key_group};
 use crate::base::error::Result;
@@ -91,7 +91,7 @@ impl<K: Key, I: Key, V: Data> Collection<K> for ItemTable<K, I, V> {
     fn page(&mut self, owner: &K, range: &Packet, skip: usize, limit: usize) -> Result<Packet> {
         let range = range.get::<Bounds<I>>().map_err(|error| error.within("wrong type of item"))?;
         let view = MapView::of(self, owner);
-        page(view.range(range.clone()).skip(skip).take(limit)).map(Packet::new)
+        page::<I, V>(view.range_cloned(range.clone()).skip(skip).take(limit)).map(Packet::new)
     }
 
     fn adopt(&mut self, old: Box<dyn Collection<K>>, part: Part) {
@@ -121,7 +121,7 @@ pub(crate) fn items_of<K: Key, I: Key, V: Data>(
     owner: &K,
 ) -> Option<Vec<(I, V)>> {
     let view = MapView::of((table as &mut dyn Any).downcast_mut::<ItemTable<K, I, V>>()?, owner);
-    Some(view.iter().map(|(item, value)| (item.clone(), value.clone())).collect())
+    Some(view.range_cloned(..).collect())
 }
 
 /// Where an operator lists its maps and lists. See [`Operator::declare`](crate::Operator::declare).
@@ -151,6 +151,8 @@ impl<K: Key> fmt::Debug for Declare<K> {
 }
 
 /// The current key's map, sorted by item.
+///
+/// It may be larger than memory. But what one call of the operator changes or borrows is in memory until that returns.
 pub struct MapView<'a, K, I, V> {
     items: &'a mut ItemTable<K, I, V>,
     owner: &'a K,
@@ -162,22 +164,19 @@ impl<'a, K: Key, I: Key, V: Data> MapView<'a, K, I, V> {
         Self::of(find(tables, name), owner)
     }
 
-    fn of(items: &'a mut ItemTable<K, I, V>, owner: &'a K) -> Self {
+    pub(super) fn of(items: &'a mut ItemTable<K, I, V>, owner: &'a K) -> Self {
         items.load_owner(owner);
         Self { items, owner }
     }
 
-    fn slots(&self) -> Option<&BTreeMap<I, Slot>> {
-        self.items.slots_of(self.owner)
-    }
-
-    fn slot(&self, item: &I) -> Option<Slot> {
-        self.slots()?.get(item).copied()
+    fn slot(&mut self, item: &I) -> Option<Slot> {
+        self.items.load_item(self.owner, item);
+        self.items.items_of(self.owner)?.slots.get(item).copied()
     }
 
     /// The value of `item`.
     pub fn get(&self, item: &I) -> Option<&V> {
-        self.items.at(self.slot(item)?)
+        self.items.item(self.owner, item)
     }
 
     /// The value of `item`, which counts as written.
@@ -188,19 +187,33 @@ impl<'a, K: Key, I: Key, V: Data> MapView<'a, K, I, V> {
 
     /// Sets the value of `item`, and returns the old one.
     pub fn insert(&mut self, item: I, value: V) -> Option<V> {
+        self.items.load_item(self.owner, &item);
         self.items.insert_owned((self.owner.clone(), item), value)
     }
 
     /// Deletes `item`, and returns its value.
     pub fn remove(&mut self, item: &I) -> Option<V> {
         let slot = self.slot(item)?;
-        self.items.replace(slot, None)
+        let old = self.items.replace(slot, None);
+        self.items.load_owner(self.owner);
+        old
     }
 
     /// The items within `range`, in order. A range that ends before it starts has none.
     pub fn range(&self, range: impl RangeBounds<I>) -> impl DoubleEndedIterator<Item = (&I, &V)> {
-        let slots = self.slots().map(|slots| within(slots, range)).unwrap_or_default();
-        slots.filter_map(|(item, &slot)| Some((item, self.items.at(slot)?)))
+        let (whole, walk) = self.items.between(self.owner, range);
+        whole.chain(walk.into_iter().flatten().map(|item| self.items.lend_item(self.owner, item)))
+    }
+
+    /// Copies of the items within `range`. Those from the disk do not stay in memory, so this can pass over any number.
+    pub fn range_cloned(
+        &self,
+        range: impl RangeBounds<I>,
+    ) -> impl DoubleEndedIterator<Item = (I, V)> {
+        let (whole, walk) = self.items.between(self.owner, range);
+        let walk = walk.into_iter().flatten();
+        let whole = whole.map(|(item, value)| (item.clone(), value.clone()));
+        whole.chain(walk.map(|(item, value)| (item.into_owned(), value.into_owned())))
     }
 
     /// All items, in order.
@@ -216,12 +229,12 @@ impl<'a, K: Key, I: Key, V: Data> MapView<'a, K, I, V> {
 
     /// How many items there are.
     pub fn len(&self) -> usize {
-        self.slots().map_or(0, BTreeMap::len)
+        self.items.count_items(self.owner)
     }
 
     /// Whether there is no item.
     pub fn is_empty(&self) -> bool {
-        self.slots().is_none()
+        self.items.items_of(self.owner).is_none()
     }
 
     /// Deletes every item.
@@ -249,6 +262,7 @@ pub struct ListView<'a, K, V>(pub(crate) MapView<'a, K, u64, V>);
 impl<K: Key, V: Data> ListView<'_, K, V> {
     /// Adds a value at the end.
     pub fn push(&mut self, value: V) {
+        self.0.items.load_end(self.0.owner, true);
         let next = self.0.iter().next_back().map_or(0, |(last, _)| last + 1);
         self.0.insert(next, value);
     }
@@ -261,6 +275,11 @@ impl<K: Key, V: Data> ListView<'_, K, V> {
     /// The values, oldest first.
     pub fn iter(&self) -> impl DoubleEndedIterator<Item = &V> {
         self.0.iter().map(|(_, value)| value)
+    }
+
+    /// Copies of the values, as from [`MapView::range_cloned`].
+    pub fn iter_cloned(&self) -> impl DoubleEndedIterator<Item = V> {
+        self.0.range_cloned(..).map(|(_, value)| value)
     }
 
     /// How many values there are.

@@ -1,4 +1,4 @@
-//! A table as a cache of what is on disk.
+//! Moving rows to the disk, so that a table is only a cache.
 //!
 //! - A row in memory, or its tombstone, overrides its record.
 //! - Rows leave only between strides of work, and only once they are in an entry.
@@ -6,21 +6,24 @@
 
 use std::sync::Arc;
 
-use standfast_replication::{Bug, Probe};
-
 use super::cache::Cache;
 use super::directory::Slot;
 use super::disk_store::DiskStore;
-use super::rows::{Changes, Rest, Scan};
-use super::table::{BLANK, CLEAN, DIRTY, Eviction, Index, Row, Table};
+use super::index::Index;
+use super::runs::Record;
+use super::table::{BLANK, CLEAN, DIRTY, Row, Table};
 use crate::base::codec;
 use crate::base::data::{Data, Key, Part};
 
-/// So many rows go to or from the disk in one call, at the most.
-pub(super) const BATCH_ROWS: usize = 2048;
+/// So many rows go to the disk at once, at the most. More would be a longer pause, and fewer would need more merges.
+const BATCH_ROWS: usize = 16 << 10;
+const BATCH_BYTES: usize = 2 << 20;
 /// What a row takes in the directory, and what the allocator adds to what it has on the heap.
 const DIRECTORY_BYTES: usize = 16;
 const ALLOCATOR_BYTES: usize = 24;
+/// A table that fits is weighed again after so many turns, and one more for each of so many bytes that it sampled.
+const SAMPLE_TURNS: usize = 16;
+const SAMPLE_BYTES: usize = 8 << 10;
 
 impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     /// A table whose rows move with key groups, and may leave memory. Its owner must not count on [`Self::get`] or [`Self::iter`].
@@ -42,79 +45,12 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     }
 
     pub(super) fn attach_disk(&mut self, disk: Arc<DiskStore>) {
-        self.cache = Some(Box::new(Cache::new(disk)));
-    }
-
-    #[inline]
-    pub(super) fn on_disk(&self) -> Option<&Cache> {
-        self.cache.as_deref().filter(|cache| cache.is_on_disk)
-    }
-
-    pub(crate) fn is_empty(&self) -> bool {
-        self.slots_in_use() == 0 && self.on_disk().is_none()
-    }
-
-    /// The value of `key`, wherever it is.
-    pub(crate) fn load(&mut self, key: &K) -> Option<&V> {
-        if X::SPILLS && self.cache.is_some() {
-            X::fetch(self, key);
-        }
-        self.get(key)
-    }
-
-    /// The same, without keeping it in memory. Only for a table whose records are rows.
-    pub(crate) fn peek(&self, key: &K) -> Option<V> {
-        match self.slot_of(key) {
-            Some(slot) => self.at(slot).cloned(),
-            None => self.on_disk().and_then(|cache| cache.disk.get(cache.table, key)),
-        }
-    }
-
-    pub(super) fn fetch_row(&mut self, key: &K) {
-        let slot = self.slot_of(key);
-        let Some(cache) = &mut self.cache else { return };
-        cache.usage.lookups += 1;
-        if let Some(slot) = slot {
-            return cache.note_use(slot.0 as usize);
-        }
-        if cache.is_on_disk {
-            cache.usage.misses += 1;
-            if let Some(value) = cache.disk.get(cache.table, key) {
-                self.admit(key, value);
-            }
-        }
-    }
-
-    /// As [`Self::fetch_row`], for a slot that may just have been made.
-    #[inline]
-    pub(super) fn use_row(&mut self, slot: Slot) {
-        let (Some(cache), row) = (&mut self.cache, &mut self.rows[slot.0 as usize]) else { return };
-        cache.usage.lookups += 1;
-        if row.stamp != BLANK {
-            cache.note_use(slot.0 as usize);
-        } else if cache.is_on_disk {
-            cache.usage.misses += 1;
-            row.value = cache.disk.get(cache.table, &row.key);
-            if row.value.is_some() {
-                Probe::RowFetched.hit();
-                row.stamp = CLEAN;
-            }
-        }
-    }
-
-    /// Takes in a row from the disk, unless it is in memory.
-    pub(super) fn admit(&mut self, key: &K, value: V) {
-        let slot = self.locate(key);
-        let row = &mut self.rows[slot.0 as usize];
-        if row.stamp == BLANK {
-            (row.value, row.stamp) = (Some(value), CLEAN);
-            self.index.add(key, slot);
-        }
+        self.cache = Some(Box::new(Cache::new(disk, X::owner_of)));
     }
 
     /// Sets a row, as one of so many that some may have to make room.
     pub(crate) fn put(&mut self, key: &K, value: V) {
-        X::prepare(self, key);
+        self.index.overwrite(key, true);
         self.insert(key, value);
         if self.cache.is_some() && self.slots_in_use().is_multiple_of(256) {
             self.make_room();
@@ -129,12 +65,18 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         }
     }
 
-    /// Its bytes in memory. What rows have on the heap is taken from a few more samples.
-    fn estimate(&mut self) -> usize {
+    /// Weighs a few more rows, unless the last sample still stands. Returns whether it did.
+    fn sample(&mut self) -> bool {
         let in_use = self.slots_in_use();
-        let Some(cache) = self.cache.as_mut().filter(|_| in_use > 0) else { return 0 };
-        let weight = 1.0 / in_use.min(64) as f64;
-        for _ in 0..4 {
+        let Some(cache) = &mut self.cache else { return false };
+        let (rows, turns) = &mut cache.sample_stands;
+        if *turns > 0 && in_use <= *rows + *rows / 16 {
+            *turns -= 1;
+            return false;
+        }
+        (*rows, *turns) = (in_use, if self.is_on_disk { 0 } else { SAMPLE_TURNS });
+        let weight = 1.0 / in_use.clamp(1, 64) as f64;
+        for _ in 0..in_use.min(4) {
             cache.sampled = (cache.sampled + 7919) % self.rows.len();
             if let Row { key, value: Some(value), .. } = &self.rows[cache.sampled] {
                 let heap = [codec::heap_bytes(key), codec::heap_bytes(value)];
@@ -142,93 +84,68 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
                     heap.iter().filter(|&&it| it > 0).map(|it| it + ALLOCATOR_BYTES).sum();
                 let weight = if cache.heap_bytes == 0.0 { 1.0 } else { weight };
                 cache.heap_bytes += (heap as f64 - cache.heap_bytes) * weight;
+                *turns += heap / SAMPLE_BYTES;
             }
         }
-        let row_bytes =
-            size_of::<Row<K, V>>() + DIRECTORY_BYTES + X::ROW_BYTES + cache.heap_bytes as usize;
+        true
+    }
+
+    /// Its bytes in memory.
+    fn estimate(&self) -> usize {
+        let heap_bytes = self.cache.as_ref().map_or(0, |cache| cache.heap_bytes as usize);
+        let order_bytes = self.order.as_ref().map_or(0, |_| 2 * size_of::<(K, Slot)>());
+        let row_bytes = size_of::<Row<K, V>>() + DIRECTORY_BYTES + X::ROW_BYTES;
         let rescued = self.capture.as_ref().map_or(0, |capture| capture.rescued.bytes());
-        in_use * row_bytes + size_of::<(u64, Slot)>() * self.tombstones.len() + rescued
+        self.slots_in_use() * (row_bytes + heap_bytes + order_bytes)
+            + size_of::<(u64, Slot)>() * self.tombstones.len()
+            + rescued
     }
 
     /// Moves rows out until the process is within its budget, or this table can do no more.
     pub(super) fn make_room(&mut self) {
-        if X::SPILLS {
-            self.evict_until_within_budget();
-        } else {
-            let bytes = self.estimate();
-            if let Some(cache) = &mut self.cache {
-                cache.account(bytes);
-            }
-        }
-    }
-
-    fn evict_until_within_budget(&mut self) {
-        if self.undo.is_none() {
-            X::tidy(self);
+        if !self.sample() && !self.is_on_disk {
+            return;
         }
         loop {
             let (bytes, in_use) = (self.estimate(), self.slots_in_use());
-            let Some(cache) = &mut self.cache else { return };
+            let is_over = self.cache.as_mut().is_some_and(|cache| cache.account(bytes));
             // Rows that are not in an entry yet must stay, and a search among only those finds too little.
             let is_mostly_dirty = self.dirty.len() > in_use - in_use / 8;
-            if !cache.account(bytes)
+            if !X::SPILLS
+                || !is_over
                 || self.group_of.is_none()
                 || self.undo.is_some()
                 || is_mostly_dirty
             {
                 return;
             }
-            cache.is_on_disk = true;
-            if let Some(capture) = &mut self.capture {
-                cache.leave(
-                    capture.scan.last_cut(),
-                    std::mem::replace(&mut capture.rescued, Changes::with_capacity(0)),
-                );
-            }
-            self.order = None;
-            let by_size = (1 << 20) * in_use / bytes.max(1);
-            let rows = (in_use / 8).min(by_size).clamp(1, BATCH_ROWS);
-            self.evicting(|table, out| {
-                table.evict_tombstones(rows, out);
-                X::evict(table, rows.saturating_sub(in_use - table.slots_in_use()), out);
-            });
+            self.is_on_disk = true;
+            self.index.spill();
+            self.order.take_if(|order| order.is_forgotten());
+            let rows = (in_use / 8).min(BATCH_BYTES * in_use / bytes.max(1)).clamp(1, BATCH_ROWS);
+            let mut slots = self.leaving_tombstones(rows);
+            slots.append(&mut X::victims(self, rows - slots.len()));
+            self.evict(slots);
+            self.shelve_rescued();
             if self.slots_in_use() == in_use {
                 return;
             }
         }
     }
 
-    /// Writes what `choose` has moved out.
-    pub(super) fn evicting<R>(
-        &mut self,
-        choose: impl FnOnce(&mut Self, &mut Eviction<K, V>) -> R,
-    ) -> R {
-        let mut out = Eviction { records: Vec::new(), changed: Vec::new() };
-        let outcome = choose(self, &mut out);
-        if let Some(cache) = &mut self.cache {
-            if !out.records.is_empty() {
-                cache.disk.write(out.records);
-            }
-            for (cut, changes) in out.changed {
-                cache.leave(cut, changes);
-            }
-        }
-        outcome
-    }
-
-    fn evict_tombstones(&mut self, most: usize, out: &mut Eviction<K, V>) {
-        let mut left = most;
-        while let Some(&(_, slot)) = self.tombstones.front().filter(|_| left > 0) {
+    fn leaving_tombstones(&mut self, most: usize) -> Vec<Slot> {
+        let mut slots = Vec::new();
+        while let Some(&(_, slot)) = self.tombstones.front().filter(|_| slots.len() < most) {
             let row = &self.rows[slot.0 as usize];
             if row.value.is_none() && row.stamp != BLANK {
                 if !self.may_leave(slot) {
-                    return;
+                    break;
                 }
-                X::evict_tombstone(self, slot, out);
-                left -= 1;
+                slots.push(slot);
             }
             self.tombstones.pop_front();
         }
+        slots
     }
 
     pub(super) fn may_leave(&self, slot: Slot) -> bool {
@@ -237,7 +154,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     }
 
     /// Up to so many rows that have not been used since the hand last passed them.
-    pub(super) fn victims(&mut self, most: usize) -> Vec<Slot> {
+    pub(super) fn least_used(&mut self, most: usize) -> Vec<Slot> {
         let (mut victims, slots) = (Vec::new(), self.rows.len());
         let Some(mut cache) = self.cache.take() else { return victims };
         cache.used.resize(cache.used.len().max(slots), false);
@@ -259,160 +176,64 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         victims
     }
 
-    /// Moves a row that is a record by itself out.
-    pub(super) fn evict_row(&mut self, slot: Slot, out: &mut Eviction<K, V>) {
-        let row = &self.rows[slot.0 as usize];
-        if let Some(cache) = self.cache.as_ref().filter(|_| row.stamp != CLEAN) {
-            out.records.extend(cache.disk.change(cache.table, &row.key, row.value.as_ref()));
-        }
-        self.unload(slot, out);
-    }
-
-    /// Frees a row's slot. If it has changed, it goes into the change index.
-    pub(super) fn unload(&mut self, slot: Slot, out: &mut Eviction<K, V>) {
-        let row = &mut self.rows[slot.0 as usize];
-        if row.stamp != CLEAN {
-            let cut = row.stamp >> 1;
-            let place = out.changed.partition_point(|(known, _)| *known < cut);
-            if out.changed.get(place).is_none_or(|(known, _)| *known != cut) {
-                out.changed.insert(place, (cut, Changes::with_capacity(0)));
+    /// Frees these slots, and writes those of their rows that have changed. A slot may come twice.
+    pub(super) fn evict(&mut self, mut slots: Vec<Slot>) {
+        slots.sort_unstable_by_key(|slot| std::cmp::Reverse(slot.0));
+        slots.dedup();
+        let (Some(cache), rows) = (&mut self.cache, &self.rows) else { return };
+        let all = slots.iter().map(|slot| &rows[slot.0 as usize]);
+        let changed = all.filter(|row| row.stamp != CLEAN);
+        let mut changed =
+            Vec::from_iter(changed.map(|it| (&it.key, it.value.as_ref(), it.stamp >> 1)));
+        changed.sort_unstable_by(|a, b| a.0.cmp(b.0));
+        cache.write(&changed, self.birth_of, false);
+        for (number, &slot) in slots.iter().enumerate() {
+            if let Some(ahead) = slots.get(number + codec::AHEAD) {
+                self.prefetch_cell(&self.rows[ahead.0 as usize].key);
             }
-            out.changed[place].1.add(&row.key, row.value.as_ref());
-        }
-        if row.value.take().is_some() {
-            self.index.remove(&row.key);
-        }
-        self.release(slot);
-    }
-
-    /// See [`Index::scan_disk`].
-    pub(super) fn scan_rows(
-        &self,
-        from: &mut Vec<u8>,
-        most: usize,
-        held_too: bool,
-    ) -> Option<Vec<(K, V)>> {
-        let cache = self.on_disk()?;
-        let records =
-            Some(cache.disk.scan::<K, V>(cache.table, from, most)).filter(|it| !it.is_empty())?;
-        let current = |(key, stored)| match self.slot_of(&key) {
-            Some(slot) if !Bug::CopyStaleRecord.is_planted() => {
-                Some((key, self.at(slot).filter(|_| held_too)?.clone()))
+            self.rescue_leaving(slot);
+            let row = &mut self.rows[slot.0 as usize];
+            if row.value.take().is_some() {
+                self.index.depart(&row.key);
             }
-            _ => Some((key, stored)),
-        };
-        Some(records.into_iter().filter_map(current).collect())
-    }
-
-    /// Starts a copy of the rows written since this cut.
-    pub(super) fn start_copy(&self, since: u64) -> Scan {
-        let rest = match since {
-            0 => Rest::Records(Vec::new()),
-            _ => Rest::ChangeIndex { from: (since, 0), below: None, only_deleted: false },
-        };
-        let mut scan = self.scan(since, u64::MAX);
-        scan.rest = Some(rest).filter(|_| self.group_of.is_some() && self.cache.is_some());
-        scan
-    }
-
-    /// The next piece of a copy, with each row as it is now.
-    ///
-    /// Memory goes first. A row that has left it before the scan came is then found on disk, and
-    /// any other that is missed has been written since the copy began.
-    pub(super) fn copy_piece(&mut self, scan: &mut Scan, most_rows: usize) -> Changes<K, V> {
-        let mut changes = Changes::with_capacity(0);
-        if scan.has_slots() {
-            self.read(scan, most_rows, &mut changes);
-        } else if X::SPILLS
-            && let Some(rest) = scan.rest.take()
-        {
-            scan.rest = self.copy_rest(rest, most_rows, &mut changes);
-        }
-        changes
-    }
-
-    fn copy_rest(
-        &mut self,
-        rest: Rest,
-        most_rows: usize,
-        changes: &mut Changes<K, V>,
-    ) -> Option<Rest> {
-        match rest {
-            Rest::Records(mut from) => {
-                let Some(rows) = X::scan_disk(self, &mut from, most_rows, true) else {
-                    // A copy that takes over must put these deletions into its next checkpoint.
-                    return Some(Rest::ChangeIndex {
-                        from: (0, 0),
-                        below: None,
-                        only_deleted: true,
-                    });
-                };
-                for (key, value) in &rows {
-                    changes.add(key, Some(value));
-                }
-                Some(Rest::Records(from))
-            }
-            Rest::ChangeIndex { from, below, only_deleted } => {
-                let cache = self.on_disk()?;
-                let below = below.unwrap_or_else(|| cache.disk.next_block());
-                let place = cache.next_block(from, below)?;
-                let (rows, disk) = (cache.read(place, self.name)?, cache.disk.clone());
-                let old = disk.noting(rows.changes.get::<Changes<K, V>>())?;
-                let keys = old.keys().skip(if only_deleted { old.put.len() } else { 0 });
-                for key in keys {
-                    changes.add(key, self.load(key));
-                }
-                Some(Rest::ChangeIndex {
-                    from: (place.0, place.1 + 1),
-                    below: Some(below),
-                    only_deleted,
-                })
-            }
+            self.release(slot);
         }
     }
 
-    /// Shows every row once, in no meaningful order.
-    pub(crate) fn each_row(&self, mut visit: impl FnMut(&K, &V)) {
-        for (key, value) in self.iter() {
-            visit(key, value);
+    /// Writes rows that are in order, and not in memory, straight to the disk. They must be known to come back.
+    pub(super) fn write_through(&mut self, rows: &[&(K, V)]) {
+        let cut = self.stamp >> 1;
+        let rows = Vec::from_iter(rows.iter().map(|(key, value)| (key, Some(value), cut)));
+        for (key, ..) in &rows {
+            self.index.overwrite(key, false);
         }
-        let mut from = Vec::new();
-        while X::SPILLS
-            && let Some(rows) = X::scan_disk(self, &mut from, BATCH_ROWS, false)
-        {
-            for (key, value) in &rows {
-                visit(key, value);
-            }
-        }
-    }
-
-    pub(crate) fn into_rows(mut self) -> impl Iterator<Item = (K, V)> {
-        let mut from = Some(Vec::new());
-        let pieces = std::iter::from_fn(move || {
-            let next = from.as_mut()?;
-            let stored =
-                if X::SPILLS { X::scan_disk(&self, next, BATCH_ROWS, false) } else { None };
-            from.take_if(|_| stored.is_none());
-            let held = if stored.is_none() { std::mem::take(&mut self.rows) } else { Vec::new() };
-            let held = held.into_iter().filter_map(|row| Some((row.key, row.value?)));
-            Some(stored.into_iter().flatten().chain(held))
-        });
-        pieces.flatten()
-    }
-
-    /// As [`Self::sweep`], among the next records on disk.
-    pub(super) fn sweep_disk(&mut self, most: usize, is_old: impl Fn(&V) -> bool) -> bool {
-        let mut from =
-            self.cache.as_mut().map(|it| std::mem::take(&mut it.swept)).unwrap_or_default();
-        let Some(mut rows) = X::scan_disk(self, &mut from, most, false) else { return false };
         if let Some(cache) = &mut self.cache {
-            cache.swept.clone_from(&from);
+            cache.write(&rows, self.birth_of, true);
         }
-        rows.retain(|(_, value)| is_old(value));
-        for (key, _) in &rows {
-            let slot = self.locate(key);
-            self.replace(slot, None);
-        }
-        !rows.is_empty()
+    }
+}
+
+impl<K: Key> Cache<K> {
+    /// Writes rows that are in order, each with the last cut before it was written.
+    fn write<V: Data>(
+        &mut self,
+        rows: &[(&K, Option<&V>, u64)],
+        birth_of: fn(&V) -> u64,
+        are_checked: bool,
+    ) {
+        let Some((first, ..)) = rows.first() else { return };
+        let is_known = [codec::is_plain::<K>(), codec::is_plain::<V>()].map(|it| it || are_checked);
+        let (disk, mut bytes) = (&self.disk, Vec::new());
+        self.runs.write(first, &mut |batch| {
+            for &(key, value, cut) in rows {
+                bytes.clear();
+                disk.encode(&mut bytes, key, is_known[0]);
+                let key_bytes = bytes.len();
+                value.inspect(|value| disk.encode(&mut bytes, *value, is_known[1]));
+                let ((encoded, rest), birth) =
+                    (bytes.split_at(key_bytes), value.map_or(0, birth_of));
+                batch.add(key, Record { key: encoded, value: value.map(|_| rest), cut, birth });
+            }
+        });
     }
 }

@@ -6,7 +6,8 @@
 use std::slice::Chunks;
 
 use super::directory::{KeyHash, Slot};
-use super::table::{Index, Table};
+use super::index::Index;
+use super::table::Table;
 use crate::base::codec;
 use crate::base::data::{Data, Key};
 

@@ -13,16 +13,24 @@ const STEP: usize = 512;
 pub(super) struct Order<K> {
     slots: BTreeMap<K, Slot>,
     unsorted: Range<usize>,
+    /// How many keys have come since it was last used.
+    added: usize,
 }
 
 impl<K: Key> Order<K> {
     /// The order of a table that has so many slots.
     pub(super) fn new(slots: usize) -> Self {
-        Self { slots: BTreeMap::new(), unsorted: 0..slots }
+        Self { slots: BTreeMap::new(), unsorted: 0..slots, added: 0 }
     }
 
     pub(super) fn add(&mut self, key: &K, slot: Slot) {
+        self.added += 1;
         self.slots.insert(key.clone(), slot);
+    }
+
+    /// Whether keeping it in step has cost more than making it anew would.
+    pub(super) fn is_forgotten(&self) -> bool {
+        self.added > 4 * self.slots.len() + 64 * STEP
     }
 
     pub(super) fn remove(&mut self, key: &K) {
@@ -31,6 +39,7 @@ impl<K: Key> Order<K> {
 
     /// Adds the keys of some more slots, and returns whether it has them all.
     pub(super) fn sort_some<'a>(&mut self, key_in: impl Fn(usize) -> Option<&'a K>) -> bool {
+        self.added = 0;
         let held = self.unsorted.by_ref().take(STEP).filter_map(|slot| Some((key_in(slot)?, slot)));
         self.slots.extend(held.map(|(key, slot)| (key.clone(), Slot(slot as u32))));
         self.unsorted.is_empty()

@@ -1,139 +1,192 @@
-//! The items of maps and lists, by the key that owns them. All items of one key are one record, so
-//! they are in memory together or not at all.
+//! The items of maps and lists, by the key that owns them.
+//!
+//! The items of a small owner come from the disk together. A large one has its first item in memory, and whatever was used lately.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::cell::Cell;
+use std::cmp::Ordering;
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Bound::{self, Included, Unbounded};
 use std::ops::RangeBounds;
 
+use standfast_replication::{Bug, Probe};
+
 use super::directory::Slot;
+use super::fetching::{interleave, place_in};
+use super::index::Index;
 use super::order::within;
-use super::selection::Wanted;
-use super::table::{CLEAN, Eviction, Index, Table};
+use super::paging::Wanted;
+use super::runs::hash_of;
+use super::table::Table;
 use crate::base::data::{Data, Key, key_group};
-use crate::base::disk_wait::{Awaited, DiskWait};
 
 pub(super) type ItemTable<K, I, V> = Table<(K, I), V, ByOwner<K, I>>;
 
-/// An owner of more items stays for so many lookups after its last, even over the budget. Otherwise
-/// a busy one would be written and read whole for every stride.
-const MANY_ITEMS: usize = 256;
-const STAY_LOOKUPS: u64 = 64;
+/// What is known of those items of an owner that are only on the disk.
+pub(super) struct Absent<I> {
+    /// None lies outside this.
+    pub(super) range: (Bound<I>, Bound<I>),
+    /// Whether there were too many to load them all.
+    is_large: bool,
+    pub(super) count: Cell<Option<usize>>,
+    /// How many were read in passing, since some were last loaded.
+    pub(super) read: Cell<usize>,
+}
 
-struct Items<I> {
-    slots: BTreeMap<I, Slot>,
-    /// Whether one was deleted since its record was read.
-    has_lost: bool,
-    /// How many lookups the table had had at its last.
-    looked_up: u64,
+impl<I: Key> Absent<I> {
+    fn new(range: (Bound<I>, Bound<I>), count: Option<usize>) -> Box<Self> {
+        Box::new(Self { range, is_large: false, count: count.into(), read: 0.into() })
+    }
+
+    /// Whether a walk from this end comes to `item` before any that is absent.
+    pub(super) fn follows(&self, item: &I, is_backward: bool) -> bool {
+        place_in(&self.range, item) == if is_backward { Ordering::Greater } else { Ordering::Less }
+    }
+}
+
+pub(super) struct Items<I> {
+    pub(super) slots: BTreeMap<I, Slot>,
+    pub(super) absent: Option<Box<Absent<I>>>,
+}
+
+impl<I: Key> Items<I> {
+    /// Notes that `item` may now be only on the disk.
+    fn widen(&mut self, item: &I) -> &mut Absent<I> {
+        let only = || Absent::new((Included(item.clone()), Included(item.clone())), Some(0));
+        let absent = self.absent.get_or_insert_with(only);
+        match place_in(&absent.range, item) {
+            Ordering::Less => absent.range.0 = Included(item.clone()),
+            Ordering::Greater => absent.range.1 = Included(item.clone()),
+            Ordering::Equal => {}
+        }
+        absent
+    }
+
+    /// Whether its first item, or its last, is in memory.
+    fn has_end(&self, is_backward: bool) -> bool {
+        let end =
+            if is_backward { self.slots.last_key_value() } else { self.slots.first_key_value() };
+        let Some(absent) = &self.absent else { return true };
+        end.is_some_and(|(item, _)| absent.follows(item, is_backward))
+    }
 }
 
 pub(crate) struct ByOwner<K, I> {
+    /// Those that have items in memory. All items of any other may be on the disk.
     owners: HashMap<K, Items<I>, foldhash::fast::RandomState>,
-    /// Once there are records: the owners that have lost their last item. Each stays until its
-    /// record is deleted.
-    emptied: Option<Vec<K>>,
-    /// From the first scan on, while all are in memory: the owners in order.
+    is_on_disk: bool,
+    /// From the first scan on: those owners in order.
     sorted: Option<BTreeMap<K, ()>>,
 }
 
 impl<K, I> Default for ByOwner<K, I> {
     fn default() -> Self {
-        Self { owners: HashMap::default(), emptied: None, sorted: None }
+        Self { owners: HashMap::default(), is_on_disk: false, sorted: None }
+    }
+}
+
+impl<K: Key, I: Key> ByOwner<K, I> {
+    fn forget(&mut self, owner: &K) {
+        self.owners.remove(owner);
+        if let Some(sorted) = &mut self.sorted {
+            sorted.remove(owner);
+        }
     }
 }
 
 impl<K: Key, I: Key, V: Data> ItemTable<K, I, V> {
-    /// The items of `owner`, in order, once they are loaded.
-    pub(super) fn slots_of(&self, owner: &K) -> Option<&BTreeMap<I, Slot>> {
-        self.index.owners.get(owner).map(|items| &items.slots).filter(|slots| !slots.is_empty())
+    /// After [`Self::load_owner`], there are none only if it has no item at all.
+    pub(super) fn items_of(&self, owner: &K) -> Option<&Items<I>> {
+        self.index.owners.get(owner)
     }
 
+    /// The items of `owner` that are only on the disk, as far as `place` puts them in its range.
+    pub(super) fn stored_items(
+        &self,
+        owner: &K,
+        place: impl Fn(&I) -> Ordering,
+        is_backward: bool,
+    ) -> impl Iterator<Item = ((K, I), V)> {
+        let place = move |(its, item): &(K, I)| its.cmp(owner).then_with(|| place(item));
+        self.stored(place, is_backward, Some(hash_of(owner)))
+    }
+
+    /// Loads the items of `owner`, or if they are many, at least the first.
     #[inline]
     pub(super) fn load_owner(&mut self, owner: &K) {
-        let Some(cache) = &mut self.cache else { return };
+        if self.is_on_disk {
+            self.load_end(owner, false);
+        }
+    }
+
+    /// Has the first or the last item of `owner` in memory.
+    pub(super) fn load_end(&mut self, owner: &K, is_backward: bool) {
+        let Some(cache) = self.cache.as_mut().filter(|_| self.is_on_disk) else { return };
+        self.lent.take();
         cache.usage.lookups += 1;
-        let lookups = cache.usage.lookups;
-        if let Some(items) = self.index.owners.get_mut(owner) {
-            items.looked_up = lookups;
+        let (mut range, mut read) = ((Unbounded, Unbounded), 0);
+        if let Some(items) = self.index.owners.get(owner) {
             if let Some(first) = items.slots.values().next() {
                 cache.note_use(first.0 as usize);
             }
-            return;
+            let Some(absent) = &items.absent else { return };
+            // An owner whose items are read again and again comes back bit by bit.
+            read = absent.read.take();
+            if absent.is_large && read == 0 && items.has_end(is_backward) {
+                return;
+            }
+            range = absent.range.clone();
         }
-        if cache.is_on_disk {
-            cache.usage.misses += 1;
-            for (item, value) in
-                cache.disk.get::<Vec<(I, V)>>(cache.table, owner).unwrap_or_default()
-            {
-                self.admit(&(owner.clone(), item), value);
+        cache.usage.misses += 1;
+        let stored = self.stored_items(owner, |item| place_in(&range, item), is_backward);
+        let (rows, next) = self.first_few(stored, read);
+        for (key, value) in rows {
+            self.admit(&key, value);
+        }
+        let Some(items) = self.index.owners.get_mut(owner) else { return };
+        match (&mut items.absent, next) {
+            (Some(absent), Some((_, item))) if !Bug::LoseSpilledItems.is_planted() => {
+                Probe::OwnerLoadedInPart.hit();
+                let (start, end) = &mut absent.range;
+                (*if is_backward { end } else { start }, absent.is_large) = (Included(item), true);
             }
-            if let Some(items) = self.index.owners.get_mut(owner) {
-                items.looked_up = lookups;
-            }
+            _ if items.slots.is_empty() => self.index.forget(owner),
+            (absent, _) => *absent = None,
+        }
+    }
+
+    /// Loads one item, if there is such.
+    #[inline]
+    pub(super) fn load_item(&mut self, owner: &K, item: &I) {
+        let absent = || self.items_of(owner)?.absent.as_ref();
+        if self.is_on_disk && absent().is_some_and(|absent| absent.range.contains(item)) {
+            self.lent.take();
+            self.fetch(&(owner.clone(), item.clone()));
         }
     }
 
     /// The first `limit` owners that are wanted, in order.
     pub(super) fn first_owners(&mut self, (range, group): &Wanted<K>, limit: usize) -> Vec<K> {
+        let ByOwner { owners, sorted, .. } = &mut self.index;
+        sorted.get_or_insert_with(|| owners.keys().map(|it| (it.clone(), ())).collect());
+        let has_slots = |owner: &&K| self.items_of(owner).is_some_and(|it| !it.slots.is_empty());
+        let held = self.index.sorted.iter().flat_map(|sorted| within(sorted, range.clone()));
+        let held = held.map(|(owner, ())| owner).filter(has_slots).cloned();
+        let stored = self.stored_owners(range.clone()).filter(|owner| !has_slots(&owner));
         let is_wanted = |owner: &K| *group == 0 || *group <= key_group(owner);
-        if self.on_disk().is_none() {
-            let ByOwner { owners, sorted, .. } = &mut self.index;
-            let sorted =
-                sorted.get_or_insert_with(|| owners.keys().map(|it| (it.clone(), ())).collect());
-            let found = within(sorted, range.clone()).map(|(owner, ())| owner);
-            return found.filter(|owner| is_wanted(owner)).take(limit).cloned().collect();
-        }
-        self.index.sorted = None;
-        let mut first = BTreeSet::new();
-        DiskWait::during(Awaited::Disk, || {
-            self.each_row(|(owner, _), _| {
-                let is_early = first.len() < limit || first.last().is_some_and(|last| owner < last);
-                if is_early && range.contains(owner) && is_wanted(owner) && !first.contains(owner) {
-                    first.insert(owner.clone());
-                    if first.len() > limit {
-                        first.pop_last();
-                    }
-                }
-            });
+        interleave(held, stored, K::lt).filter(is_wanted).take(limit).collect()
+    }
+
+    /// Those within `range` that have items only on the disk. It leaps over the items of a large one.
+    fn stored_owners(&self, mut range: (Bound<K>, Bound<K>)) -> impl Iterator<Item = K> {
+        let some = std::iter::from_fn(move || {
+            let stored = self.stored(|(owner, _)| place_in(&range, owner), false, None);
+            let mut owners =
+                Vec::from_iter(self.first_few(stored, 0).0.into_iter().map(|it| it.0.0));
+            owners.dedup();
+            range.0 = Bound::Excluded(owners.last()?.clone());
+            Some(owners)
         });
-        first.into_iter().collect()
-    }
-
-    fn items_held(&self, owner: &K) -> impl Iterator<Item = (&I, &V)> {
-        self.slots_of(owner)
-            .into_iter()
-            .flatten()
-            .filter_map(|(item, &slot)| Some((item, self.at(slot)?)))
-    }
-
-    fn evict_owner(&mut self, owner: &K, out: &mut Eviction<(K, I), V>) {
-        let (Some(items), Some(cache)) = (self.index.owners.get(owner), &self.cache) else {
-            return;
-        };
-        let is_in_use =
-            items.slots.len() > MANY_ITEMS && cache.usage.lookups - items.looked_up < STAY_LOOKUPS;
-        if is_in_use || !items.slots.values().all(|&slot| self.may_leave(slot)) {
-            return;
-        }
-        if items.has_lost
-            || items.slots.values().any(|slot| self.rows[slot.0 as usize].stamp != CLEAN)
-        {
-            let record = Some(Vec::from_iter(self.items_held(owner))).filter(|it| !it.is_empty());
-            out.records.extend(cache.disk.change(cache.table, owner, record.as_ref()));
-        }
-        let slots =
-            self.index.owners.remove(owner).into_iter().flat_map(|items| items.slots.into_values());
-        for slot in slots {
-            self.unload(slot, out);
-        }
-    }
-
-    fn evict_emptied(&mut self, out: &mut Eviction<(K, I), V>) {
-        self.index.sorted = None;
-        for owner in self.index.emptied.replace(Vec::new()).unwrap_or_default() {
-            if self.slots_of(&owner).is_none() {
-                self.evict_owner(&owner, out);
-            }
-        }
+        some.flatten()
     }
 }
 
@@ -150,87 +203,79 @@ impl<K: Key, I: Key> Index<(K, I)> for ByOwner<K, I> {
                 sorted.insert(owner.clone(), ());
             }
             let slots = BTreeMap::from([(item.clone(), slot)]);
-            self.owners.insert(owner.clone(), Items { slots, has_lost: false, looked_up: 0 });
+            let absent = self.is_on_disk.then(|| Absent::new((Unbounded, Unbounded), None));
+            self.owners.insert(owner.clone(), Items { slots, absent });
         }
     }
 
     fn remove(&mut self, (owner, item): &(K, I)) {
         let Some(items) = self.owners.get_mut(owner) else { return };
         items.slots.remove(item);
-        items.has_lost = true;
-        match &mut self.emptied {
-            _ if !items.slots.is_empty() => {}
-            Some(emptied) => emptied.push(owner.clone()),
-            None => {
-                self.owners.remove(owner);
-                if let Some(sorted) = &mut self.sorted {
-                    sorted.remove(owner);
-                }
-            }
+        // A large one remembers where its deleted items end, or each load would pass over them again.
+        if items.slots.is_empty() && items.absent.as_ref().is_none_or(|absent| !absent.is_large) {
+            self.forget(owner);
         }
     }
 
-    fn prepare<V: Data>(table: &mut ItemTable<K, I, V>, key: &(K, I)) {
-        table.load_owner(&key.0);
+    fn owner_of((owner, _): &(K, I)) -> Option<u64> {
+        Some(hash_of(owner))
     }
 
-    fn fetch<V: Data>(table: &mut ItemTable<K, I, V>, key: &(K, I)) {
-        table.load_owner(&key.0);
+    fn spill(&mut self) {
+        self.is_on_disk = true;
     }
 
-    fn evict<V: Data>(table: &mut ItemTable<K, I, V>, rows: usize, out: &mut Eviction<(K, I), V>) {
-        table.evict_emptied(out);
-        let target = table.slots_in_use().saturating_sub(rows);
-        let mut whole_rounds = 0;
-        // Its first item stands for an owner, and has its mark of use.
+    fn admit(&mut self, key: &(K, I), slot: Slot) {
+        self.add(key, slot);
+        if let Some(absent) = self.owners.get(&key.0).and_then(|items| items.absent.as_ref()) {
+            absent.count.update(|count| count?.checked_sub(1));
+        }
+    }
+
+    fn depart(&mut self, (owner, item): &(K, I)) {
+        let Some(items) = self.owners.get_mut(owner) else { return };
+        items.slots.remove(item);
+        match items.slots.is_empty() {
+            true => self.forget(owner),
+            false => items.widen(item).count.update(|count| Some(count? + 1)),
+        }
+    }
+
+    #[inline]
+    fn overwrite(&mut self, (owner, item): &(K, I), is_held: bool) {
+        if self.is_on_disk
+            && let Some(items) = self.owners.get_mut(owner)
+        {
+            if !is_held {
+                items.widen(item);
+            }
+            items.absent.iter().for_each(|absent| absent.count.set(None));
+        }
+    }
+
+    /// A small owner leaves whole, and its first item has its mark of use. A large one keeps its ends until it is small.
+    fn victims<V: Data>(table: &mut ItemTable<K, I, V>, rows: usize) -> Vec<Slot> {
+        let (few, mut chosen) = (table.on_disk().map_or(0, |it| it.disk.sizes.rows), Vec::new());
         for _ in 0..2 * table.rows.len().div_ceil(rows.max(1)) {
-            let victims =
-                if table.slots_in_use() > target { table.victims(rows) } else { Vec::new() };
-            // With fewer than it asked for, the hand has passed every row. Twice is enough to clear all marks.
-            whole_rounds += usize::from(victims.len() < rows);
-            if victims.is_empty() || whole_rounds > 2 {
-                return;
-            }
-            for slot in victims {
+            let unused = table.least_used(rows);
+            for &slot in &unused {
                 let (owner, _) = &table.rows[slot.0 as usize].key;
-                let is_first =
-                    table.slots_of(owner).and_then(|it| it.values().next()) == Some(&slot);
-                if is_first && table.slots_in_use() > target {
-                    table.evict_owner(&owner.clone(), out);
+                let Some(Items { slots, .. }) = table.items_of(owner) else { continue };
+                let is_first = slots.values().next() == Some(&slot);
+                if slots.len() <= few && is_first {
+                    chosen.extend(slots.values().filter(|&&slot| table.may_leave(slot)));
+                } else if slots.len() > few
+                    && !is_first
+                    && slots.values().next_back() != Some(&slot)
+                {
+                    chosen.push(slot);
                 }
             }
-        }
-    }
-
-    fn evict_tombstone<V: Data>(
-        table: &mut ItemTable<K, I, V>,
-        slot: Slot,
-        out: &mut Eviction<(K, I), V>,
-    ) {
-        table.evict_emptied(out);
-        table.unload(slot, out);
-    }
-
-    fn scan_disk<V: Data>(
-        table: &ItemTable<K, I, V>,
-        from: &mut Vec<u8>,
-        most: usize,
-        held_too: bool,
-    ) -> Option<Vec<((K, I), V)>> {
-        let (cache, mut rows) = (table.on_disk()?, Vec::new());
-        let records = cache.disk.scan::<K, Vec<(I, V)>>(cache.table, from, most);
-        for (owner, stored) in Some(records).filter(|it| !it.is_empty())? {
-            let row = |(item, value)| ((owner.clone(), item), value);
-            if !table.index.owners.contains_key(&owner) {
-                rows.extend(stored.into_iter().map(row));
-            } else if held_too {
-                rows.extend(
-                    table
-                        .items_held(&owner)
-                        .map(|(item, value)| row((item.clone(), value.clone()))),
-                );
+            // With fewer than it asked for, the hand has passed every row.
+            if 2 * chosen.len() >= rows || unused.len() < rows {
+                break;
             }
         }
-        Some(rows)
+        chosen
     }
 }

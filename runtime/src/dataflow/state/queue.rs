@@ -1,21 +1,15 @@
-//! Keys in order, of which only the first need be in memory.
-//!
-//! The last keys leave first, each as a record, and together as a block that lists them. The table
-//! keeps only the first key of each block, and loads a block before its turn comes. Records say
-//! which of its keys still exist. So the order is that of the keys themselves, with or without a disk.
+//! Keys in order, of which only the first need be in memory. The last leave first, and come back before their turn.
 
+use std::cmp::Ordering;
 use std::collections::BTreeSet;
 
 use standfast_replication::{Bug, Probe};
 
 use super::directory::Slot;
-use super::table::{Eviction, Index, Table};
-use crate::base::codec;
+use super::index::Index;
+use super::table::Table;
 use crate::base::data::{Data, Key};
 use crate::base::time::Timestamp;
-
-/// After so many new blocks, the oldest is looked at.
-const TIDY_EVERY: u32 = 8;
 
 /// A key that is ordered by a time first.
 pub(crate) trait Timed: Key {
@@ -30,16 +24,15 @@ impl<A: Key, B: Key> Timed for (Timestamp, A, B) {
 
 pub(crate) struct Queue<K> {
     held: BTreeSet<K>,
-    /// Each with its first key. All of those come after the first that is held.
-    blocks: BTreeSet<(K, u64)>,
-    new_blocks: u32,
+    /// All keys before this one are in memory. It comes after the first that is.
+    stored_from: Option<K>,
     /// The keys up to this time stay in memory.
     reached: Option<Timestamp>,
 }
 
 impl<K> Default for Queue<K> {
     fn default() -> Self {
-        Self { held: BTreeSet::new(), blocks: BTreeSet::new(), new_blocks: 0, reached: None }
+        Self { held: BTreeSet::new(), stored_from: None, reached: None }
     }
 }
 
@@ -55,29 +48,17 @@ impl<K: Timed, V: Data> Table<K, V, Queue<K>> {
         self.load_while(|key, _| key.time() <= time);
     }
 
-    /// Loads blocks for as long as the first key of the next `is_near`.
+    /// Loads keys for as long as the next on disk `is_near`.
     fn load_while(&mut self, is_near: impl Fn(&K, &Self) -> bool) {
-        while let Some(block) = self.index.blocks.first().filter(|(first, _)| is_near(first, self))
-        {
-            self.load_block(&block.clone());
+        while let Some(from) = self.index.stored_from.as_ref().filter(|from| is_near(from, self)) {
+            let stored = self.stored(|key| key.cmp(from).min(Ordering::Equal), false, None);
+            let (rows, next) = self.first_few(stored, 0);
+            self.index.stored_from = next;
+            for (key, value) in rows {
+                self.admit(&key, value);
+            }
+            Probe::TimersFetched.hit();
         }
-    }
-
-    /// Returns whether most of its keys were still on disk.
-    fn load_block(&mut self, block: &(K, u64)) -> bool {
-        self.index.blocks.remove(block);
-        let Some(disk) = self.cache.as_ref().map(|cache| cache.disk.clone()) else { return true };
-        let keys = disk
-            .get_block(block.1)
-            .and_then(|it| disk.noting(codec::decode_data::<Vec<K>>(&it)))
-            .unwrap_or_default();
-        let before = self.held().len();
-        disk.remove_block(block.1);
-        for key in &keys {
-            self.fetch_row(key);
-        }
-        Probe::TimersFetched.hit();
-        2 * (self.held().len() - before) > keys.len()
     }
 }
 
@@ -93,36 +74,30 @@ impl<K: Timed> Index<K> for Queue<K> {
         self.held.remove(key);
     }
 
+    fn depart(&mut self, key: &K) {
+        self.held.remove(key);
+        self.overwrite(key, false);
+    }
+
+    fn overwrite(&mut self, key: &K, is_held: bool) {
+        if !is_held && self.stored_from.as_ref().is_none_or(|from| key < from) {
+            self.stored_from = Some(key.clone());
+        }
+    }
+
     fn settle<V: Data>(table: &mut Table<K, V, Self>) {
         if !Bug::LoseSpilledTimers.is_planted() {
-            table.load_while(|next, table| table.held().first().is_none_or(|first| next <= first));
+            table.load_while(|next, table| {
+                table.held().first().is_none_or(|first| next <= first)
+                    || Some(next.time()) <= table.index.reached
+            });
         }
     }
 
-    /// A block of cancelled keys may never have its turn. So the oldest go, for as long as they are mostly those.
-    fn tidy<V: Data>(table: &mut Table<K, V, Self>) {
-        if table.index.new_blocks >= TIDY_EVERY {
-            let oldest = table.index.blocks.iter().min_by_key(|block| block.1).cloned();
-            if oldest.is_none_or(|oldest| table.load_block(&oldest)) {
-                table.index.new_blocks = 0;
-            }
-        }
-    }
-
-    fn evict<V: Data>(table: &mut Table<K, V, Self>, rows: usize, out: &mut Eviction<K, V>) {
+    fn victims<V: Data>(table: &mut Table<K, V, Self>, rows: usize) -> Vec<Slot> {
         let is_far = |key: &&K| Some(key.time()) > table.index.reached;
         let last = table.held().iter().skip(1).rev().take_while(is_far);
-        let last = last.filter_map(|key| Some((key, table.slot_of(key)?)));
-        let leaving = last.filter(|(_, slot)| table.may_leave(*slot)).take(rows);
-        let (keys, slots): (Vec<_>, Vec<_>) = leaving.unzip();
-        let (Some(&first), Some(cache)) = (keys.last(), &table.cache) else { return };
-        let block =
-            cache.disk.put_block(&cache.disk.noting(codec::encode(&keys)).unwrap_or_default());
-        let first = first.clone();
-        table.index.blocks.insert((first, block));
-        table.index.new_blocks = table.index.new_blocks.saturating_add(1);
-        for slot in slots {
-            table.evict_row(slot, out);
-        }
+        let slots = last.filter_map(|key| table.slot_of(key));
+        slots.filter(|&slot| table.may_leave(slot)).take(rows).collect()
     }
 }

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
+use rmp::Marker;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
@@ -10,6 +11,9 @@ use crate::base::codec::{self, Packet};
 use crate::base::data::{Data, Key};
 use crate::base::error::Result;
 use crate::base::recycling::Returnable;
+
+/// A piece of a checkpoint or of a copy ends once it weighs this much.
+pub(super) const PIECE_BYTES: usize = 256 << 10;
 
 /// Rows to put, and keys to delete. No key is in both.
 #[derive(Serialize, Deserialize)]
@@ -37,6 +41,11 @@ impl<K: Key, V: Data> Changes<K, V> {
         }
     }
 
+    pub(super) fn put(&mut self, key: K, value: V) {
+        self.bytes += size_of::<(K, V)>() + codec::heap_bytes(&key) + codec::heap_bytes(&value);
+        self.put.push((key, value));
+    }
+
     pub(super) fn keys(&self) -> impl Iterator<Item = &K> {
         self.put.iter().map(|(key, _)| key).chain(&self.delete)
     }
@@ -53,6 +62,41 @@ impl<K: Key, V: Data> Changes<K, V> {
     fn into_any_rows(self, table: &'static str) -> Rows {
         let is_plain = codec::is_plain::<K>() && codec::is_plain::<V>();
         Rows { table: table.into(), bytes: self.bytes, is_plain, changes: Packet::new(self) }
+    }
+}
+
+/// [`Changes`] whose keys and values are encoded already: how many of each kind there are, and their bytes.
+#[derive(Default)]
+pub(super) struct EncodedChanges {
+    put: (u32, Vec<u8>),
+    delete: (u32, Vec<u8>),
+}
+
+impl EncodedChanges {
+    pub(super) fn add(&mut self, key: &[u8], value: Option<&[u8]>) {
+        let (count, bytes) = if value.is_some() { &mut self.put } else { &mut self.delete };
+        *count += 1;
+        bytes.extend(value.map(|_| Marker::FixArray(2).to_u8()));
+        bytes.extend_from_slice(key);
+        bytes.extend_from_slice(value.unwrap_or_default());
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.put.1.len() + self.delete.1.len()
+    }
+
+    pub(super) fn into_rows(self, table: &'static str) -> Option<Rows> {
+        (self.bytes() > 0).then(|| {
+            let mut bytes = vec![Marker::FixMap(2).to_u8()];
+            for (name, (count, list)) in [("put", self.put), ("delete", self.delete)] {
+                bytes.push(Marker::FixStr(name.len() as u8).to_u8());
+                bytes.extend(
+                    name.bytes().chain([Marker::Array32.to_u8()]).chain(count.to_be_bytes()),
+                );
+                bytes.extend(list);
+            }
+            Rows::encoded(table, bytes)
+        })
     }
 }
 
@@ -78,6 +122,11 @@ impl Rows {
             changes.add(&key, value.as_ref());
         }
         changes.into_any_rows(table)
+    }
+
+    pub(super) fn encoded(table: &'static str, changes: Vec<u8>) -> Self {
+        let (table, bytes) = (table.into(), changes.len());
+        Self { table, bytes, is_plain: false, changes: Packet::encoded(changes) }
     }
 
     pub(crate) fn check_round_trip(&self) -> Result<()> {
@@ -119,16 +168,8 @@ impl Rows {
 pub(crate) struct Scan {
     slots: Range<usize>,
     last_cuts: Range<u64>,
-    pub(super) rest: Option<Rest>,
-}
-
-/// What a copy has yet to read from the disk.
-#[derive(Debug)]
-pub(super) enum Rest {
-    /// The records from this name on.
-    Records(Vec<u8>),
-    /// The keys in the change index from this block on, as far as it went when memory had been read.
-    ChangeIndex { from: (u64, u64), below: Option<u64>, only_deleted: bool },
+    /// For a copy: the encoded key from which it has yet to read the disk. It is empty at first.
+    pub(super) rest: Option<Vec<u8>>,
 }
 
 impl Scan {
@@ -156,9 +197,9 @@ impl Scan {
         self.slots.contains(&slot)
     }
 
-    /// The last cut whose rows it wants.
-    pub(super) fn last_cut(&self) -> u64 {
-        self.last_cuts.end.saturating_sub(1)
+    /// The first cut whose rows it wants.
+    pub(super) fn first_cut(&self) -> u64 {
+        self.last_cuts.start
     }
 
     pub(super) fn has_slots(&self) -> bool {

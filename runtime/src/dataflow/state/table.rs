@@ -7,17 +7,18 @@
 //! - A deleted row stays as a tombstone until a checkpoint holds the deletion.
 //! - Under a budget it may be only a cache. See `eviction.rs`.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::cell::OnceCell;
+use std::collections::VecDeque;
 use std::hash::BuildHasher;
 use std::ops::RangeBounds;
 
 use prefetch_index::prefetch_index;
 
 use super::cache::Cache;
+use super::capture::Capture;
 use super::directory::{Directory, KeyHash, Slot};
+use super::index::{ByKey, Index};
 use super::order::{Order, within};
-use super::rows::{Changes, Scan};
-use super::selection::Selection;
 use crate::base::codec;
 use crate::base::data::{Data, Key};
 use crate::base::recycling::Recycler;
@@ -29,120 +30,6 @@ pub(super) const BLANK: u64 = u64::MAX - DIRTY;
 /// That of a row as the disk has it. No checkpoint wants it.
 pub(super) const CLEAN: u64 = BLANK - 2;
 
-/// A second way to find rows, derived from the table and kept in step with it.
-///
-/// It also says what a record on disk is. By default that is one row, and the least used go first.
-pub(crate) trait Index<K>: Default + Send + 'static {
-    /// What it takes for each row, in bytes.
-    const ROW_BYTES: usize = 0;
-    /// Whether rows may leave memory, and whether the application can scan them. The code for either
-    /// is compiled only for the tables that need it.
-    const SPILLS: bool = false;
-    const IS_SCANNED: bool = false;
-
-    fn add(&mut self, key: &K, slot: Slot);
-
-    fn remove(&mut self, key: &K);
-
-    /// Loads what must be in memory before `key` is written.
-    fn prepare<V: Data>(_table: &mut Table<K, V, Self>, _key: &K)
-    where
-        K: Key,
-    {
-    }
-
-    /// Loads the record that has `key`.
-    fn fetch<V: Data>(table: &mut Table<K, V, Self>, key: &K)
-    where
-        K: Key,
-    {
-        table.fetch_row(key);
-    }
-
-    /// Loads what must be in memory after rows were deleted.
-    fn settle<V: Data>(_table: &mut Table<K, V, Self>)
-    where
-        K: Key,
-    {
-    }
-
-    /// Before rows are moved out: drops what the disk no longer needs.
-    fn tidy<V: Data>(_table: &mut Table<K, V, Self>)
-    where
-        K: Key,
-    {
-    }
-
-    /// Moves about so many rows out.
-    fn evict<V: Data>(table: &mut Table<K, V, Self>, rows: usize, out: &mut Eviction<K, V>)
-    where
-        K: Key,
-    {
-        for slot in table.victims(rows) {
-            table.evict_row(slot, out);
-        }
-    }
-
-    fn evict_tombstone<V: Data>(table: &mut Table<K, V, Self>, slot: Slot, out: &mut Eviction<K, V>)
-    where
-        K: Key,
-    {
-        table.evict_row(slot, out);
-    }
-
-    /// The rows of the next records on disk, unless that is the end. Of a record that is in memory
-    /// too, they are those in memory, or without `held_too` none.
-    fn scan_disk<V: Data>(
-        table: &Table<K, V, Self>,
-        from: &mut Vec<u8>,
-        most: usize,
-        held_too: bool,
-    ) -> Option<Vec<(K, V)>>
-    where
-        K: Key,
-    {
-        table.scan_rows(from, most, held_too)
-    }
-}
-
-impl<K> Index<K> for () {
-    fn add(&mut self, _: &K, _: Slot) {}
-    fn remove(&mut self, _: &K) {}
-}
-
-/// No index, for a table of one row for each key of its operator.
-#[derive(Default)]
-pub(crate) struct ByKey;
-
-impl<K> Index<K> for ByKey {
-    const SPILLS: bool = true;
-    const IS_SCANNED: bool = true;
-
-    fn add(&mut self, _: &K, _: Slot) {}
-
-    fn remove(&mut self, _: &K) {}
-}
-
-/// Rows on their way to the disk.
-pub(crate) struct Eviction<K, V> {
-    pub(super) records: Vec<(Vec<u8>, Option<Vec<u8>>)>,
-    /// By the last cut before they were written.
-    pub(super) changed: Vec<(u64, Changes<K, V>)>,
-}
-
-/// The keys in order.
-pub(crate) type Sorted<K> = BTreeSet<K>;
-
-impl<K: Key> Index<K> for Sorted<K> {
-    fn add(&mut self, key: &K, _: Slot) {
-        self.insert(key.clone());
-    }
-
-    fn remove(&mut self, key: &K) {
-        Self::remove(self, key);
-    }
-}
-
 pub(super) struct Row<K, V> {
     pub(super) key: K,
     pub(super) value: Option<V>,
@@ -153,13 +40,6 @@ impl<K, V> Row<K, V> {
     pub(super) fn last_cut(&self) -> Option<u64> {
         (self.stamp != BLANK).then_some(self.stamp >> 1)
     }
-}
-
-/// A checkpoint's view of the table: the rows as they stood at the cut.
-pub(super) struct Capture<K, V> {
-    pub(super) scan: Scan,
-    /// Rows that were about to change before the scan reached them.
-    pub(super) rescued: Changes<K, V>,
 }
 
 #[repr(align(128))]
@@ -182,12 +62,24 @@ pub(crate) struct Table<K, V, X = ()> {
     pub(super) undo: Option<Vec<(Slot, Option<V>)>>,
     /// Made when a reader first asks for keys in order.
     pub(super) order: Option<Order<K>>,
-    /// The same, for one reader at a time, once not all keys are in memory.
-    pub(super) selection: Option<Selection<K>>,
+
     /// If each row belongs to a key of the operator: that key's group. The owner of such a table asks
     /// for rows only in ways that look on the disk too.
     pub(super) group_of: Option<fn(&K) -> usize>,
-    pub(super) cache: Option<Box<Cache>>,
+    pub(super) cache: Option<Box<Cache<K>>>,
+    /// Whether any row has ever had to leave memory.
+    pub(super) is_on_disk: bool,
+    /// Copies of rows on disk, for a reader that cannot load them.
+    pub(super) lent: OnceCell<typed_arena::Arena<(K, V)>>,
+    /// What was written before this cut is in a completed checkpoint.
+    pub(super) horizon: u64,
+    /// Rows that were born before the cutoff have expired.
+    pub(super) birth_of: fn(&V) -> u64,
+    pub(super) cutoff: u64,
+    /// The slot at which the search for those is, and how many it has yet to pass.
+    pub(super) unswept: (usize, usize),
+    /// How many it has found since the last base.
+    pub(super) lapsed: usize,
 }
 
 impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
@@ -207,9 +99,15 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
             capture: None,
             undo: None,
             order: None,
-            selection: None,
             group_of: None,
             cache: None,
+            is_on_disk: false,
+            lent: OnceCell::new(),
+            horizon: 0,
+            birth_of: |_| 0,
+            cutoff: 0,
+            unswept: (0, 0),
+            lapsed: 0,
         }
     }
 
@@ -254,45 +152,19 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         rows.filter_map(|row| Some((&row.key, row.value.as_ref()?)))
     }
 
-    /// The rows within `range`, in order. Until it can give them, each call sorts some more.
-    pub(super) fn in_order(
-        &mut self,
-        range: impl RangeBounds<K>,
-    ) -> Option<impl Iterator<Item = (&K, &V)>> {
+    /// Puts some more of the rows in memory in order, and returns whether all are.
+    pub(super) fn sort_some(&mut self) -> bool {
         let (rows, order) =
             (&self.rows, self.order.get_or_insert_with(|| Order::new(self.rows.len())));
-        let held =
-            |slot: usize| Some(&rows[slot]).filter(|row| row.stamp != BLANK).map(|row| &row.key);
-        let slots = order.sort_some(held).then(|| within(order.slots(), range))?;
-        Some(slots.filter_map(|(key, slot)| Some((key, rows[slot.0 as usize].value.as_ref()?))))
+        order.sort_some(|slot| {
+            Some(&rows[slot]).filter(|row| row.stamp != BLANK).map(|row| &row.key)
+        })
     }
 
-    /// Deletes those rows among so many slots from `next` on that `is_old`, and moves `next` on,
-    /// round and round. Returns whether there were any.
-    pub(crate) fn sweep(
-        &mut self,
-        next: &mut usize,
-        slots: usize,
-        is_old: impl Fn(&V) -> bool,
-    ) -> bool {
-        let (end, mut found) = (self.rows.len().min(*next + slots), false);
-        for slot in (*next..end).map(|slot| Slot(slot as u32)) {
-            if self.at(slot).is_some_and(&is_old) {
-                self.replace(slot, None);
-                found = true;
-            }
-        }
-        *next = if end < self.rows.len() { end } else { 0 };
-        self.sweep_disk(slots, is_old) || found
-    }
-
-    pub(crate) fn slots_in_memory(&self) -> usize {
-        self.rows.len()
-    }
-
-    /// How many slots there are, in use or not, and at most how many records on disk.
-    pub(crate) fn slots(&self) -> usize {
-        self.rows.len() + self.on_disk().map_or(0, |cache| cache.disk.size().0 as usize)
+    /// Then: those within `range`.
+    pub(super) fn in_order(&self, range: impl RangeBounds<K>) -> impl Iterator<Item = (&K, &V)> {
+        let slots = self.order.as_ref().map(|order| within(order.slots(), range));
+        slots.unwrap_or_default().filter_map(|(key, &slot)| Some((key, self.at(slot)?)))
     }
 
     /// Sets the value of `key`, and returns the old one if that was in memory.
@@ -419,13 +291,10 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
             }
         };
         self.directory.insert(hash, slot);
-        if X::IS_SCANNED {
-            if let Some(selection) = &mut self.selection {
-                selection.offer(&self.rows[slot.0 as usize].key);
-            }
-            if let Some(order) = &mut self.order {
-                order.add(&self.rows[slot.0 as usize].key, slot);
-            }
+        if X::IS_SCANNED
+            && let Some(order) = &mut self.order
+        {
+            order.add(&self.rows[slot.0 as usize].key, slot);
         }
         slot
     }
@@ -460,7 +329,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
 
     /// Saves the value in `slot` for whoever needs it as it is now.
     #[inline]
-    fn preserve(&mut self, slot: Slot) {
+    pub(super) fn preserve(&mut self, slot: Slot) {
         if self.capture.is_some() || self.undo.is_some() {
             self.preserve_slowly(slot);
         }
@@ -472,7 +341,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         if let Some(undo) = &mut self.undo {
             undo.push((slot, row.value.clone()));
         }
-        if let Some(Capture { scan, rescued }) = &mut self.capture
+        if let Some(Capture { scan, rescued, .. }) = &mut self.capture
             && scan.has_yet_to_reach(slot.0 as usize)
             && row.last_cut().is_some_and(|written| scan.wants(written))
         {
@@ -526,7 +395,7 @@ impl<K: Key, V: Data> Table<K, V, ByKey> {
     #[inline(always)]
     pub(crate) fn open(&mut self, key: &K, guess: Slot) -> Slot {
         let slot = self.confirm(key, guess);
-        if self.cache.is_some() {
+        if self.is_on_disk {
             self.use_row(slot);
         }
         self.preserve(slot);

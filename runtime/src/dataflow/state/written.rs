@@ -3,8 +3,9 @@
 use standfast_replication::Bug;
 
 use super::directory::Slot;
-use super::rows::{Changes, Rows, Scan};
-use super::table::{Capture, DIRTY, Index, PAGE_SLOTS, Row, Table};
+use super::index::Index;
+use super::rows::{Changes, PIECE_BYTES, Scan};
+use super::table::{DIRTY, PAGE_SLOTS, Row, Table};
 use crate::base::codec;
 use crate::base::data::{Data, Key};
 
@@ -34,7 +35,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
 
     /// Adds the next piece of `scan` to `changes`.
     pub(super) fn read(&self, scan: &mut Scan, most_rows: usize, changes: &mut Changes<K, V>) {
-        let most_bytes = changes.bytes() + (256 << 10);
+        let most_bytes = changes.bytes() + PIECE_BYTES;
         let mut rows_left = most_rows;
         // Passing over a row costs far less than copying one.
         for _ in 0..most_rows * 16 {
@@ -56,52 +57,5 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
                 }
             }
         }
-    }
-
-    pub(super) fn set_capture(&mut self, since: Option<u64>) {
-        let scan = since.map(|since| self.scan(since, self.stamp >> 1));
-        if let Some(it) = &mut self.cache {
-            it.set_capture(since.map(|since| since..self.stamp >> 1));
-        }
-        self.capture = scan.map(|scan| Capture { scan, rescued: Changes::with_capacity(0) });
-    }
-
-    /// The next piece, which may be empty. `None` is the end.
-    pub(super) fn read_capture(&mut self, most_rows: usize) -> Option<Option<Rows>> {
-        if let Some(cache) = &mut self.cache
-            && let Some(block) = cache.next_captured()
-        {
-            return Some(cache.read(block, self.name));
-        }
-        let Capture { mut scan, mut rescued } = self.capture.take()?;
-        self.read(&mut scan, most_rows, &mut rescued);
-        match scan.is_done() {
-            true => self.set_capture(None),
-            false => self.capture = Some(Capture { scan, rescued: Changes::with_capacity(0) }),
-        }
-        Some(rescued.into_rows(self.name))
-    }
-
-    /// Frees some tombstones from before `last_cut`, and returns whether there are more.
-    pub(super) fn free_tombstones(&mut self, last_cut: u64) -> bool {
-        let is_old = |(made, _): &mut (u64, Slot)| *made < last_cut;
-        if !self.tombstones.front_mut().is_some_and(is_old) {
-            return false;
-        }
-        self.evicting(|table, out| {
-            for _ in 0..4096 {
-                let Some((_, slot)) = table.tombstones.pop_front_if(is_old) else { return false };
-                let row = &table.rows[slot.0 as usize];
-                if row.value.is_none() && row.last_cut().is_some_and(|written| written < last_cut) {
-                    match table.on_disk() {
-                        Some(_) if X::SPILLS && !Bug::DeletedRowReturns.is_planted() => {
-                            X::evict_tombstone(table, slot, out)
-                        }
-                        _ => table.release(slot),
-                    }
-                }
-            }
-            true
-        })
     }
 }

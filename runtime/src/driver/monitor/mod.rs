@@ -5,7 +5,7 @@
 
 mod export;
 mod health;
-mod memory;
+
 mod snapshot;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -209,7 +209,7 @@ impl Board {
         }
         let has_budget = state.plan.config.state_memory.is_some();
         drop(state);
-        let warning = if has_budget { None } else { memory::warning() };
+        let warning = if has_budget { None } else { super::memory::warning() };
         let before = std::mem::replace(&mut self.state.lock().memory_warning, warning.clone());
         warning.filter(|_| before.is_none()).inspect(|warning| tracing::warn!("{warning}"));
         let snapshot = self.snapshot();

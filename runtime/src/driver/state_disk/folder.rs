@@ -54,3 +54,28 @@ pub(super) fn clear_leftovers(parent: &Path) -> io::Result<()> {
     }
     Ok(())
 }
+
+/// Whether `folder` can be written, and is not itself in memory.
+#[cfg(target_os = "linux")]
+pub(super) fn is_on_disk(folder: &Path) -> bool {
+    use rustix::fs::{Access, access, statfs};
+    const TMPFS_AND_RAMFS: [u32; 2] = [0x0102_1994, 0x8584_58f6];
+    access(folder, Access::WRITE_OK).is_ok()
+        && statfs(folder).is_ok_and(|it| !TMPFS_AND_RAMFS.contains(&(it.f_type as u32)))
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(super) fn is_on_disk(folder: &Path) -> bool {
+    folder.is_dir()
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_folder_in_memory_is_not_on_a_disk() {
+        assert!(Path::new("/dev/shm").is_dir() && !is_on_disk(Path::new("/dev/shm")));
+        assert!(is_on_disk(Path::new("/var/tmp")));
+    }
+}

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use crate::base::disk_wait::{Awaited, DiskWait};
 use crate::base::error::{explain_io, is_out_of_files};
 
-pub(super) const PAUSE: Duration = Duration::from_millis(50);
+const PAUSE: Duration = Duration::from_millis(50);
 
 /// Whoever waits tries again far more often, so an error that is older has passed.
 const RECENT: Duration = Duration::from_secs(1);

@@ -20,6 +20,7 @@ use self::log::LogFolder;
 use crate::base::config::Config;
 use crate::base::error::{Error, ErrorKind, explain_io};
 use crate::base::error::{Result, fail};
+use crate::dataflow::graph::Plan;
 use crate::engine::store::{Folder, Memory, NodeLog, Store, with_log};
 
 /// The store that the settings name, and the lock by which this job owns it.
@@ -61,8 +62,14 @@ fn remote(location: &std::path::Path) -> Result<Option<Arc<dyn Store>>> {
 }
 
 /// The store of a job that is to run, with the log of this process if it has one, and their locks.
-pub(crate) fn open_to_run(config: &Config) -> Result<(Arc<dyn Store>, Vec<StoreLock>)> {
-    let (store, lock) = open(config)?;
+pub(crate) fn open_to_run(plan: &Plan) -> Result<(Arc<dyn Store>, Vec<StoreLock>)> {
+    let (config, budget) = (&plan.config, &plan.graph.budget);
+    let (store, lock) = match budget.disk().zip(budget.shares(config)) {
+        Some((disk, shares)) if config.store.is_none() => {
+            (Arc::new(Memory::overflowing_to(disk.clone(), shares.checkpoints)) as _, None)
+        }
+        _ => open(config)?,
+    };
     let mut locks = Vec::from_iter(lock);
     let folder = match (&config.journal_folder, &config.store) {
         (Some(path), _) => {

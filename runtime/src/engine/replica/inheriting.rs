@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use standfast_replication::TaskId;
+use standfast_replication::{CheckpointId, TaskId};
 
 use crate::base::codec::AllowedLoss;
 use crate::base::data::{KEY_GROUPS, Part};
@@ -17,7 +17,7 @@ use crate::dataflow::operator::REQUEST_KEYS_TABLE;
 use crate::dataflow::shape::{Layout, OperatorShape, Role};
 use crate::dataflow::state::{Rows, Share, StoredKeys};
 use crate::engine::store::{Manifest, Store, TaskPart};
-use crate::engine::task::{Task, allowed_loss, apply_rows, check_keys};
+use crate::engine::task::{Heritage, Task, allowed_loss, apply_rows, check_keys};
 
 /// A checkpoint of an earlier generation, seen from one new task.
 pub(super) struct Ancestry<'a> {
@@ -91,7 +91,9 @@ pub(super) struct Inheritance {
 
 impl Inheritance {
     pub(super) fn new(plan: Arc<Plan>, id: TaskId, job: u64) -> Self {
-        let task = Box::new(Task::new(plan, id, job));
+        let mut task = Box::new(Task::new(plan, id, job));
+        // What it loads counts as written before the first checkpoint, and no later one needs its deletions.
+        task.tidy(CheckpointId(1));
         Self { task, old: Vec::new(), are_in_place: true, migrated: MigratedKeys::new() }
     }
 
@@ -159,7 +161,7 @@ impl Inheritance {
         let rest = (!from.alike || from.is_by_key()).then(|| {
             let (mut logic, _) = self.task.plan.build(self.task.id, self.task.job);
             if let Some(disk) = &self.task.disk {
-                logic.attach(disk.sibling());
+                logic.attach(disk);
             }
             logic
         });
@@ -195,6 +197,33 @@ impl Inheritance {
             true => logic.named_table(&rows.table)?.apply_share(&rows, &share),
             false => apply_rows(&mut **logic, &rows, None).map(|()| true),
         }
+    }
+
+    /// Has the task's first checkpoint build on the files that it has loaded, if it would write the same.
+    pub(super) fn keep_files(
+        &mut self,
+        from: &Ancestry<'_>,
+        checkpoint: CheckpointId,
+    ) -> Result<()> {
+        let (task, [old], &[old_task]) = (&mut *self.task, &mut self.old[..], &from.tasks[..])
+        else {
+            return Ok(());
+        };
+        let (part, operator) = (&from.manifest.tasks[old_task], task.plan.operator(task.id));
+        let is_same =
+            (from.alike && from.is_by_key() && self.are_in_place && from.migration.is_none())
+                && from.manifest.shape.program == task.plan.shape.program
+                && from.operator.signature.as_ref() == Some(&task.plan.head(task.id).signature)
+                && (operator.is_keyed(), operator.is_actor) == (true, from.operator.is_actor);
+        let Some((chain, rest)) = part.chain.zip(old.rest.as_mut()).filter(|_| is_same) else {
+            return Ok(());
+        };
+        task.heritage = Some(Heritage { checkpoint, files: part.rows.clone(), chain });
+        // Whatever it changes from here on is in that checkpoint. It may adopt the other rows under new keys.
+        task.logic.each_table(|table| table.begin_entry(checkpoint, false));
+        let mut others = Vec::new();
+        rest.each_table(|table| others.extend(table.rows_in_memory()));
+        others.iter().try_for_each(|rows| task.logic.named_table(&rows.table)?.bury(rows))
     }
 
     /// The task, with all its rows.

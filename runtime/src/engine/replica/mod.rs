@@ -481,11 +481,7 @@ impl Replica {
                 writer.cover(task, cx);
                 cx.writer = Some(writer);
             }
-            let horizon = cx.horizon();
-            task.logic.each_table(|table| {
-                worked.busy |= table.reclaim(horizon);
-                table.relieve();
-            });
+            worked.busy |= task.tidy(cx.horizon());
         }
         worked.deadline = worked.deadline.or(self.loader.deadline(cx.now));
         Ok(worked)

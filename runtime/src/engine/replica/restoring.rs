@@ -33,6 +33,9 @@ impl Inheritance {
             self.follow(store, &manifest).await?;
         }
         let from = Ancestry::of(plan, self.id(), &manifest);
+        if let Some(from) = &from {
+            self.keep_files(from, checkpoint.id)?;
+        }
         let mut task = self.into_task(from.as_ref())?;
         if let Some(from) = from {
             task.restore(store, &from, checkpoint.published).await?;
@@ -83,8 +86,8 @@ impl Task {
         manifest: &Manifest,
         id: CheckpointId,
     ) -> Result<()> {
-        // No later checkpoint needs these rows, so those that go to the disk need not be in the change index.
-        self.logic.each_table(|table| _ = table.reclaim(id));
+        // No later checkpoint needs these rows, so their deletions need not be remembered.
+        self.tidy(id);
         let plan = self.plan.clone();
         let allowed_loss =
             allowed_loss(&plan, self.id, &manifest.shape.operators[plan.task(self.id).operator]);

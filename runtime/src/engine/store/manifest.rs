@@ -3,7 +3,9 @@
 use std::io;
 
 use serde::{Deserialize, Serialize};
-use standfast_replication::{CheckpointId, Completed, Fence, Generation, Position, Queue, TaskId};
+use standfast_replication::{
+    Chain, CheckpointId, Completed, Fence, Generation, Position, Queue, TaskId,
+};
 
 use super::{Store, failed, read, unframe, write};
 use crate::base::codec::{FrameKind, MAGIC};
@@ -84,6 +86,7 @@ pub struct TaskPart {
     pub(crate) ends: Vec<Position>,
     /// Files of rows, to be applied in order.
     pub(crate) rows: Vec<String>,
+    /// Whether it needs no files of the checkpoint before, beside those that it lists itself.
     pub(crate) is_base: bool,
     pub(crate) in_flight: Option<String>,
     pub(crate) in_flight_bytes: u64,
@@ -96,6 +99,9 @@ pub struct TaskPart {
     /// Later files have all that it needs of those of the checkpoints up to this one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) supersedes: Option<CheckpointId>,
+    /// The size of those files. Without it, a new generation writes all rows again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) chain: Option<Chain>,
 }
 
 /// The elements that a task stored.
@@ -121,6 +127,7 @@ impl TaskPart {
             suspended: task.is_suspended(),
             journal_from: 0,
             supersedes: None,
+            chain: None,
         })
     }
 

@@ -2,42 +2,118 @@
 
 use std::collections::BTreeMap;
 use std::future::ready;
+use std::sync::{Arc, OnceLock};
+use std::{fmt, io};
 
 use parking_lot::Mutex;
 
 use super::{Store, StoreFuture};
+use crate::base::allowance::{Allowance, Taken};
+use crate::dataflow::state::{BlockStore, StateDisk};
+
+/// Smaller objects always stay in memory, so that the job record needs no disk.
+const SMALL_BYTES: usize = 64 << 10;
+
+enum Object {
+    Held { bytes: Vec<u8>, _share: Option<Taken> },
+    Stored { blocks: Arc<dyn BlockStore>, address: u64, bytes: usize },
+}
+
+impl Drop for Object {
+    fn drop(&mut self) {
+        if let Self::Stored { blocks, address, bytes } = self {
+            blocks.remove(*address, *bytes);
+        }
+    }
+}
 
 /// Objects in memory.
-#[derive(Debug, Default)]
-pub struct Memory(Mutex<BTreeMap<String, Vec<u8>>>);
+#[derive(Default)]
+pub struct Memory {
+    objects: Mutex<BTreeMap<String, Arc<Object>>>,
+    room: Arc<Allowance>,
+    disk: Option<Arc<dyn StateDisk>>,
+    blocks: OnceLock<Arc<dyn BlockStore>>,
+}
+
+impl Memory {
+    /// One that holds about so many bytes, and has the rest on `disk`.
+    pub(crate) fn overflowing_to(disk: Arc<dyn StateDisk>, most_bytes: usize) -> Self {
+        let memory = Self { disk: Some(disk), ..Self::default() };
+        memory.room.set_limit(most_bytes);
+        memory
+    }
+
+    fn keep(&self, mut bytes: Vec<u8>) -> io::Result<Arc<Object>> {
+        let share = self.room.take(bytes.len(), 0);
+        let Some(disk) =
+            self.disk.as_ref().filter(|_| share.is_none() && bytes.len() > SMALL_BYTES)
+        else {
+            bytes.shrink_to_fit();
+            return Ok(Arc::new(Object::Held { bytes, _share: share }));
+        };
+        let stored = || {
+            let blocks =
+                self.blocks.get().cloned().map_or_else(|| disk.open().map(Arc::from), Ok)?;
+            let blocks = self.blocks.get_or_init(|| blocks).clone();
+            Ok(Arc::new(Object::Stored {
+                address: blocks.put(&bytes)?,
+                blocks,
+                bytes: bytes.len(),
+            }))
+        };
+        stored().map_err(|error: io::Error| {
+            io::Error::new(
+                error.kind(),
+                format!("`state.folder` {} has failed: {error}", disk.locate()),
+            )
+        })
+    }
+}
+
+impl fmt::Debug for Memory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Memory").finish_non_exhaustive()
+    }
+}
 
 impl Store for Memory {
     fn get<'a>(&'a self, name: &'a str) -> StoreFuture<'a, Option<Vec<u8>>> {
-        Box::pin(ready(Ok(self.0.lock().get(name).cloned())))
+        let object = self.objects.lock().get(name).cloned();
+        let read = |object: Arc<Object>| match &*object {
+            Object::Held { bytes, .. } => Ok(bytes.clone()),
+            Object::Stored { blocks, address, bytes } => {
+                let mut bytes = vec![0; *bytes];
+                blocks.read(*address, 0, &mut bytes).map(|()| bytes)
+            }
+        };
+        Box::pin(ready(object.map(read).transpose()))
     }
 
-    fn put<'a>(&'a self, name: &'a str, mut bytes: Vec<u8>) -> StoreFuture<'a, ()> {
-        bytes.shrink_to_fit();
-        self.0.lock().insert(name.to_owned(), bytes);
-        Box::pin(ready(Ok(())))
+    fn put<'a>(&'a self, name: &'a str, bytes: Vec<u8>) -> StoreFuture<'a, ()> {
+        let insert = |object| drop(self.objects.lock().insert(name.to_owned(), object));
+        Box::pin(ready(self.keep(bytes).map(insert)))
     }
 
     fn create<'a>(&'a self, name: &'a str, bytes: Vec<u8>) -> StoreFuture<'a, bool> {
-        let mut objects = self.0.lock();
-        let absent = !objects.contains_key(name);
-        objects.entry(name.to_owned()).or_insert(bytes);
-        Box::pin(ready(Ok(absent)))
+        let insert = |object| {
+            let mut objects = self.objects.lock();
+            let absent = !objects.contains_key(name);
+            objects.entry(name.to_owned()).or_insert(object);
+            absent
+        };
+        Box::pin(ready(self.keep(bytes).map(insert)))
     }
 
     fn list<'a>(&'a self, prefix: &'a str) -> StoreFuture<'a, Vec<String>> {
-        let objects = self.0.lock();
+        let objects = self.objects.lock();
         let names = objects.range(prefix.to_owned()..).map(|(name, _)| name.clone());
         Box::pin(ready(Ok(names.take_while(|name| name.starts_with(prefix)).collect())))
     }
 
     fn delete<'a>(&'a self, names: &'a [String]) -> StoreFuture<'a, ()> {
         for name in names {
-            self.0.lock().remove(name);
+            let _gone = self.objects.lock().remove(name);
         }
         Box::pin(ready(Ok(())))
     }

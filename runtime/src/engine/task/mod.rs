@@ -18,7 +18,7 @@ mod serving;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use standfast_replication::{EntryForm, Position, TaskId, Time};
+use standfast_replication::{Chain, CheckpointId, EntryForm, Position, TaskId, Time};
 
 pub(crate) use self::channels::Channels;
 pub use self::channels::Pressure;
@@ -53,6 +53,13 @@ pub(crate) struct Progress {
     pub(crate) cut: CutMark,
 }
 
+/// A task's share of a checkpoint of an earlier generation, if the task reads those files as its own.
+pub(crate) struct Heritage {
+    pub(crate) checkpoint: CheckpointId,
+    pub(crate) files: Vec<String>,
+    pub(crate) chain: Chain,
+}
+
 #[repr(align(128))]
 pub(crate) struct Task {
     pub(crate) plan: Arc<Plan>,
@@ -61,6 +68,10 @@ pub(crate) struct Task {
     pub(crate) logic: Box<dyn Logic>,
     /// Its way to the disk, under a budget.
     pub(crate) disk: Option<Arc<DiskStore>>,
+    /// How many deletions its tables had to remember, when it last tidied them.
+    pub(crate) tombstones: u64,
+    /// The files that its generation's first checkpoint can build on.
+    pub(crate) heritage: Option<Heritage>,
     pub(crate) channels: Channels,
     pub(crate) letters: DeadLetters,
     pub(crate) cursor: EntryCursor,
@@ -87,13 +98,8 @@ impl Task {
     /// A task that has done nothing.
     pub(crate) fn new(plan: Arc<Plan>, id: TaskId, job: u64) -> Self {
         let (mut logic, letters) = plan.build(id, job);
-        let new_disk =
-            |bytes| DiskStore::new(plan.graph.budget.clone(), bytes, plan.config.check_values);
-        let disk = plan
-            .config
-            .row_bytes()
-            .filter(|_| plan.may_spill(id))
-            .map(|it| logic.attach(new_disk(it)));
+        let disk = DiskStore::new(&plan.graph.budget, &plan.config).filter(|_| plan.may_spill(id));
+        disk.iter().for_each(|disk| logic.attach(disk));
         let (layout, operator) = (plan.task(id), plan.operator(id));
         let (inputs, outputs) = (layout.inputs.len(), layout.outputs.len());
         let is_sink = operator.role == Role::Sink;
@@ -118,6 +124,8 @@ impl Task {
             job,
             logic,
             disk,
+            tombstones: 0,
+            heritage: None,
             channels: Channels::new(inputs, outputs, is_sink),
             letters: DeadLetters::new(letters),
             cursor: EntryCursor::default(),
@@ -141,6 +149,24 @@ impl Task {
     /// What has gone wrong with its state on disk. If anything has, all that it did since is void.
     pub(crate) fn fault(&self) -> Option<&Error> {
         self.disk.as_ref()?.fault()
+    }
+
+    /// Between strides: frees what `checkpoint` has made needless, and keeps within the budget. Returns whether there is more to do.
+    pub(crate) fn tidy(&mut self, checkpoint: CheckpointId) -> bool {
+        let (mut is_busy, mut tombstones) = (false, 0);
+        self.logic.expire();
+        self.logic.each_table(|table| {
+            is_busy |= table.tidy(checkpoint);
+            tombstones += table.tombstones() as u64;
+        });
+        let was_burdened = self.is_burdened();
+        self.tombstones = tombstones;
+        is_busy || was_burdened != self.is_burdened()
+    }
+
+    /// Whether it has to remember so many deletions that it must wait for a checkpoint.
+    pub(crate) fn is_burdened(&self) -> bool {
+        self.tombstones > self.plan.config.most_tombstones()
     }
 
     /// Whether a `flat_map` holds records that it has not expanded in full.

@@ -1,7 +1,8 @@
 //! After its cut: capturing a task's state, and writing it to the store.
 
 use standfast_replication::{
-    Barrier, Captured, Chain, CheckpointId, Cut, EntryIndex, Position, Queue, Receipt, ToStore,
+    Barrier, Captured, Chain, CheckpointId, Cut, EntryIndex, Position, Probe, Queue, Receipt,
+    ToStore,
 };
 
 use super::aligning::is_aligned;
@@ -21,6 +22,8 @@ pub(super) struct Capturing {
     cut: Cut<Chunk>,
     entry: EntryIndex,
     summary: Captured,
+    /// What it builds on.
+    chain: Chain,
     part: TaskPart,
     /// The table being captured. `None` when all are.
     table: Option<usize>,
@@ -38,7 +41,7 @@ impl Capturing {
     /// Starts on the cut that the task has just sealed, with what has changed since `base`.
     pub(super) fn new(
         task: &mut Task,
-        base: Option<CheckpointId>,
+        (base, chain): (Option<CheckpointId>, Chain),
         journal_from: u64,
         poisoned: bool,
     ) -> Result<Self> {
@@ -57,11 +60,18 @@ impl Capturing {
                 answer,
             });
         }
-        let part = TaskPart { is_base: base.is_none(), journal_from, ..TaskPart::at(task)? };
+        let mut part = TaskPart { is_base: base.is_none(), journal_from, ..TaskPart::at(task)? };
+        let mut summary = Captured { id, is_base: part.is_base, row_bytes: 0, calm, renewed: None };
+        if let Some(heritage) = task.heritage.as_ref().filter(|it| Some(it.checkpoint) == base) {
+            Probe::FilesInherited.hit();
+            (part.is_base, part.rows, summary.renewed) =
+                (true, heritage.files.clone(), Some(chain));
+        }
         Ok(Self {
             cut: Cut::new(id, task.channels.inputs(), task.channels.outboxes()),
             entry: task.cursor.last(),
-            summary: Captured { id, is_base: part.is_base, row_bytes: 0, calm, renewed: None },
+            summary,
+            chain,
             part,
             table: Some(0),
             rows: Vec::new(),
@@ -114,6 +124,7 @@ impl Capturing {
             let captured = self.table.is_none() && self.rows.is_empty() && !self.writing_rows;
             let stored = self.backlog.is_none() && !self.writing_in_flight;
             if captured && stored && committed.holds(self.entry) {
+                self.part.chain = Some(self.summary.extend(self.chain));
                 let snapshot = || Notification::Snapshot(self.summary, Box::new(self.part.clone()));
                 self.outcome.get_or_insert_with(snapshot);
             }

@@ -105,15 +105,22 @@ impl Checkpointing {
         cx: &ReplicaContext,
     ) -> Result<Worked> {
         let poisoned = std::mem::take(&mut self.poisoned);
-        let (chain, latest) = (cx.own().chain, cx.record.latest_own());
+        let latest = cx.record.latest_own();
+        let heritage = task.heritage.as_ref();
+        let heritage =
+            heritage.filter(|it| cx.record.latest().is_some_and(|last| last.id == it.checkpoint));
+        let chain = heritage.map_or(cx.own().chain, |it| it.chain);
+        let base = latest.or(heritage.map(|it| it.checkpoint));
         let has_spilled = task.disk.as_ref().is_some_and(|disk| disk.has_spilled());
-        // The job waits for its last checkpoint, and the next generation writes a base anyway.
+        let has_shrunk =
+            task.logic.total(|it| it.lapsed() as u64) > task.logic.total(|it| it.size().0);
+        // The job waits for its last checkpoint, so a new base is left to the next generation.
         let is_last = cx.record.pending.is_some_and(|pending| pending.last);
-        let base = latest.filter(|_| has_spilled || is_last || !chain.is_worn());
-        let mut capturing = Capturing::new(task, base, journal_from, poisoned)?;
+        let base = base.filter(|_| has_spilled || is_last || !(chain.is_worn() || has_shrunk));
+        let mut capturing = Capturing::new(task, (base, chain), journal_from, poisoned)?;
 
         self.renewing.take_if(|renewing| latest.is_some_and(|id| renewing.is_done_by(id)));
-        if self.renewing.is_none() && has_spilled && base.is_some() {
+        if self.renewing.is_none() && has_spilled && latest.is_some() {
             self.renewing = Renewing::begin(task, chain);
         }
         if let Some(renewing) = &mut self.renewing {

@@ -27,7 +27,11 @@ pub(super) struct Renewing {
 impl Renewing {
     /// One that begins at the task's last cut, if it is time for that.
     pub(super) fn begin(task: &mut Task, chain: Chain) -> Option<Self> {
-        if chain.added_bytes <= chain.base_bytes && chain.increments < LONGEST {
+        // A chain that only grows with the state has nothing to lose.
+        let live_bytes = task.logic.total(|table| table.size().1);
+        if chain.base_bytes + chain.added_bytes <= live_bytes + live_bytes / 2
+            && chain.increments < LONGEST
+        {
             return None;
         }
         let mut scans = Vec::new();

@@ -13,7 +13,7 @@ use crate::engine::replica::{Notification, ReplicaContext};
 use crate::engine::task::Task;
 
 /// With this many deleted rows remembered, a task asks for the checkpoint that frees them.
-const MANY_TOMBSTONES: usize = 1 << 20;
+const MANY_TOMBSTONES: u64 = 1 << 20;
 /// The supervisor hears of no more dead letters than this, so that they cannot swamp it.
 const LETTER_EVENTS_PER_SECOND: u64 = 100;
 
@@ -56,17 +56,16 @@ impl Reporting {
         let is_calm = committed.holds(task.cursor.last_change());
         let (log, budget) = (replication.log(), cx.config().outbox_bytes);
         let pinned_bytes = pinned_bytes(log, &task.channels, cx);
-        let is_cramped = replication.is_cramped(cx);
+        let is_cramped = replication.is_cramped(cx) || task.is_burdened();
         let is_spent =
             is_cramped || (pinned_bytes > 0 && kept_bytes(log, &task.channels) >= budget);
-        let mut tombstones = 0;
-        task.logic.each_table(|table| tombstones += table.tombstones());
+
         let shifted = replication.shifted(covered, cx);
         let wants = logic.wants_checkpoint
             || shifted.is_err()
             || is_cramped
             || pinned_bytes >= budget / 2
-            || tombstones >= MANY_TOMBSTONES
+            || task.tombstones >= MANY_TOMBSTONES
             || replication.is_long(cx);
         if pinned_bytes >= budget / 2 {
             Probe::CheckpointAskedFor.hit();

@@ -90,6 +90,9 @@ impl Primary {
     ) -> Option<Blocker> {
         let outputs = &cx.layout().outputs;
         let log = self.replication.log();
+        if task.is_burdened() {
+            return Some(Blocker::Checkpoint);
+        }
         if self.replication.is_cramped(cx) {
             Some(Blocker::Room)
         } else if self.scheduler.has_room(log, &task.channels, cx) {
@@ -118,11 +121,12 @@ impl Primary {
         cx: &ReplicaContext,
     ) -> Option<Vitals> {
         let (plan, counters) = (&cx.deployment.plan, self.counters()?);
-        let (mut state_rows, disk_bytes) = task.disk.as_ref().map_or((0, 0), |disk| disk.size());
+        let state_rows = task.logic.total(|table| table.size().0);
+        let disk_bytes = task.disk.as_ref().map_or(0, |disk| disk.bytes());
         let mut usage = Usage { disk_bytes, ..Usage::default() };
         task.logic.each_table(|table| {
             let Usage { memory_bytes, lookups, misses, .. } = table.usage();
-            state_rows += table.rows() as u64;
+
             usage.memory_bytes += memory_bytes;
             usage.lookups += lookups;
             usage.misses += misses;

@@ -1,4 +1,4 @@
-//! How near this process is to the memory that Linux lets it have.
+//! The memory that Linux lets this process have, and how near it is to that.
 
 use std::path::Path;
 
@@ -27,7 +27,8 @@ fn group_limit(read: &impl Fn(&Path) -> String) -> Option<u64> {
     read(Path::new("/proc/self/cgroup")).lines().filter_map(limits).min()
 }
 
-fn judge(read: impl Fn(&Path) -> String) -> Option<String> {
+/// Each limit that is known: what is used of it, the limit, and whose it is.
+fn limits(read: impl Fn(&Path) -> String) -> impl Iterator<Item = (u64, u64, &'static str)> {
     let [status, limits, machine] =
         ["self/status", "self/limits", "meminfo"].map(|it| read(&Path::new("/proc").join(it)));
     let used = |label| figure(&status, label, 1024);
@@ -37,12 +38,31 @@ fn judge(read: impl Fn(&Path) -> String) -> Option<String> {
         (used("VmData:"), figure(&limits, "Max data size", 1), "`ulimit -d` allows"),
         (used("VmSize:"), figure(&limits, "Max address space", 1), "`ulimit -v` allows"),
     ];
-    let known = bounds.into_iter().filter_map(|(used, limit, whose)| Some((used?, limit?, whose)));
-    // A table that grows takes twice its size for a moment.
-    let (used, limit, whose) = known.into_iter().find(|(used, limit, _)| *used > limit / 5 * 3)?;
+    bounds.into_iter().filter_map(|(used, limit, whose)| Some((used?, limit?, whose)))
+}
+
+fn read_file(path: &Path) -> String {
+    std::fs::read_to_string(path).unwrap_or_default()
+}
+
+/// The rest is for the application, for queues, and for a table that takes twice its size while it grows.
+fn third_of_least(read: impl Fn(&Path) -> String) -> Option<usize> {
+    let least = limits(read).map(|(_, limit, _)| limit).min()?;
+    Some(usize::try_from(least).unwrap_or(usize::MAX) / 3)
+}
+
+/// The budget for state, if a job sets none.
+pub(super) fn default_budget() -> usize {
+    /// Other systems do not say what there is.
+    const GUESS: usize = 2 << 30;
+    third_of_least(read_file).unwrap_or(GUESS)
+}
+
+fn judge(read: impl Fn(&Path) -> String) -> Option<String> {
+    let (used, limit, whose) = limits(read).find(|(used, limit, _)| *used > limit / 5 * 3)?;
     Some(format!(
-        "this process has {} of the {} of memory that {whose}; set `state.memory`, so that state \
-         beyond that goes to disk",
+        "this process has {} of the {} of memory that {whose}; set `state.memory` and \
+         `state.folder`, so that more of its state goes to disk",
         ByteSize(used),
         ByteSize(limit)
     ))
@@ -50,7 +70,7 @@ fn judge(read: impl Fn(&Path) -> String) -> Option<String> {
 
 /// A note for the health, if it is near.
 pub(super) fn warning() -> Option<String> {
-    judge(|path| std::fs::read_to_string(path).unwrap_or_default())
+    judge(read_file)
 }
 
 #[cfg(test)]
@@ -63,18 +83,19 @@ mod tests {
             ("0::/a/b", "a/memory.max"),
             ("7:pids:/\n4:memory:/docker/x", "memory/memory.limit_in_bytes"),
         ] {
-            let warning = |kib: u64| {
-                judge(|path| match path.to_str().unwrap() {
+            let files = |kib: u64| {
+                move |path: &Path| match path.to_str().unwrap() {
                     "/proc/self/cgroup" => membership.to_owned(),
                     "/proc/self/status" => format!("RssAnon:\t {kib} kB"),
                     path if path.strip_prefix("/sys/fs/cgroup/") == Some(file) => {
                         "104857600\n".to_owned()
                     }
                     _ => "max\n".to_owned(),
-                })
+                }
             };
-            assert_eq!(warning(60 << 10), None);
-            assert!(warning(70 << 10).unwrap().contains("70.0 MiB of the 100.0 MiB"));
+            assert_eq!(third_of_least(files(1)), Some((100 << 20) / 3));
+            assert_eq!(judge(files(60 << 10)), None);
+            assert!(judge(files(70 << 10)).unwrap().contains("70.0 MiB of the 100.0 MiB"));
         }
     }
 }

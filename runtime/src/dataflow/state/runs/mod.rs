@@ -1,0 +1,209 @@
+//! A table's rows on disk: a log-structured tree, in the order of the keys' own `Ord`.
+//!
+//! Rows arrive sorted, and each batch is a run. Runs of like size are merged, a little at a time, on
+//! the replica's own thread. Nothing here is synced, as nothing outlives the process.
+
+mod cursor;
+mod run;
+mod segment;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use standfast_replication::{Bug, Probe};
+
+pub(super) use self::cursor::{Cursor, Seek};
+pub(super) use self::run::hash_of;
+use self::run::{Run, RunWriter};
+use self::segment::Contents;
+pub(super) use self::segment::Record;
+use super::disk_store::DiskStore;
+use crate::base::data::{Data, Key};
+
+/// A run is merged with all newer ones when those are so many times its size. For the oldest it is once, so
+/// that the disk holds at most about twice what is live.
+const FAN: u64 = 3;
+
+struct Merge<K> {
+    runs: Range<usize>,
+    cursor: Cursor<K>,
+    output: RunWriter<K>,
+}
+
+pub(super) struct Runs<K> {
+    disk: Arc<DiskStore>,
+    owner_of: fn(&K) -> Option<u64>,
+    /// Both have the oldest first.
+    runs: Vec<Run<K>>,
+    merges: Vec<Merge<K>>,
+    /// What was written before this cut is in a completed checkpoint.
+    horizon: u64,
+    /// Records that were born before this have expired.
+    cutoff: u64,
+    /// How many deletions no checkpoint has yet, by cut.
+    unsaved: BTreeMap<u64, u64>,
+}
+
+/// Takes rows in order of key.
+pub(super) struct Batch<'a, K> {
+    writer: RunWriter<K>,
+    unsaved: &'a mut BTreeMap<u64, u64>,
+    horizon: u64,
+    count: usize,
+}
+
+impl<K: Key> Batch<'_, K> {
+    pub(super) fn add(&mut self, key: &K, record: Record<'_>) {
+        if record.value.is_none() && record.cut >= self.horizon {
+            *self.unsaved.entry(record.cut).or_default() += 1;
+        }
+        self.count += 1;
+        self.writer.add(key, record);
+    }
+}
+
+impl<K: Key> Runs<K> {
+    /// Keys that have the same `owner_of` must be neighbours.
+    pub(super) fn new(disk: Arc<DiskStore>, owner_of: fn(&K) -> Option<u64>) -> Self {
+        let (runs, merges, unsaved) = Default::default();
+        Self { disk, owner_of, runs, merges, horizon: 0, cutoff: 0, unsaved }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.runs.is_empty()
+    }
+
+    fn contents(&self) -> Contents {
+        let mut all = Contents::default();
+        self.runs.iter().for_each(|run| all += run.contents);
+        all
+    }
+
+    /// How many values it has, and their bytes. Some may be older versions.
+    pub(super) fn size(&self) -> (u64, u64) {
+        let all = self.contents();
+        (all.records - all.deletions, all.bytes)
+    }
+
+    pub(super) fn held_bytes(&self) -> usize {
+        self.contents().held_bytes
+    }
+
+    pub(super) fn unsaved_deletions(&self) -> u64 {
+        self.unsaved.values().sum()
+    }
+
+    pub(super) fn get<V: Data>(&self, key: &K) -> Option<V> {
+        let (page, value) = self.find(key)?;
+        self.disk.decode(&page[value?])
+    }
+
+    fn find(&self, key: &K) -> Option<(Vec<u8>, Option<Range<usize>>)> {
+        let hash = hash_of(key);
+        self.runs.iter().rev().find_map(|run| run.find(key, hash))
+    }
+
+    pub(super) fn cursor(&self, seek: &Seek<'_, K>) -> Cursor<K> {
+        Cursor::new(&self.runs, seek)
+    }
+
+    /// The first run that is in no merge, and after all that are.
+    fn first_free(&self) -> usize {
+        self.merges.last().map_or(0, |merge| merge.runs.end)
+    }
+
+    /// Adds what `fill` gives, from the key `first` on. If that comes after all of the newest run, it only
+    /// makes that longer. So rows that come in order are never merged.
+    pub(super) fn write(&mut self, first: &K, fill: &mut dyn FnMut(&mut Batch<'_, K>)) {
+        let least_bytes = self.disk.sizes.segment_bytes as u64 / 32;
+        let is_free = self.runs.len() > self.first_free();
+        let run = self.runs.pop_if(|run| {
+            let last = run.segments.last().filter(|_| is_free);
+            last.is_some_and(|it| it.last < *first && it.body.contents.bytes >= least_bytes)
+        });
+        let writer = RunWriter::new(run, self.disk.clone(), self.owner_of);
+        let mut batch =
+            Batch { writer, unsaved: &mut self.unsaved, horizon: self.horizon, count: 0 };
+        fill(&mut batch);
+        let Batch { writer, count, .. } = batch;
+        self.runs.extend(writer.finish());
+        self.plan();
+        // However busy the task is, a merge is done before half as much again has been written.
+        self.merge(2 * count);
+    }
+
+    /// Moves the horizon and the cutoff on.
+    pub(super) fn advance(&mut self, horizon: u64, cutoff: u64) {
+        if (horizon, cutoff) != (self.horizon, self.cutoff) {
+            (self.horizon, self.cutoff) = (horizon, cutoff);
+            self.unsaved = self.unsaved.split_off(&horizon);
+            self.plan();
+        }
+    }
+
+    /// Whether a quarter of all records are deletions or have expired, and could go.
+    fn has_much_garbage(&self) -> bool {
+        let all = self.contents();
+        let expired = self.runs.iter().filter(|run| run.contents.last_birth < self.cutoff);
+        let expired: u64 = expired.map(|run| run.contents.mortal).sum();
+        4 * (expired + all.deletions.saturating_sub(self.unsaved_deletions())) > all.records
+    }
+
+    /// Begins a merge, if one is due.
+    fn plan(&mut self) {
+        let (free, mut newer, mut start) = (self.first_free(), 0, None);
+        for (number, run) in self.runs.iter().enumerate().skip(free).rev() {
+            if run.contents.bytes * if number == 0 { 1 } else { FAN } <= newer {
+                start = Some(number);
+            }
+            newer += run.contents.bytes;
+        }
+        if let Some(start) = if free == 0 && self.has_much_garbage() { Some(0) } else { start } {
+            self.merges.push(Merge {
+                runs: start..self.runs.len(),
+                cursor: Cursor::new(&self.runs[start..], &Seek::all(0)),
+                output: RunWriter::new(None, self.disk.clone(), self.owner_of),
+            });
+        }
+    }
+
+    /// Takes each merge so many records further. Returns whether any is left.
+    pub(super) fn merge(&mut self, records: usize) -> bool {
+        for number in (0..self.merges.len()).rev() {
+            if self.step(number, records).is_none() {
+                let Merge { runs, output, .. } = self.merges.remove(number);
+                let merged = output.finish();
+                let fewer = runs.len() - usize::from(merged.is_some());
+                self.runs.splice(runs, merged);
+                for Merge { runs, .. } in &mut self.merges[number..] {
+                    *runs = runs.start - fewer..runs.end - fewer;
+                }
+                Probe::RunsMerged.hit();
+                self.plan();
+            }
+        }
+        !self.merges.is_empty() && self.disk.fault().is_none()
+    }
+
+    /// `None` means that the merge is at its end.
+    fn step(&mut self, number: usize, records: usize) -> Option<()> {
+        let Merge { runs, cursor, output } = &mut self.merges[number];
+        // A deletion hides what older runs have.
+        let hides_none = runs.start == 0 || Bug::DropDeletionEarly.is_planted();
+        for _ in 0..records {
+            let (key, mut record) = cursor.next()?;
+            if record.live(self.cutoff).is_none() {
+                let is_saved = record.cut < self.horizon;
+                if is_saved && hides_none {
+                    continue;
+                } else if !is_saved && record.value.is_some() {
+                    *self.unsaved.entry(record.cut).or_default() += 1;
+                }
+                (record.value, record.birth) = (None, 0);
+            }
+            output.add(&key, record);
+        }
+        Some(())
+    }
+}
