@@ -33,7 +33,7 @@ impl DiskWait {
         [Awaited::Nothing, Awaited::Disk, Awaited::Room][usize::from(self.0.awaited.load(Relaxed))]
     }
 
-    /// The thread's replica is gone, so it is to wait for room no longer.
+    /// The thread is to wait for room no longer, as when its replica is gone.
     pub(crate) fn give_up(&self) {
         self.0.is_given_up.store(true, Relaxed);
     }

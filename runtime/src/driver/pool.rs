@@ -70,7 +70,7 @@ impl WorkerPool {
         let mut spawned = Vec::new();
         while self.workers.len() < self.threads {
             self.last_thread = self.last_thread.next();
-            self.workers.insert(self.last_thread, Worker::spawn(&self.shared)?);
+            self.workers.insert(self.last_thread, Worker::spawn_shared(&self.shared)?);
             spawned.push(self.last_thread);
         }
         Ok(spawned)

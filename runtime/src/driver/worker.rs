@@ -37,6 +37,11 @@ pub(super) struct Worker {
 }
 
 impl Worker {
+    /// A thread for many replicas. None may hold the others up until a full disk has room, so it fails instead.
+    pub(super) fn spawn_shared(shared: &Arc<Shared>) -> Result<Self> {
+        Self::spawn(shared).inspect(|worker| worker.disk.give_up())
+    }
+
     pub(super) fn spawn(shared: &Arc<Shared>) -> Result<Self> {
         let (commands, mut queue) = mpsc::unbounded_channel();
         let state = Arc::<WorkerState>::default();

@@ -86,7 +86,9 @@ pub(crate) trait AnyTable: Any + Send {
     /// process is over its budget. Returns whether there is more to do.
     fn tidy(&mut self, checkpoint: CheckpointId) -> bool;
 
-    /// Has the next piece of a copy stored again, as if it had just been written. Returns its size.
+    /// Starts a copy of the rows from before the last cut.
+    fn begin_renewal(&self) -> Scan;
+    /// Has the next piece of that stored again, as if it had just been written. Returns its size.
     fn renew(&mut self, scan: &mut Scan, most_rows: usize) -> usize;
 
     fn usage(&self) -> Usage;
@@ -185,7 +187,11 @@ impl<K: Key, V: Data, X: Index<K>> AnyTable for Table<K, V, X> {
     }
 
     fn begin_copy(&self, since: CheckpointId) -> Scan {
-        self.start_copy(since.0)
+        self.start_copy(since.0, u64::MAX)
+    }
+
+    fn begin_renewal(&self) -> Scan {
+        self.start_copy(0, self.stamp >> 1)
     }
 
     fn copy(&mut self, scan: &mut Scan, most_rows: usize) -> Option<Rows> {
@@ -273,6 +279,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
                 continue;
             }
             if is_bulk && self.slot_of(key).is_none() {
+                self.index.overwrite(key, false);
                 passing.push(row);
                 continue;
             }

@@ -234,7 +234,7 @@ impl<'a, K: Key, I: Key, V: Data> MapView<'a, K, I, V> {
 
     /// Whether there is no item.
     pub fn is_empty(&self) -> bool {
-        self.items.items_of(self.owner).is_none()
+        self.items.items_of(self.owner).is_none_or(|items| items.slots.is_empty())
     }
 
     /// Deletes every item.

@@ -12,9 +12,9 @@ use crate::base::codec;
 use crate::base::data::{Data, Key};
 
 impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
-    /// Starts a copy of the rows written since this cut.
-    pub(super) fn start_copy(&self, since: u64) -> Scan {
-        let mut scan = self.scan(since, u64::MAX);
+    /// Starts a copy of the rows written in `since..until`.
+    pub(super) fn start_copy(&self, since: u64, until: u64) -> Scan {
+        let mut scan = self.scan(since, until);
         scan.rest = (self.group_of.is_some() && self.cache.is_some()).then(Vec::new);
         scan
     }
@@ -30,7 +30,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         } else if X::SPILLS
             && let Some(from) = scan.rest.take()
         {
-            scan.rest = self.copy_stored((&from, scan.first_cut()), most_rows, &mut changes);
+            scan.rest = self.copy_stored((&from, scan), most_rows, &mut changes);
         }
         // A table that never left memory has no more.
         scan.rest = scan.rest.take().filter(|_| scan.has_slots() || self.is_on_disk);
@@ -40,14 +40,14 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     /// Adds the next rows that have a record on disk. Returns the key to go on from.
     fn copy_stored(
         &self,
-        (from, since): (&[u8], u64),
+        (from, scan): (&[u8], &Scan),
         most_rows: usize,
         changes: &mut Changes<K, V>,
     ) -> Option<Vec<u8>> {
         let cache = self.on_disk()?;
         let from: Option<K> = if from.is_empty() { None } else { Some(cache.disk.decode(from)?) };
         let place = |key: &K| Some(key).cmp(&from.as_ref()).min(Ordering::Equal);
-        let mut cursor = cache.runs.cursor(&Seek { place: &place, ..Seek::all(since) });
+        let mut cursor = cache.runs.cursor(&Seek { place: &place, ..Seek::all(scan.first_cut()) });
         // Passing over a record costs far less than copying one.
         let mut effort = 0;
         loop {
@@ -55,9 +55,9 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
             if effort >= 4 * most_rows || changes.bytes() >= PIECE_BYTES {
                 return Some(record.key.to_vec());
             }
-            effort += if record.cut < since { 1 } else { 4 };
+            effort += if scan.wants(record.cut) { 4 } else { 1 };
             let slot = || self.slot_of(&key).filter(|_| !Bug::CopyStaleRecord.is_planted());
-            match (record.cut >= since).then(|| (slot(), record.live(self.cutoff))) {
+            match scan.wants(record.cut).then(|| (slot(), record.live(self.cutoff))) {
                 Some((Some(slot), _)) => changes.add(&key, self.at(slot)),
                 Some((None, Some(value))) => changes.put(key, cache.disk.decode(value)?),
                 // A copy that takes over must put this deletion into its next checkpoint.
@@ -83,6 +83,6 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         if X::SPILLS {
             self.write_through(&stored);
         }
-        codec::encode(&changes.put).map_or(0, |bytes| bytes.len())
+        changes.put.iter().filter_map(|row| codec::encode(row).ok()).map(|bytes| bytes.len()).sum()
     }
 }

@@ -204,9 +204,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     pub(super) fn write_through(&mut self, rows: &[&(K, V)]) {
         let cut = self.stamp >> 1;
         let rows = Vec::from_iter(rows.iter().map(|(key, value)| (key, Some(value), cut)));
-        for (key, ..) in &rows {
-            self.index.overwrite(key, false);
-        }
+
         if let Some(cache) = &mut self.cache {
             cache.write(&rows, self.birth_of, true);
         }

@@ -21,6 +21,9 @@ use crate::base::data::{Data, Key, key_group};
 
 pub(super) type ItemTable<K, I, V> = Table<(K, I), V, ByOwner<K, I>>;
 
+/// Beyond so many littered owners, those without items are forgotten.
+const MOST_LITTERED: usize = 1024;
+
 /// What is known of those items of an owner that are only on the disk.
 pub(super) struct Absent<I> {
     /// None lies outside this.
@@ -46,6 +49,8 @@ impl<I: Key> Absent<I> {
 pub(super) struct Items<I> {
     pub(super) slots: BTreeMap<I, Slot>,
     pub(super) absent: Option<Box<Absent<I>>>,
+    /// Whether it has many deleted items on the disk. It is then known even while it has no item, or each load would pass over those again.
+    is_littered: bool,
 }
 
 impl<I: Key> Items<I> {
@@ -74,17 +79,42 @@ pub(crate) struct ByOwner<K, I> {
     /// Those that have items in memory. All items of any other may be on the disk.
     owners: HashMap<K, Items<I>, foldhash::fast::RandomState>,
     is_on_disk: bool,
+    littered: Vec<K>,
     /// From the first scan on: those owners in order.
     sorted: Option<BTreeMap<K, ()>>,
 }
 
 impl<K, I> Default for ByOwner<K, I> {
     fn default() -> Self {
-        Self { owners: HashMap::default(), is_on_disk: false, sorted: None }
+        Self { owners: HashMap::default(), is_on_disk: false, littered: Vec::new(), sorted: None }
     }
 }
 
 impl<K: Key, I: Key> ByOwner<K, I> {
+    fn enter(&mut self, owner: &K) -> &mut Items<I> {
+        if let Some(sorted) = &mut self.sorted {
+            sorted.insert(owner.clone(), ());
+        }
+        let absent = self.is_on_disk.then(|| Absent::new((Unbounded, Unbounded), None));
+        let items = Items { slots: BTreeMap::new(), absent, is_littered: false };
+        self.owners.entry(owner.clone()).or_insert(items)
+    }
+
+    fn note_litter(&mut self, owner: &K) {
+        if self.littered.len() >= MOST_LITTERED {
+            for old in std::mem::take(&mut self.littered) {
+                match self.owners.get_mut(&old) {
+                    Some(items) if items.slots.is_empty() => self.forget(&old),
+                    Some(items) => items.is_littered = false,
+                    None => {}
+                }
+            }
+        }
+        if !std::mem::replace(&mut self.enter(owner).is_littered, true) {
+            self.littered.push(owner.clone());
+        }
+    }
+
     fn forget(&mut self, owner: &K) {
         self.owners.remove(owner);
         if let Some(sorted) = &mut self.sorted {
@@ -94,7 +124,7 @@ impl<K: Key, I: Key> ByOwner<K, I> {
 }
 
 impl<K: Key, I: Key, V: Data> ItemTable<K, I, V> {
-    /// After [`Self::load_owner`], there are none only if it has no item at all.
+    /// After [`Self::load_owner`], its first item is among them.
     pub(super) fn items_of(&self, owner: &K) -> Option<&Items<I>> {
         self.index.owners.get(owner)
     }
@@ -137,8 +167,15 @@ impl<K: Key, I: Key, V: Data> ItemTable<K, I, V> {
             range = absent.range.clone();
         }
         cache.usage.misses += 1;
-        let stored = self.stored_items(owner, |item| place_in(&range, item), is_backward);
-        let (rows, next) = self.first_few(stored, read);
+        let (few, passed) = (cache.disk.sizes.rows, Cell::new(0));
+        let place = |item: &I| {
+            passed.update(|passed| passed + 1);
+            place_in(&range, item)
+        };
+        let (rows, next) = self.first_few(self.stored_items(owner, place, is_backward), read);
+        if passed.get() > rows.len() + few {
+            self.index.note_litter(owner);
+        }
         for (key, value) in rows {
             self.admit(&key, value);
         }
@@ -149,7 +186,7 @@ impl<K: Key, I: Key, V: Data> ItemTable<K, I, V> {
                 let (start, end) = &mut absent.range;
                 (*if is_backward { end } else { start }, absent.is_large) = (Included(item), true);
             }
-            _ if items.slots.is_empty() => self.index.forget(owner),
+            _ if items.slots.is_empty() && !items.is_littered => self.index.forget(owner),
             (absent, _) => *absent = None,
         }
     }
@@ -196,23 +233,18 @@ impl<K: Key, I: Key> Index<(K, I)> for ByOwner<K, I> {
     const ROW_BYTES: usize = size_of::<(K, Items<I>)>() + 6 * size_of::<(I, Slot)>();
 
     fn add(&mut self, (owner, item): &(K, I), slot: Slot) {
-        if let Some(items) = self.owners.get_mut(owner) {
-            items.slots.insert(item.clone(), slot);
-        } else {
-            if let Some(sorted) = &mut self.sorted {
-                sorted.insert(owner.clone(), ());
-            }
-            let slots = BTreeMap::from([(item.clone(), slot)]);
-            let absent = self.is_on_disk.then(|| Absent::new((Unbounded, Unbounded), None));
-            self.owners.insert(owner.clone(), Items { slots, absent });
-        }
+        match self.owners.get_mut(owner) {
+            Some(items) => items.slots.insert(item.clone(), slot),
+            None => self.enter(owner).slots.insert(item.clone(), slot),
+        };
     }
 
     fn remove(&mut self, (owner, item): &(K, I)) {
         let Some(items) = self.owners.get_mut(owner) else { return };
         items.slots.remove(item);
-        // A large one remembers where its deleted items end, or each load would pass over them again.
-        if items.slots.is_empty() && items.absent.as_ref().is_none_or(|absent| !absent.is_large) {
+        // A large one remembers where its deleted items end.
+        let is_large = items.absent.as_ref().is_some_and(|absent| absent.is_large);
+        if items.slots.is_empty() && !is_large && !items.is_littered {
             self.forget(owner);
         }
     }

@@ -35,7 +35,8 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         if X::SPILLS
             && let Some(cache) = &mut self.cache
         {
-            cache.runs.advance(self.horizon, self.cutoff);
+            // Only what is loaded from a checkpoint counts as written before that.
+            cache.runs.advance(self.horizon, self.cutoff, self.stamp >> 1 < self.horizon);
             has_more |= cache.runs.merge(STEP / 4);
         }
         self.free_tombstones() || has_more

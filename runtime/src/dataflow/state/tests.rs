@@ -206,10 +206,12 @@ fn an_item_of_a_list_larger_than_memory_costs_about_the_same_however_long_that_i
         let disk = TestDisk::default();
         let mut table = disk.under_budget(ItemTable::<u8, u64, u64>::by_key("list", |_| 0), 16_000);
         let mut turn = |value: u64, pops: bool| {
-            let mut list = ListView(MapView::of(&mut table, &0));
+            let checkpoint = CheckpointId(value / 50);
+            table.begin_entry(checkpoint, false);
+let mut list = ListView(MapView::of(&mut table, &0));
             list.push(value);
             assert!(!pops || list.pop_front() == Some(value - length));
-            table.tidy(CheckpointId(1));
+            table.tidy(checkpoint);
             assert!(table.slots_in_use() < 200);
         };
         (0..length).for_each(|value| turn(value, false));
@@ -217,6 +219,28 @@ fn an_item_of_a_list_larger_than_memory_costs_about_the_same_however_long_that_i
     };
     let (short, long) = (cost(500), cost(5000));
     assert!(0 < short && long < 2 * short, "{short} and {long}");
+}
+
+#[test]
+fn a_map_that_is_emptied_again_and_again_does_not_read_its_deleted_items_each_time() {
+    let cost = |turns: u64| {
+        let disk = TestDisk::default();
+        let mut table =
+            disk.under_budget(ItemTable::<u64, u64, u64>::by_key("maps", |_| 0), 16_000);
+        for cold in 1..500 {
+            MapView::of(&mut table, &cold).insert(0, 0);
+            table.tidy(CheckpointId(0));
+        }
+        let turn = |item| {
+            assert!(MapView::of(&mut table, &0).is_empty());
+            MapView::of(&mut table, &0).insert(item, 7);
+            assert_eq!(MapView::of(&mut table, &0).remove(&item), Some(7));
+            table.tidy(CheckpointId(0));
+        };
+        disk.cost(|| (0..turns).for_each(turn)) / turns as usize
+    };
+    let (few, many) = (cost(500), cost(5000));
+    assert!(0 < few && many < 3 * few, "{few} and {many}");
 }
 
 fn numbers(disk: &TestDisk, keys: impl Iterator<Item = u32>) -> Table<u32, u64, ByKey> {
@@ -243,6 +267,24 @@ fn a_page_reads_little_more_than_itself() {
         assert_eq!(page, [5001, 5002, 5004, 5005].map(|key| (key, key.into())));
     });
     assert!(0 < cost && cost < disk.bytes() / 20, "{cost}");
+}
+
+#[test]
+fn a_renewal_ends_though_keys_are_added_as_fast_as_it_goes() {
+    let mut table = numbers(&TestDisk::default(), 0..1000);
+    table.begin_entry(CheckpointId(1), false);
+    let (mut scan, mut next, mut bytes) = (table.begin_renewal(), 1000, 0);
+    while !scan.is_done() {
+        assert!(next < 10_000);
+        let renewed = table.renew(&mut scan, 8);
+        for _ in 0..renewed / 6 {
+            table.insert(&next, 1);
+            next += 1;
+        }
+        bytes += renewed;
+        table.tidy(CheckpointId(0));
+    }
+    assert!(bytes > 5000);
 }
 
 #[test]

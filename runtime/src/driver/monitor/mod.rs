@@ -207,9 +207,10 @@ impl Board {
             let sample = (state.plan.graph.wall.at(now), slack);
             push_bounded(&mut state.slack, MOST_SAMPLES, sample);
         }
-        let has_budget = state.plan.config.state_memory.is_some();
+        let is_bounded =
+            state.plan.config.state_memory.is_some() || state.plan.graph.budget.has_spilled();
         drop(state);
-        let warning = if has_budget { None } else { super::memory::warning() };
+        let warning = if is_bounded { None } else { super::memory::warning() };
         let before = std::mem::replace(&mut self.state.lock().memory_warning, warning.clone());
         warning.filter(|_| before.is_none()).inspect(|warning| tracing::warn!("{warning}"));
         let snapshot = self.snapshot();

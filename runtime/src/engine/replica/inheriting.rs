@@ -213,6 +213,7 @@ impl Inheritance {
         let is_same =
             (from.alike && from.is_by_key() && self.are_in_place && from.migration.is_none())
                 && from.manifest.shape.program == task.plan.shape.program
+                && allowed_loss(&task.plan, task.id, from.operator).is_none()
                 && from.operator.signature.as_ref() == Some(&task.plan.head(task.id).signature)
                 && (operator.is_keyed(), operator.is_actor) == (true, from.operator.is_actor);
         let Some((chain, rest)) = part.chain.zip(old.rest.as_mut()).filter(|_| is_same) else {

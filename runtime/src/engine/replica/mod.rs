@@ -231,6 +231,12 @@ impl ReplicaContext {
         self.effects.calls.push(Call { blocking: true, is_urgent: true, future });
     }
 
+    /// Whether `task` has to remember so many deletions that it must wait for a checkpoint. None would help while it does so for a joiner.
+    fn is_burdened(&self, task: &Task) -> bool {
+        task.tombstones > self.config().most_tombstones()
+            && self.horizon() == self.record.latest_own().unwrap_or_default()
+    }
+
     /// The checkpoint before whose cut deleted rows need no longer be remembered. A standby that
     /// joins from an older one still has to hear of them.
     fn horizon(&self) -> CheckpointId {

@@ -1,9 +1,9 @@
 //! The store of a job that has none: it lasts as long as the job does.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::future::ready;
 use std::sync::{Arc, OnceLock};
-use std::{fmt, io};
 
 use parking_lot::Mutex;
 
@@ -44,30 +44,21 @@ impl Memory {
         memory
     }
 
-    fn keep(&self, mut bytes: Vec<u8>) -> io::Result<Arc<Object>> {
+    fn store(&self, bytes: &[u8]) -> Option<Object> {
+        let open = || self.disk.as_ref()?.open().ok().map(Arc::from);
+        let blocks = self.blocks.get().cloned().or_else(open)?;
+        let blocks = self.blocks.get_or_init(|| blocks).clone();
+        Some(Object::Stored { address: blocks.put(bytes).ok()?, blocks, bytes: bytes.len() })
+    }
+
+    /// What the disk does not take stays in memory too. The health tells of the disk's trouble.
+    fn keep(&self, mut bytes: Vec<u8>) -> Arc<Object> {
         let share = self.room.take(bytes.len(), 0);
-        let Some(disk) =
-            self.disk.as_ref().filter(|_| share.is_none() && bytes.len() > SMALL_BYTES)
-        else {
+        let stored = (share.is_none() && bytes.len() > SMALL_BYTES).then(|| self.store(&bytes));
+        Arc::new(stored.flatten().unwrap_or_else(|| {
             bytes.shrink_to_fit();
-            return Ok(Arc::new(Object::Held { bytes, _share: share }));
-        };
-        let stored = || {
-            let blocks =
-                self.blocks.get().cloned().map_or_else(|| disk.open().map(Arc::from), Ok)?;
-            let blocks = self.blocks.get_or_init(|| blocks).clone();
-            Ok(Arc::new(Object::Stored {
-                address: blocks.put(&bytes)?,
-                blocks,
-                bytes: bytes.len(),
-            }))
-        };
-        stored().map_err(|error: io::Error| {
-            io::Error::new(
-                error.kind(),
-                format!("`state.folder` {} has failed: {error}", disk.locate()),
-            )
-        })
+            Object::Held { bytes, _share: share }
+        }))
     }
 }
 
@@ -91,18 +82,16 @@ impl Store for Memory {
     }
 
     fn put<'a>(&'a self, name: &'a str, bytes: Vec<u8>) -> StoreFuture<'a, ()> {
-        let insert = |object| drop(self.objects.lock().insert(name.to_owned(), object));
-        Box::pin(ready(self.keep(bytes).map(insert)))
+        let object = self.keep(bytes);
+        let _old = self.objects.lock().insert(name.to_owned(), object);
+        Box::pin(ready(Ok(())))
     }
 
     fn create<'a>(&'a self, name: &'a str, bytes: Vec<u8>) -> StoreFuture<'a, bool> {
-        let insert = |object| {
-            let mut objects = self.objects.lock();
-            let absent = !objects.contains_key(name);
-            objects.entry(name.to_owned()).or_insert(object);
-            absent
-        };
-        Box::pin(ready(self.keep(bytes).map(insert)))
+        let (object, mut objects) = (self.keep(bytes), self.objects.lock());
+        let absent = !objects.contains_key(name);
+        objects.entry(name.to_owned()).or_insert(object);
+        Box::pin(ready(Ok(absent)))
     }
 
     fn list<'a>(&'a self, prefix: &'a str) -> StoreFuture<'a, Vec<String>> {

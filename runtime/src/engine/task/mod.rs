@@ -159,14 +159,9 @@ impl Task {
             is_busy |= table.tidy(checkpoint);
             tombstones += table.tombstones() as u64;
         });
-        let was_burdened = self.is_burdened();
-        self.tombstones = tombstones;
-        is_busy || was_burdened != self.is_burdened()
-    }
-
-    /// Whether it has to remember so many deletions that it must wait for a checkpoint.
-    pub(crate) fn is_burdened(&self) -> bool {
-        self.tombstones > self.plan.config.most_tombstones()
+        let most = self.plan.config.most_tombstones();
+        let was_over = std::mem::replace(&mut self.tombstones, tombstones) > most;
+        is_busy || was_over != (tombstones > most)
     }
 
     /// Whether a `flat_map` holds records that it has not expanded in full.

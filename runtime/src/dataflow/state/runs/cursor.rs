@@ -157,6 +157,8 @@ impl<K: Key> Reader<K> {
 pub(in crate::dataflow::state) struct Cursor<K> {
     /// Newest first.
     readers: Vec<Reader<K>>,
+    /// Those that have a record, with the one whose turn it is at the end.
+    order: Vec<usize>,
     /// The reader whose record was lent last.
     lent: Option<usize>,
 }
@@ -164,27 +166,38 @@ pub(in crate::dataflow::state) struct Cursor<K> {
 impl<K: Key> Cursor<K> {
     pub(super) fn new(runs: &[Run<K>], seek: &Seek<'_, K>) -> Self {
         let runs = runs.iter().rev().filter(|run| run.contents.last_cut >= seek.since);
-        Self { readers: runs.filter_map(|run| Reader::new(run, seek)).collect(), lent: None }
+        let readers = Vec::from_iter(runs.filter_map(|run| Reader::new(run, seek)));
+        let mut cursor = Self { order: Vec::with_capacity(readers.len()), readers, lent: None };
+        (0..cursor.readers.len()).for_each(|number| cursor.line_up(number));
+        cursor
+    }
+
+    fn line_up(&mut self, number: usize) {
+        let Reader { head: head @ Some(_), is_backward, .. } = &self.readers[number] else {
+            return;
+        };
+        let is_later = |&other: &usize| match self.readers[other].head.cmp(head) {
+            Ordering::Equal => other > number,
+            order => order.is_gt() != *is_backward,
+        };
+        self.order.insert(self.order.partition_point(is_later), number);
+    }
+
+    fn advance(&mut self, number: usize) {
+        self.readers[number].advance();
+        self.line_up(number);
     }
 
     pub(in crate::dataflow::state) fn next(&mut self) -> Option<(K, Record<'_>)> {
         if let Some(lent) = self.lent.take() {
-            self.readers[lent].advance();
+            self.advance(lent);
         }
-        let (mut first, mut has_twin) = (None::<(usize, &K)>, false);
-        for (number, reader) in self.readers.iter().enumerate() {
-            let Some(key) = &reader.head else { continue };
-            match first.map(|(_, first)| key.cmp(first)) {
-                Some(Ordering::Equal) => has_twin = true,
-                Some(order) if order.is_gt() != reader.is_backward => {}
-                _ => (first, has_twin) = (Some((number, key)), false),
-            }
-        }
-        let number = first?.0;
+        let number = self.order.pop()?;
         let key = self.readers[number].head.take()?;
-        if has_twin {
-            let older = self.readers.iter_mut().filter(|it| it.head.as_ref() == Some(&key));
-            older.for_each(Reader::advance);
+        while let Some(older) =
+            self.order.pop_if(|it| self.readers[*it].head.as_ref() == Some(&key))
+        {
+            self.advance(older);
         }
         self.lent = Some(number);
         Some((key, self.readers[number].record()?))

@@ -24,6 +24,10 @@ use crate::base::data::{Data, Key};
 /// A run is merged with all newer ones when those are so many times its size. For the oldest it is once, so
 /// that the disk holds at most about twice what is live.
 const FAN: u64 = 3;
+/// Nothing is looked up while a checkpoint is loaded, so far more runs are merged at once then, and far less often.
+const LOADING_FAN: u64 = 32;
+
+const PROBES: usize = 16;
 
 struct Merge<K> {
     runs: Range<usize>,
@@ -41,6 +45,7 @@ pub(super) struct Runs<K> {
     horizon: u64,
     /// Records that were born before this have expired.
     cutoff: u64,
+    is_loading: bool,
     /// How many deletions no checkpoint has yet, by cut.
     unsaved: BTreeMap<u64, u64>,
 }
@@ -67,7 +72,7 @@ impl<K: Key> Runs<K> {
     /// Keys that have the same `owner_of` must be neighbours.
     pub(super) fn new(disk: Arc<DiskStore>, owner_of: fn(&K) -> Option<u64>) -> Self {
         let (runs, merges, unsaved) = Default::default();
-        Self { disk, owner_of, runs, merges, horizon: 0, cutoff: 0, unsaved }
+        Self { disk, owner_of, runs, merges, horizon: 0, cutoff: 0, is_loading: false, unsaved }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -101,7 +106,14 @@ impl<K: Key> Runs<K> {
 
     fn find(&self, key: &K) -> Option<(Vec<u8>, Option<Range<usize>>)> {
         let hash = hash_of(key);
-        self.runs.iter().rev().find_map(|run| run.find(key, hash))
+        // Each filter is a miss in the processor's cache, so several are loaded side by side.
+        self.runs.rchunks(PROBES).find_map(|runs| {
+            let mut bodies = [None; PROBES];
+            for (body, run) in bodies.iter_mut().zip(runs.iter().rev()) {
+                *body = run.body_for(key).inspect(|body| body.prefetch(hash));
+            }
+            bodies.into_iter().flatten().filter(|it| it.may_have(hash)).find_map(|it| it.find(key))
+        })
     }
 
     pub(super) fn cursor(&self, seek: &Seek<'_, K>) -> Cursor<K> {
@@ -134,9 +146,9 @@ impl<K: Key> Runs<K> {
     }
 
     /// Moves the horizon and the cutoff on.
-    pub(super) fn advance(&mut self, horizon: u64, cutoff: u64) {
-        if (horizon, cutoff) != (self.horizon, self.cutoff) {
-            (self.horizon, self.cutoff) = (horizon, cutoff);
+    pub(super) fn advance(&mut self, horizon: u64, cutoff: u64, is_loading: bool) {
+        if (horizon, cutoff, is_loading) != (self.horizon, self.cutoff, self.is_loading) {
+            (self.horizon, self.cutoff, self.is_loading) = (horizon, cutoff, is_loading);
             self.unsaved = self.unsaved.split_off(&horizon);
             self.plan();
         }
@@ -154,7 +166,8 @@ impl<K: Key> Runs<K> {
     fn plan(&mut self) {
         let (free, mut newer, mut start) = (self.first_free(), 0, None);
         for (number, run) in self.runs.iter().enumerate().skip(free).rev() {
-            if run.contents.bytes * if number == 0 { 1 } else { FAN } <= newer {
+            let fan = if number == 0 { 1 } else { FAN };
+            if run.contents.bytes * if self.is_loading { LOADING_FAN } else { fan } <= newer {
                 start = Some(number);
             }
             newer += run.contents.bytes;

@@ -30,17 +30,20 @@ pub(super) struct Run<K> {
 }
 
 impl<K: Key> Run<K> {
-    /// A page that has a record of `key`, and where its value is. Without that place it is a deletion.
+    /// The one segment that could have `key`.
     #[inline]
-    pub(super) fn find(&self, key: &K, hash: u64) -> Option<(Vec<u8>, Option<Range<usize>>)> {
-        let Segment { first, body, .. } =
-            self.segments.get(self.segments.partition_point(|it| it.last < *key))?;
-        if key < first || !body.may_have(hash) {
-            return None;
-        }
-        let (disk, index) = (&body.block.disk, body.index()?);
+    pub(super) fn body_for(&self, key: &K) -> Option<&Body> {
+        let segment = self.segments.get(self.segments.partition_point(|it| it.last < *key))?;
+        (segment.first <= *key).then_some(&segment.body)
+    }
+}
+
+impl Body {
+    /// A page that has a record of `key`, and where its value is. Without that place it is a deletion.
+    pub(super) fn find<K: Key>(&self, key: &K) -> Option<(Vec<u8>, Option<Range<usize>>)> {
+        let (disk, index) = (&self.block.disk, self.index()?);
         let page = index.count(|first| disk.decode::<K>(first).is_some_and(|first| first <= *key));
-        let page = body.block.read_sealed(index.page(page.checked_sub(1)?))?;
+        let page = self.block.read_sealed(index.page(page.checked_sub(1)?))?;
         let (wanted, mut rest) = (disk.noting(codec::encode(key))?, &page[..]);
         // Neighbours differ at the end, so that is the quickest to compare.
         let is_it =

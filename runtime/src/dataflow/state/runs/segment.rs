@@ -8,6 +8,8 @@ use std::borrow::Cow;
 use std::ops::{AddAssign, Range};
 use std::sync::Arc;
 
+use prefetch_index::prefetch_index;
+
 use crate::base::allowance::Taken;
 use crate::dataflow::state::disk_store::{Block, CHECKSUM_BYTES, DiskStore, seal};
 
@@ -38,8 +40,15 @@ fn write_number(bytes: &mut Vec<u8>, mut number: u64) {
     bytes.push(number as u8);
 }
 
-#[inline]
+#[inline(always)]
 fn read_number(bytes: &mut &[u8]) -> Option<u64> {
+    match *bytes.first()? {
+        byte @ ..0x80 => bytes.split_off_first().map(|_| byte.into()),
+        _ => read_long_number(bytes),
+    }
+}
+
+fn read_long_number(bytes: &mut &[u8]) -> Option<u64> {
     let mut number = 0;
     for shift in (0..u64::BITS).step_by(7) {
         let byte = *bytes.split_off_first()?;
@@ -64,7 +73,7 @@ impl<'a> Record<'a> {
     }
 
     /// Takes the first record off `bytes`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn read(bytes: &mut &'a [u8]) -> Option<Self> {
         let (key, value, cut) = (read_number(bytes)?, read_number(bytes)?, read_number(bytes)?);
         let birth = if cut & 1 == 1 { read_number(bytes)? } else { 0 };
@@ -135,10 +144,26 @@ impl Body {
         }
     }
 
+    /// Where the line of `hash` begins, and its bits.
+    #[inline]
+    fn line_of(&self, hash: u64) -> (usize, impl Iterator<Item = usize>) {
+        let (line, bits) = bits_of(hash, (self.block.bytes - self.index.end) / LINE_BYTES);
+        (self.index.end + line * LINE_BYTES, bits)
+    }
+
+    /// Starts to load what [`Self::may_have`] will read.
+    #[inline]
+    pub(super) fn prefetch(&self, hash: u64) {
+        if let Some((held, _)) = &self.summary {
+            let start = self.line_of(hash).0 - self.index.start;
+            prefetch_index(&held[..], start);
+            prefetch_index(&held[..], start + 8 * LINE_WORDS - 1);
+        }
+    }
+
     #[inline]
     pub(super) fn may_have(&self, hash: u64) -> bool {
-        let (line, mut bits) = bits_of(hash, (self.block.bytes - self.index.end) / LINE_BYTES);
-        let start = self.index.end + line * LINE_BYTES;
+        let (start, mut bits) = self.line_of(hash);
         self.part(start..start + LINE_BYTES)
             .is_some_and(|line| bits.all(|bit| line[bit / 8] >> (bit % 8) & 1 == 1))
     }

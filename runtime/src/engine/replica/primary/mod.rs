@@ -317,7 +317,7 @@ impl Primary {
             && !task.plan.is_stopgap_for(task.id)
             && !self.checkpointing.is_cutting()
             && !self.replication.is_cramped(cx)
-            && !task.is_burdened()
+            && !cx.is_burdened(task)
             && self.scheduler.has_room(self.replication.log(), &task.channels, cx);
         Readiness { may_work, wants_input: task.logic.accepts_input() }
     }

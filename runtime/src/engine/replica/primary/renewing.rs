@@ -35,7 +35,7 @@ impl Renewing {
             return None;
         }
         let mut scans = Vec::new();
-        task.logic.each_table(|table| scans.push(table.begin_copy(CheckpointId(0))));
+        task.logic.each_table(|table| scans.push(table.begin_renewal()));
         Some(Self { from: task.cursor.cut().id, until: None, chain, scans, bytes: 0, allowed: 0 })
     }
 

@@ -56,7 +56,7 @@ impl Reporting {
         let is_calm = committed.holds(task.cursor.last_change());
         let (log, budget) = (replication.log(), cx.config().outbox_bytes);
         let pinned_bytes = pinned_bytes(log, &task.channels, cx);
-        let is_cramped = replication.is_cramped(cx) || task.is_burdened();
+        let is_cramped = replication.is_cramped(cx) || cx.is_burdened(task);
         let is_spent =
             is_cramped || (pinned_bytes > 0 && kept_bytes(log, &task.channels) >= budget);
 

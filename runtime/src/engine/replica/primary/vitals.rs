@@ -90,7 +90,7 @@ impl Primary {
     ) -> Option<Blocker> {
         let outputs = &cx.layout().outputs;
         let log = self.replication.log();
-        if task.is_burdened() {
+        if cx.is_burdened(task) {
             return Some(Blocker::Checkpoint);
         }
         if self.replication.is_cramped(cx) {
