@@ -165,6 +165,19 @@ pub(crate) fn variable_form(name: &str) -> String {
     words.collect::<Vec<_>>().join("_").to_uppercase()
 }
 
+/// Whether Kubernetes sets such a variable, for a service whose name begins with `standfast`.
+fn is_of_service(name: &str, value: &str) -> bool {
+    let words = Vec::from_iter(name.split('_'));
+    let is_protocol = |word: &str| ["TCP", "UDP", "SCTP"].contains(&&*word.to_uppercase());
+    let is_link = |rest: &[&str]| match rest {
+        ["SERVICE", "HOST"] | ["SERVICE", "PORT", ..] => true,
+        ["PORT"] => value.split_once("://").is_some_and(|(scheme, _)| is_protocol(scheme)),
+        ["PORT", number, protocol, ..] => number.parse::<u16>().is_ok() && is_protocol(protocol),
+        _ => false,
+    };
+    words.get(1) != Some(&"OPERATORS") && (1..words.len()).any(|start| is_link(&words[start..]))
+}
+
 impl Config {
     /// Reads a TOML file of at most 1 MiB. `STANDFAST_` variables override it.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
@@ -183,7 +196,7 @@ impl Config {
     pub fn with_env(mut self) -> Result<Self> {
         for (name, value) in std::env::vars_os() {
             let name = name.to_string_lossy();
-            if name.starts_with(PREFIX) {
+            if name.starts_with(PREFIX) && !is_of_service(&name, &value.to_string_lossy()) {
                 let value = expect(&value.to_string_lossy(), value.to_str(), "UTF-8");
                 let set = value.and_then(|value| self.set_variable(&name, value.trim()));
                 set.map_err(|error| error.within(&name))?;
@@ -313,5 +326,29 @@ fn read_text(path: &Path) -> Result<String> {
     match String::from_utf8(bytes) {
         Ok(text) if !text.contains('\0') => Ok(text),
         _ => fail!(Config, "it is not UTF-8 text; save it as UTF-8"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_variables_of_a_kubernetes_service_are_told_from_misspelt_settings() {
+        for service in ["STANDFAST", "STANDFAST_CLUSTER"] {
+            for (rest, value) in [
+                ("SERVICE_HOST", "10.0.0.1"),
+                ("SERVICE_PORT", "80"),
+                ("SERVICE_PORT_HTTP_API", "80"),
+                ("PORT", "tcp://10.0.0.1:80"),
+                ("PORT_80_TCP", "tcp://10.0.0.1:80"),
+                ("PORT_53_UDP_ADDR", "10.0.0.1"),
+            ] {
+                assert!(is_of_service(&format!("{service}_{rest}"), value), "{service}_{rest}");
+            }
+        }
+        for name in ["MONITOR_PORT", "PARALELISM", "OPERATORS_SERVICE_PORT_PARALLELISM"] {
+            assert!(!is_of_service(&format!("{PREFIX}{name}"), "80"), "{name}");
+        }
     }
 }
