@@ -56,7 +56,7 @@ impl Server {
         tokio::spawn(reload(running.handle()));
         tokio::select! {
             served = axum::serve(listener, routes).with_graceful_shutdown(stop.clone()) => served?,
-            () = stop.then(|()| tokio::time::sleep(Duration::from_secs(3))) => {}
+            () = stop.inspect(|()| running.withdraw()).then(|()| tokio::time::sleep(Duration::from_secs(3))) => {}
             ended = running.wait() => ended.map(drop)?,
         }
         Ok(running.stop().await.map(drop)?)

@@ -125,7 +125,7 @@ pub use dataflow::operator::{
 };
 pub use dataflow::state::{BroadcastState, Declare, ListState, ListView, MapState, MapView, State};
 pub use dataflow::update::Update;
-pub use driver::monitor::{Health, Snapshot, TaskSnapshot, Wait};
+pub use driver::monitor::{Health, RequestSnapshot, Snapshot, TaskSnapshot, Wait};
 
 /// Waits for a future on the current thread, for programs that have no async runtime.
 ///

@@ -25,12 +25,31 @@ fn new_folders_are_synced_into_their_parents_before_anything_is_published() {
 #[test]
 fn state_of_twenty_times_the_budget_is_exact_through_failovers_sigkills_and_rescales() {
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tools/beyond-memory");
-    let run = Scratch::new().command(script, &format!("{LEDGER} 70000 1MiB 384")).output();
+    let run = Scratch::new().command(script, &format!("{LEDGER} 70000 1MiB 384 10")).output();
     let printed = succeeded(run.unwrap());
     assert!(
-        printed.contains("left in the folder: 0\nexact") && !printed.contains("\n0 failovers"),
+        printed.contains("left in the folder: 0\nexact") && !printed.contains(" 0 failovers"),
         "{printed}"
     );
+}
+
+#[test]
+fn with_no_setting_state_goes_to_disk_before_the_process_reaches_its_limit() {
+    let (scratch, accounts) = (Scratch::new(), 30_000);
+    let line = |id: usize| {
+        let account = format!("{:08000}", id * 7919 % accounts);
+        format!("{{\"id\":{id},\"account\":\"{account}\",\"branch\":\"b\",\"amount\":1}}\n")
+    };
+    scratch.write("in.jsonl", String::from_iter((0..accounts).map(line)));
+    // Two replicas of these accounts would take 480 MB.
+    let limit = 450_000_000;
+    let line =
+        format!("--data={limit} {LEDGER} --input in.jsonl --output out --report report.json");
+    let mut command = scratch.command("prlimit", &line);
+    command.env("STANDFAST_CHECKPOINT_STORE", "store").env("STANDFAST_LIMITS_OUTBOX_BYTES", "8MiB");
+    succeeded(command.output().unwrap());
+    let report: serde_json::Value = scratch.read("report.json").parse().unwrap();
+    assert_eq!(report["records_out"], accounts);
 }
 
 #[test]

@@ -138,6 +138,30 @@ impl Disk {
         Self(path)
     }
 
+    /// An ext4 file system, as only one on a device can be frozen.
+    fn mount_image(path: PathBuf) -> Self {
+        let image = path.with_extension("image");
+        std::fs::create_dir(&path).unwrap();
+        std::fs::File::create(&image).unwrap().set_len(64 << 20).unwrap();
+        succeeded(Command::new("mkfs.ext4").arg(&image).output().unwrap());
+        succeeded(
+            Command::new("mount").args(["-o", "loop"]).args([&image, &path]).output().unwrap(),
+        );
+        Self(path)
+    }
+
+    /// Writes to it wait until what this returns is dropped.
+    fn freeze(&self) -> impl Drop {
+        struct Frozen<'a>(&'a Disk);
+        impl Drop for Frozen<'_> {
+            fn drop(&mut self) {
+                let _ = Command::new("fsfreeze").arg("--unfreeze").arg(&self.0.0).status();
+            }
+        }
+        succeeded(Command::new("fsfreeze").arg("--freeze").arg(&self.0).output().unwrap());
+        Frozen(self)
+    }
+
     fn fill(&self) {
         let mut filler =
             std::fs::File::options().create(true).append(true).open(self.0.join("filler")).unwrap();
@@ -258,13 +282,33 @@ fn a_full_disk_for_state_is_waited_out() {
     bank.open_accounts(500, 200, "first");
     disk.fill();
     std::thread::scope(|scope| {
-        let paying = scope.spawn(|| bank.open_accounts(500, 200, "second"));
+        let paying = scope.spawn(|| {
+            assert_eq!(bank.open_accounts(1000, 201, "more"), [1; 1000]);
+            bank.open_accounts(500, 200, "second")
+        });
         until(|| bank.health_says("`state.folder` spill cannot be used"));
         std::thread::sleep(Duration::from_secs(3));
         std::fs::remove_file(disk.0.join("filler")).unwrap();
         assert_eq!(paying.join().unwrap(), [2; 500]);
     });
     until(|| !bank.health_says("state.folder"));
+}
+
+#[test]
+fn a_disk_for_state_that_stalls_for_longer_than_a_hang_is_waited_out() {
+    let scratch = Scratch::new();
+    let disk = Disk::mount_image(scratch.path("spill"));
+    let bank = Bank::start(&scratch, "a", &format!("{SPILLING}\nfailure.hang_timeout = '2s'"));
+    bank.open_accounts(500, 200, "first");
+    let frozen = disk.freeze();
+    std::thread::scope(|scope| {
+        let paying = scope.spawn(|| bank.open_accounts(500, 200, "second"));
+        std::thread::sleep(Duration::from_secs(5));
+        let has_waited = !paying.is_finished();
+        drop(frozen);
+        assert_eq!((has_waited, paying.join().unwrap()), (true, vec![2; 500]));
+    });
+    assert!(!scratch.read("a.log").contains("failed over"));
 }
 
 #[test]

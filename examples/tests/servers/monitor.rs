@@ -83,6 +83,58 @@ async fn promtool_accepts_the_metrics_and_health_names_the_source_that_holds_the
     assert_eq!(get(&address, "/healthz"), None);
 }
 
+#[test]
+fn the_alert_rules_pass_their_tests() {
+    let line = concat!("test rules ", env!("CARGO_MANIFEST_DIR"), "/alerts/tests.yml");
+    assert!(
+        succeeded(Scratch::new().command("promtool", line).output().unwrap()).contains("SUCCESS")
+    );
+}
+
+#[tokio::test]
+async fn requests_are_counted_by_outcome_through_a_failover_and_the_page_plots_them() {
+    let (job, address) = (Job::new("shop"), format!("127.0.0.1:{}", free_port()));
+    let (sums, _) = job.service("sums", |more: u64, mut sum: State<u64>| *sum += more);
+    let running = job.start(Config::new().monitor(&address)).await.unwrap();
+    let scratch = Scratch::new();
+    let mut browser = Browser::open(&scratch, &format!("http://{address}/"));
+    until(|| browser.texts("h1") == ["shop"]);
+    for number in 0..20u64 {
+        sums.ask(0u8, number).once(number.to_string()).await.unwrap();
+        if number == 10 {
+            running.faults().kill_primary("sums").await.unwrap();
+        }
+    }
+    sums.ask(0, 99).once("0").await.unwrap_err();
+    assert!(running.report().failovers == 1);
+
+    let (_, metrics) = get(&address, "/metrics").unwrap();
+    let labels = r#"{pipeline="shop",operator="sums",message="u64",outcome="#;
+    for line in [
+        format!(r#"standfast_requests_total{labels}"ok"}} 20"#),
+        format!(r#"standfast_requests_total{labels}"conflict"}} 1"#),
+        format!(r#"standfast_request_duration_seconds_bucket{labels}"ok",le="10"}} 20"#),
+        format!(r#"standfast_request_duration_seconds_count{labels}"ok"}} 20"#),
+    ] {
+        assert!(metrics.lines().any(|it| it == line), "{line} is not in {metrics}");
+    }
+    scratch.write("metrics", metrics);
+    let input = std::fs::File::open(scratch.path("metrics")).unwrap();
+    assert_eq!(
+        succeeded(scratch.command("promtool", "check metrics").stdin(input).output().unwrap()),
+        ""
+    );
+
+    until(|| browser.texts("#requests td:nth-child(3)") == ["1", "20"]);
+    assert!(!browser.texts("#rates-title")[0].ends_with(" to 0"));
+
+    let probe = |route| get(&address, route).unwrap().0;
+    soon(async || probe("/readyz") == 200).await;
+    running.withdraw();
+    assert_eq!((probe("/livez"), probe("/readyz")), (200, 503));
+    sums.ask(0, 1).await.unwrap();
+}
+
 /// Headless Chromium, spoken to over a pipe.
 struct Browser {
     _process: Process,

@@ -48,6 +48,35 @@ async fn kill_home_of(operator: &str, nodes: &mut Vec<Node>) {
 }
 
 #[tokio::test]
+async fn a_rolling_restart_that_waits_for_readiness_finds_every_task_protected() {
+    let rig = Rig::new();
+    let (mut nodes, mut hash) = (three(&rig, |config| config).await, 0);
+    for (number, name) in (0..).zip(["a", "b", "c"]) {
+        soon(async || nodes.iter().all(|node| node.job.check_ready().is_ok())).await;
+        let leaving = nodes.remove(0);
+        leaving.job.request_stop();
+        assert!(leaving.job.check_ready().is_err());
+        within(leaving.job.wait()).await.unwrap();
+        assert!(leaving.job.check_live().is_err());
+        hash = fold(hash, number);
+        assert_eq!(within(nodes[0].chains.ask(0, number)).await, Ok(hash));
+
+        nodes.push(start(&rig, name, |config| config).await);
+        soon(async || nodes[2].job.check_ready().is_ok()).await;
+        let tasks = nodes[2].job.snapshot().tasks;
+        assert!(
+            tasks.iter().all(|it| !it.standbys.is_empty() && it.joining.is_empty()),
+            "{tasks:?}"
+        );
+    }
+    // Alone, it has no supervisor, and a restart would not help.
+    let last = nodes.remove(0);
+    nodes.clear();
+    soon(async || last.job.check_ready().is_err()).await;
+    assert_eq!(last.job.check_live(), Ok(()));
+}
+
+#[tokio::test]
 async fn any_node_answers_and_with_a_journal_a_retry_outlives_all_nodes_and_a_rescale() {
     let rig = Rig::new();
     let journaled = |config: Config| {

@@ -42,10 +42,14 @@ impl RouterCell {
         let _ = self.0.transport.set(transport);
     }
 
+    /// The router, if the job has started.
+    pub(crate) fn started(&self) -> Option<&Router> {
+        self.0.router.get()?.as_deref().ok()
+    }
+
     /// Fails if the caller is code of this job that blocks its thread.
     pub(crate) fn check_caller(&self) -> Result<()> {
-        let router = self.0.router.get().and_then(|router| router.as_ref().ok());
-        router.map_or(Ok(()), |router| router.check_caller())
+        self.started().map_or(Ok(()), Router::check_caller)
     }
 
     /// Waits for the start.

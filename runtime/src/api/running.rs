@@ -218,6 +218,7 @@ impl Handle {
     }
 
     fn stop_when_flushed(&self, intent: Intent) {
+        self.withdraw();
         if self.0.feeders.is_empty() {
             return self.tell(Command::Stop(intent));
         }
@@ -242,6 +243,33 @@ impl Handle {
     /// job, so it answers at once even when that is stuck.
     pub fn snapshot(&self) -> Snapshot {
         self.0.board.snapshot()
+    }
+
+    /// What `/livez` answers: whether this process can do its work, whatever ails etcd, the store or other nodes.
+    ///
+    /// # Errors
+    /// Why it should be restarted.
+    pub fn check_live(&self) -> Result<(), String> {
+        self.0.board.check_live()
+    }
+
+    /// What `/readyz` answers: whether this process can get requests answered. After a start that is so only once the
+    /// job's standbys are in place, so that the next node may then be restarted.
+    ///
+    /// # Errors
+    /// Why it should be sent no requests.
+    pub fn check_ready(&self) -> Result<(), String> {
+        self.0.board.check_ready()
+    }
+
+    /// Makes this process unready, while it still answers. Call it on a signal to stop, before you wait for open requests. A stop does it too.
+    pub fn withdraw(&self) {
+        self.0.board.leave();
+    }
+
+    /// What `/metrics` answers: the job's figures in Prometheus's text format.
+    pub fn metrics(&self) -> String {
+        self.0.board.to_prometheus()
     }
 
     /// The events from now on.

@@ -96,6 +96,12 @@ impl Part {
     }
 }
 
+/// The name of a type, without its paths.
+pub(crate) fn without_paths(type_name: &str) -> String {
+    let paths = type_name.split_inclusive(['<', '(', '[', ',', ';', ' ']);
+    paths.filter_map(|path| path.rsplit("::").next()).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -75,7 +75,7 @@ pub(crate) fn launch(
     let urgent = UnstartedRuntime::with_pool("standfast-log", 4096)?;
     let (commands, queue) = mpsc::unbounded_channel();
     let shared = Arc::new_cyclic(|shared| Shared {
-        router: Arc::new(Router::new(&plan, shared.clone())),
+        router: Arc::new(Router::new(&plan, board.requests.clone(), shared.clone())),
         clock,
         spent: plan.graph.budget.spent.clone(),
         addresses: DashMap::new(),

@@ -16,6 +16,7 @@ use tokio::sync::{Notify, OwnedSemaphorePermit};
 
 use super::Shared;
 use super::budget::{Budget, Budgets};
+use super::monitor::RequestMeter;
 use crate::base::blocking;
 use crate::base::codec::Packet;
 use crate::base::error::{Error, ErrorKind, Result, fail};
@@ -141,6 +142,7 @@ pub(crate) struct Router {
     inner: Mutex<Inner>,
     id: u64,
     budgets: Budgets,
+    pub(crate) meter: Arc<RequestMeter>,
     sooner: Notify,
     outcome: OnceLock<Result<()>>,
     shared: Weak<Shared>,
@@ -153,7 +155,7 @@ impl std::fmt::Debug for Router {
 }
 
 impl Router {
-    pub(super) fn new(plan: &Plan, shared: Weak<Shared>) -> Self {
+    pub(super) fn new(plan: &Plan, meter: Arc<RequestMeter>, shared: Weak<Shared>) -> Self {
         let id = random_id();
         let open_requests = OpenRequests::new(id, plan);
         Self {
@@ -164,6 +166,7 @@ impl Router {
             }),
             id,
             budgets: Budgets::new(plan.config.outbox_bytes),
+            meter,
             sooner: Notify::new(),
             outcome: OnceLock::new(),
             shared,

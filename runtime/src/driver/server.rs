@@ -45,6 +45,14 @@ impl Server {
             .route("/page.json", get(page_data))
             .route("/metrics", get(metrics))
             .route("/healthz", get(health))
+            .route(
+                "/livez",
+                get(async |State(board): State<Arc<Board>>| verdict(board.check_live())),
+            )
+            .route(
+                "/readyz",
+                get(async |State(board): State<Arc<Board>>| verdict(board.check_ready())),
+            )
             .with_state(board.clone());
         let (stop, stopped) = oneshot::channel();
         let thread = Thread::spawn("standfast-web", move || {
@@ -69,7 +77,15 @@ async fn page_data(State(board): State<Arc<Board>>) -> impl IntoResponse {
 
 async fn metrics(State(board): State<Arc<Board>>) -> impl IntoResponse {
     let kind = [(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")];
-    (kind, board.exporter.to_prometheus(&board.snapshot()))
+    (kind, board.to_prometheus())
+}
+
+fn verdict(outcome: Result<(), String>) -> impl IntoResponse {
+    let (status, text) = match outcome {
+        Ok(()) => (StatusCode::OK, "ok".to_owned()),
+        Err(reason) => (StatusCode::SERVICE_UNAVAILABLE, reason),
+    };
+    (status, [(header::X_CONTENT_TYPE_OPTIONS, "nosniff")], text + "\n")
 }
 
 async fn health(State(board): State<Arc<Board>>) -> impl IntoResponse {

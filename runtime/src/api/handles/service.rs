@@ -1,11 +1,13 @@
 //! Requests to a keyed operator, and their answers.
 
+use std::any::type_name;
 use std::fmt;
 use std::marker::PhantomData;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
+use std::time::Instant;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
@@ -15,6 +17,7 @@ use crate::base::data::{Data, Key};
 use crate::base::error::Result;
 use crate::dataflow::request::{NewRequest, unreadable};
 use crate::driver::Timeout;
+use crate::driver::monitor::Ending;
 
 /// A handle for sending a keyed operator messages `M`, and awaiting its answers `A`. See
 /// [`Job::service`](crate::Job::service).
@@ -94,15 +97,37 @@ struct Unsent {
     may_wait: bool,
 }
 
-impl Unsent {
-    async fn send<A: Data>(self) -> Result<A> {
-        let (mut name, router) = self.way;
-        let request = (self.make)(&mut name, self.request_key.as_deref());
-        let request = request
-            .map_err(|error| if name.is_empty() { error } else { error.in_operator(&name) })?;
+/// Counts a request when it is dropped, so that one whose caller stops waiting counts too.
+struct Timing {
+    way: (Arc<str>, RouterCell),
+    message: &'static str,
+    since: Instant,
+    ending: Ending,
+}
 
-        let answer = router.ask(name.clone(), request, self.timeout, self.may_wait).await?;
-        answer.get().cloned().map_err(|error| unreadable(error).in_operator(&name))
+impl Drop for Timing {
+    fn drop(&mut self) {
+        let (operator, router) = &self.way;
+        if let Some(router) = router.started().filter(|_| !operator.is_empty()) {
+            router.meter.note(operator.clone(), self.message, self.ending, self.since.elapsed());
+        }
+    }
+}
+
+impl Unsent {
+    async fn send<A: Data>(self, message: &'static str) -> Result<A> {
+        let mut timing = Timing { way: self.way, message, since: Instant::now(), ending: None };
+        let (name, router) = &mut timing.way;
+        let answer = async {
+            let request = (self.make)(name, self.request_key.as_deref());
+            let request = request
+                .map_err(|error| if name.is_empty() { error } else { error.in_operator(name) })?;
+            let answer = router.ask(name.clone(), request, self.timeout, self.may_wait).await?;
+            answer.get().cloned().map_err(|error| unreadable(error).in_operator(name))
+        };
+        let answer: Result<A> = answer.await;
+        timing.ending = Some(answer.as_ref().map(drop).map_err(|error| error.kind()));
+        answer
     }
 }
 
@@ -170,7 +195,7 @@ impl<K: Key, M: Data, A: Data> Future for Ask<K, M, A> {
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<A>> {
         if let Some(unsent) = self.unsent.take() {
-            self.answer = Some(unsent.send().boxed());
+            self.answer = Some(unsent.send(type_name::<M>()).boxed());
         }
         self.answer.as_mut().map_or(Poll::Pending, |answer| answer.poll_unpin(cx))
     }

@@ -9,6 +9,7 @@ use super::mail::{Name, Row, encode};
 use super::{Actor, Handles, has_hook};
 use crate::base::codec::{self, AllowedLoss, Encoded};
 use crate::base::data::Data;
+use crate::base::data::without_paths;
 use crate::base::error::{Result, fail};
 use crate::base::failure::Failure;
 use crate::dataflow::migration::Migration;
@@ -156,8 +157,7 @@ pub(crate) fn message_name<A: Handles<M>, M: Data>() -> Name {
 
 /// The name of a type, without its paths.
 pub(super) fn short_name<T>() -> Name {
-    let paths = type_name::<T>().split_inclusive(['<', '(', '[', ',', ';', ' ']);
-    Name::new(paths.filter_map(|path| path.rsplit("::").next()).collect::<String>().as_bytes())
+    Name::new(without_paths(type_name::<T>()).as_bytes())
 }
 
 #[cfg(test)]

@@ -208,7 +208,7 @@ fn an_item_of_a_list_larger_than_memory_costs_about_the_same_however_long_that_i
         let mut turn = |value: u64, pops: bool| {
             let checkpoint = CheckpointId(value / 50);
             table.begin_entry(checkpoint, false);
-let mut list = ListView(MapView::of(&mut table, &0));
+            let mut list = ListView(MapView::of(&mut table, &0));
             list.push(value);
             assert!(!pops || list.pop_front() == Some(value - length));
             table.tidy(checkpoint);

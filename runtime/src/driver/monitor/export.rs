@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use metrics::Label;
 use parking_lot::Mutex;
 
-use super::{Snapshot, TaskSnapshot};
+use super::{RequestSnapshot, Snapshot, TaskSnapshot};
 use crate::base::event::Event;
 
 /// A name, what it means, and its value. A name that ends in `_total` is a counter.
@@ -48,8 +48,8 @@ const OF_TASK: &[Metric<TaskSnapshot>] = table! {
     "task_state_rows", "Keys, items and timers in state.", |it| it.state_rows as f64;
     "task_source_lag_records", "Input that a source has yet to read.", |it| it.source_lag.map(|lag| lag as f64);
     "task_state_bytes", "State in the latest checkpoint.", |it| it.state_bytes as f64;
-    "task_state_memory_bytes", "Under a budget: state in memory.", |it| it.state_memory_bytes.map(|it| it as f64);
-    "task_state_disk_bytes", "Under a budget: state on disk.", |it| it.state_disk_bytes.map(|it| it as f64);
+    "task_state_memory_bytes", "An operator's state in memory.", |it| it.state_memory_bytes.map(|it| it as f64);
+    "task_state_disk_bytes", "An operator's state on disk.", |it| it.state_disk_bytes.map(|it| it as f64);
     "task_state_hit_ratio", "The share of lookups that needed no disk.", |it| it.state_hit_rate;
     "task_mailbox_bytes", "For an actor: messages that wait for busy instances.", |it| it.actors.as_ref().map(|it| it.mailbox_bytes as f64);
     "task_waiting_handlers", "For an actor: handlers that wait for a step.", |it| it.actors.as_ref().map(|it| it.waiting as f64);
@@ -62,6 +62,26 @@ const ROLE: (&str, &str) = (
     "standfast_task_role",
     "What this process has of the task: 2 the primary, 1 a follower, 0 nothing.",
 );
+
+const REQUESTS: (&str, &str) =
+    ("standfast_requests_total", "Messages and transactions that this process has sent.");
+const DURATION: (&str, &str) =
+    ("standfast_request_duration_seconds", "How long their callers waited.");
+
+fn labels_of(request: &RequestSnapshot, job: &str) -> Vec<Label> {
+    let RequestSnapshot { operator, message, outcome, .. } = request;
+    let all =
+        [("pipeline", job), ("operator", operator), ("message", message), ("outcome", outcome)];
+    all.map(|(name, value)| Label::new(name, value.to_owned())).into()
+}
+
+fn sample_line(name: &str, labels: &[Label], value: f64) -> String {
+    let quote = |label: &Label| {
+        let value = label.value().replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
+        format!("{}=\"{value}\"", label.key())
+    };
+    format!("{name}{{{}}} {value}\n", Vec::from_iter(labels.iter().map(quote)).join(","))
+}
 
 fn last_gap(snapshot: &Snapshot) -> Option<f64> {
     snapshot.timeline.iter().rev().find_map(|(_, event)| match event {
@@ -122,6 +142,9 @@ impl Exporter {
         for (task, labels) in &tasks {
             take(ROLE.0, ROLE.1, labels, role(task, snapshot.node.as_ref()));
         }
+        for request in &snapshot.requests {
+            take(REQUESTS.0, REQUESTS.1, &labels_of(request, &snapshot.job), request.count as f64);
+        }
     }
 
     pub(super) fn to_facade(&self, snapshot: &Snapshot) {
@@ -138,23 +161,30 @@ impl Exporter {
         });
     }
 
-    /// The text that Prometheus scrapes.
-    #[cfg(feature = "monitor")]
-    pub(crate) fn to_prometheus(&self, snapshot: &Snapshot) -> String {
+    pub(super) fn to_prometheus(&self, snapshot: &Snapshot) -> String {
         let (mut text, mut described) = (String::new(), "");
         self.each(snapshot, |name, help, labels, value| {
             if std::mem::replace(&mut described, name) != name {
                 let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
                 text += &format!("# HELP {name} {help}\n# TYPE {name} {kind}\n");
             }
-            let quote = |label: &Label| {
-                let value =
-                    label.value().replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
-                format!("{}=\"{value}\"", label.key())
-            };
-            let labels: Vec<_> = labels.iter().map(quote).collect();
-            text += &format!("{name}{{{}}} {value}\n", labels.join(","));
+            text += &sample_line(name, labels, value);
         });
+        let (name, help) = DURATION;
+        if !snapshot.requests.is_empty() {
+            text += &format!("# HELP {name} {help}\n# TYPE {name} histogram\n");
+        }
+        for request in &snapshot.requests {
+            let labels = labels_of(request, &snapshot.job);
+            let within =
+                request.within.iter().map(|(time, count)| (time.as_secs_f64().to_string(), *count));
+            for (bound, count) in within.chain([("+Inf".to_owned(), request.count)]) {
+                let labels = [&labels[..], &[Label::new("le", bound)]].concat();
+                text += &sample_line(&format!("{name}_bucket"), &labels, count as f64);
+            }
+            text += &sample_line(&format!("{name}_sum"), &labels, request.time.as_secs_f64());
+            text += &sample_line(&format!("{name}_count"), &labels, request.count as f64);
+        }
         text
     }
 }

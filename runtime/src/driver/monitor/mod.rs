@@ -5,6 +5,8 @@
 
 mod export;
 mod health;
+mod probes;
+mod requests;
 
 mod snapshot;
 
@@ -18,6 +20,9 @@ use standfast_replication::{Fence, HostId, JobRecord, TaskId, Time};
 
 use self::export::Exporter;
 use self::health::ProblemLog;
+use self::probes::Probes;
+pub use self::requests::RequestSnapshot;
+pub(crate) use self::requests::{Ending, RequestMeter};
 pub use self::snapshot::{Health, Snapshot, TaskSnapshot, Wait};
 use crate::base::config::Commit;
 use crate::base::error::Error;
@@ -67,6 +72,7 @@ struct State {
     kept_up: (Duration, Duration),
     ended: Option<String>,
     log: ProblemLog,
+    probes: Probes,
     /// Without a budget: that the process is near its limit of memory.
     memory_warning: Option<String>,
     /// The nodes whose clocks are wrong, each with how many milliseconds it is ahead.
@@ -78,7 +84,8 @@ struct State {
 pub(crate) struct Board {
     vitals: DashMap<TaskId, Vitals>,
     state: Mutex<State>,
-    pub(crate) exporter: Exporter,
+    exporter: Exporter,
+    pub(super) requests: Arc<RequestMeter>,
 }
 
 fn push_bounded<T>(queue: &mut VecDeque<T>, most: usize, item: T) {
@@ -98,18 +105,20 @@ impl Board {
             checkpoints: VecDeque::new(),
             incidents: VecDeque::new(),
             retries: BTreeMap::new(),
-            recovering: None,
+            recovering: Some(now),
             trends: BTreeMap::new(),
             slack: VecDeque::new(),
             sampled: now,
             kept_up: Default::default(),
             ended: None,
             log: ProblemLog::default(),
+            probes: Probes::default(),
             memory_warning: None,
             wrong_clocks: Vec::new(),
             change: None,
         };
-        Self { vitals: DashMap::new(), state: Mutex::new(state), exporter: Exporter::default() }
+        let (vitals, exporter, requests) = Default::default();
+        Self { vitals, state: Mutex::new(state), exporter, requests }
     }
 
     /// Changes a task's vitals, unless a later primary has reported.
@@ -132,6 +141,7 @@ impl Board {
     pub(crate) fn show(&self, record: Arc<JobRecord>, plan: Arc<Plan>) {
         let mut state = self.state.lock();
         (state.record, state.plan) = (record, plan);
+        state.note_calm();
     }
 
     #[cfg(feature = "cluster")]
@@ -190,6 +200,7 @@ impl Board {
         let vitals = self.current(&state);
         let is_whole = !vitals.is_empty() && vitals.len() == state.record.tasks.len();
         state.recovering = (!is_whole).then(|| state.recovering.unwrap_or(now));
+        state.note_tick();
         let span = now - state.sampled;
         if span < SAMPLE_PERIOD {
             return;
@@ -241,9 +252,14 @@ impl Board {
     }
 
     pub(crate) fn snapshot(&self) -> Snapshot {
-        let report = self.report();
+        let (report, requests) = (self.report(), self.requests.snapshot());
         let state = self.state.lock();
-        state.snapshot(report, &self.current(&state))
+        state.snapshot(report, requests, &self.current(&state))
+    }
+
+    /// The text that Prometheus scrapes.
+    pub(crate) fn to_prometheus(&self) -> String {
+        self.exporter.to_prometheus(&self.snapshot())
     }
 }
 

@@ -15,7 +15,9 @@
  *   queue_bytes: number, outbox_bytes: number, watermark: Moment | null, late: number,
  *   dead_letters: number, state_rows: number, state_bytes: number, state_memory_bytes: number | null,
  *   state_disk_bytes: number | null, state_hit_rate: number | null}} Task
- * @typedef {{job: string, time: Moment, node: string | null, supervisor: string | null,
+ * @typedef {{operator: string, message: string, outcome: string, count: number, time: Span,
+ *   within: [Span, number][]}} Requests
+ * @typedef {{requests: Requests[], job: string, time: Moment, node: string | null, supervisor: string | null,
  *   health: {problems: string[], notes: string[]}, report: Record<string, number>, tasks: Task[],
  *   checkpoint: {took: Span} | null, checkpoint_age: Span, slack: Span, availability: number,
  *   slack_history: [Moment, Span][], timeline: [Moment, object][]}} Snapshot
@@ -177,6 +179,38 @@ function drawWaiting({ time, tasks }) {
   document.getElementById("handlers")?.toggleAttribute("hidden", lines.length === 0);
 }
 
+/** The totals of all requests at each refresh, for up to five minutes. @type {{at: number, count: number, time: number}[]} */
+const totals = [];
+
+/** @type {(id: string, name: string, values: number[], show: (value: number) => string) => void} */
+function plot(id, name, values, show) {
+  const most = Math.max(0, ...values);
+  const points = values.map((value, index) => `${(100 * index) / Math.max(1, values.length - 1)},${98 - (96 * value) / (most || 1)}`);
+  fill(`${id}-title`, `${name} since this page was opened, from 0 to ${show(most)}`);
+  fill(id, shape("polyline", { points: points.join(" ") }));
+}
+
+/** @type {(snapshot: Snapshot) => void} */
+function drawRequests({ requests }) {
+  /** @type {(value: (it: Requests) => number) => number} */
+  const sum = (value) => requests.reduce((total, it) => total + value(it), 0);
+  totals.push({ at: performance.now() / 1000, count: sum((it) => it.count), time: sum((it) => seconds(it.time)) });
+  totals.splice(0, totals.length - 600);
+  const steps = totals.slice(1).map((now, index) => ({ now, before: totals[index], more: Math.max(0, now.count - totals[index].count) }));
+  plot("rates", "Requests a second", steps.map(({ now, before, more }) => more / (now.at - before.at)), count);
+  plot("latencies", "Their mean time", steps.map(({ now, before, more }) => more && (now.time - before.time) / more), duration);
+
+  /** @type {(it: Requests, share: number) => string} */
+  const bound = (it, share) => {
+    const bucket = it.within.find(([, within]) => within >= share * it.count);
+    return bucket ? duration(seconds(bucket[0])) : "longer";
+  };
+  const cells = requests.map((it) => [`${it.operator} ${it.message}`, it.outcome, count(it.count), bound(it, 0.5), bound(it, 0.99)]);
+  const head = ["Requests from this process", "Outcome", "Count", "Half within", "99% within"];
+  fill("requests", make("tr", "", ...head.map((name) => make("th", "", name))), ...cells.map((row) => make("tr", "", ...row.map((it) => make("td", "", it)))));
+  document.getElementById("asked")?.toggleAttribute("hidden", requests.length === 0);
+}
+
 /** @type {(snapshot: Snapshot, told: string[]) => void} */
 function draw(snapshot, told) {
   const { job, node, supervisor, health, report, checkpoint, tasks } = snapshot;
@@ -195,7 +229,8 @@ function draw(snapshot, told) {
   ];
   fill("figures", ...figures.map(([name, value]) => make("div", "", make("span", "faint", name), make("b", "", value))));
   drawGraph(tasks);
-  drawWaiting(snapshot);
+  drawRequests(snapshot);
+drawWaiting(snapshot);
   drawHistory(snapshot, told);
   const rows = tasks.map((task) => make("tr", "", ...COLUMNS.map(([, value]) => make("td", "", value(task)))));
   fill("tasks", make("tr", "", ...COLUMNS.map(([name]) => make("th", "", name))), ...rows);

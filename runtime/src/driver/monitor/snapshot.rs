@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::Serialize;
 use standfast_replication::{HostId, TaskId};
 
-use super::State;
+use super::{RequestSnapshot, State};
 use crate::base::config::Mode;
 use crate::base::event::{Checkpoint, Event, Report, TaskName};
 use crate::base::time::Timestamp;
@@ -39,6 +39,8 @@ pub struct Snapshot {
     pub progress: Option<f64>,
     /// Every task, sources first.
     pub tasks: Vec<TaskSnapshot>,
+    /// The messages and transactions that the application has sent from this process.
+    pub requests: Vec<RequestSnapshot>,
     /// The latest checkpoint since this start.
     pub checkpoint: Option<Checkpoint>,
     /// The time since that completed, or else since this start.
@@ -112,7 +114,7 @@ pub struct TaskSnapshot {
     pub progress: Option<f64>,
     /// The size of its state in the latest checkpoint.
     pub state_bytes: u64,
-    /// Under [`state.memory`](crate::Config::state_memory): an estimate of its primary's state in memory.
+    /// For an operator: an estimate of its primary's state in memory.
     pub state_memory_bytes: Option<u64>,
     /// And what that has on disk.
     pub state_disk_bytes: Option<u64>,
@@ -159,7 +161,12 @@ impl fmt::Display for Wait {
 }
 
 impl State {
-    pub(super) fn snapshot(&self, report: Report, vitals: &BTreeMap<TaskId, Vitals>) -> Snapshot {
+    pub(super) fn snapshot(
+        &self,
+        report: Report,
+        requests: Vec<RequestSnapshot>,
+        vitals: &BTreeMap<TaskId, Vitals>,
+    ) -> Snapshot {
         let task = |task| self.task(task, vitals.get(&task).cloned().unwrap_or_default());
         let tasks: Vec<_> = (0..self.record.tasks.len()).map(TaskId).map(task).collect();
         let mut timeline: Vec<_> =
@@ -179,6 +186,7 @@ impl State {
             report,
             progress: shares.and_then(|shares| shares.into_iter().reduce(f64::min)),
             tasks,
+            requests,
             checkpoint: self.checkpoint.0.clone(),
             checkpoint_age: self.now - self.checkpoint.1,
             slack: self.slack_now(vitals),

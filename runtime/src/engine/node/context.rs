@@ -18,6 +18,8 @@ pub struct Nodes {
     pub me: HostId,
     /// The name of each.
     pub names: BTreeMap<HostId, String>,
+    /// Those that this one has a link to.
+    pub linked: Vec<HostId>,
     /// The one that supervises, if this one hears it.
     pub supervisor: Option<HostId>,
 }

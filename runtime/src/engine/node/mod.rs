@@ -347,6 +347,7 @@ impl Node {
         self.roster.lose(host);
         self.disks.known.remove(&host);
         if let Some(node) = self.peers.unlink(host) {
+            self.show();
             self.cx.push(NodeEffect::Event(Event::NodeLost { node }));
         }
     }
@@ -468,7 +469,12 @@ impl Node {
     }
 
     fn show(&mut self) {
-        let nodes = Nodes { me: self.cx.me, names: self.peers.names(), supervisor: self.cx.leader };
+        let nodes = Nodes {
+            me: self.cx.me,
+            names: self.peers.names(),
+            linked: self.peers.linked(),
+            supervisor: self.cx.leader,
+        };
         self.cx.push(NodeEffect::ShowNodes(nodes));
     }
 }
