@@ -305,3 +305,66 @@ pub fn decode_everything(bytes: &[u8]) {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use standfast_replication::{
+        Append, Chain, EntryIndex, Epoch, Generation, HostId, JobRecord, ReplicaId, Seat, TaskId,
+        TaskRecord, Time,
+    };
+
+    use super::*;
+
+    /// Lets `replica` work, and counts how often it says what it holds.
+    fn answers(replica: &mut Replica) -> usize {
+        let pace = Pace { stride: 1, piece_rows: 1, signal: &Signal::default() };
+        for _ in 0..2 {
+            replica.work(Time(0), pace);
+            for call in std::mem::take(&mut replica.effects().calls) {
+                replica.handle(ReplicaInput::Reply(crate::block_on(call.future)), Time(0));
+            }
+        }
+        let messages = replica.effects().messages.drain(..);
+        messages.filter(|(_, it)| matches!(it.body, Message::Held(_))).count()
+    }
+
+    /// Until then its node does not know that link matters to it, and tells it of no loss there.
+    #[test]
+    fn a_standby_answers_a_new_primary_again_once_the_job_record_names_that() {
+        let job = Job::new("test");
+        job.input::<u8>("in").1.discard();
+        let plan = Arc::new(plan_leniently(Arc::new(graph(job)), Config::new()).unwrap());
+        let seat = |number| Seat { replica: ReplicaId(number), host: HostId(number) };
+        let record = |epoch| {
+            let task = |spec| TaskRecord {
+                spec,
+                epoch: Epoch(epoch),
+                primary: seat(epoch),
+                in_sync: vec![seat(3)],
+                joining: Vec::new(),
+                guarded: false,
+                chain: Chain::default(),
+                shift: None,
+                copies: Vec::new(),
+            };
+            let tasks = plan.layout.specs(&plan.shape).into_iter().map(task).collect();
+            Arc::new(JobRecord {
+                revision: epoch,
+                generation: Generation(1),
+                tasks,
+                ..JobRecord::default()
+            })
+        };
+        let (task, none) = (TaskId(0), EntryIndex(0));
+        let deployment = Deployment::new(plan.clone(), Arc::new(Memory::default()), 0);
+        let mut standby = Replica::new(ReplicaId(3), task, deployment, record(1), 0);
+        let append =
+            Append { whole: true, after: none, entries: Vec::new(), commit: none, floor: none };
+        let body = Message::Append { append, image: None };
+        let envelope = Envelope { from: ReplicaId(2), task, fence: record(2).fence(task), body };
+        standby.handle(ReplicaInput::Message(envelope), Time(0));
+        assert_eq!([(); 2].map(|()| answers(&mut standby)), [1, 0]);
+        standby.handle(ReplicaInput::Record(record(2)), Time(0));
+        assert_eq!(answers(&mut standby), 1);
+    }
+}

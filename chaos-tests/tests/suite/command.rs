@@ -109,12 +109,6 @@ fn a_job_misses_no_journal_that_it_gave_up_or_that_a_leaving_node_has() {
 }
 
 #[test]
-fn a_standby_repeats_what_it_told_a_primary_that_its_node_had_not_heard_of() {
-    let file = concat!(env!("CARGO_MANIFEST_DIR"), "/scenarios/standby-answers-early.toml");
-    assert_eq!(passes(&["--scenario", file])["faults"], 4);
-}
-
-#[test]
 fn a_job_goes_on_after_a_frozen_supervisor_wakes_and_while_all_its_old_nodes_leave() {
     for name in ["frozen-supervisor-wakes", "no-node-to-load-on"] {
         let file = format!("{}/scenarios/{name}.toml", env!("CARGO_MANIFEST_DIR"));

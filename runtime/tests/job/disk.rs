@@ -338,8 +338,9 @@ async fn without_a_store_checkpoints_go_to_the_disk_too() {
 #[tokio::test]
 async fn a_task_that_deletes_and_deletes_waits_while_checkpoints_fail() {
     let (job, tap, store) = (Job::new("test"), Tap::default(), Disk::default());
-    let pass =
-        |n: u64, mut state: State<u64>| if n % 2 == 0 { *state = n } else { _ = state.discard() };
+    let pass = |n: u64, mut state: State<u64>| {
+        if n.is_multiple_of(2) { *state = n } else { _ = state.discard() }
+    };
     job.source("numbers", tap.clone()).key_by(|n| n / 2).stateful_map("brief", pass).discard();
     let config =
         Config::new().outbox_bytes(16 << 10).channel_bytes(4 << 10).checkpoint_interval(ms(20));

@@ -11,10 +11,9 @@ use serde::Serialize;
 use standfast_replication::{Bug, CheckpointId};
 
 use super::disk_store::{DiskStore, Usage};
-use super::index::Index;
 use super::lookahead::Lookahead;
 use super::rows::{Changes, Rows, Scan};
-use super::table::{DIRTY, Table};
+use super::table::{DIRTY, Index, Table};
 use crate::base::codec::{self, AllowedLoss};
 use crate::base::data::{Data, Key};
 use crate::base::error::{Error, ErrorKind, Result};

@@ -5,21 +5,11 @@
 use standfast_replication::Bug;
 
 use super::directory::Slot;
-use super::disk_store::{Block, seal};
-use super::index::Index;
-use super::rows::{Changes, EncodedChanges, PIECE_BYTES, Rows, Scan};
+use super::disk_store::seal;
+use super::rows::{Changes, EncodedChanges, PIECE_BYTES, Rows};
 use super::runs::{Cursor, Seek};
-use super::table::Table;
+use super::table::{Capture, Index, Table};
 use crate::base::data::{Data, Key};
-
-pub(super) struct Capture<K, V> {
-    pub(super) scan: Scan,
-    /// Rows that were about to change, or to leave memory, before the scan reached them.
-    pub(super) rescued: Changes<K, V>,
-    /// Such rows that had to leave memory in their turn.
-    shelved: Vec<Block>,
-    stored: Option<Cursor<K>>,
-}
 
 impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     pub(super) fn set_capture(&mut self, since: Option<u64>) {

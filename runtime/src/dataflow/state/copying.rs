@@ -4,10 +4,9 @@ use std::cmp::Ordering;
 
 use standfast_replication::Bug;
 
-use super::index::Index;
 use super::rows::{Changes, PIECE_BYTES, Scan};
 use super::runs::Seek;
-use super::table::{DIRTY, PAGE_SLOTS, Table};
+use super::table::{DIRTY, Index, PAGE_SLOTS, Table};
 use crate::base::codec;
 use crate::base::data::{Data, Key};
 

@@ -9,9 +9,8 @@ use std::sync::Arc;
 use super::cache::Cache;
 use super::directory::Slot;
 use super::disk_store::DiskStore;
-use super::index::Index;
 use super::runs::Record;
-use super::table::{BLANK, CLEAN, DIRTY, Row, Table};
+use super::table::{BLANK, CLEAN, DIRTY, Index, Row, Table};
 use crate::base::codec;
 use crate::base::data::{Data, Key, Part};
 

@@ -7,9 +7,8 @@ use standfast_replication::Probe;
 
 use super::cache::Cache;
 use super::directory::Slot;
-use super::index::Index;
 use super::runs::Seek;
-use super::table::{BLANK, CLEAN, Table};
+use super::table::{BLANK, CLEAN, Index, Table};
 use crate::base::data::{Data, Key};
 
 /// Whether `key` lies before, in or after `range`.

@@ -13,6 +13,8 @@ use crate::base::data::{Data, Key};
 pub(super) type Item<'a, I, V> = (Cow<'a, I>, Cow<'a, V>);
 type Walk<'a, I, V> = Box<dyn Iterator<Item = Item<'a, I, V>> + 'a>;
 
+type InPart<'a, K, I, V> = Option<Box<Between<'a, K, I, V>>>;
+
 /// The items within a range, from either end.
 pub(super) struct Between<'a, K, I: Clone, V: Clone> {
     table: &'a ItemTable<K, I, V>,
@@ -78,10 +80,8 @@ impl<K: Key, I: Key, V: Data> ItemTable<K, I, V> {
         &'a self,
         owner: &'a K,
         range: R,
-    ) -> (
-        impl DoubleEndedIterator<Item = (&'a I, &'a V)> + use<'a, K, I, V, R>,
-        Option<Box<Between<'a, K, I, V>>>,
-    ) {
+    ) -> (impl DoubleEndedIterator<Item = (&'a I, &'a V)> + use<'a, K, I, V, R>, InPart<'a, K, I, V>)
+    {
         let (mut slots, mut walk) = Default::default();
         match self.items_of(owner) {
             Some(items @ Items { absent: Some(absent), .. }) => {

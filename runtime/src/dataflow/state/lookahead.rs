@@ -6,8 +6,7 @@
 use std::slice::Chunks;
 
 use super::directory::{KeyHash, Slot};
-use super::index::Index;
-use super::table::Table;
+use super::table::{Index, Table};
 use crate::base::codec;
 use crate::base::data::{Data, Key};
 

@@ -12,11 +12,10 @@ use standfast_replication::{Bug, Probe};
 
 use super::directory::Slot;
 use super::fetching::{interleave, place_in};
-use super::index::Index;
 use super::order::within;
 use super::paging::Wanted;
 use super::runs::hash_of;
-use super::table::Table;
+use super::table::{Index, Table};
 use crate::base::data::{Data, Key, key_group};
 
 pub(super) type ItemTable<K, I, V> = Table<(K, I), V, ByOwner<K, I>>;

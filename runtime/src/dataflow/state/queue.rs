@@ -6,8 +6,7 @@ use std::collections::BTreeSet;
 use standfast_replication::{Bug, Probe};
 
 use super::directory::Slot;
-use super::index::Index;
-use super::table::Table;
+use super::table::{Index, Table};
 use crate::base::data::{Data, Key};
 use crate::base::time::Timestamp;
 

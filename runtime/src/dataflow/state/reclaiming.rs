@@ -5,8 +5,8 @@
 use standfast_replication::Bug;
 
 use super::directory::Slot;
-use super::index::{ByKey, Index};
-use super::table::{CLEAN, Table};
+use super::index::ByKey;
+use super::table::{CLEAN, Index, Table};
 use crate::base::data::{Data, Key};
 
 /// So many slots or records are dealt with in one turn.

@@ -15,10 +15,11 @@ use std::ops::RangeBounds;
 use prefetch_index::prefetch_index;
 
 use super::cache::Cache;
-use super::capture::Capture;
 use super::directory::{Directory, KeyHash, Slot};
-use super::index::{ByKey, Index};
+use super::disk_store::Block;
 use super::order::{Order, within};
+use super::rows::{Changes, Scan};
+use super::runs::Cursor;
 use crate::base::codec;
 use crate::base::data::{Data, Key};
 use crate::base::recycling::Recycler;
@@ -30,6 +31,63 @@ pub(super) const BLANK: u64 = u64::MAX - DIRTY;
 /// That of a row as the disk has it. No checkpoint wants it.
 pub(super) const CLEAN: u64 = BLANK - 2;
 
+/// A second way to find rows, derived from the table and kept in step with it.
+///
+/// It has the rows in memory. It also knows what it needs to of those on disk, and picks those that go there.
+pub(crate) trait Index<K>: Default + Send + 'static {
+    /// What it takes for each row, in bytes.
+    const ROW_BYTES: usize = 0;
+    /// Whether rows may leave memory, and whether the application can scan them. The code for either
+    /// is compiled only for the tables that need it.
+    const SPILLS: bool = false;
+    const IS_SCANNED: bool = false;
+
+    fn add(&mut self, key: &K, slot: Slot);
+
+    fn remove(&mut self, key: &K);
+
+    /// For keys that are looked for together: the hash of what they share.
+    fn owner_of(_key: &K) -> Option<u64> {
+        None
+    }
+
+    /// From now on there may be rows on disk.
+    fn spill(&mut self) {}
+
+    /// A row has come from the disk.
+    fn admit(&mut self, key: &K, slot: Slot) {
+        self.add(key, slot);
+    }
+
+    /// A row is now only on the disk.
+    fn depart(&mut self, key: &K) {
+        self.remove(key);
+    }
+
+    /// A row is written without a look at the disk: in memory if it `is_held`, and else straight to the disk.
+    fn overwrite(&mut self, _key: &K, _is_held: bool) {}
+
+    /// Loads what must be in memory after rows were deleted.
+    fn settle<V: Data>(_table: &mut Table<K, V, Self>)
+    where
+        K: Key,
+    {
+    }
+
+    /// About so many rows that may leave. By default those are the least used.
+    fn victims<V: Data>(table: &mut Table<K, V, Self>, rows: usize) -> Vec<Slot>
+    where
+        K: Key,
+    {
+        table.least_used(rows)
+    }
+}
+
+impl<K> Index<K> for () {
+    fn add(&mut self, _: &K, _: Slot) {}
+    fn remove(&mut self, _: &K) {}
+}
+
 pub(super) struct Row<K, V> {
     pub(super) key: K,
     pub(super) value: Option<V>,
@@ -40,6 +98,16 @@ impl<K, V> Row<K, V> {
     pub(super) fn last_cut(&self) -> Option<u64> {
         (self.stamp != BLANK).then_some(self.stamp >> 1)
     }
+}
+
+/// A checkpoint's view of the table. See `capture.rs`.
+pub(super) struct Capture<K, V> {
+    pub(super) scan: Scan,
+    /// Rows that were about to change, or to leave memory, before the scan reached them.
+    pub(super) rescued: Changes<K, V>,
+    /// Such rows that had to leave memory in their turn.
+    pub(super) shelved: Vec<Block>,
+    pub(super) stored: Option<Cursor<K>>,
 }
 
 #[repr(align(128))]
@@ -313,7 +381,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     }
 
     #[inline]
-    fn note_write(&mut self, slot: Slot) {
+    pub(super) fn note_write(&mut self, slot: Slot) {
         let row = &mut self.rows[slot.0 as usize];
         if row.stamp != self.stamp {
             if self.stamp & DIRTY > row.stamp & DIRTY {
@@ -386,37 +454,6 @@ impl<K, V, X> Drop for Table<K, V, X> {
             std::thread::sleep(std::time::Duration::from_micros(500));
             self.rows.truncate(self.rows.len() - STEP_BYTES.div_ceil(size_of::<Row<K, V>>()));
             self.rows.shrink_to_fit();
-        }
-    }
-}
-
-/// Lending a value to user code, which may or may not write it. No index could follow that.
-impl<K: Key, V: Data> Table<K, V, ByKey> {
-    #[inline(always)]
-    pub(crate) fn open(&mut self, key: &K, guess: Slot) -> Slot {
-        let slot = self.confirm(key, guess);
-        if self.is_on_disk {
-            self.use_row(slot);
-        }
-        self.preserve(slot);
-        slot
-    }
-
-    #[inline]
-    pub(crate) fn lend(&mut self, slot: Slot) -> &mut Option<V> {
-        &mut self.rows[slot.0 as usize].value
-    }
-
-    #[inline(always)]
-    pub(crate) fn close(&mut self, slot: Slot, written: bool) {
-        let row = &self.rows[slot.0 as usize];
-        if row.stamp == BLANK && row.value.is_none() {
-            // A slot that may yet be written back must stay its key's until then.
-            if self.undo.is_none() {
-                self.release(slot);
-            }
-        } else if written {
-            self.note_write(slot);
         }
     }
 }

@@ -3,9 +3,8 @@
 use standfast_replication::Bug;
 
 use super::directory::Slot;
-use super::index::Index;
 use super::rows::{Changes, PIECE_BYTES, Scan};
-use super::table::{DIRTY, PAGE_SLOTS, Row, Table};
+use super::table::{DIRTY, Index, PAGE_SLOTS, Row, Table};
 use crate::base::codec;
 use crate::base::data::{Data, Key};
 
