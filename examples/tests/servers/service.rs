@@ -70,6 +70,8 @@ async fn a_rolling_restart_that_waits_for_readiness_finds_every_task_protected()
         );
     }
     // Alone, it has no supervisor, and a restart would not help.
+    let home = nodes[2].job.snapshot().tasks.remove(0).primary;
+    nodes.retain(|node| node.job.snapshot().node.as_ref() != Some(&home));
     let last = nodes.remove(0);
     nodes.clear();
     soon(async || last.job.check_ready().is_err()).await;
