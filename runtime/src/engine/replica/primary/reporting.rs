@@ -59,7 +59,6 @@ impl Reporting {
         let is_cramped = replication.is_cramped(cx) || cx.is_burdened(task);
         let is_spent =
             is_cramped || (pinned_bytes > 0 && kept_bytes(log, &task.channels) >= budget);
-
         let shifted = replication.shifted(covered, cx);
         let wants = logic.wants_checkpoint
             || shifted.is_err()

@@ -126,7 +126,6 @@ impl Primary {
         let mut usage = Usage { disk_bytes, ..Usage::default() };
         task.logic.each_table(|table| {
             let Usage { memory_bytes, lookups, misses, .. } = table.usage();
-
             usage.memory_bytes += memory_bytes;
             usage.lookups += lookups;
             usage.misses += misses;
