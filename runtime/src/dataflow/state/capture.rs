@@ -43,13 +43,10 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     }
 
     pub(super) fn rescue_leaving(&mut self, slot: Slot) {
-        let row = &self.rows[slot.0 as usize];
-        if let Some(Capture { scan, rescued, .. }) = &mut self.capture
-            && scan.has_yet_to_reach(slot.0 as usize)
-            && row.last_cut().is_some_and(|written| scan.wants(written))
+        if let Some(capture) = &mut self.capture
             && !Bug::EvictPastCapture.is_planted()
         {
-            rescued.add(&row.key, row.value.as_ref());
+            capture.rescue(slot, &self.rows[slot.0 as usize]);
         }
     }
 

@@ -31,7 +31,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     /// Does some of the work, now that a checkpoint has all from before the cut `horizon`. Returns whether there is more.
     pub(super) fn reclaim_some(&mut self, horizon: u64) -> bool {
         self.horizon = self.horizon.max(horizon);
-        let mut has_more = self.unswept.1 > 0 && self.sweep();
+        let mut has_more = self.sweep();
         if X::SPILLS
             && let Some(cache) = &mut self.cache
         {
@@ -42,7 +42,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         self.free_tombstones() || has_more
     }
 
-    /// Makes tombstones of expired rows, as those may hide older ones on the disk or in a checkpoint.
+    /// Makes tombstones of expired rows, as those may hide older ones on the disk or in a checkpoint. Returns whether it looked at any.
     fn sweep(&mut self) -> bool {
         let count = self.unswept.1.min(STEP);
         for _ in 0..count {
@@ -59,7 +59,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
             }
         }
         self.unswept.1 -= count;
-        true
+        count > 0
     }
 
     fn free_tombstones(&mut self) -> bool {

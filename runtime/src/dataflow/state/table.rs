@@ -110,6 +110,18 @@ pub(super) struct Capture<K, V> {
     pub(super) stored: Option<Cursor<K>>,
 }
 
+impl<K: Key, V: Data> Capture<K, V> {
+    /// Copies the row in `slot`, if the scan wants it and has yet to reach it. Returns whether it did.
+    pub(super) fn rescue(&mut self, slot: Slot, row: &Row<K, V>) -> bool {
+        let is_due = self.scan.has_yet_to_reach(slot.0 as usize)
+            && row.last_cut().is_some_and(|written| self.scan.wants(written));
+        if is_due {
+            self.rescued.add(&row.key, row.value.as_ref());
+        }
+        is_due
+    }
+}
+
 #[repr(align(128))]
 pub(crate) struct Table<K, V, X = ()> {
     pub(super) name: &'static str,
@@ -409,12 +421,8 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         if let Some(undo) = &mut self.undo {
             undo.push((slot, row.value.clone()));
         }
-        if let Some(Capture { scan, rescued, .. }) = &mut self.capture
-            && scan.has_yet_to_reach(slot.0 as usize)
-            && row.last_cut().is_some_and(|written| scan.wants(written))
-        {
+        if self.capture.as_mut().is_some_and(|capture| capture.rescue(slot, row)) {
             standfast_replication::Probe::CopiedOnWrite.hit();
-            rescued.add(&row.key, row.value.as_ref());
             row.stamp = last_cut << 1;
             self.pages[slot.0 as usize / PAGE_SLOTS] = last_cut;
             if row.value.is_none() {

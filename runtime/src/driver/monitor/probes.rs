@@ -29,13 +29,16 @@ impl State {
     }
 
     pub(super) fn note_calm(&mut self) {
+        if self.probes.has_arrived {
+            return;
+        }
         let is_calm = self.recovering.is_none()
             && self.obstacle().is_none()
             && self.record.tasks.iter().all(|task| task.joining.is_empty());
         let probes = &mut self.probes;
         probes.calm_since = is_calm.then(|| probes.calm_since.unwrap_or(self.now));
         let settling = if self.nodes.is_some() { SETTLING } else { Duration::ZERO };
-        probes.has_arrived |= probes.calm_since.is_some_and(|since| self.now - since >= settling);
+        probes.has_arrived = probes.calm_since.is_some_and(|since| self.now - since >= settling);
     }
 
     /// Why some task cannot answer this node. A failover is no such reason, as requests wait through it.
