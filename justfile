@@ -54,7 +54,7 @@ long:
     just test-servers --ignored lose_no_seat every_fault wiped_disks kills_and_freezes thousand_kills 200_kills hundred_changes
     cargo build --release -p standfast-examples --bin ledger
     examples/tools/beyond-memory
-just chaos 50 --threads
+    just chaos 50 --threads
     just chaos 50 --processes
     just bench soak
     just fuzz
