@@ -239,6 +239,14 @@ impl JobRecord {
         self.settled && !self.draining && !self.holds_output
     }
 
+    /// Whether `task` may give up the copies of its journal that nobody writes, and go on with one.
+    pub fn may_go_on_alone(&self, task: TaskId) -> bool {
+        let task = &self.tasks[task.0];
+        let needs_two = self.needs_two_disks && !self.holds_output;
+        let written = task.copies.iter().filter(|copy| task.writes(copy)).count();
+        written == 1 && task.copies.len() > 1 && (!needs_two || Bug::AnswerFromOneDisk.is_planted())
+    }
+
     /// The fence of `task`'s primary.
     pub fn fence(&self, task: TaskId) -> Fence {
         Fence { generation: self.generation, epoch: self.tasks[task.0].epoch }

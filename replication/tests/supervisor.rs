@@ -223,3 +223,35 @@ fn a_lone_primary_whose_disk_fails_gives_way_to_another_copy() {
     wreck.supervisor.set_ailing([HostId(5)].into());
     assert_eq!(wreck.primary_at(1), HostId(6));
 }
+
+/// Nobody may have noticed yet that the node which stays has died, and lost its disk.
+#[test]
+fn the_last_but_one_node_leaves_only_once_the_last_has_answered() {
+    for is_last_alive in [true, false] {
+        let policy = Policy { may_roll_back: false, ..policy(Some(Placement::Spread)) };
+        let hosts = [1, 2, 3].map(HostId);
+        let programs = hosts.map(|host| (host, 0)).into();
+        let mut supervisor = Supervisor::new(policy.clone(), JobRecord::default(), programs, NOW);
+        for host in hosts {
+            supervisor.add_disk(host, HostDisk { node: format!("n{host}"), ..HostDisk::default() });
+        }
+        supervisor.begin(policy, &[TaskSpec { mode: Mode::Passive, followers: 1, journal: true }]);
+        let last = supervisor.record().tasks[0].primary.host;
+        let mut released = Vec::new();
+        for (turn, host) in hosts.into_iter().filter(|&host| host != last).enumerate() {
+            supervisor.drain(host);
+            for _ in 0..4 {
+                if turn == 0 || is_last_alive {
+                    let record = supervisor.record();
+                    let (fence, is_alone) = (record.fence(TASK), record.may_go_on_alone(TASK));
+                    let status = Status { ready: true, is_alone, ..Status::default() };
+                    supervisor.report(TASK, fence, status, NOW);
+                }
+                supervisor.poll(NOW);
+                supervisor.saved(NOW);
+            }
+            released.push(supervisor.released().any(|it| it == host));
+        }
+        assert_eq!(released, [true, is_last_alive]);
+    }
+}

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::{Notice, Supervisor};
 use crate::{
-    Bug, Cause, HostDisk, HostId, JournalCopy, JournalPlace, Probe, Seat, Status, TaskId,
-    TaskRecord, TaskSpec, Time,
+    Bug, Cause, HostDisk, HostId, JournalCopy, JournalPlace, Probe, Seat, TaskId, TaskRecord,
+    TaskSpec, Time,
 };
 
 /// A lone copy could be an old backup of its disk. So the others get this long to come and show that.
@@ -126,17 +126,12 @@ impl Supervisor {
 
     /// Stops listing the copies that nobody writes, if enough others are written.
     fn strike_off(&mut self, task: TaskId) {
-        let needs_two = self.record.needs_two_disks && !self.record.holds_output;
-        let needs_two = needs_two && !Bug::AnswerFromOneDisk.is_planted();
-        let (record, Status { ready, lacks_followers, .. }) =
-            (&mut self.record.tasks[task.0], &self.watches[task.0].status);
+        // A primary that has not answered since may be dead, or may yet find its copy damaged.
+        let is_alone = self.record.may_go_on_alone(task) && self.watches[task.0].status.is_alone;
+        let record = &mut self.record.tasks[task.0];
         let written = record.copies.iter().filter(|copy| record.writes(copy));
         let written: Vec<_> = written.cloned().collect();
-        // A primary that is still loading may yet find its copy damaged.
-        let is_proven =
-            |copy: &JournalCopy| copy.stream == copy.writer.replica || *ready || *lacks_followers;
-        let are_enough = written.len() >= 2 || (!needs_two && written.iter().any(is_proven));
-        if are_enough && written.len() < record.copies.len() {
+        if (written.len() >= 2 || is_alone) && written.len() < record.copies.len() {
             record.copies = written;
             self.change();
         }

@@ -81,6 +81,10 @@ pub struct Status {
     /// It has fewer followers in sync than it waits for.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub lacks_followers: bool,
+    /// It has loaded its copy of the journal, and has heard that it
+    /// [may go on alone](JobRecord::may_go_on_alone).
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_alone: bool,
 }
 
 /// Something for the supervisor's owner to do.

@@ -82,6 +82,7 @@ impl Reporting {
             joined: replication.joined(),
             shifted: shifted.unwrap_or_default(),
             lacks_followers: cx.lacks_followers(),
+            is_alone: cx.record.may_go_on_alone(cx.task),
         };
         if self.told.as_ref() != Some(&status) {
             cx.notify(Notification::Status(status.clone()));
