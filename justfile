@@ -35,6 +35,10 @@ demo-cluster:
 demo-bank:
     examples/tools/three-banks demo
 
+# Three shops under load, through an upgrade, new certificates, a new disk and a restore
+demo-operations:
+    examples/tools/operate-shop
+
 # Seeds in the simulator
 chaos seeds="2000" *flags:
     cargo run --release -p standfast-chaos -- --seeds {{ seeds }} {{ flags }}

@@ -54,11 +54,20 @@ impl Server {
 
         let routes = routes(running.handle()).layer(DefaultBodyLimit::max(4096));
         tokio::spawn(reload(running.handle()));
-        tokio::select! {
-            served = axum::serve(listener, routes).with_graceful_shutdown(stop.clone()) => served?,
-            () = stop.inspect(|()| running.withdraw()).then(|()| tokio::time::sleep(Duration::from_secs(3))) => {}
-            ended = running.wait() => ended.map(drop)?,
-        }
+        // `standfast drain` ends the job with no signal.
+        let leaving = async {
+            tokio::select! {
+                () = stop.then(|()| running.withdraw()) => {}
+                _ = running.wait() => {}
+            }
+        };
+        let (close, closed) = futures::channel::oneshot::channel::<()>();
+        let server = axum::serve(listener, routes).with_graceful_shutdown(closed.map(drop));
+        let server = tokio::spawn(server.into_future());
+        leaving.await;
+        drop(close);
+        // A client that follows an order would keep its connection for ever.
+        let _ = tokio::time::timeout(Duration::from_secs(3), server).await;
         Ok(running.stop().await.map(drop)?)
     }
 }

@@ -22,7 +22,9 @@ use crate::dataflow::shape::Role;
 pub use crate::dataflow::state::{BlockStore, MemoryBudget, Sizes, StateDisk};
 use crate::driver::Timeout;
 #[cfg(feature = "cli")]
-pub use crate::driver::{Archive, Listed};
+pub use crate::driver::control::{Instruction, Reply};
+#[cfg(feature = "cli")]
+pub use crate::driver::{Archive, Console, Listed, back_up, restore};
 pub use crate::engine::coordinator::{
     Authority, Coordinator, CoordinatorEffect, CoordinatorInput, Fault, JobRequest, StoreReply,
 };
@@ -34,6 +36,8 @@ pub use crate::engine::replica::{
     Call, Deployment, Envelope, Message, Notification, Replica, ReplicaEffects, ReplicaInput,
     ReplicaReply, Worked,
 };
+#[cfg(feature = "cli")]
+pub use crate::engine::store::Copied;
 pub use crate::engine::store::{
     Disk, Folder, LogDisk, Memory, NodeLog, Registry, SharedStore, Store, StoreFuture, record_in,
     verify, with_log,
@@ -76,6 +80,7 @@ pub fn error(kind: crate::ErrorKind, message: impl std::fmt::Display) -> crate::
 /// Starts `graph` on real threads, with `store` in place of the one that `config` names.
 pub async fn start(graph: Graph, config: Config, store: Option<Arc<dyn Store>>) -> Result<Running> {
     Running::launch(Plan::new(Arc::new(graph), config)?, Vec::new(), Vec::new(), store)?
+        .0
         .started()
         .await
 }

@@ -94,6 +94,7 @@ pub use base::data::{Data, Key, Part};
 pub use base::error::{Error, ErrorKind, Result};
 pub use base::event::{Cause, Checkpoint, DeadLetter, Event, Report, TaskName};
 pub use base::failure::Failure;
+pub use base::meter::RequestSnapshot;
 pub use base::sync::Availability;
 pub use base::time::Timestamp;
 pub use connector::format;
@@ -125,7 +126,7 @@ pub use dataflow::operator::{
 };
 pub use dataflow::state::{BroadcastState, Declare, ListState, ListView, MapState, MapView, State};
 pub use dataflow::update::Update;
-pub use driver::monitor::{Health, RequestSnapshot, Snapshot, TaskSnapshot, Wait};
+pub use driver::monitor::{Health, Snapshot, TaskSnapshot, Wait};
 
 /// Waits for a future on the current thread, for programs that have no async runtime.
 ///

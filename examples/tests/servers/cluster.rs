@@ -284,6 +284,54 @@ async fn mutual_tls_admits_only_nodes_of_the_same_authority() {
 }
 
 #[tokio::test]
+async fn renewed_certificates_are_used_with_no_restart_and_half_a_renewal_is_not() {
+    let rig = Rig::new();
+    let (old, new) = (rig.scratch.authority("old"), rig.scratch.authority("new"));
+    let files = rig.scratch.authority("live");
+    let install = |from: &str, ending: &str| {
+        rig.scratch.write(&format!("live{ending}"), rig.scratch.read(&format!("{from}{ending}")))
+    };
+    [".pem", "-node.pem", "-node.key"].iter().for_each(|it| install("old", it));
+    let _first = rig.start(rig.config(rig.node("first").tls(files))).await;
+    install("new", "-node.pem");
+    within(rig.start(rig.config(rig.node("second").tls(old.clone()))).await.stop()).await.unwrap();
+    [".pem", "-node.key"].iter().for_each(|it| install("new", it));
+    let refused = failure_of(rig.job(), rig.config(rig.node("third").tls(old))).await;
+    assert!(refused.contains("certificate"), "{refused}");
+    within(rig.start(rig.config(rig.node("fourth").tls(new))).await.protected()).await.unwrap();
+}
+
+#[tokio::test]
+async fn the_command_is_served_over_the_network_only_with_a_certificate() {
+    use standfast::internal::{Console, Instruction};
+
+    let status = async |tls: &Tls, address: &str| {
+        let config = Config::new().cluster(Cluster::new().tls(tls.clone()));
+        let mut node = Console::remote(&config, Some(address)).await?;
+        node.ask(&Instruction::Status { json: false }, |_| standfast::Result::Ok(())).await?;
+        standfast::Result::Ok(node.node().map(str::to_owned))
+    };
+    for has_tls in [true, false] {
+        let (rig, listen) = (Rig::new(), format!("127.0.0.1:{}", free_port()));
+        let ours = if has_tls { rig.scratch.authority("ours") } else { Tls::default() };
+        let _node = rig.start(rig.config(rig.node("a").tls(ours.clone()).listen(&listen))).await;
+        let theirs = rig.scratch.authority("theirs");
+        let path = |name| rig.scratch.path(name);
+        let forged = Tls::trusting(path("ours.pem"))
+            .identity(path("theirs-node.pem"), path("theirs-node.key"));
+        for stranger in [Tls::default(), theirs, forged] {
+            assert!(status(&stranger, &listen).await.is_err());
+        }
+        match status(&ours, &listen).await {
+            Ok(node) => assert!(has_tls && node.as_deref() == Some("a")),
+            Err(error) => {
+                assert!(!has_tls && error.to_string().contains("cannot tell who calls"), "{error}")
+            }
+        }
+    }
+}
+
+#[tokio::test]
 async fn etcd_is_used_through_tls_with_a_login() {
     let scratch = Scratch::new();
     let tls = scratch.authority("ca");
@@ -309,7 +357,9 @@ async fn etcd_is_used_through_tls_with_a_login() {
     );
     let refused = failure_of(rig.job(), config(&rig.scratch.authority("other"), "secret")).await;
     assert!(refused.contains("certificate"), "{refused}");
-    let _running = rig.start(config(&tls, "secret").retry_for(Duration::from_secs(60))).await;
+    rig.scratch.write("password", "secret\r\n");
+    let node = rig.node("a").etcd_tls(tls).etcd_login_from("root", rig.scratch.path("password"));
+    let _running = rig.start(rig.config(node.failure_timeout(Duration::from_secs(30)))).await;
     rig.flows().await;
 }
 

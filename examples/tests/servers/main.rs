@@ -21,3 +21,4 @@ mod postgres;
 mod service;
 mod shop;
 mod support;
+mod traces;

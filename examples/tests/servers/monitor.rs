@@ -130,9 +130,46 @@ async fn requests_are_counted_by_outcome_through_a_failover_and_the_page_plots_t
 
     let probe = |route| get(&address, route).unwrap().0;
     soon(async || probe("/readyz") == 200).await;
-    running.withdraw();
+    running.withdraw().await;
     assert_eq!((probe("/livez"), probe("/readyz")), (200, 503));
     sums.ask(0, 1).await.unwrap();
+}
+
+#[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
+struct Patient;
+
+impl standfast::Actor for Patient {
+    type Key = String;
+}
+
+impl standfast::Handles<u8> for Patient {
+    type Answer = standfast::Result<()>;
+
+    async fn handle(&mut self, _: u8, cx: &standfast::Cx<Self>) -> Self::Answer {
+        cx.effect("lab", |_| async { Err(Failure::transient("it is down")) }).await
+    }
+}
+
+#[tokio::test]
+async fn the_page_shows_effects_and_handlers_that_wait_but_no_route_names_an_instance() {
+    let (job, address) = (Job::new("clinic"), format!("127.0.0.1:{}", free_port()));
+    let patients = job.actor::<Patient>("patients").handles::<u8>().add();
+    let running = job.start(Config::new().monitor(&address)).await.unwrap();
+    patients.tell("Ada Byron".into(), 0).await.unwrap();
+    let scratch = Scratch::new();
+    let mut browser = Browser::open(&scratch, &format!("http://{address}/"));
+    until(|| browser.texts("#waiting b") == ["patients u8"]);
+    assert_eq!(browser.texts("#effects td")[..2], ["patients lab", "retried"]);
+    assert!(format!("{:?}", running.snapshot()).contains("Ada Byron"));
+    for route in ["/page.json", "/healthz", "/metrics", "/readyz", "/livez"] {
+        assert!(!get(&address, route).unwrap().1.contains("Ada"), "{route}");
+    }
+    scratch.write("metrics", running.metrics());
+    let input = std::fs::File::open(scratch.path("metrics")).unwrap();
+    assert_eq!(
+        succeeded(scratch.command("promtool", "check metrics").stdin(input).output().unwrap()),
+        ""
+    );
 }
 
 /// Headless Chromium, spoken to over a pipe.

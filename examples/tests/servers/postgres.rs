@@ -172,8 +172,9 @@ async fn upserts_leave_the_last_value_of_each_key_over_tls() {
         "--ssl=on --ssl_cert_file=../ca-node.pem --ssl_key_file=../ca-node.key",
     );
     let sink = |tls| {
-        PostgresSink::new(&server.url(), "totals")
+        PostgresSink::new(&server.url().replace(":se%27cret", ""), "totals")
             .unwrap()
+            .password_file(server.scratch.path("password"))
             .create_table(COLUMNS)
             .upsert(["wh\"o"])
             .tls(tls)

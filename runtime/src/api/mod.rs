@@ -8,3 +8,4 @@ mod reads;
 pub(crate) mod router_cell;
 pub(crate) mod running;
 pub(crate) mod savepoints;
+mod steering;

@@ -20,6 +20,7 @@ use crate::base::error::{Error, Result, fail};
 use crate::base::event::{Checkpoint, Event, Report, TaskName};
 use crate::dataflow::endpoint::JobGuarantee;
 use crate::dataflow::graph::Plan;
+use crate::driver::control::Connection;
 use crate::driver::monitor::{Board, Snapshot};
 use crate::driver::{self, Command, Hook, Launched, Router, Thread};
 use crate::engine::coordinator::{Fault, JobRequest};
@@ -53,18 +54,18 @@ impl Running {
         hooks: Vec<Hook>,
         mut feeders: Vec<Arc<dyn Feeder>>,
         store: Option<Arc<dyn Store>>,
-    ) -> Result<Self> {
+    ) -> Result<(Self, mpsc::Receiver<Connection>)> {
         feeders.retain(|_| plan.config.clustered().is_some());
         for port in &plan.graph.ports {
             port.configure(&plan.config);
         }
-        let Launched { commands, events, board, router, started, outcome, thread } =
+        let Launched { commands, events, board, router, calls, started, outcome, thread } =
             driver::launch(plan, hooks, store)?;
         for feeder in &feeders {
             router.spawn(feeder.clone().feed(router.clone()));
         }
         let handle = Handle(Arc::new(Links { commands, events, board, router, feeders }));
-        Ok(Self { handle, started, outcome: outcome.shared(), thread: Some(thread) })
+        Ok((Self { handle, started, outcome: outcome.shared(), thread: Some(thread) }, calls))
     }
 
     pub(crate) async fn started(mut self) -> Result<Self> {
@@ -218,7 +219,7 @@ impl Handle {
     }
 
     fn stop_when_flushed(&self, intent: Intent) {
-        self.withdraw();
+        self.0.board.leave();
         if self.0.feeders.is_empty() {
             return self.tell(Command::Stop(intent));
         }
@@ -228,6 +229,10 @@ impl Handle {
             let _ = tokio::time::timeout(limit, flushed).await;
             handle.tell(Command::Stop(intent));
         });
+    }
+
+    pub(crate) fn board(&self) -> &Board {
+        &self.0.board
     }
 
     pub(crate) fn router(&self) -> &Arc<Router> {
@@ -262,9 +267,14 @@ impl Handle {
         self.0.board.check_ready()
     }
 
-    /// Makes this process unready, while it still answers. Call it on a signal to stop, before you wait for open requests. A stop does it too.
-    pub fn withdraw(&self) {
-        self.0.board.leave();
+    /// Makes this process unready, and waits until it may stop without failing a request. Await it on a signal
+    /// to stop, while your server still accepts connections.
+    ///
+    /// If its readiness is being probed, it waits for [`Config::drain_delay`]. Then it waits for the messages
+    /// that are under way, for up to [`Config::request_timeout`].
+    pub async fn withdraw(&self) {
+        self.0.router.sleep(Some(self.0.board.leave())).await;
+        self.0.router.settle().await;
     }
 
     /// What `/metrics` answers: the job's figures in Prometheus's text format.

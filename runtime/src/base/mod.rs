@@ -12,6 +12,7 @@ pub(crate) mod error;
 pub(crate) mod event;
 pub(crate) mod failure;
 pub(crate) mod folders;
+pub(crate) mod meter;
 pub(crate) mod recycling;
 #[cfg(feature = "s3")]
 pub(crate) mod s3;
@@ -19,3 +20,4 @@ pub(crate) mod sync;
 pub(crate) mod time;
 #[cfg(any(feature = "cluster", feature = "postgres"))]
 pub(crate) mod tls;
+pub(crate) mod trace;

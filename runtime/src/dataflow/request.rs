@@ -12,6 +12,8 @@ use crate::base::codec::{self, AllowedLoss, Packet};
 use crate::base::data::{Data, Key, LARGEST_RECORD_BYTES, Part, key_group};
 use crate::base::error::{Error, ErrorKind, Result, contain, fail};
 
+use crate::base::trace::Trace;
+
 /// The most rows that one read gives.
 pub(crate) const LONGEST_PAGE: usize = 10_000;
 const LARGEST_PAGE_BYTES: usize = 64 << 20;
@@ -45,6 +47,8 @@ pub struct Request {
     /// Whether the caller has another version of the program than runs the job.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) is_foreign: bool,
+    #[serde(default, skip_serializing_if = "Trace::is_none")]
+    pub(crate) trace: Trace,
     /// For a read that has waited at a primary: see [`Acting::hold_read`](crate::dataflow::logic::Acting::hold_read).
     #[serde(skip)]
     pub(crate) awaited: Option<u64>,
@@ -124,6 +128,10 @@ pub enum Read {
     /// Once an actor's task has nothing to do: a digest of all mail that it has had and sent, and the first
     /// key group that it does not have.
     Idle,
+    /// The address of the actor's instance that has this key. Any task of the actor can tell.
+    Address(Packet),
+    /// The dead letters that an actor keeps in the first group from this one on that has any, and the next group.
+    DeadLetters(usize),
     /// Output from this offset on, once there is some. The reader has acknowledged so much.
     Output { from: Option<u64>, acknowledged: u64 },
 }
@@ -153,12 +161,13 @@ pub struct NewRequest {
     pub(crate) bytes: usize,
     /// See [`Request::room`].
     pub(crate) room: Option<usize>,
+    pub(crate) trace: Trace,
 }
 
 impl NewRequest {
     /// An operation that weighs next to nothing.
     pub fn new(group: usize, operation: Operation) -> Self {
-        Self { group, operation, bytes: 0, room: None }
+        Self { group, operation, bytes: 0, room: None, trace: Trace::NONE }
     }
 
     /// A request. It fails if that could not be sent or kept.
@@ -172,12 +181,7 @@ impl NewRequest {
         let group = key_group(&pair.0);
         let request_key =
             request_key.map(|it| RequestKey::new((&pair.0, &pair.1), group, it)).transpose()?;
-        Ok(Self {
-            group,
-            operation: Operation::Handle(Packet::new(pair), request_key),
-            bytes,
-            room: None,
-        })
+        Ok(Self { bytes, ..Self::new(group, Operation::Handle(Packet::new(pair), request_key)) })
     }
 
     /// Whether it ends a service.

@@ -12,7 +12,7 @@ use super::main_thread::MainThread;
 use super::pool::WorkerPool;
 
 use super::threads::{Thread, UnstartedRuntime};
-use super::{Clock, Command, Router, Shared, solo, store};
+use super::{Clock, Command, Router, Shared, control, solo, store};
 use crate::base::error::{ErrorKind, Result, contain, fail};
 use crate::base::event::Event;
 use crate::dataflow::graph::Plan;
@@ -25,6 +25,8 @@ pub(crate) struct Launched {
     pub(crate) events: broadcast::Receiver<Event>,
     pub(crate) board: Arc<Board>,
     pub(crate) router: Arc<Router>,
+    /// Each is a call of the `standfast` command.
+    pub(crate) calls: mpsc::Receiver<control::Connection>,
     /// Cancelled if the job ends without having started.
     pub(crate) started: oneshot::Receiver<()>,
     /// Answered once all other threads have ended, and the store is let go.
@@ -33,6 +35,10 @@ pub(crate) struct Launched {
 }
 
 async fn run(main: &mut MainThread, store: Arc<dyn Store>) -> Result<()> {
+    #[cfg(unix)]
+    if let Some(place) = &main.plan.config.store {
+        tokio::spawn(control::local::listen(place, main.shared.control.clone()));
+    }
     #[cfg(feature = "cluster")]
     if let Some(cluster) = main.plan.config.clustered().cloned() {
         return super::cluster::run(main, cluster, store).await;
@@ -74,7 +80,9 @@ pub(crate) fn launch(
     // Each replica takes at most one of these, so a disk that hangs leaves some for the supervisor.
     let urgent = UnstartedRuntime::with_pool("standfast-log", 4096)?;
     let (commands, queue) = mpsc::unbounded_channel();
+    let (control, calls) = control::Queue::new();
     let shared = Arc::new_cyclic(|shared| Shared {
+        control,
         router: Arc::new(Router::new(&plan, board.requests.clone(), shared.clone())),
         clock,
         spent: plan.graph.budget.spent.clone(),
@@ -124,6 +132,7 @@ pub(crate) fn launch(
         let MainThread { workers, bus, queue, shared, .. } = main;
         drop(queue);
         shared.router.close(outcome.as_ref().err());
+        runtime.block_on(shared.router.see_off());
         let timeout =
             plan.config.hang_timeout.clamp(Duration::from_secs(5), Duration::from_secs(60));
         workers.shut_down(Instant::now() + timeout);
@@ -143,5 +152,5 @@ pub(crate) fn launch(
         }
         let _ = end.send(outcome);
     })?;
-    Ok(Launched { commands, events, board, router, started, outcome, thread })
+    Ok(Launched { commands, events, board, router, calls, started, outcome, thread })
 }

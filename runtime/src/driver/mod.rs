@@ -4,11 +4,17 @@
 //! pool for blocking calls. None of them is the application's.
 
 mod actor;
+#[cfg(feature = "cli")]
+mod backups;
 mod budget;
 mod clocks;
 #[cfg(feature = "cluster")]
 mod cluster;
+#[cfg(feature = "cli")]
+mod console;
+pub(crate) mod control;
 mod events;
+mod frames;
 mod launch;
 mod main_thread;
 mod memory;
@@ -34,6 +40,10 @@ use standfast_replication::{HostId, Intent, ReplicaId, Time};
 use tokio::sync::mpsc;
 
 use self::actor::Address;
+#[cfg(feature = "cli")]
+pub use self::backups::{back_up, restore};
+#[cfg(feature = "cli")]
+pub use self::console::Console;
 pub(crate) use self::events::{Hook, next as next_event};
 pub(crate) use self::launch::{Launched, launch};
 pub(crate) use self::router::{Router, Timeout};
@@ -64,6 +74,7 @@ struct Shared {
     addresses: DashMap<ReplicaId, Address>,
     #[cfg(feature = "cluster")]
     mesh: cluster::Mesh,
+    control: control::Queue,
     board: Arc<Board>,
     router: Arc<Router>,
     /// For records and rows that wait to be freed.

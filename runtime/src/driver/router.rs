@@ -12,14 +12,14 @@ use futures::channel::oneshot;
 use futures::future::{Either, select};
 use parking_lot::Mutex;
 use standfast_replication::{HostId, JobRecord, ReplicaId, Time};
-use tokio::sync::{Notify, OwnedSemaphorePermit};
+use tokio::sync::{Notify, OwnedSemaphorePermit, watch};
 
 use super::Shared;
 use super::budget::{Budget, Budgets};
-use super::monitor::RequestMeter;
 use crate::base::blocking;
 use crate::base::codec::Packet;
 use crate::base::error::{Error, ErrorKind, Result, fail};
+use crate::base::meter::RequestMeter;
 use crate::dataflow::graph::Plan;
 use crate::dataflow::request::{NewRequest, Operation, Response};
 use crate::engine::coordinator::{CoordinatorInput, JobRequest};
@@ -145,6 +145,7 @@ pub(crate) struct Router {
     pub(crate) meter: Arc<RequestMeter>,
     sooner: Notify,
     outcome: OnceLock<Result<()>>,
+    ended: watch::Sender<bool>,
     shared: Weak<Shared>,
 }
 
@@ -169,6 +170,7 @@ impl Router {
             meter,
             sooner: Notify::new(),
             outcome: OnceLock::new(),
+            ended: watch::Sender::new(false),
             shared,
         }
     }
@@ -239,7 +241,7 @@ impl Router {
     }
 
     /// Ends after `span`, or with the job. The caller may have no timer of its own.
-    fn sleep(&self, span: Option<Duration>) -> impl Future<Output = ()> + use<> {
+    pub(crate) fn sleep(&self, span: Option<Duration>) -> impl Future<Output = ()> + use<> {
         let (mut sender, woken) = oneshot::channel::<()>();
         self.spawn(async move {
             let span = span.unwrap_or(Duration::MAX);
@@ -265,6 +267,30 @@ impl Router {
     /// How the job ended, once it has.
     pub(crate) fn outcome(&self) -> Option<&Result<()>> {
         self.outcome.get()
+    }
+
+    /// Becomes true when the job has ended. The main thread then waits a moment for this to be dropped.
+    pub(crate) fn watch_end(&self) -> watch::Receiver<bool> {
+        self.ended.subscribe()
+    }
+
+    /// Lets those who [watch for the end](Self::watch_end) have their last word.
+    pub(super) async fn see_off(&self) {
+        self.ended.send_replace(true);
+        let _ = tokio::time::timeout(Duration::from_secs(1), self.ended.closed()).await;
+    }
+
+    /// Waits until the messages that are under way now have been answered, but no longer than one may take by default.
+    pub(crate) async fn settle(&self) {
+        const PAUSE: Duration = Duration::from_millis(10);
+        let unanswered = || self.inner.lock().open_requests.unanswered();
+        let Some((_, last)) = unanswered() else { return };
+        for _ in 0..self.timeout().as_millis() / PAUSE.as_millis() {
+            if unanswered().is_none_or(|(first, _)| first > last) {
+                break;
+            }
+            self.sleep(Some(PAUSE)).await;
+        }
     }
 
     fn reason(&self) -> Error {

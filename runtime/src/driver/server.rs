@@ -70,7 +70,7 @@ impl Server {
 }
 
 async fn page_data(State(board): State<Arc<Board>>) -> impl IntoResponse {
-    let snapshot = board.snapshot();
+    let snapshot = board.open_snapshot();
     let told: Vec<_> = snapshot.timeline.iter().map(|(_, event)| event.to_string()).collect();
     Json(serde_json::json!({ "snapshot": snapshot, "told": told }))
 }
@@ -89,7 +89,7 @@ fn verdict(outcome: Result<(), String>) -> impl IntoResponse {
 }
 
 async fn health(State(board): State<Arc<Board>>) -> impl IntoResponse {
-    let health = board.snapshot().health;
+    let health = board.open_snapshot().health;
     let (status, verdict) = match health.problems.is_empty() {
         true => (StatusCode::OK, "ok"),
         false => (StatusCode::SERVICE_UNAVAILABLE, "stalled"),

@@ -169,8 +169,17 @@ impl<A: Waiter> OpenRequests<A> {
             room,
             is_foreign,
             awaited: None,
+            trace: open.request.trace.clone(),
         };
         self.effects.requests.extend(primary.map(|primary| (primary, request)));
+    }
+
+    /// The numbers of the first and the last message that wait for their answer.
+    pub(crate) fn unanswered(&self) -> Option<(u64, u64)> {
+        let is_message =
+            |(_, it): &(_, &Open<A>)| matches!(it.request.operation, Operation::Handle(..));
+        let mut numbers = self.open.iter().filter(is_message).map(|(&number, _)| number);
+        numbers.next().map(|first| (first, numbers.next_back().unwrap_or(first)))
     }
 
     fn finish(&mut self, number: u64, outcome: Result<Packet>) {

@@ -8,7 +8,7 @@ use standfast::Mode;
 use crate::support::*;
 
 /// What it printed, or else its complaint.
-fn run(folder: &Path, arguments: &str) -> Result<String, String> {
+pub fn run(folder: &Path, arguments: &str) -> Result<String, String> {
     let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_standfast"));
     let output = command.current_dir(folder).args(arguments.split(' ')).output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();

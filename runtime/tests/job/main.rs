@@ -4,6 +4,8 @@
 mod actors;
 mod async_wait;
 mod backpressure;
+#[cfg(feature = "cli")]
+mod backups;
 mod borrowing;
 #[cfg(feature = "actix")]
 mod bridge;

@@ -154,7 +154,8 @@ impl Job {
         let feeders = std::mem::take(self.feeders.get_mut());
         let graph = Arc::new(self.take_graph());
         let launched = Plan::new(graph.clone(), config)
-            .and_then(|plan| Running::launch(plan, hooks, feeders, None));
+            .and_then(|plan| Running::launch(plan, hooks, feeders, None))
+            .map(crate::api::steering::serve);
         self.draft.1.connect(
             launched.as_ref().map(|running| running.router().clone()).map_err(Clone::clone),
         );

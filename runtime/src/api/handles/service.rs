@@ -12,11 +12,12 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 
 use crate::api::router_cell::RouterCell;
-use crate::base::data::{Data, Key};
+use crate::base::data::{Data, Key, without_paths};
 use crate::base::error::Result;
+use crate::base::meter::Ending;
+use crate::base::trace::Trace;
 use crate::dataflow::request::{NewRequest, unreadable};
 use crate::driver::Timeout;
-use crate::driver::monitor::Ending;
 
 /// A handle for sending a keyed operator messages `M`, and awaiting its answers `A`. See
 /// [`Job::service`](crate::Job::service).
@@ -108,24 +109,35 @@ impl Drop for Timing {
     fn drop(&mut self) {
         let (operator, router) = &self.way;
         if let Some(router) = router.started().filter(|_| !operator.is_empty()) {
-            router.meter.note(operator.clone(), self.message, self.ending, self.since.elapsed());
+            router.meter.note(
+                operator.clone(),
+                self.message.into(),
+                self.ending,
+                self.since.elapsed(),
+            );
         }
     }
 }
 
 impl Unsent {
     async fn send<A: Data>(self, message: &'static str) -> Result<A> {
-        let mut timing = Timing { way: self.way, message, since: Instant::now(), ending: None };
+        let mut timing =
+            Timing { way: self.way, message, since: Instant::now(), ending: Ending::Dropped };
         let (name, router) = &mut timing.way;
         let answer = async {
             let request = (self.make)(name, self.request_key.as_deref());
-            let request = request
+            let mut request = request
                 .map_err(|error| if name.is_empty() { error } else { error.in_operator(name) })?;
+            let (caller, title) =
+                (Trace::current(), fmt::from_fn(|f| f.write_str(&without_paths(message))));
+            let span = caller.span("request", name, &title);
+            request.trace = caller.through(&span);
             let answer = router.ask(name.clone(), request, self.timeout, self.may_wait).await?;
             answer.get().cloned().map_err(|error| unreadable(error).in_operator(name))
         };
         let answer: Result<A> = answer.await;
-        timing.ending = Some(answer.as_ref().map(drop).map_err(|error| error.kind()));
+        timing.ending =
+            answer.as_ref().map_or_else(|error| Ending::Error(error.kind()), |_| Ending::Ok);
         answer
     }
 }

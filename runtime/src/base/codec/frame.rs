@@ -12,8 +12,8 @@ pub(crate) const HEADER_BYTES: usize = 20;
 /// What a file holds, so that one is never read as another.
 #[derive(Clone, Copy, Debug)]
 #[cfg_attr(
-    not(feature = "cluster"),
-    expect(dead_code, reason = "only a cluster has the last kinds")
+    not(all(feature = "cli", feature = "cluster")),
+    expect(dead_code, reason = "some kinds are only a cluster's, or the command's")
 )]
 pub(crate) enum FrameKind {
     Record = 1,
@@ -28,6 +28,8 @@ pub(crate) enum FrameKind {
     Message = 10,
     Bookmark = 11,
     Log = 12,
+    Backup = 13,
+    Control = 14,
 }
 
 impl FrameKind {
@@ -47,6 +49,8 @@ impl FrameKind {
             Self::Message => 3,
             Self::Bookmark => 1,
             Self::Log => 1,
+            Self::Backup => 1,
+            Self::Control => 1,
         }
     }
 }
@@ -71,7 +75,6 @@ pub(crate) fn frame(kind: FrameKind, value: &impl Serialize) -> Result<Vec<u8>> 
 }
 
 /// The length of the body that follows `found`, if that is the header of a frame of this kind.
-#[cfg(feature = "cluster")]
 pub(crate) fn body_bytes(kind: FrameKind, found: &[u8; HEADER_BYTES]) -> Option<u64> {
     let length = found[8..16].try_into().ok().map(u64::from_le_bytes);
     length.filter(|_| found[..8] == header(kind, &[])[..8])

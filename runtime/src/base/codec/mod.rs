@@ -10,6 +10,7 @@ mod addresses;
 mod encoded;
 mod fit;
 mod frame;
+mod json;
 mod outline;
 mod packet;
 mod reader;
@@ -23,9 +24,9 @@ use serde::de::DeserializeOwned;
 
 pub(crate) use self::encoded::{Encoded, SmallBytes, preview_encoded, with_encoding};
 pub(crate) use self::fit::AllowedLoss;
-#[cfg(feature = "cluster")]
-pub(crate) use self::frame::body_bytes;
-pub(crate) use self::frame::{FrameKind, HEADER_BYTES, MAGIC, frame, frames, unframe};
+
+pub(crate) use self::frame::{FrameKind, HEADER_BYTES, MAGIC, body_bytes, frame, frames, unframe};
+pub(crate) use self::json::to_json;
 #[cfg(test)]
 pub(crate) use self::outline::assert_pinned;
 pub(crate) use self::outline::outline;

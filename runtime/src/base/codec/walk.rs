@@ -329,6 +329,9 @@ impl<'a, const HASH: bool> ser::Serializer for &'a mut Walk<HASH> {
 
     #[inline]
     fn serialize_newtype_struct<T: Serialize + ?Sized>(self, name: Name, value: &T) -> Walked {
+        if HASH && name == "$local" {
+            return Ok(());
+        }
         self.is_in_encoded = HASH && name == "$unordered";
         self.wrap("", value)
     }

@@ -1,10 +1,10 @@
 //! The settings of one node of a cluster.
 
-use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use super::Placement;
+use super::secret::Secret;
 use crate::base::error::{Result, fail};
 
 /// How this process finds the other nodes that run the same job. Every setting has a default.
@@ -21,6 +21,7 @@ pub struct Cluster {
     pub(crate) etcd: Vec<String>,
     pub(crate) etcd_user: Option<String>,
     pub(crate) etcd_password: Secret,
+    pub(crate) etcd_password_file: Option<PathBuf>,
     pub(crate) etcd_tls: Tls,
     pub(crate) name: Option<String>,
     pub(crate) node: Option<String>,
@@ -39,6 +40,7 @@ impl Default for Cluster {
             etcd: vec!["http://127.0.0.1:2379".to_owned()],
             etcd_user: None,
             etcd_password: Secret::default(),
+            etcd_password_file: None,
             etcd_tls: Tls::default(),
             name: None,
             node: None,
@@ -85,6 +87,11 @@ impl Cluster {
         Self { etcd_user: Some(user.into()), etcd_password: Secret(password.into()), ..self }
     }
 
+    /// As [`Self::etcd_login`], with a password that is read from `file` at each login.
+    pub fn etcd_login_from(self, user: impl Into<String>, file: impl Into<PathBuf>) -> Self {
+        Self { etcd_user: Some(user.into()), etcd_password_file: Some(file.into()), ..self }
+    }
+
     /// Tells this cluster from others in the same etcd. By default it is the job's name.
     pub fn name(self, name: impl Into<String>) -> Self {
         Self { name: Some(name.into()), ..self }
@@ -109,6 +116,18 @@ impl Cluster {
         let is_url = |url: &String| url.starts_with("http://") || url.starts_with("https://");
         if self.etcd.is_empty() || !self.etcd.iter().all(is_url) {
             fail!(Config, "`cluster.etcd` must list URLs, like \"http://127.0.0.1:2379\"");
+        }
+        if self.etcd.iter().any(|url| url.contains('@')) {
+            fail!(
+                Config,
+                "a URL in `cluster.etcd` cannot hold a login; set `cluster.etcd_user` and `cluster.etcd_password_file`"
+            );
+        }
+        if self.etcd_password_file.is_some() && !self.etcd_password.0.is_empty() {
+            fail!(
+                Config,
+                "set `cluster.etcd_password` or `cluster.etcd_password_file`, and not both"
+            );
         }
         for (key, name) in [("name", &self.name), ("node", &self.node)] {
             let fits =
@@ -145,24 +164,5 @@ impl Tls {
     /// Presents this certificate chain, which belongs to this private key.
     pub fn identity(self, certificate: impl Into<PathBuf>, key: impl Into<PathBuf>) -> Self {
         Self { certificate: Some(certificate.into()), key: Some(key.into()), ..self }
-    }
-}
-
-/// Text that stays out of logs.
-#[derive(Clone, Default)]
-pub(crate) struct Secret(
-    #[cfg_attr(not(feature = "cluster"), expect(dead_code, reason = "only a cluster logs in"))]
-    pub(crate) String,
-);
-
-impl From<String> for Secret {
-    fn from(text: String) -> Self {
-        Self(text)
-    }
-}
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("(hidden)")
     }
 }

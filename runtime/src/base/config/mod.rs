@@ -13,6 +13,8 @@ macro_rules! setters {
 mod choices;
 mod cluster;
 mod parse;
+mod secret;
+mod text;
 mod tuning;
 
 use std::collections::BTreeMap;
@@ -24,6 +26,8 @@ use serde::{Deserialize, Serialize};
 pub use self::choices::{Alignment, CatchUp, Commit, Mode, Placement, Poison};
 pub use self::cluster::{Cluster, Tls};
 pub(crate) use self::parse::variable_form;
+#[cfg(any(feature = "cluster", feature = "postgres", feature = "s3"))]
+pub(crate) use self::secret::read_password;
 pub use self::tuning::Tuning;
 use crate::base::data::KEY_GROUPS;
 use crate::base::error::{Result, fail};
@@ -77,6 +81,7 @@ pub struct Config {
     pub(crate) outbox_bytes: usize,
     pub(crate) monitor: Option<String>,
     pub(crate) monitor_slack: Duration,
+    pub(crate) drain_delay: Duration,
     pub(crate) operators: BTreeMap<String, Overrides>,
     /// It applies only if `in_cluster`.
     cluster: Cluster,
@@ -153,6 +158,7 @@ impl Default for Config {
             outbox_bytes: 64 << 20,
             monitor: None,
             monitor_slack: Duration::from_secs(5),
+            drain_delay: Duration::from_secs(3),
             operators: BTreeMap::new(),
             cluster: Cluster::new(),
             in_cluster: false,
@@ -237,6 +243,9 @@ impl Config {
         outbox_bytes: usize,
         /// How far output may be behind input while the job counts as available. Default 5 s.
         monitor_slack: Duration,
+        /// How long a process goes on answering after it has [withdrawn](crate::Handle::withdraw), if its
+        /// readiness is being probed. Make it longer than your load balancer takes to notice. Default 3 s.
+        drain_delay: Duration,
     }
 
     /// Serves `/metrics`, `/healthz` and a status page at this host and port, to anyone who can

@@ -1,18 +1,16 @@
 //! Reading settings from TOML and from the environment. Both go through one table of keys.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 use std::time::Duration;
 
 use toml::de::{DeTable, DeValue};
 
+use super::text::read_text;
 use super::{Config, Overrides};
 use crate::base::data::without_zero_fraction;
 use crate::base::error::{Error, ErrorKind, Result, excerpt, fail, suggest};
 
 const PREFIX: &str = "STANDFAST_";
-const LARGEST_FILE_BYTES: u64 = 1 << 20;
 
 type Setter<T> = fn(&mut T, &str) -> Result<()>;
 
@@ -63,9 +61,11 @@ const KEYS: &[(&str, Setter<Config>)] = keys! {
     "limits.outbox_bytes" => outbox_bytes = bytes,
     "monitor.listen" => monitor = address,
     "monitor.slack" => monitor_slack = duration,
+    "monitor.drain_delay" => drain_delay = duration,
     "cluster.etcd" => cluster.etcd = list,
     "cluster.etcd_user" => cluster.etcd_user = text,
     "cluster.etcd_password" => cluster.etcd_password = text,
+    "cluster.etcd_password_file" => cluster.etcd_password_file = path,
     "cluster.etcd_tls.ca" => cluster.etcd_tls.ca = path,
     "cluster.etcd_tls.certificate" => cluster.etcd_tls.certificate = path,
     "cluster.etcd_tls.key" => cluster.etcd_tls.key = path,
@@ -197,10 +197,39 @@ impl Config {
         for (name, value) in std::env::vars_os() {
             let name = name.to_string_lossy();
             if name.starts_with(PREFIX) && !is_of_service(&name, &value.to_string_lossy()) {
-                let value = expect(&value.to_string_lossy(), value.to_str(), "UTF-8");
+                // The value may be a password, so it is not shown.
+                let value = value
+                    .to_str()
+                    .ok_or_else(|| Error::new(ErrorKind::Config, "its value is not UTF-8"));
                 let set = value.and_then(|value| self.set_variable(&name, value.trim()));
                 set.map_err(|error| error.within(&name))?;
             }
+        }
+        Ok(self)
+    }
+
+    /// These settings with one changed, if a running job can take that up.
+    pub(crate) fn with_change(mut self, key: &str, value: &str) -> Result<Self> {
+        const READ_AT_START: [&str; 8] = [
+            "threads",
+            "checkpoint.restore",
+            "checkpoint.drop_state",
+            "checkpoint.rebuild_from",
+            "failure.hang_timeout",
+            "monitor.listen",
+            "monitor.drain_delay",
+            "cluster.",
+        ];
+        if READ_AT_START.iter().any(|it| key.starts_with(it)) {
+            fail!(
+                Config,
+                "`{}` is read only at a start; change the settings file, and restart",
+                excerpt(key, 100)
+            );
+        }
+        match key.strip_prefix("operators.").and_then(|rest| rest.rsplit_once('.')) {
+            Some((operator, setting)) => self.set(&["operators", operator, setting], value, key)?,
+            None => self.set(&[key], value, key)?,
         }
         Ok(self)
     }
@@ -313,20 +342,6 @@ fn plain_text(value: &DeValue<'_>) -> Result<String> {
             .map_or_else(|_| number.to_string(), |number| number.to_string()),
         other => fail!(Config, "this setting cannot be a value of the type {}", other.type_str()),
     })
-}
-
-fn read_text(path: &Path) -> Result<String> {
-    let mut bytes = Vec::new();
-    let read = File::open(path)
-        .and_then(|file| file.take(LARGEST_FILE_BYTES + 1).read_to_end(&mut bytes))
-        .map_err(|error| Error::new(ErrorKind::Config, error))?;
-    if read as u64 > LARGEST_FILE_BYTES {
-        fail!(Config, "a settings file may have at most {LARGEST_FILE_BYTES} bytes");
-    }
-    match String::from_utf8(bytes) {
-        Ok(text) if !text.contains('\0') => Ok(text),
-        _ => fail!(Config, "it is not UTF-8 text; save it as UTF-8"),
-    }
 }
 
 #[cfg(test)]

@@ -12,7 +12,8 @@ use object_store::{ObjectStore, ObjectStoreExt, PutMode, PutPayload, RetryConfig
 use tokio::runtime::{Builder, Runtime};
 
 use self::transport::Transport;
-use super::error::{Error, ErrorKind, Result};
+use super::config::read_password;
+use super::error::{Error, ErrorKind, Result, fail};
 use super::failure::Failure;
 
 #[derive(Debug)]
@@ -24,9 +25,22 @@ pub(crate) struct S3 {
     runtime: Option<Runtime>,
 }
 
+/// The settings in the `AWS_` variables. The secret key may be in a file.
+pub(crate) fn from_env() -> Result<AmazonS3Builder> {
+    let builder = AmazonS3Builder::from_env();
+    Ok(match std::env::var_os("AWS_SECRET_ACCESS_KEY_FILE") {
+        Some(path) => builder.with_secret_access_key(read_password(path.as_ref())?),
+        None => builder,
+    })
+}
+
 impl S3 {
     /// The folder at `s3://{location}`.
     pub(crate) fn open(builder: AmazonS3Builder, location: &str) -> Result<Self> {
+        // A bucket's name has no colon, and a secret key may have a slash.
+        if location.split('/').next().is_some_and(|it| it.contains(':')) && location.contains('@') {
+            fail!(Config, "an s3:// URL cannot hold a login; set the `AWS_` variables");
+        }
         let url = format!("s3://{}", location.trim_end_matches('/'));
         let bad = |error: &dyn std::fmt::Display| {
             Error::new(ErrorKind::Config, error).within(format_args!("cannot use {url}"))

@@ -19,7 +19,7 @@ use self::session::{Session, judge};
 use self::statement::{HasField, Target, quote, quoted};
 pub use self::updates::PostgresUpdates;
 use super::{blocking, json, without};
-use crate::base::config::Tls;
+use crate::base::config::{Tls, read_password};
 use crate::base::data::Data;
 use crate::base::error::{Error, ErrorKind, Result, fail};
 use crate::base::failure::Failure;
@@ -53,6 +53,7 @@ const PROGRESS_COLUMNS: &str = "target text, sink text, job text, task bigint, g
 #[must_use]
 pub struct PostgresSink {
     server: tokio_postgres::Config,
+    password_file: Option<std::path::PathBuf>,
     tls: Tls,
     table: String,
     definition: Option<String>,
@@ -77,6 +78,7 @@ impl PostgresSink {
         server.keepalives_idle(server.get_keepalives_idle().min(timeout));
         Ok(Self {
             server,
+            password_file: None,
             tls: Tls::default(),
             table: table.to_owned(),
             definition: None,
@@ -104,8 +106,17 @@ impl PostgresSink {
         Self { tls, ..self }
     }
 
+    /// Reads the password from this file, each time that it connects.
+    pub fn password_file(self, path: impl Into<std::path::PathBuf>) -> Self {
+        Self { password_file: Some(path.into()), ..self }
+    }
+
     async fn recover(&self, recovery: &Recovery) -> Result<Session, Failure> {
-        let client = connecting::connect(&self.server, &self.tls).await?;
+        let mut server = self.server.clone();
+        if let Some(path) = &self.password_file {
+            server.password(read_password(path).map_err(Failure::fatal)?);
+        }
+        let client = connecting::connect(&server, &self.tls).await?;
         let session = Session::new(client, &self.table, recovery);
         let definition = self.definition.as_deref().filter(|_| !recovery.expects_output());
         session.ensure(&self.table, definition).await?;

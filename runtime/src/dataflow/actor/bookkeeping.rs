@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use super::cycles::Chase;
+use super::dead_letters::{DeadLetters, Failed};
 use super::effects::Effects;
 use super::kept::Kept;
 use super::mail::{
-    Address, Caller, Content, Instance, Letter, Mail, Message, Name, Order, Outcome, Sequenced,
+    Address, Caller, Content, Instance, Letter, Mail, Name, Order, Outcome, Sequenced,
 };
 use super::mailboxes::{GO_ON, Mailboxes, Queued};
 use super::post::Post;
@@ -16,8 +17,8 @@ use super::timers::Timers;
 use crate::base::codec::{self, Encoded};
 use crate::base::data::Part;
 use crate::base::error::{Error, ErrorKind, Result, contain, excerpt, fail};
-use crate::base::event::DeadLetter;
 use crate::base::time::Timestamp;
+use crate::base::trace::Trace;
 use crate::dataflow::flow::{Outlet, StepCommand};
 use crate::dataflow::logic::{Ticket, Turn};
 use crate::dataflow::operator::Outcomes;
@@ -32,13 +33,14 @@ pub(super) struct Bookkeeping {
     pub(super) timers: Timers,
     pub(super) effects: Effects,
     pub(super) outcomes: Outcomes<Kept>,
+    pub(super) dead_letters: DeadLetters,
     pub(super) post: Post,
     /// For monitoring alone: some instances that have lately been held.
     pub(super) newly_held: Vec<Address>,
 }
 
 impl Bookkeeping {
-    pub(super) const TABLES: usize = 15;
+    pub(super) const TABLES: usize = 17;
 
     #[inline]
     pub(super) fn table(&mut self, index: usize) -> Option<&mut dyn AnyTable> {
@@ -47,7 +49,7 @@ impl Bookkeeping {
             4..12 => self.mailboxes.tables().into_iter().nth(index - 4),
             12..14 => self.timers.tables().into_iter().nth(index - 12),
             14 => Some(self.effects.table()),
-            _ => None,
+            _ => self.dead_letters.tables().into_iter().nth(index - 15),
         }
     }
 
@@ -56,6 +58,7 @@ impl Bookkeeping {
         self.timers.adopt(old.timers, part);
         self.effects.adopt(old.effects, part);
         self.outcomes.adopt(old.outcomes, part);
+        self.dead_letters.adopt(old.dead_letters, part);
     }
 
     pub(super) fn chase<'a, 'b>(&'a mut self, turn: &'a mut Turn<'b>) -> Chase<'a, 'b> {
@@ -96,7 +99,7 @@ impl Bookkeeping {
     #[inline]
     pub(super) fn perform(
         &mut self,
-        (of, run): (&Address, &mut Run),
+        (of, run, trace): (&Address, &mut Run, &Trace),
         (deeds, has_ended): (&mut Deeds, bool),
         time: Timestamp,
         turn: &mut Turn<'_>,
@@ -121,23 +124,29 @@ impl Bookkeeping {
         for Deed { intent, detail, step } in deeds.list.drain(..) {
             let wait = match (intent, detail) {
                 (Intent::Tell(to, message), Detail::Message(place, _)) => {
-                    self.post.send_at(place, Mail::told(to.address, message), turn.flow);
+                    self.post.send_at(
+                        place,
+                        Mail::told(to.address, message.traced(trace)),
+                        turn.flow,
+                    );
                     continue;
                 }
                 (Intent::Call(to, message), _) => {
                     let (name, here) = (message.name.clone(), self.instance(of));
                     let caller = Some(Box::new(Caller::Handler(here, run.step_id(step))));
+                    let message = message.traced(trace);
                     self.post.send(&to, Content::Letter(Letter { message, caller }), turn.flow);
                     Wait::Call(to, name)
                 }
                 (Intent::Submit(order), _) => {
-                    self.post.sequence(Sequenced::Order(order, None), turn.flow);
+                    self.post.sequence(Sequenced::Order(order.traced(trace), None), turn.flow);
                     continue;
                 }
                 (Intent::Transact(order), _) => {
                     let wait = Wait::Transaction(order.named(), order.name());
                     let caller = Caller::Handler(self.instance(of), run.step_id(step));
-                    self.post.sequence(Sequenced::Order(order, Some(caller)), turn.flow);
+                    self.post
+                        .sequence(Sequenced::Order(order.traced(trace), Some(caller)), turn.flow);
                     wait
                 }
                 (Intent::Sleep, Detail::Until(until)) => {
@@ -183,8 +192,12 @@ impl Bookkeeping {
         if let Err(error) =
             self.guard_stream(turn, |post, turn| post.emit_encoded(record, time, turn.flow))
         {
-            let position = format!("a record that a transaction emitted for {of}");
-            self.set_aside(position, record, error.to_string(), turn);
+            self.set_aside(
+                Failed::Record(of.clone(), record.clone()),
+                error.to_string(),
+                false,
+                turn,
+            );
         }
     }
 
@@ -243,8 +256,8 @@ impl Bookkeeping {
             self.mailboxes.moments.remove(&(of.clone(), number.into()));
         }
         if let Some(cause) = complaint(&outcome, run.letter.caller.is_some()) {
-            let Message { name, body } = &run.letter.message;
-            self.set_aside(format!("the message `{name}` to {of}"), body, cause, turn);
+            let failed = Failed::Message(of.clone(), run.letter.message);
+            self.set_aside(failed, cause, run.letter.caller.is_some(), turn);
         }
         if let Some(caller) = run.letter.caller {
             self.answer(*caller, outcome, turn);
@@ -265,18 +278,20 @@ impl Bookkeeping {
         if !(is_refused && caller.is_some())
             && let Some(cause) = complaint(&outcome, caller.is_some())
         {
-            let Message { name, body } = &order.message;
-            self.set_aside(format!("the transaction `{name}`"), body, cause, turn);
+            self.set_aside(Failed::Transaction(order.clone()), cause, caller.is_some(), turn);
         }
         if let Some(caller) = caller {
             self.answer(caller, outcome, turn);
         }
     }
 
+    /// What `has_caller` is not kept: that caller hears of the failure, and may try again itself.
     #[cold]
-    fn set_aside(&self, position: String, body: &Encoded, cause: String, turn: &mut Turn<'_>) {
-        let (operator, record) = (self.actor.to_string(), body.preview());
-        turn.rejected.push(DeadLetter { operator, position, record, cause });
+    fn set_aside(&mut self, failed: Failed, cause: String, has_caller: bool, turn: &mut Turn<'_>) {
+        turn.rejected.push(failed.describe(self.actor.to_string(), cause.clone()));
+        if !has_caller {
+            self.dead_letters.keep(failed, cause, turn.now);
+        }
         turn.flow.pause = true;
     }
 

@@ -15,9 +15,10 @@ use crate::base::config::Poison;
 use crate::base::data::Part;
 use crate::base::error::{Error, ErrorKind, contain_async, excerpt};
 use crate::base::failure::Failure;
+use crate::base::meter::{Ending, RequestMeter};
 use crate::base::time::Timestamp;
 use crate::dataflow::flow::{Chunk, Element};
-use crate::dataflow::logic::{CallResult, IoContext};
+use crate::dataflow::logic::{CallResult, IoContext, Setup};
 use crate::dataflow::operator::{AsyncCall, AsyncOptions, RetryPolicy};
 use crate::dataflow::state::{AnyTable, ByKey, Table};
 
@@ -30,11 +31,16 @@ pub(super) type EffectId = (Address, StepId);
 type Returned = (EffectId, u32, Result<Encoded, Failure>);
 
 /// An attempt under way. Dropping this ends it, and frees its place in its lane.
-struct UnderWay(AbortHandle, #[expect(dead_code, reason = "it is counted")] Arc<()>);
+struct UnderWay {
+    handle: AbortHandle,
+    since: Time,
+    #[expect(dead_code, reason = "it is counted")]
+    place: Arc<()>,
+}
 
 impl Drop for UnderWay {
     fn drop(&mut self) {
-        self.0.abort();
+        self.handle.abort();
     }
 }
 
@@ -58,6 +64,7 @@ pub(super) struct Effects {
     pending: Table<EffectId, Name, ByKey>,
     job: u64,
     policy: RetryPolicy,
+    meter: (Arc<str>, Arc<RequestMeter>),
     /// The rest is only on a primary, from when this is set.
     is_leading: bool,
     known: BTreeMap<EffectId, Effect>,
@@ -73,15 +80,16 @@ pub(super) struct Effects {
 
 impl Effects {
     #[inline]
-    pub(super) fn new(job: u64) -> Self {
+    pub(super) fn new(setup: &Setup<'_>) -> Self {
         let (is_leading, known, new, uncommitted, lanes, deadlines, returned, next_report) =
             Default::default();
         let pending = Table::by_key("#effects", |id: &EffectId| id.0.group());
         let policy = RetryPolicy::new(&AsyncOptions::<(), ()>::new(), Poison::Fail);
         Self {
             pending,
-            job,
+            job: setup.job,
             policy,
+            meter: (setup.name.into(), setup.effect_meter.clone()),
             is_leading,
             known,
             new,
@@ -126,6 +134,10 @@ impl Effects {
             self.deadlines.remove(&(old, id.clone()));
         }
         self.deadlines.extend(due.map(|due| (due, id.clone())));
+    }
+
+    pub(super) fn name(&self, id: &EffectId) -> Name {
+        self.known.get(id).map_or(Name::EMPTY, |effect| effect.name.clone())
     }
 
     /// How many attempts there have been here, and why the last failed.
@@ -209,7 +221,13 @@ impl Effects {
         io: &mut IoContext<'_>,
     ) -> Option<Element<Mail>> {
         let effect = self.known.get_mut(&id).filter(|it| it.attempts == attempt)?;
-        effect.under_way.take()?;
+        let took = io.now - effect.under_way.take()?.since;
+        let ending = match &result {
+            Ok(_) => Ending::Ok,
+            Err(failure) if failure.is_fatal() => Ending::Failed,
+            Err(_) => Ending::Retried,
+        };
+        self.meter.1.note_effect(self.meter.0.clone(), effect.name.to_string(), ending, took);
         let describe = |failure: &Failure| {
             format!("the effect `{}` failed: {}", effect.name, excerpt(&failure.to_string(), 1000))
         };
@@ -245,8 +263,11 @@ impl Effects {
         let Some(effect) = self.known.get_mut(&id) else { return };
         let (attempt, handle) = abortable(attempt);
         effect.attempts += 1;
-        effect.under_way =
-            self.lanes.get(&effect.name).map(|lane| UnderWay(handle, lane.places.clone()));
+        effect.under_way = self.lanes.get(&effect.name).map(|lane| UnderWay {
+            handle,
+            since: io.now,
+            place: lane.places.clone(),
+        });
         let number = effect.attempts;
         io.requests.call(async move {
             let panicked = |panic| Ok(Err(Failure::fatal(format_args!("it panicked: {panic}"))));

@@ -2,14 +2,17 @@
 
 use std::sync::Arc;
 
+use futures::FutureExt;
 use futures::future::BoxFuture;
 use standfast_replication::{Bug, Probe};
+use tracing::Instrument;
 
 use super::Actor;
 use super::bookkeeping::{Bookkeeping, change_of, room_in};
+use super::dead_letters::Failed;
 use super::effects::EffectId;
 use super::live::{Ending, Handler, Live, Lives};
-use super::mail::{Address, Caller, Content, Letter, Mail, Message, Outcome, StepId};
+use super::mail::{Address, Caller, Content, Letter, Mail, Message, Outcome, Sequenced, StepId};
 use super::mailboxes::{DEADLINE, GO_ON, PROBE, Queued};
 use super::run::{Intent, Moment, Run, Wait};
 use super::script::{Deeds, Halt};
@@ -18,6 +21,7 @@ use crate::base::codec::Encoded;
 use crate::base::error::{Error, ErrorKind, Result, contain, fail};
 use crate::base::failure::Failure;
 use crate::base::time::Timestamp;
+use crate::base::trace::Trace;
 use crate::dataflow::logic::Turn;
 use crate::dataflow::operator::AsyncCall;
 use crate::dataflow::state::{ByKey, Table};
@@ -214,6 +218,19 @@ impl<A: Actor> Instances<A> {
         }
     }
 
+    /// Does again what had become a dead letter.
+    pub(super) fn retry(&mut self, failed: Failed, turn: &mut Turn<'_>) {
+        match failed {
+            Failed::Message(to, message) => {
+                self.deliver(&to, Letter { message, caller: None }, Timestamp::MIN, turn)
+            }
+            Failed::Transaction(order) => {
+                self.books.post.sequence(Sequenced::Order(order, None), turn.flow)
+            }
+            Failed::Record(of, record) => self.books.emit_encoded(&of, &record, turn),
+        }
+    }
+
     /// Fails the steps that the instance waits for. A run that cannot hear of that, or has before, is ended.
     pub(super) fn cancel(&mut self, of: &Address, turn: &mut Turn<'_>) -> bool {
         let Some(mut run) = self.books.mailboxes.take_run(of) else { return false };
@@ -274,6 +291,7 @@ impl<A: Actor> Instances<A> {
         let mut live = self
             .revive(of, (run.id, run.acted), &run.letter.message, Some(turn))
             .map_err(Halt::Misfit)?;
+        let trace = self.trace(&mut live, &run.letter.message);
         loop {
             let is_logged = run.acted < run.logged;
             let moment = if is_logged {
@@ -284,11 +302,14 @@ impl<A: Actor> Instances<A> {
             let Some(mut moment) = moment else { break };
             if let Some(ending) = live.play(&moment, &mut self.deeds)? {
                 self.lives.end(live, &ending);
-                return self.commit((of, run), ending, time, turn).map(Some).map_err(Halt::Failed);
+                return self
+                    .commit((of, run, &trace), ending, time, turn)
+                    .map(Some)
+                    .map_err(Halt::Failed);
             }
             moment.intents = self
                 .books
-                .perform((of, run), (&mut self.deeds, false), time, turn)
+                .perform((of, run, &trace), (&mut self.deeds, false), time, turn)
                 .map_err(Halt::Failed)?;
             moment.dropped.clone_from(&self.deeds.dropped);
             self.books.mailboxes.store(of, run.acted, run, moment);
@@ -301,10 +322,19 @@ impl<A: Actor> Instances<A> {
         Ok(None)
     }
 
+    /// The trace of what the handler of `message` does. A future that was made on a standby gets its span here.
+    #[inline]
+    fn trace(&self, live: &mut Live<A>, message: &Message) -> Trace {
+        if !message.trace.is_none() && live.span.is_none() {
+            live.span = self.lives.surroundings.span("handle", message);
+        }
+        message.trace.through(&live.span)
+    }
+
     #[inline]
     fn commit(
         &mut self,
-        (of, run): (&Address, &mut Run),
+        (of, run, trace): (&Address, &mut Run, &Trace),
         Ending { key, state, answer, timers, .. }: Ending<A>,
         time: Timestamp,
         turn: &mut Turn<'_>,
@@ -314,7 +344,7 @@ impl<A: Actor> Instances<A> {
             Some(_) if timers.is_empty() => None,
             Some(_) => Some(self.books.timers.with(of, timers)?),
         };
-        self.books.perform((of, run), (&mut self.deeds, true), time, turn)?;
+        self.books.perform((of, run, trace), (&mut self.deeds, true), time, turn)?;
         if let Some(timers) = timers {
             self.books.timers.set(of, timers, turn);
         }
@@ -393,9 +423,14 @@ impl<A: Actor> Instances<A> {
                 self.books.mailboxes.runs.load(of).and_then(|run| Some((run.awaited(*id)?, run)));
             let Some((step, run)) = run else { fail!(Corrupt, "no handler waits for it") };
             let (place, message) = ((run.id, run.acted), run.letter.message.clone());
-            let live = self.revive(of, place, &message, None)?;
+            let mut live = self.revive(of, place, &message, None)?;
+            let (trace, actor) = (self.trace(&mut live, &message), &self.lives.surroundings.actor);
+            let name = self.books.effects.name(&(of.clone(), *id));
+            let span = trace.span("effect", actor, &name);
             let attempt = guarded(|| {
-                Ok(live.script().notes.lock().attempt(step).map(|attempt| attempt(call)))
+                let notes = live.script().notes.lock();
+                let attempt = notes.attempt(step).map(|attempt| span.in_scope(|| attempt(call)));
+                Ok(attempt.map(|it| if span.is_none() { it } else { it.instrument(span).boxed() }))
             });
             self.lives.keep(of, live);
             attempt?.ok_or_else(|| {

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll, Wake, Waker};
 
 use futures::future::BoxFuture;
+use tracing::Span;
 
 use super::context::Cx;
 use super::directory::message_name;
@@ -123,6 +124,8 @@ pub(super) struct Live<A: Actor> {
     /// Its run, and how many moments of that it has had.
     place: (u64, u32),
     bytes: usize,
+    /// If its message is traced. It ends with the handler, or when this future is dropped.
+    pub(super) span: Span,
 }
 
 impl<A: Actor> Live<A> {
@@ -152,6 +155,7 @@ impl<A: Actor> Live<A> {
             notes.begin(moment)
         };
         self.place.1 += 1;
+        let _span = self.span.enter();
         let polled = contain(|| {
             if let Some(awaiting) = awaiting {
                 awaiting.wake();
@@ -219,7 +223,13 @@ impl<A: Actor> Lives<A> {
         });
         let bytes = FUTURE_BYTES + body.len() + crate::base::codec::heap_bytes(&state);
         let future = (handler.begin)(state, body, Cx { key, script: stage.script.clone() })?;
-        Ok(Live { future: Contained(Some(future)), stage, place: (id, 0), bytes })
+        Ok(Live {
+            future: Contained(Some(future)),
+            stage,
+            place: (id, 0),
+            bytes,
+            span: Span::none(),
+        })
     }
 
     #[inline]

@@ -2,9 +2,11 @@
 
 use std::any::TypeId;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::Actor;
 use super::bookkeeping::{Bookkeeping, change_of, room_in};
+use super::dead_letters::DeadLetters;
 use super::directory::Directory;
 use super::effects::Effects;
 use super::inspecting::{Inspector, LONG, MOST_SHOWN};
@@ -55,7 +57,8 @@ impl<A: Actor> ActorLogic<A> {
             actor: Name::new(setup.name.as_bytes()),
             mailboxes: Mailboxes::new(),
             timers: Timers::new(),
-            effects: Effects::new(setup.job),
+            effects: Effects::new(setup),
+            dead_letters: DeadLetters::new(),
             outcomes: Outcomes::new(setup.config.keep_request_keys),
             post: Post::new(&directory, &setup.mail, stream),
             newly_held: Vec::new(),
@@ -66,6 +69,7 @@ impl<A: Actor> ActorLogic<A> {
             actor: setup.name.to_owned(),
             dropped: setup.config.drop_state.clone(),
             most_mail_bytes: setup.config.most_mail_bytes(),
+            is_primary: false.into(),
         }));
         let states = Table::by_key(STATE_TABLE, key_group);
         let is_sequencer = TypeId::of::<A>() == TypeId::of::<SequencerActor>();
@@ -110,6 +114,7 @@ impl<A: Actor> ActorLogic<A> {
         }
         match command {
             Command::Cancel => return self.instances.check(to, None).map(|()| None),
+            Command::TakeDeadLetter { .. } => return Ok(None),
             Command::Ask(message) | Command::Tell(message) => {
                 self.instances.check(to, Some(message))?
             }
@@ -134,7 +139,10 @@ impl<A: Actor> ActorLogic<A> {
         let ((to, command), instances) = (unpack(request)?, &mut self.instances);
         turn.counters.records_in += 1;
         let (origin, group) = (Origin::of(request), to.group());
-        let letter = |message: &Message, caller| Letter { message: message.clone(), caller };
+        let letter = |message: &Message, caller| Letter {
+            message: message.clone().traced(&request.trace),
+            caller,
+        };
         if matches!(command, Command::Ask(_) | Command::Transact(_)) {
             instances.books.outcomes.keep(request, group, (Kept::Waiting, false), turn.now);
         }
@@ -145,7 +153,9 @@ impl<A: Actor> ActorLogic<A> {
                 None
             }
             Command::Transact(order) => {
-                instances.transact((to, self.part), order, origin, turn);
+                let traced =
+                    (!request.trace.is_none()).then(|| order.clone().traced(&request.trace));
+                instances.transact((to, self.part), traced.as_ref().unwrap_or(order), origin, turn);
                 None
             }
             Command::Tell(message) => {
@@ -153,6 +163,14 @@ impl<A: Actor> ActorLogic<A> {
                 Some(Encoded::unit())
             }
             Command::Cancel => Some(Encoded::of(&instances.cancel(to, turn))?),
+            &Command::TakeDeadLetter { id, retries } => {
+                let failed = instances.books.dead_letters.take(id);
+                let answer = Encoded::of(&failed.is_some())?;
+                if let Some(failed) = failed.filter(|_| retries) {
+                    instances.retry(failed, turn);
+                }
+                Some(answer)
+            }
         };
         let outcomes = &mut instances.books.outcomes;
         let response = match answer {
@@ -206,6 +224,7 @@ impl<A: Actor> Logic for ActorLogic<A> {
     }
 
     fn drive(&mut self, io: &mut IoContext<'_>) -> Result<LogicStatus> {
+        self.instances.lives.surroundings.is_primary.store(true, Relaxed);
         self.instances.books.outcomes.tick(io.now);
         let mut deadline = self.instances.books.outcomes.keep_time(io);
         if io.record.may_act() && !io.frozen && !io.ended {
@@ -303,6 +322,12 @@ impl<A: Actor> Readable for ActorLogic<A> {
                     Some((rows, _)) => Served::with((rows, self.part.groups().end)),
                     None => Served::Partly,
                 })
+            }
+            Read::Address(key) => Ok(Served::with(Address::of(key.get::<A::Key>()?)?)),
+            &Read::DeadLetters(group) => {
+                let (actor, groups) =
+                    (&self.instances.lives.surroundings.actor, group..self.part.groups().end);
+                Ok(Served::with(self.instances.books.dead_letters.list(actor, groups)))
             }
             _ => fail!(Request, "an actor has no maps, lists or output to read"),
         }

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::base::codec::{self, Encoded, Packet, SmallBytes};
 use crate::base::data::{Data, Key, LARGEST_RECORD_BYTES, Part, key_group};
 use crate::base::error::{Error, Result, excerpt, fail};
+use crate::base::trace::Trace;
 use crate::dataflow::flow::{Flow, Route};
 use crate::dataflow::operator::Origin;
 use crate::dataflow::request::{NewRequest, Operation, RequestKey};
@@ -35,6 +36,11 @@ impl Address {
     pub(super) fn of_number(number: u64) -> Self {
         const GROUP_AND_TYPE: [u8; 2] = [0, 0xcf];
         Self(SmallBytes::new(&[&GROUP_AND_TYPE[..], &number.to_be_bytes()].concat()))
+    }
+
+    /// One that names no instance, and leads to the task that has `group`.
+    pub(crate) fn of_group(group: usize) -> Self {
+        Self(SmallBytes::new(&[group as u8]))
     }
 
     pub(super) fn len(&self) -> usize {
@@ -80,16 +86,24 @@ pub(super) fn encode<T: Data>(what: &str, value: &T) -> Result<Encoded> {
 pub(crate) struct Message {
     pub(super) name: Name,
     pub(super) body: Encoded,
+    #[serde(default, skip_serializing_if = "Trace::is_none")]
+    pub(super) trace: Trace,
 }
 
 impl Message {
     pub(crate) fn new<M: Data>(name: Name, message: &M) -> Result<Self> {
-        Ok(Self { name, body: encode("the message", message)? })
+        Ok(Self { name, body: encode("the message", message)?, trace: Trace::NONE })
+    }
+
+    /// It as a part of `trace`.
+    #[inline]
+    pub(super) fn traced(self, trace: &Trace) -> Self {
+        Self { trace: trace.clone(), ..self }
     }
 
     /// The one that has an instance do nothing but start.
     pub(super) fn start() -> Self {
-        Self { name: Name::new(b"#start"), body: Encoded::unit() }
+        Self { name: Name::new(b"#start"), body: Encoded::unit(), trace: Trace::NONE }
     }
 }
 
@@ -143,6 +157,10 @@ impl Order {
             Some((first, _)) => (first.actor.clone(), first.address.clone()),
             None => (Name::new(SEQUENCER.as_bytes()), Address::of(&0u64)?),
         })
+    }
+
+    pub(super) fn traced(self, trace: &Trace) -> Self {
+        Self { message: self.message.traced(trace), ..self }
     }
 
     pub(super) fn named(&self) -> Vec<Instance> {
@@ -260,6 +278,11 @@ pub(crate) enum Command {
     Tell(Message),
     Cancel,
     Transact(Order),
+    /// Gives up the dead letter that has this id, and perhaps tries it again.
+    TakeDeadLetter {
+        id: u64,
+        retries: bool,
+    },
 }
 
 impl Command {
@@ -268,7 +291,7 @@ impl Command {
         match self {
             Self::Ask(message) => codec::digest(&(true, &message.name)),
             Self::Tell(message) => codec::digest(&(false, &message.name)),
-            Self::Cancel | Self::Transact(_) => 1,
+            Self::Cancel | Self::Transact(_) | Self::TakeDeadLetter { .. } => 1,
         }
     }
 

@@ -8,6 +8,7 @@ mod addrs;
 mod bookkeeping;
 mod context;
 mod cycles;
+mod dead_letters;
 mod directory;
 mod effects;
 mod inspecting;
@@ -32,6 +33,7 @@ use std::task::{Context, Poll};
 
 pub use self::addrs::{Addrs, IfExists};
 pub use self::context::Cx;
+pub(crate) use self::dead_letters::KeptLetter;
 pub(crate) use self::directory::{Directory, message_name};
 pub(crate) use self::live::Handler;
 pub(crate) use self::logic::ActorLogic;

@@ -6,10 +6,12 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll, Waker};
 
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
+use tracing::Span;
 
 use super::directory::{Directory, KnownActor};
 use super::mail::Outcome;
@@ -156,9 +158,18 @@ pub(super) struct Surroundings {
     /// The setting `checkpoint.drop_state`.
     pub(super) dropped: Vec<String>,
     pub(super) most_mail_bytes: usize,
+    pub(super) is_primary: AtomicBool,
 }
 
 impl Surroundings {
+    /// A span for this `kind` of work on `message`. A standby that does the same work has none.
+    #[inline]
+    pub(super) fn span(&self, kind: &str, message: &super::mail::Message) -> Span {
+        match !message.trace.is_none() && self.is_primary.load(Relaxed) {
+            true => message.trace.span(kind, &self.actor, &message.name),
+            false => Span::none(),
+        }
+    }
     pub(super) fn own(&self) -> &KnownActor {
         &self.directory.actors[self.place]
     }

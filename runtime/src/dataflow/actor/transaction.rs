@@ -17,6 +17,7 @@ use crate::base::codec::{self, Encoded};
 use crate::base::data::Data;
 use crate::base::error::{Error, ErrorKind, Result, contain, excerpt, fail};
 use crate::base::time::Timestamp;
+use crate::base::trace::Trace;
 
 /// A transaction's own value may weigh so much, with the keys that it names.
 const MOST_ORDER_BYTES: usize = 1 << 20;
@@ -229,7 +230,12 @@ impl Order {
         {
             fail!(Request, "a transaction and the keys that it names may hold at most 1 MiB");
         }
-        Ok(Self { message: Message { name, body }, instances, revisions: 0, seen: None })
+        Ok(Self {
+            message: Message { name, body, trace: Trace::NONE },
+            instances,
+            revisions: 0,
+            seen: None,
+        })
     }
 }
 
@@ -271,10 +277,24 @@ pub(super) fn execute(
     let (surroundings, random) = (surroundings.clone(), fastrand::Rng::with_seed(seed));
     let runner = surroundings.directory.runner::<Runner>(&order.message.name);
     let tx = Tx { surroundings, now, random, mail: Vec::new(), bytes: 0, failure: None };
+    let span = tx.surroundings.span("transact", &order.message).entered();
     let verdict = contain(|| (runner?.run)(order, rows, tx)).unwrap_or_else(|panic| {
         fail!(Operator, "the transaction panicked: {}", excerpt(&panic.to_string(), 1000))
     });
-    verdict.unwrap_or_else(|error| Verdict::Dropped(Err(Box::new(error))))
+    match verdict {
+        Ok(Verdict::Revised(revised)) => Verdict::Revised(revised.traced(&order.message.trace)),
+        Ok(Verdict::Committed(answer, changes, mut mail)) => {
+            let trace = order.message.trace.through(&span);
+            for (_, mail) in &mut mail {
+                if let Content::Letter(letter) = &mut mail.content {
+                    letter.message.trace = trace.clone();
+                }
+            }
+            Verdict::Committed(answer, changes, mail)
+        }
+        Ok(dropped) => dropped,
+        Err(error) => Verdict::Dropped(Err(Box::new(error))),
+    }
 }
 
 /// Counts a revision of `order` into `next`. The count starts again if others have changed its first instance,

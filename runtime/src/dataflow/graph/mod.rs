@@ -36,6 +36,7 @@ pub struct Graph {
     pub(crate) actor_count: usize,
     pub(crate) budget: Arc<MemoryBudget>,
     pub(crate) wall: Arc<WallClock>,
+    pub(crate) effect_meter: Arc<crate::base::meter::RequestMeter>,
     /// Misuse that the builder met, to be reported at the start.
     pub(crate) mistakes: Vec<Error>,
 }

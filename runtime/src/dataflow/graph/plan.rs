@@ -380,6 +380,11 @@ impl Plan {
         (0..self.layout.tasks.len()).map(|task| self.name(TaskId(task))).collect()
     }
 
+    /// The names of the actors, with the sequencer.
+    pub(crate) fn actors(&self) -> impl Iterator<Item = &str> {
+        self.shape.actors().map(|index| &*self.shape.operators[index].name)
+    }
+
     pub(crate) fn tasks_of(&self, operator: &str) -> Result<std::ops::Range<usize>> {
         match self.shape.find(operator) {
             Some(index) => Ok(self.layout.ranges[index].clone()),
@@ -453,6 +458,7 @@ impl Plan {
             loses_letters: self.graph.letters.is_some() && self.operator(task).signature.is_none(),
             job,
             job_name: &self.graph.name,
+            effect_meter: &self.graph.effect_meter,
             awaited: self.awaited(task),
             retry_for: self.retry_limit(),
             is_built_in: vertex.signature.is_built_in(),

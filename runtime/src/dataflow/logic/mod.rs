@@ -52,6 +52,7 @@ pub(crate) struct Setup<'a> {
     pub(crate) loses_letters: bool,
     pub(crate) job: u64,
     pub(crate) job_name: &'a str,
+    pub(crate) effect_meter: &'a std::sync::Arc<crate::base::meter::RequestMeter>,
     pub(crate) awaited: Awaited,
     /// How long a failing connector is retried.
     pub(crate) retry_for: Duration,

@@ -68,7 +68,9 @@ pub(super) fn read<O: Operator>(tables: &mut Tables<O>, read: &Read) -> Result<S
             }
             Ok(Served::with((rows, tables.part.groups().end)))
         }
-        Read::Watch { .. } | Read::Idle => fail!(Request, "it is no actor"),
+        Read::Watch { .. } | Read::Idle | Read::Address(_) | Read::DeadLetters(_) => {
+            fail!(Request, "it is no actor")
+        }
         Read::Output { .. } => fail!(Request, "it keeps no output for a reader"),
     }
 }

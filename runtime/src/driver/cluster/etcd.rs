@@ -15,7 +15,7 @@ use standfast_replication::HostId;
 use tokio::runtime::Handle;
 
 use crate::base::codec::{self, FrameKind};
-use crate::base::config::Cluster;
+use crate::base::config::{Cluster, read_password};
 use crate::base::error::{Error, ErrorKind, Result, fail};
 use crate::base::failure::Failure;
 use crate::engine::node::Member;
@@ -25,9 +25,7 @@ use crate::engine::store::{Registry, StoreFuture};
 const VERSION_DIGITS: usize = 20;
 
 struct Connection {
-    endpoints: Vec<String>,
-    options: ConnectOptions,
-    tls: TlsOptions,
+    cluster: Cluster,
     /// Any failure drops the client. The next is for the next endpoint, and logs in again.
     client: Mutex<Option<Client>>,
     attempts: AtomicUsize,
@@ -67,16 +65,25 @@ fn tls_options(cluster: &Cluster) -> Result<TlsOptions> {
     }
 }
 
+/// It reads the password and the certificates as they are now.
+fn options(cluster: &Cluster, url: &str) -> Result<ConnectOptions> {
+    let (mut options, tls) =
+        (ConnectOptions::new().with_require_leader(true), tls_options(cluster)?);
+    if let Some(user) = &cluster.etcd_user {
+        let password = cluster.etcd_password_file.as_deref().map(read_password).transpose()?;
+        options = options.with_user(user, password.as_ref().unwrap_or(&cluster.etcd_password.0));
+    }
+    Ok(if url.starts_with("https://") { options.with_tls(tls) } else { options })
+}
+
 impl Connection {
     async fn client(&self) -> Result<Client, etcd_client::Error> {
         if let Some(client) = self.client.lock().clone() {
             return Ok(client);
         }
-        let url = &self.endpoints[self.attempts.fetch_add(1, Relaxed) % self.endpoints.len()];
-        let options = match url.starts_with("https://") {
-            true => self.options.clone().with_tls(self.tls.clone()),
-            false => self.options.clone(),
-        };
+        let urls = &self.cluster.etcd;
+        let url = &urls[self.attempts.fetch_add(1, Relaxed) % urls.len()];
+        let options = options(&self.cluster, url).map_err(io::Error::other)?;
         let client = Client::connect([url], Some(options)).await?;
         Ok(self.client.lock().insert(client).clone())
     }
@@ -95,14 +102,9 @@ fn describe(error: etcd_client::Error) -> io::Error {
 impl Etcd {
     /// Nothing is connected yet. Calls will run on the current runtime.
     pub(super) fn new(cluster: &Cluster, name: &str, store: u64) -> Result<Self> {
-        let mut options = ConnectOptions::new().with_require_leader(true);
-        if let Some(user) = &cluster.etcd_user {
-            options = options.with_user(user, &cluster.etcd_password.0);
-        }
+        cluster.etcd.iter().try_for_each(|url| options(cluster, url).map(drop))?;
         let connection = Connection {
-            endpoints: cluster.etcd.clone(),
-            options,
-            tls: tls_options(cluster)?,
+            cluster: cluster.clone(),
             client: Mutex::new(None),
             attempts: AtomicUsize::new(0),
         };
@@ -138,7 +140,7 @@ impl Etcd {
     }
 
     pub(super) fn failed(&self, error: io::Error) -> Error {
-        let endpoints = self.connection.endpoints.join(", ");
+        let endpoints = self.connection.cluster.etcd.join(", ");
         Error::new(ErrorKind::Store, error).within(format_args!("cannot use etcd at {endpoints}"))
     }
 
@@ -219,7 +221,7 @@ impl Registry for Etcd {
     }
 
     fn locate(&self) -> String {
-        format!("`{}` in etcd at {}", self.record_key(), self.connection.endpoints.join(", "))
+        format!("`{}` in etcd at {}", self.record_key(), self.connection.cluster.etcd.join(", "))
     }
 }
 

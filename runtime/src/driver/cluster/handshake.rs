@@ -7,15 +7,17 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use standfast_replication::HostId;
-use tokio::io::AsyncWriteExt;
+
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 
-use super::tls::{NodeTls, Stream};
+use super::tls::NodeTls;
 use super::wire::{self, Greeting, Hello, LARGEST_GREETING_BYTES};
-use crate::base::codec::{self, FrameKind, Packet};
+use crate::base::codec::{FrameKind, Packet};
 use crate::base::error::{Error, ErrorKind};
+use crate::driver::control::{self, Connection};
+use crate::driver::frames::{self, Stream};
 use crate::engine::node::{Member, Miss};
 
 /// With more, the oldest is dropped, so that silent strangers cannot keep a node out.
@@ -35,6 +37,7 @@ pub(super) struct Handshake {
     pub(super) node: String,
     pub(super) hello: Hello,
     pub(super) timeout: Duration,
+    pub(super) control: control::Queue,
     /// Control connections that wait for their other half.
     pub(super) halves: Mutex<HashMap<u64, oneshot::Sender<Stream>>>,
 }
@@ -44,14 +47,11 @@ impl Handshake {
         let hello = Packet::new(Hello { link, ..self.hello.clone() });
         let greeting =
             Greeting { version: wire::VERSION, node: self.node.clone(), host: self.host, hello };
-        stream
-            .write_all(&codec::frame(FrameKind::Greeting, &greeting).map_err(io::Error::other)?)
-            .await?;
-        stream.flush().await
+        frames::write(stream, FrameKind::Greeting, &greeting).await
     }
 
     async fn hear(&self, stream: &mut Stream) -> io::Result<Greeting> {
-        wire::read(stream, (FrameKind::Greeting, LARGEST_GREETING_BYTES), self.timeout).await
+        frames::read(stream, (FrameKind::Greeting, LARGEST_GREETING_BYTES), self.timeout).await
     }
 
     pub(super) async fn dial(&self, member: &Member) -> Result<Connected, Miss> {
@@ -126,6 +126,14 @@ impl Handshake {
     async fn admit(&self, stream: TcpStream) -> io::Result<Option<Connected>> {
         let mut stream = self.guard.accept(stream).await?;
         let greeting = self.hear(&mut stream).await?;
+        if greeting.host == HostId::NOWHERE {
+            let mut command = Connection::new(stream);
+            match self.guard.is_on() {
+                true => self.control.admit(command).await,
+                false => command.refuse("without `cluster.tls` the node cannot tell who calls; run the command on its machine").await,
+            }
+            return Ok(None);
+        }
         let link = match greeting.check(&self.node, &self.hello) {
             Ok(hello) => hello.link,
             Err(error) => {
@@ -150,4 +158,29 @@ impl Handshake {
         let bulk = second.await.map_err(io::Error::other)?;
         Ok(Some(Connected { host: greeting.host, node: greeting.node, control: stream, bulk }))
     }
+}
+
+/// Connects the `standfast` command to a node. It greets as one that is no host.
+#[cfg(feature = "cli")]
+pub(in crate::driver) async fn call(
+    tls: &crate::base::config::Tls,
+    address: &str,
+) -> crate::base::error::Result<Connection> {
+    let (guard, version) = (NodeTls::new(tls)?, wire::VERSION);
+    let greeting = Greeting {
+        version,
+        node: "the command".into(),
+        host: HostId::NOWHERE,
+        hello: Packet::new(()),
+    };
+    let call = async {
+        let mut stream = guard.connect(TcpStream::connect(address).await?, address).await?;
+        frames::write(&mut stream, FrameKind::Greeting, &greeting).await?;
+        Ok(Connection::new(stream))
+    };
+    let called: io::Result<_> =
+        tokio::time::timeout(control::PATIENCE, call).await.unwrap_or_else(|late| Err(late.into()));
+    called.map_err(|error| {
+        Error::new(ErrorKind::System, error).within(format_args!("cannot reach {address}"))
+    })
 }

@@ -14,6 +14,7 @@ use super::wire::Hello;
 use crate::base::config::Cluster;
 use crate::base::error::{Error, ErrorKind, Result, fail};
 use crate::dataflow::graph::Plan;
+use crate::driver::control;
 use crate::engine::node::{Member, NodeInput};
 use crate::engine::store::{self, SharedStore, Store};
 
@@ -54,7 +55,12 @@ async fn bind(cluster: &Cluster, private: bool) -> Result<(TcpListener, String)>
     Ok((listener, cluster.advertise.clone().unwrap_or(bound)))
 }
 
-pub(super) async fn join(plan: &Plan, cluster: &Cluster, store: Arc<dyn Store>) -> Result<Joined> {
+pub(super) async fn join(
+    plan: &Plan,
+    cluster: &Cluster,
+    store: Arc<dyn Store>,
+    control: control::Queue,
+) -> Result<Joined> {
     let name = cluster.name.as_ref().unwrap_or(&plan.graph.name);
     let identity = store::identity(&*store, fastrand::u64(..)).await?;
     let (guard, etcd) =
@@ -79,8 +85,15 @@ pub(super) async fn join(plan: &Plan, cluster: &Cluster, store: Arc<dyn Store>) 
         link: 0,
     };
     let timeout = (2 * cluster.failure_timeout).max(Duration::from_secs(1));
-    let handshake =
-        Arc::new(Handshake { guard, host, node, hello, timeout, halves: Default::default() });
+    let handshake = Arc::new(Handshake {
+        guard,
+        host,
+        node,
+        hello,
+        timeout,
+        control,
+        halves: Default::default(),
+    });
     Ok(Joined {
         me,
         handshake,

@@ -20,12 +20,11 @@ use tokio::task::AbortHandle;
 
 use super::carried::Carried;
 use super::handshake::Connected;
-use super::tls::Stream;
-use super::wire;
 use crate::base::codec::{FrameKind, Packet, PacketId};
 use crate::base::error::Result;
 use crate::dataflow::request::{Request, Response, unreadable};
 use crate::driver::Shared;
+use crate::driver::frames::{self, Stream};
 use crate::engine::node::{LARGEST_MESSAGE_BYTES, NodeInput, NodeMessage};
 use crate::engine::replica::{Envelope, Message, ReplicaInput};
 
@@ -207,7 +206,7 @@ impl Pump {
         let mut carried = Carried::default();
         loop {
             let limit = (FrameKind::Message, LARGEST_MESSAGE_BYTES);
-            match wire::read(&mut reader, limit, self.failure_timeout * 10).await? {
+            match frames::read(&mut reader, limit, self.failure_timeout * 10).await? {
                 NodeMessage::Nothing => {}
                 NodeMessage::TaskRequest(to, request) => {
                     self.shared.deliver(to, ReplicaInput::Request(request))

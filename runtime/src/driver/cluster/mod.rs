@@ -14,6 +14,8 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::oneshot;
 
+#[cfg(feature = "cli")]
+pub(super) use self::handshake::call;
 pub(super) use self::mesh::Mesh;
 use self::runner::Runner;
 use super::Command;
@@ -31,7 +33,7 @@ pub(super) async fn run(
     let abandoned =
         async { while !matches!(main.queue.recv().await, Some(Command::Abandon) | None) {} };
     let joined = tokio::select! {
-        joined = joining::join(&main.plan, &cluster, store) => joined?,
+        joined = joining::join(&main.plan, &cluster, store, main.shared.control.clone()) => joined?,
         () = abandoned => return Err(Error::stopped()),
     };
     let (bulk, (end, ended)) = (UnstartedRuntime::new("standfast-net")?, oneshot::channel::<()>());

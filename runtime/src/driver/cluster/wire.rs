@@ -1,14 +1,9 @@
-//! Frames on a connection, and the greetings that open it.
+//! The greetings that open a connection.
 
-use std::io;
-use std::time::Duration;
-
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use standfast_replication::HostId;
-use tokio::io::{AsyncRead, AsyncReadExt};
 
-use crate::base::codec::{self, FrameKind, HEADER_BYTES, Packet};
+use crate::base::codec::{FrameKind, Packet};
 use crate::base::error::{Result, fail};
 use crate::dataflow::shape::Shape;
 
@@ -35,28 +30,6 @@ pub(super) struct Hello {
     pub(super) shape: Shape,
     /// The same on both connections of a link.
     pub(super) link: u64,
-}
-
-/// Reads one frame. It fails if no byte comes for `timeout`, and allocates only for what came.
-pub(super) async fn read<T: DeserializeOwned>(
-    stream: &mut (impl AsyncRead + Unpin),
-    (kind, most_bytes): (FrameKind, usize),
-    timeout: Duration,
-) -> io::Result<T> {
-    let mut header = [0; HEADER_BYTES];
-    tokio::time::timeout(timeout, stream.read_exact(&mut header)).await??;
-    let length = codec::body_bytes(kind, &header).filter(|&length| length <= most_bytes as u64);
-    let invalid = |why: String| io::Error::new(io::ErrorKind::InvalidData, why);
-    let length = length.ok_or_else(|| invalid("it does not speak Standfast's protocol".into()))?;
-    let mut frame = Vec::with_capacity(HEADER_BYTES + length.min(1 << 20) as usize);
-    frame.extend(header);
-    let mut body = stream.take(length);
-    while body.limit() > 0 {
-        if tokio::time::timeout(timeout, body.read_buf(&mut frame)).await?? == 0 {
-            return Err(io::ErrorKind::UnexpectedEof.into());
-        }
-    }
-    codec::unframe(kind, &frame).map_err(|error| invalid(format!("a frame is damaged: {error}")))
 }
 
 impl Greeting {
@@ -95,7 +68,14 @@ impl Greeting {
 
 #[cfg(test)]
 mod tests {
+    use std::io;
+    use std::time::Duration;
+
+    use serde::de::DeserializeOwned;
+
     use super::*;
+    use crate::base::codec;
+    use crate::driver::frames::read;
     use crate::engine::node::NodeMessage;
 
     /// Frames that two nodes exchanged: a greeting, and then messages.

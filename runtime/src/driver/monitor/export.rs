@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use metrics::Label;
 use parking_lot::Mutex;
 
-use super::{RequestSnapshot, Snapshot, TaskSnapshot};
+use super::{Snapshot, TaskSnapshot};
 use crate::base::event::Event;
+use crate::base::meter::RequestSnapshot;
 
 /// A name, what it means, and its value. A name that ends in `_total` is a counter.
 type Metric<T> = (&'static str, &'static str, fn(&T) -> Option<f64>);
@@ -53,7 +54,7 @@ const OF_TASK: &[Metric<TaskSnapshot>] = table! {
     "task_state_hit_ratio", "The share of lookups that needed no disk.", |it| it.state_hit_rate;
     "task_mailbox_bytes", "For an actor: messages that wait for busy instances.", |it| it.actors.as_ref().map(|it| it.mailbox_bytes as f64);
     "task_waiting_handlers", "For an actor: handlers that wait for a step.", |it| it.actors.as_ref().map(|it| it.waiting as f64);
-"task_standbys", "Followers in sync.", |it| it.standbys.len() as f64;
+    "task_standbys", "Followers in sync.", |it| it.standbys.len() as f64;
     "task_standby_lag_entries", "Entries that followers lack.", |it| it.standby_lag as f64;
     "task_epoch", "Rises with each failover.", |it| it.epoch as f64;
 };
@@ -63,16 +64,67 @@ const ROLE: (&str, &str) = (
     "What this process has of the task: 2 the primary, 1 a follower, 0 nothing.",
 );
 
-const REQUESTS: (&str, &str) =
-    ("standfast_requests_total", "Messages and transactions that this process has sent.");
-const DURATION: (&str, &str) =
-    ("standfast_request_duration_seconds", "How long their callers waited.");
+/// What is both counted and timed.
+struct Timed {
+    /// The name and meaning of each.
+    counter: (&'static str, &'static str),
+    histogram: (&'static str, &'static str),
+    /// The label that says what was done.
+    label: &'static str,
+    of: fn(&Snapshot) -> &[RequestSnapshot],
+}
 
-fn labels_of(request: &RequestSnapshot, job: &str) -> Vec<Label> {
-    let RequestSnapshot { operator, message, outcome, .. } = request;
-    let all =
-        [("pipeline", job), ("operator", operator), ("message", message), ("outcome", outcome)];
-    all.map(|(name, value)| Label::new(name, value.to_owned())).into()
+const TIMED: [Timed; 2] = [
+    Timed {
+        counter: (
+            "standfast_requests_total",
+            "Messages and transactions that this process has sent.",
+        ),
+        histogram: ("standfast_request_duration_seconds", "How long their callers waited."),
+        label: "message",
+        of: |snapshot| &snapshot.requests,
+    },
+    Timed {
+        counter: ("standfast_effects_total", "Attempts at effects that this process has made."),
+        histogram: ("standfast_effect_duration_seconds", "How long each attempt took."),
+        label: "effect",
+        of: |snapshot| &snapshot.effects,
+    },
+];
+
+impl Timed {
+    fn each<'a>(
+        &self,
+        snapshot: &'a Snapshot,
+    ) -> impl Iterator<Item = (Vec<Label>, &'a RequestSnapshot)> {
+        (self.of)(snapshot).iter().map(|it| {
+            let all = [
+                ("pipeline", &snapshot.job),
+                ("operator", &it.operator),
+                (self.label, &it.message),
+                ("outcome", &it.outcome),
+            ];
+            (all.map(|(name, value)| Label::new(name, value.clone())).into(), it)
+        })
+    }
+
+    fn histograms(&self, snapshot: &Snapshot) -> String {
+        let ((name, help), mut text) = (self.histogram, String::new());
+        for (labels, it) in self.each(snapshot) {
+            if text.is_empty() {
+                text += &format!("# HELP {name} {help}\n# TYPE {name} histogram\n");
+            }
+            let within =
+                it.within.iter().map(|(time, count)| (time.as_secs_f64().to_string(), *count));
+            for (bound, count) in within.chain([("+Inf".to_owned(), it.count)]) {
+                let labels = [&labels[..], &[Label::new("le", bound)]].concat();
+                text += &sample_line(&format!("{name}_bucket"), &labels, count as f64);
+            }
+            text += &sample_line(&format!("{name}_sum"), &labels, it.time.as_secs_f64());
+            text += &sample_line(&format!("{name}_count"), &labels, it.count as f64);
+        }
+        text
+    }
 }
 
 fn sample_line(name: &str, labels: &[Label], value: f64) -> String {
@@ -142,8 +194,10 @@ impl Exporter {
         for (task, labels) in &tasks {
             take(ROLE.0, ROLE.1, labels, role(task, snapshot.node.as_ref()));
         }
-        for request in &snapshot.requests {
-            take(REQUESTS.0, REQUESTS.1, &labels_of(request, &snapshot.job), request.count as f64);
+        for timed in &TIMED {
+            for (labels, it) in timed.each(snapshot) {
+                take(timed.counter.0, timed.counter.1, &labels, it.count as f64);
+            }
         }
     }
 
@@ -170,21 +224,7 @@ impl Exporter {
             }
             text += &sample_line(name, labels, value);
         });
-        let (name, help) = DURATION;
-        if !snapshot.requests.is_empty() {
-            text += &format!("# HELP {name} {help}\n# TYPE {name} histogram\n");
-        }
-        for request in &snapshot.requests {
-            let labels = labels_of(request, &snapshot.job);
-            let within =
-                request.within.iter().map(|(time, count)| (time.as_secs_f64().to_string(), *count));
-            for (bound, count) in within.chain([("+Inf".to_owned(), request.count)]) {
-                let labels = [&labels[..], &[Label::new("le", bound)]].concat();
-                text += &sample_line(&format!("{name}_bucket"), &labels, count as f64);
-            }
-            text += &sample_line(&format!("{name}_sum"), &labels, request.time.as_secs_f64());
-            text += &sample_line(&format!("{name}_count"), &labels, request.count as f64);
-        }
+        text.extend(TIMED.iter().map(|timed| timed.histograms(snapshot)));
         text
     }
 }

@@ -6,8 +6,6 @@
 mod export;
 mod health;
 mod probes;
-mod requests;
-
 mod snapshot;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -21,12 +19,12 @@ use standfast_replication::{Fence, HostId, JobRecord, TaskId, Time};
 use self::export::Exporter;
 use self::health::ProblemLog;
 use self::probes::Probes;
-pub use self::requests::RequestSnapshot;
-pub(crate) use self::requests::{Ending, RequestMeter};
+
 pub use self::snapshot::{Health, Snapshot, TaskSnapshot, Wait};
 use crate::base::config::Commit;
 use crate::base::error::Error;
-use crate::base::event::{Checkpoint, Event, Report, TaskName};
+use crate::base::event::{Checkpoint, DeadLetter, Event, Report, TaskName};
+use crate::base::meter::RequestMeter;
 use crate::base::time::Timestamp;
 use crate::dataflow::graph::Plan;
 use crate::dataflow::logic::Counters;
@@ -37,6 +35,7 @@ const SAMPLE_PERIOD: Duration = Duration::from_secs(1);
 const MOST_SAMPLES: usize = 300;
 /// Of checkpoints, and again of other events, so that the one kind does not crowd out the other.
 const MOST_EVENTS: usize = 200;
+const MOST_LETTERS: usize = 100;
 
 /// How a task changed over the last sample period.
 #[derive(Clone, Default)]
@@ -61,6 +60,8 @@ struct State {
     checkpoint: (Option<Checkpoint>, Time),
     checkpoints: VecDeque<(Timestamp, Event)>,
     incidents: VecDeque<(Timestamp, Event)>,
+    /// The last dead letters of streams. They hold data, so no snapshot has them.
+    letters: VecDeque<(Timestamp, DeadLetter)>,
     /// The last error of each task's connector, and of the job's store, and when it came.
     retries: BTreeMap<Option<TaskName>, (Time, String)>,
     /// Since when some task has had no primary that reports.
@@ -104,6 +105,7 @@ impl Board {
             checkpoint: (None, now),
             checkpoints: VecDeque::new(),
             incidents: VecDeque::new(),
+            letters: VecDeque::new(),
             retries: BTreeMap::new(),
             recovering: Some(now),
             trends: BTreeMap::new(),
@@ -187,6 +189,10 @@ impl Board {
             Event::Reconfigured { .. }
             | Event::NotReconfigured { .. }
             | Event::Supervising { .. } => state.change = None,
+            Event::DeadLetter(letter) if !state.plan.actors().any(|it| it == letter.operator) => {
+                let letter = (state.plan.graph.wall.at(now), letter.clone());
+                return push_bounded(&mut state.letters, MOST_LETTERS, letter);
+            }
             Event::CheckpointStarted { .. } | Event::DeadLetter(_) => return,
             _ => {}
         }
@@ -252,9 +258,35 @@ impl Board {
     }
 
     pub(crate) fn snapshot(&self) -> Snapshot {
+        self.snapshot_of(|_| {})
+    }
+
+    /// One for anybody to see. It names no instance, and quotes no message.
+    #[cfg(feature = "monitor")]
+    pub(crate) fn open_snapshot(&self) -> Snapshot {
+        self.snapshot_of(|vitals| {
+            for handler in vitals.actors.iter_mut().flat_map(|it| &mut it.longest_waiting) {
+                (handler.key, handler.waits_for) = ("(an instance)".to_owned(), Vec::new());
+                handler.held =
+                    handler.held.take().map(|_| "`standfast handlers` says how".to_owned());
+            }
+        })
+    }
+
+    fn snapshot_of(&self, edit: impl FnMut(&mut Vitals)) -> Snapshot {
         let (report, requests) = (self.report(), self.requests.snapshot());
         let state = self.state.lock();
-        state.snapshot(report, requests, &self.current(&state))
+        let mut vitals = self.current(&state);
+        vitals.values_mut().for_each(edit);
+        state.snapshot(report, requests, &vitals)
+    }
+
+    pub(crate) fn plan(&self) -> Arc<Plan> {
+        self.state.lock().plan.clone()
+    }
+
+    pub(crate) fn stream_letters(&self) -> Vec<(Timestamp, DeadLetter)> {
+        self.state.lock().letters.iter().cloned().collect()
     }
 
     /// The text that Prometheus scrapes.

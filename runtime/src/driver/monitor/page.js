@@ -17,7 +17,7 @@
  *   state_disk_bytes: number | null, state_hit_rate: number | null}} Task
  * @typedef {{operator: string, message: string, outcome: string, count: number, time: Span,
  *   within: [Span, number][]}} Requests
- * @typedef {{requests: Requests[], job: string, time: Moment, node: string | null, supervisor: string | null,
+ * @typedef {{requests: Requests[], effects: Requests[], job: string, time: Moment, node: string | null, supervisor: string | null,
  *   health: {problems: string[], notes: string[]}, report: Record<string, number>, tasks: Task[],
  *   checkpoint: {took: Span} | null, checkpoint_age: Span, slack: Span, availability: number,
  *   slack_history: [Moment, Span][], timeline: [Moment, object][]}} Snapshot
@@ -171,9 +171,9 @@ const COLUMNS = [
 function drawWaiting({ time, tasks }) {
   const lines = tasks.flatMap(({ name, actors }) => (actors?.longest_waiting ?? []).map((it) => {
     const span = duration(Math.max(0, millis(time) - millis(it.since)) / 1000);
-    const cause = it.held === null ? `waits for ${it.waits_for.join(", and ")}` : `is held: ${it.held}`;
-    const about = make("span", "faint", ` ${it.message} for ${span}, ${count(it.mailbox_messages)} behind it: `);
-    return make("li", it.held === null ? "" : "bad", make("b", "", `${name.operator} ${it.key}`), about, cause);
+    const about = make("span", "faint", ` has waited for ${span}, with ${count(it.mailbox_messages)} behind it`);
+    const held = it.held === null ? "" : `, and is held: ${it.held}`;
+    return make("li", held && "bad", make("b", "", `${name.operator} ${it.message}`), about, held);
   }));
   fill("waiting", ...lines);
   document.getElementById("handlers")?.toggleAttribute("hidden", lines.length === 0);
@@ -191,7 +191,7 @@ function plot(id, name, values, show) {
 }
 
 /** @type {(snapshot: Snapshot) => void} */
-function drawRequests({ requests }) {
+function drawRequests({ requests, effects }) {
   /** @type {(value: (it: Requests) => number) => number} */
   const sum = (value) => requests.reduce((total, it) => total + value(it), 0);
   totals.push({ at: performance.now() / 1000, count: sum((it) => it.count), time: sum((it) => seconds(it.time)) });
@@ -205,10 +205,16 @@ function drawRequests({ requests }) {
     const bucket = it.within.find(([, within]) => within >= share * it.count);
     return bucket ? duration(seconds(bucket[0])) : "longer";
   };
-  const cells = requests.map((it) => [`${it.operator} ${it.message}`, it.outcome, count(it.count), bound(it, 0.5), bound(it, 0.99)]);
-  const head = ["Requests from this process", "Outcome", "Count", "Half within", "99% within"];
-  fill("requests", make("tr", "", ...head.map((name) => make("th", "", name))), ...cells.map((row) => make("tr", "", ...row.map((it) => make("td", "", it)))));
-  document.getElementById("asked")?.toggleAttribute("hidden", requests.length === 0);
+  /** @type {(id: string, title: string, rows: Requests[]) => void} */
+  const list = (id, title, rows) => {
+    const cells = rows.map((it) => [`${it.operator} ${it.message}`, it.outcome, count(it.count), bound(it, 0.5), bound(it, 0.99)]);
+    const head = [title, "Outcome", "Count", "Half within", "99% within"];
+    fill(id, make("tr", "", ...head.map((name) => make("th", "", name))), ...cells.map((row) => make("tr", "", ...row.map((it) => make("td", "", it)))));
+    document.getElementById(id)?.toggleAttribute("hidden", rows.length === 0);
+  };
+  list("requests", "Requests from this process", requests);
+  list("effects", "Attempts at effects", effects);
+  document.getElementById("asked")?.toggleAttribute("hidden", requests.length + effects.length === 0);
 }
 
 /** @type {(snapshot: Snapshot, told: string[]) => void} */

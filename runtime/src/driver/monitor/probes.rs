@@ -9,6 +9,9 @@ use super::{Board, State};
 /// The main thread moves the board's clock four times a second, and waits for nothing outside the process.
 const STUCK: Duration = Duration::from_secs(30);
 
+/// Nobody routes requests by a probe that is rarer than this.
+const RAREST_PROBE: Duration = Duration::from_secs(60);
+
 /// The supervisor begins to move replicas to a new node well within this time.
 const SETTLING: Duration = Duration::from_millis(500);
 
@@ -19,7 +22,8 @@ pub(super) struct Probes {
     calm_since: Option<Time>,
     /// Whether that has lasted once. Later joins are no reason to send this node no requests.
     has_arrived: bool,
-    is_leaving: bool,
+    left: Option<Instant>,
+    probed: Option<Instant>,
 }
 
 impl State {
@@ -70,8 +74,14 @@ impl State {
 }
 
 impl Board {
-    pub(crate) fn leave(&self) {
-        self.state.lock().probes.is_leaving = true;
+    /// Makes this process unready. Returns for how much longer it may be sent requests all the same.
+    pub(crate) fn leave(&self) -> Duration {
+        let state = &mut *self.state.lock();
+        let left = state.probes.left.get_or_insert_with(Instant::now).elapsed();
+        match state.probes.probed.is_some_and(|at| at.elapsed() < RAREST_PROBE) {
+            true => state.plan.config.drain_delay.saturating_sub(left),
+            false => Duration::ZERO,
+        }
     }
 
     pub(crate) fn check_live(&self) -> Result<(), String> {
@@ -83,8 +93,9 @@ impl Board {
 
     pub(crate) fn check_ready(&self) -> Result<(), String> {
         self.check_live()?;
-        let state = self.state.lock();
-        if state.probes.is_leaving {
+        let mut state = self.state.lock();
+        state.probes.probed = Some(Instant::now());
+        if state.probes.left.is_some() {
             return Err("this process is leaving".to_owned());
         }
         let arriving = || {

@@ -7,9 +7,10 @@ use std::time::Duration;
 use serde::Serialize;
 use standfast_replication::{HostId, TaskId};
 
-use super::{RequestSnapshot, State};
+use super::State;
 use crate::base::config::Mode;
 use crate::base::event::{Checkpoint, Event, Report, TaskName};
+use crate::base::meter::RequestSnapshot;
 use crate::base::time::Timestamp;
 use crate::dataflow::logic::ActorSnapshot;
 use crate::dataflow::shape::Role;
@@ -41,6 +42,8 @@ pub struct Snapshot {
     pub tasks: Vec<TaskSnapshot>,
     /// The messages and transactions that the application has sent from this process.
     pub requests: Vec<RequestSnapshot>,
+    /// The attempts at effects that this process has made.
+    pub effects: Vec<RequestSnapshot>,
     /// The latest checkpoint since this start.
     pub checkpoint: Option<Checkpoint>,
     /// The time since that completed, or else since this start.
@@ -187,6 +190,7 @@ impl State {
             progress: shares.and_then(|shares| shares.into_iter().reduce(f64::min)),
             tasks,
             requests,
+            effects: self.plan.graph.effect_meter.snapshot(),
             checkpoint: self.checkpoint.0.clone(),
             checkpoint_age: self.now - self.checkpoint.1,
             slack: self.slack_now(vitals),

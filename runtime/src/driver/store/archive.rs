@@ -14,7 +14,7 @@ use crate::base::codec;
 use crate::base::error::{Error, ErrorKind, Result, excerpt, fail, suggest};
 use crate::dataflow::logic::Counters;
 use crate::dataflow::shape::{Layout, TaskLayout};
-use crate::engine::store::{Inventory, Manifest, Store, TaskPart, Verified, verify_log};
+use crate::engine::store::{Backup, Inventory, Manifest, Store, TaskPart, Verified, verify_log};
 
 /// A store that is only read. Its job may be running, and may clean up what is being read.
 pub struct Archive {
@@ -41,10 +41,14 @@ impl std::fmt::Debug for Archive {
 }
 
 impl Archive {
-    /// The store in a folder, or at a URL.
+    /// The store or backup in a folder, or at a URL.
     pub async fn open(location: &Path) -> Result<Self> {
         let store = open_to_read(location)?;
-        let Some(inventory) = Inventory::take(&*store).await? else {
+        let inventory = match Backup::read(&*store).await? {
+            Some(backup) => Some(Inventory::of_backup(&backup)),
+            None => Inventory::take(&*store).await?,
+        };
+        let Some(inventory) = inventory else {
             fail!(
                 Request,
                 "{} is not a store: it has no job record; name the job's `checkpoint.store`",
@@ -165,29 +169,11 @@ impl Archive {
             }
             for row in latest.into_rows()? {
                 let ((table, key), value) = row?;
-                let [key, value] = [codec::decode(&key)?, codec::decode(&value)?].map(to_json);
+                let [key, value] =
+                    [codec::decode(&key)?, codec::decode(&value)?].map(codec::to_json);
                 show(json!({ "task": task, "table": table, "key": key, "value": value }))?;
             }
         }
         Ok(())
-    }
-}
-
-/// JSON has no bytes, and only text for keys.
-fn to_json(value: rmpv::Value) -> Value {
-    let key = |key| match to_json(key) {
-        Value::String(text) => text,
-        other => other.to_string(),
-    };
-    match value {
-        rmpv::Value::Array(items) => items.into_iter().map(to_json).collect(),
-        rmpv::Value::Map(entries) => {
-            entries.into_iter().map(|(k, v)| (key(k), to_json(v))).collect()
-        }
-        rmpv::Value::Binary(bytes) => {
-            let hex: String = bytes.iter().map(|byte| format!("{byte:02x}")).collect();
-            json!({ "hex": hex })
-        }
-        plain => serde_json::to_value(plain).unwrap_or_default(),
     }
 }

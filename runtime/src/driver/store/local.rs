@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use crate::base::error::{Error, ErrorKind, Result, explain_io, fail};
 use crate::base::folders::{create_closed, create_private, options_within, sync_upwards};
-use crate::engine::store::{Disk, Folder, StoreFuture, TEMPORARY, tolerate};
+use crate::engine::store::{BACKUP, Disk, Folder, StoreFuture, TEMPORARY, tolerate};
 
 const FOLDERS: [&str; 7] =
     ["job", "checkpoints", "state", "savepoints", "journal", "seals", TEMPORARY];
@@ -44,6 +44,7 @@ fn is_store(root: &Path) -> bool {
     let is_record = |name: &[u8]| name.len() == 12 && name.iter().all(u8::is_ascii_digit);
     fs::read_dir(root.join("job")).is_ok_and(|files| {
         root.join("seals").is_dir()
+            || root.join(BACKUP).is_file()
             || files.flatten().any(|it| is_record(it.file_name().as_encoded_bytes()))
     })
 }

@@ -22,7 +22,7 @@ pub(super) struct Bucket {
 impl Bucket {
     /// The store at `s3://{location}`. Endpoint, region and keys come from the `AWS_` variables.
     pub(super) fn open(location: &str) -> Result<Self> {
-        Self::open_with(AmazonS3Builder::from_env(), location)
+        Self::open_with(crate::base::s3::from_env()?, location)
     }
 
     fn open_with(builder: AmazonS3Builder, location: &str) -> Result<Self> {

@@ -5,8 +5,15 @@ use crate::base::codec::{self, FrameKind};
 use crate::base::error::Result;
 use crate::dataflow::endpoint::Bookmark;
 
+pub(super) const BOOKMARKS: &str = "job/read-";
+
 fn name(output: &str) -> String {
-    format!("job/read-{:016x}", codec::digest(&output))
+    format!("{BOOKMARKS}{:016x}", codec::digest(&output))
+}
+
+#[cfg(feature = "cli")]
+pub(super) fn is_name(name: &str) -> bool {
+    name.strip_prefix(BOOKMARKS).is_some_and(|digest| u64::from_str_radix(digest, 16).is_ok())
 }
 
 pub(crate) async fn read_bookmark(store: &dyn Store, output: &str) -> Result<Bookmark> {

@@ -62,6 +62,13 @@ impl Inventory {
         Ok(Some(Self { record, checkpoints, savepoints }))
     }
 
+    /// What a backup holds.
+    #[cfg(feature = "cli")]
+    pub(crate) fn of_backup(backup: &super::Backup) -> Self {
+        let checkpoints = [(backup.checkpoint.id, Vec::new())].into();
+        Self { record: None, checkpoints, savepoints: Savepoints::default() }
+    }
+
     pub(crate) async fn verify(&self, store: &dyn Store) -> Result<Verified> {
         if let Some((_, error)) = self.savepoints.damaged.first() {
             return Err(error.clone());

@@ -36,7 +36,7 @@ pub(crate) struct Origin {
 impl Manifest {
     pub(super) const FOLDER: &str = "checkpoints/";
 
-    fn name(id: CheckpointId) -> String {
+    pub(super) fn name(id: CheckpointId) -> String {
         format!("{}{:010}", Self::FOLDER, id.0)
     }
 
@@ -196,6 +196,12 @@ impl Savepoint {
         }
         created?;
         fail!(Request, "there is already a savepoint `{name}`")
+    }
+
+    /// Lets its checkpoint be cleaned up.
+    pub(crate) async fn delete(store: &dyn Store, name: &str) -> Result<()> {
+        Self::check_name(name)?;
+        super::delete(store, &[format!("{}{name}", Self::FOLDER)]).await
     }
 
     /// The name in a request such as `nightly#2`.

@@ -1,5 +1,7 @@
 //! Where checkpoints, journals and the job record are kept.
 
+#[cfg(feature = "cli")]
+mod backup;
 mod bookmark;
 mod cleanup;
 mod editing;
@@ -22,6 +24,10 @@ use futures::future::BoxFuture;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+#[cfg(feature = "cli")]
+pub use self::backup::Copied;
+#[cfg(feature = "cli")]
+pub(crate) use self::backup::{Backup, Source};
 pub(crate) use self::bookmark::{read_bookmark, write_bookmark};
 pub(crate) use self::cleanup::clean_up;
 pub(crate) use self::editing::Editor;
@@ -50,6 +56,8 @@ use crate::base::error::{Error, ErrorKind, Result, explain_io, fail};
 
 /// The file by which the nodes of a cluster know their store.
 const IDENTITY: &str = "job/identity";
+/// The index of a backup, which also marks one that is unfinished.
+pub(crate) const BACKUP: &str = "job/backup";
 
 /// The outcome of one store operation.
 pub type StoreFuture<'a, T> = BoxFuture<'a, io::Result<T>>;

@@ -11,7 +11,8 @@ use standfast_replication::{
 };
 
 use super::{
-    Manifest, Origin, Registry, Store, create, delete, frame, list, numbers, try_read, unframe,
+    BACKUP, Manifest, Origin, Registry, Store, create, delete, frame, list, numbers, try_read,
+    unframe,
 };
 use crate::base::codec::FrameKind;
 use crate::base::config::Tuning;
@@ -59,6 +60,13 @@ fn name(version: u64) -> String {
 
 async fn versions(store: &dyn Store) -> Result<Vec<u64>> {
     let names = list(store, FOLDER).await?;
+    if names.iter().any(|name| name == BACKUP) {
+        fail!(
+            Incompatible,
+            "{} marks a backup, or a restore that was cut short; fill a store with `standfast restore`",
+            store.locate(BACKUP)
+        );
+    }
     Ok(names.iter().filter_map(|name| numbers(name)).map(|[version]| version).collect())
 }
 
@@ -195,24 +203,31 @@ impl Saved {
     }
 
     async fn rebuild(store: &dyn Store, id: CheckpointId) -> Result<Self> {
-        /// Sinks have been fenced with each generation since, and nothing says how many there were.
-        const GENERATIONS_SINCE: u64 = 10_000;
         let Manifest { shape, origin, .. } = Manifest::read(store, id).await?;
-        let Some(Origin { job, name, generation, restored }) = origin else {
+        let Some(origin) = origin else {
             fail!(
                 Incompatible,
                 "checkpoint {id} has stored format 1, which lacks the job's number"
             );
         };
         tracing::warn!("the job record is made anew, from checkpoint {id}");
+        let checkpoint = Completed { id, generation: origin.generation, published: false };
+        Ok(Self::anew(origin, shape, checkpoint))
+    }
+
+    /// The record of a job of which only `checkpoint` is known.
+    pub(super) fn anew(origin: Origin, shape: Shape, checkpoint: Completed) -> Self {
+        /// Sinks have been fenced with each generation since, and nothing says how many there were.
+        const GENERATIONS_SINCE: u64 = 10_000;
+        let Origin { job, name, generation, restored } = origin;
         let record = Arc::new(JobRecord {
             generation: Generation(generation.0 + GENERATIONS_SINCE),
             settled: true,
-            issued: id,
-            completed: vec![Completed { id, generation, published: false }],
+            issued: checkpoint.id,
+            completed: vec![checkpoint],
             ..JobRecord::default()
         });
-        Ok(Self { restored, record, ..Self::new(job, name, shape) })
+        Self { restored, record, ..Self::new(job, name, shape) }
     }
 
     pub(super) async fn read_object(store: &dyn Store) -> Result<Option<Self>> {

@@ -65,7 +65,7 @@ impl JobRig {
     pub fn ask(
         &mut self,
         operator: &str,
-        NewRequest { group, operation, .. }: NewRequest,
+        NewRequest { group, operation, trace, .. }: NewRequest,
     ) -> Result<u64> {
         let (task, caller) = (self.plan.owner_of(operator, group)?, Caller { id: 0, host: None });
         self.numbered += 1;
@@ -78,6 +78,7 @@ impl JobRig {
             operation,
             room: None,
             is_foreign: false,
+            trace,
             awaited: None,
         };
         self.open.insert(number, (task, request, false));

@@ -49,6 +49,10 @@ impl Task {
             return Ok(served);
         }
         let seed = self.random.get_seed();
+        // An actor's handler may outlast this, and has a span of its own.
+        let is_traced = !request.trace.is_none() && self.logic.acting().is_none();
+        let name = &self.plan.operator(self.id).name;
+        let _span = is_traced.then(|| request.trace.span("handle", name, &"request").entered());
         let served = self.carry_out(request, signal)?;
         if matches!(served, Served::Done(_) | Served::Later(_)) {
             self.records_taken += 1;

@@ -3,6 +3,8 @@
 mod failures;
 mod load;
 mod programs;
+#[cfg(feature = "cli")]
+mod steering;
 mod transactions;
 
 use futures::future::try_join_all;

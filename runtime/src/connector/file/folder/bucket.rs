@@ -4,7 +4,6 @@ use std::io::{self, BufReader, ErrorKind, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use object_store::aws::AmazonS3Builder;
 use object_store::{GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt};
 
 use super::{Bytes, Folder, Stamp, Tail, is_hidden};
@@ -19,7 +18,8 @@ pub(super) struct Bucket(Arc<S3>);
 
 impl Bucket {
     pub(super) fn open(location: &str) -> Result<Self, Failure> {
-        Ok(Self(Arc::new(S3::open(AmazonS3Builder::from_env(), location).map_err(Failure::fatal)?)))
+        let bucket = crate::base::s3::from_env().and_then(|settings| S3::open(settings, location));
+        Ok(Self(Arc::new(bucket.map_err(Failure::fatal)?)))
     }
 
     fn object(&self, file: &Path) -> io::Result<(Object, Stamp)> {

@@ -1,5 +1,6 @@
-//! Counting and timing the requests that the application makes in this process.
+//! Counting and timing the requests and the effects that this process makes.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,15 +17,19 @@ const BOUNDS_MICROS: [u64; 15] = [
     2_500_000, 5_000_000, 10_000_000,
 ];
 
-/// The requests of one kind that this process has made, since the job started here.
+/// An effect's name may be made up as the job runs. Past so many histograms, the new ones share one.
+const MOST_HISTOGRAMS: usize = 1000;
+
+/// The requests of one kind that this process has made, or its attempts at one kind of effect, since the job started here.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct RequestSnapshot {
     /// The actor or service. For a transaction it is the actor of its first instance.
     pub operator: String,
-    /// The name of the message's or the transaction's type.
+    /// The name of the message's or the transaction's type, or of the effect.
     pub message: String,
     /// `ok`; the [kind](crate::ErrorKind) of the error, in lower case; or `dropped`, if the caller stopped waiting.
+    /// An attempt at an effect is `ok`, `retried` or `failed`.
     pub outcome: String,
     /// How many there were.
     pub count: u64,
@@ -34,8 +39,16 @@ pub struct RequestSnapshot {
     pub within: Vec<(Duration, u64)>,
 }
 
-/// How a request ended. Without any, its caller stopped waiting.
-pub(crate) type Ending = Option<Result<(), ErrorKind>>;
+/// How a request, or an attempt at an effect, ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Ending {
+    Ok,
+    Error(ErrorKind),
+    /// The caller stopped waiting.
+    Dropped,
+    Retried,
+    Failed,
+}
 
 #[derive(Clone, Copy, Default)]
 struct Histogram {
@@ -44,17 +57,29 @@ struct Histogram {
     time: Duration,
 }
 
-/// By operator, type of message and ending. The program decides all three, so there are only so many.
+/// By operator, type of message and ending.
 #[derive(Default)]
 pub(crate) struct RequestMeter(
-    DashMap<(Arc<str>, &'static str, Ending), Histogram, foldhash::fast::RandomState>,
+    DashMap<(Arc<str>, Cow<'static, str>, Ending), Histogram, foldhash::fast::RandomState>,
 );
 
 impl RequestMeter {
+    pub(crate) fn note_effect(
+        &self,
+        actor: Arc<str>,
+        name: String,
+        ending: Ending,
+        took: Duration,
+    ) {
+        let key = (actor, Cow::Owned(name), ending);
+        let fits = self.0.contains_key(&key) || self.0.len() < MOST_HISTOGRAMS;
+        self.note(key.0, if fits { key.1 } else { "(other)".into() }, ending, took);
+    }
+
     pub(crate) fn note(
         &self,
         operator: Arc<str>,
-        message: &'static str,
+        message: Cow<'static, str>,
         ending: Ending,
         took: Duration,
     ) {
@@ -64,15 +89,14 @@ impl RequestMeter {
         histogram.time += took;
     }
 
-    pub(super) fn snapshot(&self) -> Vec<RequestSnapshot> {
+    pub(crate) fn snapshot(&self) -> Vec<RequestSnapshot> {
         // Two types may have one short name.
         let mut all = BTreeMap::<_, Histogram>::new();
         for entry in &self.0 {
             let ((operator, message, ending), more) = entry.pair();
             let outcome = match ending {
-                Some(Ok(())) => "ok".to_owned(),
-                Some(Err(kind)) => format!("{kind:?}").to_lowercase(),
-                None => "dropped".to_owned(),
+                Ending::Error(kind) => format!("{kind:?}").to_lowercase(),
+                ending => format!("{ending:?}").to_lowercase(),
             };
             let sum =
                 all.entry((operator.to_string(), without_paths(message), outcome)).or_default();

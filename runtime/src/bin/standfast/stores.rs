@@ -1,18 +1,33 @@
-//! The `standfast` command: looks into stores, and checks settings. It writes to neither.
+//! The commands that work on stores, backups and settings files.
 
-use std::error::Error;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 
-use clap::{Args, Parser};
-use standfast::internal::Archive;
-use standfast::{Config, block_on};
+use clap::{Args, Subcommand};
+use standfast::Config;
+use standfast::internal::{Archive, Copied, back_up, restore};
 
-/// Looks into the stores of Standfast jobs, and checks their settings.
-#[derive(Parser)]
-#[command(version)]
-enum Command {
+use crate::output::{Failure, Progress};
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Copy a running or stopped job. A later copy to the same target takes only what is new
+    Backup {
+        /// A folder, or an s3:// URL
+        store: PathBuf,
+        /// An empty folder or s3:// URL, or an earlier backup of the store
+        target: PathBuf,
+        /// A node's settings, by which to reach it if it runs on another machine
+        #[arg(long, value_name = "FILE")]
+        config: Option<PathBuf>,
+    },
+    /// Fill an empty store from a backup
+    Restore {
+        /// A folder, or an s3:// URL
+        backup: PathBuf,
+        /// A folder, or an s3:// URL
+        store: PathBuf,
+    },
     /// List the checkpoints and savepoints
     List {
         /// A folder, or an s3:// URL
@@ -40,7 +55,7 @@ enum Command {
 }
 
 #[derive(Args)]
-struct Choice {
+pub(crate) struct Choice {
     /// A folder, or an s3:// URL
     store: PathBuf,
     /// A checkpoint's number, or a savepoint's name [default: the latest]
@@ -56,8 +71,24 @@ async fn open(store: &Path) -> standfast::Result<Archive> {
     Ok(archive)
 }
 
-async fn run(command: Command, out: &mut impl Write) -> Result<(), Box<dyn Error>> {
+fn describe(Copied { checkpoint, files, bytes, .. }: Copied) -> String {
+    format!("checkpoint {checkpoint}: copied {files} files of {bytes} bytes")
+}
+
+pub(crate) async fn run(command: Command, out: &mut impl Write) -> Result<(), Failure> {
+    let mut progress = Progress::new();
     match command {
+        Command::Backup { store, target, config } => {
+            let config = config.map(Config::from_file).transpose()?;
+            let copied =
+                back_up(&store, &target, config.as_ref(), &mut |it| progress.now_and_then(it))
+                    .await?;
+            writeln!(out, "backed up {}; {} were there already", describe(copied), copied.reused)?;
+        }
+        Command::Restore { backup, store } => {
+            let copied = restore(&backup, &store, &mut |it| progress.now_and_then(it)).await?;
+            writeln!(out, "restored {}", describe(copied))?;
+        }
         Command::List { store } => {
             writeln!(out, "{:>10} {:>6} {:>14}  savepoints", "checkpoint", "tasks", "records in")?;
             for it in open(&store).await?.list().await? {
@@ -82,9 +113,7 @@ async fn run(command: Command, out: &mut impl Write) -> Result<(), Box<dyn Error
         Command::Dump { choice: Choice { store, checkpoint }, operator } => {
             let archive = open(&store).await?;
             archive
-                .dump::<Box<dyn Error>>(checkpoint.as_deref(), &operator, |row| {
-                    writeln!(out, "{row}")
-                })
+                .dump::<Failure>(checkpoint.as_deref(), &operator, |row| writeln!(out, "{row}"))
                 .await?;
         }
         Command::Check { file } => {
@@ -96,23 +125,5 @@ async fn run(command: Command, out: &mut impl Write) -> Result<(), Box<dyn Error
             )?;
         }
     }
-    Ok(out.flush()?)
-}
-
-fn main() -> ExitCode {
-    match block_on(run(Command::parse(), &mut BufWriter::new(io::stdout().lock()))) {
-        Ok(()) => ExitCode::SUCCESS,
-        // A reader such as `head` has seen enough.
-        Err(error)
-            if error
-                .downcast_ref()
-                .is_some_and(|it: &io::Error| it.kind() == io::ErrorKind::BrokenPipe) =>
-        {
-            ExitCode::SUCCESS
-        }
-        Err(error) => {
-            let _ = writeln!(io::stderr(), "error: {error}");
-            ExitCode::FAILURE
-        }
-    }
+    Ok(())
 }
