@@ -104,7 +104,7 @@ async fn a_sink_that_has_later_output_than_the_backup_is_refused_until_repeats_a
         let text = String::from_iter(
             files(&path("out")).iter().map(|it| std::fs::read_to_string(it).unwrap()),
         );
-        standfast::Result::Ok(sorted(text.lines().map(|it| it.parse::<u32>().unwrap()).collect()))
+        Ok::<_, standfast::Error>(sorted(text.lines().map(|it| it.parse::<u32>().unwrap()).collect()))
     };
     write(10, stored(&path("first"))).await.unwrap();
     run("backup first backup").unwrap();
