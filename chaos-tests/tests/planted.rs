@@ -7,7 +7,7 @@ use common::chaos;
 #[test]
 fn every_planted_bug_is_caught_shrunk_and_replayed() {
     let (_, listed, _) = chaos(&["--list-bugs"]);
-    assert!(listed.lines().count() >= 51);
+    assert!(listed.lines().count() >= 52);
     for bug in listed.lines() {
         let (success, text, counts) = chaos(&["--seeds", "2000", "--plant", bug]);
         assert!(

@@ -38,6 +38,7 @@ pub enum Bug {
     DropDeletionEarly,
     IgnoreFailedRead,
     DropFilesEarly,
+    ShareUnflushedRuns,
     AcknowledgeWhileShifting,
     ShiftBeforeCheckpoint,
     ShiftBeforeJoin,
@@ -76,7 +77,7 @@ thread_local! {
 #[cfg(feature = "planted-bugs")]
 impl Bug {
     /// Every bug, with its name on the command line.
-    pub const ALL: [(Self, &'static str); 51] = [
+    pub const ALL: [(Self, &'static str); 52] = [
         (Self::NoDeduplication, "no-deduplication"),
         (Self::AcknowledgeOnReceipt, "acknowledge-on-receipt"),
         (Self::ReleaseBeforeCommit, "release-before-commit"),
@@ -109,6 +110,7 @@ impl Bug {
         (Self::DropDeletionEarly, "drop-deletion-early"),
         (Self::IgnoreFailedRead, "ignore-failed-read"),
         (Self::DropFilesEarly, "drop-files-early"),
+        (Self::ShareUnflushedRuns, "share-unflushed-runs"),
         (Self::AcknowledgeWhileShifting, "acknowledge-while-shifting"),
         (Self::ShiftBeforeCheckpoint, "shift-before-checkpoint"),
         (Self::ShiftBeforeJoin, "shift-before-join"),

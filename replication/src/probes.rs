@@ -82,6 +82,8 @@ probes! {
     JournalBegun,
     /// A task of a new generation had loaded most of its rows beforehand.
     WarmStart,
+    /// Such a task took rows on disk from an earlier one, and left them where they were.
+    RunsShared,
     /// A generation began on the nodes of a newer program, with older ones still there.
     Upgraded,
     /// A row came back from the disk.

@@ -361,7 +361,8 @@ mod tests {
             })
         };
         let (task, none) = (TaskId(0), EntryIndex(0));
-        let deployment = Deployment::new(plan.clone(), Arc::new(Memory::default()), 0);
+        let deployment =
+            Deployment::new(plan.clone(), Arc::new(Memory::default()), 0, Default::default());
         let mut standby = Replica::new(ReplicaId(3), task, deployment, record(1), 0);
         let append =
             Append { whole: true, after: none, entries: Vec::new(), commit: none, floor: none };

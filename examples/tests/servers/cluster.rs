@@ -308,8 +308,8 @@ async fn the_command_is_served_over_the_network_only_with_a_certificate() {
     let status = async |tls: &Tls, address: &str| {
         let config = Config::new().cluster(Cluster::new().tls(tls.clone()));
         let mut node = Console::remote(&config, Some(address)).await?;
-        node.ask(&Instruction::Status { json: false }, |_| standfast::Result::Ok(())).await?;
-        standfast::Result::Ok(node.node().map(str::to_owned))
+        node.ask(&Instruction::Status { json: false }, |_| Ok::<_, standfast::Error>(())).await?;
+        Ok::<_, standfast::Error>(node.node().map(str::to_owned))
     };
     for has_tls in [true, false] {
         let (rig, listen) = (Rig::new(), format!("127.0.0.1:{}", free_port()));

@@ -108,7 +108,7 @@ async fn trace_of_a_checkout(mode: Mode) -> Vec<SpanData> {
         });
         job.share(outside.clone());
         let desks = job.actor("desks").handles::<Buy>().handles::<Count>().add();
-        job.transactions().runs::<Settle>().add();
+        let _ = job.transaction::<Settle>();
         let (sums, _) = job.service("sums", |more, mut sum: State<u32>| *sum += more);
         let config = rig.config(rig.node(name).min_nodes(2)).mode(mode).parallelism(2);
         Node { job: within(job.start(config)).await.unwrap(), desks, sums }

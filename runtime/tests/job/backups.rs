@@ -104,7 +104,9 @@ async fn a_sink_that_has_later_output_than_the_backup_is_refused_until_repeats_a
         let text = String::from_iter(
             files(&path("out")).iter().map(|it| std::fs::read_to_string(it).unwrap()),
         );
-        Ok::<_, standfast::Error>(sorted(text.lines().map(|it| it.parse::<u32>().unwrap()).collect()))
+        Ok::<_, standfast::Error>(sorted(
+            text.lines().map(|it| it.parse::<u32>().unwrap()).collect(),
+        ))
     };
     write(10, stored(&path("first"))).await.unwrap();
     run("backup first backup").unwrap();
@@ -136,13 +138,4 @@ async fn the_sample_of_a_backup_is_restored() {
     let (accounts, _running) = bank(stored(&folder.path().join("store"))).await.unwrap();
     assert_eq!(accounts.ask(1, 40).once("first").await, Ok(40));
     assert_eq!(accounts.ask(1, 2).await, Ok(42));
-}
-
-#[tokio::test]
-async fn zz_make_sample() {
-    let folder = tempfile::tempdir().unwrap();
-    let (accounts, _running) = bank(stored(&folder.path().join("store"))).await.unwrap();
-    assert_eq!(accounts.ask(1, 40).once("first").await, Ok(40));
-    let _ = std::fs::remove_dir_all("/tmp/backup-1");
-    run(folder.path(), "backup store /tmp/backup-1").unwrap();
 }

@@ -140,9 +140,11 @@ fn a_prefix_that_holds_nothing_is_not_a_store() {
     let endpoint = format!("http://{}", bucket.local_addr().unwrap());
     std::thread::spawn(move || {
         for mut stream in bucket.incoming().map(Result::unwrap) {
-            BufReader::new(&stream).lines().map(Result::unwrap).find(String::is_empty);
-            let empty = "HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n<ListBucketResult/>";
-            stream.write_all(empty.as_bytes()).unwrap();
+            let mut lines = BufReader::new(&stream).lines().map(Result::unwrap);
+            let status = if lines.next().unwrap().contains("list-type") { 200 } else { 404 };
+            lines.find(String::is_empty);
+            write!(stream, "HTTP/1.1 {status} X\r\nConnection: close\r\n\r\n<ListBucketResult/>")
+                .unwrap();
         }
     });
     for verb in ["verify", "list"] {

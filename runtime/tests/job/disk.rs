@@ -320,6 +320,58 @@ async fn a_start_writes_only_what_has_changed_since_the_last_run() {
 }
 
 #[tokio::test]
+async fn a_rescale_leaves_the_rows_on_disk_where_they_are() {
+    let (scratch, tap) = (tempfile::tempdir().unwrap(), Tap::default());
+    let config = with_budget(stored(&scratch.path().join("store")), scratch.path());
+    let config = config.alignment(standfast::Alignment::Aligned);
+    let running = sums(&tap).start(config.clone()).await.unwrap();
+    tap.open_to(20_000);
+    until(|| running.report().records_in == 20_000).await;
+    within(running.checkpoint()).await.unwrap();
+    let before = row_files(scratch.path());
+    assert_eq!(before.len(), 2);
+    for parallelism in [4, 2] {
+        within(running.protected()).await.unwrap();
+        within(running.reconfigure(config.clone().parallelism(parallelism))).await.unwrap();
+        assert_sums(&running, 20_000).await;
+        let size = |file: &std::path::PathBuf| file.metadata().map_or(0, |it| it.len());
+        let (old, all) = (
+            before.iter().map(size).sum::<u64>(),
+            row_files(scratch.path()).iter().map(size).sum::<u64>(),
+        );
+        assert!(
+            all - old < old / 4,
+            "at {parallelism}, {old} of {all} bytes are in the first tasks' files"
+        );
+    }
+    tap.open_to(50_000);
+    kill_each_task(&running).await;
+    until(|| running.report().records_in == 50_000).await;
+    within(running.checkpoint()).await.unwrap();
+    assert_sums(&running, 50_000).await;
+    assert_eq!(running.stop().await.unwrap().rollbacks, 0);
+    assert!(row_files(scratch.path()).is_empty());
+    assert_sums(&sums(&tap).start(config).await.unwrap(), 50_000).await;
+}
+
+#[tokio::test]
+async fn every_kind_of_state_on_disk_goes_through_rescales_under_load() {
+    let (scratch, tap, vault) = (tempfile::tempdir().unwrap(), Tap::default(), Vault::new());
+    let config =
+        with_budget(config(Mode::Passive).store(scratch.path().join("store")), scratch.path());
+    let running = job(&tap, &vault).start(config.clone()).await.unwrap();
+    for (round, parallelism) in (3..).zip([3, 2, 1]) {
+        tap.open_to(round * MANY);
+        vault.holds((round as usize - 2) * MANY as usize - 10).await;
+        tap.open_to(round * MANY + 500);
+        within(running.reconfigure(config.clone().parallelism(parallelism))).await.unwrap();
+    }
+    tap.end();
+    within(running.wait()).await.unwrap();
+    assert_eq!(sorted(vault.visible()), expected(5 * MANY + 500));
+}
+
+#[tokio::test]
 async fn without_a_store_checkpoints_go_to_the_disk_too() {
     let (scratch, tap) = (tempfile::tempdir().unwrap(), Tap::default());
     let config = with_budget(config(Mode::None), scratch.path()).checkpoint_interval(ms(3_600_000));

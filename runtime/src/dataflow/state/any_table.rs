@@ -13,6 +13,7 @@ use standfast_replication::{Bug, CheckpointId};
 use super::disk_store::{DiskStore, Usage};
 use super::lookahead::Lookahead;
 use super::rows::{Changes, Rows, Scan};
+use super::sharing::SharedRuns;
 use super::table::{DIRTY, Index, Table};
 use crate::base::codec::{self, AllowedLoss};
 use crate::base::data::{Data, Key};
@@ -89,6 +90,13 @@ pub(crate) trait AnyTable: Any + Send {
     fn begin_renewal(&self) -> Scan;
     /// Has the next piece of that stored again, as if it had just been written. Returns its size.
     fn renew(&mut self, scan: &mut Scan, most_rows: usize) -> usize;
+
+    /// Starts to put all its rows on the disk, if it has some there.
+    fn begin_flush(&self) -> Option<Scan>;
+    /// Does a piece of that. After the last, it gives what the disk has.
+    fn flush(&mut self, scan: &mut Scan) -> Option<SharedRuns>;
+    /// Takes our share of an old task's runs, and leaves them where they are. Returns whether it could.
+    fn share_runs(&mut self, runs: &SharedRuns, share: &Share) -> bool;
 
     fn usage(&self) -> Usage;
 
@@ -219,9 +227,24 @@ impl<K: Key, V: Data, X: Index<K>> AnyTable for Table<K, V, X> {
         self.restamp_piece(scan, most_rows)
     }
 
+    fn begin_flush(&self) -> Option<Scan> {
+        self.on_disk().map(|_| self.scan(0, u64::MAX))
+    }
+
+    fn flush(&mut self, scan: &mut Scan) -> Option<SharedRuns> {
+        if X::SPILLS { self.flush_piece(scan) } else { None }
+    }
+
+    fn share_runs(&mut self, runs: &SharedRuns, share: &Share) -> bool {
+        X::SPILLS && self.take_runs(runs, (&share.theirs, &share.ours))
+    }
+
     fn usage(&self) -> Usage {
         let mut usage = self.cache.as_ref().map(|cache| cache.usage).unwrap_or_default();
-        usage.memory_bytes += self.on_disk().map_or(0, |cache| cache.runs.held_bytes() as u64);
+        if let Some(cache) = self.on_disk() {
+            usage.memory_bytes += cache.runs.held_bytes() as u64;
+            usage.disk_bytes = cache.runs.shared_bytes();
+        }
         usage
     }
 

@@ -6,8 +6,10 @@
 
 use std::io;
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock, Weak};
+
+use parking_lot::Mutex;
 
 use serde::{Deserialize, Serialize};
 
@@ -40,6 +42,9 @@ pub(crate) struct DiskStore {
     /// Opened when the first row has to go.
     store: OnceLock<Option<Box<dyn BlockStore>>>,
     fault: OnceLock<Error>,
+    /// Those of later tasks that read its blocks. Its fault is theirs too.
+    heirs: Mutex<Vec<Weak<Self>>>,
+    is_heir: AtomicBool,
     bytes: AtomicU64,
 }
 
@@ -68,6 +73,8 @@ impl DiskStore {
             checks_values: config.check_values,
             store: OnceLock::new(),
             fault: OnceLock::new(),
+            heirs: Mutex::default(),
+            is_heir: false.into(),
             bytes: AtomicU64::new(0),
         }))
     }
@@ -78,7 +85,24 @@ impl DiskStore {
     }
 
     pub(crate) fn has_spilled(&self) -> bool {
-        self.store.get().is_some()
+        self.store.get().is_some() || self.is_heir.load(Relaxed)
+    }
+
+    pub(super) fn share_with(&self, heir: &Arc<Self>) {
+        heir.is_heir.store(true, Relaxed);
+        let (mut heirs, heir) = (self.heirs.lock(), Arc::downgrade(heir));
+        if !heirs.iter().any(|it| it.ptr_eq(&heir)) {
+            heirs.retain(|it| it.strong_count() > 0);
+            heirs.push(heir);
+        }
+    }
+
+    /// Notes a fault, unless it has one. Whoever meets it passes it on, so no heir goes on without knowing.
+    #[cold]
+    fn note_fault(&self, error: Error) {
+        let fault = self.fault.get_or_init(|| error);
+        let heirs = Vec::from_iter(self.heirs.lock().iter().filter_map(Weak::upgrade));
+        heirs.iter().for_each(|heir| _ = heir.fault.get_or_init(|| fault.clone()));
     }
 
     /// What it has on the disk.
@@ -88,9 +112,7 @@ impl DiskStore {
 
     /// The value, unless there is an error, which becomes the fault.
     pub(super) fn noting<T>(&self, outcome: Result<T>) -> Option<T> {
-        outcome
-            .map_err(|error| self.fault.get_or_init(|| error.within("state that goes to disk")))
-            .ok()
+        outcome.map_err(|error| self.note_fault(error.within("state that goes to disk"))).ok()
     }
 
     pub(super) fn decode<T: Data>(&self, bytes: &[u8]) -> Option<T> {
@@ -109,11 +131,15 @@ impl DiskStore {
     fn fail(&self, error: io::Error) {
         let place = self.budget.disk().map(|disk| disk.locate()).unwrap_or_default();
         let message = format!("`state.folder` {place} has failed: {}", explain_io(&error));
-        self.fault.get_or_init(|| Error::new(ErrorKind::Store, message));
+        self.note_fault(Error::new(ErrorKind::Store, message));
     }
 
     fn call<T>(&self, call: impl FnOnce(&dyn BlockStore) -> io::Result<T>) -> Option<T> {
-        let disk = self.budget.disk().filter(|_| self.fault.get().is_none())?;
+        if let Some(fault) = self.fault.get() {
+            self.note_fault(fault.clone());
+            return None;
+        }
+        let disk = self.budget.disk()?;
         DiskWait::during(Awaited::Disk, || {
             let store = self.store.get_or_init(|| {
                 self.budget.note_spill();

@@ -212,7 +212,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
 
 impl<K: Key> Cache<K> {
     /// Writes rows that are in order, each with the last cut before it was written.
-    fn write<V: Data>(
+    pub(super) fn write<V: Data>(
         &mut self,
         rows: &[(&K, Option<&V>, u64)],
         birth_of: fn(&V) -> u64,

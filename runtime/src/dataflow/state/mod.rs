@@ -20,6 +20,7 @@ mod queue;
 mod reclaiming;
 mod rows;
 mod runs;
+mod sharing;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -36,5 +37,6 @@ pub(crate) use self::index::{ByKey, Sorted};
 pub(crate) use self::lookahead::Lookahead;
 pub(crate) use self::queue::Queue;
 pub(crate) use self::rows::{Rows, Scan};
+pub(crate) use self::sharing::SharedRuns;
 pub(crate) use self::table::Table;
 pub use self::value::State;

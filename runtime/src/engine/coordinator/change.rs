@@ -163,11 +163,7 @@ impl Change {
             // stop between records.
             _ => {
                 (self.drain, self.stage) = (true, Stage::Warming(Warming::default()));
-                Progress::Next(Next::Begin(Deployment::new(
-                    self.before.clone(),
-                    cx.store.clone(),
-                    self.to.job,
-                )))
+                Progress::Next(Next::Begin(cx.deploy(self.before.clone(), self.to.job)))
             }
         }
     }

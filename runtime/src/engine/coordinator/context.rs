@@ -9,7 +9,9 @@ use standfast_replication::{Backoff, CheckpointId, HostId, JobRecord, ReplicaId,
 use super::startup::{Authority, Opened};
 use crate::base::error::{Caught, Error, ErrorKind, Result, contain_async};
 use crate::base::event::Event;
+use crate::dataflow::graph::Plan;
 use crate::dataflow::shape::Shape;
+use crate::engine::replica::Handover;
 use crate::engine::replica::{Call, Deployment, ReplicaInput};
 use crate::engine::store::Store;
 
@@ -61,7 +63,7 @@ pub(super) enum Outcome {
     Opened(Result<Option<Box<Opened>>>),
     Swapped(Result<bool>),
     ManifestWritten(CheckpointId, Result<()>),
-    Warmed(CheckpointId, Result<()>),
+    Warmed(CheckpointId, Result<bool>),
     Tried(Result<()>),
     Cooled,
     SavepointWritten,
@@ -80,13 +82,25 @@ pub(super) struct CoordinatorContext {
     /// Present if another coordinator could take over.
     pub(super) authority: Option<Authority>,
     pub(super) now: Time,
+    handover: Handover,
     effects: Vec<CoordinatorEffect>,
     is_over: bool,
 }
 
 impl CoordinatorContext {
     pub(super) fn new(store: Arc<dyn Store>, authority: Option<Authority>) -> Self {
-        Self { store, authority, now: Time(0), effects: Vec::new(), is_over: false }
+        Self {
+            store,
+            authority,
+            now: Time(0),
+            handover: Handover::default(),
+            effects: Vec::new(),
+            is_over: false,
+        }
+    }
+
+    pub(super) fn deploy(&self, plan: Arc<Plan>, job: u64) -> Arc<Deployment> {
+        Deployment::new(plan, self.store.clone(), job, self.handover.clone())
     }
 
     pub(super) fn push(&mut self, effect: CoordinatorEffect) {

@@ -39,7 +39,7 @@ pub enum CoordinatorInput {
     /// A host that is about to be up has a disk for journals.
     Disk(HostId, HostDisk),
     /// A node has loaded a checkpoint for the next generation, or cannot.
-    Warmed(HostId, CheckpointId, Result<()>),
+    Warmed(HostId, CheckpointId, Result<bool>),
     /// A host is gone, because this replica hung if one is named.
     HostDown(HostId, Option<ReplicaId>),
     /// These replicas are gone from a host that is still there, because the one named hung.
@@ -97,7 +97,7 @@ impl Session {
             true => Due::Nothing,
             false => Due::Change,
         };
-        let deployment = Deployment::new(plan, cx.store.clone(), saved.job);
+        let deployment = cx.deploy(plan, saved.job);
         provide_for(&deployment.plan, cx);
         let change = before.map(|before| Change::new(deployment.clone(), before, Stage::Starting));
         Self {

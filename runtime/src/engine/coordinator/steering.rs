@@ -27,7 +27,7 @@ pub(super) struct Helm<'a> {
 
 impl Helm<'_> {
     pub(super) fn deploy(&self, plan: &Arc<Plan>) -> Arc<Deployment> {
-        Deployment::new(plan.clone(), self.cx.store.clone(), self.running.job)
+        self.cx.deploy(plan.clone(), self.running.job)
     }
 }
 
@@ -160,7 +160,7 @@ impl Steering {
     pub(super) fn take_warmed(
         &mut self,
         of: (HostId, CheckpointId),
-        outcome: Result<()>,
+        outcome: Result<bool>,
         helm: &mut Helm<'_>,
     ) {
         if let Some(Change { stage: Stage::Warming(warming), .. }) = &mut self.change

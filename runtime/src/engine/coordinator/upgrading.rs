@@ -8,7 +8,6 @@ use super::context::{CoordinatorContext, Outcome};
 use super::startup::fit;
 use crate::base::error::{ErrorKind, Result};
 use crate::dataflow::graph::Plan;
-use crate::engine::replica::Deployment;
 use crate::engine::store::Manifest;
 
 /// Trying the program on the latest checkpoint, so that it is refused before more old nodes go.
@@ -41,10 +40,7 @@ impl Trial {
     ) -> bool {
         if !self.passed && !self.under_way && self.retry.is_over(cx.now) {
             self.under_way = true;
-            let (next, latest) = (
-                Deployment::new(plan.clone(), cx.store.clone(), job),
-                supervisor.record().latest(),
-            );
+            let (next, latest) = (cx.deploy(plan.clone(), job), supervisor.record().latest());
             let trial = async move {
                 let Some(latest) = latest else { return Ok(()) };
                 let mut manifest = Manifest::read(&*next.store, latest.id).await?;

@@ -25,11 +25,14 @@ pub(super) struct Warming {
     rounds: u32,
     last_round: Option<Duration>,
     retry: Backoff,
+    /// Whether a host has loaded nothing in this round, as it waits for rows to be handed over.
+    is_waiting: bool,
+    pause: Backoff,
 }
 
 impl Warming {
     pub(super) fn deadline(&self, now: Time) -> Option<Time> {
-        self.retry.deadline(now)
+        self.retry.deadline(now).max(self.pause.deadline(now))
     }
 
     /// Returns whether another round would gain nothing.
@@ -39,7 +42,11 @@ impl Warming {
         supervisor: &mut Supervisor,
         cx: &mut CoordinatorContext,
     ) -> bool {
-        if self.loading.take_if(|(_, hosts)| hosts.is_empty()).is_some() {
+        let is_over = self.loading.take_if(|(_, hosts)| hosts.is_empty()).is_some();
+        if is_over && std::mem::take(&mut self.is_waiting) {
+            (self.round, self.last_round) = (None, None);
+            self.pause.fail(cx.now);
+        } else if is_over {
             let took = self.round.take().map_or(Duration::ZERO, |(_, since)| cx.now - since);
             let shrinks = self.last_round.replace(took).is_none_or(|last| took < last * 4 / 5);
             self.rounds += 1;
@@ -48,7 +55,7 @@ impl Warming {
             }
         }
         match (self.round, supervisor.record().latest()) {
-            (None, _) if self.retry.is_over(cx.now) => {
+            (None, _) if self.retry.is_over(cx.now) && self.pause.is_over(cx.now) => {
                 self.round = Some((supervisor.record().issued, cx.now));
                 supervisor.hasten_checkpoint();
             }
@@ -70,13 +77,16 @@ impl Warming {
     pub(super) fn take(
         &mut self,
         (host, id): (HostId, CheckpointId),
-        outcome: Result<()>,
+        outcome: Result<bool>,
         timeout: Duration,
         cx: &mut CoordinatorContext,
     ) -> Result<()> {
         match outcome {
             _ if self.loading.as_ref().is_none_or(|(loading, _)| *loading != id) => {}
-            Ok(()) => self.lose_host(host),
+            Ok(has_loaded) => {
+                self.is_waiting |= !has_loaded;
+                self.lose_host(host);
+            }
             Err(error) if error.kind() == ErrorKind::Store => {
                 match cx.retry_later(&mut self.retry, &error) <= timeout {
                     true => (self.round, self.loading, self.last_round) = (None, None, None),

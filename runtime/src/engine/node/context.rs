@@ -68,7 +68,7 @@ pub(super) enum Returned {
     Store(u64, StoreReply),
     /// The error that ends the job, unless a rival may have taken the job over.
     Confirmed(u64, Option<Error>),
-    Warmed(CheckpointId, Result<()>),
+    Warmed(CheckpointId, Result<bool>),
     /// A call whose outcome nobody needs.
     Done,
     Deposited,

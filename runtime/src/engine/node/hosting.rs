@@ -25,6 +25,7 @@ pub(super) struct Hosting {
     deployment: Option<Arc<Deployment>>,
     /// That of the next generation, while its rows are loaded beforehand.
     upcoming: Option<Arc<Deployment>>,
+    handover: crate::engine::replica::Handover,
     /// The replicas that the record puts here. They are running, unless they are `dead`.
     here: BTreeSet<ReplicaId>,
     dead: BTreeSet<ReplicaId>,
@@ -33,8 +34,18 @@ pub(super) struct Hosting {
 
 impl Hosting {
     pub(super) fn new(plan: Arc<Plan>, store: Arc<dyn Store>) -> Self {
-        let (record, here, dead, vitals_due) = Default::default();
-        Self { plan, store, record, deployment: None, upcoming: None, here, dead, vitals_due }
+        let (record, handover, here, dead, vitals_due) = Default::default();
+        Self {
+            plan,
+            store,
+            record,
+            deployment: None,
+            upcoming: None,
+            handover,
+            here,
+            dead,
+            vitals_due,
+        }
     }
 
     pub(super) fn stop_timeout(&self) -> Duration {
@@ -99,7 +110,9 @@ impl Hosting {
 
     fn deploy(&self, shape: &Shape, job: u64) -> Result<Arc<Deployment>> {
         match self.plan.of_generation(shape) {
-            Some(plan) => Ok(Deployment::new(Arc::new(plan), self.store.clone(), job)),
+            Some(plan) => {
+                Ok(Deployment::new(Arc::new(plan), self.store.clone(), job, self.handover.clone()))
+            }
             None => fail!(Incompatible, "the cluster runs another job graph than this node has"),
         }
     }

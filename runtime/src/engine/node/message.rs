@@ -58,7 +58,7 @@ pub enum NodeMessage {
     Dead(Vec<ReplicaId>, Option<ReplicaId>),
     Request(u64, JobRequest),
     Cancel(u64),
-    Warmed(CheckpointId, Result<()>),
+    Warmed(CheckpointId, Result<bool>),
 
     // From the supervisor.
     Record {

@@ -3,9 +3,12 @@
 //! They can be loaded while the earlier one still runs. Each later checkpoint then only adds its
 //! increments, so what is left to do after the last does not grow with the state.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use standfast_replication::{CheckpointId, TaskId};
+use standfast_replication::{CheckpointId, Probe, TaskId};
+
+use super::handover::Offer;
 
 use crate::base::codec::AllowedLoss;
 use crate::base::data::{KEY_GROUPS, Part};
@@ -78,6 +81,8 @@ struct Predecessor {
     /// The rows that have to wait for `adopt`. Without it, all go straight to the task.
     rest: Option<Box<dyn Logic>>,
     last_file: Option<String>,
+    /// The tables whose runs the task shares, and the last checkpoint whose files add nothing to those.
+    shared: (Vec<&'static str>, CheckpointId),
     keys: StoredKeys,
 }
 
@@ -87,6 +92,8 @@ pub(super) struct Inheritance {
     /// Whether every key is in the group that it was stored in, so that rows by key need not wait.
     are_in_place: bool,
     migrated: MigratedKeys,
+    /// What old tasks have on this process's disk, for its first load.
+    pub(super) offers: BTreeMap<TaskId, Arc<Offer>>,
 }
 
 impl Inheritance {
@@ -94,7 +101,8 @@ impl Inheritance {
         let mut task = Box::new(Task::new(plan, id, job));
         // What it loads counts as written before the first checkpoint, and no later one needs its deletions.
         task.tidy(CheckpointId(1));
-        Self { task, old: Vec::new(), are_in_place: true, migrated: MigratedKeys::new() }
+        let (migrated, offers) = (MigratedKeys::new(), BTreeMap::new());
+        Self { task, old: Vec::new(), are_in_place: true, migrated, offers }
     }
 
     pub(super) fn id(&self) -> TaskId {
@@ -108,6 +116,7 @@ impl Inheritance {
     /// Comes up to `manifest`. It starts again if that does not go on from what it has.
     pub(super) async fn follow(&mut self, store: &dyn Store, manifest: &Manifest) -> Result<()> {
         let (plan, id, job) = (self.task.plan.clone(), self.task.id, self.task.job);
+        let mut offers = std::mem::take(&mut self.offers);
         let Some(from) = Ancestry::of(&plan, id, manifest) else { return Ok(()) };
         for table in from.migration.iter().flat_map(|it| &it.named) {
             self.task
@@ -116,7 +125,7 @@ impl Inheritance {
                 .map_err(|error| error.within("a migration would do nothing"))?;
         }
         loop {
-            let outcome = self.extend(store, &from).await;
+            let outcome = self.extend(store, &from, std::mem::take(&mut offers)).await;
             self.task.fault().cloned().map_or(Ok(()), Err)?;
             if outcome? {
                 return Ok(());
@@ -126,11 +135,21 @@ impl Inheritance {
     }
 
     /// Returns whether it could.
-    async fn extend(&mut self, store: &dyn Store, from: &Ancestry<'_>) -> Result<bool> {
+    async fn extend(
+        &mut self,
+        store: &dyn Store,
+        from: &Ancestry<'_>,
+        offers: BTreeMap<TaskId, Arc<Offer>>,
+    ) -> Result<bool> {
         let (plan, parts) =
             (self.task.plan.clone(), from.tasks.iter().map(|&it| from.layout.tasks[it].part));
         if self.old.is_empty() {
             self.old = parts.map(|part| self.predecessor(part, from)).collect();
+            for (index, &task) in from.tasks.iter().enumerate() {
+                offers
+                    .get(&TaskId(task))
+                    .map_or(Ok(()), |offer| self.share_runs(index, offer, from))?;
+            }
         } else if !parts.eq(self.old.iter().map(|old| old.part)) {
             return Ok(false);
         }
@@ -144,7 +163,12 @@ impl Inheritance {
                 return Ok(false);
             };
             for file in &files[first..] {
-                for rows in TaskPart::read_rows(store, file).await? {
+                let (shared, since) = &self.old[index].shared;
+                let mut all = TaskPart::read_rows(store, file).await?;
+                all.retain(|rows| {
+                    !(shared.contains(&&*rows.table) && TaskPart::is_up_to(file, *since))
+                });
+                for rows in all {
                     let allowed_loss = allowed_loss(&plan, self.task.id, from.operator);
                     if !self.take(rows, index, from, allowed_loss).map_err(misfit(store, file))? {
                         self.are_in_place = false;
@@ -165,7 +189,44 @@ impl Inheritance {
             }
             logic
         });
-        Predecessor { part, rest, last_file: None, keys: StoredKeys::new() }
+        Predecessor {
+            part,
+            rest,
+            last_file: None,
+            shared: Default::default(),
+            keys: StoredKeys::new(),
+        }
+    }
+
+    /// Whether the task reads the old one's rows by key just as that did.
+    fn is_like(&self, from: &Ancestry<'_>) -> bool {
+        let (plan, id) = (&self.task.plan, self.task.id);
+        (from.is_by_key() && self.are_in_place && from.migration.is_none())
+            && from.manifest.shape.program == plan.shape.program
+            && allowed_loss(plan, id, from.operator).is_none()
+            && from.operator.signature.as_ref() == Some(&plan.head(id).signature)
+            && (plan.operator(id).is_keyed(), plan.operator(id).is_actor)
+                == (true, from.operator.is_actor)
+    }
+
+    /// Takes its share of what a predecessor has on disk, if the checkpoint has every increment since.
+    fn share_runs(&mut self, index: usize, offer: &Offer, from: &Ancestry<'_>) -> Result<()> {
+        let files = &from.manifest.tasks[from.tasks[index]].rows;
+        let fits = self.is_like(from)
+            && from.manifest.origin.as_ref().is_some_and(|it| it.generation == offer.generation)
+            && offer.keep_request_keys == self.task.plan.config.keep_request_keys
+            && files.first().is_some_and(|first| TaskPart::is_up_to(first, offer.since));
+        let (task, old) = (&mut *self.task, &mut self.old[index]);
+        let share =
+            Share { theirs: old.part.groups(), ours: task.plan.task(task.id).part.groups() };
+        for (name, runs) in offer.tables.iter().filter(|_| fits) {
+            if task.logic.named_table(name)?.share_runs(runs, &share) {
+                Probe::RunsShared.hit();
+                old.shared.0.push(name);
+                old.shared.1 = offer.since;
+            }
+        }
+        Ok(())
     }
 
     /// Returns false if they turn out not to be in place.
@@ -205,17 +266,12 @@ impl Inheritance {
         from: &Ancestry<'_>,
         checkpoint: CheckpointId,
     ) -> Result<()> {
+        let is_same = from.alike && self.is_like(from);
         let (task, [old], &[old_task]) = (&mut *self.task, &mut self.old[..], &from.tasks[..])
         else {
             return Ok(());
         };
-        let (part, operator) = (&from.manifest.tasks[old_task], task.plan.operator(task.id));
-        let is_same =
-            (from.alike && from.is_by_key() && self.are_in_place && from.migration.is_none())
-                && from.manifest.shape.program == task.plan.shape.program
-                && allowed_loss(&task.plan, task.id, from.operator).is_none()
-                && from.operator.signature.as_ref() == Some(&task.plan.head(task.id).signature)
-                && (operator.is_keyed(), operator.is_actor) == (true, from.operator.is_actor);
+        let part = &from.manifest.tasks[old_task];
         let Some((chain, rest)) = part.chain.zip(old.rest.as_mut()).filter(|_| is_same) else {
             return Ok(());
         };

@@ -5,6 +5,7 @@
 //! replica starts as a follower, and becomes the primary when the job record says so.
 
 mod deployment;
+mod handover;
 mod inheriting;
 mod loading;
 mod logging;
@@ -22,6 +23,8 @@ use standfast_replication::{
 };
 
 pub use self::deployment::Deployment;
+use self::handover::Giver;
+pub(crate) use self::handover::Handover;
 use self::loading::{Loaded, Loader};
 use self::logging::LogWriter;
 pub use self::message::{Call, Envelope, Message, Notification, ReplicaEffects};
@@ -257,6 +260,7 @@ pub struct Replica {
     cx: ReplicaContext,
     role: ReplicaRole,
     loader: Loader,
+    giver: Giver,
     /// Absent until it is loaded, which a keeper leaves until it is promoted.
     task: Option<Box<Task>>,
     seed: u64,
@@ -292,7 +296,7 @@ impl Replica {
         };
         cx.meet_log();
         let role = ReplicaRole::Following(Standby::new(&mut cx));
-        Self { loader: Loader::new(&cx), cx, role, task: None, seed }
+        Self { loader: Loader::new(&cx), giver: Giver::default(), cx, role, task: None, seed }
     }
 
     /// What the replica wants done. The driver drains this after each call.
@@ -488,6 +492,7 @@ impl Replica {
                 cx.writer = Some(writer);
             }
             worked.busy |= task.tidy(cx.horizon());
+            worked.busy |= self.giver.work(task, &cx.deployment.handover, (&cx.record, cx.me));
         }
         worked.deadline = worked.deadline.or(self.loader.deadline(cx.now));
         Ok(worked)

@@ -66,11 +66,11 @@ impl Manifest {
             let base = Self::read(store, base).await?;
             for (part, old) in self.tasks.iter_mut().zip(base.tasks) {
                 if !part.is_base {
-                    let first = part
-                        .supersedes
-                        .map(|last| TaskPart::file_prefix(last.next()))
-                        .unwrap_or_default();
-                    part.rows.splice(0..0, old.rows.into_iter().filter(|file| *file >= first));
+                    let is_needed = |file: &String| {
+                        !part.supersedes.is_some_and(|last| TaskPart::is_up_to(file, last))
+                    };
+                    let needed = Vec::from_iter(old.rows.into_iter().filter(is_needed));
+                    part.rows.splice(0..0, needed);
                 }
             }
         }
@@ -135,6 +135,11 @@ impl TaskPart {
     pub(crate) fn file_name(id: CheckpointId, task: TaskId, fence: Fence, what: &str) -> String {
         let Fence { generation, epoch } = fence;
         format!("{}-{}-{generation}-{epoch}-{what}", Self::file_prefix(id), task.0)
+    }
+
+    /// Whether `file` was written for the checkpoint `id`, or for an earlier one.
+    pub(crate) fn is_up_to(file: &str, id: CheckpointId) -> bool {
+        *file < *Self::file_prefix(id.next())
     }
 
     fn file_prefix(id: CheckpointId) -> String {

@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::run::{Run, Segment};
+use super::run::{Part, Run, Segment};
 use super::segment::{Index, Record};
 use crate::base::data::Key;
 
@@ -48,6 +48,7 @@ fn take_end(range: &mut Range<usize>, count: usize, is_backward: bool) -> Range<
 /// Reads one run.
 struct Reader<K> {
     run: Arc<Vec<Segment<K>>>,
+    part: Option<Part<K>>,
     is_backward: bool,
     since: u64,
     /// What is left: segments, pages of the open one, and records of the pages that were read.
@@ -76,6 +77,7 @@ impl<K: Key> Reader<K> {
         }
         let mut reader = Self {
             run: all.clone(),
+            part: run.part.clone(),
             is_backward,
             since: seek.since,
             segments,
@@ -86,7 +88,7 @@ impl<K: Key> Reader<K> {
             next_pages: 1,
             head: None,
         };
-        reader.open_next()?;
+        reader.open_next(false)?;
         let is_early =
             |key: &[u8]| body.block.disk.decode(key).is_some_and(|key| seek.is_early(&key));
         let early = reader.open.as_ref()?.1.count(is_early);
@@ -104,10 +106,15 @@ impl<K: Key> Reader<K> {
         Some(reader)
     }
 
-    fn open_next(&mut self) -> Option<()> {
+    /// It may pass over a segment that has none of our keys, if it `is_under_way`.
+    fn open_next(&mut self, is_under_way: bool) -> Option<()> {
+        let is_foreign =
+            |it: &Segment<K>| is_under_way && self.part.as_ref().is_some_and(|part| part.lacks(it));
         let mut rest =
             std::iter::from_fn(|| take_end(&mut self.segments, 1, self.is_backward).next());
-        let number = rest.find(|&it| self.run[it].body.contents.last_cut >= self.since)?;
+        let number = rest.find(|&it| {
+            self.run[it].body.contents.last_cut >= self.since && !is_foreign(&self.run[it])
+        })?;
         let index = self.run[number].body.index()?.into_owned();
         (self.pages, self.open) = (0..index.pages, Some((number, index)));
         Some(())
@@ -115,7 +122,7 @@ impl<K: Key> Reader<K> {
 
     fn read_pages(&mut self) -> Option<()> {
         if self.pages.is_empty() {
-            self.open_next()?;
+            self.open_next(true)?;
         }
         let pages = take_end(&mut self.pages, self.next_pages, self.is_backward);
         self.next_pages = MOST_PAGES.min(2 * self.next_pages);
@@ -141,10 +148,16 @@ impl<K: Key> Reader<K> {
     }
 
     fn read_head(&mut self) -> Option<K> {
-        if self.starts.is_empty() {
-            self.read_pages()?;
+        loop {
+            if self.starts.is_empty() {
+                self.read_pages()?;
+            }
+            let key = self.run[0].body.block.disk.decode(self.record()?.key)?;
+            if self.part.as_ref().is_none_or(|part| part.has(&key)) {
+                return Some(key);
+            }
+            self.starts.pop();
         }
-        self.run[0].body.block.disk.decode(self.record()?.key)
     }
 
     fn advance(&mut self) {

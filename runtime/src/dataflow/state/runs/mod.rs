@@ -15,9 +15,9 @@ use standfast_replication::{Bug, Probe};
 
 pub(super) use self::cursor::{Cursor, Seek};
 pub(super) use self::run::hash_of;
-use self::run::{Run, RunWriter};
-use self::segment::Contents;
+use self::run::{Part, Run, RunWriter};
 pub(super) use self::segment::Record;
+use self::segment::{Body, Contents};
 use super::disk_store::DiskStore;
 use crate::base::data::{Data, Key};
 
@@ -49,6 +49,9 @@ pub(super) struct Runs<K> {
     /// How many deletions no checkpoint has yet, by cut.
     unsaved: BTreeMap<u64, u64>,
 }
+
+/// A table's runs at one moment.
+pub(super) struct Frozen<K>(Vec<Run<K>>);
 
 /// Takes rows in order of key.
 pub(super) struct Batch<'a, K> {
@@ -95,6 +98,40 @@ impl<K: Key> Runs<K> {
         self.contents().held_bytes
     }
 
+    /// About how much it has in the files of earlier tasks.
+    pub(super) fn shared_bytes(&self) -> u64 {
+        self.runs.iter().filter(|run| run.part.is_some()).map(|run| run.contents.bytes).sum()
+    }
+
+    pub(super) fn freeze(&self) -> Frozen<K> {
+        Frozen(self.runs.clone())
+    }
+
+    /// Adds the part of `others` that lies in the groups `ours`. Returns a key that is not after any of those.
+    pub(super) fn share(
+        &mut self,
+        Frozen(others): &Frozen<K>,
+        (theirs, ours): (&Range<usize>, &Range<usize>),
+        group_of: fn(&K) -> usize,
+    ) -> Option<K> {
+        let known = self.runs.len();
+        for run in others {
+            let old = run.part.as_ref().map_or(theirs, |part| &part.groups);
+            let groups = old.start.max(ours.start)..old.end.min(ours.end);
+            if !groups.is_empty() {
+                run.segments.iter().for_each(|it| it.body.block.disk.share_with(&self.disk));
+                let contents = run.contents.scaled(groups.len(), old.len());
+                let part = Some(Part { groups, group_of, owner_of: self.owner_of });
+                self.runs.push(Run { segments: run.segments.clone(), contents, part });
+            }
+        }
+        self.runs[known..]
+            .iter()
+            .filter_map(|run| Some(&run.segments.first()?.first))
+            .min()
+            .cloned()
+    }
+
     pub(super) fn unsaved_deletions(&self) -> u64 {
         self.unsaved.values().sum()
     }
@@ -110,9 +147,15 @@ impl<K: Key> Runs<K> {
         self.runs.rchunks(PROBES).find_map(|runs| {
             let mut bodies = [None; PROBES];
             for (body, run) in bodies.iter_mut().zip(runs.iter().rev()) {
-                *body = run.body_for(key).inspect(|body| body.prefetch(hash));
+                *body = run
+                    .body_for(key)
+                    .inspect(|body| body.prefetch(hash))
+                    .map(|body| (body, &run.part));
             }
-            bodies.into_iter().flatten().filter(|it| it.may_have(hash)).find_map(|it| it.find(key))
+            let may_have = |(body, part): &(&Body, &Option<Part<K>>)| {
+                body.may_have(hash) && part.as_ref().is_none_or(|part| part.has(key))
+            };
+            bodies.into_iter().flatten().filter(may_have).find_map(|(body, _)| body.find(key))
         })
     }
 
@@ -131,7 +174,7 @@ impl<K: Key> Runs<K> {
         let least_bytes = self.disk.sizes.segment_bytes as u64 / 32;
         let is_free = self.runs.len() > self.first_free();
         let run = self.runs.pop_if(|run| {
-            let last = run.segments.last().filter(|_| is_free);
+            let last = run.segments.last().filter(|_| is_free && run.part.is_none());
             last.is_some_and(|it| it.last < *first && it.body.contents.bytes >= least_bytes)
         });
         let writer = RunWriter::new(run, self.disk.clone(), self.owner_of);
@@ -162,12 +205,28 @@ impl<K: Key> Runs<K> {
         4 * (expired + all.deletions.saturating_sub(self.unsaved_deletions())) > all.records
     }
 
+    /// What the runs after this one have of other key groups. Merging with those gains nothing, unless runs are many.
+    fn bytes_apart(&self, number: usize) -> u64 {
+        let Some(Part { groups: own, .. }) =
+            self.runs[number].part.as_ref().filter(|_| self.runs.len() <= 2 * PROBES)
+        else {
+            return 0;
+        };
+        let is_apart =
+            |Part { groups, .. }: &Part<K>| groups.end <= own.start || own.end <= groups.start;
+        let apart =
+            self.runs[number..].iter().filter(|run| run.part.as_ref().is_some_and(is_apart));
+        apart.map(|run| run.contents.bytes).sum()
+    }
+
     /// Begins a merge, if one is due.
     fn plan(&mut self) {
         let (free, mut newer, mut start) = (self.first_free(), 0, None);
         for (number, run) in self.runs.iter().enumerate().skip(free).rev() {
             let fan = if number == 0 { 1 } else { FAN };
-            if run.contents.bytes * if self.is_loading { LOADING_FAN } else { fan } <= newer {
+            if run.contents.bytes * if self.is_loading { LOADING_FAN } else { fan }
+                <= newer - self.bytes_apart(number)
+            {
                 start = Some(number);
             }
             newer += run.contents.bytes;

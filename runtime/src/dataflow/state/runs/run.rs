@@ -26,7 +26,29 @@ pub(super) struct Segment<K> {
 #[derive(Clone)]
 pub(super) struct Run<K> {
     pub(super) segments: Arc<Vec<Segment<K>>>,
+    /// Of a shared run, it is an estimate of our part.
     pub(super) contents: Contents,
+    pub(super) part: Option<Part<K>>,
+}
+
+/// What a table has of a run that an earlier task wrote. Its other records are as good as absent.
+#[derive(Clone)]
+pub(super) struct Part<K> {
+    pub(super) groups: Range<usize>,
+    pub(super) group_of: fn(&K) -> usize,
+    pub(super) owner_of: fn(&K) -> Option<u64>,
+}
+
+impl<K> Part<K> {
+    pub(super) fn has(&self, key: &K) -> bool {
+        self.groups.contains(&(self.group_of)(key))
+    }
+
+    /// Whether `segment` has only the items of one key, which is not ours.
+    pub(super) fn lacks(&self, Segment { first, last, .. }: &Segment<K>) -> bool {
+        (self.owner_of)(first).is_some_and(|it| Some(it) == (self.owner_of)(last))
+            && !self.has(first)
+    }
 }
 
 impl<K: Key> Run<K> {
@@ -69,7 +91,11 @@ impl<K: Key> RunWriter<K> {
         disk: Arc<DiskStore>,
         owner_of: fn(&K) -> Option<u64>,
     ) -> Self {
-        let run = run.unwrap_or(Run { segments: Arc::default(), contents: Contents::default() });
+        let run = run.unwrap_or(Run {
+            segments: Arc::default(),
+            contents: Contents::default(),
+            part: None,
+        });
         Self { run, segment: SegmentWriter::default(), disk, owner_of }
     }
 

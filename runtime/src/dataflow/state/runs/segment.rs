@@ -103,6 +103,23 @@ pub(super) struct Contents {
     pub(super) held_bytes: usize,
 }
 
+impl Contents {
+    /// What so many of all their key groups are likely to hold.
+    pub(super) fn scaled(self, groups: usize, all: usize) -> Self {
+        let [records, bytes, deletions, mortal] =
+            [self.records, self.bytes, self.deletions, self.mortal]
+                .map(|it| it * groups as u64 / all as u64);
+        Self {
+            records,
+            bytes,
+            deletions,
+            mortal,
+            held_bytes: self.held_bytes * groups / all,
+            ..self
+        }
+    }
+}
+
 impl AddAssign for Contents {
     fn add_assign(&mut self, more: Self) {
         self.records += more.records;

@@ -125,7 +125,8 @@ impl Primary {
         let disk_bytes = task.disk.as_ref().map_or(0, |disk| disk.bytes());
         let mut usage = Usage { disk_bytes, ..Usage::default() };
         task.logic.each_table(|table| {
-            let Usage { memory_bytes, lookups, misses, .. } = table.usage();
+            let Usage { memory_bytes, disk_bytes, lookups, misses } = table.usage();
+            usage.disk_bytes += disk_bytes;
             usage.memory_bytes += memory_bytes;
             usage.lookups += lookups;
             usage.misses += misses;
