@@ -204,7 +204,7 @@ impl Handle {
         let _ = self.0.commands.send(command);
     }
 
-    async fn ask<T: Data>(&self, request: JobRequest) -> Result<T> {
+    pub(super) async fn ask<T: Data>(&self, request: JobRequest) -> Result<T> {
         self.0.router.ask_coordinator(request).await?.get().cloned()
     }
 

@@ -1,6 +1,7 @@
 //! Backing up and restoring, for the `standfast` command.
 
 use std::path::Path;
+use std::time::Duration;
 
 use super::console::Console;
 use super::control::{Instruction, Reply};
@@ -13,19 +14,21 @@ use crate::engine::store::{Backup, Copied, Savepoint, Source};
 /// What a backup or a restore tells of its progress.
 pub type Progress<'a> = &'a mut dyn FnMut(&str);
 
+/// What the names of the savepoints that backups make begin with. The time and a random number follow.
+const PIN: &str = "standfast-backup-";
+
+/// Whether a backup has left this savepoint behind, as its command and its node both died.
+fn is_abandoned(savepoint: &str) -> bool {
+    let made = savepoint.strip_prefix(PIN).and_then(|rest| rest.split_once('-')?.0.parse().ok());
+    made.is_some_and(|made| Timestamp::from_millis(made) + Duration::from_secs(24 * 3600) < now())
+}
+
 fn now() -> Timestamp {
     Timestamp::of(super::Clock::new().now())
 }
 
 fn counting(tell: Progress<'_>) -> impl FnMut(Copied) {
-    |it| {
-        tell(&format!(
-            "{} of {} files, {}",
-            it.files,
-            it.files + it.left,
-            bytesize::ByteSize(it.bytes)
-        ))
-    }
+    |it| tell(&format!("{} files to go; {} copied", it.left, bytesize::ByteSize(it.bytes)))
 }
 
 /// Copies the job of `store` to `target`. If that runs on other machines, `config` says how to reach a node.
@@ -53,15 +56,19 @@ pub async fn back_up(
     }
     let (target, _lock) = open_alone(target)?;
     let Some(mut node) = node else { return source.copy_to(&*target, now(), counting(tell)).await };
-    let name = format!("backup-{:08x}", fastrand::u32(..));
+    for abandoned in Savepoint::names(&*objects).await?.iter().filter(|it| is_abandoned(it)) {
+        Savepoint::delete(&*objects, abandoned).await?;
+    }
+    let name = format!("{PIN}{}-{:08x}", now().as_millis(), fastrand::u32(..));
     let show = |reply| {
         if let Reply::Progress(step) = reply {
             tell(&step);
         }
         Ok::<_, Error>(())
     };
-    node.ask(&Instruction::Pin(name.clone()), show).await?;
+    let pinned = node.ask(&Instruction::Pin(name.clone()), show).await;
     let copied = async {
+        pinned?;
         source.choose(&name).await?;
         source.copy_to(&*target, now(), counting(tell)).await
     };

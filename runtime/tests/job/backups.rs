@@ -50,6 +50,33 @@ async fn a_later_backup_copies_only_what_is_new_and_has_every_answer_given_befor
 }
 
 #[tokio::test]
+async fn a_later_backup_mends_damage_and_is_not_misled_by_a_store_that_was_put_back() {
+    let folder = tempfile::tempdir().unwrap();
+    let (run, path) = (|it: &str| run(folder.path(), it), |it: &str| folder.path().join(it));
+    let pay = async |store: &str, amount| {
+        let (accounts, running) = bank(stored(&path(store))).await.unwrap();
+        let balance = accounts.ask(1, amount).await.unwrap();
+        running.stop().await.map(|_| balance).unwrap()
+    };
+    pay("store", 1).await;
+    copy_folder(&path("store"), &path("copy"));
+    assert_eq!((pay("store", 100).await, pay("copy", 5000).await), (101, 5001));
+    run("backup store backup").unwrap();
+    assert_says(run("backup copy backup").unwrap_err(), &["put back from a copy"]);
+    std::fs::write(&files(&path("backup/state"))[0], "SFST").unwrap();
+    assert_says(run("backup store backup").unwrap(), &["copied 1 files"]);
+    run("restore backup new").unwrap();
+    assert_eq!(pay("new", 0).await, 101);
+
+    let (_, running) = bank(stored(&path("store"))).await.unwrap();
+    for name in ["standfast-backup-1000-0000000a", "backup-1000-mine"] {
+        running.savepoint(name).await.unwrap();
+    }
+    run("backup store backup").unwrap();
+    assert_eq!(files(&path("store/savepoints")), [path("store/savepoints/backup-1000-mine")]);
+}
+
+#[tokio::test]
 async fn what_is_damaged_or_cut_short_or_in_the_way_is_refused_by_name() {
     let folder = tempfile::tempdir().unwrap();
     let (run, path) = (|it: &str| run(folder.path(), it), |it: &str| folder.path().join(it));

@@ -15,6 +15,7 @@ use crate::base::error::{Result, fail};
 use crate::base::event::Event;
 use crate::driver;
 use crate::driver::control::{Connection, Instruction, MOST_COMMANDS, Reply};
+use crate::engine::coordinator::JobRequest;
 use crate::engine::store::Savepoint;
 
 /// Long work says at least this often that it goes on.
@@ -101,12 +102,8 @@ impl Call {
                 self.say(format!("checkpoint {} is the savepoint `{name}`", taken.id)).await
             }
             Instruction::Set(changes) => {
-                let config = handle.board().plan().config.clone();
-                let config = changes
-                    .iter()
-                    .try_fold(config, |all, (key, value)| all.with_change(key, value))?;
-                let pause =
-                    self.follow("changing the settings", handle.reconfigure(config)).await?;
+                let amended = handle.ask(JobRequest::Amend(changes.clone()));
+                let pause = self.follow("changing the settings", amended).await?;
                 self.say(Event::Reconfigured { pause }).await
             }
             Instruction::Drain => self.drain().await,

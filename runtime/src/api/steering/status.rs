@@ -14,7 +14,8 @@ pub(super) fn lines(handle: &Handle) -> Vec<String> {
     }));
     lines.push(
         handle
-            .check_ready()
+            .board()
+            .readiness()
             .map_or_else(|why| format!("not ready: {why}"), |()| "ready".to_owned()),
     );
     lines.extend(checkpoint.map(|it| format!("checkpoint {}, {checkpoint_age:.1?} ago", it.id)));

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::disk_store::{DiskStore, Usage};
-use super::runs::Runs;
+use super::runs::{Keys, Runs};
 use crate::base::data::Key;
 
 pub(super) struct Cache<K> {
@@ -22,9 +22,9 @@ pub(super) struct Cache<K> {
 }
 
 impl<K: Key> Cache<K> {
-    pub(super) fn new(disk: Arc<DiskStore>, owner_of: fn(&K) -> Option<u64>) -> Self {
+    pub(super) fn new(disk: Arc<DiskStore>, keys: Keys<K>) -> Self {
         Self {
-            runs: Runs::new(disk.clone(), owner_of),
+            runs: Runs::new(disk.clone(), keys),
             disk,
             used: Vec::new(),
             hand: 0,

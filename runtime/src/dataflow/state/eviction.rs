@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::cache::Cache;
 use super::directory::Slot;
 use super::disk_store::DiskStore;
-use super::runs::Record;
+use super::runs::{Keys, Record};
 use super::table::{BLANK, CLEAN, DIRTY, Index, Row, Table};
 use crate::base::codec;
 use crate::base::data::{Data, Key, Part};
@@ -44,7 +44,8 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     }
 
     pub(super) fn attach_disk(&mut self, disk: Arc<DiskStore>) {
-        self.cache = Some(Box::new(Cache::new(disk, X::owner_of)));
+        let keys = Keys { owner_of: X::owner_of, group_of: self.group_of.unwrap_or(|_| 0) };
+        self.cache = Some(Box::new(Cache::new(disk, keys)));
     }
 
     /// Sets a row, as one of so many that some may have to make room.

@@ -48,14 +48,12 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         runs: &SharedRuns,
         (theirs, ours): (&Range<usize>, &Range<usize>),
     ) -> bool {
-        let (Some(cache), Some(group_of), Some(runs)) =
-            (&mut self.cache, self.group_of, runs.downcast_ref::<Frozen<K>>())
-        else {
+        let (Some(cache), Some(runs)) = (&mut self.cache, runs.downcast_ref::<Frozen<K>>()) else {
             return false;
         };
         self.is_on_disk = true;
         self.index.spill();
-        if let Some(first) = cache.runs.share(runs, (theirs, ours), group_of) {
+        if let Some(first) = cache.runs.share(runs, (theirs, ours)) {
             self.index.overwrite(&first, false);
         }
         X::settle(self);

@@ -91,10 +91,15 @@ impl Board {
         state.ended.clone().or(stuck).map_or(Ok(()), Err)
     }
 
+    /// As [`Self::readiness`], for one who may route requests by it.
     pub(crate) fn check_ready(&self) -> Result<(), String> {
+        self.state.lock().probes.probed = Some(Instant::now());
+        self.readiness()
+    }
+
+    pub(crate) fn readiness(&self) -> Result<(), String> {
         self.check_live()?;
-        let mut state = self.state.lock();
-        state.probes.probed = Some(Instant::now());
+        let state = self.state.lock();
         if state.probes.left.is_some() {
             return Err("this process is leaving".to_owned());
         }

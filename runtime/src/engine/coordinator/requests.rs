@@ -45,6 +45,8 @@ pub enum JobRequest {
 
     /// Go on under these settings, and otherwise those of the supervisor's node.
     Retune(Box<Tuning>),
+    /// Go on with these keys of the settings changed, and the others as they were last wanted.
+    Amend(Vec<(String, String)>),
     /// Go on under these settings.
     #[serde(skip)]
     Reconfigure(Box<Config>),

@@ -227,6 +227,16 @@ impl Session {
         match request {
             JobRequest::Checkpoint(name) => requests.checkpoint(name, responder, supervisor),
             JobRequest::Reconfigure(config) => self.reconfigure(*config, responder, cx),
+            JobRequest::Amend(changes) => {
+                let wanted = self.steering.wanted().config.clone();
+                match changes
+                    .iter()
+                    .try_fold(wanted, |all, (key, value)| all.with_change(key, value))
+                {
+                    Ok(config) => self.reconfigure(config, responder, cx),
+                    Err(error) => respond::<()>(responder, Err(error)),
+                }
+            }
             JobRequest::Retune(tuning) => self.reconfigure(
                 self.steering.wanted().config.clone().tuned(&tuning),
                 responder,

@@ -23,11 +23,15 @@ pub(super) struct Offer {
     pub(super) generation: Generation,
     /// The last cuts before the first table was flushed, and before the last was frozen.
     pub(super) since: CheckpointId,
-    until: CheckpointId,
+    pub(super) until: CheckpointId,
+    lineage: Option<usize>,
     /// Rows that have expired under it may be missing.
     pub(super) keep_request_keys: Duration,
     pub(super) tables: Vec<(&'static str, SharedRuns)>,
 }
+
+/// Which copy of a new task it is for, and an offer of each old task that has one.
+pub(super) type Chosen = (usize, BTreeMap<TaskId, Arc<Offer>>);
 
 /// One request for offers. Dropping it withdraws it.
 #[derive(Default)]
@@ -48,16 +52,12 @@ impl Offers {
         *waits == 1 || (*waits < MOST_WAITS && (is_early || Arc::strong_count(&self.pending) > 1))
     }
 
-    /// For each old task, the offer for this `copy` of a new one. No two copies then depend on the same file.
-    pub(super) fn for_copy(
-        &self,
-        copy: usize,
-        checkpoint: CheckpointId,
-    ) -> BTreeMap<TaskId, Arc<Offer>> {
+    /// The offers for this `copy` of a new task. Each copy gets others, so that a damaged file does not end both.
+    pub(super) fn for_copy(&self, copy: usize, checkpoint: CheckpointId) -> Chosen {
         let pick = |(&task, all): (&TaskId, &Vec<Arc<Offer>>)| {
             Some((task, all.get(copy).filter(|it| it.until < checkpoint)?.clone()))
         };
-        self.by_task.lock().iter().filter_map(pick).collect()
+        (copy, self.by_task.lock().iter().filter_map(pick).collect())
     }
 }
 
@@ -86,6 +86,8 @@ struct Draft {
 pub(super) struct Giver {
     /// The last request that it has heard.
     offers: Weak<Offers>,
+    /// The last checkpoint that had begun when it was listed as in sync. By a later cut it has applied all that it joined with.
+    listed: Option<CheckpointId>,
     draft: Option<Draft>,
 }
 
@@ -99,17 +101,25 @@ impl Giver {
     ) -> bool {
         let own = &record.tasks[task.id.0];
         let is_in_sync = own.primary.replica == me || own.in_sync.iter().any(|it| it.replica == me);
-        let is_able = is_in_sync && task.disk.as_ref().is_some_and(|it| it.has_spilled());
+        let cut = task.cursor.cut().id;
+        let is_able = is_in_sync
+            && cut > *self.listed.get_or_insert(record.issued)
+            && task.disk.as_ref().is_some_and(|it| it.has_spilled());
         let Some(offers) = is_able.then(|| handover.0.lock().upgrade()).flatten() else {
             self.draft = None;
             return false;
         };
-        let cut = task.cursor.cut().id;
         if !std::mem::replace(&mut self.offers, Arc::downgrade(&offers)).ptr_eq(&self.offers) {
             let (generation, keep_request_keys) =
                 (record.generation, task.plan.config.keep_request_keys);
-            let offer =
-                Offer { generation, since: cut, until: cut, keep_request_keys, tables: Vec::new() };
+            let offer = Offer {
+                generation,
+                since: cut,
+                until: cut,
+                lineage: task.lineage,
+                keep_request_keys,
+                tables: Vec::new(),
+            };
             self.draft =
                 Some(Draft { offer, table: 0, scan: None, _pending: offers.pending.clone() });
         }
@@ -128,7 +138,11 @@ impl Giver {
                 && task.fault().is_none()
         };
         if let Some(draft) = self.draft.take_if(is_safe) {
-            offers.by_task.lock().entry(task.id).or_default().push(Arc::new(draft.offer));
+            let mut by_task = offers.by_task.lock();
+            let all = by_task.entry(task.id).or_default();
+            all.push(Arc::new(draft.offer));
+            // Replicas that share a file already come to the same place. One that shares none fits between any.
+            all.sort_by_key(|it| it.lineage.map_or(1, |copy| 2 * copy));
         }
         false
     }

@@ -3,12 +3,11 @@
 //! They can be loaded while the earlier one still runs. Each later checkpoint then only adds its
 //! increments, so what is left to do after the last does not grow with the state.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use standfast_replication::{CheckpointId, Probe, TaskId};
 
-use super::handover::Offer;
+use super::handover::{Chosen, Offer};
 
 use crate::base::codec::AllowedLoss;
 use crate::base::data::{KEY_GROUPS, Part};
@@ -93,7 +92,7 @@ pub(super) struct Inheritance {
     are_in_place: bool,
     migrated: MigratedKeys,
     /// What old tasks have on this process's disk, for its first load.
-    pub(super) offers: BTreeMap<TaskId, Arc<Offer>>,
+    pub(super) offers: Chosen,
 }
 
 impl Inheritance {
@@ -101,7 +100,7 @@ impl Inheritance {
         let mut task = Box::new(Task::new(plan, id, job));
         // What it loads counts as written before the first checkpoint, and no later one needs its deletions.
         task.tidy(CheckpointId(1));
-        let (migrated, offers) = (MigratedKeys::new(), BTreeMap::new());
+        let (migrated, offers) = (MigratedKeys::new(), Chosen::default());
         Self { task, old: Vec::new(), are_in_place: true, migrated, offers }
     }
 
@@ -139,7 +138,7 @@ impl Inheritance {
         &mut self,
         store: &dyn Store,
         from: &Ancestry<'_>,
-        offers: BTreeMap<TaskId, Arc<Offer>>,
+        (copy, offers): Chosen,
     ) -> Result<bool> {
         let (plan, parts) =
             (self.task.plan.clone(), from.tasks.iter().map(|&it| from.layout.tasks[it].part));
@@ -148,7 +147,7 @@ impl Inheritance {
             for (index, &task) in from.tasks.iter().enumerate() {
                 offers
                     .get(&TaskId(task))
-                    .map_or(Ok(()), |offer| self.share_runs(index, offer, from))?;
+                    .map_or(Ok(()), |offer| self.share_runs(index, (copy, offer), from))?;
             }
         } else if !parts.eq(self.old.iter().map(|old| old.part)) {
             return Ok(false);
@@ -210,7 +209,12 @@ impl Inheritance {
     }
 
     /// Takes its share of what a predecessor has on disk, if the checkpoint has every increment since.
-    fn share_runs(&mut self, index: usize, offer: &Offer, from: &Ancestry<'_>) -> Result<()> {
+    fn share_runs(
+        &mut self,
+        index: usize,
+        (copy, offer): (usize, &Offer),
+        from: &Ancestry<'_>,
+    ) -> Result<()> {
         let files = &from.manifest.tasks[from.tasks[index]].rows;
         let fits = self.is_like(from)
             && from.manifest.origin.as_ref().is_some_and(|it| it.generation == offer.generation)
@@ -224,6 +228,9 @@ impl Inheritance {
                 Probe::RunsShared.hit();
                 old.shared.0.push(name);
                 old.shared.1 = offer.since;
+                task.lineage = Some(copy);
+                // The checkpoint has the deletions in those runs, so a merge may drop them.
+                task.tidy(offer.until.next());
             }
         }
         Ok(())

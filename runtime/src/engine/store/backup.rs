@@ -3,7 +3,7 @@
 //! Until then the index says that the copy is unfinished, or names the last checkpoint that is whole.
 //! A restore marks its store in the same way, so no job starts on half of one.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use futures::{StreamExt, TryStreamExt};
 use serde::de::IgnoredAny;
@@ -181,18 +181,17 @@ impl Backup {
         manifest.tasks.iter().flat_map(of_task).chain([own]).collect()
     }
 
-    /// Copies those of `files` that are not there yet, and checks each on its way.
+    /// Copies those of `files` that are not there yet, or are damaged there, and checks each on its way.
+    ///
+    /// A name alone proves nothing: a store that was put back from a copy gives the same names to other rows.
     async fn copy(
         &self,
         files: &BTreeMap<String, FrameKind>,
         (from, to): (&dyn Store, &dyn Store),
         mut tell: impl FnMut(Copied),
     ) -> Result<Copied> {
-        let present = BTreeSet::from_iter(list(to, TaskPart::FOLDER).await?);
-        let wanted = Vec::from_iter(files.iter().filter(|(name, _)| !present.contains(*name)));
-        let (left, reused) = (wanted.len(), files.len() - wanted.len());
         let mut copied =
-            Copied { checkpoint: self.checkpoint.id.0, left, reused, ..Copied::default() };
+            Copied { checkpoint: self.checkpoint.id.0, left: files.len(), ..Copied::default() };
         let copy_one = async |(name, &kind): (&String, &FrameKind)| {
             // A damaged manifest must not lead outside the store.
             if super::numbers::<1>(name).is_none() {
@@ -202,17 +201,27 @@ impl Backup {
                 fail!(Corrupt, "{} is missing", from.locate(name));
             };
             unframe::<IgnoredAny>(kind, name, &from.locate(name), &bytes)?;
+            match to.get(name).await.map_err(failed(to, "read", name))? {
+                Some(there) if there == bytes => return Ok(None),
+                Some(there) if unframe::<IgnoredAny>(kind, name, name, &there).is_ok() => fail!(
+                    Incompatible,
+                    "{} is not as the store has it, which must have been put back from a copy; give it a new target",
+                    to.locate(name)
+                ),
+                _ => {}
+            }
             let size = bytes.len() as u64;
-            to.put(name, bytes).await.map_err(failed(to, "write", name)).map(|()| size)
+            to.put(name, bytes).await.map_err(failed(to, "write", name)).map(|()| Some(size))
         };
-        let mut sizes = futures::stream::iter(wanted).map(copy_one).buffer_unordered(FILES_AT_ONCE);
+        let mut sizes = futures::stream::iter(files).map(copy_one).buffer_unordered(FILES_AT_ONCE);
         while let Some(size) = sizes.try_next().await? {
-            copied = Copied {
-                files: copied.files + 1,
-                left: copied.left - 1,
-                bytes: copied.bytes + size,
-                ..copied
-            };
+            match size {
+                Some(size) => {
+                    (copied.files, copied.bytes) = (copied.files + 1, copied.bytes + size)
+                }
+                None => copied.reused += 1,
+            }
+            copied.left -= 1;
             tell(copied);
         }
         Ok(copied)
@@ -235,8 +244,7 @@ impl Backup {
             write(store, FrameKind::Bookmark, name, bookmark).await?;
         }
         write(store, FrameKind::Identity, IDENTITY, &identity).await?;
-        // Checkpoints without a record keep a job out too.
-        delete(store, &[BACKUP.to_owned()]).await?;
+
         let mut saved = Saved::anew(self.origin, manifest.shape, self.checkpoint);
         let record = std::sync::Arc::make_mut(&mut saved.record);
         // Sinks may know the generations of an earlier restore from this backup. A batch's id has eight digits for them.
@@ -244,10 +252,8 @@ impl Backup {
         record.generation.0 += age_seconds.clamp(0, 10_000_000) as u64;
         record.stopped = true;
         (saved.version, saved.writer) = (1, identity);
-        if !saved.swap(store, true).await? {
-            fail!(Incompatible, "a job has been started on {} meanwhile", store.locate("job"));
-        }
-        Ok(copied)
+        saved.write_as_first(store).await?;
+        delete(store, &[BACKUP.to_owned()]).await.map(|()| copied)
     }
 }
 

@@ -241,7 +241,7 @@ impl Savepoint {
         Ok(all)
     }
 
-    async fn names(store: &dyn Store) -> Result<Vec<String>> {
+    pub(crate) async fn names(store: &dyn Store) -> Result<Vec<String>> {
         let files = super::list(store, Self::FOLDER).await?;
         let names = files.iter().filter_map(|file| file.strip_prefix(Self::FOLDER));
         Ok(names.filter(|name| Self::check_name(name).is_ok()).map(str::to_owned).collect())

@@ -258,6 +258,12 @@ impl Saved {
         Ok(true)
     }
 
+    /// Writes it into a store that no job can be using yet.
+    #[cfg(feature = "cli")]
+    pub(super) async fn write_as_first(&self, store: &dyn Store) -> Result<()> {
+        super::write(store, FrameKind::Record, &name(self.version), self).await.map(drop)
+    }
+
     /// Leaves a copy of the registry's record in the store, if it is that of a stopped job.
     pub(crate) async fn deposit(store: &dyn Store) -> Result<()> {
         let Some(saved) = Self::read(store).await?.filter(|it| it.record.stopped) else {

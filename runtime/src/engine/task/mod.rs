@@ -72,6 +72,8 @@ pub(crate) struct Task {
     pub(crate) tombstones: u64,
     /// The files that its generation's first checkpoint can build on.
     pub(crate) heritage: Option<Heritage>,
+    /// If it shares the runs of earlier tasks: which copy of theirs.
+    pub(crate) lineage: Option<usize>,
     pub(crate) channels: Channels,
     pub(crate) letters: DeadLetters,
     pub(crate) cursor: EntryCursor,
@@ -126,6 +128,7 @@ impl Task {
             disk,
             tombstones: 0,
             heritage: None,
+            lineage: None,
             channels: Channels::new(inputs, outputs, is_sink),
             letters: DeadLetters::new(letters),
             cursor: EntryCursor::default(),

@@ -70,7 +70,7 @@ impl<K: Key> Reader<K> {
             false => all.partition_point(|it| seek.is_early(&it.last))..all.len(),
         };
         let nearest = take_end(&mut segments.clone(), 1, is_backward).next()?;
-        let Segment { first, last, body } = &all[nearest];
+        let Segment { first, last, body, .. } = &all[nearest];
         let is_beside = (seek.place)(first).is_gt() || (seek.place)(last).is_lt();
         if is_beside || seek.owner.is_some_and(|owner| !body.may_have(owner)) {
             return None;
@@ -88,7 +88,7 @@ impl<K: Key> Reader<K> {
             next_pages: 1,
             head: None,
         };
-        reader.open_next(false)?;
+        reader.open_next()?;
         let is_early =
             |key: &[u8]| body.block.disk.decode(key).is_some_and(|key| seek.is_early(&key));
         let early = reader.open.as_ref()?.1.count(is_early);
@@ -106,15 +106,10 @@ impl<K: Key> Reader<K> {
         Some(reader)
     }
 
-    /// It may pass over a segment that has none of our keys, if it `is_under_way`.
-    fn open_next(&mut self, is_under_way: bool) -> Option<()> {
-        let is_foreign =
-            |it: &Segment<K>| is_under_way && self.part.as_ref().is_some_and(|part| part.lacks(it));
+    fn open_next(&mut self) -> Option<()> {
         let mut rest =
             std::iter::from_fn(|| take_end(&mut self.segments, 1, self.is_backward).next());
-        let number = rest.find(|&it| {
-            self.run[it].body.contents.last_cut >= self.since && !is_foreign(&self.run[it])
-        })?;
+        let number = rest.find(|&it| self.run[it].body.contents.last_cut >= self.since)?;
         let index = self.run[number].body.index()?.into_owned();
         (self.pages, self.open) = (0..index.pages, Some((number, index)));
         Some(())
@@ -122,7 +117,7 @@ impl<K: Key> Reader<K> {
 
     fn read_pages(&mut self) -> Option<()> {
         if self.pages.is_empty() {
-            self.open_next(true)?;
+            self.open_next()?;
         }
         let pages = take_end(&mut self.pages, self.next_pages, self.is_backward);
         self.next_pages = MOST_PAGES.min(2 * self.next_pages);

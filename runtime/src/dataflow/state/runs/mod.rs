@@ -14,7 +14,7 @@ use std::sync::Arc;
 use standfast_replication::{Bug, Probe};
 
 pub(super) use self::cursor::{Cursor, Seek};
-pub(super) use self::run::hash_of;
+pub(super) use self::run::{Keys, hash_of};
 use self::run::{Part, Run, RunWriter};
 pub(super) use self::segment::Record;
 use self::segment::{Body, Contents};
@@ -37,7 +37,7 @@ struct Merge<K> {
 
 pub(super) struct Runs<K> {
     disk: Arc<DiskStore>,
-    owner_of: fn(&K) -> Option<u64>,
+    keys: Keys<K>,
     /// Both have the oldest first.
     runs: Vec<Run<K>>,
     merges: Vec<Merge<K>>,
@@ -72,10 +72,9 @@ impl<K: Key> Batch<'_, K> {
 }
 
 impl<K: Key> Runs<K> {
-    /// Keys that have the same `owner_of` must be neighbours.
-    pub(super) fn new(disk: Arc<DiskStore>, owner_of: fn(&K) -> Option<u64>) -> Self {
+    pub(super) fn new(disk: Arc<DiskStore>, keys: Keys<K>) -> Self {
         let (runs, merges, unsaved) = Default::default();
-        Self { disk, owner_of, runs, merges, horizon: 0, cutoff: 0, is_loading: false, unsaved }
+        Self { disk, keys, runs, merges, horizon: 0, cutoff: 0, is_loading: false, unsaved }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -107,23 +106,16 @@ impl<K: Key> Runs<K> {
         Frozen(self.runs.clone())
     }
 
-    /// Adds the part of `others` that lies in the groups `ours`. Returns a key that is not after any of those.
+    /// Adds the part of `others` that lies in the second of `groups`. Returns a key that is not after any of those.
     pub(super) fn share(
         &mut self,
         Frozen(others): &Frozen<K>,
-        (theirs, ours): (&Range<usize>, &Range<usize>),
-        group_of: fn(&K) -> usize,
+        groups: (&Range<usize>, &Range<usize>),
     ) -> Option<K> {
         let known = self.runs.len();
-        for run in others {
-            let old = run.part.as_ref().map_or(theirs, |part| &part.groups);
-            let groups = old.start.max(ours.start)..old.end.min(ours.end);
-            if !groups.is_empty() {
-                run.segments.iter().for_each(|it| it.body.block.disk.share_with(&self.disk));
-                let contents = run.contents.scaled(groups.len(), old.len());
-                let part = Some(Part { groups, group_of, owner_of: self.owner_of });
-                self.runs.push(Run { segments: run.segments.clone(), contents, part });
-            }
+        for run in others.iter().filter_map(|run| run.narrowed(groups, self.keys.group_of)) {
+            run.segments.iter().for_each(|it| it.body.block.disk.share_with(&self.disk));
+            self.runs.push(run);
         }
         self.runs[known..]
             .iter()
@@ -177,7 +169,7 @@ impl<K: Key> Runs<K> {
             let last = run.segments.last().filter(|_| is_free && run.part.is_none());
             last.is_some_and(|it| it.last < *first && it.body.contents.bytes >= least_bytes)
         });
-        let writer = RunWriter::new(run, self.disk.clone(), self.owner_of);
+        let writer = RunWriter::new(run, self.disk.clone(), self.keys);
         let mut batch =
             Batch { writer, unsaved: &mut self.unsaved, horizon: self.horizon, count: 0 };
         fill(&mut batch);
@@ -207,13 +199,11 @@ impl<K: Key> Runs<K> {
 
     /// What the runs after this one have of other key groups. Merging with those gains nothing, unless runs are many.
     fn bytes_apart(&self, number: usize) -> u64 {
-        let Some(Part { groups: own, .. }) =
-            self.runs[number].part.as_ref().filter(|_| self.runs.len() <= 2 * PROBES)
+        let Some(own) = self.runs[number].part.as_ref().filter(|_| self.runs.len() <= 2 * PROBES)
         else {
             return 0;
         };
-        let is_apart =
-            |Part { groups, .. }: &Part<K>| groups.end <= own.start || own.end <= groups.start;
+        let is_apart = |other: &Part<K>| own.is_apart_from(other);
         let apart =
             self.runs[number..].iter().filter(|run| run.part.as_ref().is_some_and(is_apart));
         apart.map(|run| run.contents.bytes).sum()
@@ -235,7 +225,7 @@ impl<K: Key> Runs<K> {
             self.merges.push(Merge {
                 runs: start..self.runs.len(),
                 cursor: Cursor::new(&self.runs[start..], &Seek::all(0)),
-                output: RunWriter::new(None, self.disk.clone(), self.owner_of),
+                output: RunWriter::new(None, self.disk.clone(), self.keys),
             });
         }
     }

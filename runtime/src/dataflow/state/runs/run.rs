@@ -8,7 +8,7 @@ use foldhash::quality::FixedState;
 
 use super::segment::{Body, Contents, Record, SegmentWriter};
 use crate::base::codec;
-use crate::base::data::Key;
+use crate::base::data::{KEY_GROUPS, Key};
 use crate::dataflow::state::disk_store::DiskStore;
 
 /// What filters know a key, or the owner of some keys, by.
@@ -21,6 +21,8 @@ pub(super) struct Segment<K> {
     pub(super) first: K,
     pub(super) last: K,
     pub(super) body: Arc<Body>,
+    /// No key of it lies outside these groups.
+    pub(super) groups: Range<usize>,
 }
 
 #[derive(Clone)]
@@ -36,7 +38,25 @@ pub(super) struct Run<K> {
 pub(super) struct Part<K> {
     pub(super) groups: Range<usize>,
     pub(super) group_of: fn(&K) -> usize,
-    pub(super) owner_of: fn(&K) -> Option<u64>,
+}
+
+/// What a table can tell of a key.
+pub(in crate::dataflow::state) struct Keys<K> {
+    /// Keys that have the same owner must be neighbours.
+    pub(in crate::dataflow::state) owner_of: fn(&K) -> Option<u64>,
+    pub(in crate::dataflow::state) group_of: fn(&K) -> usize,
+}
+
+impl<K> Clone for Keys<K> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<K> Copy for Keys<K> {}
+
+fn overlap(a: &Range<usize>, b: &Range<usize>) -> Range<usize> {
+    a.start.max(b.start)..a.end.min(b.end)
 }
 
 impl<K> Part<K> {
@@ -44,14 +64,30 @@ impl<K> Part<K> {
         self.groups.contains(&(self.group_of)(key))
     }
 
-    /// Whether `segment` has only the items of one key, which is not ours.
-    pub(super) fn lacks(&self, Segment { first, last, .. }: &Segment<K>) -> bool {
-        (self.owner_of)(first).is_some_and(|it| Some(it) == (self.owner_of)(last))
-            && !self.has(first)
+    pub(super) fn is_apart_from(&self, other: &Self) -> bool {
+        overlap(&self.groups, &other.groups).is_empty()
     }
 }
 
 impl<K: Key> Run<K> {
+    /// What a task with the groups `ours` has of it, if it is a run of one with `theirs`.
+    pub(super) fn narrowed(
+        &self,
+        (theirs, ours): (&Range<usize>, &Range<usize>),
+        group_of: fn(&K) -> usize,
+    ) -> Option<Self> {
+        let groups = overlap(self.part.as_ref().map_or(theirs, |part| &part.groups), ours);
+        let (mut segments, mut contents) = (Vec::new(), Contents::default());
+        for segment in self.segments.iter() {
+            if let common @ 1.. = overlap(&segment.groups, &groups).len() {
+                contents += segment.body.contents.scaled(common, segment.groups.len());
+                segments.push(segment.clone());
+            }
+        }
+        let part = Some(Part { groups, group_of });
+        (!segments.is_empty()).then(|| Self { segments: Arc::new(segments), contents, part })
+    }
+
     /// The one segment that could have `key`.
     #[inline]
     pub(super) fn body_for(&self, key: &K) -> Option<&Body> {
@@ -81,26 +117,29 @@ impl Body {
 pub(super) struct RunWriter<K> {
     run: Run<K>,
     segment: SegmentWriter,
+    /// Those of the segment so far.
+    groups: Option<Range<usize>>,
     disk: Arc<DiskStore>,
-    owner_of: fn(&K) -> Option<u64>,
+    keys: Keys<K>,
 }
 
 impl<K: Key> RunWriter<K> {
-    pub(super) fn new(
-        run: Option<Run<K>>,
-        disk: Arc<DiskStore>,
-        owner_of: fn(&K) -> Option<u64>,
-    ) -> Self {
+    pub(super) fn new(run: Option<Run<K>>, disk: Arc<DiskStore>, keys: Keys<K>) -> Self {
         let run = run.unwrap_or(Run {
             segments: Arc::default(),
             contents: Contents::default(),
             part: None,
         });
-        Self { run, segment: SegmentWriter::default(), disk, owner_of }
+        Self { run, segment: SegmentWriter::default(), groups: None, disk, keys }
     }
 
     pub(super) fn add(&mut self, key: &K, record: Record<'_>) {
-        if self.segment.add(record, (hash_of(key), (self.owner_of)(key)), &self.disk) {
+        if self.groups != Some(0..KEY_GROUPS) {
+            let group = (self.keys.group_of)(key);
+            let groups = self.groups.get_or_insert(group..group + 1);
+            *groups = groups.start.min(group)..groups.end.max(group + 1);
+        }
+        if self.segment.add(record, (hash_of(key), (self.keys.owner_of)(key)), &self.disk) {
             self.flush();
         }
     }
@@ -110,9 +149,11 @@ impl<K: Key> RunWriter<K> {
         let ends = ends.map(|key| self.disk.decode(key));
         // A run takes at most half of the room that is left for summaries. A large one costs a lookup no more than a small one.
         let body = self.segment.finish(&self.disk, self.run.contents.held_bytes);
-        if let ([Some(first), Some(last)], Some(body)) = (ends, body) {
+        if let ([Some(first), Some(last)], Some(body), Some(groups)) =
+            (ends, body, self.groups.take())
+        {
             self.run.contents += body.contents;
-            let segment = Segment { first, last, body: Arc::new(body) };
+            let segment = Segment { first, last, body: Arc::new(body), groups };
             Arc::make_mut(&mut self.run.segments).push(segment);
         }
     }
