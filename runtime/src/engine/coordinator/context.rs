@@ -82,6 +82,8 @@ pub(super) struct CoordinatorContext {
     /// Present if another coordinator could take over.
     pub(super) authority: Option<Authority>,
     pub(super) now: Time,
+    /// The youngest node that the registry lists, even if it is out of touch.
+    pub(super) youngest_listed: HostId,
     handover: Handover,
     effects: Vec<CoordinatorEffect>,
     is_over: bool,
@@ -93,6 +95,7 @@ impl CoordinatorContext {
             store,
             authority,
             now: Time(0),
+            youngest_listed: HostId::default(),
             handover: Handover::default(),
             effects: Vec::new(),
             is_over: false,

@@ -94,6 +94,11 @@ impl Coordinator {
         matches!(&self.phase, Phase::Running(session) if session.is_published())
     }
 
+    /// Notes the youngest node that the registry lists. It has read its settings by now.
+    pub(crate) fn note_listed(&mut self, youngest: HostId) {
+        self.cx.youngest_listed = youngest;
+    }
+
     /// Takes an input. Call [`Self::poll`] afterwards.
     pub fn handle(&mut self, input: CoordinatorInput, now: Time) {
         self.cx.now = now;

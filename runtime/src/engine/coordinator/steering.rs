@@ -120,9 +120,10 @@ impl Steering {
         // The change itself may need a checkpoint, which the old timeout would abort.
         helm.supervisor.extend_timeout(plan.config.checkpoint_timeout);
         self.wanted = plan;
-        let (stored, youngest) =
-            (helm.storing.wanted(), helm.supervisor.hosts().keys().last().copied());
-        *stored = Some(Wanted::after(stored.take(), &before, tuning, youngest.unwrap_or_default()));
+        let youngest =
+            helm.supervisor.hosts().keys().copied().fold(helm.cx.youngest_listed, Ord::max);
+        let stored = helm.storing.wanted();
+        *stored = Some(Wanted::after(stored.take(), &before, tuning, youngest));
         helm.supervisor.save();
         Ok(())
     }

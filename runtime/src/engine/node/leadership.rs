@@ -93,6 +93,10 @@ impl Leadership {
         }
     }
 
+    pub(super) fn note_listed(&mut self, youngest: HostId) {
+        self.coordinator.note_listed(youngest);
+    }
+
     /// Tells the coordinator whose disks are failing.
     pub(super) fn note_ailing(&mut self, hosts: BTreeSet<HostId>, now: Time) {
         if hosts != self.ailing {

@@ -369,6 +369,7 @@ impl Node {
                 now,
             );
             leadership.note_ailing(self.roster.ailing(), now);
+            leadership.note_listed(self.peers.youngest());
         }
         self.send_beat();
         self.follow();

@@ -47,6 +47,10 @@ impl Peers {
         Self { me, period: failure_timeout / 5, lease, members, links, dialling }
     }
 
+    pub(super) fn youngest(&self) -> HostId {
+        self.members.iter().map(|it| it.host).fold(self.me.host, Ord::max)
+    }
+
     pub(super) fn list(&mut self, members: Vec<Member>) {
         self.dialling.retain(|host, _| members.iter().any(|member| member.host == *host));
         self.members = members;
