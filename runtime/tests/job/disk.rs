@@ -138,7 +138,11 @@ async fn reads_and_scans_see_what_is_on_disk_and_memory_stays_within_the_budget(
     vault.holds(1).await;
     let hashes: BTreeMap<_, _> =
         expected(2 * MANY + 1).into_iter().map(|(number, hash)| (key(number), hash)).collect();
-    until(|| running.report().records_in == 2 * MANY + 1).await;
+    // A checkpoint may overtake records, so only the state shows that both tasks have had their last.
+    for last in (2 * MANY - 30..=2 * MANY).map(key) {
+        let hash = Some(hashes[&last]);
+        within(async { while running.get("all", last.clone()).await.unwrap() != hash {} }).await;
+    }
     within(running.checkpoint()).await.unwrap();
 
     let (first, rest) = tokio::join!(
