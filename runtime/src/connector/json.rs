@@ -19,11 +19,23 @@ pub(super) fn encode(record: &impl Serialize) -> Result<String, String> {
 pub(super) fn encode_into(text: &mut Vec<u8>, record: &impl Serialize) -> Result<(), String> {
     codec::measure(record).map_err(|error| error.to_string())?;
     let start = text.len();
-    serde_json::to_writer(&mut *text, record).map_err(|it| format!("it has no JSON form: {it}"))?;
-    if !codec::is_finite(record) && memchr::memmem::find(&text[start..], b"null").is_some() {
-        return Err("it holds NaN or an infinity, which JSON would turn into null".to_owned());
+    serde_json::to_writer(&mut *text, record).map_err(formless)?;
+    match check_finite(record) {
+        Err(cause) if memchr::memmem::find(&text[start..], b"null").is_some() => Err(cause),
+        _ => Ok(()),
     }
-    Ok(())
+}
+
+pub(super) fn formless(error: serde_json::Error) -> String {
+    format!("it has no JSON form: {error}")
+}
+
+/// For a record whose JSON has a null.
+pub(super) fn check_finite(record: &impl Serialize) -> Result<(), String> {
+    match codec::is_finite(record) {
+        true => Ok(()),
+        false => Err("it holds NaN or an infinity, which JSON would turn into null".to_owned()),
+    }
 }
 
 /// Each record in the form that `encode` gives it, or the refusal of all that have none.

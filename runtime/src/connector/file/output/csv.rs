@@ -1,14 +1,9 @@
 //! Records as rows of CSV.
 
-use std::borrow::Cow;
-use std::fmt;
-
 use csv::ByteRecord;
-use serde::de::{Deserializer, MapAccess, Visitor};
-use serde_json::value::RawValue;
 
+use super::cells::Cells;
 use crate::base::data::Data;
-use crate::connector::json;
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct CsvStyle {
@@ -25,55 +20,27 @@ pub(super) struct CsvRows {
 }
 
 impl CsvStyle {
-    /// Up to `most` rows at a time. By way of JSON, which tells text from numbers, and gives a nested
-    /// value a form.
+    /// Up to `most` rows at a time.
     pub(super) fn rows<T: Data>(
         &self,
         records: &[&T],
         most: usize,
     ) -> Result<Vec<CsvRows>, String> {
-        let mut all = Vec::<CsvRows>::new();
+        let (mut all, mut row) = (Vec::<CsvRows>::new(), Cells::new(&self.null, self.is_raw));
         for record in records {
-            let text = json::encode(*record)?;
-            let fields = serde_json::Deserializer::from_str(&text).deserialize_map(self).ok();
-            let fields = fields
-                .filter(|fields| !fields.is_empty())
-                .ok_or("a row must be a struct or a map, whose fields name the columns")?;
-            let names = || fields.iter().map(|(name, _)| &**name);
+            let (names, cells) = row.of(*record)?;
             let has_room = |rows: &mut CsvRows| {
-                rows.cells.len() < most * fields.len() && names().eq(&rows.names)
+                rows.cells.len() < most * names.len()
+                    && names.iter().eq(rows.names.iter().map(String::as_bytes))
             };
             let mut rows = all.pop_if(has_room).unwrap_or_else(|| CsvRows {
-                names: names().map(String::from).collect(),
+                names: names.iter().map(|name| String::from_utf8_lossy(name).into()).collect(),
                 cells: ByteRecord::new(),
             });
-            rows.cells.extend(fields.iter().map(|(_, cell)| cell.as_bytes()));
+            rows.cells.extend(cells);
             all.push(rows);
         }
         Ok(all)
-    }
-
-    fn cell<'a>(&'a self, json: &'a RawValue) -> serde_json::Result<Cow<'a, str>> {
-        const SIGNS: [char; 8] = ['=', '+', '-', '@', '＝', '＋', '－', '＠'];
-        let text: Cow<'_, str> = match json.get() {
-            "null" => return Ok(self.null.as_str().into()),
-            other if !other.starts_with('"') => return Ok(other.into()),
-            text if text.contains('\\') => serde_json::from_str::<String>(text)?.into(),
-            text => text[1..text.len() - 1].into(),
-        };
-        let is_formula =
-            || text.starts_with(['\t', '\r', '\n']) || text.trim_start().starts_with(SIGNS);
-        // A decimal is text to serde.
-        let is_number = || {
-            text.strip_prefix('-').is_some_and(|rest| {
-                !rest.is_empty() && rest.bytes().all(|it| it.is_ascii_digit() || it == b'.')
-            })
-        };
-        Ok(if !self.is_raw && is_formula() && !is_number() {
-            format!("'{text}").into()
-        } else {
-            text
-        })
     }
 
     /// Writes `rows` in the columns of `header`, and before them the header itself if they are first.
@@ -110,23 +77,5 @@ impl CsvStyle {
             writer.write_byte_record(&row)?;
         }
         writer.flush()
-    }
-}
-
-/// It gives each field's name and cell.
-impl<'de> Visitor<'de> for &'de CsvStyle {
-    type Value = Vec<(Cow<'de, str>, Cow<'de, str>)>;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a map")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<Self::Value, A::Error> {
-        let mut cells = Vec::with_capacity(16);
-        let cell = |json| self.cell(json).map_err(<A::Error as serde::de::Error>::custom);
-        while let Some((name, value)) = fields.next_entry()? {
-            cells.push((cell(name)?, cell(value)?));
-        }
-        Ok(cells)
     }
 }

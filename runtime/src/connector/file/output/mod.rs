@@ -3,6 +3,7 @@
 //! A batch's files are written under hidden names, are durable once it is prepared, and get their
 //! real names when it is committed. A hidden marker says which job the folder belongs to.
 
+mod cells;
 mod csv;
 mod drafts;
 mod encoder;
