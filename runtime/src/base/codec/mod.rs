@@ -30,10 +30,11 @@ pub(crate) use self::json::to_json;
 #[cfg(test)]
 pub(crate) use self::outline::assert_pinned;
 pub(crate) use self::outline::outline;
+pub(crate) use self::packet::CompareItems;
 pub use self::packet::Packet;
 #[cfg(feature = "cluster")]
 pub(crate) use self::packet::PacketId;
-pub(crate) use self::round_trip::is_plain;
+pub(crate) use self::round_trip::{ItemCheck, is_plain};
 pub(crate) use self::typed::Storable;
 pub(crate) use self::walk::{AHEAD, digest, heap_bytes, is_finite, measure, prefetch, weigh};
 use crate::base::error::{Error, ErrorKind, Result, excerpt};

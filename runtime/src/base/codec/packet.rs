@@ -10,7 +10,7 @@ use serde_bytes::ByteBuf;
 
 use super::fit::{self, AllowedLoss};
 use super::typed::{Decoder, Storable, Typed, decoder};
-use super::{addresses, round_trip};
+use super::{ItemCheck, addresses, round_trip};
 use crate::base::error::{Error, ErrorKind, Result, fail};
 
 enum Form {
@@ -25,6 +25,9 @@ pub struct Packet(Arc<(Form, OnceLock<EncodePart>)>);
 
 /// Encodes some of the elements of a value that has such.
 pub(crate) type EncodePart = fn(&Packet, Range<usize>) -> Result<Vec<u8>>;
+
+/// Whether all the user's values in a packet come back.
+pub(crate) type CompareItems = fn(&Packet, ItemCheck<'_>) -> bool;
 
 /// Knows a packet again, without keeping it alive.
 #[cfg(feature = "cluster")]
@@ -81,8 +84,10 @@ impl Packet {
     }
 
     /// Fails if a value that was made here would not come back from its encoded form.
-    pub(crate) fn check_round_trip(&self) -> Result<()> {
+    pub(crate) fn check_round_trip(&self, compare: CompareItems) -> Result<()> {
+        let come_back = |bytes| round_trip::check_items(bytes, &|items| compare(self, items));
         match &self.0.0 {
+            Form::Typed(..) if come_back(self.bytes()?) => Ok(()),
             Form::Typed(value, _) => round_trip::check(&**value, self.bytes()?),
             Form::Encoded(..) => Ok(()),
         }

@@ -4,7 +4,9 @@ use std::any::TypeId;
 use std::sync::LazyLock;
 
 use super::addresses;
-use super::typed::Typed;
+use super::reader::Lists;
+use super::typed::{Storable, Typed};
+use super::walk::digest;
 use crate::base::error::{Result, contain, fail};
 
 macro_rules! ids {
@@ -30,6 +32,25 @@ pub(crate) fn is_plain<T: 'static>() -> bool {
         single.into_iter().chain(pairs!(u32, u64, i64, String).into_iter().flatten()).collect()
     });
     PLAIN.contains(&TypeId::of::<T>())
+}
+
+/// Compares the lists at the start of a struct with their encoding. An item is freed before the next is read,
+/// which costs the allocator far less than a whole batch does.
+pub(crate) struct ItemCheck<'a>(Lists<'a>);
+
+impl ItemCheck<'_> {
+    /// Whether the next list gives `items` back. If not, only [`check`] can tell whether that matters.
+    pub(crate) fn gives<T: Storable>(&mut self, items: &[T]) -> bool {
+        self.0.open() == Some(items.len())
+            && items
+                .iter()
+                .all(|it| self.0.item::<T>().is_some_and(|back| digest(&back) == digest(it)))
+    }
+}
+
+/// Whether `compare` is content with `bytes`.
+pub(super) fn check_items(bytes: &[u8], compare: &dyn Fn(ItemCheck<'_>) -> bool) -> bool {
+    contain(|| Lists::of(bytes).map(ItemCheck).is_some_and(compare)).unwrap_or(false)
 }
 
 /// Fails unless `value`, which was encoded as `bytes`, is what those decode to.

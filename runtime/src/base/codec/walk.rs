@@ -150,10 +150,12 @@ impl<const HASH: bool> Walk<HASH> {
     #[inline]
     fn text(&mut self, text: &[u8], bytes: usize) -> Walked {
         if HASH {
-            for piece in text.chunks(8) {
-                let mut word = [0; 8];
-                word[..piece.len()].copy_from_slice(piece);
+            let (words, rest) = text.as_chunks();
+            for &word in words {
                 self.word(u64::from_le_bytes(word), 0)?;
+            }
+            if !rest.is_empty() {
+                self.word(rest.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte)), 0)?;
             }
         }
         self.word(text.len() as u64, bytes)

@@ -8,7 +8,7 @@ use standfast_replication::{Run, Weigh};
 
 use super::columns::{Columns, Stretch};
 use super::{Element, Mark};
-use crate::base::codec::{self, AllowedLoss, Packet};
+use crate::base::codec::{self, AllowedLoss, CompareItems, Packet};
 use crate::base::data::Data;
 use crate::base::error::{Result, fail};
 
@@ -26,9 +26,9 @@ pub struct Chunk {
     /// Whether it was cut from a longer one here.
     #[serde(skip)]
     is_part: bool,
-    /// Whether its records are of a type that needs no check.
+    /// If it was made here, of a type that needs a check.
     #[serde(skip)]
-    is_plain: bool,
+    compare: Option<CompareItems>,
     /// For the simulator, which does not know the records' type.
     #[serde(skip)]
     audit: Option<Audit>,
@@ -50,8 +50,11 @@ impl Chunk {
         let (to, records) = (columns.len() as u64, columns.records().len() as u64);
         let (bytes, batch) = (size_of_val(&columns) + columns.bytes(), Packet::new(columns));
         batch.encode_part().get_or_init(|| encode_part::<T>);
-        let is_plain = codec::is_plain::<T>();
-        Self { batch, from: 0, to, bytes, records, is_part: false, is_plain, audit: Some(audit) }
+        let compare: CompareItems = |batch, mut items| {
+            batch.get::<Columns<T>>().is_ok_and(|batch| items.gives(batch.records()))
+        };
+        let compare = (!codec::is_plain::<T>()).then_some(compare);
+        Self { batch, from: 0, to, bytes, records, is_part: false, compare, audit: Some(audit) }
     }
 
     pub(crate) fn of<T: Data>(elements: impl IntoIterator<Item = Element<T>>) -> Self {
@@ -69,7 +72,7 @@ impl Chunk {
     }
 
     pub(crate) fn check_round_trip(&self) -> Result<()> {
-        if self.is_plain { Ok(()) } else { self.batch.check_round_trip() }
+        self.compare.map_or(Ok(()), |compare| self.batch.check_round_trip(compare))
     }
 
     pub(crate) fn check_fit<T: Data>(&self, allowed_loss: AllowedLoss<'_>) -> Result<()> {

@@ -7,7 +7,7 @@ use rmp::Marker;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
-use crate::base::codec::{self, Packet};
+use crate::base::codec::{self, CompareItems, Packet};
 use crate::base::data::{Data, Key};
 use crate::base::error::Result;
 use crate::base::recycling::Returnable;
@@ -60,8 +60,11 @@ impl<K: Key, V: Data> Changes<K, V> {
     }
 
     fn into_any_rows(self, table: &'static str) -> Rows {
-        let is_plain = codec::is_plain::<K>() && codec::is_plain::<V>();
-        Rows { table: table.into(), bytes: self.bytes, is_plain, changes: Packet::new(self) }
+        let compare: CompareItems = |changes, mut items| {
+            changes.get::<Self>().is_ok_and(|it| items.gives(&it.put) && items.gives(&it.delete))
+        };
+        let compare = (!codec::is_plain::<K>() || !codec::is_plain::<V>()).then_some(compare);
+        Rows { table: table.into(), bytes: self.bytes, compare, changes: Packet::new(self) }
     }
 }
 
@@ -106,9 +109,9 @@ pub(crate) struct Rows {
     pub(crate) table: Cow<'static, str>,
     pub(crate) bytes: usize,
     pub(super) changes: Packet,
-    /// Whether they are of types that need no check.
+    /// If they were made here, of types that need a check.
     #[serde(skip)]
-    pub(super) is_plain: bool,
+    compare: Option<CompareItems>,
 }
 
 impl Rows {
@@ -126,11 +129,11 @@ impl Rows {
 
     pub(super) fn encoded(table: &'static str, changes: Vec<u8>) -> Self {
         let (table, bytes) = (table.into(), changes.len());
-        Self { table, bytes, is_plain: false, changes: Packet::encoded(changes) }
+        Self { table, bytes, compare: None, changes: Packet::encoded(changes) }
     }
 
     pub(crate) fn check_round_trip(&self) -> Result<()> {
-        if self.is_plain { Ok(()) } else { self.changes.check_round_trip() }
+        self.compare.map_or(Ok(()), |compare| self.changes.check_round_trip(compare))
     }
 
     fn untyped(&self) -> Result<Changes<rmpv::Value, rmpv::Value>> {
@@ -214,6 +217,18 @@ impl Scan {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_key_or_value_that_would_not_come_back_is_found_wherever_it_is() {
+        let check = |last| {
+            let good = (0..40).map(|n| (Some(Some(n)), (n % 2 == 0).then_some(Some(Some(n)))));
+            Rows::of::<Option<Option<u8>>, _>("test", good.chain([last])).check_round_trip()
+        };
+        assert!(check((None, Some(None))).is_ok());
+        for bad in [(Some(None), Some(None)), (None, Some(Some(None))), (Some(None), None)] {
+            assert!(check(bad).unwrap_err().to_string().contains("another value"));
+        }
+    }
 
     #[test]
     fn its_names_are_pinned() {
