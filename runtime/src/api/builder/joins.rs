@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use super::{Keyed, Stream};
 use crate::base::data::{Data, Key};
-use crate::dataflow::builtin::{IntervalJoin, Pairing, Window, WindowJoin};
+use crate::dataflow::builtin::{
+    Inline, IntervalJoin, Keeping, Pairing, Shared, Window, WindowJoin,
+};
 use crate::dataflow::operator::Either;
 
 impl<K: Key, T: Data> Keyed<K, T> {
@@ -140,7 +142,15 @@ impl<K: Key, L: Data, R: Data> Join<K, L, R> {
     }
 
     fn run<U: Data>(self, name: &str, pairing: Pairing<L, R, U>) -> Stream<U> {
-        let (both, types) = (self.both, PhantomData);
+        if const { std::mem::needs_drop::<(L, R)>() } {
+            self.run_keeping::<U, Shared>(name, pairing)
+        } else {
+            self.run_keeping::<U, Inline>(name, pairing)
+        }
+    }
+
+    fn run_keeping<U: Data, H: Keeping>(self, name: &str, pairing: Pairing<L, R, U>) -> Stream<U> {
+        let (both, types) = (self.both, PhantomData::<fn((K, H)) -> (K, H)>);
         let outer = match (pairing.left, pairing.right) {
             (None, None) => "",
             (Some(_), None) => ", left outer",

@@ -4,6 +4,7 @@ mod count_windows;
 mod distinct;
 mod edge;
 mod join;
+mod keeping;
 mod last_rows;
 mod regroup;
 mod running;
@@ -23,6 +24,7 @@ pub(crate) use self::edge::Edge;
 pub(crate) use self::join::{
     AsOf, IntervalJoin, Lookup, Pairing, TableJoin, WindowJoin, small_table,
 };
+pub(crate) use self::keeping::{Inline, Keeping, Shared};
 pub(crate) use self::last_rows::LastRows;
 pub(crate) use self::regroup::{Change, GroupAggregate, GroupTop, Regroup};
 pub(crate) use self::running::RunningAggregate;

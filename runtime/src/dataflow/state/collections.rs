@@ -97,7 +97,7 @@ impl<K: Key, I: Key, V: Data> Collection<K> for ItemTable<K, I, V> {
     fn adopt(&mut self, old: Box<dyn Collection<K>>, part: Part) {
         let rows =
             (old as Box<dyn Any>).downcast::<Self>().into_iter().flat_map(|old| old.into_rows());
-        for (key, value) in rows.filter(|((owner, _), _)| part.owns_key(owner)) {
+        for (key, value) in rows.filter(|((owner, _), _)| part.owns_key(&**owner)) {
             self.put(&key, value);
         }
     }
@@ -188,7 +188,7 @@ impl<'a, K: Key, I: Key, V: Data> MapView<'a, K, I, V> {
     /// Sets the value of `item`, and returns the old one.
     pub fn insert(&mut self, item: I, value: V) -> Option<V> {
         self.items.load_item(self.owner, &item);
-        self.items.insert_owned((self.owner.clone(), item), value)
+        self.items.insert_owned((self.items.index.share(self.owner), item), value)
     }
 
     /// Deletes `item`, and returns its value.
@@ -246,7 +246,8 @@ impl<'a, K: Key, I: Key, V: Data> MapView<'a, K, I, V> {
 impl<K: Key, I: Key> MapView<'_, K, I, ()> {
     /// Adds `item` to a set, and returns whether it is new. If not, nothing is written.
     pub(crate) fn add(&mut self, item: I) -> bool {
-        self.slot(&item).is_none() && self.insert(item, ()).is_none()
+        self.items.load_item(self.owner, &item);
+        self.items.insert_new((self.items.index.share(self.owner), item), ())
     }
 }
 

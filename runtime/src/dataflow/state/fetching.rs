@@ -92,7 +92,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         let slot = self.locate(key);
         let row = &mut self.rows[slot.0 as usize];
         (row.value, row.stamp) = (Some(value), CLEAN);
-        self.index.admit(key, slot);
+        self.index.admit(&row.key, slot);
     }
 
     /// The rows that are only on the disk, and that `place` puts in its range. `owner` is as in [`Seek`].

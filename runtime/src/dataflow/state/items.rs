@@ -100,7 +100,7 @@ impl<K: Key, I: Key, V: Data> ItemTable<K, I, V> {
         if let (Cow::Borrowed(item), Cow::Borrowed(value)) = item {
             return (item, value);
         }
-        let row = ((owner.clone(), item.0.into_owned()), item.1.into_owned());
+        let row = ((self.index.share(owner), item.0.into_owned()), item.1.into_owned());
         let ((_, item), value) = self.lent.get_or_init(Default::default).alloc(row);
         (item, value)
     }
@@ -112,7 +112,7 @@ impl<K: Key, I: Key, V: Data> ItemTable<K, I, V> {
             Some(&slot) => self.at(slot),
             None => {
                 items.absent.as_ref().filter(|absent| absent.range.contains(item))?;
-                let key = (owner.clone(), item.clone());
+                let key = (self.index.share(owner), item.clone());
                 let value = self.peek(&key)?;
                 Some(self.lend_item(owner, (Cow::Owned(key.1), Cow::Owned(value))).1)
             }

@@ -14,6 +14,7 @@ mod index;
 mod items;
 mod lookahead;
 mod order;
+mod owner;
 mod owners;
 mod paging;
 mod queue;

@@ -13,12 +13,13 @@ use standfast_replication::{Bug, Probe};
 use super::directory::Slot;
 use super::fetching::{interleave, place_in};
 use super::order::within;
+use super::owner::Owner;
 use super::paging::Wanted;
 use super::runs::hash_of;
 use super::table::{Index, Table};
 use crate::base::data::{Data, Key, key_group};
 
-pub(super) type ItemTable<K, I, V> = Table<(K, I), V, ByOwner<K, I>>;
+pub(super) type ItemTable<K, I, V> = Table<(Owner<K>, I), V, ByOwner<K, I>>;
 
 /// Beyond so many littered owners, those without items are forgotten.
 const MOST_LITTERED: usize = 1024;
@@ -76,7 +77,7 @@ impl<I: Key> Items<I> {
 
 pub(crate) struct ByOwner<K, I> {
     /// Those that have items in memory. All items of any other may be on the disk.
-    owners: HashMap<K, Items<I>, foldhash::fast::RandomState>,
+    owners: HashMap<Owner<K>, Items<I>, foldhash::fast::RandomState>,
     is_on_disk: bool,
     littered: Vec<K>,
     /// From the first scan on: those owners in order.
@@ -90,9 +91,16 @@ impl<K, I> Default for ByOwner<K, I> {
 }
 
 impl<K: Key, I: Key> ByOwner<K, I> {
-    fn enter(&mut self, owner: &K) -> &mut Items<I> {
+    /// The copy of `owner` that its items have.
+    #[inline]
+    pub(super) fn share(&self, owner: &K) -> Owner<K> {
+        let known = std::mem::needs_drop::<K>().then(|| self.owners.get_key_value(owner));
+        known.flatten().map_or_else(|| Owner::new(owner), |(known, _)| known.clone())
+    }
+
+    fn enter(&mut self, owner: &Owner<K>) -> &mut Items<I> {
         if let Some(sorted) = &mut self.sorted {
-            sorted.insert(owner.clone(), ());
+            sorted.insert(K::clone(owner), ());
         }
         let absent = self.is_on_disk.then(|| Absent::new((Unbounded, Unbounded), None));
         let items = Items { slots: BTreeMap::new(), absent, is_littered: false };
@@ -109,7 +117,7 @@ impl<K: Key, I: Key> ByOwner<K, I> {
                 }
             }
         }
-        if !std::mem::replace(&mut self.enter(owner).is_littered, true) {
+        if !std::mem::replace(&mut self.enter(&Owner::new(owner)).is_littered, true) {
             self.littered.push(owner.clone());
         }
     }
@@ -134,8 +142,8 @@ impl<K: Key, I: Key, V: Data> ItemTable<K, I, V> {
         owner: &K,
         place: impl Fn(&I) -> Ordering,
         is_backward: bool,
-    ) -> impl Iterator<Item = ((K, I), V)> {
-        let place = move |(its, item): &(K, I)| its.cmp(owner).then_with(|| place(item));
+    ) -> impl Iterator<Item = ((Owner<K>, I), V)> {
+        let place = move |(its, item): &(Owner<K>, I)| K::cmp(its, owner).then_with(|| place(item));
         self.stored(place, is_backward, Some(hash_of(owner)))
     }
 
@@ -196,14 +204,14 @@ impl<K: Key, I: Key, V: Data> ItemTable<K, I, V> {
         let absent = || self.items_of(owner)?.absent.as_ref();
         if self.is_on_disk && absent().is_some_and(|absent| absent.range.contains(item)) {
             self.lent.take();
-            self.fetch(&(owner.clone(), item.clone()));
+            self.fetch(&(self.index.share(owner), item.clone()));
         }
     }
 
     /// The first `limit` owners that are wanted, in order.
     pub(super) fn first_owners(&mut self, (range, group): &Wanted<K>, limit: usize) -> Vec<K> {
         let ByOwner { owners, sorted, .. } = &mut self.index;
-        sorted.get_or_insert_with(|| owners.keys().map(|it| (it.clone(), ())).collect());
+        sorted.get_or_insert_with(|| owners.keys().map(|it| (K::clone(it), ())).collect());
         let has_slots = |owner: &&K| self.items_of(owner).is_some_and(|it| !it.slots.is_empty());
         let held = self.index.sorted.iter().flat_map(|sorted| within(sorted, range.clone()));
         let held = held.map(|(owner, ())| owner).filter(has_slots).cloned();
@@ -215,9 +223,9 @@ impl<K: Key, I: Key, V: Data> ItemTable<K, I, V> {
     /// Those within `range` that have items only on the disk. It leaps over the items of a large one.
     fn stored_owners(&self, mut range: (Bound<K>, Bound<K>)) -> impl Iterator<Item = K> {
         let some = std::iter::from_fn(move || {
-            let stored = self.stored(|(owner, _)| place_in(&range, owner), false, None);
+            let stored = self.stored(|(owner, _)| place_in(&range, &**owner), false, None);
             let mut owners =
-                Vec::from_iter(self.first_few(stored, 0).0.into_iter().map(|it| it.0.0));
+                Vec::from_iter(self.first_few(stored, 0).0.into_iter().map(|it| K::clone(&it.0.0)));
             owners.dedup();
             range.0 = Bound::Excluded(owners.last()?.clone());
             Some(owners)
@@ -226,19 +234,19 @@ impl<K: Key, I: Key, V: Data> ItemTable<K, I, V> {
     }
 }
 
-impl<K: Key, I: Key> Index<(K, I)> for ByOwner<K, I> {
+impl<K: Key, I: Key> Index<(Owner<K>, I)> for ByOwner<K, I> {
     const SPILLS: bool = true;
     /// An owner of one item has a whole node of a tree.
-    const ROW_BYTES: usize = size_of::<(K, Items<I>)>() + 6 * size_of::<(I, Slot)>();
+    const ROW_BYTES: usize = size_of::<(Owner<K>, Items<I>)>() + 6 * size_of::<(I, Slot)>();
 
-    fn add(&mut self, (owner, item): &(K, I), slot: Slot) {
+    fn add(&mut self, (owner, item): &(Owner<K>, I), slot: Slot) {
         match self.owners.get_mut(owner) {
             Some(items) => items.slots.insert(item.clone(), slot),
             None => self.enter(owner).slots.insert(item.clone(), slot),
         };
     }
 
-    fn remove(&mut self, (owner, item): &(K, I)) {
+    fn remove(&mut self, (owner, item): &(Owner<K>, I)) {
         let Some(items) = self.owners.get_mut(owner) else { return };
         items.slots.remove(item);
         // A large one remembers where its deleted items end.
@@ -248,7 +256,11 @@ impl<K: Key, I: Key> Index<(K, I)> for ByOwner<K, I> {
         }
     }
 
-    fn owner_of((owner, _): &(K, I)) -> Option<u64> {
+    fn copy_of(&self, (owner, item): &(Owner<K>, I)) -> (Owner<K>, I) {
+        (self.share(owner), item.clone())
+    }
+
+    fn owner_of((owner, _): &(Owner<K>, I)) -> Option<u64> {
         Some(hash_of(owner))
     }
 
@@ -256,14 +268,14 @@ impl<K: Key, I: Key> Index<(K, I)> for ByOwner<K, I> {
         self.is_on_disk = true;
     }
 
-    fn admit(&mut self, key: &(K, I), slot: Slot) {
+    fn admit(&mut self, key: &(Owner<K>, I), slot: Slot) {
         self.add(key, slot);
         if let Some(absent) = self.owners.get(&key.0).and_then(|items| items.absent.as_ref()) {
             absent.count.update(|count| count?.checked_sub(1));
         }
     }
 
-    fn depart(&mut self, (owner, item): &(K, I)) {
+    fn depart(&mut self, (owner, item): &(Owner<K>, I)) {
         let Some(items) = self.owners.get_mut(owner) else { return };
         items.slots.remove(item);
         match items.slots.is_empty() {
@@ -273,7 +285,7 @@ impl<K: Key, I: Key> Index<(K, I)> for ByOwner<K, I> {
     }
 
     #[inline]
-    fn overwrite(&mut self, (owner, item): &(K, I), is_held: bool) {
+    fn overwrite(&mut self, (owner, item): &(Owner<K>, I), is_held: bool) {
         if self.is_on_disk
             && let Some(items) = self.owners.get_mut(owner)
         {

@@ -46,6 +46,14 @@ pub(crate) trait Index<K>: Default + Send + 'static {
 
     fn remove(&mut self, key: &K);
 
+    /// The copy of `key` that a new row gets.
+    fn copy_of(&self, key: &K) -> K
+    where
+        K: Clone,
+    {
+        key.clone()
+    }
+
     /// For keys that are looked for together: the hash of what they share.
     fn owner_of(_key: &K) -> Option<u64> {
         None
@@ -255,8 +263,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
 
     /// The same, for a key that the caller has no more use for.
     pub(super) fn insert_owned(&mut self, key: K, value: V) -> Option<V> {
-        let hash = self.hash(&key);
-        let slot = self.find(hash, &key).unwrap_or_else(|| self.allocate(hash, key));
+        let slot = self.locate_owned(key);
         self.replace(slot, Some(value))
     }
 
@@ -265,6 +272,12 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         let old = self.replace(self.slot_of(key)?, None);
         X::settle(self);
         old
+    }
+
+    /// Sets the value of `key` unless it has one in memory, and returns whether it did.
+    pub(super) fn insert_new(&mut self, key: K, value: V) -> bool {
+        let slot = self.locate_owned(key);
+        self.at(slot).is_none() && self.replace(slot, Some(value)).is_none()
     }
 
     #[inline(always)]
@@ -352,7 +365,12 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     /// The slot of `key`, which is made if there is none.
     pub(super) fn locate(&mut self, key: &K) -> Slot {
         let hash = self.hash(key);
-        self.find(hash, key).unwrap_or_else(|| self.allocate(hash, key.clone()))
+        self.find(hash, key).unwrap_or_else(|| self.allocate(hash, self.index.copy_of(key)))
+    }
+
+    fn locate_owned(&mut self, key: K) -> Slot {
+        let hash = self.hash(&key);
+        self.find(hash, &key).unwrap_or_else(|| self.allocate(hash, key))
     }
 
     #[cold]

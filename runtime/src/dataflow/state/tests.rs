@@ -89,7 +89,7 @@ fn maps() -> Maps {
 
 fn contents(table: &Maps) -> Model {
     let mut all = Model::new();
-    table.each_row(|&key, &value| assert_eq!(all.insert(key, value), None));
+    table.each_row(|(owner, item), &value| assert_eq!(all.insert((**owner, *item), value), None));
     all
 }
 
@@ -241,6 +241,19 @@ fn a_map_that_is_emptied_again_and_again_does_not_read_its_deleted_items_each_ti
     };
     let (few, many) = (cost(500), cost(5000));
     assert!(0 < few && many < 3 * few, "{few} and {many}");
+}
+
+#[test]
+fn the_items_of_a_key_share_one_copy_of_it_on_each_replica() {
+    let key = Arc::new(7u8);
+    let [mut table, mut standby] = [(); 2].map(|()| ItemTable::<Arc<u8>, u8, u8>::new("maps"));
+    table.begin_entry(CheckpointId(0), true);
+    for item in 0..20 {
+        MapView::of(&mut table, &key).insert(item, item);
+    }
+    standby.apply(&table.take_delta().unwrap()).unwrap();
+    assert_eq!(MapView::of(&mut standby, &key).len(), 20);
+    assert_eq!(Arc::strong_count(&key), 3);
 }
 
 fn numbers(disk: &TestDisk, keys: impl Iterator<Item = u32>) -> Table<u32, u64, ByKey> {

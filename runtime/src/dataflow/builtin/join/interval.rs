@@ -6,19 +6,19 @@ use super::{Pairing, left, right};
 use crate::base::data::{Data, Key};
 use crate::base::time::Timestamp;
 use crate::dataflow::builtin::timeline::Timeline;
-use crate::dataflow::builtin::{TICK, Types};
+use crate::dataflow::builtin::{Keeping, TICK, Types};
 use crate::dataflow::operator::{Context, Either, Operator, Timer};
 use crate::dataflow::state::Declare;
 
-pub(crate) struct IntervalJoin<K, L, R, U> {
+pub(crate) struct IntervalJoin<K, L, R, U, H> {
     /// How much earlier and later than a left record its partners may be. With `None`, any.
     pub(crate) reach: Option<(Duration, Duration)>,
     pub(crate) pairing: Pairing<L, R, U>,
-    pub(crate) types: Types<K>,
+    pub(crate) types: Types<(K, H)>,
 }
 
-struct Side<T, U> {
-    records: Timeline<T>,
+struct Side<T: Data, U, H: Keeping> {
+    records: Timeline<H::Of<T>>,
     /// The places of those that have no partner yet. Only an outer side keeps them.
     single: Timeline<()>,
     alone: Option<fn(T) -> U>,
@@ -26,7 +26,7 @@ struct Side<T, U> {
     waits: Option<Duration>,
 }
 
-impl<T: Data, U> Side<T, U> {
+impl<T: Data, U, H: Keeping> Side<T, U, H> {
     fn declare<K: Key>(&self, state: &mut Declare<K>) {
         state.map(&self.records);
         if self.alone.is_some() {
@@ -37,7 +37,7 @@ impl<T: Data, U> Side<T, U> {
     fn take<P: Data, O: Operator<Out = U>>(
         &self,
         record: T,
-        other: &Side<P, U>,
+        other: &Side<P, U, H>,
         pair: impl Fn(T, P) -> U,
         cx: &mut Context<'_, O>,
     ) {
@@ -47,7 +47,7 @@ impl<T: Data, U> Side<T, U> {
         let partners: Vec<_> = cx
             .map(&other.records)
             .between(first..=last)
-            .map(|(at, it)| (*at, it.clone()))
+            .map(|(at, it)| (*at, H::copy(it)))
             .collect();
         let is_single = partners.is_empty();
         for (place, partner) in partners {
@@ -56,7 +56,7 @@ impl<T: Data, U> Side<T, U> {
                 cx.map(&other.single).remove(&place);
             }
         }
-        let place = cx.map(&self.records).add_at(time, record);
+        let place = cx.map(&self.records).add_at(time, record.into());
         if is_single && self.alone.is_some() {
             cx.map(&self.single).insert(place, ());
         }
@@ -73,14 +73,14 @@ impl<T: Data, U> Side<T, U> {
             if let Some(alone) =
                 self.alone.filter(|_| cx.map(&self.single).remove(&place).is_some())
             {
-                cx.emit_at(alone(record), place.0 + waits);
+                cx.emit_at(alone(H::into_record(record)), place.0 + waits);
             }
         }
     }
 }
 
-impl<K, L, R, U> IntervalJoin<K, L, R, U> {
-    fn sides(&self) -> (Side<L, U>, Side<R, U>) {
+impl<K, L: Data, R: Data, U, H: Keeping> IntervalJoin<K, L, R, U, H> {
+    fn sides(&self) -> (Side<L, U, H>, Side<R, U, H>) {
         let (before, after) = self.reach.unzip();
         let [lefts, rights] = ["single-left", "single-right"].map(Timeline::new);
         (
@@ -90,7 +90,7 @@ impl<K, L, R, U> IntervalJoin<K, L, R, U> {
     }
 }
 
-impl<K: Key, L: Data, R: Data, U: Data> Operator for IntervalJoin<K, L, R, U> {
+impl<K: Key, L: Data, R: Data, U: Data, H: Keeping> Operator for IntervalJoin<K, L, R, U, H> {
     type Key = K;
     type In = Either<L, R>;
     type Out = U;

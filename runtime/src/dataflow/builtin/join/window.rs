@@ -4,47 +4,47 @@ use super::{Pairing, left, right};
 use crate::base::data::{Data, Key};
 use crate::base::time::Timestamp;
 use crate::dataflow::builtin::timeline::Timeline;
-use crate::dataflow::builtin::{TICK, Types, Window};
+use crate::dataflow::builtin::{Keeping, TICK, Types, Window};
 use crate::dataflow::operator::{Context, Either, Operator, Timer};
 use crate::dataflow::state::Declare;
 
 /// A record is held once for each of its windows, under that window's end.
-pub(crate) struct WindowJoin<K, L, R, U> {
+pub(crate) struct WindowJoin<K, L, R, U, H> {
     pub(crate) window: Window,
     pub(crate) pairing: Pairing<L, R, U>,
-    pub(crate) types: Types<K>,
+    pub(crate) types: Types<(K, H)>,
 }
 
-fn held<O: Operator, T: Data>(
-    side: &Timeline<T>,
+fn held<O: Operator, T: Data, H: Keeping>(
+    side: &Timeline<H::Of<T>>,
     end: Timestamp,
     cx: &mut Context<'_, O>,
 ) -> Vec<T> {
-    cx.map(side).between(end..=end).map(|(_, record)| record.clone()).collect()
+    cx.map(side).between(end..=end).map(|(_, record)| H::copy(record)).collect()
 }
 
 /// Drops one side of the window that has reached its `end`, and emits its records with `alone`.
-fn close<O: Operator, T: Data>(
-    side: &Timeline<T>,
+fn close<O: Operator, T: Data, H: Keeping>(
+    side: &Timeline<H::Of<T>>,
     end: Timestamp,
     alone: Option<fn(T) -> O::Out>,
     cx: &mut Context<'_, O>,
 ) {
     while let Some((_, record)) = { cx.map(side).pop_if(|time| time <= end) } {
         if let Some(alone) = alone {
-            cx.emit_at(alone(record), end - TICK);
+            cx.emit_at(alone(H::into_record(record)), end - TICK);
         }
     }
 }
 
-impl<K: Key, L: Data, R: Data, U: Data> Operator for WindowJoin<K, L, R, U> {
+impl<K: Key, L: Data, R: Data, U: Data, H: Keeping> Operator for WindowJoin<K, L, R, U, H> {
     type Key = K;
     type In = Either<L, R>;
     type Out = U;
     type State = ();
 
     fn declare(&self, state: &mut Declare<K>) {
-        state.map(&left::<L>()).map(&right::<R>());
+        state.map(&left::<H::Of<L>>()).map(&right::<H::Of<R>>());
     }
 
     fn process(&self, record: Either<L, R>, cx: &mut Context<'_, Self>) {
@@ -57,16 +57,16 @@ impl<K: Key, L: Data, R: Data, U: Data> Operator for WindowJoin<K, L, R, U> {
             joined = true;
             match record {
                 Either::Left(ours) => {
-                    for theirs in held(&right::<R>(), end, cx) {
+                    for theirs in held::<_, R, H>(&right::<H::Of<R>>(), end, cx) {
                         cx.emit_at((self.pairing.both)(ours.clone(), theirs), end - TICK);
                     }
-                    cx.map(&left()).add_at(end, ours.clone());
+                    cx.map(&left()).add_at(end, H::Of::<L>::from(ours.clone()));
                 }
                 Either::Right(ours) => {
-                    for theirs in held(&left::<L>(), end, cx) {
+                    for theirs in held::<_, L, H>(&left::<H::Of<L>>(), end, cx) {
                         cx.emit_at((self.pairing.both)(theirs, ours.clone()), end - TICK);
                     }
-                    cx.map(&right()).add_at(end, ours.clone());
+                    cx.map(&right()).add_at(end, H::Of::<R>::from(ours.clone()));
                 }
             }
             cx.set_timer(Timer::event(end));
@@ -78,9 +78,9 @@ impl<K: Key, L: Data, R: Data, U: Data> Operator for WindowJoin<K, L, R, U> {
 
     fn on_timer(&self, timer: Timer, cx: &mut Context<'_, Self>) {
         let end = timer.time();
-        let no_left = cx.map(&left::<L>()).between(end..=end).next().is_none();
-        let no_right = cx.map(&right::<R>()).between(end..=end).next().is_none();
-        close(&left(), end, self.pairing.left.filter(|_| no_right), cx);
-        close(&right(), end, self.pairing.right.filter(|_| no_left), cx);
+        let no_left = cx.map(&left::<H::Of<L>>()).between(end..=end).next().is_none();
+        let no_right = cx.map(&right::<H::Of<R>>()).between(end..=end).next().is_none();
+        close::<_, L, H>(&left(), end, self.pairing.left.filter(|_| no_right), cx);
+        close::<_, R, H>(&right(), end, self.pairing.right.filter(|_| no_left), cx);
     }
 }
