@@ -123,3 +123,9 @@ fn a_refusal_gets_its_checkpoint_though_a_sink_is_full() {
         assert_eq!(passes(&["--scenario", &file])["faults"], faults);
     }
 }
+
+#[test]
+fn new_settings_outlast_a_node_that_was_out_of_touch_when_they_were_given() {
+    let file = concat!(env!("CARGO_MANIFEST_DIR"), "/scenarios/settings-while-out-of-touch.toml");
+    assert_eq!(passes(&["--scenario", file])["faults"], 4);
+}
