@@ -129,3 +129,11 @@ fn new_settings_outlast_a_node_that_was_out_of_touch_when_they_were_given() {
     let file = concat!(env!("CARGO_MANIFEST_DIR"), "/scenarios/settings-while-out-of-touch.toml");
     assert_eq!(passes(&["--scenario", file])["faults"], 4);
 }
+
+#[test]
+fn a_job_finishes_though_no_host_that_stays_suits_one_of_its_tasks() {
+    for name in ["last-standby-is-leaving", "only-host-has-no-disk"] {
+        let file = format!("{}/scenarios/{name}.toml", env!("CARGO_MANIFEST_DIR"));
+        assert_ne!(passes(&["--scenario", &file])["failovers"], 0);
+    }
+}

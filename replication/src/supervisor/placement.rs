@@ -141,12 +141,14 @@ impl Supervisor {
         empty.filter(|&host| self.is_published() && !self.may_have_copy(host))
     }
 
-    /// The hosts that have this version. Those that want to leave, or that ail, count only if all do.
+    /// The hosts that have this version. Those that lack a disk, want to leave or ail count only if all
+    /// do, as a task whose journal is in the store must always have a host.
     fn usable(&self, program: u32) -> impl Iterator<Item = HostId> {
-        let all_leave = self.staying(program) == 0;
         let fit = self.hosts.iter().filter(move |(_, its)| **its == program).map(|(&host, _)| host);
-        let needs_disk = self.record.journals == JournalPlace::HostDisks;
+        let needs_disk = self.record.journals == JournalPlace::HostDisks
+            && fit.clone().any(|host| self.disks.contains_key(&host));
         let fit = fit.filter(move |host| !needs_disk || self.disks.contains_key(host));
+        let all_leave = fit.clone().all(|host| self.leaving.contains(&host));
         let staying = fit.filter(move |host| all_leave || !self.leaving.contains(host));
         let all_ail = staying.clone().all(|host| self.ailing.contains(&host));
         staying.filter(move |host| all_ail || !self.ailing.contains(host))

@@ -58,8 +58,10 @@ impl Lifecycle {
             helm.cx.push(CoordinatorEffect::Started);
         }
         let next = self.stop_by.is_none().then(|| steering.drive(helm)).flatten();
-        let has_stopped = self.stop_by.is_some() || helm.supervisor.record().stopped;
-        helm.supervisor.unblock(steering.is_changing() || has_stopped);
+        let is_ending = self.stop_by.is_some()
+            || helm.supervisor.is_stopping()
+            || helm.supervisor.record().stopped;
+        helm.supervisor.unblock(steering.is_changing() || is_ending);
         if next.is_some() || steering.is_changing() {
             return next;
         }
