@@ -67,13 +67,13 @@ fn keeper<K: Key, V: Data>(
     (job, vault)
 }
 
-/// Runs `job` over the first 100 numbers, and stops it with nothing queued.
-async fn begin(job: Job, tap: &Tap, config: &Config) {
+/// Has `job` read the first 100 numbers. A stop then leaves records queued only in the source.
+async fn begin(job: Job, tap: &Tap, config: &Config) -> standfast::Running {
     let running =
         job.start(config.clone().parallelism(2).alignment_timeout(ms(600_000))).await.unwrap();
     tap.open_to(100);
     until(|| running.report().records_in == 100).await;
-    within(running.stop()).await.unwrap();
+    running
 }
 
 async fn finish(job: Job, tap: &Tap, config: Config) {
@@ -87,7 +87,10 @@ async fn finish(job: Job, tap: &Tap, config: Config) {
 async fn keys_take_their_state_items_and_timers_along_and_items_change_their_type() {
     let (folder, tap) = (tempfile::tempdir().unwrap(), Tap::default());
     let config = config(Mode::Passive).store(folder.path());
-    begin(keeper(&tap, |key| key, |number| number).0, &tap, &config).await;
+    let running = begin(keeper(&tap, |key| key, |number| number).0, &tap, &config).await;
+    let last = Some((99 % KEYS..100).step_by(KEYS as usize).fold(0, fold));
+    within(async { while running.get("keeper", 99 % KEYS).await.unwrap() != last {} }).await;
+    within(running.stop()).await.unwrap();
     let (name, text) = (|key: u64| format!("key {key}"), |number: u64| number.to_string());
     let migrated = |rename: fn(u64) -> String| {
         let (job, vault) = keeper(&tap, name, text);
@@ -167,7 +170,7 @@ async fn open_windows_of_each_kind_take_another_type_of_aggregate() {
 
         let config = config(Mode::Passive).store(folder.path());
         let (job, before) = old(&tap);
-        begin(job, &tap, &config).await;
+        within(begin(job, &tap, &config).await.stop()).await.unwrap();
         let (job, after) = windows::<String>(
             &tap,
             kind,
