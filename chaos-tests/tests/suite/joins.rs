@@ -96,3 +96,26 @@ fn a_join_without_a_bound_has_every_pair_however_late() {
     };
     agrees((1, 0, &events), build, (pairs(&events).collect(), 0));
 }
+
+#[test]
+fn records_that_own_memory_are_joined_alike() {
+    for seed in 0..CASES / 4 {
+        let events = events(&mut fastrand::Rng::with_seed(seed), SAFE_LAG);
+        let rows = nested_loop(&events, |(left, right)| match seed % 2 {
+            0 => left.2.div_euclid(9) == right.2.div_euclid(9),
+            _ => left.2.abs_diff(right.2) <= 4,
+        });
+        let build = move |events: Stream<Event>| {
+            let [left, right] = [0, 1].map(|side| {
+                events.clone().filter(move |it| it.0 % 2 == side).map(Box::new).key_by(|it| it.1)
+            });
+            let join = match seed % 2 {
+                0 => left.join(right).window(Window::tumbling(ms(9))),
+                _ => left.join(right).interval(ms(4), ms(4)),
+            };
+            join.full("full").map(|(left, right)| (3, (left.map(|it| *it), right.map(|it| *it))))
+        };
+        let full = rows.into_iter().filter(|(form, _)| *form == 3);
+        agrees((seed, SAFE_LAG, &events), build, (full.collect(), 0));
+    }
+}
