@@ -132,7 +132,7 @@ fn new_settings_outlast_a_node_that_was_out_of_touch_when_they_were_given() {
 
 #[test]
 fn a_job_finishes_though_no_host_that_stays_suits_one_of_its_tasks() {
-    for name in ["last-standby-is-leaving", "only-host-has-no-disk"] {
+    for name in ["last-standby-is-leaving", "only-host-has-no-disk", "leaver-has-only-joiners"] {
         let file = format!("{}/scenarios/{name}.toml", env!("CARGO_MANIFEST_DIR"));
         assert_ne!(passes(&["--scenario", &file])["failovers"], 0);
     }
