@@ -132,7 +132,15 @@ fn new_settings_outlast_a_node_that_was_out_of_touch_when_they_were_given() {
 
 #[test]
 fn a_job_finishes_though_no_host_that_stays_suits_one_of_its_tasks() {
-    for name in ["last-standby-is-leaving", "only-host-has-no-disk", "leaver-has-only-joiners"] {
+    for name in ["last-standby-is-leaving", "only-host-has-no-disk"] {
+        let file = format!("{}/scenarios/{name}.toml", env!("CARGO_MANIFEST_DIR"));
+        assert_ne!(passes(&["--scenario", &file])["failovers"], 0);
+    }
+}
+
+#[test]
+fn a_node_leaves_though_a_successor_waits_for_a_sender_that_lacks_a_standby() {
+    for name in ["leaver-has-only-joiners", "leaver-replays"] {
         let file = format!("{}/scenarios/{name}.toml", env!("CARGO_MANIFEST_DIR"));
         assert_ne!(passes(&["--scenario", &file])["failovers"], 0);
     }

@@ -151,6 +151,13 @@ struct Watch {
     disk_wait: Option<DiskWait>,
 }
 
+impl Watch {
+    /// One that waits for a follower is never ready without a join, so it counts too.
+    fn is_up(&self) -> bool {
+        self.status.ready || self.status.lacks_followers
+    }
+}
+
 /// Decides who is primary, when to checkpoint, and when to roll back.
 #[derive(Debug)]
 pub struct Supervisor {

@@ -205,7 +205,6 @@ impl Supervisor {
         if self.policy.placement.is_none() || self.arranged || ending {
             return;
         }
-        self.drop_leaving_joiners(now);
         let most = self.most_followers();
         let spares = |supervisor: &Self, task: TaskId| {
             let task = &supervisor.record.tasks[task.0];
@@ -214,9 +213,7 @@ impl Supervisor {
         let is_idle = |supervisor: &Self, task: TaskId| {
             let watch = &supervisor.watches[task.0];
             let TaskRecord { joining, shift, .. } = &supervisor.record.tasks[task.0];
-            // One that waits for a follower is never ready without the join that a move begins with.
-            let is_up = watch.status.ready || watch.status.lacks_followers;
-            is_up && joining.is_empty() && shift.is_none() && watch.joins.is_over(now)
+            watch.is_up() && joining.is_empty() && shift.is_none() && watch.joins.is_over(now)
         };
         let mut tasks: Vec<_> = (0..self.record.tasks.len()).map(TaskId).collect();
         for &task in &tasks {
@@ -233,17 +230,6 @@ impl Supervisor {
             tasks.sort_by_key(|&task| spares(self, task).is_le());
             let loads = self.loads();
             self.arranged = !tasks.into_iter().any(|task| self.improve(task, &loads, now));
-        }
-    }
-
-    /// A joiner protects nothing yet, and its join may wait for ever, so it must not keep a host from leaving.
-    fn drop_leaving_joiners(&mut self, now: Time) {
-        let usable: BTreeSet<_> = self.usable(self.policy.program).collect();
-        let joiners = self.record.tasks.iter().flat_map(|task| &task.joining).map(|it| it.seat);
-        let is_leaving =
-            |seat: &Seat| self.leaving.contains(&seat.host) && !usable.contains(&seat.host);
-        for seat in joiners.filter(is_leaving).collect::<Vec<_>>() {
-            self.lose(seat.replica, Cause::Planned, now);
         }
     }
 

@@ -21,11 +21,24 @@ impl Supervisor {
         self.record.tasks.iter().zip(&self.wanted).all(is_there)
     }
 
+    /// Whether a leaving host has a part in a task that waits for its input to be sent again. A sender
+    /// that lacks a follower sends nothing, and the next follower may come only once that host has left.
+    fn keeps_leaver_waiting(&self) -> bool {
+        let is_kept = |(task, watch): (&TaskRecord, &Watch)| {
+            task.protection().needs_input_resent()
+                && !watch.is_up()
+                && task.seats().any(|seat| self.leaving.contains(&seat.host))
+        };
+        !self.leaving.is_empty() && self.record.tasks.iter().zip(&self.watches).any(is_kept)
+    }
+
     /// A change or a stop needs a checkpoint, and the followers that tasks wait for may come only after
     /// it. So while one `is_due` they go on without, and what they do shows only once it is safe.
     pub fn unblock(&mut self, is_due: bool) {
         // A shift may outlive the supervisor that had reason for it.
-        let is_due = is_due || self.record.tasks.iter().any(|task| task.shift.is_some());
+        let is_due = is_due
+            || self.record.tasks.iter().any(|task| task.shift.is_some())
+            || self.keeps_leaver_waiting();
         // Going on would give up the other copies of a journal, so a task waits for a standby that can come.
         let can_join = self.most_followers() > 0 && self.record.needs_two_disks;
         let is_served = |(task, watch): (&TaskRecord, &Watch)| {
