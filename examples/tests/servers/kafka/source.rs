@@ -408,7 +408,7 @@ async fn a_bit_that_flips_on_the_brokers_disk_is_noticed() {
     let at = std::fs::read(&log).unwrap().windows(7).position(|it| it == b"1111111").unwrap();
     std::fs::File::options().write(true).open(log).unwrap().write_at(b"3", at as u64).unwrap();
     let (job, output) = job(brokers.kafka.source::<u32>(&topic).stop_at_end());
-    let _running = job.start(Config::new()).await.unwrap();
-    let error = within(output.into_vec()).await.unwrap_err().to_string();
+    let error = failure_of(job, Config::new()).await;
     assert!(error.contains("fails its CRC"), "{error}");
+    assert!(within(output.into_vec()).await.is_err());
 }
