@@ -22,7 +22,7 @@ use super::Shared;
 use super::meter::Meter;
 
 use crate::base::blocking;
-use crate::base::sync::{Raised, Signal};
+use crate::base::sync::{Raised, Signal, Tray};
 use crate::engine::coordinator::CoordinatorInput;
 use crate::engine::replica::{Replica, ReplicaInput, ReplicaReply};
 use crate::engine::task::Pace;
@@ -32,6 +32,10 @@ use crate::engine::task::Pace;
 const TURN: Duration = Duration::from_micros(if cfg!(debug_assertions) { 2000 } else { 100 });
 /// That cost grows with a task's channels, so it has one more such turn for every so many.
 const CHANNELS_A_TURN: usize = 16;
+/// With so many channels a task hears from each in every checkpoint. That must not stop all its neighbours each time.
+const MANY_CHANNELS: usize = 64;
+/// The room for messages that an actor keeps after a burst.
+const KEPT_MESSAGES: usize = 64;
 const LONGEST_STRIDE: usize = 4096;
 const PIECE_ROWS: usize = 1024;
 /// A checkpoint takes many hops, and behind slow records each would wait for a stride, so what a
@@ -49,7 +53,11 @@ pub(super) struct WorkerState {
     pub(super) occupant: AtomicU64,
 }
 
-struct Deliver(ReplicaInput, Option<Raised>);
+/// Each with whether it is urgent.
+type Inputs = Tray<(ReplicaInput, bool)>;
+
+/// There are inputs in the tray.
+struct Deliver;
 struct Kill(#[expect(dead_code, reason = "it acts by being dropped")] Raised);
 
 impl actix::Message for Deliver {
@@ -63,29 +71,37 @@ impl actix::Message for Kill {
 /// Reaches a replica's actor, from before it has started.
 pub(super) struct Address {
     addr: Addr<ReplicaActor>,
+    inputs: Arc<Inputs>,
     signal: Signal,
+    is_wide: bool,
 }
 
-pub(super) type Mailbox = AddressReceiver<ReplicaActor>;
+pub(super) struct Mailbox(AddressReceiver<ReplicaActor>, Arc<Inputs>);
 
 impl Address {
-    pub(super) fn new(signal: Signal) -> (Self, Mailbox) {
-        let (sender, mailbox) = channel(0);
-        (Self { addr: Addr::new(sender), signal }, mailbox)
+    /// For a replica with so many `channels`.
+    pub(super) fn new(signal: Signal, channels: usize) -> (Self, Mailbox) {
+        let ((sender, receiver), inputs) = (channel(0), Arc::new(Tray::new()));
+        let mailbox = Mailbox(receiver, inputs.clone());
+        (
+            Self { addr: Addr::new(sender), inputs, signal, is_wide: channels >= MANY_CHANNELS },
+            mailbox,
+        )
     }
 
     pub(super) fn deliver(&self, input: ReplicaInput) {
         self.deliver_hurried(input, false);
     }
 
-    /// With `hurried`, it is urgent whatever it is.
+    /// With `hurried`, even plain data is urgent.
     pub(super) fn deliver_hurried(&self, input: ReplicaInput, hurried: bool) {
-        let urgent = hurried
-            || match &input {
-                ReplicaInput::Message(envelope) => envelope.body.is_urgent(),
-                input => !matches!(input, ReplicaInput::Request(_)),
-            };
-        self.addr.do_send(Deliver(input, urgent.then(|| self.signal.raise())));
+        let urgent = match &input {
+            ReplicaInput::Message(it) => !self.is_wide && (hurried || it.body.is_urgent()),
+            input => !matches!(input, ReplicaInput::Request(_)),
+        };
+        if self.inputs.put((input, urgent), urgent.then_some(&self.signal)) {
+            self.addr.do_send(Deliver);
+        }
     }
 
     pub(super) fn kill(self) {
@@ -97,6 +113,8 @@ pub(super) struct ReplicaActor {
     id: ReplicaId,
     /// `None` once it is killed. It says no goodbye.
     replica: Option<Box<Replica>>,
+    inputs: Arc<Inputs>,
+    taken: Vec<(ReplicaInput, bool)>,
     shared: Arc<Shared>,
     worker: Arc<WorkerState>,
     span: tracing::Span,
@@ -115,15 +133,17 @@ pub(super) struct ReplicaActor {
 impl ReplicaActor {
     pub(super) fn start(
         replica: Box<Replica>,
-        mailbox: Mailbox,
+        Mailbox(receiver, inputs): Mailbox,
         shared: Arc<Shared>,
         worker: Arc<WorkerState>,
     ) {
         let id = replica.id();
-        Context::with_receiver(mailbox).run(Self {
+        Context::with_receiver(receiver).run(Self {
             id,
             span: tracing::info_span!("replica", task = %replica.name(), id = id.0),
             replica: Some(replica),
+            inputs,
+            taken: Vec::new(),
             shared,
             worker,
             calls: FuturesUnordered::new(),
@@ -244,11 +264,16 @@ impl Actor for ReplicaActor {
 impl Handler<Deliver> for ReplicaActor {
     type Result = ();
 
-    fn handle(&mut self, message: Deliver, _: &mut Context<Self>) {
-        if let Some(replica) = &mut self.replica {
-            self.pressed |= message.1.is_some();
-            replica.handle(message.0, self.shared.clock.now());
+    fn handle(&mut self, _: Deliver, _: &mut Context<Self>) {
+        self.inputs.take(&mut self.taken);
+        let now = self.shared.clock.now();
+        for (input, urgent) in self.taken.drain(..) {
+            if let Some(replica) = &mut self.replica {
+                self.pressed |= urgent;
+                replica.handle(input, now);
+            }
         }
+        self.taken.shrink_to(KEPT_MESSAGES);
     }
 }
 

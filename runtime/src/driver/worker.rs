@@ -80,7 +80,7 @@ impl Worker {
 
     /// Makes the replica reachable, and returns what starts it.
     pub(super) fn admit(&self, replica: Replica, shared: &Shared) -> impl FnOnce(&Self) + use<> {
-        let (address, mailbox) = Address::new(self.state.signal.clone());
+        let (address, mailbox) = Address::new(self.state.signal.clone(), replica.channels());
         shared.addresses.insert(replica.id(), address);
         |state| state.send(WorkerCommand::Start(Box::new(replica), mailbox))
     }

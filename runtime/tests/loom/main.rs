@@ -8,6 +8,8 @@ mod lane;
 mod models;
 #[path = "../../src/base/sync/signal.rs"]
 mod signal;
+#[path = "../../src/base/sync/tray.rs"]
+mod tray;
 #[path = "../../src/base/sync/waiters.rs"]
 mod waiters;
 

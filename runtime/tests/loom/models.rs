@@ -11,6 +11,7 @@ use loom::thread;
 use crate::availability::Availability;
 use crate::lane::{Lane, Offer, Taken};
 use crate::signal::Signal;
+use crate::tray::Tray;
 
 fn send(lane: &Lane<u8>, item: u8) -> bool {
     block_on(poll_fn(|cx| match lane.offer(item, 1, Some(cx)) {
@@ -111,5 +112,33 @@ fn the_signal_is_up_while_a_message_waits_and_down_once_all_are_handled() {
             drop(raised);
         }
         assert!(!signal.is_raised());
+    });
+}
+
+#[test]
+fn a_tray_wakes_its_taker_for_every_message_and_leaves_no_signal_raised() {
+    loom::model(|| {
+        let (tray, signal) = (Arc::new(Tray::new()), Signal::default());
+        let (wake, woken) = loom::sync::mpsc::channel();
+        let senders = [[1, 2], [3, 4]].map(|messages| {
+            let (tray, signal, wake) = (tray.clone(), signal.clone(), wake.clone());
+            thread::spawn(move || {
+                for message in messages {
+                    if tray.put(message, (message == 2).then_some(&signal)) {
+                        wake.send(()).unwrap();
+                    }
+                }
+            })
+        });
+        let mut all = Vec::new();
+        while all.len() < 4 {
+            let mut taken = Vec::new();
+            woken.recv().unwrap();
+            tray.take(&mut taken);
+            all.extend(taken);
+        }
+        senders.into_iter().for_each(|sender| sender.join().unwrap());
+        all.sort_by_key(|&message| message > 2);
+        assert!(all == [1, 2, 3, 4] && !signal.is_raised());
     });
 }

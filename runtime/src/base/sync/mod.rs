@@ -3,12 +3,14 @@
 mod availability;
 mod lane;
 mod signal;
+mod tray;
 mod waiters;
 
 pub use self::availability::Availability;
 pub(crate) use self::lane::{Lane, Offer, Taken};
 pub(crate) use self::signal::Raised;
 pub use self::signal::Signal;
+pub(crate) use self::tray::Tray;
 
 /// loom sees only its own types, so its tests compile these files over another shim.
 mod shim {
