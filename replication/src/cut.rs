@@ -34,15 +34,17 @@ impl<R: Run> Cut<R> {
         }
     }
 
-    /// Raises the barriers, and answers those that have come. The cut must be committed.
-    pub fn announce(&self, inboxes: &mut [Inbox<R>], outboxes: &mut [Outbox<R>]) {
+    /// Raises the barriers. The cut must be committed.
+    pub fn raise(&self, outboxes: &mut [Outbox<R>]) {
         for (outbox, pinned) in outboxes.iter_mut().zip(&self.pinned) {
             outbox.raise(Barrier { checkpoint: self.id, position: pinned.end() });
         }
-        for (inbox, &position) in inboxes.iter_mut().zip(&self.inputs) {
-            if inbox.barrier(self.id).is_some() {
-                inbox.answer(Barrier { checkpoint: self.id, position });
-            }
+    }
+
+    /// Answers the barrier of input `channel`, if that has come. The cut must be committed.
+    pub fn answer(&self, channel: usize, inbox: &mut Inbox<R>) {
+        if inbox.barrier(self.id).is_some() {
+            inbox.answer(Barrier { checkpoint: self.id, position: self.inputs[channel] });
         }
     }
 

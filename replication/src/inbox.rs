@@ -96,6 +96,11 @@ impl<R: Run> Inbox<R> {
         self.consumed == self.queue.end()
     }
 
+    /// Whether the sender may forget every element received.
+    pub fn is_all_acknowledged(&self) -> bool {
+        self.is_drained() && self.acknowledged >= self.consumed && self.queue.is_empty()
+    }
+
     /// Forgets all before `position`, as consumed.
     pub fn forget(&mut self, position: Position) {
         self.consumed = self.consumed.max(position);

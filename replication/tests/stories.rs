@@ -81,12 +81,12 @@ fn the_sender_stores_what_lies_between_the_two_cuts() {
     assert_eq!(receiver.acknowledgeable(0, &inboxes[0], Position(6)), Position(2));
 
     let sender = Cut::new(id, &[], &outboxes);
-    sender.announce(&mut [], &mut outboxes);
+    sender.raise(&mut outboxes);
     assert_eq!(outboxes[0].barrier(), Some(Barrier { checkpoint: id, position: Position(6) }));
     assert!(matches!(sender.stored(&outboxes), ToStore::Waiting));
     inboxes[0].receive_barrier(outboxes[0].barrier().unwrap());
     assert_eq!(receiver.acknowledgeable(0, &inboxes[0], Position(6)), Position(6));
-    receiver.announce(&mut inboxes, &mut []);
+    receiver.answer(0, &mut inboxes[0]);
     outboxes[0].receive(inboxes[0].receipt().unwrap());
     let ToStore::Ready(stored) = sender.stored(&outboxes) else { panic!("the answer has come") };
     assert_eq!(stored[0].runs().collect::<Vec<_>>(), [Numbers(2..6)]);
@@ -142,7 +142,7 @@ fn a_successor_replaces_only_the_uncommitted_tail_and_shuts_out_the_old_primary(
 fn a_barrier_that_came_before_the_receiver_knew_its_sender_is_repeated() {
     let (mut outboxes, mut inbox) =
         ([Outbox::<Numbers>::new(Queue::default())], Inbox::<Numbers>::at(Position(0)));
-    Cut::new(CheckpointId(1), &[], &outboxes).announce(&mut [], &mut outboxes);
+    Cut::new(CheckpointId(1), &[], &outboxes).raise(&mut outboxes);
     let [outbox] = &mut outboxes;
     assert!(outbox.greet() && !outbox.greet());
     let receipt = inbox.receipt().unwrap();

@@ -112,7 +112,7 @@ impl Task {
     pub(super) fn check_resumed(&self) -> Result<()> {
         let (plan, layout) = (&*self.plan, self.plan.task(self.id));
         check_keys(self.logic.has_only_keys_of(layout.part), plan, self.id)?;
-        let outboxes = self.channels.outboxes().iter().map(|outbox| outbox.queue());
+        let outboxes = self.channels.outboxes.iter().map(|outbox| outbox.queue());
         for (channel, queue) in outboxes.chain([self.channels.backlog().queue()]).enumerate() {
             let to = layout.outputs.get(channel).map_or(self.id, |link| link.task);
             let receiver = (plan.operator(to), plan.task(to).part);

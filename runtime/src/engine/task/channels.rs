@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use standfast_replication::{Inbox, Outbox, Position, Queue};
 
+use super::ends::Ends;
 use crate::dataflow::flow::Chunk;
 
 /// What an actor's task tells all that send it mail.
@@ -17,9 +18,9 @@ pub struct Pressure {
 /// Entries and checkpoints list queues in this order: the task's own after those of its channels.
 pub(crate) struct Channels {
     /// One for each input channel, then the backlog.
-    inboxes: Vec<Inbox<Chunk>>,
+    pub(crate) inboxes: Ends<Inbox<Chunk>>,
     /// One for each output channel. A sink has one more, for what it has staged.
-    outboxes: Vec<Outbox<Chunk>>,
+    pub(crate) outboxes: Ends<Outbox<Chunk>>,
     is_sink: bool,
     /// Only on a primary: its own, and that of the task at the end of each output channel.
     pub(crate) pressure: Pressure,
@@ -44,29 +45,6 @@ impl Channels {
         &self.inboxes[..self.backlog_number()]
     }
 
-    /// The inboxes of the input channels, and every outbox.
-    pub(crate) fn ends(&mut self) -> (&mut [Inbox<Chunk>], &mut [Outbox<Chunk>]) {
-        let channels = self.backlog_number();
-        (&mut self.inboxes[..channels], &mut self.outboxes)
-    }
-
-    /// Every inbox, the backlog too.
-    pub(crate) fn inboxes(&self) -> &[Inbox<Chunk>] {
-        &self.inboxes
-    }
-
-    pub(super) fn inboxes_mut(&mut self) -> &mut [Inbox<Chunk>] {
-        &mut self.inboxes
-    }
-
-    pub(crate) fn outboxes(&self) -> &[Outbox<Chunk>] {
-        &self.outboxes
-    }
-
-    pub(crate) fn outboxes_mut(&mut self) -> &mut [Outbox<Chunk>] {
-        &mut self.outboxes
-    }
-
     /// The number by which a decision names the backlog.
     pub(crate) fn backlog_number(&self) -> usize {
         self.inboxes.len() - 1
@@ -84,8 +62,9 @@ impl Channels {
 
     /// The backlog, and what a sink has staged.
     pub(crate) fn own(&mut self) -> (&mut Inbox<Chunk>, Option<&mut Outbox<Chunk>>) {
-        let backlog = self.backlog_number();
-        (&mut self.inboxes[backlog], self.outboxes.last_mut().filter(|_| self.is_sink))
+        let (backlog, staged) =
+            (self.backlog_number(), self.is_sink.then(|| self.outboxes.len() - 1));
+        (self.inboxes.get_mut(backlog), staged.map(|staged| self.outboxes.get_mut(staged)))
     }
 
     pub(crate) fn input_positions(&self) -> Vec<Position> {
@@ -97,9 +76,7 @@ impl Channels {
     }
 
     pub(super) fn forget_consumed(&mut self) {
-        for inbox in &mut self.inboxes {
-            inbox.forget(inbox.consumed());
-        }
+        self.inboxes.each_active(|_, inbox| inbox.forget(inbox.consumed()));
     }
 
     pub(super) fn set_outboxes(&mut self, queues: &[Queue<Chunk>]) {

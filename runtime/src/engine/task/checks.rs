@@ -51,7 +51,7 @@ impl SpotChecks {
 impl Task {
     /// Ends an entry's checks. Without a store little depends on them, so a fault is a warning.
     pub(super) fn spot_check(&mut self) -> Result<()> {
-        let (own, checks) = (self.channels.outboxes().len(), &mut self.spot_checks);
+        let (own, checks) = (self.channels.outboxes.len(), &mut self.spot_checks);
         let counted = checks.counts.get(own).map_or(0, |it| it.0);
         if checks.is_due(own, self.records_taken - counted) {
             let mut rows = Vec::new();

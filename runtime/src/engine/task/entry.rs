@@ -192,7 +192,7 @@ impl Task {
         self.open = OpenEntry {
             form,
             digests: if form.has_decisions() {
-                vec![0; self.channels.outboxes().len()]
+                vec![0; self.channels.outboxes.len()]
             } else {
                 Vec::new()
             },
@@ -249,7 +249,7 @@ impl Task {
             into: &mut |channel, chunk: Chunk| {
                 self.open.output_bytes += chunk.bytes();
                 self.spot_checks.offer(channel, &chunk);
-                self.channels.outboxes_mut()[channel].push(chunk);
+                self.channels.outboxes.get_mut(channel).push(chunk);
             },
             digests: Some(&mut digests[..]).filter(|digests| !digests.is_empty()),
         };
@@ -296,7 +296,7 @@ impl Task {
             }
         };
         let acknowledged =
-            self.channels.outboxes().iter().map(|outbox| outbox.queue().start()).collect();
+            self.channels.outboxes.iter().map(|outbox| outbox.queue().start()).collect();
         let piece_bytes = piece.as_ref().map_or(0, |piece| piece.rows.bytes);
         let bytes = size_of::<Contents>() + body_bytes + piece_bytes;
         let is_void =
@@ -308,7 +308,7 @@ impl Task {
 
     fn delta(&mut self, rows: Vec<Rows>) -> Result<(Body, usize)> {
         let admitted = self.channels.backlog().waiting(self.open.backlog);
-        let outputs = self.channels.outboxes().iter().zip(&self.open.outputs);
+        let outputs = self.channels.outboxes.iter().zip(&self.open.outputs);
         let outputs =
             outputs.map(|(outbox, &from)| outbox.queue().part(from, outbox.queue().end()));
         let outputs = outputs.collect();
@@ -342,12 +342,7 @@ impl Task {
             sizes,
             progress: self.progress()?,
             backlog: self.channels.backlog().waiting(Position(0)),
-            outboxes: self
-                .channels
-                .outboxes()
-                .iter()
-                .map(|outbox| outbox.queue().clone())
-                .collect(),
+            outboxes: self.channels.outboxes.iter().map(|outbox| outbox.queue().clone()).collect(),
         })
     }
 }

@@ -119,7 +119,7 @@ impl JobRig {
         let Some(task) = self.tasks.get_mut(&id) else { return Ok(false) };
         let (pace, mut has_worked) =
             (Pace { stride: 1024, piece_rows: 0, signal: &Signal::default() }, false);
-        for channel in (0..task.channels.inboxes().len()).rev() {
+        for channel in (0..task.channels.inboxes.len()).rev() {
             self.turns += 1;
             has_worked |=
                 task.work(Some(channel), CheckpointId(0), (now, self.turns), false, pace)? > 0;
@@ -182,16 +182,13 @@ impl JobRig {
     fn pass_on(&mut self, id: TaskId) -> bool {
         let Some(task) = self.tasks.get_mut(&id) else { return false };
         let mut sent = Vec::new();
-        for (end, outbox) in self.plan.task(id).outputs.iter().zip(task.channels.outboxes_mut()) {
+        for (end, outbox) in self.plan.task(id).outputs.iter().zip(task.channels.outboxes.all_mut())
+        {
             sent.extend(outbox.queue().runs().map(|chunk| (*end, chunk)));
             outbox.acknowledge(outbox.queue().end());
         }
         for (end, chunk) in &sent {
-            match self
-                .tasks
-                .get_mut(&end.task)
-                .map(|it| &mut it.channels.inboxes_mut()[end.channel])
-            {
+            match self.tasks.get_mut(&end.task).map(|it| it.channels.inboxes.get_mut(end.channel)) {
                 Some(inbox) => inbox.receive(inbox.queue().end(), chunk.clone()),
                 None => self
                     .outputs

@@ -13,7 +13,7 @@ impl Task {
     }
 
     fn mail_outboxes(&self) -> impl Iterator<Item = &Outbox<Chunk>> {
-        let all = self.plan.task(self.id).outputs.iter().zip(self.channels.outboxes());
+        let all = self.plan.task(self.id).outputs.iter().zip(self.channels.outboxes.iter());
         all.filter(|(end, _)| end.is_mail).map(|(_, outbox)| outbox)
     }
 

@@ -6,6 +6,7 @@
 mod channels;
 mod checks;
 mod cursor;
+mod ends;
 mod entry;
 mod job_rig;
 mod letters;
@@ -192,7 +193,7 @@ impl Task {
     }
 
     fn set_progress(&mut self, progress: &Progress) -> Result<()> {
-        for (inbox, &position) in self.channels.inboxes_mut().iter_mut().zip(&progress.inputs) {
+        for (inbox, &position) in self.channels.inboxes.all_mut().iter_mut().zip(&progress.inputs) {
             inbox.forget(position);
         }
         self.clock = progress.clock.clone();

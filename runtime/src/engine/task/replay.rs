@@ -57,7 +57,7 @@ impl Task {
                     .try_for_each(|rows| apply_rows(&mut *self.logic, rows, allowed_loss))?;
                 self.set_progress(progress)?;
                 receive(self.channels.own().0, admitted);
-                for (outbox, output) in self.channels.outboxes_mut().iter_mut().zip(outputs) {
+                for (outbox, output) in self.channels.outboxes.all_mut().iter_mut().zip(outputs) {
                     for chunk in output.runs() {
                         outbox.push(chunk);
                     }
@@ -66,7 +66,7 @@ impl Task {
             Body::Decisions { decisions, inputs, rows, digest } => {
                 if self.cursor.replayed().is_none() {
                     self.begin_entry(EntryForm::Decisions);
-                    for (to, from) in self.channels.inboxes_mut().iter_mut().zip(inputs) {
+                    for (to, from) in self.channels.inboxes.all_mut().iter_mut().zip(inputs) {
                         receive(to, from);
                     }
                 }
@@ -82,7 +82,7 @@ impl Task {
                 rows.iter().try_for_each(|rows| apply_rows(&mut *self.logic, rows, None))?;
             }
         }
-        for (outbox, &position) in self.channels.outboxes_mut().iter_mut().zip(acknowledged) {
+        for (outbox, &position) in self.channels.outboxes.all_mut().iter_mut().zip(acknowledged) {
             outbox.acknowledge(position);
         }
         self.end_entry(*cut);

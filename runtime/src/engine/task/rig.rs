@@ -50,7 +50,7 @@ impl Rig {
     pub fn offer<T: Data>(&mut self, record: Option<T>, time: Timestamp) {
         let watermark = Element::Mark(Mark::Watermark(time));
         let element = record.map_or(watermark, |record| Element::Record(record, time));
-        let inbox = &mut self.task.channels.inboxes_mut()[0];
+        let inbox = self.task.channels.inboxes.get_mut(0);
         inbox.receive(inbox.queue().end(), Chunk::of([element]));
     }
 
@@ -63,7 +63,7 @@ impl Rig {
             self.turns += 1;
         }
         self.task.seal(None, None, EntryForm::Nothing)?;
-        let (outbox, mut emitted) = (&mut self.task.channels.outboxes_mut()[0], Vec::new());
+        let (outbox, mut emitted) = (self.task.channels.outboxes.get_mut(0), Vec::new());
         for chunk in outbox.queue().runs() {
             for element in chunk.stretch::<U>()?.elements() {
                 if let Element::Record(record, time) = element {

@@ -187,13 +187,13 @@ impl Task {
         } else {
             let accepts = intake.replaying || logic.accepts_input();
             let Some(channel) = intake.channel.filter(|_| accepts) else { return Ok(0) };
-            let Some(chunk) = channels.inboxes()[channel].peek(intake.past) else {
+            let Some(chunk) = channels.inboxes[channel].peek(intake.past) else {
                 return Ok(0);
             };
             let consumed = logic.consume(&chunk, limit, &mut turn)?;
             units = consumed.count as u64;
             self.records_taken += units - u64::from(consumed.mark.is_some());
-            self.channels.inboxes_mut()[channel].consume(units);
+            self.channels.inboxes.get_mut(channel).consume(units);
             if let Some(mark) = consumed.mark {
                 self.clock.observe(channel, mark);
             }
@@ -244,9 +244,9 @@ impl Task {
             return Some(("a timer or a call's result".to_owned(), work));
         }
         let channel = intake.channel?;
-        let chunk = self.channels.inboxes()[channel].peek(intake.past)?;
-        let number = self.channels.inboxes_mut()[channel].consumed().next();
-        self.channels.inboxes_mut()[channel].consume(1);
+        let chunk = self.channels.inboxes[channel].peek(intake.past)?;
+        let number = self.channels.inboxes.get_mut(channel).consumed().next();
+        self.channels.inboxes.get_mut(channel).consume(1);
         let position = match self.plan.task(self.id).inputs.get(channel) {
             Some(link) => format!("element {number} from {}", self.plan.name(link.task)),
             None => format!("element {number} of this run"),

@@ -12,7 +12,7 @@ use crate::dataflow::flow::Chunk;
 use crate::dataflow::state::Rows;
 use crate::engine::replica::{File, Notification, ReplicaContext, Returned};
 use crate::engine::store::{InFlight, TaskPart};
-use crate::engine::task::Task;
+use crate::engine::task::{Channels, Task};
 
 /// Rows are written in files of about this size, one at a time, which bounds the memory they take.
 const FILE_BYTES: usize = 8 << 20;
@@ -21,6 +21,7 @@ const FILE_BYTES: usize = 8 << 20;
 pub(super) struct Capturing {
     cut: Cut<Chunk>,
     entry: EntryIndex,
+    is_announced: bool,
     summary: Captured,
     /// What it builds on.
     chain: Chain,
@@ -68,8 +69,9 @@ impl Capturing {
                 (true, heritage.files.clone(), Some(chain));
         }
         Ok(Self {
-            cut: Cut::new(id, task.channels.inputs(), task.channels.outboxes()),
+            cut: Cut::new(id, task.channels.inputs(), &task.channels.outboxes),
             entry: task.cursor.last(),
+            is_announced: false,
             summary,
             chain,
             part,
@@ -101,12 +103,17 @@ impl Capturing {
         self.told = false;
     }
 
-    /// Raises the barriers, once the cut is committed.
-    pub(super) fn announce(&self, committed: &Committed, task: &mut Task) {
-        if committed.holds(self.entry) {
-            let (inputs, outputs) = task.channels.ends();
-            self.cut.announce(inputs, outputs);
+    /// Once the cut is committed: raises the barriers, and answers those that have come.
+    pub(super) fn announce(&mut self, committed: &Committed, task: &mut Task) {
+        if !committed.holds(self.entry) {
+            return;
         }
+        let Channels { inboxes, outboxes, .. } = &mut task.channels;
+        if !std::mem::replace(&mut self.is_announced, true) {
+            self.cut.raise(outboxes.all_mut());
+            inboxes.all_mut();
+        }
+        inboxes.each_active(|channel, inbox| self.cut.answer(channel, inbox));
     }
 
     /// Does a bounded amount of work, and returns whether there is more to do at once.
@@ -171,7 +178,7 @@ impl Capturing {
         if self.backlog.is_none() {
             return;
         }
-        let outputs = match self.cut.stored(task.channels.outboxes()) {
+        let outputs = match self.cut.stored(&task.channels.outboxes) {
             ToStore::Waiting => return,
             ToStore::Mismatch => {
                 return self.decline("a receiver cut outside what its sender holds");

@@ -14,8 +14,10 @@ pub(super) fn pump(
     channels: &mut Channels,
     cx: &mut ReplicaContext,
 ) {
-    let (plan, (inputs, outputs)) = (cx.deployment.plan.clone(), channels.ends());
-    for (end, outbox) in plan.task(cx.task).outputs.iter().zip(outputs) {
+    let plan = cx.deployment.plan.clone();
+    let layout = plan.task(cx.task);
+    channels.outboxes.tend(layout.outputs.len(), |channel, outbox| {
+        let end = &layout.outputs[channel];
         let to = cx.record.tasks[end.task.0].primary.replica;
         let barrier = outbox.barrier();
         let greeting = outbox.greet().then_some(None);
@@ -23,22 +25,28 @@ pub(super) fn pump(
         for run in greeting.into_iter().chain(runs.map(Some)) {
             cx.send(to, Message::Data { channel: end.channel, barrier, run });
         }
-    }
-    for (channel, (inbox, &safe)) in inputs.iter_mut().zip(safe).enumerate() {
-        let cut = announced.cut();
-        inbox.acknowledge(cut.map_or(safe, |cut| cut.acknowledgeable(channel, inbox, safe)));
-    }
+        outbox.queue().is_empty()
+    });
+    channels.inboxes.each_active(|channel, inbox| {
+        if let Some(&safe) = safe.get(channel).filter(|_| channel < layout.inputs.len()) {
+            let cut = announced.cut();
+            inbox.acknowledge(cut.map_or(safe, |cut| cut.acknowledgeable(channel, inbox, safe)));
+        }
+    });
     send_receipts(channels, cx);
 }
 
 pub(super) fn send_receipts(channels: &mut Channels, cx: &mut ReplicaContext) {
     let (plan, pressure) = (cx.deployment.plan.clone(), channels.pressure);
-    for (end, inbox) in plan.task(cx.task).inputs.iter().zip(channels.ends().0) {
+    let ends = &plan.task(cx.task).inputs;
+    channels.inboxes.tend(ends.len(), |channel, inbox| {
         if let Some(receipt) = inbox.receipt() {
+            let end = &ends[channel];
             let to = cx.record.tasks[end.task.0].primary.replica;
             cx.send(to, Message::Receipt { channel: end.channel, receipt, pressure });
         }
-    }
+        inbox.is_all_acknowledged()
+    });
 }
 
 /// Takes a message from the other end of a channel, if that is still the primary there. One from
@@ -51,12 +59,12 @@ pub(super) fn hear(envelope: Envelope<Message>, channels: &mut Channels, cx: &Re
     if !is_current {
         return Probe::OldEpochRejected.hit();
     }
-    let (layout, (inputs, outputs)) = (cx.layout(), channels.ends());
+    let layout = cx.layout();
     let joins =
         |ends: &[ChannelEnd], channel: usize| ends.get(channel).is_some_and(|it| it.task == other);
     match body {
         Message::Data { channel, barrier, run } if joins(&layout.inputs, channel) => {
-            let inbox = &mut inputs[channel];
+            let inbox = channels.inboxes.get_mut(channel);
             if let Some(barrier) = barrier {
                 inbox.receive_barrier(barrier);
             }
@@ -66,7 +74,7 @@ pub(super) fn hear(envelope: Envelope<Message>, channels: &mut Channels, cx: &Re
             }
         }
         Message::Receipt { channel, receipt, pressure } if joins(&layout.outputs, channel) => {
-            outputs[channel].receive(receipt);
+            channels.outboxes.get_mut(channel).receive(receipt);
             channels.pressures[channel] = pressure;
         }
         _ => {}
@@ -79,13 +87,11 @@ pub(super) fn reconnect(
     cx: &ReplicaContext,
     is_new: impl Fn(TaskId) -> bool,
 ) {
-    let (inputs, outputs) = channels.ends();
-    let inputs = cx.layout().inputs.iter().zip(inputs);
-    for (_, inbox) in inputs.filter(|(end, _)| is_new(end.task)) {
-        inbox.repeat();
+    let is_new = |(_, end): &(usize, &ChannelEnd)| is_new(end.task);
+    for (channel, _) in cx.layout().inputs.iter().enumerate().filter(is_new) {
+        channels.inboxes.get_mut(channel).repeat();
     }
-    let outputs = cx.layout().outputs.iter().zip(outputs);
-    for (_, outbox) in outputs.filter(|(end, _)| is_new(end.task)) {
-        outbox.reconnect();
+    for (channel, _) in cx.layout().outputs.iter().enumerate().filter(is_new) {
+        channels.outboxes.get_mut(channel).reconnect();
     }
 }

@@ -14,11 +14,16 @@ use crate::engine::task::{CutMark, Task};
 /// Every barrier that may be raised has been. Sending needs this, or an element could pass its
 /// barrier.
 pub(super) struct Announced<'a> {
+    /// The cut of the latest completed checkpoint.
+    covered: &'a CutMark,
     /// The cut of the checkpoint under way, once the task has made it.
     cut: Option<&'a Cut<Chunk>>,
 }
 
 impl Announced<'_> {
+    pub(super) fn covered(&self) -> &CutMark {
+        self.covered
+    }
     pub(super) fn cut(&self) -> Option<&Cut<Chunk>> {
         self.cut
     }
@@ -134,11 +139,11 @@ impl Checkpointing {
         Ok(Worked::busy(true))
     }
 
-    pub(super) fn announce(&self, committed: &Committed, task: &mut Task) -> Announced<'_> {
-        if let Some(capturing) = &self.capturing {
+    pub(super) fn announce(&mut self, committed: &Committed, task: &mut Task) -> Announced<'_> {
+        if let Some(capturing) = &mut self.capturing {
             capturing.announce(committed, task);
         }
-        Announced { cut: self.capturing.as_ref().map(Capturing::cut) }
+        Announced { covered: &self.covered, cut: self.capturing.as_ref().map(Capturing::cut) }
     }
 
     pub(super) fn capture(

@@ -74,10 +74,7 @@ impl CommitGate {
         {
             // The planted bug has to get past this, or it would prove nothing of the simulator.
             invariant!(release.entry <= log.commit() || early, "nothing uncommitted is released");
-            let outboxes = task.channels.outboxes_mut().iter_mut();
-            for (outbox, &to) in outboxes.zip(&release.outputs) {
-                outbox.release(to);
-            }
+            task.channels.outboxes.each_active(|channel, it| it.release(release.outputs[channel]));
             (self.released, is_new) = (Some(release), true);
         }
         Committed { entry: self.released.as_ref().map(|release| release.entry), is_new }

@@ -201,7 +201,7 @@ impl Primary {
         loop {
             let (dice, stride) = ((cx.now, self.scheduler.seed()), pace.stride - units as usize);
             units += task.work(channel, past, dice, cx.own().guarded, Pace { stride, ..pace })?;
-            let is_dry = channel.is_some_and(|it| task.channels.inboxes()[it].peek(past).is_none());
+            let is_dry = channel.is_some_and(|it| task.channels.inboxes[it].peek(past).is_none());
             let is_over = units >= pace.stride as u64
                 || pace.signal.is_raised()
                 || task.output_bytes() > sent_bytes
@@ -287,12 +287,12 @@ impl Primary {
         pace: Pace<'_>,
     ) -> Worked {
         let captured = self.checkpointing.capture(&committed, task, pace.piece_rows, cx);
-        let safe = match cx.own().holds_input() {
-            true => &self.checkpointing.covered().inputs,
-            false => self.gate.inputs(&committed),
-        };
         self.scheduler.observe(&task.channels, cx);
         let announced = self.checkpointing.announce(&committed, task);
+        let safe = match cx.own().holds_input() {
+            true => &announced.covered().inputs,
+            false => self.gate.inputs(&committed),
+        };
         channels::pump(&announced, safe, &mut task.channels, cx);
         let released = self.answering.release(&committed, cx);
         self.logic = computed.logic;

@@ -80,7 +80,7 @@ impl Scheduler {
             is_stalled: self.all_full(&task.channels, false, cx).any(|channel| self.loops[channel]),
         };
         if std::mem::replace(&mut task.channels.pressure, own) != own {
-            for inbox in task.channels.ends().0 {
+            for inbox in task.channels.inboxes.all_mut() {
                 inbox.repeat();
             }
         }
@@ -118,8 +118,10 @@ impl Scheduler {
 
     /// Notes how fast each receiver is.
     pub(super) fn observe(&mut self, channels: &Channels, cx: &ReplicaContext) {
-        for (throttle, outbox) in self.throttles.iter_mut().zip(channels.outboxes()) {
-            throttle.observe(outbox.credit(), cx.now, cx.config().channel_time);
+        for (channel, outbox) in channels.outboxes.active() {
+            if let Some(throttle) = self.throttles.get_mut(channel) {
+                throttle.observe(outbox.credit(), cx.now, cx.config().channel_time);
+            }
         }
     }
 
@@ -142,7 +144,7 @@ impl Scheduler {
             .layout()
             .outputs
             .iter()
-            .zip(channels.outboxes())
+            .zip(channels.outboxes.iter())
             .filter(|(end, _)| end.task != cx.task);
         cx.deployment.plan.shape.is_sequencer(cx.layout().operator)
             && to_others.map(|(_, it)| it.unconsumed_bytes()).sum::<usize>()
@@ -172,7 +174,7 @@ impl Scheduler {
             (bytes >= window || (bytes >= window / 32 && throttle.is_some_and(is_slow)))
                 && cx.layout().outputs.get(channel).is_some_and(|end| end.is_mail) == is_mail
         };
-        channels.outboxes().iter().enumerate().filter(is_full).map(|(channel, _)| channel)
+        channels.outboxes.active().filter(is_full).map(|(channel, _)| channel)
     }
 
     /// The backlog goes before all live input. Channels then take turns.
@@ -183,10 +185,15 @@ impl Scheduler {
         }
         let inputs = channels.inputs();
         let open = task.logic.loading().unwrap_or(0..inputs.len());
-        let turns = (self.next_channel..inputs.len()).chain(0..self.next_channel);
+        let active = || channels.inboxes.active();
+        let later = active().skip_while(|&(channel, _)| channel < self.next_channel);
         let mut turns =
-            turns.filter(|channel| open.contains(channel) && self.levels[*channel] <= self.intake);
-        let channel = turns.find(|&channel| inputs[channel].peek(past).is_some())?;
+            later.chain(active().take_while(|&(channel, _)| channel < self.next_channel));
+        let (channel, _) = turns.find(|(channel, inbox)| {
+            open.contains(channel)
+                && self.levels[*channel] <= self.intake
+                && inbox.peek(past).is_some()
+        })?;
         self.next_channel = channel + 1;
         Some(channel)
     }
@@ -194,13 +201,15 @@ impl Scheduler {
 
 /// What a task keeps only for the sake of recovery.
 pub(super) fn kept_bytes(log: &Log<Entry>, channels: &Channels) -> usize {
-    log.bytes() + channels.outboxes().iter().map(Outbox::retained_bytes).sum::<usize>()
+    log.bytes() + channels.outboxes.active().map(|(_, it)| it.retained_bytes()).sum::<usize>()
 }
 
 /// The part of that which only a checkpoint can free.
 pub(super) fn pinned_bytes(log: &Log<Entry>, channels: &Channels, cx: &ReplicaContext) -> usize {
     let pins = |end: &ChannelEnd| cx.record.tasks[end.task.0].holds_input();
-    let pinned = cx.layout().outputs.iter().zip(channels.outboxes()).filter(|(end, _)| pins(end));
+    let ends = &cx.layout().outputs;
+    let pinned =
+        channels.outboxes.active().filter(|&(channel, _)| ends.get(channel).is_some_and(pins));
     let log = if cx.own().holds_input() { log.bytes() } else { 0 };
     log + pinned.map(|(_, outbox)| outbox.retained_bytes()).sum::<usize>()
 }

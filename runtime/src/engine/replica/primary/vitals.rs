@@ -71,7 +71,7 @@ impl Delays {
         }
         let is_consumed = |(_, ends): &mut (Time, Vec<Position>)| {
             task.channels
-                .outboxes()
+                .outboxes
                 .iter()
                 .map(Outbox::credit)
                 .zip(ends)
@@ -104,7 +104,7 @@ impl Primary {
         } else if !cx.is_quorate() {
             Some(Blocker::Followers)
         } else if let Some(channel) = self.scheduler.full_channel(&task.channels, cx) {
-            let outbox = &task.channels.outboxes()[channel];
+            let outbox = &task.channels.outboxes[channel];
             let receiver =
                 outputs.get(channel).map_or(Blocker::Outside, |it| Blocker::Task(it.task));
             Some(if outbox.credit() < outbox.released() { receiver } else { Blocker::Followers })
@@ -133,8 +133,8 @@ impl Primary {
         });
         let actors = task.logic.acting().map(|it| it.snapshot(plan.graph.wall.at(cx.now)));
         let queued =
-            task.channels.inboxes().iter().map(|inbox| inbox.queue().bytes_from(inbox.consumed()));
-        let outboxes = task.channels.outboxes().iter().map(|outbox| outbox.queue().bytes());
+            task.channels.inboxes.iter().map(|inbox| inbox.queue().bytes_from(inbox.consumed()));
+        let outboxes = task.channels.outboxes.iter().map(|outbox| outbox.queue().bytes());
         let sender = |(channel, lags): (usize, bool)| {
             Some((plan.task(cx.task).inputs.get(channel)?.task, lags))
         };
