@@ -39,8 +39,8 @@ impl FrameKind {
         match self {
             Self::Record => 3,
             Self::Manifest => 3,
-            Self::Rows => 1,
-            Self::InFlight => 1,
+            Self::Rows => 2,
+            Self::InFlight => 2,
             Self::Journal => 3,
             Self::Savepoint => 1,
             Self::Identity => 1,

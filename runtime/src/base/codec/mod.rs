@@ -4,13 +4,14 @@
 //! a word. No length or depth in the bytes is taken on trust.
 //!
 //! rmp-serde writes and reads the files and messages. The records and rows inside them go through
-//! `writer` and `reader`, which give the same bytes; `docs/performance.md` has what that gains.
+//! `writer` and `reader`, which give the same bytes but for `names`; `docs/performance.md` has what that gains.
 
 mod addresses;
 mod encoded;
 mod fit;
 mod frame;
 mod json;
+mod names;
 mod outline;
 mod packet;
 mod reader;
@@ -27,6 +28,7 @@ pub(crate) use self::fit::AllowedLoss;
 
 pub(crate) use self::frame::{FrameKind, HEADER_BYTES, MAGIC, body_bytes, frame, frames, unframe};
 pub(crate) use self::json::to_json;
+pub(crate) use self::names::{Batch, serialize_batch};
 #[cfg(test)]
 pub(crate) use self::outline::assert_pinned;
 pub(crate) use self::outline::outline;

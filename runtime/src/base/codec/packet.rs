@@ -14,8 +14,8 @@ use super::{ItemCheck, addresses, round_trip};
 use crate::base::error::{Error, ErrorKind, Result, fail};
 
 enum Form {
-    /// A batch often goes both to a follower and downstream, and is encoded once for both.
-    Typed(Box<dyn Typed>, OnceLock<Vec<u8>>),
+    /// A batch often goes both to a follower and downstream. It is encoded once for both, and once found to come back.
+    Typed(Box<dyn Typed>, OnceLock<Vec<u8>>, OnceLock<()>),
     Encoded(ByteBuf, OnceLock<Box<dyn Typed>>),
 }
 
@@ -46,7 +46,10 @@ impl PacketId {
 
 impl Packet {
     pub(crate) fn new<T: Storable>(value: T) -> Self {
-        Self(Arc::new((Form::Typed(Box::new(value), OnceLock::new()), OnceLock::new())))
+        Self(Arc::new((
+            Form::Typed(Box::new(value), OnceLock::new(), OnceLock::new()),
+            OnceLock::new(),
+        )))
     }
 
     /// The value, if it is a `T`.
@@ -61,7 +64,7 @@ impl Packet {
     /// The value, which `decoder` reads if that has yet to be done.
     fn typed(&self, decoder: Decoder) -> Result<&dyn Typed> {
         match &self.0.0 {
-            Form::Typed(value, _) => Ok(&**value),
+            Form::Typed(value, ..) => Ok(&**value),
             Form::Encoded(bytes, decoded) => match decoded.get() {
                 Some(value) => Ok(&**value),
                 None => {
@@ -76,7 +79,7 @@ impl Packet {
         let wanted = type_name::<T>();
         match (self.get::<Vec<T>>(), &self.0.0) {
             (Ok(all), _) => Ok(all.first().cloned()),
-            (Err(_), Form::Typed(value, _)) => {
+            (Err(_), Form::Typed(value, ..)) => {
                 fail!(Encoding, "it is a `{}`, not a `{wanted}`", value.name_of_contents())
             }
             (Err(error), _) => Err(error.within(format_args!("it is not a `{wanted}`"))),
@@ -85,12 +88,16 @@ impl Packet {
 
     /// Fails if a value that was made here would not come back from its encoded form.
     pub(crate) fn check_round_trip(&self, compare: CompareItems) -> Result<()> {
-        let come_back = |bytes| round_trip::check_items(bytes, &|items| compare(self, items));
-        match &self.0.0 {
-            Form::Typed(..) if come_back(self.bytes()?) => Ok(()),
-            Form::Typed(value, _) => round_trip::check(&**value, self.bytes()?),
-            Form::Encoded(..) => Ok(()),
+        if let Form::Typed(value, _, checked) = &self.0.0
+            && checked.get().is_none()
+        {
+            let bytes = self.bytes()?;
+            if !round_trip::check_items(bytes, &|items| compare(self, items)) {
+                round_trip::check(&**value, bytes)?;
+            }
+            let _ = checked.set(());
         }
+        Ok(())
     }
 
     /// Fails if a value that was made elsewhere has parts that a `T` does not read.
@@ -104,14 +111,14 @@ impl Packet {
     /// Roughly how many bytes it holds.
     pub(crate) fn weigh(&self) -> usize {
         match &self.0.0 {
-            Form::Typed(value, _) => (**value).weigh(),
+            Form::Typed(value, ..) => (**value).weigh(),
             Form::Encoded(bytes, _) => bytes.len(),
         }
     }
 
     pub(crate) fn bytes(&self) -> Result<&[u8]> {
         match &self.0.0 {
-            Form::Typed(value, encoded) => match encoded.get() {
+            Form::Typed(value, encoded, _) => match encoded.get() {
                 Some(bytes) => Ok(bytes),
                 None => (**value).encode().map(|bytes| &encoded.get_or_init(|| bytes)[..]),
             },

@@ -1,9 +1,12 @@
-//! Writes the bytes that `rmp_serde::to_vec_named` would.
+//! Writes the bytes that `rmp_serde::to_vec_named` would, but within a batch each name only once.
 //!
 //! Every record that leaves the process passes through here. That crate writes through `io::Write`,
 //! branches on the size of each number, and has no limit of depth, which would take a second pass.
 
+use rmp::Marker;
 use serde::ser::{self, Serialize};
+
+use super::names::{BATCH, Names, Spelling};
 
 use super::walk::{DEEPEST_WRAPPED, Stop};
 
@@ -11,7 +14,8 @@ type Written = Result<(), Stop>;
 type Name = &'static str;
 
 pub(super) fn write<T: Serialize + ?Sized>(bytes: &mut Vec<u8>, value: &T) -> Written {
-    let mut writer = Writer { bytes: std::mem::take(bytes), levels_left: DEEPEST_WRAPPED };
+    let mut writer =
+        Writer { bytes: std::mem::take(bytes), levels_left: DEEPEST_WRAPPED, names: None };
     let written = value.serialize(&mut writer);
     *bytes = writer.bytes;
     written
@@ -20,6 +24,8 @@ pub(super) fn write<T: Serialize + ?Sized>(bytes: &mut Vec<u8>, value: &T) -> Wr
 struct Writer {
     bytes: Vec<u8>,
     levels_left: usize,
+    /// From the first batch on.
+    names: Option<Names>,
 }
 
 /// The markers of something with a length: one to add a short length to, how short that is, and
@@ -87,13 +93,23 @@ impl Writer {
         self.head(family, text.len()).map(|()| self.bytes.extend_from_slice(text))
     }
 
+    /// The name of a field or a variant. As a call it also keeps the code for each type small.
+    #[inline(never)]
+    fn name(&mut self, name: Name) -> Written {
+        let spelling = self.names.as_mut().map_or(Spelling::Plain, |names| names.spell(name));
+        if let Spelling::Known(number) | Spelling::New(number) = spelling {
+            self.bytes.extend_from_slice(&[Marker::Reserved.to_u8(), number]);
+        }
+        if let Spelling::Known(_) = spelling { Ok(()) } else { self.text(TEXT, name.as_bytes()) }
+    }
+
     /// Goes one level down, into a variant if that has a name.
     #[inline(always)]
     fn enter(&mut self, variant: Option<Name>) -> Written {
         self.levels_left = self.levels_left.checked_sub(1).ok_or(Stop::TooDeep)?;
         let Some(variant) = variant else { return Ok(()) };
         self.head(MAP, 1)?;
-        self.text(TEXT, variant.as_bytes())
+        self.name(variant)
     }
 
     #[inline]
@@ -148,7 +164,7 @@ impl Level<'_> {
     #[inline(always)]
     fn item<T: Serialize + ?Sized>(&mut self, name: Option<Name>, value: &T) -> Written {
         self.items += 1;
-        name.map_or(Ok(()), |name| self.writer.text(TEXT, name.as_bytes()))?;
+        name.map_or(Ok(()), |name| self.writer.name(name))?;
         value.serialize(&mut *self.writer)
     }
 
@@ -200,7 +216,7 @@ impl<'a> ser::Serializer for &'a mut Writer {
         serialize_none() => it.serialize_unit(),
         serialize_unit() => it.put(0xc0, 0, 0),
         serialize_unit_struct(_: Name) => it.head(LIST, 0),
-        serialize_unit_variant(_: Name, _: u32, variant: Name) => it.serialize_str(variant),
+        serialize_unit_variant(_: Name, _: u32, variant: Name) => it.name(variant),
     }
 
     methods! { it -> Result<Level<'a>, Stop>;
@@ -220,6 +236,9 @@ impl<'a> ser::Serializer for &'a mut Writer {
 
     #[inline]
     fn serialize_newtype_struct<T: Serialize + ?Sized>(self, name: Name, value: &T) -> Written {
+        if name == BATCH {
+            self.names.get_or_insert_default();
+        }
         let start = self.bytes.len();
         self.wrap(None, value)?;
         if name == rmp_serde::MSGPACK_EXT_STRUCT_NAME { self.make_extension(start) } else { Ok(()) }

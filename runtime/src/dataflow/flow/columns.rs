@@ -213,8 +213,12 @@ impl<T: Serialize> Serialize for Stretch<'_, T> {
         let times = (0..timed).map(|index| self.time(index).as_millis()).map(step);
         let marks =
             self.marks.iter().zip(self.from..).map(|(&(at, mark), other)| (at - other, mark));
-        Encoded { records: self.records, times: times.collect(), marks: marks.collect() }
-            .serialize(serializer)
+        Encoded {
+            records: codec::Batch(self.records),
+            times: times.collect(),
+            marks: marks.collect(),
+        }
+        .serialize(serializer)
     }
 }
 

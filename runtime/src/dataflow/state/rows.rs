@@ -17,7 +17,9 @@ pub(super) const PIECE_BYTES: usize = 256 << 10;
 
 /// Rows to put, and keys to delete. No key is in both.
 #[derive(Serialize, Deserialize)]
+#[serde(bound(serialize = "K: Serialize, V: Serialize"))]
 pub(super) struct Changes<K, V> {
+    #[serde(serialize_with = "codec::serialize_batch")]
     pub(super) put: Returnable<(K, V)>,
     pub(super) delete: Vec<K>,
     #[serde(skip)]

@@ -1,4 +1,4 @@
-//! Reads what `rmp_serde::from_slice` would.
+//! Reads what `rmp_serde::from_slice` would, and the numbered names of a batch.
 //!
 //! Every record that enters the process passes through here. That crate branches on the size of each
 //! number, and takes a length on trust, so its input would need a pass of its own.
@@ -49,7 +49,7 @@ type Name = &'static str;
 
 /// The one value in `bytes`. With `as_text`, a type that has two forms takes the one for people.
 pub(super) fn read<T: DeserializeOwned>(bytes: &[u8], as_text: bool) -> Read<T> {
-    let mut reader = Reader { bytes, levels_left: DEEPEST, as_text };
+    let mut reader = Reader { bytes, levels_left: DEEPEST, as_text, names: Vec::new() };
     let value = T::deserialize(&mut reader)?;
     if reader.bytes.is_empty() {
         Ok(value)
@@ -63,7 +63,7 @@ pub(super) struct Lists<'de>(Reader<'de>);
 
 impl<'de> Lists<'de> {
     pub(super) fn of(bytes: &'de [u8]) -> Option<Self> {
-        let mut reader = Reader { bytes, levels_left: DEEPEST, as_text: false };
+        let mut reader = Reader { bytes, levels_left: DEEPEST, as_text: false, names: Vec::new() };
         matches!(reader.head(), Ok(Head::Map(_))).then_some(Self(reader))
     }
 
@@ -84,6 +84,8 @@ struct Reader<'de> {
     bytes: &'de [u8],
     levels_left: usize,
     as_text: bool,
+    /// By their numbers.
+    names: Vec<&'de str>,
 }
 
 /// A value, or the head of one that holds others.
@@ -163,6 +165,27 @@ impl<'de> Reader<'de> {
         Some(std::hint::select_unpredictable(width == 0, marker.into(), long))
     }
 
+    /// The name whose number is next.
+    #[inline]
+    fn name(&mut self) -> Read<&'de str> {
+        let number = self.number(1)? as usize;
+        self.names.get(number).copied().map_or_else(|| self.new_name(number), Ok)
+    }
+
+    #[cold]
+    fn new_name(&mut self, number: usize) -> Read<&'de str> {
+        // The marker of a short text cannot say more.
+        const _: () = assert!(super::names::LONGEST_BYTES == 31);
+        let name = match Marker::from_u8(self.number(1)? as u8) {
+            Marker::FixStr(length) if number == self.names.len() => {
+                str::from_utf8(self.take(length.into())?).ok()
+            }
+            _ => None,
+        };
+        self.names.extend(name);
+        name.ok_or_else(|| Error::custom("the value holds a number that stands for no name"))
+    }
+
     fn head(&mut self) -> Read<Head<'de>> {
         let text = |bytes| str::from_utf8(bytes).map_or(Head::Garbled(bytes), Head::Text);
         let byte = self.number(1)? as u8;
@@ -200,7 +223,7 @@ impl<'de> Reader<'de> {
                 let length = self.length(width(Marker::Ext8))?;
                 Head::Extension(self.number(1)? as i8, self.take(length)?)
             }
-            Marker::Reserved => return Err(Error::custom("the value holds a reserved byte")),
+            Marker::Reserved => Head::Text(self.name()?),
             _ => Head::Extension(self.number(1)? as i8, self.take(width(Marker::FixExt1))?),
         })
     }
@@ -318,7 +341,7 @@ impl<'de> Deserializer<'de> for &mut Reader<'de> {
             Head::Bytes(bytes) => visitor.visit_seq(SeqDeserializer::new(bytes.iter().copied())),
             other => Err(other.unexpected(&visitor)),
         },
-        deserialize_identifier() => match it.head()? {
+        deserialize_identifier() => match if it.skip(Marker::Reserved) { Head::Text(it.name()?) } else { it.head()? } {
             Head::Text(text) => visitor.visit_borrowed_str(text),
             Head::Bytes(bytes) | Head::Garbled(bytes) => visitor.visit_borrowed_bytes(bytes),
             Head::Unsigned(index) => visitor.visit_u64(index),
