@@ -56,14 +56,17 @@ impl LogFolder {
         File::open(&self.path)?.sync_all()
     }
 
-    /// Real zeros are written, so that later syncs have no blocks to allocate.
+    /// Real zeros are written, so that later syncs have no blocks to allocate. A larger segment than usual is
+    /// for one write, so its room is only reserved, if the file system can do that.
     fn create_zeroed(&self, name: &str, bytes: usize) -> io::Result<()> {
         if let Some(store) = self.path.parent().filter(|_| !self.path.exists()) {
             create_closed(&self.path, store).and_then(|()| sync_upwards(&self.path))?;
         }
         let path = self.path.join(name);
         let mut file = options_within(&self.path).write(true).create_new(true).open(&path)?;
-        let filled = file.write_all(&vec![0; bytes]).and_then(|()| file.sync_all());
+        let is_reserved = bytes > SEGMENT_BYTES && reserve(&file, bytes);
+        let zeros = vec![0; if is_reserved { 0 } else { bytes }];
+        let filled = file.write_all(&zeros).and_then(|()| file.sync_all());
         filled.and_then(|()| self.sync_names()).inspect_err(|_| _ = fs::remove_file(&path))
     }
 
@@ -90,6 +93,16 @@ impl LogFolder {
         }
         Ok(())
     }
+}
+
+#[cfg(target_os = "linux")]
+fn reserve(file: &File, bytes: usize) -> bool {
+    rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, bytes as u64).is_ok()
+}
+
+#[cfg(not(target_os = "linux"))]
+fn reserve(_: &File, _: usize) -> bool {
+    false
 }
 
 impl LogDisk for LogFolder {
