@@ -8,12 +8,11 @@ use crate::base::data::{Data, Key};
 use crate::dataflow::builtin::{
     Inline, IntervalJoin, Keeping, Pairing, Shared, Window, WindowJoin,
 };
-use crate::dataflow::operator::Either;
 
 impl<K: Key, T: Data> Keyed<K, T> {
     /// Begins a join with the records of `other` that have the same key.
     pub fn join<U: Data>(self, other: Keyed<K, U>) -> Join<K, T, U> {
-        Join { both: self.connect(other), bound: Bound::Interval(None) }
+        Join { left: self, right: other, bound: Bound::Interval(None) }
     }
 
     /// Pairs each record with those of `other` that have its key and are in its window.
@@ -86,7 +85,8 @@ impl<K: Key, T: Data> Keyed<K, T> {
 #[derive(Clone, Debug)]
 #[must_use = "a join does nothing until it is made inner, left, right or full"]
 pub struct Join<K, L, R> {
-    both: Keyed<K, Either<L, R>>,
+    left: Keyed<K, L>,
+    right: Keyed<K, R>,
     bound: Bound,
 }
 
@@ -150,7 +150,8 @@ impl<K: Key, L: Data, R: Data> Join<K, L, R> {
     }
 
     fn run_keeping<U: Data, H: Keeping>(self, name: &str, pairing: Pairing<L, R, U>) -> Stream<U> {
-        let (both, types) = (self.both, PhantomData::<fn((K, H)) -> (K, H)>);
+        let both = self.left.connect_as::<R, H::Of<L>, H::Of<R>>(self.right);
+        let types = PhantomData::<fn((K, H)) -> (K, H)>;
         let outer = match (pairing.left, pairing.right) {
             (None, None) => "",
             (Some(_), None) => ", left outer",

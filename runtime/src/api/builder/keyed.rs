@@ -155,14 +155,22 @@ impl<K: Key, T: Data> Keyed<K, T> {
 
     /// The records of both streams, for an operator with two inputs that share each key's state.
     pub fn connect<U: Data>(self, other: Keyed<K, U>) -> Keyed<K, Either<T, U>> {
+        self.connect_as(other)
+    }
+
+    /// The same, with each record in another form.
+    pub(super) fn connect_as<U: Data, L: Data + From<T>, R: Data + From<U>>(
+        self,
+        other: Keyed<K, U>,
+    ) -> Keyed<K, Either<L, R>> {
         if self.expiry.zip(other.expiry).is_some_and(|(ours, theirs)| ours != theirs) {
             self.mistake(
                 "connect",
                 "the two streams share each key's state, so they cannot have different `expire`s",
             );
         }
-        let left = self.pairs.glue(|(key, record)| Some((key, Either::Left(record))));
-        let right = other.pairs.glue(|(key, record)| Some((key, Either::Right(record))));
+        let left = self.pairs.glue(|(key, record)| Some((key, Either::Left(record.into()))));
+        let right = other.pairs.glue(|(key, record)| Some((key, Either::Right(record.into()))));
         Keyed { expiry: self.expiry.or(other.expiry), ..Keyed::new(left.merge(right)) }
     }
 

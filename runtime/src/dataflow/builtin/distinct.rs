@@ -49,7 +49,7 @@ where
 
     fn process_borrowed(&self, record: &T, cx: &mut Context<'_, Self>) {
         let mut aggregate = std::mem::take(&mut *cx.state());
-        let mut seen = cx.map(&values::<V>());
+        let mut seen = cx.set(&values::<V>());
         (self.0)(&mut aggregate, record, &mut Distinct(&mut |value| seen.add(value)));
         *cx.state() = aggregate.clone();
         cx.emit(Update::put(cx.key().clone(), aggregate));

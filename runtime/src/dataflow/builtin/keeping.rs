@@ -27,7 +27,7 @@ impl Keeping for Inline {
     }
 }
 
-/// Once for the row, its delta, a checkpoint and a standby in the same process.
+/// Once for the batch that brought it, the row, its delta, a checkpoint and a standby in the same process.
 pub(crate) struct Shared;
 
 impl Keeping for Shared {

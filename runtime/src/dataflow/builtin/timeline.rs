@@ -11,9 +11,16 @@ pub(super) type Place = (Timestamp, u64);
 pub(super) type Timeline<T> = MapState<Place, T>;
 
 impl<K: Key, T: Data> MapView<'_, K, Place, T> {
-    pub(super) fn add_at(&mut self, time: Timestamp, record: T) -> Place {
+    /// Where the next record of this time goes. Work that is done before it is put there hides the wait for memory.
+    pub(super) fn next_place(&self, time: Timestamp) -> Place {
         let last = self.between(time..=time).next_back().map(|((_, last), _)| *last);
         let place = (time, last.map_or(0, |last| last + 1));
+        self.prefetch(place);
+        place
+    }
+
+    pub(super) fn add_at(&mut self, time: Timestamp, record: T) -> Place {
+        let place = self.next_place(time);
         self.insert(place, record);
         place
     }

@@ -10,7 +10,7 @@ use crate::dataflow::flow::Next;
 use crate::dataflow::logic::{EventClock, Turn};
 use crate::dataflow::state::{
     self, AnyTable, BroadcastState, ByKey, Collection, ListState, ListView, MapState, MapView,
-    SharedTable, Slot, State, Table,
+    SetView, SharedTable, Slot, State, Table,
 };
 
 /// All the state of one task of an operator.
@@ -110,6 +110,10 @@ impl<'a, O: Operator> Context<'a, O> {
     /// If [`Operator::declare`] did not list it.
     pub fn map<I: Key, V: Data>(&mut self, map: &MapState<I, V>) -> MapView<'_, O::Key, I, V> {
         MapView::new(&mut self.tables.collections, map.name, self.key)
+    }
+
+    pub(crate) fn set<I: Key>(&mut self, set: &MapState<I, ()>) -> SetView<'_, O::Key, I> {
+        SetView::new(&mut self.tables.collections, set.name, self.key)
     }
 
     /// The current key's list. Adding or removing a value replicates that value alone.

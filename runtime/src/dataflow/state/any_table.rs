@@ -320,7 +320,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
                     old.clone_from(value);
                 }
             } else {
-                self.replace(slot, Some(value.clone()));
+                self.replace_lazily(slot, value.clone());
             }
         }
         if let Some(disk) = self.on_disk().filter(|_| is_bulk).map(|cache| &cache.disk) {

@@ -9,6 +9,7 @@ use std::ops::RangeBounds;
 use super::AnyTable;
 use super::directory::Slot;
 use super::index::Sorted;
+use super::owner::Owner;
 use super::owners::ItemTable;
 use super::paging::Wanted;
 use super::table::Table;
@@ -174,6 +175,11 @@ impl<'a, K: Key, I: Key, V: Data> MapView<'a, K, I, V> {
         self.items.items_of(self.owner)?.slots.get(item).copied()
     }
 
+    /// Starts to load what an insertion of `item` will read.
+    pub(crate) fn prefetch(&self, item: I) {
+        self.items.prefetch_cell(&(self.items.index.share(self.owner), item));
+    }
+
     /// The value of `item`.
     pub fn get(&self, item: &I) -> Option<&V> {
         self.items.item(self.owner, item)
@@ -243,11 +249,29 @@ impl<'a, K: Key, I: Key, V: Data> MapView<'a, K, I, V> {
     }
 }
 
-impl<K: Key, I: Key> MapView<'_, K, I, ()> {
-    /// Adds `item` to a set, and returns whether it is new. If not, nothing is written.
+/// A key's map of nothing, to add to. That needs no order, so its items are not sorted for it.
+pub(crate) struct SetView<'a, K, I> {
+    items: &'a mut ItemTable<K, I, ()>,
+    owner: Owner<K>,
+}
+
+impl<'a, K: Key, I: Key> SetView<'a, K, I> {
+    pub(crate) fn new(all: &'a mut [Box<dyn Collection<K>>], name: &str, owner: &K) -> Self {
+        let tables = all.iter_mut().map(|table| &mut **table as &mut dyn AnyTable);
+        Self::of(find(tables, name), owner)
+    }
+
+    pub(super) fn of(items: &'a mut ItemTable<K, I, ()>, owner: &K) -> Self {
+        if items.is_on_disk {
+            items.load_owner(owner);
+        }
+        Self { owner: items.index.share(owner), items }
+    }
+
+    /// Adds `item`, and returns whether it is new. If not, nothing is written.
     pub(crate) fn add(&mut self, item: I) -> bool {
-        self.items.load_item(self.owner, &item);
-        self.items.insert_new((self.items.index.share(self.owner), item), ())
+        self.items.load_item(&self.owner, &item);
+        self.items.insert_new((self.owner.clone(), item), ())
     }
 }
 

@@ -31,7 +31,7 @@ mod written;
 pub(crate) use self::any_table::{AnyTable, Share, StoredKeys, merged};
 pub use self::budget::{BlockStore, MemoryBudget, Sizes, StateDisk};
 pub use self::collections::{BroadcastState, Declare, ListState, ListView, MapState, MapView};
-pub(crate) use self::collections::{Collection, SharedTable, find, items_of};
+pub(crate) use self::collections::{Collection, SetView, SharedTable, find, items_of};
 pub(crate) use self::directory::Slot;
 pub(crate) use self::disk_store::{DiskStore, Usage};
 pub(crate) use self::index::{ByKey, Sorted};

@@ -24,6 +24,11 @@ pub(super) type ItemTable<K, I, V> = Table<(Owner<K>, I), V, ByOwner<K, I>>;
 /// Beyond so many littered owners, those without items are forgotten.
 const MOST_LITTERED: usize = 1024;
 
+/// An owner's items are put in order once so many wait for that, so that doing it never takes long.
+const MOST_UNSORTED: usize = 256;
+/// Among so few, one is found sooner than they are sorted.
+const FEW_UNSORTED: usize = 8;
+
 /// What is known of those items of an owner that are only on the disk.
 pub(super) struct Absent<I> {
     /// None lies outside this.
@@ -48,12 +53,37 @@ impl<I: Key> Absent<I> {
 
 pub(super) struct Items<I> {
     pub(super) slots: BTreeMap<I, Slot>,
+    /// Those that came since the last reader. A standby has no reader, and a set seldom has one.
+    unsorted: Vec<(I, Slot)>,
     pub(super) absent: Option<Box<Absent<I>>>,
     /// Whether it has many deleted items on the disk. It is then known even while it has no item, or each load would pass over those again.
     is_littered: bool,
 }
 
 impl<I: Key> Items<I> {
+    fn is_empty(&self) -> bool {
+        self.slots.is_empty() && self.unsorted.is_empty()
+    }
+
+    fn sort(&mut self) {
+        let mut items = std::mem::take(&mut self.unsorted);
+        if self.slots.is_empty() {
+            self.slots = items.into_iter().collect();
+        } else {
+            items.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+            self.slots.extend(items);
+        }
+    }
+
+    fn remove(&mut self, item: &I) {
+        if self.unsorted.len() > FEW_UNSORTED {
+            self.sort();
+        }
+        match self.unsorted.iter().position(|(unsorted, _)| unsorted == item) {
+            Some(place) => drop(self.unsorted.swap_remove(place)),
+            None => drop(self.slots.remove(item)),
+        }
+    }
     /// Notes that `item` may now be only on the disk.
     fn widen(&mut self, item: &I) -> &mut Absent<I> {
         let only = || Absent::new((Included(item.clone()), Included(item.clone())), Some(0));
@@ -78,6 +108,8 @@ impl<I: Key> Items<I> {
 pub(crate) struct ByOwner<K, I> {
     /// Those that have items in memory. All items of any other may be on the disk.
     owners: HashMap<Owner<K>, Items<I>, foldhash::fast::RandomState>,
+    /// Whether any owner has ever had items that were not sorted.
+    is_lazy: bool,
     is_on_disk: bool,
     littered: Vec<K>,
     /// From the first scan on: those owners in order.
@@ -86,7 +118,13 @@ pub(crate) struct ByOwner<K, I> {
 
 impl<K, I> Default for ByOwner<K, I> {
     fn default() -> Self {
-        Self { owners: HashMap::default(), is_on_disk: false, littered: Vec::new(), sorted: None }
+        Self {
+            owners: HashMap::default(),
+            is_lazy: false,
+            is_on_disk: false,
+            littered: Vec::new(),
+            sorted: None,
+        }
     }
 }
 
@@ -98,12 +136,23 @@ impl<K: Key, I: Key> ByOwner<K, I> {
         known.flatten().map_or_else(|| Owner::new(owner), |(known, _)| known.clone())
     }
 
+    /// Puts all that `owner` has in memory into its `slots`.
+    #[inline]
+    fn sort(&mut self, owner: &K) {
+        if self.is_lazy
+            && let Some(items) = self.owners.get_mut(owner).filter(|it| !it.unsorted.is_empty())
+        {
+            items.sort();
+        }
+    }
+
     fn enter(&mut self, owner: &Owner<K>) -> &mut Items<I> {
         if let Some(sorted) = &mut self.sorted {
             sorted.insert(K::clone(owner), ());
         }
         let absent = self.is_on_disk.then(|| Absent::new((Unbounded, Unbounded), None));
-        let items = Items { slots: BTreeMap::new(), absent, is_littered: false };
+        let items =
+            Items { slots: BTreeMap::new(), unsorted: Vec::new(), absent, is_littered: false };
         self.owners.entry(owner.clone()).or_insert(items)
     }
 
@@ -111,7 +160,7 @@ impl<K: Key, I: Key> ByOwner<K, I> {
         if self.littered.len() >= MOST_LITTERED {
             for old in std::mem::take(&mut self.littered) {
                 match self.owners.get_mut(&old) {
-                    Some(items) if items.slots.is_empty() => self.forget(&old),
+                    Some(items) if items.is_empty() => self.forget(&old),
                     Some(items) => items.is_littered = false,
                     None => {}
                 }
@@ -131,7 +180,7 @@ impl<K: Key, I: Key> ByOwner<K, I> {
 }
 
 impl<K: Key, I: Key, V: Data> ItemTable<K, I, V> {
-    /// After [`Self::load_owner`], its first item is among them.
+    /// After [`Self::load_owner`], they are sorted, and its first item is among them.
     pub(super) fn items_of(&self, owner: &K) -> Option<&Items<I>> {
         self.index.owners.get(owner)
     }
@@ -150,6 +199,7 @@ impl<K: Key, I: Key, V: Data> ItemTable<K, I, V> {
     /// Loads the items of `owner`, or if they are many, at least the first.
     #[inline]
     pub(super) fn load_owner(&mut self, owner: &K) {
+        self.index.sort(owner);
         if self.is_on_disk {
             self.load_end(owner, false);
         }
@@ -212,7 +262,7 @@ impl<K: Key, I: Key, V: Data> ItemTable<K, I, V> {
     pub(super) fn first_owners(&mut self, (range, group): &Wanted<K>, limit: usize) -> Vec<K> {
         let ByOwner { owners, sorted, .. } = &mut self.index;
         sorted.get_or_insert_with(|| owners.keys().map(|it| (K::clone(it), ())).collect());
-        let has_slots = |owner: &&K| self.items_of(owner).is_some_and(|it| !it.slots.is_empty());
+        let has_slots = |owner: &&K| self.items_of(owner).is_some_and(|it| !it.is_empty());
         let held = self.index.sorted.iter().flat_map(|sorted| within(sorted, range.clone()));
         let held = held.map(|(owner, ())| owner).filter(has_slots).cloned();
         let stored = self.stored_owners(range.clone()).filter(|owner| !has_slots(&owner));
@@ -246,12 +296,27 @@ impl<K: Key, I: Key> Index<(Owner<K>, I)> for ByOwner<K, I> {
         };
     }
 
+    fn add_lazily(&mut self, key @ (owner, item): &(Owner<K>, I), slot: Slot) {
+        if self.is_on_disk {
+            return self.add(key, slot);
+        }
+        self.is_lazy = true;
+        let items = match self.owners.get_mut(owner) {
+            Some(items) => items,
+            None => self.enter(owner),
+        };
+        items.unsorted.push((item.clone(), slot));
+        if items.unsorted.len() >= MOST_UNSORTED {
+            items.sort();
+        }
+    }
+
     fn remove(&mut self, (owner, item): &(Owner<K>, I)) {
         let Some(items) = self.owners.get_mut(owner) else { return };
-        items.slots.remove(item);
+        items.remove(item);
         // A large one remembers where its deleted items end.
         let is_large = items.absent.as_ref().is_some_and(|absent| absent.is_large);
-        if items.slots.is_empty() && !is_large && !items.is_littered {
+        if items.is_empty() && !is_large && !items.is_littered {
             self.forget(owner);
         }
     }
@@ -277,8 +342,8 @@ impl<K: Key, I: Key> Index<(Owner<K>, I)> for ByOwner<K, I> {
 
     fn depart(&mut self, (owner, item): &(Owner<K>, I)) {
         let Some(items) = self.owners.get_mut(owner) else { return };
-        items.slots.remove(item);
-        match items.slots.is_empty() {
+        items.remove(item);
+        match items.is_empty() {
             true => self.forget(owner),
             false => items.widen(item).count.update(|count| Some(count? + 1)),
         }
@@ -303,6 +368,7 @@ impl<K: Key, I: Key> Index<(Owner<K>, I)> for ByOwner<K, I> {
             let unused = table.least_used(rows);
             for &slot in &unused {
                 let (owner, _) = &table.rows[slot.0 as usize].key;
+                table.index.sort(owner);
                 let Some(Items { slots, .. }) = table.items_of(owner) else { continue };
                 let is_first = slots.values().next() == Some(&slot);
                 if slots.len() <= few && is_first {

@@ -46,6 +46,11 @@ pub(crate) trait Index<K>: Default + Send + 'static {
 
     fn remove(&mut self, key: &K);
 
+    /// Adds a row that may never be looked for in this way.
+    fn add_lazily(&mut self, key: &K, slot: Slot) {
+        self.add(key, slot);
+    }
+
     /// The copy of `key` that a new row gets.
     fn copy_of(&self, key: &K) -> K
     where
@@ -277,16 +282,32 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     /// Sets the value of `key` unless it has one in memory, and returns whether it did.
     pub(super) fn insert_new(&mut self, key: K, value: V) -> bool {
         let slot = self.locate_owned(key);
-        self.at(slot).is_none() && self.replace(slot, Some(value)).is_none()
+        self.at(slot).is_none() && self.replace_lazily(slot, value).is_none()
     }
 
     #[inline(always)]
     pub(super) fn replace(&mut self, slot: Slot, value: Option<V>) -> Option<V> {
+        self.replace_with(slot, value, X::add)
+    }
+
+    /// See [`Index::add_lazily`].
+    #[inline(always)]
+    pub(super) fn replace_lazily(&mut self, slot: Slot, value: V) -> Option<V> {
+        self.replace_with(slot, Some(value), X::add_lazily)
+    }
+
+    #[inline(always)]
+    fn replace_with(
+        &mut self,
+        slot: Slot,
+        value: Option<V>,
+        add: impl FnOnce(&mut X, &K, Slot),
+    ) -> Option<V> {
         self.preserve(slot);
         let row = &mut self.rows[slot.0 as usize];
         let old = std::mem::replace(&mut row.value, value);
         match (&old, &row.value) {
-            (None, Some(_)) => self.index.add(&row.key, slot),
+            (None, Some(_)) => add(&mut self.index, &row.key, slot),
             (Some(_), None) => self.index.remove(&row.key),
             _ => {}
         }

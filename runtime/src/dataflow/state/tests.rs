@@ -256,6 +256,52 @@ fn the_items_of_a_key_share_one_copy_of_it_on_each_replica() {
     assert_eq!(Arc::strong_count(&key), 3);
 }
 
+#[test]
+fn a_set_that_nobody_has_read_is_whole_and_in_order_in_memory_and_once_it_spills() {
+    type Sets = ItemTable<u8, Item, ()>;
+    for (seed, budget, spills) in [(1, 1 << 30, false), (2, 120_000, true), (3, 200_000, true)] {
+        let (mut random, disk) = (Rng::with_seed(seed), TestDisk::default());
+        let [mut table, mut standby] =
+            [(); 2].map(|()| disk.under_budget(Sets::by_key("sets", |_| 0), budget));
+        let mut model = BTreeMap::<u8, std::collections::BTreeSet<Item>>::new();
+        table.begin_entry(CheckpointId(1), true);
+        for step in 0..6000 {
+            // Owners have from a few items to many hundreds.
+            let owner = random.u8(1..12);
+            let (item, own) = (
+                Reverse(random.u16(..u16::from(owner).pow(3) + 3)),
+                model.entry(owner).or_default(),
+            );
+            match random.u16(..500) {
+                0 => assert_eq!(
+                    MapView::of(&mut table, &owner).pop_first().map(|it| it.0),
+                    own.pop_first()
+                ),
+                _ => assert_eq!(SetView::of(&mut table, &owner).add(item), own.insert(item)),
+            }
+            if step % 50 == 49 {
+                table.take_delta().iter().for_each(|delta| standby.apply(delta).unwrap());
+                table.tidy(CheckpointId(0));
+            }
+        }
+        for replica in [&mut table, &mut standby] {
+            assert_eq!(replica.is_on_disk, spills, "seed {seed}");
+            let owners = model.iter().filter(|it| !it.1.is_empty()).map(|it| *it.0);
+            assert_eq!(
+                replica.first_owners(&((Unbounded, Unbounded), 0), 99),
+                Vec::from_iter(owners)
+            );
+            for (owner, own) in &model {
+                let view = MapView::of(replica, owner);
+                assert!(
+                    view.len() == own.len() && view.iter().map(|it| it.0).eq(own),
+                    "seed {seed}"
+                );
+            }
+        }
+    }
+}
+
 fn numbers(disk: &TestDisk, keys: impl Iterator<Item = u32>) -> Table<u32, u64, ByKey> {
     let mut table = disk.under_budget(Table::by_key("numbers", |_| 0).aging(|&it| it), 4000);
     for key in keys {

@@ -36,12 +36,13 @@ impl<T: Data, U, H: Keeping> Side<T, U, H> {
 
     fn take<P: Data, O: Operator<Out = U>>(
         &self,
-        record: T,
+        record: H::Of<T>,
         other: &Side<P, U, H>,
         pair: impl Fn(T, P) -> U,
         cx: &mut Context<'_, O>,
     ) {
         let time = cx.time();
+        let place = cx.map(&self.records).next_place(time);
         let first = other.waits.map_or(Timestamp::MIN, |waits| time - waits);
         let last = self.waits.map_or(Timestamp::MAX, |waits| time + waits);
         let partners: Vec<_> = cx
@@ -51,12 +52,12 @@ impl<T: Data, U, H: Keeping> Side<T, U, H> {
             .collect();
         let is_single = partners.is_empty();
         for (place, partner) in partners {
-            cx.emit_at(pair(record.clone(), partner), place.0.max(time));
+            cx.emit_at(pair(H::copy(&record), partner), place.0.max(time));
             if other.alone.is_some() {
                 cx.map(&other.single).remove(&place);
             }
         }
-        let place = cx.map(&self.records).add_at(time, record.into());
+        cx.map(&self.records).insert(place, record);
         if is_single && self.alone.is_some() {
             cx.map(&self.single).insert(place, ());
         }
@@ -92,7 +93,7 @@ impl<K, L: Data, R: Data, U, H: Keeping> IntervalJoin<K, L, R, U, H> {
 
 impl<K: Key, L: Data, R: Data, U: Data, H: Keeping> Operator for IntervalJoin<K, L, R, U, H> {
     type Key = K;
-    type In = Either<L, R>;
+    type In = Either<H::Of<L>, H::Of<R>>;
     type Out = U;
     type State = ();
 
@@ -102,7 +103,7 @@ impl<K: Key, L: Data, R: Data, U: Data, H: Keeping> Operator for IntervalJoin<K,
         right.declare(state);
     }
 
-    fn process(&self, record: Either<L, R>, cx: &mut Context<'_, Self>) {
+    fn process(&self, record: Self::In, cx: &mut Context<'_, Self>) {
         if self.reach.is_some() && cx.time() < cx.watermark() {
             return cx.count_late();
         }

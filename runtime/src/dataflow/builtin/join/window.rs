@@ -39,7 +39,7 @@ fn close<O: Operator, T: Data, H: Keeping>(
 
 impl<K: Key, L: Data, R: Data, U: Data, H: Keeping> Operator for WindowJoin<K, L, R, U, H> {
     type Key = K;
-    type In = Either<L, R>;
+    type In = Either<H::Of<L>, H::Of<R>>;
     type Out = U;
     type State = ();
 
@@ -47,26 +47,26 @@ impl<K: Key, L: Data, R: Data, U: Data, H: Keeping> Operator for WindowJoin<K, L
         state.map(&left::<H::Of<L>>()).map(&right::<H::Of<R>>());
     }
 
-    fn process(&self, record: Either<L, R>, cx: &mut Context<'_, Self>) {
+    fn process(&self, record: Self::In, cx: &mut Context<'_, Self>) {
         self.process_borrowed(&record, cx);
     }
 
-    fn process_borrowed(&self, record: &Either<L, R>, cx: &mut Context<'_, Self>) {
+    fn process_borrowed(&self, record: &Self::In, cx: &mut Context<'_, Self>) {
         let (watermark, mut joined) = (cx.watermark(), false);
         for end in self.window.holding(cx.time()).map(|it| it.end).filter(|&end| end > watermark) {
             joined = true;
             match record {
                 Either::Left(ours) => {
                     for theirs in held::<_, R, H>(&right::<H::Of<R>>(), end, cx) {
-                        cx.emit_at((self.pairing.both)(ours.clone(), theirs), end - TICK);
+                        cx.emit_at((self.pairing.both)(H::copy(ours), theirs), end - TICK);
                     }
-                    cx.map(&left()).add_at(end, H::Of::<L>::from(ours.clone()));
+                    cx.map(&left()).add_at(end, ours.clone());
                 }
                 Either::Right(ours) => {
                     for theirs in held::<_, L, H>(&left::<H::Of<L>>(), end, cx) {
-                        cx.emit_at((self.pairing.both)(theirs, ours.clone()), end - TICK);
+                        cx.emit_at((self.pairing.both)(theirs, H::copy(ours)), end - TICK);
                     }
-                    cx.map(&right()).add_at(end, H::Of::<R>::from(ours.clone()));
+                    cx.map(&right()).add_at(end, ours.clone());
                 }
             }
             cx.set_timer(Timer::event(end));

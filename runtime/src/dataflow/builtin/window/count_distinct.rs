@@ -30,7 +30,7 @@ impl<K: Key, T, V: Key, F: Fn(&T) -> V + Send + Sync + 'static> Fold<K, T, u64>
         end: Timestamp,
         cx: &mut Context<'_, O>,
     ) -> bool {
-        cx.map(&values()).add((end, (self.0)(record)))
+        cx.set(&values()).add((end, (self.0)(record)))
     }
 
     fn forget<O: Operator<Key = K>>(
