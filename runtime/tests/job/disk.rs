@@ -206,6 +206,9 @@ async fn no_checkpoint_after_the_first_writes_everything_and_old_files_still_go(
         until(|| running.report().records_in == limit).await;
         let is_on_disk = || running.snapshot().tasks.iter().any(|it| it.state_disk_bytes > Some(0));
         until(|| !sizes.is_empty() || is_on_disk()).await;
+        while within(running.query::<u64, u64>("sums", 9999)).await.unwrap().is_none() {
+            tokio::time::sleep(ms(1)).await;
+        }
         sizes.push(within(running.checkpoint()).await.unwrap().state_bytes);
     }
     assert!(sizes[1..].iter().all(|&size| size < sizes[0] / 2), "{sizes:?}");
@@ -294,6 +297,20 @@ fn sums(tap: &Tap) -> Job {
     job
 }
 
+/// `records_in` would not do, as it counts what is still queued in the source.
+async fn until_summed(running: &standfast::Running, count: u64) {
+    let key = |n: u64| n * 7919 % 20_000;
+    for n in count.saturating_sub(8)..count {
+        let sum = (0..=n).filter(|&it| key(it) == key(n)).sum();
+        within(async {
+            while running.query::<u64, u64>("sums", key(n)).await.unwrap() < Some(sum) {
+                tokio::time::sleep(ms(1)).await;
+            }
+        })
+        .await;
+    }
+}
+
 async fn assert_sums(running: &standfast::Running, count: u64) {
     let mut sums = BTreeMap::new();
     (0..count).for_each(|n| *sums.entry(n * 7919 % 20_000).or_default() += n);
@@ -314,7 +331,7 @@ async fn a_start_writes_only_what_has_changed_since_the_last_run() {
             if run % 2 == 0 { with_budget(plain.clone(), scratch.path()) } else { plain.clone() };
         let running = sums(&tap).start(config).await.unwrap();
         tap.open_to(count);
-        until(|| running.report().records_in == count).await;
+        until_summed(&running, count).await;
         running.faults().kill_primary("sums").await.unwrap();
         sizes.push(within(running.checkpoint()).await.unwrap().state_bytes);
         assert_sums(&running, count).await;
@@ -330,7 +347,7 @@ async fn a_rescale_leaves_the_rows_on_disk_where_they_are() {
     let config = config.alignment(standfast::Alignment::Aligned);
     let running = sums(&tap).start(config.clone()).await.unwrap();
     tap.open_to(20_000);
-    until(|| running.report().records_in == 20_000).await;
+    until_summed(&running, 20_000).await;
     within(running.checkpoint()).await.unwrap();
     let before = row_files(scratch.path());
     assert_eq!(before.len(), 2);
@@ -350,7 +367,7 @@ async fn a_rescale_leaves_the_rows_on_disk_where_they_are() {
     }
     tap.open_to(50_000);
     kill_each_task(&running).await;
-    until(|| running.report().records_in == 50_000).await;
+    until_summed(&running, 50_000).await;
     within(running.checkpoint()).await.unwrap();
     assert_sums(&running, 50_000).await;
     assert_eq!(running.stop().await.unwrap().rollbacks, 0);
@@ -381,7 +398,7 @@ async fn without_a_store_checkpoints_go_to_the_disk_too() {
     let config = with_budget(config(Mode::None), scratch.path()).checkpoint_interval(ms(3_600_000));
     let running = sums(&tap).start(config.alignment(standfast::Alignment::Aligned)).await.unwrap();
     tap.open_to(30_000);
-    until(|| running.report().records_in == 30_000).await;
+    until_summed(&running, 30_000).await;
     within(running.checkpoint()).await.unwrap();
     assert_eq!(row_files(scratch.path()).len(), 2);
     running.faults().kill_primary("sums").await.unwrap();
