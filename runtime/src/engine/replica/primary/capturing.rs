@@ -111,6 +111,7 @@ impl Capturing {
         let Channels { inboxes, outboxes, .. } = &mut task.channels;
         if !std::mem::replace(&mut self.is_announced, true) {
             self.cut.raise(outboxes.all_mut());
+            // A channel whose barrier came before the cut may be at rest by now.
             inboxes.all_mut();
         }
         inboxes.each_active(|channel, inbox| self.cut.answer(channel, inbox));

@@ -24,6 +24,7 @@ impl Announced<'_> {
     pub(super) fn covered(&self) -> &CutMark {
         self.covered
     }
+
     pub(super) fn cut(&self) -> Option<&Cut<Chunk>> {
         self.cut
     }
