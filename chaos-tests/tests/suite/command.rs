@@ -30,9 +30,13 @@ fn the_same_workloads_pass_with_processes_killed() {
     assert_ne!(passes(&["--processes", "--seeds", "6"])["faults"], 0);
 }
 
+fn scenario_file(name: &str) -> String {
+    format!("{}/scenarios/{name}.toml", env!("CARGO_MANIFEST_DIR"))
+}
+
 /// Runs a scenario file in every mode, on several workloads. Every fault in it must strike.
 fn in_every_mode(name: &str) {
-    let file = format!("{}/scenarios/{name}.toml", env!("CARGO_MANIFEST_DIR"));
+    let file = scenario_file(name);
     passes(&["--scenario", &file]);
     let (scenario, folder) = (std::fs::read_to_string(file).unwrap(), tempfile::tempdir().unwrap());
     for mode in standfast::Mode::ALL {
@@ -75,8 +79,7 @@ fn a_checkpoint_right_after_an_aborted_one_restores_exactly() {
 /// CI runs it in every mode, with an optimised build.
 #[test]
 fn fifty_nodes_come_and_go() {
-    let file = concat!(env!("CARGO_MANIFEST_DIR"), "/scenarios/fifty-nodes.toml");
-    assert_ne!(passes(&["--scenario", file])["failovers"], 0);
+    assert_ne!(passes(&["--scenario", &scenario_file("fifty-nodes")])["failovers"], 0);
 }
 
 #[test]
@@ -95,53 +98,46 @@ fn a_bad_scenario_is_named() {
 #[test]
 fn a_job_that_all_nodes_leave_goes_on_with_one_that_joins_meanwhile() {
     for name in ["all-leave-as-one-joins", "newcomer-not-yet-heard"] {
-        let file = format!("{}/scenarios/{name}.toml", env!("CARGO_MANIFEST_DIR"));
-        assert_ne!(passes(&["--scenario", &file])["failovers"], 0);
+        assert_ne!(passes(&["--scenario", &scenario_file(name)])["failovers"], 0);
     }
 }
 
 #[test]
 fn a_job_misses_no_journal_that_it_gave_up_or_that_a_leaving_node_has() {
     for (name, faults) in [("hung-loader-wakes", 3), ("leaver-has-the-journal", 7)] {
-        let file = format!("{}/scenarios/{name}.toml", env!("CARGO_MANIFEST_DIR"));
-        assert_eq!(passes(&["--scenario", &file])["faults"], faults);
+        assert_eq!(passes(&["--scenario", &scenario_file(name)])["faults"], faults);
     }
 }
 
 #[test]
 fn a_job_goes_on_after_a_frozen_supervisor_wakes_and_while_all_its_old_nodes_leave() {
     for name in ["frozen-supervisor-wakes", "no-node-to-load-on"] {
-        let file = format!("{}/scenarios/{name}.toml", env!("CARGO_MANIFEST_DIR"));
-        assert_ne!(passes(&["--scenario", &file])["failovers"], 0);
+        assert_ne!(passes(&["--scenario", &scenario_file(name)])["failovers"], 0);
     }
 }
 
 #[test]
 fn a_refusal_gets_its_checkpoint_though_a_sink_is_full() {
     for (name, faults) in [("refusal-holds-up-a-start", 2), ("refusal-is-inherited", 3)] {
-        let file = format!("{}/scenarios/{name}.toml", env!("CARGO_MANIFEST_DIR"));
-        assert_eq!(passes(&["--scenario", &file])["faults"], faults);
+        assert_eq!(passes(&["--scenario", &scenario_file(name)])["faults"], faults);
     }
 }
 
 #[test]
 fn new_settings_outlast_a_node_that_was_out_of_touch_when_they_were_given() {
-    let file = concat!(env!("CARGO_MANIFEST_DIR"), "/scenarios/settings-while-out-of-touch.toml");
-    assert_eq!(passes(&["--scenario", file])["faults"], 4);
+    assert_eq!(passes(&["--scenario", &scenario_file("settings-while-out-of-touch")])["faults"], 4);
 }
 
 #[test]
 fn a_job_finishes_though_no_host_that_stays_suits_one_of_its_tasks() {
     for name in ["last-standby-is-leaving", "only-host-has-no-disk"] {
-        let file = format!("{}/scenarios/{name}.toml", env!("CARGO_MANIFEST_DIR"));
-        assert_ne!(passes(&["--scenario", &file])["failovers"], 0);
+        assert_ne!(passes(&["--scenario", &scenario_file(name)])["failovers"], 0);
     }
 }
 
 #[test]
 fn a_node_leaves_though_a_successor_waits_for_a_sender_that_lacks_a_standby() {
     for name in ["leaver-has-only-joiners", "leaver-replays"] {
-        let file = format!("{}/scenarios/{name}.toml", env!("CARGO_MANIFEST_DIR"));
-        assert_ne!(passes(&["--scenario", &file])["failovers"], 0);
+        assert_ne!(passes(&["--scenario", &scenario_file(name)])["failovers"], 0);
     }
 }
