@@ -7,7 +7,6 @@ use rmp::Marker;
 use serde::ser::{self, Serialize};
 
 use super::names::{BATCH, Names, Spelling};
-
 use super::walk::{DEEPEST_WRAPPED, Stop};
 
 type Written = Result<(), Stop>;

@@ -11,12 +11,10 @@ pub(super) type Place = (Timestamp, u64);
 pub(super) type Timeline<T> = MapState<Place, T>;
 
 impl<K: Key, T: Data> MapView<'_, K, Place, T> {
-    /// Where the next record of this time goes. Work that is done before it is put there hides the wait for memory.
+    /// Where the next record of this time goes.
     pub(super) fn next_place(&self, time: Timestamp) -> Place {
         let last = self.between(time..=time).next_back().map(|((_, last), _)| *last);
-        let place = (time, last.map_or(0, |last| last + 1));
-        self.prefetch(place);
-        place
+        (time, last.map_or(0, |last| last + 1))
     }
 
     pub(super) fn add_at(&mut self, time: Timestamp, record: T) -> Place {

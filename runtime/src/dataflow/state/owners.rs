@@ -84,6 +84,7 @@ impl<I: Key> Items<I> {
             None => drop(self.slots.remove(item)),
         }
     }
+
     /// Notes that `item` may now be only on the disk.
     fn widen(&mut self, item: &I) -> &mut Absent<I> {
         let only = || Absent::new((Included(item.clone()), Included(item.clone())), Some(0));

@@ -42,7 +42,10 @@ impl<T: Data, U, H: Keeping> Side<T, U, H> {
         cx: &mut Context<'_, O>,
     ) {
         let time = cx.time();
-        let place = cx.map(&self.records).next_place(time);
+        let records = cx.map(&self.records);
+        let place = records.next_place(time);
+        // Pairing hides the wait for memory.
+        records.prefetch(place);
         let first = other.waits.map_or(Timestamp::MIN, |waits| time - waits);
         let last = self.waits.map_or(Timestamp::MAX, |waits| time + waits);
         let partners: Vec<_> = cx
