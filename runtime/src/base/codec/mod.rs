@@ -18,6 +18,7 @@ mod reader;
 mod round_trip;
 mod typed;
 mod walk;
+mod weight;
 mod writer;
 
 use serde::Serialize;
@@ -38,7 +39,8 @@ pub use self::packet::Packet;
 pub(crate) use self::packet::PacketId;
 pub(crate) use self::round_trip::{ItemCheck, is_plain};
 pub(crate) use self::typed::Storable;
-pub(crate) use self::walk::{AHEAD, digest, heap_bytes, is_finite, measure, prefetch, weigh};
+pub(crate) use self::walk::{digest, is_finite};
+pub(crate) use self::weight::{AHEAD, heap_bytes, measure, prefetch, weigh};
 use crate::base::error::{Error, ErrorKind, Result, excerpt};
 
 pub(crate) fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Vec<u8>> {
@@ -132,11 +134,5 @@ mod tests {
         assert_eq!(set(), set());
         assert_ne!(digest(&vec![1, 2]), digest(&vec![2, 1]));
         assert_ne!(digest(&("ab", "c")), digest(&("a", "bc")));
-    }
-
-    #[test]
-    fn a_large_record_weighs_what_it_holds() {
-        assert!((1_000_000..1_000_100).contains(&weigh(&(1u8, vec![0u8; 1_000_000]))));
-        assert!((1_000_000..1_000_100).contains(&weigh(&Some("x".repeat(1_000_000)))));
     }
 }

@@ -53,7 +53,7 @@ impl<T: Storable> Typed for T {
     }
 
     fn weigh(&self) -> usize {
-        walk::weigh(self)
+        super::weigh(self)
     }
 
     fn name(&self) -> &'static str {

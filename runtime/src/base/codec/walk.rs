@@ -1,69 +1,34 @@
-//! A serialiser that writes nothing: it sizes and hashes a value on the way through.
+//! A serialiser that writes nothing: it hashes a value on the way through.
 //!
-//! For a type of fixed size the walk folds to a constant, so every record can be weighed. The hash
-//! places keys in groups, so **changing it changes the stored format**.
+//! The hash places keys in groups, so **changing it changes the stored format**.
 
 use std::fmt;
 
-use prefetch_index::prefetch_index;
 use serde::ser::{self, Serialize};
-
-use crate::base::error::{Error, ErrorKind};
 
 /// The deepest nesting of a record or of state.
 pub(super) const DEEPEST: usize = 64;
 /// The same, with room for the runtime's own wrapping.
 pub(super) const DEEPEST_WRAPPED: usize = DEEPEST + 16;
 
-/// How many items ahead of the one in hand to [`prefetch`].
-pub(crate) const AHEAD: usize = 8;
-
-/// Roughly the bytes that `value` holds, or why it cannot be stored.
-pub(crate) fn measure<T: Serialize + ?Sized>(value: &T) -> Result<usize, Error> {
-    Walk::<false>::new(DEEPEST).size_of(value)
-}
-
-/// Roughly the bytes that `value` holds. A fault in it is left for encoding to report.
-#[inline]
-pub(crate) fn weigh<T: Serialize + ?Sized>(value: &T) -> usize {
-    let mut walk = Walk::<false>::new(DEEPEST_WRAPPED);
-    let _ = value.serialize(&mut walk);
-    walk.bytes
-}
-
-/// Roughly the bytes that `value` holds outside itself. A type with nothing to drop has none.
-#[inline]
-pub(crate) fn heap_bytes<T: Serialize>(value: &T) -> usize {
-    if std::mem::needs_drop::<T>() { weigh(value) } else { 0 }
-}
-
-/// Starts to load the texts that `value` points to, for a copy or a drop that is soon to come.
-#[inline]
-pub(crate) fn prefetch<T: Serialize>(value: Option<&T>) {
-    if let Some(value) = value.filter(|_| std::mem::needs_drop::<T>()) {
-        let _ =
-            value.serialize(&mut Walk::<false> { prefetches: true, ..Walk::new(DEEPEST_WRAPPED) });
-    }
-}
-
 /// A hash that is the same in every process, and ignores the order of maps and hash sets.
 #[inline]
 pub(crate) fn digest<T: Serialize + ?Sized>(value: &T) -> u64 {
-    let mut walk = Walk::<true>::new(DEEPEST_WRAPPED);
+    let mut walk = Walk::<true>::new();
     let _ = value.serialize(&mut walk);
     finish(walk.hash)
 }
 
 /// A hash that ignores the order of lists too, as a heap or a foreign set is written as one.
 pub(super) fn digest_in_any_order<T: Serialize + ?Sized>(value: &T) -> u64 {
-    let mut walk = Walk::<true> { any_order: true, ..Walk::new(DEEPEST_WRAPPED) };
+    let mut walk = Walk::<true> { any_order: true, ..Walk::new() };
     let _ = value.serialize(&mut walk);
     finish(walk.hash)
 }
 
 /// Whether `value` holds no NaN and no infinity.
 pub(crate) fn is_finite<T: Serialize + ?Sized>(value: &T) -> bool {
-    let mut walk = Walk::<false>::new(DEEPEST_WRAPPED);
+    let mut walk = Walk::<false>::new();
     let _ = value.serialize(&mut walk);
     walk.is_finite
 }
@@ -110,37 +75,27 @@ type Walked = Result<(), Stop>;
 
 struct Walk<const HASH: bool> {
     hash: u64,
-    bytes: usize,
     levels_left: usize,
     any_order: bool,
     /// Whether the next bytes are those of an [`Encoded`](super::Encoded).
     is_in_encoded: bool,
     is_finite: bool,
-    prefetches: bool,
 }
 
 impl<const HASH: bool> Walk<HASH> {
     #[inline]
-    fn new(levels_left: usize) -> Self {
+    fn new() -> Self {
         Self {
             hash: SEED,
-            bytes: 0,
-            levels_left,
+            levels_left: DEEPEST_WRAPPED,
             any_order: false,
             is_in_encoded: false,
             is_finite: true,
-            prefetches: false,
         }
     }
 
-    fn size_of<T: Serialize + ?Sized>(mut self, value: &T) -> Result<usize, Error> {
-        let walked = value.serialize(&mut self);
-        walked.map(|()| self.bytes).map_err(|stop| Error::new(ErrorKind::Encoding, stop))
-    }
-
     #[inline]
-    fn word(&mut self, word: u64, bytes: usize) -> Walked {
-        self.bytes += bytes;
+    fn word(&mut self, word: u64) -> Walked {
         if HASH {
             self.hash = (self.hash.rotate_left(23) ^ word).wrapping_mul(MULTIPLIER);
         }
@@ -148,24 +103,24 @@ impl<const HASH: bool> Walk<HASH> {
     }
 
     #[inline]
-    fn text(&mut self, text: &[u8], bytes: usize) -> Walked {
+    fn text(&mut self, text: &[u8]) -> Walked {
         if HASH {
             let (words, rest) = text.as_chunks();
             for &word in words {
-                self.word(u64::from_le_bytes(word), 0)?;
+                self.word(u64::from_le_bytes(word))?;
             }
             if !rest.is_empty() {
-                self.word(rest.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte)), 0)?;
+                self.word(rest.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte)))?;
             }
         }
-        self.word(text.len() as u64, bytes)
+        self.word(text.len() as u64)
     }
 
     #[inline]
     fn enter(&mut self, variant: &str) -> Result<Level<'_, HASH>, Stop> {
         self.levels_left = self.levels_left.checked_sub(1).ok_or(Stop::TooDeep)?;
         if !variant.is_empty() {
-            self.text(variant.as_bytes(), 1)?;
+            self.text(variant.as_bytes())?;
         }
         Ok(Level { outer: self.hash, walk: self, items: 0, sum: 0 })
     }
@@ -208,7 +163,7 @@ impl<const HASH: bool> Level<'_, HASH> {
 
     #[inline]
     fn leave_counted(self) -> Walked {
-        self.walk.word(self.sum.wrapping_add(self.items), 8)?;
+        self.walk.word(self.sum.wrapping_add(self.items))?;
         self.leave()
     }
 }
@@ -217,7 +172,7 @@ macro_rules! scalars {
     ($($method:ident($value:ident: $type:ty) => $word:expr,)*) => {$(
         #[inline]
         fn $method(self, $value: $type) -> Walked {
-            self.word($word, size_of::<$type>())
+            self.word($word)
         }
     )*};
 }
@@ -262,13 +217,13 @@ impl<'a, const HASH: bool> ser::Serializer for &'a mut Walk<HASH> {
     #[inline]
     fn serialize_f32(self, value: f32) -> Walked {
         self.is_finite &= value.is_finite();
-        self.word(value.to_bits().into(), 4)
+        self.word(value.to_bits().into())
     }
 
     #[inline]
     fn serialize_f64(self, value: f64) -> Walked {
         self.is_finite &= value.is_finite();
-        self.word(value.to_bits(), 8)
+        self.word(value.to_bits())
     }
 
     containers! {
@@ -289,24 +244,14 @@ impl<'a, const HASH: bool> ser::Serializer for &'a mut Walk<HASH> {
     #[inline]
     fn serialize_bytes(self, value: &[u8]) -> Walked {
         if HASH && std::mem::take(&mut self.is_in_encoded) {
-            return self.word(sum_of(value), value.len() + 8);
+            return self.word(sum_of(value));
         }
-        if !HASH && self.prefetches {
-            // An allocator's own notes lie just before.
-            for at in [0usize.wrapping_sub(8), value.len() / 2, value.len()] {
-                prefetch_index(value, at);
-            }
-        }
-        self.text(value, value.len() + 8)
-    }
-
-    fn collect_str<T: fmt::Display + ?Sized>(self, value: &T) -> Walked {
-        if self.prefetches { Ok(()) } else { self.serialize_str(&value.to_string()) }
+        self.text(value)
     }
 
     #[inline]
     fn serialize_none(self) -> Walked {
-        self.word(0, 1)
+        self.word(0)
     }
 
     #[inline]
@@ -326,7 +271,7 @@ impl<'a, const HASH: bool> ser::Serializer for &'a mut Walk<HASH> {
 
     #[inline]
     fn serialize_unit_variant(self, _: Name, _: u32, variant: Name) -> Walked {
-        self.text(variant.as_bytes(), 1)
+        self.text(variant.as_bytes())
     }
 
     #[inline]

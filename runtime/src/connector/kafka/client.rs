@@ -82,7 +82,12 @@ impl Brokers {
             (true, false) => "sasl_plaintext",
             (true, true) => "sasl_ssl",
         };
-        let usual = [("security.protocol", protocol), ("socket.nagle.disable", "true")];
+        let usual = [
+            ("security.protocol", protocol),
+            ("socket.nagle.disable", "true"),
+            // A new client waits half of this between the first broker and the next.
+            ("reconnect.backoff.ms", "20"),
+        ];
         let chosen = self.properties.iter().map(|(key, value)| (&**key, &**value));
         let mut config = ClientConfig::new();
         for (key, value) in

@@ -33,6 +33,12 @@ pub(super) struct Target {
     pub(super) slice_bytes: Arc<AtomicUsize>,
 }
 
+impl Target {
+    async fn producer(&self, id: &str, size_limit: Option<usize>) -> Result<Producer, Failure> {
+        Producer::open(&self.brokers, id, &self.progress_topic, size_limit).await
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct Lane {
     producer: Producer,
@@ -65,7 +71,7 @@ impl Lane {
         let key =
             format!("{former_key}-{:016x}", codec::digest(&(&recovery.job_name, topic, sink)));
         Ok(Self {
-            producer: Producer::open(&target.brokers, &key, size_limit).await?,
+            producer: target.producer(&key, size_limit).await?,
 
             key,
             former_key,
@@ -93,7 +99,7 @@ impl Lane {
             return Ok(found);
         }
         // This aborts what an earlier release left open, and shuts its producer out.
-        Producer::open(&target.brokers, &self.former_key, self.size_limit).await?;
+        target.producer(&self.former_key, self.size_limit).await?;
         Ok(self.look_up(target).await?.0)
     }
 
@@ -122,7 +128,7 @@ impl Lane {
     /// Has a new producer abort the open transaction. A refusal leaves a gap in the old one's
     /// sequence numbers, and its own abort would wait while it resends what lies behind the gap.
     async fn start_over(&mut self, target: &Target) -> Result<(), Failure> {
-        self.producer = Producer::open(&target.brokers, &self.key, self.size_limit).await?;
+        self.producer = target.producer(&self.key, self.size_limit).await?;
         let place = |note: &Note| (note.batch, note.done);
         // That would have fenced a successor too, which may have come further.
         match self.find_last(target).await?.as_ref().map(place) {

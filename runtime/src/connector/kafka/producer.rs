@@ -1,8 +1,11 @@
 //! A transactional producer, and what became of the messages that it sent.
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::pin::pin;
 use std::time::{Duration, Instant};
 
+use futures::future::{Either, select};
 use parking_lot::Mutex;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::message::{Header, OwnedHeaders};
@@ -82,10 +85,11 @@ pub(super) struct Producer(Client<ThreadedProducer<Deliveries>>);
 
 impl Producer {
     /// Fences the earlier producers of this `id`, and aborts what they left open. A topic's
-    /// `size_limit` is on the messages that are sent together.
+    /// `size_limit` is on the messages that are sent together. Its first will go to `topic`.
     pub(super) async fn open(
         brokers: &Brokers,
         id: &str,
+        topic: &str,
         size_limit: Option<usize>,
     ) -> Result<Self, Failure> {
         const USUAL_BYTES: usize = 1_000_000;
@@ -102,10 +106,32 @@ impl Producer {
         ];
         let fixed = [("transactional.id", id), ("delivery.report.only.error", "false")];
         let producer = Self(brokers.client(Deliveries::default(), &defaults, &fixed)?);
-        match producer.0.call(|it| it.init_transactions(CALL_TIMEOUT)).await {
+        let init = producer.0.call(|it| it.init_transactions(CALL_TIMEOUT));
+        let outcome = match select(pin!(init), pin!(producer.prompt(topic))).await {
+            Either::Left((outcome, _)) => outcome,
+            Either::Right((never, _)) => match never {},
+        };
+        match outcome {
             Ok(()) => Ok(producer),
             Err(failure) => Err(producer.explain(failure)),
         }
+    }
+
+    /// librdkafka waits 500 ms before it asks for its id again, as when the broker has first to abort
+    /// a predecessor's transaction. But it also asks whenever it gets metadata.
+    async fn prompt(&self, topic: &str) -> Infallible {
+        const LONGEST: Duration = Duration::from_millis(500);
+        let mut pause = Duration::from_millis(2);
+        while pause < LONGEST {
+            tokio::time::sleep(pause).await;
+            let topic = topic.to_owned();
+            let _ = self
+                .0
+                .call(move |it| it.client().fetch_metadata(Some(&topic), LONGEST).map(drop))
+                .await;
+            pause += pause / 4;
+        }
+        std::future::pending().await
     }
 
     fn explain(&self, failure: Failure) -> Failure {

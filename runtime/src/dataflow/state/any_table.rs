@@ -387,6 +387,22 @@ mod tests {
     }
 
     #[test]
+    fn a_row_that_comes_and_goes_within_a_delta_leaves_nothing() {
+        let mut table = Table::<u8, u32, ByKey>::new("test");
+        table.begin_entry(CheckpointId(1), true);
+        table.insert(&0, 0);
+        table.take_delta();
+        for key in 0..10 {
+            table.insert(&key, 1);
+            table.remove(&key);
+        }
+        table.insert(&5, 7);
+        let rows = Vec::from_iter(table.take_delta().unwrap().plain().unwrap());
+        assert_eq!(rows, [(5.into(), Some(7.into())), (0.into(), None)]);
+        assert_eq!((table.tombstones(), table.slots_in_use()), (1, 2));
+    }
+
+    #[test]
     fn a_standby_lets_go_of_the_memory_of_a_value_that_has_shrunk() {
         let mut standby = Table::<u8, Vec<u64>>::new("test");
         for length in [1, 10_000, 1] {

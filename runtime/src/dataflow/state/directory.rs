@@ -3,7 +3,7 @@
 //! This is not hashbrown because a lookup has to be prefetched, and that needs the address of its
 //! cell. A cell keeps its hash, so growing reads no row.
 //!
-//! - No empty cell lies between a cell and its home, and every shard has an empty cell.
+//! - The buckets from a key's home up to its own are full, and every shard has one that is not.
 //! - A large directory is in shards that grow at different times, so that no step takes long.
 
 use std::num::NonZeroU32;
@@ -23,15 +23,39 @@ pub(crate) struct Slot(pub(super) u32);
 /// Its low bits pick a shard, and its high bits a cell.
 pub(super) type KeyHash = NonZeroU32;
 
-type Cell = Option<(KeyHash, Slot)>;
-
-/// One cache line of cells. A key's home is the first cell of a bucket, so nearly every key is
-/// found in one line, and without a branch.
+/// One cache line of cells, which are searched all at once. An empty one has the hash 0.
 #[derive(Clone, Copy, Default)]
 #[repr(align(64))]
 struct Bucket {
     hashes: [u32; WIDTH],
     slots: [u32; WIDTH],
+}
+
+impl Bucket {
+    #[inline(always)]
+    fn cells_with(&self, hash: u32) -> impl Iterator<Item = usize> + use<> {
+        let bit = |cell: usize| u32::from(self.hashes[cell] == hash) << cell;
+        let mut cells = (0..WIDTH).map(bit).fold(0, |all, bit| all | bit);
+        std::iter::from_fn(move || {
+            let first = NonZeroU32::new(cells)?.trailing_zeros();
+            cells &= cells - 1;
+            Some(first as usize % WIDTH)
+        })
+    }
+
+    #[inline(always)]
+    fn is_full(&self) -> bool {
+        self.cells_with(0).next().is_none()
+    }
+
+    fn get(&self, cell: usize) -> Option<(KeyHash, Slot)> {
+        Some((KeyHash::new(self.hashes[cell])?, Slot(self.slots[cell])))
+    }
+
+    fn set(&mut self, cell: usize, to: Option<(KeyHash, Slot)>) {
+        (self.hashes[cell], self.slots[cell]) =
+            to.map_or((0, 0), |(hash, slot)| (hash.get(), slot.0));
+    }
 }
 
 struct Shard {
@@ -44,21 +68,8 @@ impl Shard {
         Self { buckets: vec![Bucket::default(); buckets].into(), taken: 0 }
     }
 
-    #[inline]
-    fn get(&self, at: usize) -> Cell {
-        let bucket = &self.buckets[at / WIDTH];
-        Some((KeyHash::new(bucket.hashes[at % WIDTH])?, Slot(bucket.slots[at % WIDTH])))
-    }
-
-    fn replace(&mut self, at: usize, cell: Cell) -> Cell {
-        let (old, bucket) = (self.get(at), &mut self.buckets[at / WIDTH]);
-        (bucket.hashes[at % WIDTH], bucket.slots[at % WIDTH]) =
-            cell.map_or((0, 0), |(hash, slot)| (hash.get(), slot.0));
-        old
-    }
-
     fn into_cells(self) -> impl Iterator<Item = (KeyHash, Slot)> {
-        (0..self.buckets.len() * WIDTH).filter_map(move |at| self.get(at))
+        self.buckets.into_iter().flat_map(|it| (0..WIDTH).filter_map(move |cell| it.get(cell)))
     }
 
     #[inline]
@@ -68,17 +79,21 @@ impl Shard {
 
     #[inline]
     fn after(&self, at: usize) -> usize {
-        if at + 1 == self.buckets.len() * WIDTH { 0 } else { at + 1 }
+        if at + 1 == self.buckets.len() { 0 } else { at + 1 }
     }
 
-    /// The first cell from the home of `hash` on that matches, or else is empty.
+    /// The bucket and the cell that have `hash`, and a slot that matches.
     #[inline]
-    fn probe(&self, hash: KeyHash, matches: impl Fn(Slot) -> bool) -> usize {
-        let mut at = self.home(hash) * WIDTH;
-        while self.get(at).is_some_and(|(found, slot)| found != hash || !matches(slot)) {
-            at = self.after(at);
+    fn probe(&self, hash: KeyHash, matches: impl Fn(Slot) -> bool) -> Option<(usize, usize)> {
+        let mut at = self.home(hash);
+        loop {
+            let bucket = &self.buckets[at];
+            match bucket.cells_with(hash.get()).find(|&cell| matches(Slot(bucket.slots[cell]))) {
+                Some(cell) => return Some((at, cell)),
+                None if bucket.is_full() => at = self.after(at),
+                None => return None,
+            }
         }
-        at
     }
 
     fn put(&mut self, (hash, slot): (KeyHash, Slot)) {
@@ -89,25 +104,33 @@ impl Shard {
                 self.put(cell);
             }
         }
-        self.replace(self.probe(hash, |_| false), Some((hash, slot)));
         self.taken += 1;
+        let mut at = self.home(hash);
+        loop {
+            match self.buckets[at].cells_with(0).next() {
+                Some(cell) => return self.buckets[at].set(cell, Some((hash, slot))),
+                None => at = self.after(at),
+            }
+        }
     }
 
+    /// A hole in a full bucket is filled with a key that had to pass it.
     fn remove(&mut self, hash: KeyHash, slot: Slot) -> bool {
-        let mut hole = self.probe(hash, |found| found == slot);
-        if self.replace(hole, None).is_none() {
+        let Some((mut hole, mut cell)) = self.probe(hash, |found| found == slot) else {
             return false;
-        }
-        self.taken -= 1;
-        let mut at = self.after(hole);
-        while let Some((hash, _)) = self.get(at) {
-            let behind = |from: usize| at.wrapping_sub(from);
-            if behind(hole) <= behind(self.home(hash) * WIDTH) {
-                let moved = self.replace(at, None);
-                self.replace(std::mem::replace(&mut hole, at), moved);
-            }
+        };
+        let mut at = hole;
+        while self.buckets[at].is_full() {
             at = self.after(at);
+            let (bucket, behind) = (self.buckets[at], |from: usize| at.wrapping_sub(from));
+            let has_passed = |(hash, _)| behind(hole) <= behind(self.home(hash));
+            if let Some(moved) = (0..WIDTH).find(|&it| bucket.get(it).is_some_and(has_passed)) {
+                self.buckets[hole].set(cell, bucket.get(moved));
+                (hole, cell) = (at, moved);
+            }
         }
+        self.buckets[hole].set(cell, None);
+        self.taken -= 1;
         true
     }
 }
@@ -137,7 +160,7 @@ impl Directory {
     #[inline]
     pub(super) fn find(&self, hash: KeyHash, matches: impl Fn(Slot) -> bool) -> Option<Slot> {
         let shard = &self.shards[self.shard_of(hash)];
-        shard.get(shard.probe(hash, matches)).map(|(_, slot)| slot)
+        shard.probe(hash, matches).map(|(at, cell)| Slot(shard.buckets[at].slots[cell]))
     }
 
     /// Most likely the slot of the key with this hash, if it has one. It may be any number.

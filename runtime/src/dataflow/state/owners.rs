@@ -323,7 +323,8 @@ impl<K: Key, I: Key> Index<(Owner<K>, I)> for ByOwner<K, I> {
     }
 
     fn copy_of(&self, (owner, item): &(Owner<K>, I)) -> (Owner<K>, I) {
-        (self.share(owner), item.clone())
+        let owner = if let Owner::Shared(_) = owner { owner.clone() } else { self.share(owner) };
+        (owner, item.clone())
     }
 
     fn owner_of((owner, _): &(Owner<K>, I)) -> Option<u64> {

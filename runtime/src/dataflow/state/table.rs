@@ -4,7 +4,8 @@
 //! - A slot's stamp holds the last cut before it was written, and whether it
 //!   is on the dirty list. Repeated writes to a row cost one comparison.
 //! - A scan for what has changed passes over whole pages of slots that have not.
-//! - A deleted row stays as a tombstone until a checkpoint holds the deletion.
+//! - A deleted row stays as a tombstone until a checkpoint holds the deletion. One that came and
+//!   went within a delta leaves nothing, as nobody else has seen it.
 //! - Under a budget it may be only a cache. See `eviction.rs`.
 
 use std::cell::OnceCell;
@@ -148,6 +149,8 @@ pub(crate) struct Table<K, V, X = ()> {
     /// For each page of slots, the last cut before any of them was written.
     pub(super) pages: Vec<u64>,
     pub(super) dirty: Vec<Slot>,
+    /// The slots that were taken since the last delta, if there is to be another.
+    pub(super) fresh: Vec<Slot>,
     /// For the copies of rows that deltas hold.
     pub(super) recycler: Recycler<(K, V)>,
     pub(super) tombstones: VecDeque<(u64, Slot)>,
@@ -187,6 +190,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
             stamp: 0,
             pages: Vec::new(),
             dirty: Vec::new(),
+            fresh: Vec::new(),
             recycler: Recycler::default(),
             tombstones: VecDeque::new(),
             capture: None,
@@ -410,6 +414,9 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
             }
         };
         self.directory.insert(hash, slot);
+        if self.stamp & DIRTY != 0 {
+            self.fresh.push(slot);
+        }
         if X::IS_SCANNED
             && let Some(order) = &mut self.order
         {
@@ -441,7 +448,8 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
             row.stamp = self.stamp;
             self.pages[slot.0 as usize / PAGE_SLOTS] = self.stamp >> 1;
         }
-        if row.value.is_none() {
+        // A delta lists its own tombstones.
+        if row.value.is_none() && self.stamp & DIRTY == 0 {
             self.tombstones.push_back((self.stamp >> 1, slot));
         }
     }

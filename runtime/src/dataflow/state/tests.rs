@@ -13,6 +13,7 @@ use standfast_replication::CheckpointId;
 
 use super::owners::ItemTable;
 use super::*;
+use crate::base::codec;
 use crate::base::config::Config;
 use crate::base::time::Timestamp;
 
@@ -244,16 +245,21 @@ fn a_map_that_is_emptied_again_and_again_does_not_read_its_deleted_items_each_ti
 }
 
 #[test]
-fn the_items_of_a_key_share_one_copy_of_it_on_each_replica() {
+fn the_items_of_a_key_share_one_copy_of_it_in_each_process() {
     let key = Arc::new(7u8);
-    let [mut table, mut standby] = [(); 2].map(|()| ItemTable::<Arc<u8>, u8, u8>::new("maps"));
+    let [mut table, mut near, mut far] =
+        [(); 3].map(|()| ItemTable::<Arc<u8>, u8, u8>::new("maps"));
     table.begin_entry(CheckpointId(0), true);
     for item in 0..20 {
         MapView::of(&mut table, &key).insert(item, item);
     }
-    standby.apply(&table.take_delta().unwrap()).unwrap();
-    assert_eq!(MapView::of(&mut standby, &key).len(), 20);
-    assert_eq!(Arc::strong_count(&key), 3);
+    let delta = table.take_delta().unwrap();
+    near.apply(&delta).unwrap();
+    far.apply(&codec::decode(&codec::encode(&delta).unwrap()).unwrap()).unwrap();
+    assert_eq!([&mut near, &mut far].map(|it| MapView::of(it, &key).len()), [20, 20]);
+    assert_eq!(Arc::strong_count(&key), 2);
+    let copies = Vec::from_iter(far.iter().map(|((owner, _), _)| Arc::as_ptr(owner)));
+    assert_eq!(copies, [copies[0]; 20]);
 }
 
 #[test]

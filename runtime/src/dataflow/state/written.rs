@@ -4,12 +4,13 @@ use standfast_replication::Bug;
 
 use super::directory::Slot;
 use super::rows::{Changes, PIECE_BYTES, Scan};
-use super::table::{DIRTY, Index, PAGE_SLOTS, Row, Table};
+use super::table::{BLANK, DIRTY, Index, PAGE_SLOTS, Row, Table};
 use crate::base::codec;
 use crate::base::data::{Data, Key};
 
 impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     pub(super) fn take_dirty(&mut self) -> Changes<K, V> {
+        self.drop_unseen();
         let mut changes = Changes::with_capacity(self.dirty.len());
         for (index, slot) in self.dirty.iter().enumerate() {
             self.dirty.get(index + 16).inspect(|&&ahead| self.prefetch(ahead));
@@ -17,6 +18,9 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
             self.recycler.free_one();
             let row = &mut self.rows[slot.0 as usize];
             row.stamp &= !DIRTY;
+            if row.value.is_none() {
+                self.tombstones.push_back((row.stamp >> 1, *slot));
+            }
             if row.value.is_some() || !Bug::MissDeletedKey.is_planted() {
                 changes.add(&row.key, row.value.as_ref());
             }
@@ -25,6 +29,19 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         let bytes = changes.bytes();
         self.recycler.claim(&mut changes.put, bytes);
         changes
+    }
+
+    /// Frees the rows that were made and deleted since the last delta. With rows on disk, a new slot may be an old key's.
+    fn drop_unseen(&mut self) {
+        let in_use = self.slots_in_use();
+        while let Some(slot) = self.fresh.pop() {
+            if !self.is_on_disk && self.at(slot).is_none() {
+                self.release(slot);
+            }
+        }
+        if self.slots_in_use() < in_use {
+            self.dirty.retain(|slot| self.rows[slot.0 as usize].stamp != BLANK);
+        }
     }
 
     /// A scan of the rows written in `since..until`.
