@@ -1,7 +1,7 @@
 //! Workloads on a cluster of processes, each of which is this program again.
 
-use std::io::{BufRead, BufReader};
-use std::net::TcpListener;
+use std::io::{self, BufRead, BufReader, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
@@ -24,6 +24,22 @@ impl Drop for Process {
     fn drop(&mut self) {
         let _ = (self.0.kill(), self.0.wait());
     }
+}
+
+/// A new etcd takes up to a second to elect itself, which is no part of a job's time.
+fn await_health(etcd: &mut Process, address: SocketAddr) -> Outcome {
+    let ask = || {
+        let mut stream = TcpStream::connect(address)?;
+        stream.write_all(b"GET /health HTTP/1.0\r\n\r\n")?;
+        io::read_to_string(stream)
+    };
+    while !ask().is_ok_and(|answer| answer.contains(r#""health":"true""#)) {
+        if let Some(status) = etcd.0.try_wait()? {
+            return Err(format!("`etcd` ended with {status}").into());
+        }
+        sleep(Duration::from_millis(10));
+    }
+    Ok(())
 }
 
 pub struct Cluster {
@@ -55,17 +71,18 @@ impl Cluster {
         let mut etcd = None;
         if !is_set("cluster", "etcd") {
             let ports = [TcpListener::bind("127.0.0.1:0")?, TcpListener::bind("127.0.0.1:0")?];
-            let [client, peer] =
-                [ports[0].local_addr()?, ports[1].local_addr()?].map(|it| format!("http://{it}"));
+            let addresses = [ports[0].local_addr()?, ports[1].local_addr()?];
+            let [client, peer] = addresses.map(|it| format!("http://{it}"));
             drop(ports);
             let mut command = Command::new("etcd");
             command.current_dir(folder).stderr(Stdio::null());
             command.args(["--listen-client-urls", &client, "--advertise-client-urls", &client]);
             command.args(["--listen-peer-urls", &peer, "--initial-advertise-peer-urls", &peer]);
             let started = command.arg(format!("--initial-cluster=default={peer}")).spawn();
-            etcd = Some(Process(started.map_err(|it| {
+            let started = started.map_err(|it| {
                 format!("cannot start `etcd`, and `cluster.etcd` names none: {it}")
-            })?));
+            })?;
+            await_health(etcd.insert(Process(started)), addresses[0])?;
             variables.push(("STANDFAST_CLUSTER_ETCD", client));
         }
         Ok(Self { nodes, variables, _etcd: etcd })

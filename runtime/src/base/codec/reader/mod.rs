@@ -243,13 +243,8 @@ impl<'de> Reader<'de> {
         Ok(Items { reader: self, length, left: length, names })
     }
 
+    #[inline]
     fn list<V: Visitor<'de>>(&mut self, length: usize, visitor: V) -> Read<V::Value> {
-        self.tuple(length, visitor)
-    }
-
-    /// As a call, it would pass each short tuple through memory.
-    #[inline(always)]
-    fn tuple<V: Visitor<'de>>(&mut self, length: usize, visitor: V) -> Read<V::Value> {
         let mut items = self.enter(length, &[])?;
         let value = visitor.visit_seq(&mut items);
         if value.is_ok() {
@@ -353,7 +348,7 @@ impl<'de> Deserializer<'de> for &mut Reader<'de> {
             other => Err(other.unexpected(&visitor)),
         },
         deserialize_tuple(length: usize) => match length < 16 && it.skip(Marker::FixArray(length as u8)) {
-            true => it.tuple(length, visitor),
+            true => it.list(length, visitor),
             false => it.deserialize_seq(visitor),
         },
         deserialize_tuple_struct(_: Name, length: usize) => it.deserialize_tuple(length, visitor),
