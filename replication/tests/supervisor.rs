@@ -142,6 +142,26 @@ fn a_job_that_may_not_roll_back_starts_over_only_while_it_has_promised_nothing()
     }
 }
 
+#[test]
+fn a_job_that_has_halted_tells_no_leaving_host_that_it_is_free() {
+    let mut supervisor = started(Mode::Passive, None);
+    let strict = Policy { may_roll_back: false, ..policy(None) };
+    supervisor.want(strict, &[TaskSpec { mode: Mode::Passive, followers: 1, journal: false }]);
+    let status = Status { ready: true, settled: true, ..Status::default() };
+    supervisor.report(TASK, supervisor.record().fence(TASK), status, NOW);
+    supervisor.add_host(HostId(3), 0);
+    supervisor.drain(HostId(3));
+    for has_halted in [false, true] {
+        supervisor.take_over(|_| !has_halted, NOW);
+        for _ in 0..3 {
+            supervisor.poll(NOW);
+            supervisor.saved(NOW);
+        }
+        assert!(supervisor.is_published());
+        assert_eq!(supervisor.released().next(), (!has_halted).then_some(HostId(3)));
+    }
+}
+
 /// A job whose journal has a copy on each of the nodes 1 to 3, all of which have died. Node 4 supervises.
 struct Wreck {
     supervisor: Supervisor,

@@ -136,11 +136,6 @@ fn a_job_finishes_though_no_host_that_stays_suits_one_of_its_tasks() {
 }
 
 #[test]
-fn a_leaving_node_ends_with_the_error_of_a_job_that_halts_before_it_is_free() {
-    assert_eq!(passes(&["--scenario", &scenario_file("halt-as-one-leaves")])["refused"], 1);
-}
-
-#[test]
 fn a_node_leaves_though_a_successor_waits_for_a_sender_that_lacks_a_standby() {
     for name in ["leaver-has-only-joiners", "leaver-replays"] {
         assert_ne!(passes(&["--scenario", &scenario_file(name)])["failovers"], 0);

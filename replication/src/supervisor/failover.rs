@@ -124,7 +124,7 @@ impl Supervisor {
     fn lose_primary(&mut self, task: TaskId, cause: Cause, now: Time) {
         let alerts = matches!(cause, Cause::Panicked(_)) && !self.record.tasks[task.0].guarded;
         if cause.is_own_fault() && !self.spend_restart(now, alerts.then_some(task)) {
-            return self.actions.push(Action::Halt(Halt::OutOfRestarts(task, cause)));
+            return self.halt(Halt::OutOfRestarts(task, cause));
         }
         if self.abort("a primary was replaced") {
             Probe::CheckpointAbortedByFailover.hit();
@@ -158,6 +158,11 @@ impl Supervisor {
         }
     }
 
+    fn halt(&mut self, why: Halt) {
+        self.has_halted = true;
+        self.actions.push(Action::Halt(why));
+    }
+
     fn spend_restart(&mut self, now: Time, alerted: Option<TaskId>) -> bool {
         self.restarts.retain(|&(at, _)| now - at < self.policy.restart_window);
         self.restarts.push_back((now, alerted));
@@ -187,7 +192,7 @@ impl Supervisor {
     pub(super) fn roll_back(&mut self, task: TaskId, cause: Cause) {
         // Before a generation has settled, and after its last checkpoint, there is nothing to take back.
         if !self.policy.may_roll_back && self.record.settled && !self.record.stopped {
-            return self.actions.push(Action::Halt(Halt::RollbackRefused(task, cause)));
+            return self.halt(Halt::RollbackRefused(task, cause));
         }
         self.repeat_generation();
         self.notify(Notice::Rollback { task, cause });

@@ -174,6 +174,7 @@ pub struct Supervisor {
     ailing: BTreeSet<HostId>,
     /// Whether no replica is worth moving, until something changes.
     arranged: bool,
+    has_halted: bool,
     watches: Vec<Watch>,
     /// When each was, and the task that it put on guard.
     restarts: VecDeque<(Time, Option<TaskId>)>,
@@ -204,6 +205,7 @@ impl Supervisor {
             leaving: BTreeSet::new(),
             ailing: BTreeSet::new(),
             arranged: false,
+            has_halted: false,
             restarts: VecDeque::new(),
             publishing: Publishing::default(),
             actions: Vec::new(),

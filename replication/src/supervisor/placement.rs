@@ -134,11 +134,12 @@ impl Supervisor {
             && self.record.tasks.iter().any(stranded)
     }
 
-    /// The leaving hosts that the job no longer depends on.
+    /// The leaving hosts that the job no longer depends on. After a halt there are none: the record
+    /// that frees one may never be sent, and it is to end with the job's error.
     pub fn released(&self) -> impl Iterator<Item = HostId> {
         let is_empty = |host: &HostId| self.record.seats().all(|(_, seat)| seat.host != *host);
         let empty = self.leaving.iter().copied().filter(is_empty);
-        empty.filter(|&host| self.is_published() && !self.may_have_copy(host))
+        empty.filter(|&host| !self.has_halted && self.is_published() && !self.may_have_copy(host))
     }
 
     /// The hosts that have this version. Those that lack a disk, want to leave or ail count only if all

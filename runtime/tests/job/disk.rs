@@ -410,13 +410,23 @@ async fn without_a_store_checkpoints_go_to_the_disk_too() {
 
 #[tokio::test]
 async fn a_task_that_deletes_and_deletes_waits_while_checkpoints_fail() {
+    delete_while_checkpoints_fail(Config::new(), 2000).await;
+}
+
+#[tokio::test]
+async fn rows_that_come_and_go_at_once_are_deletions_too_if_a_standby_computes_them() {
+    delete_while_checkpoints_fail(Config::new().mode(Mode::Active).journal(true), 0).await;
+}
+
+/// Each row is deleted when `later` more have been made.
+async fn delete_while_checkpoints_fail(config: Config, later: u64) {
     let (job, tap, store) = (Job::new("test"), Tap::default(), Disk::default());
     let pass = |n: u64, mut state: State<u64>| {
         if n.is_multiple_of(2) { *state = n } else { _ = state.discard() }
     };
-    job.source("numbers", tap.clone()).key_by(|n| n / 2).stateful_map("brief", pass).discard();
-    let config =
-        Config::new().outbox_bytes(16 << 10).channel_bytes(4 << 10).checkpoint_interval(ms(20));
+    let key_of = move |n: &u64| n / 2 + if n.is_multiple_of(2) { later } else { 0 };
+    job.source("numbers", tap.clone()).key_by(key_of).stateful_map("brief", pass).discard();
+    let config = config.outbox_bytes(16 << 10).channel_bytes(4 << 10).checkpoint_interval(ms(20));
     let running = store.start(job, config).await.unwrap();
     store.full_of_state.set(true);
     tap.open_to(200_000).end();

@@ -28,14 +28,17 @@ impl Drop for Process {
 
 /// A new etcd takes up to a second to elect itself, which is no part of a job's time.
 fn await_health(etcd: &mut Process, address: SocketAddr) -> Outcome {
+    const TIMEOUT: Duration = Duration::from_secs(20);
     let ask = || {
         let mut stream = TcpStream::connect(address)?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
         stream.write_all(b"GET /health HTTP/1.0\r\n\r\n")?;
         io::read_to_string(stream)
     };
+    let start = Instant::now();
     while !ask().is_ok_and(|answer| answer.contains(r#""health":"true""#)) {
-        if let Some(status) = etcd.0.try_wait()? {
-            return Err(format!("`etcd` ended with {status}").into());
+        if etcd.0.try_wait()?.is_some() || start.elapsed() > TIMEOUT {
+            return Err("`etcd` has started, but has not become healthy".into());
         }
         sleep(Duration::from_millis(10));
     }

@@ -85,7 +85,7 @@ pub(super) struct Producer(Client<ThreadedProducer<Deliveries>>);
 
 impl Producer {
     /// Fences the earlier producers of this `id`, and aborts what they left open. A topic's
-    /// `size_limit` is on the messages that are sent together. Its first will go to `topic`.
+    /// `size_limit` is on the messages that are sent together. It writes to `topic` first.
     pub(super) async fn open(
         brokers: &Brokers,
         id: &str,

@@ -47,6 +47,9 @@ pub(crate) trait AnyTable: Any + Send {
     /// Starts an entry: writes fall after the cut `last_cut`, and go into a delta if `tracked`.
     fn begin_entry(&mut self, last_cut: CheckpointId, tracked: bool);
     fn dirty_rows(&self) -> usize;
+    /// Before a delta: forgets the rows that were made and deleted since the last, and leaves no tombstone.
+    /// No standby may compute this entry, as it could hand such a row on with its state on disk.
+    fn drop_unseen(&mut self);
     fn take_delta(&mut self) -> Option<Rows>;
     fn apply(&mut self, rows: &Rows) -> Result<()>;
 
@@ -131,6 +134,10 @@ impl<K: Key, V: Data, X: Index<K>> AnyTable for Table<K, V, X> {
 
     fn dirty_rows(&self) -> usize {
         self.dirty.len()
+    }
+
+    fn drop_unseen(&mut self) {
+        self.release_unseen();
     }
 
     fn take_delta(&mut self) -> Option<Rows> {
@@ -397,6 +404,7 @@ mod tests {
             table.remove(&key);
         }
         table.insert(&5, 7);
+        table.drop_unseen();
         let rows = Vec::from_iter(table.take_delta().unwrap().plain().unwrap());
         assert_eq!(rows, [(5.into(), Some(7.into())), (0.into(), None)]);
         assert_eq!((table.tombstones(), table.slots_in_use()), (1, 2));
@@ -445,6 +453,9 @@ mod tests {
                 table.insert(&random.u8(..40), 0);
                 table.remove(&random.u8(..40));
                 table.undo();
+                if random.bool() {
+                    table.drop_unseen();
+                }
                 if let Some(rows) = &table.take_delta() {
                     standby.apply(rows).unwrap();
                 }

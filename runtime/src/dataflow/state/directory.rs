@@ -20,7 +20,7 @@ const WIDTH: usize = 8;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Slot(pub(super) u32);
 
-/// Its low bits pick a shard, and its high bits a cell.
+/// Its low bits pick a shard, and its high bits a bucket.
 pub(super) type KeyHash = NonZeroU32;
 
 /// One cache line of cells, which are searched all at once. An empty one has the hash 0.

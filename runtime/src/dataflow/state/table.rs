@@ -4,8 +4,8 @@
 //! - A slot's stamp holds the last cut before it was written, and whether it
 //!   is on the dirty list. Repeated writes to a row cost one comparison.
 //! - A scan for what has changed passes over whole pages of slots that have not.
-//! - A deleted row stays as a tombstone until a checkpoint holds the deletion. One that came and
-//!   went within a delta leaves nothing, as nobody else has seen it.
+//! - A deleted row stays as a tombstone until a checkpoint holds the deletion, unless no
+//!   other replica has seen it. See `written.rs`.
 //! - Under a budget it may be only a cache. See `eviction.rs`.
 
 use std::cell::OnceCell;
@@ -414,7 +414,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
             }
         };
         self.directory.insert(hash, slot);
-        if self.stamp & DIRTY != 0 {
+        if self.stamp & DIRTY != 0 && !self.is_on_disk {
             self.fresh.push(slot);
         }
         if X::IS_SCANNED
@@ -448,7 +448,7 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
             row.stamp = self.stamp;
             self.pages[slot.0 as usize / PAGE_SLOTS] = self.stamp >> 1;
         }
-        // A delta lists its own tombstones.
+        // Those on the dirty list are queued when the delta is taken.
         if row.value.is_none() && self.stamp & DIRTY == 0 {
             self.tombstones.push_back((self.stamp >> 1, slot));
         }

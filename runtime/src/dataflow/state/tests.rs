@@ -152,6 +152,7 @@ fn maps_on_disk_equal_a_model_in_deltas_checkpoints_and_copies() {
             standby.begin_entry(id, false);
             let mut step = |table: &mut Maps, others: &mut [&mut Maps], model: &mut Model| {
                 visit(table, model, &mut random);
+                table.drop_unseen();
                 if let Some(delta) = table.take_delta() {
                     others.iter_mut().for_each(|it| it.apply(&delta).unwrap());
                 }

@@ -10,7 +10,7 @@ use crate::base::data::{Data, Key};
 
 impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
     pub(super) fn take_dirty(&mut self) -> Changes<K, V> {
-        self.drop_unseen();
+        self.fresh.clear();
         let mut changes = Changes::with_capacity(self.dirty.len());
         for (index, slot) in self.dirty.iter().enumerate() {
             self.dirty.get(index + 16).inspect(|&&ahead| self.prefetch(ahead));
@@ -31,8 +31,8 @@ impl<K: Key, V: Data, X: Index<K>> Table<K, V, X> {
         changes
     }
 
-    /// Frees the rows that were made and deleted since the last delta. With rows on disk, a new slot may be an old key's.
-    fn drop_unseen(&mut self) {
+    /// With rows on disk, a new slot may be an old key's, so then all stay.
+    pub(super) fn release_unseen(&mut self) {
         let in_use = self.slots_in_use();
         while let Some(slot) = self.fresh.pop() {
             if !self.is_on_disk && self.at(slot).is_none() {

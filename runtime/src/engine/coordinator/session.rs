@@ -161,10 +161,6 @@ impl Session {
         }
         self.storing.drive(self.steering.is_reading(), cx);
         self.requests.serve(&self.supervisor, self.steering.is_changing());
-        // The record that frees a host may never have been published. It ends as the job does.
-        if cx.is_over() {
-            return;
-        }
         let released = self.supervisor.released().filter(|host| self.released.insert(*host));
         for host in released {
             cx.push(CoordinatorEffect::Released(host));

@@ -285,7 +285,12 @@ impl Task {
         self.spot_check()?;
         self.end_entry(cut);
         let mut rows = Vec::new();
-        self.logic.each_table(|table| rows.extend(table.take_delta()));
+        self.logic.each_table(|table| {
+            if self.open.form == EntryForm::Delta {
+                table.drop_unseen();
+            }
+            rows.extend(table.take_delta());
+        });
         let (body, delta, body_bytes) = match self.open.form {
             EntryForm::Delta => self.delta(rows).map(|(body, bytes)| (body, None, bytes))?,
             form => {
