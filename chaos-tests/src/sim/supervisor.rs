@@ -45,6 +45,8 @@ pub(super) struct Control {
     /// The replicas that were ever started.
     pub(super) started: BTreeSet<ReplicaId>,
     pub(super) live_hosts: Vec<HostId>,
+    /// That of the running process. While it stops for an upgrade, the graph is already the next one's.
+    version: u32,
     alarm: Option<Time>,
     snapshots: usize,
     counters: BTreeMap<(Generation, TaskId), (Fence, Counters)>,
@@ -75,6 +77,7 @@ impl Control {
 
             started: BTreeSet::new(),
             live_hosts: Vec::new(),
+            version: 0,
 
             alarm: None,
             snapshots: 0,
@@ -145,8 +148,9 @@ impl World<'_> {
         let store = self.store_for(Some(ONLY), writer);
         let authority = self.control.shared.then(|| self.authority());
         let mut coordinator = Coordinator::new(self.control.plan.clone(), store, writer, authority);
+        self.control.version = self.graph.version();
         for &host in &self.control.live_hosts {
-            coordinator.handle(CoordinatorInput::HostUp(host, self.graph.version()), self.now);
+            coordinator.handle(CoordinatorInput::HostUp(host, self.control.version), self.now);
         }
 
         self.control.coordinator = Some(coordinator);
@@ -163,7 +167,7 @@ impl World<'_> {
         let host = self.new_host();
         self.control.live_hosts.push(host);
         if let Some(coordinator) = &mut self.control.coordinator {
-            coordinator.handle(CoordinatorInput::HostUp(host, self.graph.version()), self.now);
+            coordinator.handle(CoordinatorInput::HostUp(host, self.control.version), self.now);
         }
     }
 

@@ -136,6 +136,11 @@ fn a_job_finishes_though_no_host_that_stays_suits_one_of_its_tasks() {
 }
 
 #[test]
+fn a_thread_that_replaces_a_hung_one_has_the_version_of_its_process() {
+    assert_eq!(passes(&["--scenario", &scenario_file("all-threads-hang-in-a-stop")])["faults"], 4);
+}
+
+#[test]
 fn a_node_leaves_though_a_successor_waits_for_a_sender_that_lacks_a_standby() {
     for name in ["leaver-has-only-joiners", "leaver-replays"] {
         assert_ne!(passes(&["--scenario", &scenario_file(name)])["failovers"], 0);
