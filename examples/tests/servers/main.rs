@@ -21,4 +21,5 @@ mod postgres;
 mod service;
 mod shop;
 mod support;
+mod tls;
 mod traces;
